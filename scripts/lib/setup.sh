@@ -1,0 +1,83 @@
+# shellcheck shell=bash
+# Installs and caches what the scripts need. Source it; each function does nothing when its result is there.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+CACHE=${WEFT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/weft}
+TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
+LIBFABRIC_ARCHIVE=pool/main/libf/libfabric/libfabric_2.1.0.orig.tar.xz
+LIBFABRIC_SHA256=1a66369772d5bb151737214af1c478993e969cf298e8f9ed369e7a2ab8d8c6df
+
+say() { printf '== %s\n' "$*" >&2; }
+die() { printf 'error: %s\n' "$*" >&2; exit 1; }
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# Runs a command with its output in a log, and shows the log's end if it fails.
+logged() {
+    local log=$CACHE/$1.log
+    shift
+    mkdir -p "$CACHE"
+    "$@" >"$log" 2>&1 || { tail -n 40 "$log" >&2; die "'$*' failed; the whole output is in $log"; }
+}
+
+need_packages() {
+    local package missing=()
+    for package in "$@"; do
+        dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    say "installing ${missing[*]}"
+    logged apt as_root apt-get update
+    logged apt as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
+}
+
+need_build_tools() {
+    command -v cargo >/dev/null || die "cargo is missing; install Rust from https://rustup.rs"
+    need_packages build-essential pkg-config libclang-dev libfabric-dev libfabric-bin libibverbs-dev librdmacm-dev
+}
+
+debian_mirror() {
+    # shellcheck disable=SC2016 # apt expands the field, not the shell
+    apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p
+}
+
+build_upstream() {
+    local source=$1 prefix=$2
+    cd "$source" && ./autogen.sh &&
+        ./configure --prefix="$prefix" --disable-static --disable-{efa,psm2,psm3,opx,usnic,ucx,lpp,cxi} &&
+        make -j"$(nproc)" install &&
+        cd fabtests && ./autogen.sh &&
+        ./configure --prefix="$prefix" --with-libfabric="$prefix" --disable-{efa,lpp} \
+            LDFLAGS="-Wl,--enable-new-dtags" &&
+        make -j"$(nproc)" install
+}
+
+# Upstream's libfabric 2.1.0 and its fabtests, unmodified. No binary package has fabtests.
+need_upstream() {
+    UPSTREAM=$CACHE/libfabric-2.1
+    [ ! -e "$UPSTREAM/.complete" ] || return 0
+    need_packages autoconf automake libtool xz-utils
+    say "building libfabric 2.1.0 and fabtests in $UPSTREAM (about three minutes, once)"
+    local archive=$CACHE/libfabric-2.1.0.tar.xz source=$CACHE/libfabric-2.1-source
+    [ -n "$(debian_mirror)" ] || logged apt as_root apt-get update
+    logged download /usr/lib/apt/apt-helper download-file "$(debian_mirror)$LIBFABRIC_ARCHIVE" "$archive" \
+        "SHA256:$LIBFABRIC_SHA256"
+    rm -rf "$source" && mkdir -p "$source"
+    tar -xf "$archive" -C "$source" --strip-components=1
+    (logged upstream build_upstream "$source" "$UPSTREAM")
+    touch "$UPSTREAM/.complete"
+}
+
+# need_conda NAME SPEC...: a conda-forge prefix at $CACHE/NAME.
+need_conda() {
+    local prefix=$CACHE/$1
+    shift
+    [ ! -e "$prefix/.complete" ] || return 0
+    command -v micromamba >/dev/null || die "micromamba is needed for $*; see https://mamba.readthedocs.io"
+    say "installing $* from conda-forge in $prefix"
+    rm -rf "$prefix"
+    logged conda micromamba create -y -p "$prefix" --override-channels -c conda-forge "$@"
+    touch "$prefix/.complete"
+}
