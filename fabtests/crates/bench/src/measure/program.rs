@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail};
 use weft_process::Guard;
 
 const TIME_LIMIT: Duration = Duration::from_secs(30);
+const PAUSE: Duration = Duration::from_millis(20);
 
 /// A started program, ended when dropped.
 pub struct Running {
@@ -33,9 +34,19 @@ impl Running {
         self.guard.status().is_some() || Instant::now() > self.deadline
     }
 
+    /// As `output`, for a client. Its server has to succeed too, and may fail first and leave it waiting.
+    pub fn output_against(mut self, mut server: Self) -> Result<String> {
+        while server.guard.status().is_none_or(|status| status.success()) {
+            if self.is_over_within(PAUSE) {
+                return self.output().and_then(|output| server.output().map(|_| output));
+            }
+        }
+        server.output()
+    }
+
     /// Waits for success, and returns all that the program printed.
     pub fn output(mut self) -> Result<String> {
-        while self.guard.status().is_none() && !self.is_over_within(Duration::from_millis(20)) {}
+        while self.guard.status().is_none() && !self.is_over_within(PAUSE) {}
         let status = self.guard.status();
         self.guard.kill();
         let mut bytes = Vec::new();

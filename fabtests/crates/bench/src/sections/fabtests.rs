@@ -53,8 +53,7 @@ fn once(options: &Options, provider: &str, work: Work, arguments: &[&str]) -> Re
     let [client_core, server_core] = options.cores();
     let server = Running::start(&mut side(server_core))?;
     std::thread::sleep(HEAD_START);
-    let output = Running::start(side(client_core).arg("127.0.0.1"))?.output()?;
-    server.output()?;
+    let output = Running::start(side(client_core).arg("127.0.0.1"))?.output_against(server)?;
     let figure = output.split_once("usec/xfer: ").and_then(|(_, rest)| rest.split(',').next()?.parse().ok());
     figure.with_context(|| format!("{program} printed no time: {output}"))
 }

@@ -77,8 +77,7 @@ fn perftest(options: &Options, works: &[Work]) -> Result<Vec<f64>> {
             bail!("the server ended before it listened: {}", server.output()?);
         }
     }
-    let output = Running::start(side(client_core).arg("127.0.0.1"))?.output()?;
-    server.output()?;
+    let output = Running::start(side(client_core).arg("127.0.0.1"))?.output_against(server)?;
     // The last field is messages a second, which has more digits than the time.
     let time = |line: &str| Some(1e6 / line.rsplit(',').next()?.trim().parse::<f64>().ok()?);
     let times: Option<Vec<_>> = output.lines().filter(|line| line.starts_with("row,")).map(time).collect();
