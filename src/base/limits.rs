@@ -1,0 +1,14 @@
+//! The limits that the engine has on every transport. `docs/features.md` lists them for users.
+
+/// Local vectors, and remote vectors, in one operation.
+pub const VECTORS: usize = 4;
+/// Bytes in an inject call. Every transport can carry this much in one record.
+pub const INJECT_SIZE: usize = 4096;
+/// Bytes of operands in one atomic operation, compare values included.
+pub const ATOMIC_SIZE: usize = INJECT_SIZE;
+pub const MESSAGE_SIZE: usize = 1 << 40;
+/// Operations that may be outstanding in each direction, unless the application asks for more.
+pub const DEFAULT_QUEUE_SIZE: usize = 1024;
+pub const TRANSMIT_QUEUE_SIZE: usize = 1 << 16;
+pub const RECEIVE_QUEUE_SIZE: usize = 1 << 20;
+pub const DEFAULT_MIN_MULTI_RECV: usize = 64;

@@ -1,0 +1,63 @@
+//! The vocabulary that all layers share: errors, flags, addresses, limits and settings. No I/O.
+
+pub mod address;
+mod error;
+mod flags;
+pub mod limits;
+mod pieces;
+pub mod settings;
+
+pub use address::{Address, Identity, Place};
+pub(crate) use error::refuse;
+pub use error::{Error, Result};
+pub use flags::{Flags, Order};
+pub use pieces::{Piece, Pieces};
+pub use settings::{Flavor, Settings};
+
+/// An endpoint's number for one of its peers: small, dense, and reused once the peer is forgotten.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub struct PeerId(pub u32);
+
+impl PeerId {
+    /// Stands for any peer in a receive.
+    pub const ANY: Self = Self(u32::MAX);
+
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// The way that an operation's data took.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Path {
+    Inline,
+    Inject,
+    Cma,
+    Sar,
+    Mmap,
+    VerbsSend,
+    VerbsRdma,
+}
+
+impl Path {
+    /// The public name of each path, in the order of the variants.
+    pub const NAMES: [&str; 7] = ["inline", "inject", "cma", "sar", "mmap", "verbs_send", "verbs_rdma"];
+}
+
+/// Why a transfer could not take the fastest path.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Fallback {
+    /// The peer's memory cannot be reached directly.
+    Unavailable,
+    /// A direct copy began, and the system refused it.
+    Refused,
+}
+
+impl Fallback {
+    /// What to tell the user about each, in the order of the variants.
+    pub const REASONS: [&str; 2] = [
+        "direct access to the peer's memory is disabled or not permitted",
+        "the system refused a direct copy that had begun",
+    ];
+}

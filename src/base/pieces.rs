@@ -1,0 +1,73 @@
+//! Lists of remote memory, as applications name it and as it travels between peers.
+
+use super::limits::{MESSAGE_SIZE, VECTORS};
+
+/// Bytes in another process: part of a region, or of a buffer that a transport has exposed.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct Piece {
+    pub address: u64,
+    pub len: u64,
+    pub key: u64,
+}
+
+/// At most [`VECTORS`] pieces, whose lengths add up to no more than [`MESSAGE_SIZE`].
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct Pieces {
+    count: usize,
+    len: usize,
+    words: [[u64; 3]; VECTORS],
+}
+
+impl Pieces {
+    /// Gives `None` past either limit.
+    #[inline]
+    pub fn collect(pieces: impl IntoIterator<Item = Piece>) -> Option<Self> {
+        let mut all = Self::default();
+        for piece in pieces {
+            *all.words.get_mut(all.count)? = [piece.address, piece.len, piece.key];
+            all.count += 1;
+            all.len = all.len.checked_add(piece.len as usize).filter(|&len| len <= MESSAGE_SIZE)?;
+        }
+        Some(all)
+    }
+
+    /// Reads what [`Self::words`] wrote.
+    #[inline]
+    pub fn from_words(words: &[u64]) -> Option<Self> {
+        let (triples, []) = words.as_chunks() else { return None };
+        Self::collect(triples.iter().map(|&[address, len, key]| Piece { address, len, key }))
+    }
+
+    #[inline]
+    pub fn words(&self) -> &[u64] {
+        self.words[..self.count].as_flattened()
+    }
+
+    #[inline]
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Piece> + '_ {
+        self.words[..self.count].iter().map(|&[address, len, key]| Piece { address, len, key })
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// The bytes in all pieces.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The part that starts `offset` bytes in and is at most `len` long.
+    pub fn slice(&self, mut offset: usize, mut len: usize) -> Self {
+        let parts = self.iter().filter_map(|piece| {
+            let skip = offset.min(piece.len as usize);
+            let take = len.min(piece.len as usize - skip);
+            offset -= skip;
+            len -= take;
+            (take > 0).then_some(Piece { address: piece.address.wrapping_add(skip as u64), len: take as u64, ..piece })
+        });
+        Self::collect(parts).unwrap_or_default()
+    }
+}

@@ -1,0 +1,229 @@
+//! Which provider this copy of the library is, and the parameters that users set.
+
+use std::{path::PathBuf, time::Duration};
+
+/// The provider that a copy of the library registers, chosen by its file name.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Flavor {
+    Hybrid,
+    Shm,
+    Verbs,
+    DropInShm,
+    DropInVerbs,
+}
+
+impl Flavor {
+    pub fn from_file_name(name: &str) -> Self {
+        match name {
+            "libweft_shm-fi.so" => Self::Shm,
+            "libweft_verbs-fi.so" => Self::Verbs,
+            "libshm-fi.so" => Self::DropInShm,
+            "libverbs-fi.so" => Self::DropInVerbs,
+            _ => Self::Hybrid,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Hybrid => "weft",
+            Self::Shm => "weft_shm",
+            Self::Verbs => "weft_verbs",
+            Self::DropInShm => "shm",
+            Self::DropInVerbs => "verbs",
+        }
+    }
+
+    pub fn has_shm(self) -> bool {
+        matches!(self, Self::Hybrid | Self::Shm | Self::DropInShm)
+    }
+
+    pub fn has_verbs(self) -> bool {
+        matches!(self, Self::Hybrid | Self::Verbs | Self::DropInVerbs)
+    }
+
+    pub fn is_drop_in(self) -> bool {
+        matches!(self, Self::DropInShm | Self::DropInVerbs)
+    }
+
+    /// The environment variable that holds a parameter.
+    pub fn variable(self, parameter: &str) -> String {
+        format!("FI_{}_{parameter}", self.name()).to_uppercase()
+    }
+
+    fn has_any(self) -> bool {
+        self.has_shm() || self.has_verbs()
+    }
+}
+
+/// A type that a parameter can have.
+trait Value: Sized {
+    const KIND: Kind;
+    const FORM: &str;
+    fn parse(text: &str) -> Option<Self>;
+}
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Switch,
+    Size,
+    Number,
+    Text,
+}
+
+impl Value for bool {
+    const KIND: Kind = Kind::Switch;
+    const FORM: &str = "1, yes, true, on, 0, no, false or off";
+
+    fn parse(text: &str) -> Option<Self> {
+        match text.to_ascii_lowercase().as_str() {
+            "1" | "yes" | "true" | "on" => Some(true),
+            "0" | "no" | "false" | "off" => Some(false),
+            _ => None,
+        }
+    }
+}
+
+impl Value for usize {
+    const KIND: Kind = Kind::Size;
+    const FORM: &str = "a size such as 4096, 64K, 1M or 2G";
+
+    fn parse(text: &str) -> Option<Self> {
+        let text = text.to_ascii_lowercase();
+        if let Some(digits) = text.strip_prefix("0x") {
+            return Self::from_str_radix(digits, 16).ok();
+        }
+        let (digits, unit) = text.split_at(text.find(|letter: char| !letter.is_ascii_digit()).unwrap_or(text.len()));
+        let shift = match unit.trim_start() {
+            "" | "b" => 0,
+            "k" | "kb" | "kib" => 10,
+            "m" | "mb" | "mib" => 20,
+            "g" | "gb" | "gib" => 30,
+            _ => return None,
+        };
+        digits.parse::<Self>().ok()?.checked_mul(1 << shift)
+    }
+}
+
+impl Value for Duration {
+    const KIND: Kind = Kind::Number;
+    const FORM: &str = "a whole number of milliseconds";
+
+    fn parse(text: &str) -> Option<Self> {
+        text.parse::<u32>().ok().map(|millis| Self::from_millis(millis.into()))
+    }
+}
+
+impl Value for Option<PathBuf> {
+    const KIND: Kind = Kind::Text;
+    const FORM: &str = "an absolute path";
+
+    fn parse(text: &str) -> Option<Self> {
+        match text {
+            "none" => Some(None),
+            _ => text.starts_with('/').then(|| Some(text.into())),
+        }
+    }
+}
+
+pub struct Parameter {
+    pub name: &'static str,
+    pub kind: Kind,
+    pub default: &'static str,
+    pub help: &'static str,
+    pub applies: fn(Flavor) -> bool,
+}
+
+fn value<T: Value>(variable: &str, given: Option<String>, default: &str) -> T {
+    let parsed = given.as_deref().map(str::trim).filter(|text| !text.is_empty()).and_then(|text| {
+        let parsed = T::parse(text);
+        if parsed.is_none() {
+            log::warn!("{variable}={text:?} is not {}; using the default, {default}", T::FORM);
+        }
+        parsed
+    });
+    parsed.or_else(|| T::parse(default)).expect("a test parses every default")
+}
+
+macro_rules! parameters {
+    ($($applies:ident $name:ident: $type:ty = $default:literal, $help:literal;)*) => {
+        #[derive(Clone, Debug)]
+        pub struct Settings {
+            pub flavor: Flavor,
+            $(#[doc = $help] pub $name: $type,)*
+        }
+
+        pub const PARAMETERS: &[Parameter] = &[$(Parameter {
+            name: stringify!($name),
+            kind: <$type>::KIND,
+            default: $default,
+            help: $help,
+            applies: Flavor::$applies,
+        }),*];
+
+        impl Settings {
+            /// `lookup` gives the text of an environment variable. A bad value gets a warning and the default.
+            pub fn read(flavor: Flavor, lookup: impl Fn(&str) -> Option<String>) -> Self {
+                Self {
+                    flavor,
+                    $($name: {
+                        let variable = flavor.variable(stringify!($name));
+                        value(&variable, lookup(&variable).filter(|_| flavor.$applies()), $default)
+                    },)*
+                }
+            }
+        }
+    };
+}
+
+parameters! {
+    has_shm disable_cma: bool = "no",
+        "Never use process_vm_readv or process_vm_writev; large transfers take SAR or mmap.";
+    has_shm disable_direct: bool = "no",
+        "Do not let a peer write into this process: no helping with large copies, no direct RMA.";
+    has_shm cma_threshold: usize = "64K",
+        "Larger messages wait for their receive and move by CMA; smaller ones are sent at once.";
+    has_shm sar_threshold: usize = "256K",
+        "Without CMA, larger transfers go through the mmap staging segment and smaller ones by SAR.";
+    has_shm socket_dir: Option<PathBuf> = "none",
+        "A directory for the endpoints' sockets, for containers that do not share a network namespace.";
+    has_shm claim_remote_comm: bool = "no",
+        "Grant FI_REMOTE_COMM without an RDMA device, so that Open MPI uses the provider on one host.";
+    has_any unexpected_budget: usize = "256M",
+        "Memory for each endpoint's unexpected messages; past it, their senders are held back.";
+    has_any connect_timeout: Duration = "10000",
+        "Milliseconds to wait for a peer to appear before operations to it fail.";
+    has_any allow_layering: bool = "no",
+        "Let ofi_rxm and ofi_rxd run over this provider's MSG and DGRAM endpoints.";
+    has_any stats: bool = "no",
+        "Print the messages and bytes on each path, and the reason for each fallback, when an endpoint closes.";
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, text: &str) -> Settings {
+        Settings::read(Flavor::Shm, |variable| (variable == name).then(|| text.to_owned()))
+    }
+
+    #[test]
+    fn sizes_take_units_in_any_case() {
+        for (text, size) in [("0", 0), ("4096", 4096), ("64K", 65536), ("1m", 1 << 20), (" 2GiB ", 2 << 30)] {
+            assert_eq!(with("FI_WEFT_SHM_SAR_THRESHOLD", text).sar_threshold, size);
+        }
+    }
+
+    #[test]
+    fn switches_take_libfabric_spellings() {
+        for (text, on) in [("1", true), ("YES", true), ("On", true), ("true", true), ("OFF", false), ("0", false)] {
+            assert_eq!(with("FI_WEFT_SHM_DISABLE_CMA", text).disable_cma, on);
+        }
+    }
+
+    #[test]
+    fn a_bad_value_gives_the_default() {
+        for text in ["-1", "K", "1.5M", "%s%n", "99999999999G", ""] {
+            assert_eq!(with("FI_WEFT_SHM_UNEXPECTED_BUDGET", text).unexpected_budget, 256 << 20);
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! Weft, a libfabric provider for shared memory and RDMA verbs. `docs/architecture.md` is the map.
+//!
+//! Each module imports only from those listed after it.
+
+mod transport;
+#[allow(unsafe_code)]
+mod mem;
+#[allow(unsafe_code)]
+mod os;
+mod base;
+#[allow(unsafe_code)]
+mod sys;

@@ -1,0 +1,243 @@
+//! Atomic operations on the application's memory.
+//!
+//! An aligned element of up to eight bytes changes by compare-and-swap, so it is atomic even against other
+//! processes. Any other changes under a lock that all endpoints of the process share.
+
+mod number;
+
+use std::{
+    cmp::Ordering::{Equal, Greater, Less},
+    sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst},
+};
+
+use number::{BrainFloat16, Complex, Float8E4M3, Float8E5M2, Float16, LongDouble, Number};
+
+use super::{Buffer, View, ViewMut};
+
+/// `enum fi_op`.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Op {
+    Min,
+    Max,
+    Sum,
+    Product,
+    LogicalOr,
+    LogicalAnd,
+    BitOr,
+    BitAnd,
+    LogicalXor,
+    BitXor,
+    Read,
+    Write,
+    SwapEqual,
+    SwapUnequal,
+    SwapLessEqual,
+    SwapLess,
+    SwapGreaterEqual,
+    SwapGreater,
+    SwapMasked,
+    Difference,
+}
+
+/// The three families of atomic calls.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Family {
+    Base,
+    Fetch,
+    Compare,
+}
+
+impl Op {
+    #[rustfmt::skip]
+    const ALL: [Self; 20] = [
+        Self::Min, Self::Max, Self::Sum, Self::Product, Self::LogicalOr, Self::LogicalAnd, Self::BitOr, Self::BitAnd,
+        Self::LogicalXor, Self::BitXor, Self::Read, Self::Write, Self::SwapEqual, Self::SwapUnequal,
+        Self::SwapLessEqual, Self::SwapLess, Self::SwapGreaterEqual, Self::SwapGreater, Self::SwapMasked,
+        Self::Difference,
+    ];
+
+    fn compares(self) -> bool {
+        (Self::SwapEqual as u8..=Self::SwapMasked as u8).contains(&(self as u8))
+    }
+
+    fn fits(self, class: Class) -> bool {
+        match self {
+            Self::BitOr | Self::BitAnd | Self::BitXor | Self::SwapMasked => class == Class::Integer,
+            Self::Min
+            | Self::Max
+            | Self::SwapLessEqual
+            | Self::SwapLess
+            | Self::SwapGreaterEqual
+            | Self::SwapGreater => class != Class::Complex,
+            _ => true,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Class {
+    Integer,
+    Real,
+    Complex,
+}
+
+struct Datatype {
+    size: usize,
+    class: Class,
+    combine: fn(Op, &mut [u8], &[u8], &[u8]),
+}
+
+const fn datatype<T: Number>(class: Class) -> Datatype {
+    Datatype { size: T::SIZE, class, combine: combine::<T> }
+}
+
+/// In the order of `enum fi_datatype`.
+static DATATYPES: [Datatype; 20] = [
+    datatype::<i8>(Class::Integer),
+    datatype::<u8>(Class::Integer),
+    datatype::<i16>(Class::Integer),
+    datatype::<u16>(Class::Integer),
+    datatype::<i32>(Class::Integer),
+    datatype::<u32>(Class::Integer),
+    datatype::<i64>(Class::Integer),
+    datatype::<u64>(Class::Integer),
+    datatype::<f32>(Class::Real),
+    datatype::<f64>(Class::Real),
+    datatype::<Complex<f32>>(Class::Complex),
+    datatype::<Complex<f64>>(Class::Complex),
+    datatype::<LongDouble>(Class::Real),
+    datatype::<Complex<LongDouble>>(Class::Complex),
+    datatype::<i128>(Class::Integer),
+    datatype::<u128>(Class::Integer),
+    datatype::<Float16>(Class::Real),
+    datatype::<BrainFloat16>(Class::Real),
+    datatype::<Float8E4M3>(Class::Real),
+    datatype::<Float8E5M2>(Class::Real),
+];
+const LARGEST: usize = 32;
+
+/// Replaces one element, `target`, with the operation's result.
+fn combine<T: Number>(op: Op, target: &mut [u8], operand: &[u8], compare: &[u8]) {
+    let (old, new) = (T::from_bytes(target), T::from_bytes(operand));
+    let order = || T::from_bytes(compare).compare(old);
+    let mut bits = |bit: fn(u8, u8, u8) -> u8| {
+        target.iter_mut().zip(operand).zip(compare).for_each(|((old, &new), &mask)| *old = bit(*old, new, mask));
+    };
+    let replace = match op {
+        Op::Sum => return old.add(new).to_bytes(target),
+        Op::Difference => return old.subtract(new).to_bytes(target),
+        Op::Product => return old.multiply(new).to_bytes(target),
+        Op::LogicalOr => return T::from_truth(old.is_true() || new.is_true()).to_bytes(target),
+        Op::LogicalAnd => return T::from_truth(old.is_true() && new.is_true()).to_bytes(target),
+        Op::LogicalXor => return T::from_truth(old.is_true() != new.is_true()).to_bytes(target),
+        Op::BitOr => return bits(|old, new, _| old | new),
+        Op::BitAnd => return bits(|old, new, _| old & new),
+        Op::BitXor => return bits(|old, new, _| old ^ new),
+        Op::SwapMasked => return bits(|old, new, mask| new & mask | old & !mask),
+        Op::Read => false,
+        Op::Write => true,
+        Op::Min => new.compare(old) == Some(Less),
+        Op::Max => new.compare(old) == Some(Greater),
+        Op::SwapEqual => order() == Some(Equal),
+        Op::SwapUnequal => order() != Some(Equal),
+        Op::SwapLessEqual => matches!(order(), Some(Less | Equal)),
+        Op::SwapLess => order() == Some(Less),
+        Op::SwapGreaterEqual => matches!(order(), Some(Greater | Equal)),
+        Op::SwapGreater => order() == Some(Greater),
+    };
+    if replace {
+        target.copy_from_slice(operand);
+    }
+}
+
+/// An operation and a datatype that go together.
+#[derive(Clone, Copy, Debug)]
+pub struct Atomic {
+    pub op: Op,
+    datatype: u8,
+}
+
+impl Atomic {
+    /// Takes libfabric's numbers, and gives `None` for a pair that the family does not have.
+    pub fn new(family: Family, datatype: u32, op: u32) -> Option<Self> {
+        let (op, class) = (*Op::ALL.get(op as usize)?, DATATYPES.get(datatype as usize)?.class);
+        let in_family = op.compares() == (family == Family::Compare) && (op != Op::Read || family == Family::Fetch);
+        (in_family && op.fits(class)).then_some(Self { op, datatype: datatype as u8 })
+    }
+
+    pub fn datatype(self) -> u32 {
+        self.datatype.into()
+    }
+
+    /// The bytes in one element.
+    pub fn size(self) -> usize {
+        DATATYPES[self.datatype as usize].size
+    }
+
+    /// The bytes of operands, compare values included, that go with `len` bytes at the target.
+    pub fn operand_len(self, len: usize) -> usize {
+        if self.op == Op::Read { 0 } else { len << usize::from(self.op.compares()) }
+    }
+
+    /// Applies the operation to each whole element of `target`, and appends the old values to `old`.
+    /// `operands` holds all the operands and then all the compare values.
+    pub fn apply(self, target: &Buffer, operands: View, mut old: Option<&mut Vec<u8>>) {
+        let Datatype { size, combine, .. } = DATATYPES[self.datatype as usize];
+        let elements =
+            target.spans().flat_map(|span| (0..span.len / size).map(move |index| span.address + index * size));
+        for (index, address) in elements.enumerate() {
+            let (mut operand, mut compare, mut before) = ([0; LARGEST], [0; LARGEST], [0; LARGEST]);
+            operands.slice(index * size, size).copy_to(operand.as_mut_slice().into());
+            operands.slice(target.len() + index * size, size).copy_to(compare.as_mut_slice().into());
+            // SAFETY: the element lies within a span of lent memory.
+            unsafe {
+                update(address as *mut u8, &mut before[..size], |value| {
+                    combine(self.op, value, &operand[..size], &compare[..size]);
+                });
+            }
+            if let Some(old) = &mut old {
+                old.extend_from_slice(&before[..size]);
+            }
+        }
+    }
+}
+
+/// Changes one element atomically, and leaves its earlier value in `before`. An unchanged element is not
+/// written, so reads work on read-only memory.
+///
+/// # Safety
+/// `before.len()` bytes at `element` may be read, and written if `change` changes them.
+unsafe fn update(element: *mut u8, before: &mut [u8], change: impl Fn(&mut [u8])) {
+    macro_rules! swap {
+        ($atomic:ty, $integer:ty) => {{
+            // SAFETY: the element is aligned and has this size.
+            let cell = unsafe { <$atomic>::from_ptr(element.cast()) };
+            let (Ok(old) | Err(old)) = cell.fetch_update(SeqCst, SeqCst, |old| {
+                let mut bytes = old.to_ne_bytes();
+                change(&mut bytes);
+                Some(<$integer>::from_ne_bytes(bytes)).filter(|&new| new != old)
+            });
+            before.copy_from_slice(&old.to_ne_bytes());
+        }};
+    }
+    let size = before.len();
+    match (size, element.addr() % size) {
+        (1, 0) => swap!(AtomicU8, u8),
+        (2, 0) => swap!(AtomicU16, u16),
+        (4, 0) => swap!(AtomicU32, u32),
+        (8, 0) => swap!(AtomicU64, u64),
+        _ => {
+            static LOCKS: [parking_lot::Mutex<()>; 61] = [const { parking_lot::Mutex::new(()) }; 61];
+            let _held = LOCKS[element.addr() % LOCKS.len()].lock();
+            // SAFETY: the caller vouches for the element.
+            unsafe { View::new(element, size) }.copy_to((&mut *before).into());
+            let after = &mut [0; LARGEST][..size];
+            after.copy_from_slice(before);
+            change(after);
+            if after != before {
+                // SAFETY: as above.
+                View::from(&*after).copy_to(unsafe { ViewMut::new(element, size) });
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! A lock whose data path costs two plain stores and a load when the application serialises its data calls.
+//!
+//! Control calls must stay thread safe even then. They pay instead: one announces itself, fences every
+//! thread of the process, and waits for the data call that may be inside.
+
+use std::{
+    cell::UnsafeCell,
+    ops::{Deref, DerefMut},
+    sync::atomic::{AtomicBool, Ordering, compiler_fence},
+};
+
+use crossbeam_utils::Backoff;
+use parking_lot::{RawMutex, lock_api::RawMutex as _};
+
+use crate::os::process;
+
+/// Whether data calls can come from several threads at once.
+#[derive(Clone, Copy)]
+pub struct Threading {
+    serial: bool,
+}
+
+impl Threading {
+    pub const CONCURRENT: Self = Self { serial: false };
+
+    /// # Safety
+    /// No two threads are ever inside [`Lock::data`], or hold its guard, on a lock made with this value.
+    pub unsafe fn serial() -> Self {
+        Self { serial: process::can_fence_all_threads() }
+    }
+
+    #[inline]
+    pub fn is_serial(self) -> bool {
+        self.serial
+    }
+}
+
+pub struct Lock<T> {
+    /// Sends data calls to the mutex: always if they are concurrent, otherwise during a control call.
+    contended: AtomicBool,
+    /// A data call is inside without the mutex.
+    inside: AtomicBool,
+    threading: Threading,
+    mutex: RawMutex,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: a guard gives one thread at a time access to the value.
+unsafe impl<T: Send> Sync for Lock<T> {}
+
+pub struct Guard<'a, T> {
+    lock: &'a Lock<T>,
+    holds_mutex: bool,
+    /// Sharing a guard shares the value, so it must not be `Sync` on the strength of `T: Send`.
+    exclusive: std::marker::PhantomData<&'a mut T>,
+}
+
+impl<T> Lock<T> {
+    pub fn new(threading: Threading, value: T) -> Self {
+        let (contended, inside) = (AtomicBool::new(!threading.serial), AtomicBool::new(false));
+        Self { contended, inside, threading, mutex: RawMutex::INIT, value: UnsafeCell::new(value) }
+    }
+
+    /// For calls that the threading level covers. It is not re-entrant.
+    #[inline(always)]
+    pub fn data(&self) -> Guard<'_, T> {
+        let mut holds_mutex = true;
+        if self.threading.serial {
+            debug_assert!(!self.inside.load(Ordering::Relaxed), "the lock is not re-entrant");
+            self.inside.store(true, Ordering::Relaxed);
+            // Becomes a full fence when `control` fences all threads.
+            compiler_fence(Ordering::SeqCst);
+            // Acquire: pairs with the release in `unlock`.
+            holds_mutex = self.contended.load(Ordering::Acquire);
+        }
+        if holds_mutex {
+            self.lock_for_data();
+        }
+        Guard { lock: self, holds_mutex, exclusive: std::marker::PhantomData }
+    }
+
+    #[inline(never)]
+    fn lock_for_data(&self) {
+        if self.threading.serial {
+            // Release: the control call may read this store rather than the one that ended our last visit.
+            self.inside.store(false, Ordering::Release);
+        }
+        self.mutex.lock();
+    }
+
+    /// For calls that may come from any thread at any time.
+    pub fn control(&self) -> Guard<'_, T> {
+        self.mutex.lock();
+        if self.threading.serial {
+            self.contended.store(true, Ordering::SeqCst);
+            process::fence_all_threads();
+            let backoff = Backoff::new();
+            // Acquire: pairs with the release in `Guard::drop`.
+            while self.inside.load(Ordering::Acquire) {
+                backoff.snooze();
+            }
+        }
+        Guard { lock: self, holds_mutex: true, exclusive: std::marker::PhantomData }
+    }
+
+    #[inline(never)]
+    fn unlock(&self) {
+        if self.threading.serial {
+            self.contended.store(false, Ordering::Release);
+        }
+        // SAFETY: only a guard that holds the mutex calls this.
+        unsafe { self.mutex.unlock() };
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.holds_mutex { self.lock.unlock() } else { self.lock.inside.store(false, Ordering::Release) }
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: this is the only guard.
+        unsafe { &*self.lock.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this is the only guard.
+        unsafe { &mut *self.lock.value.get() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_calls_exclude_a_serial_data_thread() {
+        // SAFETY: one thread calls `data`.
+        let lock = Lock::new(unsafe { Threading::serial() }, 0_u64);
+        let bump = |mut count: Guard<u64>| *count = std::hint::black_box(*count) + 1;
+        std::thread::scope(|scope| {
+            scope.spawn(|| (0..2_000_000).for_each(|_| bump(lock.data())));
+            (0..2_000).for_each(|_| bump(lock.control()));
+        });
+        assert_eq!(*lock.control(), 2_002_000);
+    }
+}

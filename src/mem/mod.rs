@@ -1,0 +1,15 @@
+//! Memory that Rust does not own, as checked views: the application's buffers and shared segments.
+//! Also the lock that leans on the application's threading promise.
+
+pub mod atomic;
+mod buffer;
+mod entries;
+mod lock;
+mod segment;
+mod view;
+
+pub use buffer::{Buffer, Payload, Span};
+pub use entries::Entries;
+pub use lock::{Guard, Lock, Threading};
+pub use segment::{ReadOnly, Segment, Words};
+pub use view::{View, ViewMut};

@@ -1,0 +1,30 @@
+//! What this host is called, and which addresses are its own.
+
+use std::{
+    fs,
+    net::{SocketAddr, UdpSocket},
+    os::unix::fs::MetadataExt,
+    path::Path,
+    sync::OnceLock,
+};
+
+use crate::base::{Place, address::stable_hash};
+
+/// Where this thread is. The boot id names the host, since clones share a host name and a machine id.
+pub fn place(socket_dir: Option<&Path>) -> Place {
+    static HOST: OnceLock<u64> = OnceLock::new();
+    let host = match HOST.get() {
+        Some(&host) => host,
+        // A failure, for want of a descriptor say, is not remembered.
+        None => fs::read("/proc/sys/kernel/random/boot_id").map_or(0, |id| *HOST.get_or_init(|| stable_hash(&id))),
+    };
+    let space = fs::metadata(socket_dir.unwrap_or(Path::new("/proc/thread-self/ns/net")));
+    Place { host, space: space.map_or(0, |space| (space.ino() ^ space.ino() >> 32) as u32) }
+}
+
+/// Whether an address belongs to this host. Nothing is sent.
+pub fn is_own(mut address: SocketAddr) -> bool {
+    address.set_port(0);
+    let ip = address.ip().to_canonical();
+    ip.is_loopback() || ip.is_unspecified() || UdpSocket::bind(address).is_ok()
+}

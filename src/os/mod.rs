@@ -1,0 +1,8 @@
+//! The system calls that Weft makes, as safe functions. Every descriptor is close-on-exec.
+
+pub mod cma;
+pub mod host;
+pub mod memfd;
+pub mod poll;
+pub mod process;
+pub mod socket;

@@ -1,0 +1,69 @@
+//! This process and others: identity, randomness, the clock and process-wide barriers.
+
+use std::{
+    os::fd::{FromRawFd, OwnedFd},
+    sync::OnceLock,
+    time::Duration,
+};
+
+use nix::errno::Errno;
+
+pub fn random() -> nix::Result<u64> {
+    let mut bits = 0_u64;
+    loop {
+        // SAFETY: the kernel writes at most the eight bytes of `bits`.
+        match Errno::result(unsafe { libc::getrandom((&raw mut bits).cast(), 8, 0) }) {
+            Err(Errno::EINTR) => {}
+            result => return result.map(|_| bits),
+        }
+    }
+}
+
+/// A monotonic time that moves once in a few milliseconds, and costs a few nanoseconds and no system call.
+#[inline]
+pub fn coarse_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is a valid place for the result.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// A descriptor that becomes readable when the process ends.
+pub fn watch(pid: i32) -> nix::Result<OwnedFd> {
+    // SAFETY: the call takes no pointer.
+    let descriptor = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
+    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
+}
+
+fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
+
+/// Whether [`fence_all_threads`] works here.
+pub fn can_fence_all_threads() -> bool {
+    static WORKS: OnceLock<bool> = OnceLock::new();
+    *WORKS.get_or_init(|| membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED))
+}
+
+/// Acts as a full fence in every thread of this process.
+pub fn fence_all_threads() {
+    if !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
+        // A filter installed since the registration. Store buffers drain in far less than this.
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Starts a thread that takes none of the application's signals.
+pub fn spawn_quietly(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<std::thread::JoinHandle<()>> {
+    // SAFETY: both sets are plain data that the calls fill, and the mask is put back before returning.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let thread = std::thread::Builder::new().name(name.into()).spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        thread
+    }
+}

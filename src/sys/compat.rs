@@ -1,0 +1,66 @@
+//! What differs from libfabric 1.17 to 2.6, spelled so that one binary serves them all.
+//!
+//! Structures that grew are reached field by field through raw pointers: the running library's may be
+//! shorter or longer than the one in the headers.
+
+use std::ffi::{c_int, c_void};
+
+use super::{fi_addr_t, fi_av_attr, fi_av_set_attr, fi_domain_attr, fi_mr_attr, fid_av, fid_av_set, iovec};
+
+pub const fn version(major: u32, minor: u32) -> u32 {
+    major << 16 | minor
+}
+
+/// Marks the queries that `ofi_rxm` and `ofi_rxd` make before they layer themselves over a provider.
+pub const LAYERING_QUERY: u64 = 1 << 59;
+/// The first API version whose `fi_cq_err_entry` has `src_addr`, which follows 80 older bytes.
+pub const ERROR_SOURCE_SINCE: u32 = version(1, 20);
+pub const ERROR_SOURCE_OFFSET: usize = 80;
+pub const FI_PROGRESS_CONTROL_UNIFIED: u32 = 3;
+pub const FI_CNTR_EVENTS_BYTES: u32 = 1;
+pub const FI_MR_BASIC: c_int = 1;
+pub const FI_MR_SCALABLE: c_int = 2;
+pub const FI_OPT_SHARED_MEMORY_PERMITTED: u32 = 11;
+pub const FI_OPT_MAX_MSG_SIZE: u32 = 12;
+pub const FI_OPT_MAX_RMA_SIZE: u32 = 14;
+pub const FI_OPT_MAX_ATOMIC_SIZE: u32 = 15;
+pub const FI_OPT_INJECT_MSG_SIZE: u32 = 16;
+pub const FI_OPT_INJECT_ATOMIC_SIZE: u32 = 19;
+
+/// `fi_ops_av` with the three slots that came after 1.17.
+#[repr(C)]
+pub struct fi_ops_av {
+    pub size: usize,
+    pub insert: unsafe extern "C" fn(*mut fid_av, *const c_void, usize, *mut fi_addr_t, u64, *mut c_void) -> c_int,
+    pub insertsvc: unsafe extern "C" fn(*mut fid_av, Text, Text, *mut fi_addr_t, u64, *mut c_void) -> c_int,
+    pub insertsym:
+        unsafe extern "C" fn(*mut fid_av, Text, usize, Text, usize, *mut fi_addr_t, u64, *mut c_void) -> c_int,
+    pub remove: unsafe extern "C" fn(*mut fid_av, *mut fi_addr_t, usize, u64) -> c_int,
+    pub lookup: unsafe extern "C" fn(*mut fid_av, fi_addr_t, *mut c_void, *mut usize) -> c_int,
+    pub straddr: unsafe extern "C" fn(*mut fid_av, *const c_void, *mut std::ffi::c_char, *mut usize) -> Text,
+    pub av_set: unsafe extern "C" fn(*mut fid_av, *mut fi_av_set_attr, *mut *mut fid_av_set, *mut c_void) -> c_int,
+    pub insert_auth_key: unsafe extern "C" fn(*mut fid_av, *const c_void, usize, *mut fi_addr_t, u64) -> c_int,
+    pub lookup_auth_key: unsafe extern "C" fn(*mut fid_av, fi_addr_t, *mut c_void, *mut usize) -> c_int,
+    pub set_user_id: unsafe extern "C" fn(*mut fid_av, fi_addr_t, fi_addr_t, u64) -> c_int,
+}
+
+type Text = *const std::ffi::c_char;
+
+const _: () = {
+    use memoffset::offset_of;
+    assert!(offset_of!(fi_ops_av, av_set) == offset_of!(super::fi_ops_av, av_set));
+    assert!(size_of::<fi_ops_av>() >= size_of::<super::fi_ops_av>());
+    assert!(offset_of!(super::fi_cq_err_entry, err_data_size) + 8 == ERROR_SOURCE_OFFSET);
+    assert!(offset_of!(fi_mr_attr, iov_count) == 8);
+    assert!(offset_of!(fi_av_attr, type_) == 0);
+};
+
+/// The address of `data_progress`, which newer headers put in an anonymous union.
+pub fn data_progress(attr: *mut fi_domain_attr) -> *mut u32 {
+    attr.wrapping_byte_add(memoffset::offset_of!(fi_domain_attr, control_progress) + 4).cast()
+}
+
+/// The address of `mr_iov`, which newer headers put in an anonymous union.
+pub fn mr_iov(attr: *const fi_mr_attr) -> *const *const iovec {
+    attr.cast()
+}

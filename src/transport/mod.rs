@@ -1,0 +1,152 @@
+//! What the engine needs of a way to reach peers: ordered records, bulk moves, limits, news of failure, and a
+//! descriptor to sleep on. A transport knows nothing of tags, receives or completions.
+//!
+//! A transport has at most one link for each [`PeerId`]. A link begins with [`Transport::connect`] or
+//! [`Sink::opened`], and ends with [`Transport::disconnect`] or [`Sink::closed`].
+
+use std::os::fd::BorrowedFd;
+
+pub use crate::os::cma::Direction;
+use crate::{
+    base::{Address, Error, Flags, Path, PeerId, Pieces, Result},
+    mem::{Buffer, Payload, View},
+};
+
+/// The most words that go between a record's header and its payload.
+pub const EXTRA_WORDS: usize = 28;
+/// Record kinds from here up are for a transport's own use.
+pub const PRIVATE_KINDS: u8 = 0x80;
+
+/// The start of a record. Its meaning is the engine's.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct Header {
+    pub kind: u8,
+    pub flags: u8,
+    pub words: [u64; 2],
+}
+
+#[derive(Clone, Copy)]
+pub struct Outgoing<'a> {
+    pub header: Header,
+    pub extra: &'a [u64],
+    /// At most `limits::INJECT_SIZE` bytes, or what [`Transport::fragment`] has just allowed.
+    pub payload: Payload<'a>,
+    /// The length of the whole transfer that the payload is part of.
+    pub total: usize,
+    /// Whether the record starts a message, and so has to wait while the peer holds new messages back.
+    pub holdable: bool,
+}
+
+/// A record as the peer sent it, valid for one call of [`Sink::record`].
+#[derive(Clone, Copy)]
+pub struct Record<'a> {
+    pub header: Header,
+    pub extra: View<'a>,
+    pub payload: View<'a>,
+    pub path: Path,
+}
+
+/// What the engine wants after a record.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Flow {
+    Continue,
+    /// The caller has what it came for. Further records may wait for the next poll, or be given anyway.
+    Enough,
+    /// The record is nonsense: end the link with `Error::IO`, and warn once.
+    Reject,
+}
+
+/// What the peer's published regions say about an access.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Verdict {
+    /// Only the target can tell.
+    Unknown,
+    Denied,
+    Allowed,
+    /// Allowed, and the target has no need to hear of it, so a move may name the regions.
+    Direct,
+}
+
+/// A copy between our memory and the peer's that needs no record from the peer.
+#[derive(Clone, Copy)]
+pub struct Move {
+    /// The engine's name for it, unique among the moves in progress.
+    pub token: u64,
+    pub direction: Direction,
+    pub local: Buffer,
+    /// As long as `local`: the start of what the peer's [`Transport::expose`] gave, or its regions.
+    pub remote: Pieces,
+    pub remote_is_regions: bool,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Moved {
+    Done(Path),
+    /// It cannot be done this way. The engine sends the data in records instead.
+    Refused,
+    /// The peer has taken its buffer back, or is gone.
+    Revoked,
+}
+
+/// The engine, as a transport sees it during a poll.
+pub trait Sink {
+    /// The number of the peer at an address. It has no other effect.
+    fn identify(&mut self, address: &Address) -> PeerId;
+    /// The peer has made a link, on which we can send too. Harmless if we had connected as well.
+    fn opened(&mut self, peer: PeerId);
+    fn record(&mut self, peer: PeerId, record: Record) -> Flow;
+    /// Every record up to this ticket of [`Transport::unconfirmed`] no longer depends on us.
+    fn confirmed(&mut self, peer: PeerId, ticket: u64);
+    fn moved(&mut self, peer: PeerId, token: u64, outcome: Moved);
+    /// The link is gone, after all its records were given. Its moves have stopped, with no call of `moved`,
+    /// and nothing is exposed to it. `Error::CANCELED` means that the peer only reset it, and may be
+    /// connected to again.
+    fn closed(&mut self, peer: PeerId, error: Error);
+    /// Our memory behind pieces of regions, if peers may access it directly. Valid for this poll.
+    fn regions(&mut self, pieces: &Pieces, access: Flags) -> Option<Buffer>;
+}
+
+pub trait Transport {
+    /// Starts a link without blocking. Until it is up, sends find no room. A peer that is not there yet is
+    /// tried until the connect timeout.
+    fn connect(&mut self, peer: PeerId, address: &Address) -> Result;
+    /// Ends a link. On return nothing touches the buffers of its moves or what was exposed to it. The peer sees
+    /// `error` as `Error::CANCELED` if it is that, and as a failure otherwise.
+    fn disconnect(&mut self, peer: PeerId, error: Error);
+
+    /// Copies a record for sending, whole, or gives `None` if there is no room now.
+    fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path>;
+    /// The payload to put in the next record of a transfer of `total` bytes: `limits::INJECT_SIZE` or more.
+    fn fragment(&mut self, peer: PeerId, total: usize) -> usize;
+    /// The largest transfer that is sent in records at once, rather than offered.
+    fn eager_limit(&mut self, peer: PeerId, len: usize) -> usize;
+    /// A ticket for the last record sent, if it would still be lost with this process. Tickets grow.
+    fn unconfirmed(&self, peer: PeerId) -> Option<u64>;
+    /// Tells the peer to hold new messages back, or to go on.
+    fn hold(&mut self, peer: PeerId, hold: bool);
+
+    /// Lets the peer move data from (`Pull`) or to (`Push`) a buffer. `None` if that cannot be done.
+    fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces>;
+    /// Ends one exposure, which the peer has finished with or never heard of.
+    fn conceal(&mut self, peer: PeerId, exposed: &Pieces);
+    /// Takes back all that is exposed to the peer, even in mid-move. `false` if only a disconnect can.
+    fn revoke(&mut self, peer: PeerId) -> bool;
+    /// Checks an RMA against what the peer has published. `access` is `REMOTE_READ`, `REMOTE_WRITE` or both.
+    fn check(&mut self, peer: PeerId, pieces: &Pieces, access: Flags) -> Verdict;
+    /// Starts a move, which ends in [`Sink::moved`] during a later poll. `false` if it cannot be done.
+    fn start_move(&mut self, peer: PeerId, work: &Move) -> bool;
+    /// Drops a move, after which nothing touches its buffer. `false` if only a disconnect can.
+    fn stop_move(&mut self, peer: PeerId, token: u64) -> bool;
+
+    /// Gives the sink what has arrived, and advances moves. It looks for new and dead peers at a limited rate.
+    fn poll(&mut self, sink: &mut impl Sink);
+    /// As [`Self::poll`], but misses nothing that a peer sent before the call, even on a new link.
+    fn poll_thoroughly(&mut self, sink: &mut impl Sink);
+    /// Asks that the descriptor become readable when a poll would find something new, such as room after a
+    /// failed send. `false` if a poll would find something now. It follows a thorough poll, and lasts until a
+    /// poll for which [`Self::take_stirred`] is true.
+    fn arm(&mut self) -> bool;
+    /// Whether, since the last call, a poll has used up the arming or a link has begun that it does not cover.
+    fn take_stirred(&mut self) -> bool;
+    fn descriptor(&self) -> BorrowedFd<'_>;
+}
