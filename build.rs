@@ -2,6 +2,15 @@
 
 use std::{env, error::Error, path::PathBuf};
 
+/// Loading fails if one is missing, so only those in use are listed. rdma-core has had them all since version 32.
+const VERBS_FUNCTIONS: [&str; 5] = [
+    "ibv_(create|destroy)_(ah|comp_channel|cq|qp|srq)|ibv_(de)?(alloc_pd|reg_mr)",
+    "ibv_(query_device|query_port|modify_qp|get_cq_event|ack_cq_events|wc_status_str)|_ibv_query_gid_ex",
+    "rdma_(create|destroy)_(event_channel|id|qp)|rdma_(get|ack)_cm_event",
+    "rdma_(bind_addr|listen|resolve_addr|resolve_route|migrate_id|set_option|init_qp_attr)",
+    "rdma_(connect|accept|reject|establish|disconnect)",
+];
+
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let libfabric = pkg_config::Config::new()
@@ -22,6 +31,16 @@ fn main() -> Result<(), Box<dyn Error>> {
         .allowlist_item("(fi|fid|FI)(_.*)?")
         .generate()?
         .write_to_file(out.join("fabric.rs"))?;
+    builder()
+        .header("include/verbs.h")
+        .allowlist_type("ibv_(access_flags|qp_attr_mask|send_flags|wc_flags|port_attr)")
+        .allowlist_var("IBV_LINK_LAYER_.*|RDMA_OPTION_.*")
+        .allowlist_function(VERBS_FUNCTIONS.join("|"))
+        .dynamic_library_name("Rdma")
+        .dynamic_link_require_all(true)
+        .generate()
+        .map_err(|error| format!("rdma-core's headers are needed (Debian: libibverbs-dev librdmacm-dev): {error}"))?
+        .write_to_file(out.join("verbs.rs"))?;
 
     println!("cargo::rerun-if-changed=src/mem/atomic/long_double.c");
     cc::Build::new().file("src/mem/atomic/long_double.c").flag("-fvisibility=hidden").compile("long_double");

@@ -1,0 +1,279 @@
+//! rdma_cm: event channels, and the ids that listen and resolve. Nothing here blocks.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::time::Duration;
+
+use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use parking_lot::Mutex;
+
+use super::failure::{Failure, Result, check, created, set_nonblocking};
+use super::library::{load, loaded};
+use crate::sys::verbs as sys;
+
+/// librdmacm changes an id's queue pair while it reads an event, so that must not race with destroying one.
+pub(super) static EVENT_LOCK: Mutex<()> = Mutex::new(());
+
+/// Where the events of some ids arrive. Its descriptor is readable while one is waiting.
+pub struct CmChannel(NonNull<sys::rdma_event_channel>);
+
+// SAFETY: librdmacm is thread safe.
+unsafe impl Send for CmChannel {}
+// SAFETY: as above.
+unsafe impl Sync for CmChannel {}
+
+pub struct CmEvent {
+    /// The token of the id concerned; for a request, the listener's.
+    pub token: u64,
+    pub kind: CmEventKind,
+    /// The peer's private data. InfiniBand and RoCE pad it with zeros.
+    pub data: Vec<u8>,
+}
+
+pub enum CmEventKind {
+    AddressResolved,
+    RouteResolved,
+    /// A new id, on the listener's channel and with its token. Accept it through a `Connection`, or reject it.
+    Request(CmId),
+    /// The peer accepted, and the queue pair is external: call `Connection::establish`.
+    Response,
+    Established,
+    /// Refused by the peer, or because nothing listens there.
+    Rejected,
+    /// Resolving or connecting failed, or the device is gone; with an errno.
+    Failed(i32),
+    Disconnected,
+}
+
+impl CmChannel {
+    pub fn new() -> Result<Arc<Self>> {
+        let library = load().map_err(|_| Failure { call: "dlopen", errno: libc::ELIBACC })?;
+        // SAFETY: takes no arguments.
+        let channel = Self(created("rdma_create_event_channel", unsafe { library.rdma_create_event_channel() })?);
+        set_nonblocking(channel.descriptor())?;
+        Ok(Arc::new(channel))
+    }
+
+    fn descriptor(&self) -> i32 {
+        // SAFETY: the channel is alive, and this field never changes.
+        unsafe { (*self.0.as_ptr()).fd }
+    }
+
+    /// Takes the next event. It costs a system call even when there is none.
+    pub fn next(self: &Arc<Self>) -> Option<CmEvent> {
+        loop {
+            let mut raw = ptr::null_mut();
+            let guard = EVENT_LOCK.lock();
+            // SAFETY: the channel is alive and does not block.
+            if unsafe { loaded().rdma_get_cm_event(self.0.as_ptr(), &mut raw) } != 0 {
+                return None;
+            }
+            drop(guard);
+            // SAFETY: the event and its id live until it is acknowledged, which is done once, after the copy.
+            let event = unsafe {
+                let event = self.copy_event(&*raw);
+                loaded().rdma_ack_cm_event(raw);
+                event
+            };
+            if event.is_some() {
+                return event;
+            }
+        }
+    }
+
+    /// # Safety
+    /// The event came from this channel and has not been acknowledged.
+    unsafe fn copy_event(self: &Arc<Self>, event: &sys::rdma_cm_event) -> Option<CmEvent> {
+        let id = NonNull::new(event.id)?;
+        // SAFETY: every id of ours is of the connected kind.
+        let parameters = unsafe { event.param.conn };
+        let failed = |otherwise| CmEventKind::Failed(if event.status < 0 { -event.status } else { otherwise });
+        let kind = match event.event {
+            sys::RDMA_CM_EVENT_ADDR_RESOLVED => CmEventKind::AddressResolved,
+            sys::RDMA_CM_EVENT_ROUTE_RESOLVED => CmEventKind::RouteResolved,
+            sys::RDMA_CM_EVENT_CONNECT_REQUEST => {
+                let asked = Some((parameters.responder_resources, parameters.initiator_depth));
+                CmEventKind::Request(CmId { raw: id, channel: Mutex::new(self.clone()), asked })
+            }
+            sys::RDMA_CM_EVENT_CONNECT_RESPONSE => CmEventKind::Response,
+            sys::RDMA_CM_EVENT_ESTABLISHED => CmEventKind::Established,
+            sys::RDMA_CM_EVENT_REJECTED => CmEventKind::Rejected,
+            sys::RDMA_CM_EVENT_DISCONNECTED => CmEventKind::Disconnected,
+            sys::RDMA_CM_EVENT_ADDR_ERROR | sys::RDMA_CM_EVENT_ROUTE_ERROR | sys::RDMA_CM_EVENT_UNREACHABLE => {
+                failed(libc::EHOSTUNREACH)
+            }
+            sys::RDMA_CM_EVENT_CONNECT_ERROR => failed(libc::ECONNABORTED),
+            sys::RDMA_CM_EVENT_DEVICE_REMOVAL => CmEventKind::Failed(libc::ENODEV),
+            _ => return None,
+        };
+        let data = match NonNull::new(parameters.private_data.cast_mut()) {
+            // SAFETY: the event owns that many bytes there.
+            Some(data) => unsafe {
+                std::slice::from_raw_parts(data.as_ptr().cast::<u8>(), parameters.private_data_len.into()).to_vec()
+            },
+            None => Vec::new(),
+        };
+        // SAFETY: destroying the id waits for this event's acknowledgement.
+        let token = unsafe { token_of(id) }.load(Ordering::Relaxed).addr() as u64;
+        Some(CmEvent { token, kind, data })
+    }
+}
+
+impl AsFd for CmChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: open until the channel is dropped.
+        unsafe { BorrowedFd::borrow_raw(self.descriptor()) }
+    }
+}
+
+impl Drop for CmChannel {
+    fn drop(&mut self) {
+        // SAFETY: each id holds its channel, so none is left.
+        unsafe { loaded().rdma_destroy_event_channel(self.0.as_ptr()) }
+    }
+}
+
+/// # Safety
+/// The id outlives the result.
+unsafe fn token_of<'a>(id: NonNull<sys::rdma_cm_id>) -> &'a AtomicPtr<libc::c_void> {
+    // SAFETY: the field is ours, and is only accessed through here.
+    unsafe { AtomicPtr::from_ptr(&raw mut (*id.as_ptr()).context) }
+}
+
+/// rdma_cm's counterpart of a socket. Events that were not read when it is dropped are discarded.
+pub struct CmId {
+    raw: NonNull<sys::rdma_cm_id>,
+    channel: Mutex<Arc<CmChannel>>,
+    /// For a request: how many RDMA reads at once it wants us to serve, and allows us to issue.
+    pub(super) asked: Option<(u8, u8)>,
+}
+
+// SAFETY: librdmacm is thread safe.
+unsafe impl Send for CmId {}
+// SAFETY: as above.
+unsafe impl Sync for CmId {}
+
+fn milliseconds(timeout: Duration) -> i32 {
+    i32::try_from(timeout.as_millis()).unwrap_or(i32::MAX)
+}
+
+impl CmId {
+    /// `token` comes back in each event of this id.
+    pub fn new(channel: &Arc<CmChannel>, token: u64) -> Result<Self> {
+        let mut raw = ptr::null_mut();
+        let context = ptr::without_provenance_mut(token as usize);
+        // SAFETY: the channel is alive, and the library never follows the context.
+        let status = unsafe { loaded().rdma_create_id(channel.0.as_ptr(), &mut raw, context, sys::RDMA_PS_TCP) };
+        check("rdma_create_id", status)?;
+        Ok(Self { raw: created("rdma_create_id", raw)?, channel: Mutex::new(channel.clone()), asked: None })
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::rdma_cm_id {
+        self.raw.as_ptr()
+    }
+
+    pub fn set_token(&self, token: u64) {
+        // SAFETY: the id is alive.
+        unsafe { token_of(self.raw) }.store(ptr::without_provenance_mut(token as usize), Ordering::Relaxed);
+    }
+
+    /// Moves the id, with its unread events, to another channel.
+    pub fn migrate(&self, channel: &Arc<CmChannel>) -> Result<()> {
+        let mut current = self.channel.lock();
+        // SAFETY: both are alive.
+        check("rdma_migrate_id", unsafe { loaded().rdma_migrate_id(self.raw(), channel.0.as_ptr()) })?;
+        *current = channel.clone();
+        Ok(())
+    }
+
+    pub(super) fn set_option<T>(&self, name: u32, mut value: T) -> Result<()> {
+        let (level, pointer) = (sys::RDMA_OPTION_ID as i32, (&raw mut value).cast());
+        // SAFETY: the length is that of the value, and the kernel checks it against the option.
+        check("rdma_set_option", unsafe {
+            loaded().rdma_set_option(self.raw(), level, name as i32, pointer, size_of::<T>())
+        })
+    }
+
+    /// Binds to a local address, and so to its device unless the address is a wildcard. Port 0 picks a free one.
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        let address = SockaddrStorage::from(address);
+        // SAFETY: the address is complete for its family, and is only read.
+        check("rdma_bind_addr", unsafe { loaded().rdma_bind_addr(self.raw(), address.as_ptr().cast_mut().cast()) })
+    }
+
+    pub fn listen(&self, backlog: i32) -> Result<()> {
+        // SAFETY: the id is alive.
+        check("rdma_listen", unsafe { loaded().rdma_listen(self.raw(), backlog) })
+    }
+
+    /// Ends in `AddressResolved` or `Failed`. Bind first to choose the source.
+    pub fn resolve_address(&self, destination: SocketAddr, timeout: Duration) -> Result<()> {
+        let source = self.local_address().map(SockaddrStorage::from);
+        let source = source.as_ref().map_or(ptr::null_mut(), |source| source.as_ptr().cast_mut().cast());
+        let destination = SockaddrStorage::from(destination);
+        // SAFETY: the addresses are complete for their families, and are only read.
+        check("rdma_resolve_addr", unsafe {
+            loaded().rdma_resolve_addr(
+                self.raw(),
+                source,
+                destination.as_ptr().cast_mut().cast(),
+                milliseconds(timeout),
+            )
+        })
+    }
+
+    /// Ends in `RouteResolved` or `Failed`.
+    pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
+        // SAFETY: the id is alive.
+        check("rdma_resolve_route", unsafe { loaded().rdma_resolve_route(self.raw(), milliseconds(timeout)) })
+    }
+
+    /// Refuses a request. `data` holds at most 148 bytes.
+    pub fn reject(&self, data: &[u8]) -> Result<()> {
+        let length = private_length("rdma_reject", data)?;
+        // SAFETY: the length is that of the data.
+        check("rdma_reject", unsafe { loaded().rdma_reject(self.raw(), data.as_ptr().cast(), length) })
+    }
+
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        // SAFETY: the id is alive, and the field is a whole `sockaddr_storage`.
+        unsafe { socket_address((&raw const (*self.raw()).route.addr.__bindgen_anon_1).cast()) }
+    }
+
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        // SAFETY: as in `local_address`.
+        unsafe { socket_address((&raw const (*self.raw()).route.addr.__bindgen_anon_2).cast()) }
+    }
+
+    /// The device that the id is bound to, or null.
+    pub(super) fn context(&self) -> *mut sys::ibv_context {
+        // SAFETY: the id is alive.
+        unsafe { (*self.raw()).verbs }
+    }
+}
+
+impl Drop for CmId {
+    fn drop(&mut self) {
+        // SAFETY: its queue pair holds it, so that is gone; `next` acknowledges every event before returning it.
+        unsafe { loaded().rdma_destroy_id(self.raw()) };
+    }
+}
+
+pub(super) fn private_length(call: &'static str, data: &[u8]) -> Result<u8> {
+    u8::try_from(data.len()).map_err(|_| Failure { call, errno: libc::EINVAL })
+}
+
+pub(super) fn ip_address(address: &SockaddrStorage) -> Option<SocketAddr> {
+    let version4 = address.as_sockaddr_in().map(|&address| SocketAddr::V4(address.into()));
+    version4.or_else(|| address.as_sockaddr_in6().map(|&address| SocketAddr::V6(address.into())))
+}
+
+/// # Safety
+/// `raw` points to a `sockaddr_storage`.
+unsafe fn socket_address(raw: *const libc::sockaddr) -> Option<SocketAddr> {
+    // SAFETY: the caller's promise.
+    ip_address(&unsafe { SockaddrStorage::from_raw(raw, None) }?)
+}

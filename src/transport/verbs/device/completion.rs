@@ -1,0 +1,216 @@
+//! Completion queues, and the channels that let a thread sleep on them.
+
+use std::ffi::CStr;
+use std::fmt;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use super::failure::{Failure, Result, check, created, set_nonblocking};
+use super::library::loaded;
+use super::port::Port;
+use crate::sys::verbs as sys;
+
+/// Its descriptor becomes readable when an armed queue gets a completion.
+pub struct CompletionChannel {
+    raw: NonNull<sys::ibv_comp_channel>,
+    _port: Arc<Port>,
+}
+
+// SAFETY: libibverbs is thread safe.
+unsafe impl Send for CompletionChannel {}
+// SAFETY: as above.
+unsafe impl Sync for CompletionChannel {}
+
+impl CompletionChannel {
+    pub fn new(port: &Arc<Port>) -> Result<Arc<Self>> {
+        // SAFETY: the port keeps its context alive.
+        let raw = created("ibv_create_comp_channel", unsafe { loaded().ibv_create_comp_channel(port.context()) })?;
+        let channel = Self { raw, _port: port.clone() };
+        set_nonblocking(std::os::fd::AsRawFd::as_raw_fd(&channel.as_fd()))?;
+        Ok(Arc::new(channel))
+    }
+
+    /// Consumes every notification, so that the descriptor is no longer readable. Do this, arm, poll, then sleep.
+    pub fn drain(&self) {
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel does not block, and destroying a queue waits for the acknowledgement.
+        unsafe {
+            while loaded().ibv_get_cq_event(self.raw.as_ptr(), &mut queue, &mut context) == 0 {
+                loaded().ibv_ack_cq_events(queue, 1);
+            }
+        }
+    }
+}
+
+impl AsFd for CompletionChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: open until the channel is dropped.
+        unsafe { BorrowedFd::borrow_raw((*self.raw.as_ptr()).fd) }
+    }
+}
+
+impl Drop for CompletionChannel {
+    fn drop(&mut self) {
+        // SAFETY: each queue holds its channel, so none is left.
+        unsafe { loaded().ibv_destroy_comp_channel(self.raw.as_ptr()) };
+    }
+}
+
+/// How a work request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status(pub u32);
+
+impl Status {
+    #[inline]
+    pub fn is_success(self) -> bool {
+        self.0 == sys::IBV_WC_SUCCESS
+    }
+
+    /// The request never ran, because its queue pair had failed or was shut down.
+    pub fn is_flushed(self) -> bool {
+        self.0 == sys::IBV_WC_WR_FLUSH_ERR
+    }
+
+    /// A message was longer than the receive that it met.
+    pub fn is_truncated(self) -> bool {
+        self.0 == sys::IBV_WC_LOC_LEN_ERR
+    }
+
+    pub fn errno(self) -> i32 {
+        match self.0 {
+            sys::IBV_WC_SUCCESS => 0,
+            sys::IBV_WC_WR_FLUSH_ERR => libc::ECANCELED,
+            sys::IBV_WC_LOC_LEN_ERR => libc::EMSGSIZE,
+            sys::IBV_WC_LOC_PROT_ERR | sys::IBV_WC_LOC_ACCESS_ERR | sys::IBV_WC_REM_ACCESS_ERR => libc::EACCES,
+            sys::IBV_WC_RETRY_EXC_ERR | sys::IBV_WC_RNR_RETRY_EXC_ERR | sys::IBV_WC_RESP_TIMEOUT_ERR => libc::ETIMEDOUT,
+            sys::IBV_WC_REM_INV_REQ_ERR | sys::IBV_WC_REM_OP_ERR | sys::IBV_WC_REM_ABORT_ERR => libc::EREMOTEIO,
+            _ => libc::EIO,
+        }
+    }
+
+    pub fn text(self) -> &'static CStr {
+        // SAFETY: returns a static string for any value.
+        unsafe { CStr::from_ptr(loaded().ibv_wc_status_str(self.0)) }
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text().to_string_lossy())
+    }
+}
+
+/// After a failure only `id`, `status` and `queue_pair` mean anything.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct WorkCompletion(sys::ibv_wc);
+
+impl WorkCompletion {
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.0.wr_id
+    }
+
+    #[inline]
+    pub fn status(&self) -> Status {
+        Status(self.0.status)
+    }
+
+    #[inline]
+    pub fn queue_pair(&self) -> u32 {
+        self.0.qp_num
+    }
+
+    #[inline]
+    pub fn length(&self) -> usize {
+        self.0.byte_len as usize
+    }
+
+    /// A receive that an RDMA write with immediate data consumed.
+    #[inline]
+    pub fn is_remote_write(&self) -> bool {
+        self.0.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM
+    }
+
+    /// In host byte order.
+    #[inline]
+    pub fn immediate(&self) -> Option<u32> {
+        // SAFETY: both members of the union are 32-bit integers.
+        (self.0.wc_flags & sys::IBV_WC_WITH_IMM != 0).then(|| u32::from_be(unsafe { self.0.__bindgen_anon_1.imm_data }))
+    }
+}
+
+/// Room for one poll's results, which costs nothing to make.
+pub struct Completions<const N: usize>([MaybeUninit<WorkCompletion>; N]);
+
+impl<const N: usize> Default for Completions<N> {
+    #[inline]
+    fn default() -> Self {
+        Self([const { MaybeUninit::uninit() }; N])
+    }
+}
+
+type Poll = unsafe extern "C" fn(*mut sys::ibv_cq, i32, *mut sys::ibv_wc) -> i32;
+
+pub struct CompletionQueue {
+    raw: NonNull<sys::ibv_cq>,
+    /// The driver's function, which the header's inline would look up on every call.
+    poll: Poll,
+    port: Arc<Port>,
+    _channel: Option<Arc<CompletionChannel>>,
+}
+
+// SAFETY: libibverbs is thread safe.
+unsafe impl Send for CompletionQueue {}
+// SAFETY: as above.
+unsafe impl Sync for CompletionQueue {}
+
+impl CompletionQueue {
+    /// `depth` is capped at the device's limit. Overrunning a queue is fatal to it: never have more outstanding.
+    pub fn new(port: &Arc<Port>, depth: usize, channel: Option<&Arc<CompletionChannel>>) -> Result<Arc<Self>> {
+        let depth = depth.min(port.limits.completion_depth).max(1) as i32;
+        let raw_channel = channel.map_or(ptr::null_mut(), |channel| channel.raw.as_ptr());
+        // SAFETY: the port keeps its context alive.
+        let poll = unsafe { (*port.context()).ops.poll_cq };
+        let poll = poll.ok_or(Failure { call: "ibv_poll_cq", errno: libc::ENOSYS })?;
+        // SAFETY: the context and the channel are alive, and the queue holds both.
+        let raw = unsafe { loaded().ibv_create_cq(port.context(), depth, ptr::null_mut(), raw_channel, 0) };
+        Ok(Arc::new(Self { raw: created("ibv_create_cq", raw)?, poll, port: port.clone(), _channel: channel.cloned() }))
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::ibv_cq {
+        self.raw.as_ptr()
+    }
+
+    pub fn depth(&self) -> usize {
+        // SAFETY: the queue is alive.
+        unsafe { (*self.raw()).cqe as usize }
+    }
+
+    /// Takes up to `N` completions.
+    #[inline(always)]
+    pub fn poll<'a, const N: usize>(&self, room: &'a mut Completions<N>) -> &'a [WorkCompletion] {
+        let first = room.0.as_mut_ptr();
+        // SAFETY: the driver writes at most N entries, and returns how many, or a negative number.
+        unsafe {
+            let count = (self.poll)(self.raw(), N as i32, first.cast());
+            std::slice::from_raw_parts(first.cast(), count.max(0) as usize)
+        }
+    }
+
+    /// Asks for one notification on the channel, at the next completion.
+    pub fn arm(&self) -> Result<()> {
+        // SAFETY: the port keeps its context alive, and the function is its driver's.
+        let status = unsafe { (*self.port.context()).ops.req_notify_cq.map(|notify| notify(self.raw(), 0)) };
+        check("ibv_req_notify_cq", status.unwrap_or(libc::ENOSYS))
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: each queue pair holds its queues, so none is left.
+        unsafe { loaded().ibv_destroy_cq(self.raw()) };
+    }
+}

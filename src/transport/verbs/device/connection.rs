@@ -1,0 +1,145 @@
+//! A reliable queue pair joined to the rdma_cm id that connects it.
+//!
+//! Either librdmacm moves the queue pair through its states, or it is external and we do. The peer cannot tell.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::cm::{CmId, private_length};
+use super::failure::{Failure, Result, check};
+use super::library::loaded;
+use super::port::Link;
+use super::queue_pair::{Depths, QueuePair, Queues};
+use crate::sys::verbs as sys;
+
+/// 0.64 ms before a send that found no receive is repeated. rdma_cm's own choice is 655 ms.
+const RNR_TIMER: u8 = 12;
+const RETRY_FOR_EVER: u8 = 7;
+
+#[derive(Clone, Copy, Debug)]
+pub struct ConnectOptions {
+    pub external_queue_pair: bool,
+    /// How often an unacknowledged packet is repeated. Some devices take 7 as "for ever".
+    pub retry_count: u8,
+    /// A packet counts as lost after 4.096 µs times two to this power.
+    pub ack_timeout: u8,
+}
+
+pub struct Connection {
+    queue_pair: QueuePair,
+    id: Arc<CmId>,
+    options: ConnectOptions,
+}
+
+impl Deref for Connection {
+    type Target = QueuePair;
+
+    #[inline]
+    fn deref(&self) -> &QueuePair {
+        &self.queue_pair
+    }
+}
+
+impl Connection {
+    /// The id must be on the domain's device: bound, resolved, or from a request. Receives may be posted at once.
+    pub fn new(id: Arc<CmId>, queues: Queues, depths: Depths, options: ConnectOptions) -> Result<Self> {
+        let port = queues.domain.port();
+        if !port.serves(&id) {
+            return Err(Failure { call: "rdma_create_qp", errno: libc::ENODEV });
+        }
+        if port.link != Link::Iwarp {
+            id.set_option(sys::RDMA_OPTION_ID_ACK_TIMEOUT, options.ack_timeout)?;
+        }
+        let manager = (!options.external_queue_pair).then(|| id.clone());
+        let connection = Self { queue_pair: QueuePair::new(sys::IBV_QPT_RC, queues, depths, manager)?, id, options };
+        connection.advance(&[sys::IBV_QPS_INIT])?;
+        Ok(connection)
+    }
+
+    pub fn id(&self) -> &CmId {
+        &self.id
+    }
+
+    /// Moves an external queue pair through these states, with the attributes that rdma_cm has negotiated.
+    fn advance(&self, states: &[u32]) -> Result<()> {
+        if self.manager.is_some() {
+            return Ok(());
+        }
+        let (served, issued) = self.reads();
+        for &qp_state in states {
+            let (mut attributes, mut mask) = (sys::ibv_qp_attr { qp_state, ..Default::default() }, 0);
+            // SAFETY: the id is alive, and the other pointers are to locals.
+            check("rdma_init_qp_attr", unsafe {
+                loaded().rdma_init_qp_attr(self.id.raw(), &mut attributes, &mut mask)
+            })?;
+            attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(served);
+            attributes.max_rd_atomic = attributes.max_rd_atomic.min(issued);
+            self.modify(attributes, mask as u32)?;
+        }
+        Ok(())
+    }
+
+    /// INIT comes again because the access rights are known only once there is a peer.
+    fn make_ready(&self) -> Result<()> {
+        self.advance(&[sys::IBV_QPS_INIT, sys::IBV_QPS_RTR, sys::IBV_QPS_RTS])
+    }
+
+    fn reads(&self) -> (u8, u8) {
+        let limits = &self.queues.domain.port().limits;
+        let (served, issued) = self.id.asked.unwrap_or((u8::MAX, u8::MAX));
+        (served.min(limits.reads_served), issued.min(limits.reads_issued))
+    }
+
+    fn parameters(&self, call: &'static str, data: &[u8]) -> Result<sys::rdma_conn_param> {
+        let (responder_resources, initiator_depth) = self.reads();
+        Ok(sys::rdma_conn_param {
+            private_data: data.as_ptr().cast(),
+            private_data_len: private_length(call, data)?,
+            responder_resources,
+            initiator_depth,
+            flow_control: 1,
+            retry_count: self.options.retry_count,
+            rnr_retry_count: RETRY_FOR_EVER,
+            srq: self.queues.shared_receives.is_some().into(),
+            qp_num: self.number(),
+        })
+    }
+
+    /// Call it after `RouteResolved`, with at most 56 bytes. It ends in `Established`, `Response`, `Rejected` or `Failed`.
+    pub fn connect(&self, data: &[u8]) -> Result<()> {
+        let mut parameters = self.parameters("rdma_connect", data)?;
+        // SAFETY: the id is alive, and the parameters point into `data`.
+        check("rdma_connect", unsafe { loaded().rdma_connect(self.id.raw(), &mut parameters) })
+    }
+
+    /// Accepts the request that the id came from, with at most 196 bytes. It ends in `Established` or a failure.
+    pub fn accept(&self, data: &[u8]) -> Result<()> {
+        let mut parameters = self.parameters("rdma_accept", data)?;
+        self.make_ready()?;
+        // SAFETY: as in `connect`.
+        check("rdma_accept", unsafe { loaded().rdma_accept(self.id.raw(), &mut parameters) })
+    }
+
+    /// Answers `Response`. The connection is then up, and no `Established` follows.
+    pub fn establish(&self) -> Result<()> {
+        self.make_ready()?;
+        // SAFETY: the id is alive.
+        check("rdma_establish", unsafe { loaded().rdma_establish(self.id.raw()) })
+    }
+
+    /// Call it once the connection is up. A device that refuses only recovers more slowly from an empty receive queue.
+    pub fn shorten_receiver_backoff(&self) {
+        if self.queues.domain.port().link != Link::Iwarp {
+            let attributes = sys::ibv_qp_attr { min_rnr_timer: RNR_TIMER, ..Default::default() };
+            _ = self.modify(attributes, sys::IBV_QP_MIN_RNR_TIMER);
+        }
+    }
+
+    /// Tells the peer, if there is one, and flushes what is outstanding. It may be called in any state, and again.
+    pub fn disconnect(&self) {
+        // SAFETY: the id is alive. The call fails only if there is no connection to end.
+        unsafe { loaded().rdma_disconnect(self.id.raw()) };
+        // It fails only when the device is gone, which has stopped the queue pair too.
+        _ = self.fail();
+    }
+}

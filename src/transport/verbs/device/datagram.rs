@@ -1,0 +1,121 @@
+//! Unreliable datagram queue pairs, and the address handles that they send to.
+
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::failure::{Failure, Result, created};
+use super::library::loaded;
+use super::memory::ProtectionDomain;
+use super::port::{Link, Port};
+use super::queue_pair::{Depths, QueuePair, Queues};
+use crate::sys::verbs as sys;
+
+/// Bytes that the device puts before each received datagram, and counts in its length.
+pub const ROUTING_HEADER: usize = 40;
+/// The key that rdma_cm gives to its own datagram queue pairs.
+pub(super) const QUEUE_KEY: u32 = 0x0123_4567;
+const HOP_LIMIT: u8 = 64;
+
+/// What a datagram needs to reach a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PortAddress {
+    pub gid: [u8; 16],
+    /// 0 except on InfiniBand.
+    pub lid: u16,
+}
+
+impl PortAddress {
+    pub fn of(port: &Port) -> Self {
+        // SAFETY: the anchor is alive and bound, so the library has filled this in; both unions hold plain bytes.
+        let gid = unsafe { (*port.anchor.raw()).route.addr.addr.ibaddr.sgid.raw };
+        Self { gid, lid: port.lid }
+    }
+}
+
+/// Where the port's address is in its GID table. RoCE lists it once for each version, and the newest is routable.
+fn gid_index(port: &Port) -> Result<u8> {
+    let own = PortAddress::of(port).gid;
+    let entry = |index: u8| {
+        let mut entry = sys::ibv_gid_entry::default();
+        let (number, size) = (port.number.into(), size_of_val(&entry));
+        // SAFETY: the port keeps its context alive, the size is the entry's, and a GID is plain bytes.
+        let found = unsafe {
+            loaded()._ibv_query_gid_ex(port.context(), number, index.into(), &mut entry, 0, size) == 0
+                && entry.gid.raw == own
+        };
+        found.then_some((entry.gid_type, index))
+    };
+    let best = (0..=u8::MAX).filter_map(entry).max();
+    best.map(|(_, index)| index).ok_or(Failure { call: "ibv_query_gid_ex", errno: libc::EADDRNOTAVAIL })
+}
+
+pub struct AddressHandle {
+    pub(super) raw: NonNull<sys::ibv_ah>,
+    _domain: Arc<ProtectionDomain>,
+}
+
+// SAFETY: libibverbs is thread safe.
+unsafe impl Send for AddressHandle {}
+// SAFETY: as above.
+unsafe impl Sync for AddressHandle {}
+
+impl Drop for AddressHandle {
+    fn drop(&mut self) {
+        // SAFETY: it is destroyed once. A send that still names it fails, and harms no memory.
+        unsafe { loaded().ibv_destroy_ah(self.raw.as_ptr()) };
+    }
+}
+
+/// Ready to send and receive from the start.
+pub struct DatagramQueuePair {
+    queue_pair: QueuePair,
+    gid_index: u8,
+}
+
+impl Deref for DatagramQueuePair {
+    type Target = QueuePair;
+
+    #[inline]
+    fn deref(&self) -> &QueuePair {
+        &self.queue_pair
+    }
+}
+
+impl DatagramQueuePair {
+    pub fn new(queues: Queues, depths: Depths) -> Result<Self> {
+        let port = queues.domain.port();
+        let (port_num, gid_index) = (port.number, gid_index(port)?);
+        let queue_pair = QueuePair::new(sys::IBV_QPT_UD, queues, depths, None)?;
+        for (qp_state, mask) in [
+            (sys::IBV_QPS_INIT, sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_QKEY),
+            (sys::IBV_QPS_RTR, 0),
+            (sys::IBV_QPS_RTS, sys::IBV_QP_SQ_PSN),
+        ] {
+            let attributes = sys::ibv_qp_attr { qp_state, port_num, qkey: QUEUE_KEY, ..Default::default() };
+            queue_pair.modify(attributes, sys::IBV_QP_STATE | mask)?;
+        }
+        Ok(Self { queue_pair, gid_index })
+    }
+
+    /// On RoCE this waits for the neighbour to be resolved.
+    pub fn address_handle(&self, destination: PortAddress) -> Result<AddressHandle> {
+        let domain = &self.queues.domain;
+        let port = domain.port();
+        let mut attributes = sys::ibv_ah_attr {
+            grh: sys::ibv_global_route {
+                dgid: sys::ibv_gid { raw: destination.gid },
+                sgid_index: self.gid_index,
+                hop_limit: HOP_LIMIT,
+                ..Default::default()
+            },
+            dlid: destination.lid,
+            is_global: (port.link != Link::InfiniBand).into(),
+            port_num: port.number,
+            ..Default::default()
+        };
+        // SAFETY: the domain is alive, and the handle holds it.
+        let raw = created("ibv_create_ah", unsafe { loaded().ibv_create_ah(domain.raw(), &mut attributes) })?;
+        Ok(AddressHandle { raw, _domain: domain.clone() })
+    }
+}

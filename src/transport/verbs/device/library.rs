@@ -1,0 +1,19 @@
+//! librdmacm and libibverbs, opened at first use so that Weft loads where they are absent.
+
+use std::sync::OnceLock;
+
+use crate::sys::verbs::Rdma;
+
+/// The functions of both libraries, or why they cannot be had. They are never unloaded.
+pub fn load() -> Result<&'static Rdma, &'static str> {
+    static LIBRARY: OnceLock<Result<Rdma, String>> = OnceLock::new();
+    // SAFETY: the bindings come from this library's headers. Its handle also finds the symbols of libibverbs,
+    // which it links.
+    let open = || unsafe { Rdma::new("librdmacm.so.1") }.map_err(|error| error.to_string());
+    LIBRARY.get_or_init(open).as_ref().map_err(String::as_str)
+}
+
+/// For code that holds a verbs object, which proves that loading worked.
+pub fn loaded() -> &'static Rdma {
+    load().expect("a verbs object exists, so the library is loaded")
+}

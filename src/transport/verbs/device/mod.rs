@@ -1,0 +1,25 @@
+//! Safe owners for the objects of libibverbs and librdmacm. No protocol and no policy lives here.
+//!
+//! A child holds an `Arc` of each parent, so objects are destroyed in the order that the libraries demand. The
+//! libraries lock their own queues, so everything here may be shared between threads.
+
+mod cm;
+mod completion;
+mod connection;
+mod datagram;
+mod failure;
+mod library;
+mod memory;
+mod port;
+mod post;
+mod queue_pair;
+
+pub use cm::{CmChannel, CmEvent, CmEventKind, CmId};
+pub use completion::{CompletionChannel, CompletionQueue, Completions, Status, WorkCompletion};
+pub use connection::{ConnectOptions, Connection};
+pub use datagram::{AddressHandle, DatagramQueuePair, PortAddress, ROUTING_HEADER};
+pub use failure::{Failure, Result};
+pub use memory::{Access, Block, ProtectionDomain, Region};
+pub use port::{Limits, Link, Port};
+pub use post::{Element, Operation, PostFlags, Remote};
+pub use queue_pair::{Depths, QueuePair, Queues, SharedReceiveQueue};

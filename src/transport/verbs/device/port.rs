@@ -1,0 +1,150 @@
+//! Finds the ports of RDMA devices through their IP addresses, and reads their limits.
+
+use std::ffi::CStr;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+
+use nix::net::if_::InterfaceFlags;
+
+use super::cm::{CmChannel, CmId, ip_address};
+use super::failure::{Failure, Result, check};
+use super::library::{load, loaded};
+use crate::sys::verbs as sys;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Link {
+    InfiniBand,
+    Roce,
+    Iwarp,
+}
+
+/// What the device and the port report.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub queue_pairs: usize,
+    pub queue_depth: usize,
+    pub elements: usize,
+    pub read_elements: usize,
+    pub completion_queues: usize,
+    pub completion_depth: usize,
+    pub regions: usize,
+    pub protection_domains: usize,
+    /// 0 without shared receive queues.
+    pub shared_depth: usize,
+    pub shared_elements: usize,
+    /// RDMA reads and atomics at once on one queue pair, as target and as initiator.
+    pub reads_served: u8,
+    pub reads_issued: u8,
+    pub message_size: usize,
+    pub mtu: usize,
+    pub atomics: bool,
+    pub immediate_data: bool,
+    pub datagrams: bool,
+}
+
+/// One IP address of one active port.
+pub struct Port {
+    /// The device's name, such as `mlx5_0`.
+    pub device: String,
+    pub number: u8,
+    /// The network interface that has the address, such as `ib0`.
+    pub interface: String,
+    /// With port 0, and with its scope if it is link-local.
+    pub address: SocketAddr,
+    pub link: Link,
+    pub limits: Limits,
+    pub(super) lid: u16,
+    /// librdmacm keeps a device open for as long as an id is bound to it.
+    pub(super) anchor: CmId,
+}
+
+impl Port {
+    /// Every usable port and address as of now: IPv4 first and link-local last. The error says why there is none.
+    pub fn all() -> std::result::Result<Vec<Arc<Self>>, String> {
+        // This spares a machine with no device from loading the libraries.
+        if Path::new("/sys/class/infiniband").read_dir().is_ok_and(|mut devices| devices.next().is_some()) {
+            load().map_err(|reason| format!("librdmacm cannot be loaded: {reason}"))?;
+        } else {
+            return Err("/sys/class/infiniband lists no RDMA device".into());
+        }
+        let channel = CmChannel::new().map_err(|failure| failure.to_string())?;
+        let interfaces = nix::ifaddrs::getifaddrs().map_err(|errno| format!("getifaddrs: {errno}"))?;
+        let mut ports: Vec<_> = interfaces
+            .filter(|interface| interface.flags.contains(InterfaceFlags::IFF_UP))
+            .filter_map(|interface| {
+                Self::open(&channel, interface.interface_name, ip_address(&interface.address?)?).ok()
+            })
+            .collect();
+        ports.sort_by_key(|port| match port.address {
+            SocketAddr::V4(_) => 0,
+            SocketAddr::V6(address) => 1 + u8::from(address.ip().is_unicast_link_local()),
+        });
+        if ports.is_empty() { Err("no active port of an RDMA device has an IP address".into()) } else { Ok(ports) }
+    }
+
+    fn open(channel: &Arc<CmChannel>, interface: String, address: SocketAddr) -> Result<Arc<Self>> {
+        let anchor = CmId::new(channel, 0)?;
+        anchor.bind(address)?;
+        let context = anchor.context();
+        if context.is_null() {
+            return Err(Failure { call: "rdma_bind_addr", errno: libc::ENODEV });
+        }
+        let (mut device, mut port) = (sys::ibv_device_attr::default(), sys::ibv_port_attr::default());
+        // SAFETY: the anchor keeps the context and its device alive. The exported `ibv_query_port` fills in a prefix
+        // of today's structure.
+        let (number, name, transport) = unsafe {
+            let number = (*anchor.raw()).port_num;
+            check("ibv_query_device", loaded().ibv_query_device(context, &mut device))?;
+            check("ibv_query_port", loaded().ibv_query_port(context, number, (&raw mut port).cast()))?;
+            let identity = &*(*context).device;
+            (number, CStr::from_ptr(identity.name.as_ptr()).to_string_lossy().into_owned(), identity.transport_type)
+        };
+        if port.state != sys::IBV_PORT_ACTIVE {
+            return Err(Failure { call: "ibv_query_port", errno: libc::ENETDOWN });
+        }
+        let link = match u32::from(port.link_layer) {
+            _ if transport == sys::IBV_TRANSPORT_IWARP => Link::Iwarp,
+            sys::IBV_LINK_LAYER_ETHERNET => Link::Roce,
+            _ => Link::InfiniBand,
+        };
+        let limits = Limits::new(&device, &port, link);
+        Ok(Arc::new(Self { device: name, number, interface, address, link, limits, lid: port.lid, anchor }))
+    }
+
+    pub(super) fn context(&self) -> *mut sys::ibv_context {
+        self.anchor.context()
+    }
+
+    /// Whether an id, once bound or requested, is on this port's device.
+    pub fn serves(&self, id: &CmId) -> bool {
+        id.context() == self.context()
+    }
+}
+
+impl Limits {
+    fn new(device: &sys::ibv_device_attr, port: &sys::ibv_port_attr, link: Link) -> Self {
+        let count = |value: i32| usize::try_from(value).unwrap_or(0);
+        // 255 means "as many as possible" to librdmacm.
+        let reads = |value: i32| count(value).min(254) as u8;
+        Self {
+            queue_pairs: count(device.max_qp),
+            queue_depth: count(device.max_qp_wr),
+            elements: count(device.max_sge),
+            read_elements: count(device.max_sge_rd).max(1),
+            completion_queues: count(device.max_cq),
+            completion_depth: count(device.max_cqe),
+            regions: count(device.max_mr),
+            protection_domains: count(device.max_pd),
+            shared_depth: if device.max_srq > 0 { count(device.max_srq_wr) } else { 0 },
+            shared_elements: count(device.max_srq_sge),
+            reads_served: reads(device.max_qp_rd_atom),
+            reads_issued: reads(device.max_qp_init_rd_atom),
+            message_size: (port.max_msg_sz as usize).min(1 << 31),
+            mtu: 128 << port.active_mtu.min(sys::IBV_MTU_4096),
+            atomics: device.atomic_cap != sys::IBV_ATOMIC_NONE,
+            immediate_data: link != Link::Iwarp,
+            datagrams: link != Link::Iwarp && device.max_ah > 0,
+        }
+    }
+}

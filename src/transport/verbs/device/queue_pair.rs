@@ -1,0 +1,160 @@
+//! What reliable and datagram queue pairs have in common, and shared receive queues.
+
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use super::cm::{CmId, EVENT_LOCK};
+use super::completion::CompletionQueue;
+use super::failure::{Failure, Result, check, created};
+use super::library::loaded;
+use super::memory::ProtectionDomain;
+use crate::sys::verbs as sys;
+
+pub(super) type PostSend =
+    unsafe extern "C" fn(*mut sys::ibv_qp, *mut sys::ibv_send_wr, *mut *mut sys::ibv_send_wr) -> i32;
+pub(super) type PostReceive<Queue> =
+    unsafe extern "C" fn(*mut Queue, *mut sys::ibv_recv_wr, *mut *mut sys::ibv_recv_wr) -> i32;
+
+const NO_POSTING: Failure = Failure { call: "ibv_post_send", errno: libc::ENOSYS };
+
+pub struct SharedReceiveQueue {
+    pub(super) raw: NonNull<sys::ibv_srq>,
+    pub(super) post: PostReceive<sys::ibv_srq>,
+    _domain: Arc<ProtectionDomain>,
+}
+
+// SAFETY: libibverbs is thread safe.
+unsafe impl Send for SharedReceiveQueue {}
+// SAFETY: as above.
+unsafe impl Sync for SharedReceiveQueue {}
+
+impl SharedReceiveQueue {
+    pub fn new(domain: &Arc<ProtectionDomain>, depth: u32, elements: u32) -> Result<Arc<Self>> {
+        let mut attributes = sys::ibv_srq_init_attr::default();
+        (attributes.attr.max_wr, attributes.attr.max_sge) = (depth, elements);
+        // SAFETY: the domain keeps its context alive.
+        let post = unsafe { (*domain.port().context()).ops.post_srq_recv }.ok_or(NO_POSTING)?;
+        // SAFETY: the domain is alive, and the queue holds it.
+        let raw = created("ibv_create_srq", unsafe { loaded().ibv_create_srq(domain.raw(), &mut attributes) })?;
+        Ok(Arc::new(Self { raw, post, _domain: domain.clone() }))
+    }
+}
+
+impl Drop for SharedReceiveQueue {
+    fn drop(&mut self) {
+        // SAFETY: each queue pair holds its queues, so none is left.
+        unsafe { loaded().ibv_destroy_srq(self.raw.as_ptr()) };
+    }
+}
+
+/// What a queue pair is attached to.
+#[derive(Clone)]
+pub struct Queues {
+    pub domain: Arc<ProtectionDomain>,
+    pub send_completions: Arc<CompletionQueue>,
+    pub receive_completions: Arc<CompletionQueue>,
+    pub shared_receives: Option<Arc<SharedReceiveQueue>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Depths {
+    pub sends: u32,
+    pub receives: u32,
+    pub send_elements: u32,
+    pub receive_elements: u32,
+    /// Bytes. No device reports its limit, so this is a wish: see `QueuePair::inline_size`.
+    pub inline: u32,
+}
+
+pub struct QueuePair {
+    pub(super) raw: NonNull<sys::ibv_qp>,
+    /// The driver's functions, which the header's inlines would look up on every call.
+    pub(super) post_send: PostSend,
+    pub(super) post_receive: PostReceive<sys::ibv_qp>,
+    inline_size: usize,
+    /// The id that moves this queue pair through its states, unless we do.
+    pub(super) manager: Option<Arc<CmId>>,
+    pub(super) queues: Queues,
+}
+
+// SAFETY: libibverbs is thread safe.
+unsafe impl Send for QueuePair {}
+// SAFETY: as above.
+unsafe impl Sync for QueuePair {}
+
+impl QueuePair {
+    pub(super) fn new(kind: u32, queues: Queues, depths: Depths, manager: Option<Arc<CmId>>) -> Result<Self> {
+        // SAFETY: the domain keeps its context alive.
+        let driver = unsafe { &(*queues.domain.port().context()).ops };
+        let (post_send, post_receive) = driver.post_send.zip(driver.post_recv).ok_or(NO_POSTING)?;
+        let mut inline = depths.inline;
+        loop {
+            let mut attributes = sys::ibv_qp_init_attr {
+                send_cq: queues.send_completions.raw(),
+                recv_cq: queues.receive_completions.raw(),
+                srq: queues.shared_receives.as_ref().map_or(ptr::null_mut(), |shared| shared.raw.as_ptr()),
+                cap: sys::ibv_qp_cap {
+                    max_send_wr: depths.sends,
+                    max_recv_wr: depths.receives,
+                    max_send_sge: depths.send_elements,
+                    max_recv_sge: depths.receive_elements,
+                    max_inline_data: inline,
+                },
+                qp_type: kind,
+                ..Default::default()
+            };
+            // SAFETY: all that the attributes point to is alive, and the queue pair holds it.
+            let made = unsafe {
+                match &manager {
+                    None => created("ibv_create_qp", loaded().ibv_create_qp(queues.domain.raw(), &mut attributes)),
+                    Some(id) => {
+                        check("rdma_create_qp", loaded().rdma_create_qp(id.raw(), queues.domain.raw(), &mut attributes))
+                            .and_then(|()| created("rdma_create_qp", (*id.raw()).qp))
+                    }
+                }
+            };
+            match made {
+                Ok(raw) => {
+                    let inline_size = attributes.cap.max_inline_data.min(inline) as usize;
+                    return Ok(Self { raw, post_send, post_receive, inline_size, manager, queues });
+                }
+                Err(failure) if failure.errno == libc::EINVAL && inline > 0 => inline = (inline / 2) & !15,
+                Err(failure) => return Err(failure),
+            }
+        }
+    }
+
+    pub fn number(&self) -> u32 {
+        // SAFETY: the queue pair is alive, and this field never changes.
+        unsafe { (*self.raw.as_ptr()).qp_num }
+    }
+
+    /// The most that `post_inline` takes.
+    #[inline]
+    pub fn inline_size(&self) -> usize {
+        self.inline_size
+    }
+
+    pub(super) fn modify(&self, mut attributes: sys::ibv_qp_attr, mask: u32) -> Result<()> {
+        // SAFETY: the queue pair is alive, and the attributes hold no pointer.
+        check("ibv_modify_qp", unsafe { loaded().ibv_modify_qp(self.raw.as_ptr(), &mut attributes, mask as i32) })
+    }
+
+    /// Stops all traffic for good. Outstanding requests complete as flushed.
+    pub fn fail(&self) -> Result<()> {
+        self.modify(sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() }, sys::IBV_QP_STATE)
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        let _guard = EVENT_LOCK.lock();
+        // SAFETY: it is destroyed once, in the way that it was made, while no event is being read.
+        unsafe {
+            match &self.manager {
+                Some(id) => loaded().rdma_destroy_qp(id.raw()),
+                None => _ = loaded().ibv_destroy_qp(self.raw.as_ptr()),
+            }
+        }
+    }
+}
