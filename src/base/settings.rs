@@ -104,6 +104,24 @@ impl Value for usize {
     }
 }
 
+impl Value for u8 {
+    const KIND: Kind = Kind::Number;
+    const FORM: &str = "a small whole number";
+
+    fn parse(text: &str) -> Option<Self> {
+        text.parse().ok()
+    }
+}
+
+impl Value for String {
+    const KIND: Kind = Kind::Text;
+    const FORM: &str = "a name";
+
+    fn parse(text: &str) -> Option<Self> {
+        Some(text.into())
+    }
+}
+
 impl Value for Duration {
     const KIND: Kind = Kind::Number;
     const FORM: &str = "a whole number of milliseconds";
@@ -188,6 +206,22 @@ parameters! {
         "A directory for the endpoints' sockets, for containers that do not share a network namespace.";
     has_shm claim_remote_comm: bool = "no",
         "Grant FI_REMOTE_COMM without an RDMA device, so that Open MPI uses the provider on one host.";
+    has_verbs iface: String = "any",
+        "Use only the RDMA ports with this network interface or device name, such as ib0 or mlx5_1.";
+    has_verbs external_qp: bool = "no",
+        "Create queue pairs and move them through their states outside rdma_cm.";
+    has_verbs retry_count: u8 = "6",
+        "How often the device repeats an unacknowledged packet, up to 7; some devices take 7 as for ever.";
+    has_verbs ack_timeout: u8 = "17",
+        "The device waits 4.096 microseconds times two to this power for an acknowledgement, up to 31.";
+    has_verbs peer_timeout: Duration = "6000",
+        "Milliseconds for which a peer's device may stay silent before an RDM endpoint fails the peer.";
+    has_verbs rdma_threshold: usize = "64K",
+        "Larger RDM transfers are registered and move by RDMA; smaller ones are copied through buffers.";
+    has_verbs receive_buffers: usize = "128",
+        "Receive buffers of 8 KiB that an RDM endpoint lends to busy peers, beyond three for each peer.";
+    has_verbs max_peers: usize = "2048",
+        "The peers that an RDM endpoint's device queues are sized for.";
     has_any unexpected_budget: usize = "256M",
         "Memory for each endpoint's unexpected messages; past it, their senders are held back.";
     has_any connect_timeout: Duration = "10000",

@@ -4,6 +4,8 @@
 //! A transport has at most one link for each [`PeerId`]. A link begins with [`Transport::connect`] or
 //! [`Sink::opened`], and ends with [`Transport::disconnect`] or [`Sink::closed`].
 
+pub mod verbs;
+
 use std::os::fd::BorrowedFd;
 
 pub use crate::os::cma::Direction;

@@ -1,0 +1,18 @@
+//! Endpoints on an RDMA device. `device` owns the libraries' objects, and `rdm` is the engine's transport.
+
+pub mod rdm;
+#[allow(unsafe_code)]
+pub mod device;
+
+use crate::base::Settings;
+use device::ConnectOptions;
+
+impl From<&Settings> for ConnectOptions {
+    fn from(settings: &Settings) -> Self {
+        Self {
+            external_queue_pair: settings.external_qp,
+            retry_count: settings.retry_count.min(7),
+            ack_timeout: settings.ack_timeout.min(31),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The registered buffers that frames are sent from and received into. They are shared by all links, and
+//! registered in small blocks as links appear, so an endpoint that never uses the device pins almost nothing.
+
+use std::sync::Arc;
+
+use super::{
+    credits::{MAX_WINDOW, MIN_WINDOW},
+    link::Work,
+    wire::FRAME,
+};
+use crate::{
+    mem::{View, ViewMut},
+    transport::verbs::device::{Access, Block, Element, ProtectionDomain, Result, SharedReceiveQueue},
+};
+
+const BLOCK_FRAMES: usize = 16;
+pub const SEND_FRAMES: usize = 5 * BLOCK_FRAMES;
+/// Receive buffers that no credit stands for, since a goodbye is sent without one.
+const GOODBYE_FRAMES: usize = 4;
+
+#[derive(Default)]
+pub struct Frames(Vec<Block<{ BLOCK_FRAMES * FRAME }>>);
+
+impl Frames {
+    fn len(&self) -> usize {
+        self.0.len() * BLOCK_FRAMES
+    }
+
+    fn grow(&mut self, domain: &Arc<ProtectionDomain>, access: Access) -> Result<std::ops::Range<usize>> {
+        self.0.push(Block::new(domain, access)?);
+        Ok(self.len() - BLOCK_FRAMES..self.len())
+    }
+
+    #[inline(always)]
+    pub fn view(&self, frame: usize, len: usize) -> View<'_> {
+        self.0[frame / BLOCK_FRAMES].view(frame % BLOCK_FRAMES * FRAME, FRAME).slice(0, len)
+    }
+
+    #[inline(always)]
+    pub fn view_mut(&mut self, frame: usize) -> ViewMut<'_> {
+        self.0[frame / BLOCK_FRAMES].view_mut(frame % BLOCK_FRAMES * FRAME, FRAME)
+    }
+
+    #[inline(always)]
+    pub fn element(&self, frame: usize, len: usize) -> Element<'_> {
+        self.0[frame / BLOCK_FRAMES].element(frame % BLOCK_FRAMES * FRAME, len.min(FRAME))
+    }
+}
+
+#[derive(Default)]
+pub struct SendPool {
+    pub frames: Frames,
+    pub free: Vec<u16>,
+}
+
+impl SendPool {
+    /// Registers one more block, unless the pool is complete.
+    pub fn grow(&mut self, domain: &Arc<ProtectionDomain>) -> Result<bool> {
+        let wanted = self.frames.len() < SEND_FRAMES;
+        if wanted {
+            self.free.extend(self.frames.grow(domain, Access::empty())?.map(|frame| frame as u16));
+        }
+        Ok(wanted)
+    }
+
+    pub fn exists(&self) -> bool {
+        self.frames.len() > 0
+    }
+}
+
+/// Every buffer is posted, but for the moment in which its frame is read.
+pub struct ReceivePool {
+    pub queue: Arc<SharedReceiveQueue>,
+    pub frames: Frames,
+    /// Buffers that are in no link's window.
+    pub spare: usize,
+    /// How many buffers, beyond each link's least, are there to be lent to busy links.
+    shared: usize,
+    /// Links that brought records in the last watch interval.
+    pub busy_links: usize,
+    /// A link got less than its share, so idle links should give theirs back.
+    pub is_short: bool,
+}
+
+impl ReceivePool {
+    /// The most buffers that so many links can need.
+    pub fn depth(shared: usize, links: usize) -> usize {
+        (GOODBYE_FRAMES + shared + usize::from(MIN_WINDOW) * links).next_multiple_of(BLOCK_FRAMES)
+    }
+
+    pub fn new(domain: &Arc<ProtectionDomain>, shared: usize, links: usize) -> Result<Self> {
+        let queue = SharedReceiveQueue::new(domain, Self::depth(shared, links) as u32, 1)?;
+        Ok(Self { queue, frames: Frames::default(), spare: 0, shared, busy_links: 0, is_short: false })
+    }
+
+    /// Registers one more block, unless there are enough for so many links.
+    pub fn grow(&mut self, domain: &Arc<ProtectionDomain>, links: usize) -> Result<bool> {
+        let wanted = self.frames.len() < Self::depth(self.shared, links);
+        if wanted {
+            for frame in self.frames.grow(domain, Access::LOCAL_WRITE)? {
+                self.post(frame)?;
+                self.spare += usize::from(frame >= GOODBYE_FRAMES);
+            }
+        }
+        Ok(wanted)
+    }
+
+    #[inline(always)]
+    pub fn post(&self, frame: usize) -> Result<()> {
+        self.queue.receive(Work::receive(frame).0, &[self.frames.element(frame, FRAME)])
+    }
+
+    /// The window that a busy link should have. It is the least while memory cannot be had for all `links`.
+    pub fn share(&self, links: usize) -> u16 {
+        let complete = self.frames.len() >= Self::depth(self.shared, links);
+        let loan = if complete { self.shared / self.busy_links.max(1) } else { 0 };
+        (usize::from(MIN_WINDOW) + loan).min(MAX_WINDOW.into()) as u16
+    }
+
+    /// Sets a new link's first window aside, leaving some for the next.
+    pub fn admit(&mut self, links: usize) -> Option<u16> {
+        let loan = self.spare.checked_sub(MIN_WINDOW.into())? / 2;
+        let window = usize::from(self.share(links)).min(usize::from(MIN_WINDOW) + loan);
+        self.spare -= window;
+        Some(window as u16)
+    }
+}

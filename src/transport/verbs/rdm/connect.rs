@@ -1,0 +1,277 @@
+//! Making links through rdma_cm: dialling until a deadline, accepting, and choosing between crossed requests.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use super::{
+    endpoint::{Dial, Verbs, warn},
+    link::{Role, State},
+    wire::{Attempt, Hello, Refusal, VERSION, Welcome},
+};
+use crate::{
+    base::{Address, Error, PeerId, Result, refuse},
+    os::process::coarse_time,
+    transport::{
+        Sink,
+        verbs::device::{CmEvent, CmEventKind, CmId},
+    },
+};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+const LAST_BACKOFF: Duration = Duration::from_millis(320);
+
+impl Verbs {
+    /// Where to connect to for an address. A link-local scope means something only on its own host, so ours is used.
+    fn destination(&self, address: &Address) -> Result<SocketAddr> {
+        let Some(socket) = address.socket else {
+            return Err(refuse!(HOST_UNREACHABLE, "the peer at {address} has no RDMA address"));
+        };
+        match (self.port().address, SocketAddr::new(socket.ip().to_canonical(), socket.port())) {
+            (SocketAddr::V4(_), socket @ SocketAddr::V4(_)) => Ok(socket),
+            (SocketAddr::V6(own), SocketAddr::V6(mut socket)) => {
+                socket.set_scope_id(own.scope_id());
+                Ok(socket.into())
+            }
+            (own, _) => {
+                Err(refuse!(HOST_UNREACHABLE, "{socket} cannot be reached from {}: IP versions differ", own.ip()))
+            }
+        }
+    }
+
+    fn add_dial(&mut self, peer: PeerId, socket: SocketAddr, backoff: Option<Duration>) {
+        let (now, timeout) = (coarse_time(), self.settings.connect_timeout);
+        let dial = Dial { socket, deadline: now + timeout, next: now + timeout / 2, backoff, error: Error::TIMED_OUT };
+        self.schedule(dial.next);
+        self.dials.insert(peer, dial);
+    }
+
+    pub(super) fn dial(&mut self, peer: PeerId, address: &Address) -> Result {
+        if self.primary(peer).is_none() {
+            let socket = self.destination(address)?;
+            self.request(peer, socket, Role::Primary)?;
+            self.add_dial(peer, socket, Some(FIRST_BACKOFF));
+        }
+        Ok(())
+    }
+
+    fn request(&mut self, peer: PeerId, socket: SocketAddr, role: Role) -> Result {
+        let what = format!("connect to {socket}");
+        let id = Arc::new(CmId::new(&self.events, 0).map_err(warn(&what))?);
+        id.bind(self.port().address).map_err(warn(&what))?;
+        let index = self.add_link(id.clone(), peer, role)?;
+        id.resolve_address(socket, self.settings.connect_timeout).map_err(warn(&what)).inspect_err(|_| self.kill(index))
+    }
+
+    /// Ends a dial and its link, and tells the engine.
+    fn give_up(&mut self, peer: PeerId, error: Error, sink: &mut impl Sink) {
+        if let Some(dial) = self.forget(peer).filter(|_| error != Error::CANCELED) {
+            log::warn!("cannot connect to {}: {error}", dial.socket);
+        }
+        sink.closed(peer, error);
+    }
+
+    /// Ends a link whose records have all been given. If it never came up, its dial may go on.
+    pub(super) fn end(&mut self, index: usize, error: Error, sink: &mut impl Sink) {
+        let (peer, role) = (self.links[index].peer, self.links[index].role);
+        self.kill(index);
+        if role != Role::Primary {
+            return;
+        }
+        // These mean that the peer is not listening yet, or that its own request is on its way.
+        let passing = matches!(error, Error::CONNECTION_REFUSED | Error::CONNECTION_RESET | Error::TIMED_OUT);
+        match self.dials.get_mut(&peer) {
+            Some(Dial { backoff: Some(backoff), next, error: last, .. }) if passing => {
+                let time = coarse_time() + *backoff;
+                (*next, *backoff, *last) = (time, (*backoff * 2).min(LAST_BACKOFF), error);
+                self.schedule(time);
+            }
+            Some(Dial { backoff: None, .. }) => self.give_up(peer, Error::CANCELED, sink),
+            _ => self.give_up(peer, error, sink),
+        }
+    }
+
+    /// Retries, knocks and gives up, as each dial's time comes.
+    pub(super) fn tend_dials(&mut self, now: Duration, sink: &mut impl Sink) {
+        let peers: Vec<_> = self.dials.keys().copied().collect();
+        for peer in peers {
+            let link = self.link(peer).map(|link| (link.state, link.companion));
+            let Some(dial) = self.dials.get_mut(&peer) else { continue };
+            let (mut socket, error, half) = (dial.socket, dial.error, self.settings.connect_timeout / 2);
+            let outcome = if now < dial.next.min(dial.deadline) {
+                Ok(())
+            } else if now >= dial.deadline && (dial.next >= dial.deadline || now < dial.next + half / 2) {
+                Err(error)
+            } else {
+                // The application was away for the step that was due, so that step gets its time now.
+                if now >= dial.deadline {
+                    dial.deadline = now + half;
+                }
+                dial.next = (now + half).min(dial.deadline);
+                match link {
+                    None => self.request(peer, socket, Role::Primary),
+                    // A peer that is busy or stopped does not answer, and nor does a dead host. Nothing can listen
+                    // on port 0, so a living host's kernel refuses that, and then we go on waiting.
+                    Some((State::Requested | State::Accepted, None)) => {
+                        socket.set_port(0);
+                        self.request(peer, socket, Role::Knock)
+                    }
+                    Some(_) => Ok(()),
+                }
+            };
+            match outcome {
+                Ok(()) => self.schedule(self.dials[&peer].next.min(self.dials[&peer].deadline)),
+                Err(error) => self.give_up(peer, error, sink),
+            }
+        }
+    }
+
+    pub(super) fn handle_event(&mut self, event: CmEvent, sink: &mut impl Sink) {
+        let index = event.token as usize;
+        let outcome = match event.kind {
+            CmEventKind::Request(id) => return self.answer(Arc::new(id), &event.data, sink),
+            _ if self.links.get(index).is_none_or(|link| matches!(link.state, State::Failed(_) | State::Dead(_))) => {
+                return;
+            }
+            CmEventKind::AddressResolved => {
+                self.links[index].connection.id().resolve_route(self.settings.connect_timeout).map_err(Error::from)
+            }
+            CmEventKind::RouteResolved => {
+                let link = &mut self.links[index];
+                link.state = State::Requested;
+                let hello = Hello { attempt: Attempt { serial: link.serial(), ..self.attempt }, address: self.address };
+                link.connection.connect(&hello.encode()).map_err(Error::from)
+            }
+            CmEventKind::Response => {
+                let established = self.links[index].connection.establish().map_err(|_| Error::CONNECTION_RESET);
+                established.and_then(|()| self.welcomed(index, &event.data))
+            }
+            CmEventKind::Established if self.links[index].state == State::Requested => {
+                self.welcomed(index, &event.data)
+            }
+            CmEventKind::Established => Ok(()),
+            CmEventKind::Rejected => Err(self.rejected(index, &event.data)),
+            CmEventKind::Failed(libc::ECONNABORTED) | CmEventKind::Disconnected => Err(Error::CONNECTION_RESET),
+            CmEventKind::Failed(libc::ETIMEDOUT) if self.links[index].state == State::Resolving => {
+                Err(Error::HOST_UNREACHABLE)
+            }
+            CmEventKind::Failed(errno) => Err(Error(errno)),
+        };
+        if let Err(error) = outcome {
+            self.fail(index, error);
+        }
+    }
+
+    fn welcomed(&mut self, index: usize, data: &[u8]) -> Result {
+        let link = &mut self.links[index];
+        let Some(welcome) = Welcome::decode(data).filter(|welcome| link.credits.add(welcome.credits)) else {
+            return Err(refuse!(IO, "what accepted our connection is not an RDM endpoint of this version of Weft"));
+        };
+        (link.remote, link.beacon) = (welcome.attempt, Some(welcome.beacon));
+        self.come_up(index);
+        Ok(())
+    }
+
+    pub(super) fn come_up(&mut self, index: usize) {
+        let link = &mut self.links[index];
+        if !matches!(link.state, State::Failed(_)) {
+            link.state = State::Up;
+            link.connection.shorten_receiver_backoff();
+        }
+        if link.role == Role::Primary {
+            self.dials.remove(&link.peer);
+        }
+        self.note(index);
+    }
+
+    fn rejected(&mut self, index: usize, data: &[u8]) -> Error {
+        let link = &self.links[index];
+        if let Some(dial) = self.dials.get_mut(&link.peer).filter(|_| link.role == Role::Knock) {
+            let (now, timeout) = (coarse_time(), self.settings.connect_timeout);
+            (dial.next, dial.deadline) = (now + timeout / 2, now + timeout);
+        }
+        match Refusal::decode(data) {
+            None | Some(Refusal::Crossed) => Error::CONNECTION_REFUSED,
+            Some(Refusal::Version) => refuse!(IO, "the peer does not speak version {VERSION} of Weft's protocol"),
+            Some(Refusal::Limit) => refuse!(NO_MEMORY, "the peer has no room for us; its own warning names the limit"),
+        }
+    }
+
+    fn answer(&mut self, id: Arc<CmId>, data: &[u8], sink: &mut impl Sink) {
+        let accepted = match Hello::decode(data) {
+            Some(hello) => {
+                self.make_way(&hello, sink).and_then(|(peer, role)| self.accept(&id, &hello, peer, role, sink))
+            }
+            None => {
+                log::warn!(
+                    "refusing a connection that is not from an RDM endpoint with version {VERSION} of the protocol"
+                );
+                Err(Refusal::Version)
+            }
+        };
+        if let Err(refusal) = accepted {
+            // This fails only if the peer has given up already.
+            _ = id.reject(&refusal.encode());
+        }
+    }
+
+    /// Decides between a request and the link that we may have to its sender already.
+    fn make_way(&mut self, hello: &Hello, sink: &mut impl Sink) -> std::result::Result<(PeerId, Role), Refusal> {
+        // A goodbye on the old link comes first.
+        self.drain(sink);
+        self.attend(sink);
+        let peer = sink.identify(&hello.address);
+        let rank = |attempt: Attempt, address: &Address| (attempt.endpoint, address.to_native());
+        let order = rank(self.attempt, &self.address).cmp(&rank(hello.attempt, &hello.address));
+        let Some(index) = self.primary(peer) else {
+            return if order.is_eq() { Err(Refusal::Crossed) } else { Ok((peer, Role::Primary)) };
+        };
+        let link = &self.links[index];
+        match link.state {
+            State::Requested if order.is_eq() && link.serial() == hello.attempt.serial => {
+                if let Some(knock) = link.companion {
+                    self.kill(knock);
+                }
+                return Ok((peer, Role::Mirror));
+            }
+            _ if order.is_eq() => return Err(Refusal::Crossed),
+            State::Requested if order.is_gt() => return Err(Refusal::Crossed),
+            State::Resolving | State::Requested => self.kill(index),
+            // It lost to ours, and has been slow to arrive.
+            _ if hello.attempt.precedes(link.remote) => return Err(Refusal::Crossed),
+            State::Accepted => self.kill(index),
+            // The peer has dropped the old link, or is a new process under the old name.
+            _ => {
+                let same = hello.attempt.endpoint == link.remote.endpoint;
+                self.end(index, if same { Error::CANCELED } else { Error::CONNECTION_RESET }, sink);
+                return Ok((sink.identify(&hello.address), Role::Primary));
+            }
+        }
+        Ok((peer, Role::Primary))
+    }
+
+    fn accept(
+        &mut self,
+        id: &Arc<CmId>,
+        hello: &Hello,
+        peer: PeerId,
+        role: Role,
+        sink: &mut impl Sink,
+    ) -> std::result::Result<(), Refusal> {
+        let socket = self.destination(&hello.address).map_err(|_| Refusal::Version)?;
+        let index = self.add_link(id.clone(), peer, role).map_err(|_| Refusal::Limit)?;
+        let link = &mut self.links[index];
+        (link.state, link.remote) = (State::Accepted, hello.attempt);
+        let welcome =
+            Welcome { attempt: self.attempt, credits: link.credits.take_grant(), beacon: self.beacon.remote() };
+        if let Err(failure) = link.connection.accept(&welcome.encode()) {
+            log::info!("cannot accept {socket}, which may have given up: {failure}");
+            self.fail(index, Error::CONNECTION_RESET);
+        }
+        if role == Role::Primary {
+            if !self.dials.contains_key(&peer) {
+                self.add_dial(peer, socket, None);
+            }
+            sink.opened(peer);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,197 @@
+//! One connection to one peer, and the sending of frames on it.
+
+use std::{collections::VecDeque, time::Duration};
+
+use super::{
+    buffers::SendPool,
+    credits::Credits,
+    moves::Bulk,
+    wire::{self, Attempt, Stamp},
+};
+use crate::{
+    base::{Error, PeerId},
+    transport::{
+        Outgoing,
+        verbs::device::{Connection, Operation, PostFlags, Remote, Result},
+    },
+};
+
+/// Frames on their way at once. Less than the pool has, so that a dead link cannot stop the others.
+pub const FRAMES_IN_FLIGHT: usize = 44;
+
+/// A work request's id: its kind, and a receive buffer or a link.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Work(pub u64);
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum WorkKind {
+    Receive,
+    Frame,
+    Chunk,
+    Probe,
+    Goodbye,
+}
+
+impl Work {
+    /// The most links, and receive buffers, that an id can tell apart.
+    pub const INDICES: usize = 1 << 24;
+
+    #[inline]
+    pub fn receive(frame: usize) -> Self {
+        Self((frame as u64) << 8)
+    }
+
+    #[inline]
+    pub fn kind(self) -> WorkKind {
+        match self.0 as u8 {
+            0 => WorkKind::Receive,
+            1 => WorkKind::Frame,
+            2 => WorkKind::Chunk,
+            3 => WorkKind::Probe,
+            _ => WorkKind::Goodbye,
+        }
+    }
+
+    #[inline]
+    pub fn index(self) -> usize {
+        (self.0 as u32 >> 8) as usize
+    }
+
+    /// Tells a link from earlier ones with the same index.
+    #[inline]
+    pub fn serial(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum State {
+    Resolving,
+    Requested,
+    /// We accepted. The link is up at the peer's first frame, since on iWARP that side must speak first.
+    Accepted,
+    Up,
+    /// Broken, with records perhaps still in the completion queue.
+    Failed(Error),
+    /// Over for the engine. The queue pair stays until this time, while the device gives back our buffers.
+    Dead(Duration),
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Role {
+    /// The peer's link.
+    Primary,
+    /// The accepting end of an endpoint's link to itself.
+    Mirror,
+    /// A request that the peer's kernel is bound to refuse, which shows that its host is alive.
+    Knock,
+}
+
+/// What the next control frame is needed for.
+#[derive(Clone, Copy, Default, Eq, PartialEq)]
+pub struct Errands {
+    pub announce_hold: bool,
+    pub recall: bool,
+    pub surrender: bool,
+}
+
+/// What has happened since the last watch.
+#[derive(Clone, Copy, Default)]
+pub struct Activity {
+    pub received: bool,
+    pub completed: bool,
+}
+
+pub struct Link {
+    /// First, so that the queue pair is gone before the regions are.
+    pub connection: Connection,
+    pub peer: PeerId,
+    pub role: Role,
+    pub state: State,
+    name: Work,
+    /// A primary link's mirror or knock.
+    pub companion: Option<usize>,
+    /// The peer's name for the link.
+    pub remote: Attempt,
+    pub beacon: Option<Remote>,
+    pub credits: Credits,
+    /// We tell the peer to hold new messages back.
+    pub holding: bool,
+    /// The peer tells us to.
+    pub held: bool,
+    pub errands: Errands,
+    /// The send buffers of frames on their way, oldest first.
+    pub sending: VecDeque<u16>,
+    /// The ticket of the last frame that arrived.
+    pub confirmed: u64,
+    pub bulk: Bulk,
+    pub probing: bool,
+    pub activity: Activity,
+    /// Watches in a row at which work was outstanding and none had completed.
+    pub stalled: u32,
+    pub on_agenda: bool,
+}
+
+impl Link {
+    pub fn new(connection: Connection, peer: PeerId, role: Role, index: usize, serial: u32, window: u16) -> Self {
+        Self {
+            connection,
+            peer,
+            role,
+            state: State::Resolving,
+            name: Work((index as u64) << 8 | u64::from(serial) << 32),
+            companion: None,
+            remote: Attempt::default(),
+            beacon: None,
+            credits: Credits::new(window),
+            holding: false,
+            held: false,
+            errands: Errands::default(),
+            sending: VecDeque::new(),
+            confirmed: u64::from(serial) << 40,
+            bulk: Bulk::default(),
+            probing: false,
+            activity: Activity::default(),
+            stalled: 0,
+            on_agenda: false,
+        }
+    }
+
+    #[inline]
+    pub fn serial(&self) -> u32 {
+        self.name.serial()
+    }
+
+    #[inline]
+    pub fn work(&self, kind: WorkKind) -> Work {
+        Work(self.name.0 | kind as u64)
+    }
+
+    #[inline]
+    pub fn is_dead(&self) -> bool {
+        matches!(self.state, State::Dead(_))
+    }
+
+    #[inline]
+    pub fn can_post(&self, pool: &SendPool) -> bool {
+        matches!(self.state, State::Up) && self.sending.len() < FRAMES_IN_FLIGHT && !pool.free.is_empty()
+    }
+
+    #[inline]
+    pub fn needs_control(&self) -> bool {
+        self.credits.is_grant_due() || self.errands != Errands::default()
+    }
+
+    /// Call it only if [`Self::can_post`] and the credits allow. After a failure the buffer is still the link's.
+    #[inline(always)]
+    pub fn post(&mut self, pool: &mut SendPool, record: &Outgoing) -> Result<()> {
+        let Some(frame) = pool.free.pop() else { return Ok(()) };
+        self.sending.push_back(frame);
+        let stamp = Stamp { grant: self.credits.spend(), hold: self.holding };
+        let len = wire::write(pool.frames.view_mut(frame.into()), stamp, record);
+        let mut flags = PostFlags::SIGNALED;
+        flags.set(PostFlags::INLINE, len <= self.connection.inline_size());
+        let (work, element) = (self.work(WorkKind::Frame), pool.frames.element(frame.into(), len));
+        self.connection.post(work.0, Operation::Send { immediate: None }, &[element], flags)
+    }
+}

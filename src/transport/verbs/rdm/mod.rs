@@ -1,0 +1,194 @@
+//! The engine's transport over reliable queue pairs, one for each peer, made at the first send.
+//!
+//! Records are copied to registered buffers and sent to a receive queue that all links share. Credits ensure that
+//! a buffer is waiting there, so nothing depends on receiver-not-ready retries, which iWARP lacks. Bulk data moves
+//! by RDMA. Only send, read and write are used, with one element each, so every device can do it.
+
+mod connect;
+mod progress;
+mod endpoint;
+mod buffers;
+mod link;
+mod moves;
+mod credits;
+mod wire;
+
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    time::Duration,
+};
+
+use endpoint::GOODBYE_AT;
+pub use endpoint::Verbs;
+use link::{Role, State, WorkKind};
+use moves::Exposed;
+
+use super::device::{Operation, PostFlags};
+use crate::{
+    base::{Address, Error, Flags, Path, PeerId, Pieces, Result},
+    mem::Buffer,
+    os::process::coarse_time,
+    transport::{Direction, Move, Outgoing, Sink, Transport, Verdict},
+};
+
+/// The coarse clock may lag the timer by this much.
+const CLOCK_LAG: Duration = Duration::from_millis(10);
+const WITHOUT_RDMA: &str = "large transfers are copied through buffers when their memory cannot be registered";
+
+impl Verbs {
+    /// Whether the engine has a link to a peer here, up or not.
+    pub fn knows(&self, peer: PeerId) -> bool {
+        self.primary(peer).is_some() || self.dials.contains_key(&peer)
+    }
+
+    /// Tells the peer that the link is ending on purpose, and waits until it has been told.
+    fn say_goodbye(&mut self, index: usize) {
+        let link = &self.links[index];
+        let (work, frame) =
+            (link.work(WorkKind::Goodbye), self.beacon.element(GOODBYE_AT, size_of_val(&wire::GOODBYE_FRAME)));
+        if link.connection.post(work.0, Operation::Send { immediate: None }, &[frame], PostFlags::SIGNALED).is_ok() {
+            self.await_work(1, |other| other == work);
+        }
+    }
+}
+
+impl Transport for Verbs {
+    fn connect(&mut self, peer: PeerId, address: &Address) -> Result {
+        self.dial(peer, address)
+    }
+
+    fn disconnect(&mut self, peer: PeerId, error: Error) {
+        let up = self.primary(peer).filter(|&index| self.links[index].state == State::Up);
+        if let Some(index) = up.filter(|_| error == Error::CANCELED) {
+            self.say_goodbye(index);
+        }
+        self.forget(peer);
+    }
+
+    #[inline(always)]
+    fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
+        let index = self.primary(peer)?;
+        let link = self.links.get_mut(index)?;
+        if !link.can_post(&self.sends) || !link.credits.allow_record() || record.holdable && link.held {
+            return None;
+        }
+        link.post(&mut self.sends, &record).map_err(|failure| self.fail_to_post(index, failure)).ok()?;
+        Some(Path::VerbsSend)
+    }
+
+    fn fragment(&mut self, _: PeerId, _: usize) -> usize {
+        wire::FRAGMENT
+    }
+
+    fn eager_limit(&mut self, _: PeerId, _: usize) -> usize {
+        self.settings.rdma_threshold
+    }
+
+    #[inline]
+    fn unconfirmed(&self, peer: PeerId) -> Option<u64> {
+        let link = self.links.get(self.primary(peer)?)?;
+        (!link.sending.is_empty()).then(|| link.confirmed + link.sending.len() as u64)
+    }
+
+    fn hold(&mut self, peer: PeerId, hold: bool) {
+        let Some(primary) = self.primary(peer) else { return };
+        let mirror = self.links[primary].companion.filter(|&index| self.links[index].role == Role::Mirror);
+        let index = mirror.unwrap_or(primary);
+        let link = &mut self.links[index];
+        link.errands.announce_hold |= std::mem::replace(&mut link.holding, hold) != hold;
+        if !self.send_control(index) {
+            self.note(index);
+        }
+    }
+
+    fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces> {
+        let exposed = self.exposed.entry(peer).or_default().add(&self.queues.domain, buffer, direction);
+        exposed.map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)).ok()?
+    }
+
+    fn conceal(&mut self, peer: PeerId, exposed: &Pieces) {
+        if let Some(all) = self.exposed.get_mut(&peer) {
+            all.remove(exposed);
+        }
+    }
+
+    /// The peer's access to a region that is gone would break the queue pair, and look like a failure.
+    fn revoke(&mut self, peer: PeerId) -> bool {
+        self.exposed.get(&peer).is_none_or(Exposed::is_empty)
+    }
+
+    #[inline]
+    fn check(&mut self, _: PeerId, _: &Pieces, _: Flags) -> Verdict {
+        Verdict::Unknown
+    }
+
+    fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {
+        let possible = !work.remote_is_regions && (1..=work.remote.len()).contains(&work.local.len());
+        let Some(index) = self.primary(peer).filter(|&index| possible && self.links[index].state == State::Up) else {
+            return false;
+        };
+        let added = self.links[index].bulk.add(&self.queues.domain, work);
+        added.map(|()| self.pump(index)).map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)).is_ok()
+    }
+
+    fn stop_move(&mut self, peer: PeerId, token: u64) -> bool {
+        let Some(index) = self.primary(peer) else { return true };
+        let link = &self.links[index];
+        let (chunks, work) = (link.bulk.in_flight(), link.work(WorkKind::Chunk));
+        let still =
+            !link.bulk.is_moving(token) || link.state == State::Up && self.await_work(chunks, |other| other == work);
+        if still {
+            self.links[index].bulk.stop(token);
+        }
+        still
+    }
+
+    #[inline]
+    fn poll(&mut self, sink: &mut impl Sink) {
+        self.take_completions(sink);
+        // Reading events is a system call, so it waits for the clock to tick unless a link is being made.
+        if !self.dials.is_empty() || coarse_time() != self.looked {
+            self.look_around(sink);
+        }
+        if !self.agenda.is_empty() {
+            self.attend(sink);
+        }
+    }
+
+    fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
+        self.look_around(sink);
+        self.drain(sink);
+        self.attend(sink);
+    }
+
+    fn arm(&mut self) -> bool {
+        self.notifications.drain();
+        if self.queues.send_completions.arm().is_err() {
+            return false;
+        }
+        self.stash_completions();
+        match if self.links.is_empty() { self.next_chore } else { self.next_chore.min(self.next_watch) } {
+            Duration::MAX => self.timer.stop(),
+            time => self.timer.start(time.saturating_sub(coarse_time()) + CLOCK_LAG),
+        }
+        self.stash.is_empty() && !self.urgent
+    }
+
+    fn take_stirred(&mut self) -> bool {
+        std::mem::take(&mut self.stirred)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}
+
+impl Drop for Verbs {
+    /// An injected message has no completion to wait for, so the application may close while it is on its way.
+    fn drop(&mut self) {
+        let up = self.links.iter().map(|(_, link)| link).filter(|link| link.state == State::Up);
+        let (frames, works): (Vec<_>, Vec<_>) = up.map(|link| (link.sending.len(), link.work(WorkKind::Frame))).unzip();
+        self.await_work(frames.iter().sum(), |work| works.contains(&work));
+        self.links.iter().for_each(|(_, link)| link.connection.disconnect());
+    }
+}

@@ -1,0 +1,282 @@
+//! A poll: completions, control frames, connection events, and the watch over silent links.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    credits::MIN_WINDOW,
+    endpoint::{PROBE_AT, Verbs},
+    link::{Errands, Role, State, Work, WorkKind},
+    wire::{self, Control, Frame},
+};
+use crate::{
+    base::{Error, Path},
+    mem::Payload,
+    os::process::coarse_time,
+    transport::{
+        Flow, Moved, Outgoing, Sink,
+        verbs::device::{Completions, Operation, PostFlags, Status, WorkCompletion},
+    },
+};
+
+const BATCH: usize = 16;
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+/// The longest that a call waits for the device, which answers in microseconds unless the link is cut.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+impl Verbs {
+    /// Handles one batch of completions, and says how many there were.
+    #[inline]
+    pub(super) fn take_completions(&mut self, sink: &mut impl Sink) -> usize {
+        if !self.stash.is_empty() {
+            std::mem::take(&mut self.stash).iter().for_each(|completion| self.complete(completion, sink));
+        }
+        let mut room = Completions::<BATCH>::default();
+        let completions = self.queues.send_completions.poll(&mut room);
+        for completion in completions {
+            self.complete(completion, sink);
+        }
+        completions.len()
+    }
+
+    /// Handles every completion that is there now. Credits end it, since no grant is sent meanwhile.
+    pub(super) fn drain(&mut self, sink: &mut impl Sink) {
+        while self.take_completions(sink) == BATCH {}
+    }
+
+    /// Moves completions to the stash, and says whether there were any.
+    pub(super) fn stash_completions(&mut self) -> bool {
+        let mut room = Completions::<BATCH>::default();
+        let completions = self.queues.send_completions.poll(&mut room);
+        self.stash.extend_from_slice(completions);
+        !completions.is_empty()
+    }
+
+    /// Waits, outside a poll, until `count` requests of those `wanted` have ended.
+    pub(super) fn await_work(&mut self, count: usize, wanted: impl Fn(Work) -> bool) -> bool {
+        let deadline = Instant::now() + PATIENCE;
+        while self.stash.iter().filter(|completion| wanted(Work(completion.id()))).count() < count {
+            if !self.stash_completions() {
+                if Instant::now() > deadline {
+                    return false;
+                }
+                std::thread::sleep(Duration::from_micros(20));
+            }
+        }
+        true
+    }
+
+    fn complete(&mut self, completion: &WorkCompletion, sink: &mut impl Sink) {
+        self.stirred = true;
+        let work = Work(completion.id());
+        let index = work.index();
+        if work.kind() == WorkKind::Receive {
+            self.receive(index, completion, sink);
+            if let Err(failure) = self.receives.post(index) {
+                log::warn!("a receive buffer is lost: {failure}");
+            }
+            return;
+        }
+        let Some(link) = self.links.get_mut(index).filter(|link| link.serial() == work.serial()) else { return };
+        if work.kind() == WorkKind::Frame {
+            self.sends.free.extend(link.sending.pop_front());
+        }
+        if link.is_dead() {
+            return;
+        }
+        if !completion.status().is_success() {
+            return self.fail_with_status(index, completion.status());
+        }
+        link.activity.completed = true;
+        match work.kind() {
+            WorkKind::Frame if link.role == Role::Primary => {
+                link.confirmed += 1;
+                sink.confirmed(link.peer, link.confirmed);
+            }
+            WorkKind::Chunk => {
+                if let Some(token) = link.bulk.finish_chunk() {
+                    sink.moved(link.peer, token, Moved::Done(Path::VerbsRdma));
+                }
+                self.pump(index);
+            }
+            WorkKind::Probe => link.probing = false,
+            _ => {}
+        }
+    }
+
+    #[cold]
+    fn fail_with_status(&mut self, index: usize, status: Status) {
+        if status.is_flushed() {
+            return self.fail(index, Error::CONNECTION_RESET);
+        }
+        let link = &self.links[index];
+        if let Some(socket) = link.connection.id().peer_address().filter(|_| link.state == State::Up) {
+            log::warn!("the link to {} has failed: {status}", socket.ip());
+        }
+        self.fail(index, if status.errno() == libc::ETIMEDOUT { Error::TIMED_OUT } else { Error::IO });
+    }
+
+    pub(super) fn pump(&mut self, index: usize) {
+        let message_size = self.port().limits.message_size;
+        let link = &mut self.links[index];
+        let work = link.work(WorkKind::Chunk);
+        if let Err(failure) = link.bulk.pump(&link.connection, work, message_size) {
+            self.fail_to_post(index, failure);
+        }
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, frame: usize, completion: &WorkCompletion, sink: &mut impl Sink) {
+        let Some(&index) = self.by_queue_pair.get(&completion.queue_pair()) else { return };
+        let link = &mut self.links[index];
+        if link.is_dead() {
+            return;
+        }
+        if !completion.status().is_success() {
+            return self.fail_with_status(index, completion.status());
+        }
+        let sound = match wire::read(self.receives.frames.view(frame, completion.length())) {
+            Some((_, Frame::Goodbye)) => {
+                link.state = State::Failed(Error::CANCELED);
+                return self.note(index);
+            }
+            Some((stamp, Frame::Record(record))) if link.credits.receive(stamp.grant) => {
+                (link.held, link.activity.received) = (stamp.hold, true);
+                sink.record(link.peer, record) != Flow::Reject
+            }
+            Some((stamp, Frame::Control(control))) if link.credits.receive(stamp.grant) => {
+                link.held = stamp.hold;
+                self.obey(index, control)
+            }
+            _ => false,
+        };
+        if !sound {
+            self.cut_off(index, sink);
+        } else if self.links[index].needs_control() {
+            self.note(index);
+        }
+    }
+
+    #[cold]
+    fn cut_off(&mut self, index: usize, sink: &mut impl Sink) {
+        let socket = self.links[index].connection.id().peer_address();
+        log::warn!("cutting off the peer at {:?}, which broke the protocol", socket.map(|socket| socket.ip()));
+        self.end(index, Error::IO, sink);
+    }
+
+    fn obey(&mut self, index: usize, control: Control) -> bool {
+        let link = &mut self.links[index];
+        link.errands.surrender |= control.recall;
+        let honest = link.credits.take_back(control.surrendered, &mut self.receives.spare);
+        if link.beacon.replace(control.beacon).is_none() && link.state != State::Requested {
+            self.come_up(index);
+        }
+        honest
+    }
+
+    /// Sends the control frame that a link owes. `false` if it must wait for a credit or a buffer.
+    pub(super) fn send_control(&mut self, index: usize) -> bool {
+        let share = self.receives.share(self.links.len());
+        let link = &mut self.links[index];
+        if !link.needs_control() || link.is_dead() {
+            return true;
+        }
+        if !link.can_post(&self.sends) || !link.credits.allow_control() {
+            return false;
+        }
+        let Errands { recall, surrender, .. } = std::mem::take(&mut link.errands);
+        if link.activity.received && !recall {
+            link.credits.resize(share, &mut self.receives.spare);
+            self.receives.is_short |= link.credits.window() < share;
+        }
+        let surrendered = if surrender { link.credits.surrender() } else { 0 };
+        let header = Control { beacon: self.beacon.remote(), recall, surrendered }.header();
+        let frame = Outgoing { header, extra: &[], payload: Payload::bytes(&[]), total: 0, holdable: false };
+        link.post(&mut self.sends, &frame).map_err(|failure| self.fail_to_post(index, failure)).is_ok()
+    }
+
+    /// Goes through the agenda: reports failed links, and sends control frames.
+    #[inline(never)]
+    pub(super) fn attend(&mut self, sink: &mut impl Sink) {
+        self.urgent = false;
+        let mut at = 0;
+        while let Some(&index) = self.agenda.get(at) {
+            if matches!(self.links[index].state, State::Failed(_)) {
+                self.drain(sink);
+            }
+            // Draining may have brought a goodbye, or ended the link.
+            if let State::Failed(error) = self.links[index].state {
+                self.end(index, error, sink);
+            }
+            if self.send_control(index) {
+                self.links[index].on_agenda = false;
+                self.agenda.swap_remove(at);
+            } else {
+                at += 1;
+            }
+        }
+    }
+
+    /// Reads connection events, and does what the clock asks for.
+    #[inline(never)]
+    pub(super) fn look_around(&mut self, sink: &mut impl Sink) {
+        while let Some(event) = self.events.next() {
+            self.stirred = true;
+            self.handle_event(event, sink);
+        }
+        let now = coarse_time();
+        self.looked = now;
+        if now >= self.next_chore {
+            (self.next_chore, self.stirred) = (Duration::MAX, true);
+            self.drain(sink);
+            self.attend(sink);
+            self.retire_links(now);
+            self.tend_dials(now, sink);
+        }
+        if now >= self.next_watch && !self.links.is_empty() {
+            (self.next_watch, self.stirred) = (now + WATCH_INTERVAL, true);
+            self.drain(sink);
+            self.watch();
+        }
+    }
+
+    fn retire_links(&mut self, now: Duration) {
+        let dead = self.links.iter().filter_map(|(index, link)| match link.state {
+            State::Dead(time) => Some((index, time)),
+            _ => None,
+        });
+        for (index, time) in dead.collect::<Vec<_>>() {
+            if now >= time { self.retire(index) } else { self.schedule(time) }
+        }
+    }
+
+    /// Probes silent links, since a side with nothing outstanding never hears of a cut one. The peer's device
+    /// answers a probe, so a stopped process stays alive. Also takes credits back from idle links.
+    fn watch(&mut self) {
+        let recall = std::mem::take(&mut self.receives.is_short);
+        self.receives.busy_links = 0;
+        let up = self.links.iter().filter(|(_, link)| link.state == State::Up).map(|(index, _)| index);
+        for index in up.collect::<Vec<_>>() {
+            let link = &mut self.links[index];
+            let activity = std::mem::take(&mut link.activity);
+            let waiting = link.probing || !link.sending.is_empty() || link.bulk.in_flight() > 0;
+            self.receives.busy_links += usize::from(activity.received);
+            link.stalled = if waiting && !activity.completed { link.stalled + 1 } else { 0 };
+            link.errands.recall |= recall && !activity.received && link.credits.window() > MIN_WINDOW + 1;
+            if link.stalled > 1 && WATCH_INTERVAL * link.stalled >= self.settings.peer_timeout {
+                let variable = self.settings.flavor.variable("peer_timeout");
+                log::warn!("a peer's device has not answered for {} s, the limit that {variable} sets", link.stalled);
+                self.fail(index, Error::TIMED_OUT);
+            } else if link.errands.recall {
+                self.note(index);
+            } else if let Some(from) = link.beacon.filter(|_| !waiting && !activity.completed) {
+                link.probing = true;
+                let (work, sink) = (link.work(WorkKind::Probe), self.beacon.element(PROBE_AT, 1));
+                if let Err(failure) =
+                    link.connection.post(work.0, Operation::Read { from }, &[sink], PostFlags::SIGNALED)
+                {
+                    self.fail_to_post(index, failure);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! What travels between two RDM endpoints: connection data, and the frame around each message.
+//! Everything that a peer sent is checked here.
+
+use crate::{
+    base::{Address, Path, address::NATIVE_LEN},
+    mem::{View, ViewMut},
+    transport::{EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Record, verbs::device::Remote},
+};
+
+/// Frames are in the sender's byte order, so that is part of the version.
+pub const VERSION: u8 = 1 | (cfg!(target_endian = "big") as u8) << 7;
+pub const FRAGMENT: usize = 8192;
+const HEADER: usize = 24;
+/// The largest frame, in whole cache lines.
+pub const FRAME: usize = (HEADER + 8 * EXTRA_WORDS + FRAGMENT).next_multiple_of(64);
+
+const CONTROL: u8 = PRIVATE_KINDS;
+const GOODBYE: u8 = PRIVATE_KINDS + 1;
+/// A whole frame that says that the link is being reset on purpose.
+pub const GOODBYE_FRAME: [u64; 3] = [GOODBYE as u64, 0, 0];
+
+/// One attempt to connect. `endpoint` is random, and `serial` grows with each link that it makes.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct Attempt {
+    pub endpoint: u32,
+    pub serial: u32,
+}
+
+impl Attempt {
+    pub const SERIALS: u32 = 1 << 24;
+
+    /// Whether the same endpoint made this one before `other`.
+    pub fn precedes(self, other: Self) -> bool {
+        self.endpoint == other.endpoint && self.serial.wrapping_sub(other.serial) & (Self::SERIALS / 2) != 0
+    }
+
+    fn encode(self) -> [u8; 8] {
+        (u64::from(VERSION) | u64::from(self.serial) << 8 | u64::from(self.endpoint) << 32).to_le_bytes()
+    }
+
+    fn decode(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let (word, rest) = bytes.split_first_chunk().filter(|(word, _)| word[0] == VERSION)?;
+        let word = u64::from_le_bytes(*word);
+        Some((Self { endpoint: (word >> 32) as u32, serial: word as u32 >> 8 }, rest))
+    }
+}
+
+/// A connection request's data. It fills the 56 bytes that InfiniBand allows.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Hello {
+    pub attempt: Attempt,
+    pub address: Address,
+}
+
+impl Hello {
+    pub fn encode(&self) -> Vec<u8> {
+        [&self.attempt.encode()[..], &self.address.to_native()].concat()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (attempt, rest) = Attempt::decode(bytes)?;
+        let address = Address::from_native(rest.get(..NATIVE_LEN)?).ok().filter(|address| address.rdma)?;
+        Some(Self { attempt, address })
+    }
+}
+
+const MAGIC: &[u8; 4] = b"Weft";
+
+/// An acceptance's data.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Welcome {
+    pub attempt: Attempt,
+    pub credits: u16,
+    pub beacon: Remote,
+}
+
+impl Welcome {
+    pub fn encode(&self) -> Vec<u8> {
+        let Remote { address, key } = self.beacon;
+        [MAGIC, &self.attempt.encode()[..], &self.credits.to_le_bytes(), &address.to_le_bytes(), &key.to_le_bytes()]
+            .concat()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (attempt, rest) = Attempt::decode(bytes.strip_prefix(MAGIC)?)?;
+        let (credits, rest) = rest.split_first_chunk()?;
+        let (address, rest) = rest.split_first_chunk()?;
+        let beacon = Remote { address: u64::from_le_bytes(*address), key: u32::from_le_bytes(*rest.first_chunk()?) };
+        Some(Self { attempt, credits: u16::from_le_bytes(*credits), beacon })
+    }
+}
+
+/// A rejection's data. Its form is the same in every version.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Refusal {
+    /// The peer's own request wins, or has won.
+    Crossed = 1,
+    Version = 2,
+    /// The peer has reached a limit, which its own warning names.
+    Limit = 3,
+}
+
+impl Refusal {
+    pub fn encode(self) -> Vec<u8> {
+        [MAGIC, &[self as u8][..]].concat()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let code = *bytes.strip_prefix(MAGIC)?.first()?;
+        [Self::Crossed, Self::Version, Self::Limit].into_iter().find(|&refusal| refusal as u8 == code)
+    }
+}
+
+/// Flow control, which rides on every frame.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct Stamp {
+    pub grant: u16,
+    pub hold: bool,
+}
+
+/// What a frame with no record carries besides its stamp.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Control {
+    /// Where a probe may read.
+    pub beacon: Remote,
+    /// Asks for unused credits back.
+    pub recall: bool,
+    pub surrendered: u16,
+}
+
+impl Control {
+    pub fn header(self) -> Header {
+        let words = [self.beacon.address, u64::from(self.beacon.key) | u64::from(self.surrendered) << 32];
+        Header { kind: CONTROL, flags: self.recall.into(), words }
+    }
+}
+
+pub enum Frame<'a> {
+    Record(Record<'a>),
+    Control(Control),
+    Goodbye,
+}
+
+/// Writes a frame, and gives its length.
+#[inline(always)]
+pub fn write(mut to: ViewMut, stamp: Stamp, record: &Outgoing) -> usize {
+    let Header { kind, flags, words } = record.header;
+    let first = u64::from(kind)
+        | u64::from(flags) << 8
+        | (record.extra.len() as u64) << 16
+        | u64::from(stamp.hold) << 24
+        | u64::from(stamp.grant) << 32;
+    View::from(&[first, words[0], words[1]][..]).copy_to(to.skip(0));
+    let start = HEADER + View::from(record.extra).copy_to(to.skip(HEADER));
+    record.payload.copy_to(to.skip(start));
+    start + record.payload.len()
+}
+
+#[inline(always)]
+pub fn read(from: View<'_>) -> Option<(Stamp, Frame<'_>)> {
+    let mut words = [0; 3];
+    let &[first, second, third] = from.slice(0, HEADER).read_words(&mut words)? else { return None };
+    let header = Header { kind: first as u8, flags: (first >> 8) as u8, words: [second, third] };
+    let stamp = Stamp { grant: (first >> 32) as u16, hold: first >> 24 & 1 != 0 };
+    let extra = 8 * usize::from((first >> 16) as u8);
+    let frame = match header.kind {
+        ..PRIVATE_KINDS if extra <= 8 * EXTRA_WORDS && HEADER + extra <= from.len() => Frame::Record(Record {
+            header,
+            extra: from.slice(HEADER, extra),
+            payload: from.slice(HEADER + extra, usize::MAX),
+            path: Path::VerbsSend,
+        }),
+        CONTROL => Frame::Control(Control {
+            beacon: Remote { address: second, key: third as u32 },
+            recall: header.flags != 0,
+            surrendered: (third >> 32) as u16,
+        }),
+        GOODBYE => Frame::Goodbye,
+        _ => return None,
+    };
+    Some((stamp, frame))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+    use crate::mem::Payload;
+
+    fn hello() -> Hello {
+        let address = Address { socket: "[fe80::1%3]:7".parse().ok(), rdma: true, ..Address::default() };
+        Hello { attempt: Attempt { endpoint: u32::MAX, serial: Attempt::SERIALS - 1 }, address }
+    }
+
+    #[test]
+    fn connection_data_fits_and_survives_padding() {
+        let padded = |mut bytes: Vec<u8>| {
+            bytes.resize(196, 0);
+            bytes
+        };
+        let welcome = Welcome { attempt: hello().attempt, credits: 9, beacon: Remote { address: 1 << 46, key: 5 } };
+        assert!(hello().encode().len() <= 56);
+        assert_eq!(Hello::decode(&padded(hello().encode())), Some(hello()));
+        assert_eq!(Welcome::decode(&padded(welcome.encode())), Some(welcome));
+        assert_eq!(Refusal::decode(&padded(Refusal::Limit.encode())), Some(Refusal::Limit));
+        assert_eq!(Refusal::decode(&padded(Vec::new())), None);
+    }
+
+    #[test]
+    fn a_short_hello_or_another_version_is_refused() {
+        let mut bytes = hello().encode();
+        assert!((0..bytes.len()).all(|len| Hello::decode(&bytes[..len]).is_none()));
+        bytes[0] += 1;
+        assert_eq!(Hello::decode(&bytes), None);
+    }
+
+    #[test]
+    fn attempts_stay_ordered_when_serials_wrap() {
+        let (last, first) = (hello().attempt, Attempt { serial: 0, ..hello().attempt });
+        assert!(last.precedes(first) && !first.precedes(last) && !last.precedes(last));
+        assert!(!last.precedes(Attempt { endpoint: 1, ..first }));
+    }
+
+    proptest! {
+        #[test]
+        fn a_record_comes_back_as_it_was_sent(
+            (kind, flags, words, grant, hold) in (0..PRIVATE_KINDS, any::<u8>(), any::<[u64; 2]>(), any::<u16>(), any::<bool>()),
+            extra in vec(any::<u64>(), 0..=EXTRA_WORDS),
+            len in prop_oneof![0..100_usize, Just(FRAGMENT)],
+        ) {
+            let (header, stamp) = (Header { kind, flags, words }, Stamp { grant, hold });
+            let payload: Vec<u8> = (0..len).map(|index| index as u8).collect();
+            let sent = Outgoing { header, extra: &extra, payload: Payload::bytes(&payload), total: len, holdable: true };
+            let mut frame = vec![0_u8; FRAME];
+            let len = write(frame.as_mut_slice().into(), stamp, &sent);
+            let Some((read_stamp, Frame::Record(record))) = read(frame[..len].into()) else { panic!("no record") };
+            let (mut read_extra, mut read_payload) = ([0; EXTRA_WORDS], Vec::new());
+            record.payload.append_to(&mut read_payload);
+            prop_assert_eq!((read_stamp, record.header, read_payload), (stamp, header, payload));
+            prop_assert_eq!(record.extra.read_words(&mut read_extra), Some(&extra[..]));
+        }
+
+        #[test]
+        fn any_bytes_give_a_record_within_them_or_none(bytes in vec(any::<u8>(), 0..400)) {
+            if let Some((_, Frame::Record(record))) = read(bytes.as_slice().into()) {
+                prop_assert_eq!(HEADER + record.extra.len() + record.payload.len(), bytes.len());
+            }
+        }
+    }
+}
