@@ -18,6 +18,7 @@ need_provider() {
 }
 
 # Where the programs of the fabtests/ workspace land.
+# shellcheck disable=SC2034 # for the scripts that source this file
 TOOLS=${CARGO_TARGET_DIR:-$ROOT/fabtests/target}/debug
 
 # Runs cargo in the fabtests/ workspace, against upstream's libfabric 2.1.

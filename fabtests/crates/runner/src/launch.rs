@@ -93,7 +93,7 @@ impl<'a> Launch<'a> {
                 let path = &configuration.path().to_string_lossy();
                 words.remove(1);
                 self.start_server(&words[..1], &["-x", "-q", management_port, "-s", address])?;
-                self.start(&words, &["-u", path, "-q", management_port, "-P", port, "-s", address, address])?;
+                self.start(&words, &["-u", path, "-q", management_port, "-P", port, address])?;
             }
         }
 
