@@ -129,6 +129,11 @@ impl Socket {
             .map(drop)
     }
 
+    /// Shows the other end that we have gone, even if a forked child holds the socket.
+    pub fn hang_up(&self) {
+        let _ = socket::shutdown(self.0.as_raw_fd(), socket::Shutdown::Both);
+    }
+
     /// Takes one packet: its length, zero at the end, and its descriptors. `EMFILE` means that the packet's
     /// descriptors do not fit in this process, and leaves it waiting.
     pub fn receive(&self, bytes: &mut [u8]) -> nix::Result<(usize, Vec<OwnedFd>)> {

@@ -5,6 +5,7 @@
 //! [`Sink::opened`], and ends with [`Transport::disconnect`] or [`Sink::closed`].
 
 pub mod verbs;
+pub mod shm;
 
 use std::os::fd::BorrowedFd;
 

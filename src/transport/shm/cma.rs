@@ -1,0 +1,328 @@
+//! The CMA path: single-copy moves that we drive, and our help with those that the peer drives.
+//!
+//! A driver invites its peer with a record, and both then claim chunks, so two cores copy. The driver enters
+//! the peer's memory through the gate, a chunk at a time. The helper needs no gate: the driver waits for it.
+
+use std::collections::VecDeque;
+
+use nix::errno::Errno;
+use slab::Slab;
+
+use super::{
+    Shm,
+    channel::{CLAIMS, GATE, Ring},
+    claims::{self, Driver, Help},
+    gate,
+    hello::Traits,
+    link::Link,
+};
+use crate::{
+    base::{Flags, Path, PeerId, Piece, Pieces, limits},
+    mem::{Buffer, Payload},
+    os::poll::Timer,
+    transport::{Direction, EXTRA_WORDS, Flow, Header, Move, Moved, Outgoing, PRIVATE_KINDS, Record, Sink},
+};
+
+/// Large enough to hide a system call, and small enough that waiting for one is short.
+const LARGEST_CHUNK: usize = 512 << 10;
+const SMALLEST_CHUNK: usize = 16 << 10;
+/// Chunks that one poll copies for one peer, so that a huge transfer does not shut out the rest.
+const CHUNKS_PER_POLL: usize = 16;
+const _: () = assert!(limits::MESSAGE_SIZE / LARGEST_CHUNK <= claims::MOST_CHUNKS);
+
+/// The invitation. Its words are the counter and its generation; its extra words are the helper's pieces and
+/// then the driver's. The low bits of its flags count the former.
+const INVITATION: u8 = PRIVATE_KINDS;
+const PUSH: u8 = 0x10;
+const REGIONS: u8 = 0x20;
+
+fn chunk_len(len: usize) -> usize {
+    len.div_ceil(2).next_multiple_of(4096).clamp(SMALLEST_CHUNK, LARGEST_CHUNK)
+}
+
+fn access(direction: Direction) -> Flags {
+    if direction == Direction::Pull { Flags::REMOTE_READ } else { Flags::REMOTE_WRITE }
+}
+
+fn describe(buffer: &Buffer, key: u64) -> Pieces {
+    let pieces = buffer.spans().map(|span| Piece { address: span.address as u64, len: span.len as u64, key });
+    Pieces::collect(pieces).unwrap_or_default()
+}
+
+enum Share {
+    Unstarted,
+    /// The next chunk.
+    Alone(usize),
+    /// With the index of its counter.
+    Shared(Driver, usize),
+}
+
+struct Job {
+    work: Move,
+    share: Share,
+    /// Set once we have nothing more to copy.
+    outcome: Option<Moved>,
+}
+
+#[derive(Default)]
+pub struct Copies {
+    jobs: VecDeque<Job>,
+    generation: u32,
+    /// For each counter, the ring position behind its last invitation.
+    invited: [u64; CLAIMS.len()],
+    visits: u32,
+    /// What the peer may copy, and which way. A key is the epoch and then the index here.
+    exposed: Slab<(Buffer, Direction)>,
+    epoch: u32,
+    /// Set when help has failed, in either role.
+    alone: std::cell::Cell<bool>,
+    /// Whether both sides allow help and direct writes.
+    pub direct: bool,
+}
+
+impl Link {
+    pub(super) fn expose(&mut self, buffer: &Buffer, direction: Direction) -> Pieces {
+        let index = self.copies.exposed.insert((*buffer, direction));
+        describe(buffer, u64::from(self.copies.epoch) << 32 | index as u64)
+    }
+
+    fn exposure(&self, pieces: &Pieces) -> Option<usize> {
+        let key = pieces.iter().next()?.key;
+        (key >> 32 == u64::from(self.copies.epoch)).then_some(key as u32 as usize)
+    }
+
+    pub(super) fn conceal(&mut self, exposed: &Pieces) {
+        self.exposure(exposed).map(|index| self.copies.exposed.try_remove(index));
+    }
+
+    pub(super) fn revoke(&mut self) {
+        self.copies.exposed.clear();
+        self.copies.epoch = self.copies.epoch.wrapping_add(1);
+        gate::set_epoch(&self.channel, GATE, self.copies.epoch.into());
+        self.wait_for_visitor();
+    }
+
+    /// Waits until the peer has seen that a permission is withdrawn.
+    pub(super) fn wait_for_visitor(&self) {
+        if let Some(visit) = gate::current_visit(&self.channel, GATE) {
+            self.ties.wait_until(|| gate::has_ended(&self.channel, GATE, visit));
+        }
+    }
+
+    /// Ends all copying in both directions, for good.
+    pub(super) fn stop_copies(&mut self) {
+        gate::set_epoch(&self.channel, GATE, gate::SHUT);
+        while let Some(job) = self.copies.jobs.pop_front() {
+            self.stop(job);
+        }
+        self.wait_for_visitor();
+    }
+
+    pub(super) fn stop_move(&mut self, token: u64) {
+        let index = self.copies.jobs.iter().position(|job| job.work.token == token);
+        if let Some(job) = index.and_then(|index| self.copies.jobs.remove(index)) {
+            self.stop(job);
+        }
+    }
+
+    fn stop(&self, job: Job) {
+        if let Share::Shared(mut driver, _) = job.share {
+            driver.claim(&self.channel, u32::MAX);
+            self.ties.wait_until(|| driver.help(&self.channel) != Help::Copying);
+        }
+    }
+
+    /// Whether a poll would get further with a move.
+    pub(super) fn can_advance_copies(&self) -> bool {
+        self.copies.jobs.iter().any(|job| match &job.share {
+            Share::Shared(driver, _) if job.outcome.is_some() => driver.help(&self.channel) != Help::Copying,
+            _ => true,
+        })
+    }
+
+    /// Shares a job out if it is worth it and a counter is free.
+    fn share(&mut self, len: usize) -> Share {
+        let copies = &mut self.copies;
+        let chunks = len.div_ceil(chunk_len(len));
+        let in_use =
+            |counter| copies.jobs.iter().any(|job| matches!(job.share, Share::Shared(_, used) if used == counter));
+        // Taking turns gives each counter's last invitation the longest time to be read.
+        let mut turns = (0..CLAIMS.len()).map(|turn| (copies.generation as usize + turn) % CLAIMS.len());
+        match turns.find(|&counter| !in_use(counter)) {
+            Some(counter) if chunks > 1 && copies.direct && !copies.alone.get() => {
+                copies.generation = copies.generation.wrapping_add(1);
+                Share::Shared(Driver::start(&self.channel, CLAIMS[counter], copies.generation, chunks as u32), counter)
+            }
+            _ => Share::Alone(0),
+        }
+    }
+
+    /// Invites the peer, unless the counter's last invitation is unread: a peer that is not polling must not
+    /// find its ring full of them.
+    fn invite(&mut self, work: &Move, counter: usize, generation: u32, own_timer: &Timer) {
+        let invited = self.copies.invited[counter];
+        if !self.accepts(false)
+            || (self.writer.last_seen_read() < invited && self.writer.refresh::<Ring>(&self.channel) < invited)
+        {
+            return;
+        }
+        let (ours, mut extra) = (describe(&work.local, 0), [0; EXTRA_WORDS]);
+        let words = work.remote.words().iter().chain(ours.words());
+        let count = extra.iter_mut().zip(words).map(|(slot, word)| *slot = *word).count();
+        let flags = work.remote.count() as u8
+            | if work.direction == Direction::Push { PUSH } else { 0 }
+            | if work.remote_is_regions { REGIONS } else { 0 };
+        let header = Header { kind: INVITATION, flags, words: [counter as u64, generation.into()] };
+        let record =
+            Outgoing { header, extra: &extra[..count], payload: Payload::bytes(&[]), total: 0, holdable: false };
+        if self.write_inline(&record).is_some() {
+            self.copies.invited[counter] = self.writer.position();
+            self.notify(own_timer);
+        }
+    }
+
+    /// Copies one chunk, and gives the move's outcome if that fails.
+    fn copy_chunk(&mut self, work: &Move, index: usize) -> Option<Moved> {
+        let Some((remote, pid)) = self.remote.as_mut().and_then(|remote| remote.pid.map(|pid| (remote, pid))) else {
+            return Some(Moved::Refused);
+        };
+        self.copies.visits = self.copies.visits.wrapping_add(1);
+        let len = chunk_len(work.local.len());
+        let copied = gate::visit(&remote.channel, GATE, self.copies.visits, |epoch| {
+            let permitted = match work.remote_is_regions {
+                true => remote.regions.locate(&work.remote, access(work.direction)).filter(|_| epoch != gate::SHUT),
+                false => Some(work.remote).filter(|pieces| pieces.iter().all(|piece| piece.key >> 32 == epoch)),
+            };
+            let pieces = permitted.ok_or(Errno::ESRCH)?.slice(index * len, len);
+            work.local.slice(index * len, len).copy_across(pid, work.direction, &pieces)
+        });
+        match copied.err()? {
+            Errno::ESRCH => Some(Moved::Revoked),
+            Errno::EFAULT | Errno::ENOMEM => Some(Moved::Refused),
+            error => {
+                log::info!("the system refuses CMA ({error}); large transfers take SAR or mmap from now on");
+                remote.pid = None;
+                Some(Moved::Refused)
+            }
+        }
+    }
+
+    /// Copies our share of a job, as far as `budget` chunks go.
+    fn drive(&mut self, job: &mut Job, budget: &mut usize, own_timer: &Timer) {
+        let len = job.work.local.len();
+        if let Share::Unstarted = job.share {
+            job.share = self.share(len);
+        }
+        if let Share::Shared(driver, counter) = &job.share {
+            self.invite(&job.work, *counter, driver.generation(), own_timer);
+        }
+        while job.outcome.is_none() && *budget > 0 {
+            let next = match &mut job.share {
+                Share::Shared(driver, _) => driver.claim(&self.channel, 1).map(|index| index as usize),
+                Share::Alone(next) => {
+                    Some(std::mem::replace(next, *next + 1)).filter(|index| index * chunk_len(len) < len)
+                }
+                Share::Unstarted => None,
+            };
+            *budget -= usize::from(next.is_some());
+            job.outcome = next.map_or(Some(Moved::Done(Path::Cma)), |index| self.copy_chunk(&job.work, index));
+        }
+    }
+
+    /// The outcome of a job whose helper has finished too.
+    fn conclude(&self, job: &mut Job) -> Option<Moved> {
+        let outcome = job.outcome?;
+        let Share::Shared(driver, _) = &mut job.share else { return Some(outcome) };
+        driver.claim(&self.channel, u32::MAX);
+        match (driver.help(&self.channel), outcome) {
+            (Help::Copying, _) => None,
+            (Help::Failed, Moved::Done(_)) => {
+                self.copies.alone.set(true);
+                (job.share, job.outcome) = (Share::Alone(0), None);
+                None
+            }
+            _ => Some(outcome),
+        }
+    }
+
+    fn advance(&mut self, peer: PeerId, sink: &mut impl Sink, own_timer: &Timer) {
+        let (mut budget, mut ended) = (CHUNKS_PER_POLL, false);
+        for _ in 0..self.copies.jobs.len() {
+            let Some(mut job) = self.copies.jobs.pop_front() else { break };
+            // Once a move has ended, the peer should hear of it before we start on another.
+            if job.outcome.is_none() && budget > 0 && !ended {
+                self.drive(&mut job, &mut budget, own_timer);
+            }
+            match self.conclude(&mut job) {
+                Some(outcome) => {
+                    sink.moved(peer, job.work.token, outcome);
+                    ended = true;
+                }
+                None => self.copies.jobs.push_back(job),
+            }
+        }
+    }
+
+    /// Answers an invitation. One that has gone stale is harmless.
+    #[inline(never)]
+    pub(super) fn help(&self, record: &Record, sink: &mut impl Sink, own_timer: &Timer) -> Flow {
+        let (Header { kind, flags, words: [counter, generation] }, mut words) = (record.header, [0; EXTRA_WORDS]);
+        let parsed = record.extra.read_words(&mut words).filter(|_| kind == INVITATION).and_then(|words| {
+            let (ours, theirs) = words.split_at_checked(3 * usize::from(flags & 7))?;
+            Some((Pieces::from_words(ours)?, Pieces::from_words(theirs)?, *CLAIMS.get(counter as usize)?))
+        });
+        let Some((ours, theirs, counter)) = parsed else { return Flow::Reject };
+        let Some((remote, pid)) = self.remote.as_ref().and_then(|remote| Some((remote, remote.pid?))) else {
+            return Flow::Continue;
+        };
+        let (driven, helping) = match flags & PUSH {
+            0 => (Direction::Pull, Direction::Push),
+            _ => (Direction::Push, Direction::Pull),
+        };
+        let buffer = match flags & REGIONS {
+            0 => self
+                .exposure(&ours)
+                .and_then(|index| self.copies.exposed.get(index))
+                .filter(|exposed| exposed.1 == driven)
+                .map(|exposed| exposed.0),
+            _ => sink.regions(&ours, access(driven)),
+        };
+        if let Some(buffer) = buffer.filter(|_| self.copies.direct && !self.copies.alone.get()) {
+            let (buffer, len) = (buffer.slice(0, theirs.len()), chunk_len(theirs.len()));
+            let helped = claims::help(&remote.channel, counter, generation as u32, 2 * CHUNKS_PER_POLL, |index| {
+                let start = index as usize * len;
+                buffer.slice(start, len).copy_across(pid, helping, &theirs.slice(start, len)).is_ok()
+            });
+            self.copies.alone.set(!helped);
+            self.notify(own_timer);
+        }
+        Flow::Continue
+    }
+}
+
+impl Shm {
+    pub(super) fn queue_move(&mut self, peer: PeerId, work: &Move) -> bool {
+        let Some(link) = self.links.get_mut(peer) else { return false };
+        let Some(remote) = link.remote.as_ref().filter(|remote| remote.pid.is_some()) else { return false };
+        let permitted = match work.remote_is_regions {
+            true => link.copies.direct && !remote.traits.contains(Traits::COUNTS_RMA),
+            false => link.copies.direct || work.direction == Direction::Pull,
+        };
+        if permitted {
+            if !self.copying.contains(&peer) {
+                self.copying.push(peer);
+            }
+            link.copies.jobs.push_back(Job { work: *work, share: Share::Unstarted, outcome: None });
+        }
+        permitted
+    }
+
+    pub(super) fn advance_copies(&mut self, sink: &mut impl Sink) {
+        self.copying.retain(|&peer| {
+            self.links.get_mut(peer).is_some_and(|link| {
+                link.advance(peer, sink, &self.timer);
+                !link.copies.jobs.is_empty()
+            })
+        });
+    }
+}

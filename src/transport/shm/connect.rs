@@ -1,0 +1,425 @@
+//! The life of a link: connecting, greeting, crossed connects, and noticing that the peer has gone.
+//!
+//! Each side sends one greeting. When both connect at once, the socket made by the side with the higher
+//! token stays; the other side closes its own once it has accepted that one.
+
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    sync::atomic::Ordering::Relaxed,
+    time::Duration,
+};
+
+use nix::errno::Errno;
+
+use super::{
+    Shm, channel,
+    hello::{self, HELLO_LEN, Hello, Packet, Traits},
+    link::{Greeting, Link, Remote},
+    socket_name,
+};
+use crate::{
+    base::{Address, Error, PeerId, Result, refuse},
+    mem::{ReadOnly, Words},
+    os::{poll::Poller, process, socket::Socket},
+    transport::Sink,
+};
+
+const FIRST_RETRY: Duration = Duration::from_micros(500);
+const LONGEST_RETRY: Duration = Duration::from_millis(32);
+/// Packets taken from one socket in one look.
+const PACKETS_PER_LOOK: usize = 64;
+
+/// What a descriptor in the poller is. A token is one of these and an index.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Listener,
+    Timer,
+    /// Accepted, and not yet greeted.
+    Stranger,
+    Socket,
+    Spare,
+    Process,
+}
+
+impl Source {
+    const ALL: [Self; 6] = [Self::Listener, Self::Timer, Self::Stranger, Self::Socket, Self::Spare, Self::Process];
+
+    pub fn token(self, index: usize) -> u64 {
+        (self as u64) << 32 | index as u64
+    }
+}
+
+enum Heard {
+    Nothing,
+    Packet(Packet, Vec<OwnedFd>),
+    /// A packet waits until this process has descriptors for it.
+    Starved,
+    End,
+}
+
+fn hear(socket: &Socket) -> Heard {
+    let mut bytes = [0; HELLO_LEN + 1];
+    match socket.receive(&mut bytes) {
+        Ok((0, _)) => Heard::End,
+        Ok((len, files)) => Heard::Packet(Packet::decode(&bytes[..len]), files),
+        Err(Errno::EAGAIN | Errno::EINTR) => Heard::Nothing,
+        Err(Errno::EMFILE | Errno::ENOMEM) => Heard::Starved,
+        Err(_) => Heard::End,
+    }
+}
+
+/// Says what is wrong with a packet that should have been a greeting or a wake-up.
+fn complain(packet: &Packet) -> Error {
+    match packet {
+        Packet::OtherVersion(theirs) => refuse!(
+            CONNECTION_REFUSED,
+            "a peer speaks version {theirs} of the shared-memory protocol and this Weft {}; use one release on both sides",
+            hello::VERSION
+        ),
+        _ => refuse!(IO, "a shared-memory peer sent a packet that makes no sense, and is cut off"),
+    }
+}
+
+impl Shm {
+    pub(super) fn start_link(&mut self, peer: PeerId, address: &Address) -> Result {
+        let failed = |error: Errno| {
+            log::warn!("cannot connect to {address}: {}", Error::from(error));
+            Error::from(error)
+        };
+        let mut link = Link::new(address, process::coarse_time() + self.settings.connect_timeout).map_err(failed)?;
+        self.stirred = true;
+        if (address.local, address.context) == (self.address.local, self.address.context) {
+            let Greeting::Unsent { channel, .. } = std::mem::replace(&mut link.greeting, Greeting::Sent) else {
+                return Ok(());
+            };
+            let files = self.files(&channel).map(|file| file.try_clone_to_owned());
+            let files = files.into_iter().collect::<std::io::Result<Vec<_>>>()?;
+            let remote = Remote::map(&self.hello(), &files, std::process::id() as i32, self.traits).map_err(failed)?;
+            self.links.insert(peer, link);
+            self.establish(peer, remote);
+            return Ok(());
+        }
+        self.links.insert(peer, link);
+        self.retry = FIRST_RETRY;
+        self.greet(peer).inspect_err(|_| self.remove_link(peer))
+    }
+
+    fn hello(&self) -> Hello {
+        let token_address = std::ptr::from_ref::<u64>(&self.token).expose_provenance() as u64;
+        Hello { traits: self.traits, token: *self.token, token_address, address: self.address }
+    }
+
+    fn files<'a>(&'a self, channel: &'a OwnedFd) -> [std::os::fd::BorrowedFd<'a>; 4] {
+        [channel.as_fd(), self.bell_file.as_fd(), self.pool.file(), self.regions.file()]
+    }
+
+    /// Connects and greets as far as is possible now, and leaves the rest to the timer.
+    fn greet(&mut self, peer: PeerId) -> Result {
+        let Some(Link { greeting: Greeting::Unsent { address, deadline, .. }, .. }) = self.links.get(peer) else {
+            return Ok(());
+        };
+        let (address, late) = (*address, process::coarse_time() >= *deadline);
+        match self.dial(peer, &address).and_then(|()| self.send_hello(peer)) {
+            Ok(()) => return Ok(()),
+            Err(Errno::ECONNREFUSED | Errno::ENOENT) if late => {
+                let (timeout, variable) =
+                    (self.settings.connect_timeout, self.settings.flavor.variable("connect_timeout"));
+                return Err(refuse!(
+                    HOST_UNREACHABLE,
+                    "no endpoint has appeared at {address} within {timeout:?} ({variable})"
+                ));
+            }
+            // Not there yet, or there with a full backlog.
+            Err(Errno::ECONNREFUSED | Errno::ENOENT | Errno::EAGAIN | Errno::EINTR) => {}
+            Err(Errno::ETOOMANYREFS) => {
+                self.warn_starved("greeting a peer", "this user has RLIMIT_NOFILE descriptors in flight")
+            }
+            Err(Errno::EACCES) => return Err(refuse!(ACCESS, "the endpoint at {address} belongs to another user")),
+            // The socket's end is noticed in the usual way, after the peer's records are read.
+            Err(Errno::EPIPE | Errno::ECONNRESET) => return Ok(()),
+            Err(error) => {
+                log::warn!("cannot connect to {address}: {}", Error::from(error));
+                return Err(error.into());
+            }
+        }
+        self.retry_later();
+        Ok(())
+    }
+
+    fn dial(&mut self, peer: PeerId, address: &Address) -> nix::Result<()> {
+        let Some(link) = self.links.get_mut(peer).filter(|link| link.ties.socket.is_none()) else { return Ok(()) };
+        let socket = Socket::connect(self.settings.socket_dir.as_deref(), &socket_name(address))?;
+        if !socket.credentials()?.is_same_user() {
+            return Err(Errno::EACCES);
+        }
+        self.poller.add(&socket, Source::Socket.token(peer.index()))?;
+        link.ties.socket = Some(socket);
+        self.watch_process(peer)
+    }
+
+    fn watch_process(&mut self, peer: PeerId) -> nix::Result<()> {
+        let Some(link) = self.links.get_mut(peer).filter(|link| link.ties.process.is_none()) else { return Ok(()) };
+        link.ties.process = link.ties.socket.as_ref().map_or(Ok(None), Socket::watch_peer)?;
+        link.ties
+            .process
+            .as_ref()
+            .map_or(Ok(()), |process| self.poller.add(process, Source::Process.token(peer.index())))
+    }
+
+    fn send_hello(&mut self, peer: PeerId) -> nix::Result<()> {
+        if let Some(Link { greeting: Greeting::Unsent { channel, .. }, ties, .. }) = self.links.get(peer)
+            && let Some(socket) = &ties.socket
+        {
+            socket.send(&self.hello().encode(), &self.files(channel))?;
+            self.links.get_mut(peer).into_iter().for_each(|link| link.greeting = Greeting::Sent);
+        }
+        Ok(())
+    }
+
+    fn retry_later(&mut self) {
+        if !std::mem::replace(&mut self.retrying, true) {
+            self.timer.start(self.retry);
+        }
+    }
+
+    fn warn_starved(&mut self, doing: &str, cause: impl std::fmt::Display) {
+        if !std::mem::replace(&mut self.warned_starved, true) {
+            log::warn!("{doing} has to wait: {cause}");
+        }
+    }
+
+    /// Handles what the sockets, the timer and the peers' processes show.
+    #[inline(never)]
+    pub(super) fn look(&mut self, sink: &mut impl Sink) {
+        self.must_look = false;
+        // Enough rounds to see each descriptor once, since ready ones take turns.
+        for _ in 0..=self.links.slots() * 3 / Poller::BATCH {
+            let ready = self.poller.ready();
+            let more = ready.len() == Poller::BATCH;
+            for token in ready {
+                self.stirred = true;
+                let (index, peer) = (token as u32 as usize, PeerId(token as u32));
+                match Source::ALL[(token >> 32) as usize] {
+                    Source::Listener => self.accept(sink),
+                    Source::Timer => self.on_timer(sink),
+                    Source::Stranger => self.hear_stranger(index, sink),
+                    Source::Socket => self.hear_peer(peer, sink),
+                    Source::Spare => self.hear_spare(peer, sink),
+                    Source::Process => self.check_alive(peer, sink),
+                }
+            }
+            if !more {
+                break;
+            }
+        }
+    }
+
+    fn on_timer(&mut self, sink: &mut impl Sink) {
+        self.timer.stop();
+        if std::mem::take(&mut self.retrying) {
+            self.retry = LONGEST_RETRY.min(self.retry * 2);
+            for peer in self.links.peers() {
+                if let Err(error) = self.greet(peer) {
+                    self.drain(peer, sink);
+                    self.end_link(peer, error, sink);
+                }
+            }
+        }
+    }
+
+    fn accept(&mut self, sink: &mut impl Sink) {
+        loop {
+            let accepted = self.listener.accept().and_then(|socket| {
+                self.poller.add(&socket, Source::Stranger.token(self.strangers.vacant_key()))?;
+                Ok((socket.credentials()?, socket))
+            });
+            match accepted {
+                Ok((credentials, socket)) if credentials.is_same_user() => {
+                    let index = self.strangers.insert(socket);
+                    self.hear_stranger(index, sink);
+                }
+                Ok((credentials, socket)) => {
+                    log::warn!("refused a connection from user {}: shared memory is for one user", credentials.uid);
+                    self.poller.remove(&socket);
+                }
+                Err(Errno::EAGAIN | Errno::EINTR | Errno::ECONNABORTED | Errno::EINVAL) => return,
+                Err(error) => return self.warn_starved("accepting a peer", Error::from(error)),
+            }
+        }
+    }
+
+    fn hear_stranger(&mut self, index: usize, sink: &mut impl Sink) {
+        let Some(socket) = self.strangers.get(index) else { return };
+        let greeted = match hear(socket) {
+            Heard::Nothing => return,
+            Heard::Starved => return self.warn_starved("accepting a peer", Error(libc::EMFILE)),
+            Heard::End => None,
+            Heard::Packet(Packet::Hello(hello), files) => {
+                self.map_remote(socket, &hello, &files).ok().map(|remote| (hello, remote))
+            }
+            Heard::Packet(packet, _) => {
+                complain(&packet);
+                let _ = socket.send(&hello::version_notice(), &[]);
+                None
+            }
+        };
+        let socket = self.strangers.remove(index);
+        self.poller.remove(&socket);
+        let Some((hello, remote)) = greeted else { return };
+
+        let peer = sink.identify(&hello.address);
+        // A link that has had its greeting, or whose socket is dead, was to an earlier owner of the name.
+        if self.links.get(peer).is_some_and(|link| link.remote.is_some() || link.ties.is_gone()) {
+            self.peer_ended(peer, sink);
+        }
+        match self.adopt(peer, socket, &hello) {
+            Ok(()) => {
+                sink.opened(peer);
+                self.establish(peer, remote);
+                let greeted = self.greet(peer);
+                self.drain(peer, sink);
+                greeted.unwrap_or_else(|error| self.end_link(peer, error, sink));
+            }
+            Err(error) => {
+                log::warn!("cannot accept the peer at {}: {}", hello.address, Error::from(error));
+                self.end_link(peer, error.into(), sink);
+            }
+        }
+    }
+
+    fn map_remote(&self, socket: &Socket, hello: &Hello, files: &[OwnedFd]) -> Result<Remote> {
+        socket.credentials().and_then(|peer| Remote::map(hello, files, peer.pid, self.traits)).map_err(|error| {
+            log::warn!("cannot map the segments of the peer at {}: {}", hello.address, Error::from(error));
+            error.into()
+        })
+    }
+
+    /// Joins an accepted socket to the peer's link, which it makes if need be.
+    fn adopt(&mut self, peer: PeerId, socket: Socket, hello: &Hello) -> nix::Result<()> {
+        if self.links.get(peer).is_none() {
+            self.links.insert(peer, Link::new(&hello.address, Duration::MAX)?);
+        }
+        let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
+        if matches!(link.greeting, Greeting::Sent) && *self.token > hello.token {
+            self.poller.add(&socket, Source::Spare.token(peer.index()))?;
+            link.ties.spare = Some(socket);
+            return Ok(());
+        }
+        self.poller.add(&socket, Source::Socket.token(peer.index()))?;
+        if let Some(ours) = link.ties.socket.replace(socket) {
+            self.poller.remove(&ours);
+            ours.hang_up();
+        }
+        self.watch_process(peer)
+    }
+
+    fn establish(&mut self, peer: PeerId, mut remote: Remote) {
+        let Some(link) = self.links.get_mut(peer) else { return };
+        link.copies.direct = (remote.traits & self.traits).contains(Traits::ALLOWS_DIRECT);
+        remote.channel.store(channel::BELL_SLOT, peer.index() as u64, Relaxed);
+        remote.signal(channel::COLD, true);
+        // The writer may have read the old signals, so the ring is read once after they are visible.
+        remote.channel.fence(std::sync::atomic::Ordering::SeqCst);
+        link.remote = Some(remote);
+        self.warm(peer);
+    }
+
+    fn hear_peer(&mut self, peer: PeerId, sink: &mut impl Sink) {
+        match self.read_socket(peer) {
+            Ok(true) => self.visit_cold(peer, sink),
+            Ok(false) => self.peer_ended(peer, sink),
+            Err(error) => self.end_link(peer, error, sink),
+        }
+    }
+
+    /// Takes the waiting packets of a link's socket. `false` at its end.
+    fn read_socket(&mut self, peer: PeerId) -> Result<bool> {
+        for _ in 0..PACKETS_PER_LOOK {
+            let Some((link, socket)) = self.links.get(peer).and_then(|link| Some((link, link.ties.socket.as_ref()?)))
+            else {
+                break;
+            };
+            match hear(socket) {
+                Heard::Nothing => break,
+                Heard::End => return Ok(false),
+                Heard::Starved => {
+                    self.warn_starved("reading a peer's packet", Error(libc::EMFILE));
+                    break;
+                }
+                Heard::Packet(Packet::Wake, _) => {}
+                Heard::Packet(Packet::Hello(hello), files) if link.remote.is_none() => {
+                    let remote = self.map_remote(socket, &hello, &files)?;
+                    self.establish(peer, remote);
+                }
+                Heard::Packet(Packet::Staging, files) if files.len() == 1 => {
+                    let staging = ReadOnly::open(files[0].as_fd())
+                        .map_err(|error| refuse!(IO, "cannot map a peer's staging segment: {}", Error::from(error)))?;
+                    self.links.get_mut(peer).ok_or(Error::IO)?.peer_staging = Some(staging);
+                }
+                Heard::Packet(packet, _) => return Err(complain(&packet)),
+            }
+        }
+        Ok(true)
+    }
+
+    /// Maps the staging segment that a record names. `false` if the peer has sent none.
+    pub(super) fn fetch_staging(&mut self, peer: PeerId) -> bool {
+        self.stirred = true;
+        let read = self.read_socket(peer);
+        let waiting = |socket: &Socket| crate::os::poll::wait_readable(socket.as_fd(), Some(Duration::ZERO));
+        self.links.get(peer).is_some_and(|link| {
+            link.peer_staging.is_some() || (read == Ok(true) && link.ties.socket.as_ref().is_some_and(waiting))
+        })
+    }
+
+    fn hear_spare(&mut self, peer: PeerId, sink: &mut impl Sink) {
+        let Some(link) = self.links.get_mut(peer) else { return };
+        let is_wake = |heard: &Heard| matches!(heard, Heard::Packet(Packet::Wake, _));
+        let ended = |spare: &mut Socket| {
+            (0..PACKETS_PER_LOOK)
+                .map(|_| hear(spare))
+                .find(|heard| !is_wake(heard))
+                .is_some_and(|heard| !matches!(heard, Heard::Nothing))
+        };
+        if let Some(spare) = link.ties.spare.take_if(ended) {
+            self.poller.remove(&spare);
+        }
+        self.visit_cold(peer, sink);
+    }
+
+    /// The event may be about a link that was replaced earlier in the same look.
+    fn check_alive(&mut self, peer: PeerId, sink: &mut impl Sink) {
+        if self.links.get(peer).is_some_and(|link| link.ties.is_gone()) {
+            self.peer_ended(peer, sink);
+        }
+    }
+
+    /// Delivers all that a peer left behind, and ends its link.
+    fn peer_ended(&mut self, peer: PeerId, sink: &mut impl Sink) {
+        let error = self.read_socket(peer).err().unwrap_or(Error::CONNECTION_RESET);
+        self.drain(peer, sink);
+        self.end_link(peer, error, sink);
+    }
+
+    pub(super) fn end_link(&mut self, peer: PeerId, error: Error, sink: &mut impl Sink) {
+        if self.links.get(peer).is_some() {
+            self.remove_link(peer);
+            sink.closed(peer, error);
+        }
+    }
+
+    pub(super) fn remove_link(&mut self, peer: PeerId) {
+        let Some(mut link) = self.links.remove(peer) else { return };
+        self.hot.retain(|&hot| hot != peer);
+        link.stop_copies();
+        link.ties.descriptors().for_each(|descriptor| self.poller.remove(descriptor));
+        link.ties.socket.iter().chain(&link.ties.spare).for_each(Socket::hang_up);
+        if let Some(remote) = &mut link.remote {
+            remote.signal(channel::CLOSED, true);
+        }
+        self.pool.reclaim(&mut link.pool_leases, u64::MAX);
+        if let Some(staging) = &mut self.staging {
+            staging.reclaim(&mut link.staging_leases, u64::MAX);
+        }
+    }
+}

@@ -1,0 +1,327 @@
+//! The shared-memory transport: one single-writer ring for each direction of each talking pair.
+//!
+//! Endpoints find each other through Unix sockets and pass their segments as descriptors, so nothing is left
+//! behind. A peer is not trusted to be correct: whatever it writes is copied once, and the copy is checked.
+
+mod channel;
+mod claims;
+mod cma;
+mod connect;
+mod doorbell;
+mod gate;
+mod hello;
+mod link;
+mod pool;
+mod receive;
+mod ring;
+mod send;
+mod table;
+
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
+};
+
+use connect::Source;
+use doorbell::Doorbell;
+use hello::Traits;
+use link::Link;
+use nix::errno::Errno;
+use pool::{InjectPool, Staging};
+use slab::Slab;
+pub use table::{Listing, RegionTable};
+
+use super::{Direction, Move, Outgoing, Sink, Transport, Verdict};
+use crate::{
+    base::{Address, Error, Flags, Path, PeerId, Pieces, Result, Settings, address, limits::INJECT_SIZE, refuse},
+    mem::Buffer,
+    os::{
+        poll::{Poller, Timer},
+        process,
+        socket::{Listener, Socket},
+    },
+};
+
+fn socket_name(address: &Address) -> String {
+    format!("weft-{:x}-{}", address.local, address.context)
+}
+
+/// Links by peer number.
+#[derive(Default)]
+struct Links(Vec<Option<Box<Link>>>);
+
+impl Links {
+    #[inline(always)]
+    fn get(&self, peer: PeerId) -> Option<&Link> {
+        self.0.get(peer.index())?.as_deref()
+    }
+
+    #[inline(always)]
+    fn get_mut(&mut self, peer: PeerId) -> Option<&mut Link> {
+        self.0.get_mut(peer.index())?.as_deref_mut()
+    }
+
+    fn insert(&mut self, peer: PeerId, link: Box<Link>) {
+        self.0.resize_with(self.0.len().max(peer.index() + 1), || None);
+        self.0[peer.index()] = Some(link);
+    }
+
+    fn remove(&mut self, peer: PeerId) -> Option<Box<Link>> {
+        self.0.get_mut(peer.index())?.take()
+    }
+
+    fn slots(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Every number that may have a link.
+    fn peers(&self) -> impl Iterator<Item = PeerId> + use<> {
+        (0..self.0.len() as u32).map(PeerId)
+    }
+}
+
+pub struct Shm {
+    links: Links,
+    /// The rings that every poll reads.
+    hot: Vec<PeerId>,
+    /// The peers with moves in progress.
+    copying: Vec<PeerId>,
+    bell: Doorbell,
+    pool: InjectPool,
+    staging: Option<Staging>,
+
+    idle_polls: u32,
+    busy_polls: u32,
+    last_tick: Duration,
+    must_look: bool,
+    stirred: bool,
+    /// The ring that was last swept.
+    swept: usize,
+    /// Scratch space for the doorbell's slots.
+    rung: Vec<usize>,
+
+    poller: Poller,
+    listener: Listener,
+    strangers: Slab<Socket>,
+    timer: Timer,
+    /// The timer's delay, and whether it runs for the sake of unsent greetings.
+    retry: Duration,
+    retrying: bool,
+    warned_starved: bool,
+
+    address: Address,
+    traits: Traits,
+    /// Boxed, since peers read it by its address.
+    token: Box<u64>,
+    bell_file: OwnedFd,
+    regions: Arc<RegionTable>,
+    settings: Arc<Settings>,
+}
+
+/// Takes the address's name. If it has none, it gets a token, or a port if `wants_port`.
+pub fn bind(settings: &Settings, address: &mut Address, wants_port: bool) -> Result<Listener> {
+    let bind = |address: &Address| Listener::bind(settings.socket_dir.as_deref(), &socket_name(address));
+    let mut bound = Err(Errno::EADDRINUSE);
+    if address.local != 0 {
+        bound = bind(address);
+    } else {
+        for _ in 0..4096 {
+            let bits = process::random()?;
+            address.local = if wants_port { 32768 + bits % 32768 } else { address::token(bits) };
+            bound = bind(address);
+            if !matches!(bound, Err(Errno::EADDRINUSE)) {
+                break;
+            }
+        }
+    }
+    if let Some(socket) = address.socket.as_mut().filter(|socket| socket.port() == 0) {
+        socket.set_port(u16::try_from(address.local).unwrap_or(0));
+    }
+    bound.map_err(|error| match (error, &settings.socket_dir) {
+        (Errno::EADDRINUSE, _) => refuse!(ADDRESS_IN_USE, "another endpoint already has the name {address}"),
+        (Errno::ENOENT | Errno::EACCES | Errno::ENAMETOOLONG | Errno::ENOTDIR, Some(directory)) => {
+            refuse!(
+                INVALID,
+                "cannot make a socket in {}={directory:?}: {error}",
+                settings.flavor.variable("socket_dir")
+            )
+        }
+        _ => unopened(error),
+    })
+}
+
+fn unopened(error: Errno) -> Error {
+    log::warn!("cannot open a shared-memory endpoint: {}", Error::from(error));
+    error.into()
+}
+
+impl Shm {
+    /// `listener` is what [`bind`] gave for `address`. Peers can connect after [`Self::enable`].
+    pub fn new(
+        settings: Arc<Settings>,
+        regions: Arc<RegionTable>,
+        listener: Listener,
+        address: Address,
+    ) -> Result<Self> {
+        let open = || {
+            let (bell, bell_file) = Doorbell::create("weft-doorbell")?;
+            let mut traits = Traits::empty();
+            traits.set(Traits::ALLOWS_CMA, !settings.disable_cma);
+            traits.set(Traits::ALLOWS_DIRECT, !settings.disable_cma && !settings.disable_direct);
+            Ok(Self {
+                links: Links::default(),
+                hot: Vec::new(),
+                copying: Vec::new(),
+                bell,
+                pool: InjectPool::new("weft-pool")?,
+                staging: None,
+                idle_polls: 0,
+                busy_polls: 0,
+                last_tick: Duration::ZERO,
+                must_look: false,
+                stirred: false,
+                swept: 0,
+                rung: Vec::new(),
+                poller: Poller::new()?,
+                listener,
+                strangers: Slab::new(),
+                timer: Timer::new()?,
+                retry: Duration::from_millis(1),
+                retrying: false,
+                warned_starved: false,
+                address,
+                traits,
+                token: Box::new(process::random()?),
+                bell_file,
+                regions,
+                settings,
+            })
+        };
+        open().map_err(unopened)
+    }
+
+    /// Says whether the endpoint has a wait object and whether it counts remote accesses, and starts to listen.
+    pub fn enable(&mut self, may_sleep: bool, counts_rma: bool) -> Result {
+        self.traits.set(Traits::MAY_SLEEP, may_sleep);
+        self.traits.set(Traits::COUNTS_RMA, counts_rma);
+        self.listener
+            .listen()
+            .and_then(|()| self.poller.add(&self.listener, Source::Listener.token(0)))
+            .and_then(|()| self.poller.add(&self.timer, Source::Timer.token(0)))
+            .map_err(unopened)
+    }
+
+    #[inline]
+    pub fn has_link(&self, peer: PeerId) -> bool {
+        self.links.get(peer).is_some()
+    }
+
+    /// Waits until no peer can be in a region that has been taken out of the table.
+    pub fn wait_for_visitors(&self) {
+        if !self.poller.is_inherited() {
+            self.links.peers().filter_map(|peer| self.links.get(peer)).for_each(Link::wait_for_visitor);
+        }
+    }
+}
+
+impl Drop for Shm {
+    fn drop(&mut self) {
+        // A forked child only lets go of its copies; the links are still its parent's.
+        if !self.poller.is_inherited() {
+            self.listener.stop();
+            self.links.peers().for_each(|peer| self.remove_link(peer));
+            self.strangers.iter().for_each(|(_, socket)| socket.hang_up());
+            std::iter::from_fn(|| self.listener.accept().ok()).for_each(|socket| socket.hang_up());
+        }
+    }
+}
+
+impl Transport for Shm {
+    fn connect(&mut self, peer: PeerId, address: &Address) -> Result {
+        self.start_link(peer, address)
+    }
+
+    fn disconnect(&mut self, peer: PeerId, _: Error) {
+        self.remove_link(peer);
+    }
+
+    #[inline(always)]
+    fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
+        self.send_record(peer, record)
+    }
+
+    fn fragment(&mut self, peer: PeerId, total: usize) -> usize {
+        self.next_fragment(peer, total)
+    }
+
+    #[inline]
+    fn eager_limit(&mut self, _: PeerId, _: usize) -> usize {
+        self.settings.cma_threshold.max(INJECT_SIZE)
+    }
+
+    #[inline(always)]
+    fn unconfirmed(&self, _: PeerId) -> Option<u64> {
+        None
+    }
+
+    fn hold(&mut self, peer: PeerId, hold: bool) {
+        if let Some(link) = self.links.get_mut(peer) {
+            link.remote.iter_mut().for_each(|remote| remote.signal(channel::HOLD, hold));
+            link.offer_room(&self.timer);
+        }
+    }
+
+    fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces> {
+        let needed = if direction == Direction::Pull { Traits::ALLOWS_CMA } else { Traits::ALLOWS_DIRECT };
+        self.links.get_mut(peer).filter(|_| self.traits.contains(needed)).map(|link| link.expose(buffer, direction))
+    }
+
+    fn conceal(&mut self, peer: PeerId, exposed: &Pieces) {
+        self.links.get_mut(peer).into_iter().for_each(|link| link.conceal(exposed));
+    }
+
+    fn revoke(&mut self, peer: PeerId) -> bool {
+        self.links.get_mut(peer).into_iter().for_each(Link::revoke);
+        true
+    }
+
+    #[inline]
+    fn check(&mut self, peer: PeerId, pieces: &Pieces, access: Flags) -> Verdict {
+        let remote = self.links.get(peer).and_then(|link| link.remote.as_ref());
+        remote.map_or(Verdict::Unknown, |remote| remote.regions.check(pieces, access))
+    }
+
+    fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {
+        let started = self.queue_move(peer, work);
+        self.stirred |= started;
+        started
+    }
+
+    fn stop_move(&mut self, peer: PeerId, token: u64) -> bool {
+        self.links.get_mut(peer).into_iter().for_each(|link| link.stop_move(token));
+        true
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink) {
+        self.poll_rings(sink);
+    }
+
+    fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
+        self.poll_everything(sink);
+    }
+
+    fn arm(&mut self) -> bool {
+        self.prepare_to_sleep()
+    }
+
+    #[inline]
+    fn take_stirred(&mut self) -> bool {
+        std::mem::take(&mut self.stirred)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}

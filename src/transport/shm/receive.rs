@@ -1,0 +1,268 @@
+//! Reading rings: a few hot ones on every poll, the rest when their doorbell rings, and one more now and then
+//! in case a ring was missed.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{
+    Shm,
+    channel::{self, Carrier, Frame, Ring},
+    doorbell,
+    link::{Heat, Link},
+    pool::INJECT_BUFFER,
+    ring::Geometry,
+};
+use crate::{
+    base::{Error, Path, PeerId},
+    mem::Words,
+    os::{poll::Timer, process},
+    transport::{Flow, Header, PRIVATE_KINDS, Record, Sink},
+};
+
+const HOT_RINGS: usize = 8;
+/// Polls without a record between looks at the sockets, if the clock has not ticked first.
+const IDLE_POLLS_PER_LOOK: u32 = 1024;
+/// Polls with records between readings of the clock.
+const BUSY_POLLS_PER_CLOCK: u32 = 64;
+const IDLE_POLLS_PER_SWEEP: u32 = 64;
+
+/// Why reading a ring stopped.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Stop {
+    /// There was no record at all.
+    Nothing,
+    Empty,
+    /// The sink has enough, or other rings should have a turn.
+    Paused,
+    /// The next record is in a staging segment whose descriptor waits in the socket.
+    Unmapped,
+    Nonsense,
+}
+
+impl Link {
+    #[inline(always)]
+    pub(super) fn has_record(&self) -> bool {
+        self.remote.as_ref().is_some_and(|remote| remote.reader.peek::<Ring>(&remote.channel).is_some())
+    }
+
+    /// Gives the sink at most a ring's worth of records.
+    #[inline(always)]
+    fn read(&mut self, peer: PeerId, sink: &mut impl Sink, own_timer: &Timer, eager: bool) -> Stop {
+        for turn in 0..Ring::LINES {
+            let Some(remote) = &self.remote else { return Stop::Nothing };
+            let Some((start, word)) = remote.reader.peek::<Ring>(&remote.channel) else {
+                return if turn == 0 { Stop::Nothing } else { Stop::Empty };
+            };
+            let Some(frame) = Frame::decode(word) else { return Stop::Nonsense };
+            let (channel, body) = (&remote.channel, start + frame.body());
+            let (payload, path) = match (frame.carrier, &self.peer_staging) {
+                (Carrier::Ring, _) => (Some(channel.view(body, frame.len)), Path::Inline),
+                (Carrier::Pool, _) if frame.len > INJECT_BUFFER => return Stop::Nonsense,
+                (Carrier::Pool, _) => (remote.pool.view(channel.load(body, Relaxed) as usize, frame.len), Path::Inject),
+                (Carrier::Staging, Some(staging)) => {
+                    (staging.view(channel.load(body, Relaxed) as usize, frame.len), Path::Mmap)
+                }
+                (Carrier::Staging, None) => return Stop::Unmapped,
+            };
+            let Some(payload) = payload else { return Stop::Nonsense };
+            let words = [channel.load(start + 8, Relaxed), channel.load(start + 16, Relaxed)];
+            let header = Header { kind: frame.kind, flags: frame.flags, words };
+            let record =
+                Record { header, extra: channel.view(start + channel::HEADER, 8 * frame.extra_words), payload, path };
+
+            let private = frame.kind >= PRIVATE_KINDS;
+            let flow = if private { self.help(&record, sink, own_timer) } else { sink.record(peer, record) };
+            let Some(remote) = self.remote.as_mut().filter(|_| flow != Flow::Reject) else { return Stop::Nonsense };
+            // The writer waits for leased buffers, and for invitations to be read, so it hears of those at once.
+            if remote.reader.advance::<Ring>(frame.lines()) || frame.carrier != Carrier::Ring || private {
+                remote.reader.publish::<Ring>(&remote.channel);
+                self.offer_room(own_timer);
+            }
+            if flow == Flow::Enough && !eager {
+                break;
+            }
+        }
+        Stop::Paused
+    }
+}
+
+impl Shm {
+    #[inline(always)]
+    pub(super) fn poll_rings(&mut self, sink: &mut impl Sink) {
+        let mut found = false;
+        let mut turn = 0;
+        while let Some(&peer) = self.hot.get(turn) {
+            turn += 1;
+            let Some(link) = self.links.get_mut(peer).filter(|link| link.has_record()) else { continue };
+            found = true;
+            if let Some(remote) = &mut link.remote
+                && remote.heat == Heat::Idle
+            {
+                remote.heat = Heat::Busy;
+            }
+            match link.read(peer, sink, &self.timer, false) {
+                Stop::Nothing | Stop::Empty => {}
+                Stop::Paused => {
+                    // The next poll starts behind this ring, so that a busy one cannot starve the others.
+                    if turn < self.hot.len() {
+                        self.hot.rotate_left(turn);
+                    }
+                    break;
+                }
+                stop => self.recover(peer, stop, sink),
+            }
+        }
+        if found {
+            self.idle_polls = 0;
+            self.busy_polls = self.busy_polls.wrapping_add(1);
+        } else {
+            self.idle_polls = self.idle_polls.wrapping_add(1);
+        }
+        let due = match found {
+            true => self.busy_polls.is_multiple_of(BUSY_POLLS_PER_CLOCK),
+            false => self.idle_polls.is_multiple_of(IDLE_POLLS_PER_SWEEP) || process::coarse_time() != self.last_tick,
+        };
+        if due || self.must_look || !self.copying.is_empty() || doorbell::is_ringing(&self.bell) {
+            self.poll_the_rest(sink, due);
+        }
+    }
+
+    #[inline(never)]
+    fn poll_the_rest(&mut self, sink: &mut impl Sink, sweep: bool) {
+        // Copies name processes by pid, so they come after the look that would show a death.
+        let now = process::coarse_time();
+        let ticked = now != self.last_tick;
+        if ticked || self.must_look || (self.idle_polls > 0 && self.idle_polls.is_multiple_of(IDLE_POLLS_PER_LOOK)) {
+            self.look(sink);
+        }
+        if ticked {
+            self.last_tick = now;
+            self.cool();
+        }
+        self.answer_doorbell(sink);
+        if sweep && self.links.slots() > self.hot.len() {
+            self.swept = (self.swept + 1) % self.links.slots();
+            self.visit_cold(PeerId(self.swept as u32), sink);
+        }
+        self.advance_copies(sink);
+    }
+
+    pub(super) fn poll_everything(&mut self, sink: &mut impl Sink) {
+        self.look(sink);
+        for turn in (0..self.hot.len()).rev() {
+            if let Some(&peer) = self.hot.get(turn) {
+                self.drain(peer, sink);
+            }
+        }
+        self.answer_doorbell(sink);
+        self.advance_copies(sink);
+    }
+
+    fn answer_doorbell(&mut self, sink: &mut impl Sink) {
+        if !doorbell::is_ringing(&self.bell) {
+            return;
+        }
+        let mut rung = std::mem::take(&mut self.rung);
+        doorbell::answer(&self.bell, self.links.slots(), |slot| rung.push(slot));
+        for slot in rung.drain(..) {
+            for index in (slot..self.links.slots()).step_by(doorbell::SLOTS) {
+                self.visit_cold(PeerId(index as u32), sink);
+            }
+        }
+        self.rung = rung;
+    }
+
+    pub(super) fn visit_cold(&mut self, peer: PeerId, sink: &mut impl Sink) {
+        let is_cold = |link: &Link| link.remote.as_ref().is_some_and(|remote| remote.heat == Heat::Cold);
+        if self.links.get(peer).is_some_and(|link| is_cold(link) && link.has_record()) {
+            self.warm(peer);
+            if self.drain(peer, sink) {
+                doorbell::ring(&self.bell, peer.index());
+            }
+        }
+    }
+
+    /// Reads all that was in a ring at the call. `true` if more may have come.
+    #[inline(never)]
+    pub(super) fn drain(&mut self, peer: PeerId, sink: &mut impl Sink) -> bool {
+        loop {
+            match self.links.get_mut(peer).map(|link| link.read(peer, sink, &self.timer, true)) {
+                None | Some(Stop::Nothing | Stop::Empty) => return false,
+                Some(Stop::Paused) => return true,
+                Some(stop) => self.recover(peer, stop, sink),
+            }
+            if self.links.get(peer).is_some_and(|link| link.peer_staging.is_none()) {
+                return true;
+            }
+        }
+    }
+
+    #[cold]
+    fn recover(&mut self, peer: PeerId, stop: Stop, sink: &mut impl Sink) {
+        if stop == Stop::Unmapped && self.fetch_staging(peer) {
+            return;
+        }
+        log::warn!("a shared-memory peer wrote a record that makes no sense, and is cut off");
+        self.end_link(peer, Error::IO, sink);
+    }
+
+    /// Polls a cold ring from now on, if there is room for that.
+    pub(super) fn warm(&mut self, peer: PeerId) {
+        if let Some(remote) = self.links.get_mut(peer).and_then(|link| link.remote.as_mut())
+            && self.hot.len() < HOT_RINGS
+        {
+            remote.heat = Heat::Busy;
+            remote.signal(channel::COLD, false);
+            self.hot.push(peer);
+        }
+    }
+
+    /// Moves each hot ring a step towards cold, unless it is the only one.
+    fn cool(&mut self) {
+        let mut staying = self.hot.len();
+        self.hot.retain(|&peer| {
+            let Some(link) = self.links.get_mut(peer) else { return false };
+            let unread = link.has_record();
+            let Some(remote) = &mut link.remote else { return false };
+            remote.heat = match remote.heat {
+                Heat::Idle if staying > 1 => {
+                    staying -= 1;
+                    remote.signal(channel::COLD, true);
+                    Heat::Cooling
+                }
+                Heat::Cooling if unread => Heat::Cooling,
+                Heat::Cooling | Heat::Cold => Heat::Cold,
+                Heat::Busy | Heat::Idle => Heat::Idle,
+            };
+            remote.heat != Heat::Cold
+        });
+    }
+
+    /// Asks every peer for a wake-up, and says whether it is safe to sleep.
+    pub(super) fn prepare_to_sleep(&mut self) -> bool {
+        for link in self.links.peers().filter_map(|peer| self.links.get(peer)) {
+            if let Some(remote) = &link.remote {
+                doorbell::request_wake(&remote.channel, channel::WANTS_RECORDS);
+            }
+            if link.blocked.is_some() {
+                doorbell::request_wake(&link.channel, channel::WANTS_ROOM);
+            }
+        }
+        doorbell::settle_requests(&self.bell);
+        let mut quiet = !self.must_look;
+        for peer in self.links.peers() {
+            let Some(link) = self.links.get_mut(peer) else { continue };
+            if link.has_record() {
+                doorbell::ring(&self.bell, peer.index());
+                quiet = false;
+            }
+            if link.blocked.is_some_and(|then| {
+                then != (link.writer.refresh::<Ring>(&link.channel), link.signals() & channel::HOLD)
+            }) {
+                link.blocked = None;
+                quiet = false;
+            }
+            quiet &= !link.can_advance_copies();
+        }
+        quiet
+    }
+}

@@ -1,0 +1,206 @@
+//! Writing records: inline in the ring, or with the payload in the inject pool (the inject and SAR paths) or
+//! the staging segment (the mmap path).
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{
+    Shm,
+    channel::{self, Carrier, Frame, Ring},
+    hello,
+    link::{Greeting, Link},
+    pool::{INJECT_BUFFER, STAGING_BUFFER, Staging},
+};
+use crate::{
+    base::{Path, PeerId, limits::INJECT_SIZE},
+    mem::{Payload, Words},
+    transport::{EXTRA_WORDS, Outgoing},
+};
+
+/// Larger payloads would leave the ring too few records.
+const INLINE_LIMIT: usize = 960;
+
+impl Link {
+    /// Writes and publishes a record. `body` fills in the part at the offset that it is given.
+    #[inline(always)]
+    fn write(
+        &mut self,
+        record: &Outgoing,
+        carrier: Carrier,
+        body: impl FnOnce(&mut Self, usize, u64) -> Option<()>,
+    ) -> Option<()> {
+        let (header, extra) = (record.header, record.extra);
+        assert!(extra.len() <= EXTRA_WORDS);
+        let frame = Frame {
+            kind: header.kind,
+            flags: header.flags,
+            extra_words: extra.len(),
+            carrier,
+            len: record.payload.len(),
+        };
+        let lines = frame.lines();
+        let start = self.writer.reserve::<Ring>(&self.channel, lines)?;
+        // The reader is polling the first line, so the stores to it come last and together.
+        body(self, start + frame.body(), self.writer.position() + lines as u64)?;
+        for (index, &word) in extra.iter().enumerate() {
+            self.channel.store(start + channel::HEADER + 8 * index, word, Relaxed);
+        }
+        self.channel.store(start + 8, header.words[0], Relaxed);
+        self.channel.store(start + 16, header.words[1], Relaxed);
+        self.writer.publish::<Ring>(&self.channel, lines, frame.encode());
+        Some(())
+    }
+
+    #[inline(always)]
+    pub(super) fn write_inline(&mut self, record: &Outgoing) -> Option<()> {
+        self.write(record, Carrier::Ring, |link, offset, _| {
+            record.payload.copy_to(link.channel.view_mut(offset, record.payload.len()));
+            Some(())
+        })
+    }
+
+    fn write_leased(
+        &mut self,
+        record: &Outgoing,
+        carrier: Carrier,
+        fill: impl FnOnce(&mut Self, u64, Payload) -> Option<u64>,
+    ) -> Option<()> {
+        self.write(record, carrier, |link, offset, end| {
+            let buffer = fill(link, end, record.payload)?;
+            link.channel.store(offset, buffer, Relaxed);
+            Some(())
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn accepts(&self, holdable: bool) -> bool {
+        let stop = channel::CLOSED | if holdable { channel::HOLD } else { 0 };
+        matches!(self.greeting, Greeting::Sent) && self.signals() & stop == 0
+    }
+}
+
+impl Shm {
+    #[inline(always)]
+    pub(super) fn send_record(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
+        if record.payload.len() > INLINE_LIMIT {
+            return self.send_large(peer, record);
+        }
+        let link = self.links.get_mut(peer)?;
+        if !link.accepts(record.holdable) || link.write_inline(&record).is_none() {
+            return self.note_blocked(peer);
+        }
+        link.notify(&self.timer);
+        Some(Path::Inline)
+    }
+
+    #[inline(never)]
+    fn send_large(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
+        let sent = self.links.get(peer)?.accepts(record.holdable).then(|| self.write_large(peer, &record)).flatten();
+        match sent {
+            Some(_) => self.links.get(peer)?.notify(&self.timer),
+            None => return self.note_blocked(peer),
+        }
+        sent
+    }
+
+    fn write_large(&mut self, peer: PeerId, record: &Outgoing) -> Option<Path> {
+        let len = record.payload.len();
+        if len > INJECT_BUFFER || self.wants_staging(peer, record.total) {
+            let (leased, link, staging) = (self.can_stage(peer), self.links.get_mut(peer)?, self.staging.as_mut()?);
+            if leased {
+                let fill =
+                    |link: &mut Link, end, payload: Payload| staging.fill(&mut link.staging_leases, end, payload);
+                return link.write_leased(record, Carrier::Staging, fill).map(|()| Path::Mmap);
+            }
+            if len > INJECT_BUFFER || !link.staging_leases.is_empty() {
+                return None;
+            }
+        }
+        let (leased, link) = (self.can_pool(peer), self.links.get_mut(peer)?);
+        if leased {
+            let fill = |link: &mut Link, end, payload: Payload| self.pool.fill(&mut link.pool_leases, end, payload);
+            link.write_leased(record, Carrier::Pool, fill)?;
+            Some(if record.total > len { Path::Sar } else { Path::Inject })
+        } else if link.pool_leases.is_empty() && len <= INJECT_SIZE {
+            // Other peers hold the whole pool, and this one must not wait for them.
+            link.write_inline(record).map(|()| Path::Inline)
+        } else {
+            None
+        }
+    }
+
+    #[cold]
+    fn note_blocked(&mut self, peer: PeerId) -> Option<Path> {
+        let link = self.links.get_mut(peer)?;
+        let signals = link.signals();
+        self.stirred |= link.blocked.replace((link.writer.last_seen_read(), signals & channel::HOLD)).is_none();
+        self.must_look |= signals & channel::CLOSED != 0;
+        None
+    }
+
+    pub(super) fn next_fragment(&mut self, peer: PeerId, total: usize) -> usize {
+        if self.wants_staging(peer, total) && self.can_stage(peer) {
+            STAGING_BUFFER
+        } else if self.can_pool(peer) {
+            INJECT_BUFFER
+        } else {
+            INJECT_SIZE
+        }
+    }
+
+    /// Whether a transfer takes the mmap path. The segment is made, and sent to each peer, at first need; if
+    /// either fails, SAR does the job.
+    fn wants_staging(&mut self, peer: PeerId, total: usize) -> bool {
+        let Some(link) = self.links.get_mut(peer).filter(|_| total > self.settings.sar_threshold.max(INJECT_BUFFER))
+        else {
+            return false;
+        };
+        // Before the peer's greeting it is not settled which socket stays.
+        if !link.shares_staging && link.remote.is_some() && matches!(link.greeting, Greeting::Sent) {
+            self.staging = self.staging.take().or_else(|| Staging::new("weft-staging").ok());
+            link.shares_staging = self.staging.as_ref().is_some_and(|staging| match &link.ties.socket {
+                Some(socket) => socket.send(hello::STAGING, &[staging.file()]).is_ok(),
+                None => crate::mem::ReadOnly::open(staging.file()).map(|own| link.peer_staging = Some(own)).is_ok(),
+            });
+        }
+        link.shares_staging
+    }
+
+    #[inline]
+    fn can_pool(&mut self, peer: PeerId) -> bool {
+        self.can_lease(peer, |shm, link| (shm.pool.can_lease(&link.pool_leases), shm.pool.is_short(&link.pool_leases)))
+    }
+
+    fn can_stage(&mut self, peer: PeerId) -> bool {
+        self.can_lease(peer, |shm, link| match &shm.staging {
+            Some(staging) => (staging.can_lease(&link.staging_leases), staging.is_short(&link.staging_leases)),
+            None => (false, false),
+        })
+    }
+
+    /// Takes buffers back only when they are needed, since a look at a reader's position is a cache miss.
+    /// `state` says whether the peer can have a buffer, and if not, whether other peers are the cause.
+    #[inline]
+    fn can_lease(&mut self, peer: PeerId, state: impl Fn(&Self, &Link) -> (bool, bool)) -> bool {
+        let state = |shm: &Self| shm.links.get(peer).map_or((false, false), |link| state(shm, link));
+        if state(self).0 {
+            return true;
+        }
+        self.reclaim(peer);
+        if state(self).1 {
+            self.links.peers().for_each(|other| self.reclaim(other));
+        }
+        state(self).0
+    }
+
+    fn reclaim(&mut self, peer: PeerId) {
+        if let Some(link) =
+            self.links.get_mut(peer).filter(|link| !link.pool_leases.is_empty() || !link.staging_leases.is_empty())
+        {
+            let read = link.writer.refresh::<Ring>(&link.channel);
+            self.pool.reclaim(&mut link.pool_leases, read);
+            if let Some(staging) = &mut self.staging {
+                staging.reclaim(&mut link.staging_leases, read);
+            }
+        }
+    }
+}

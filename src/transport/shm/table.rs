@@ -1,0 +1,163 @@
+//! The table in which a domain publishes its regions, so that initiators can check an RMA by themselves.
+//!
+//! A key has one possible slot. A region whose slot is taken stays unlisted, and only its target can vouch for
+//! it. Each slot has a version that is odd while the slot changes.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::atomic::{
+        Ordering::{Acquire, Relaxed, Release},
+        fence,
+    },
+};
+
+use crate::{
+    base::{Flags, Piece, Pieces},
+    mem::{ReadOnly, Segment, Words},
+    transport::Verdict,
+};
+
+const SLOTS: usize = 4095;
+const LEN: usize = 64 * (SLOTS + 1);
+/// The number of unlisted regions.
+const UNLISTED: usize = 0;
+/// In a slot's access word: the slot is in use.
+const LISTED: u64 = 1;
+
+fn slot(key: u64) -> usize {
+    64 * (1 + (key % SLOTS as u64) as usize)
+}
+
+/// What peers are told of one region.
+#[derive(Clone, Copy)]
+pub struct Listing {
+    pub key: u64,
+    /// The RMA address of the first byte.
+    pub base: u64,
+    pub len: u64,
+    /// Its virtual address.
+    pub address: u64,
+    /// `REMOTE_READ`, `REMOTE_WRITE`, and `RMA_EVENT` if the target has to see each write.
+    pub access: Flags,
+}
+
+impl Listing {
+    /// How far into the region a piece starts, if it is allowed.
+    #[inline]
+    pub fn admit(&self, piece: Piece, access: Flags) -> Option<u64> {
+        let offset = piece.address.checked_sub(self.base)?;
+        (self.access.contains(access) && offset <= self.len && piece.len <= self.len - offset).then_some(offset)
+    }
+}
+
+/// The domain's side. Its methods that change it need one caller at a time.
+pub struct RegionTable {
+    memory: Segment<LEN>,
+    file: OwnedFd,
+    owner: u32,
+}
+
+impl RegionTable {
+    pub fn new() -> nix::Result<Self> {
+        Segment::publish("weft-regions").map(|(memory, file)| Self { memory, file, owner: std::process::id() })
+    }
+
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// The key that is listed where this one would be.
+    pub fn occupant(&self, key: u64) -> Option<u64> {
+        (self.memory.load(slot(key) + 40, Relaxed) != 0).then(|| self.memory.load(slot(key) + 8, Relaxed))
+    }
+
+    pub fn add(&self, region: &Listing) {
+        if self.occupant(region.key).is_some() { self.count_unlisted(1) } else { self.list(region) }
+    }
+
+    pub fn update(&self, region: &Listing) {
+        if self.occupant(region.key) == Some(region.key) {
+            self.list(region);
+        }
+    }
+
+    pub fn remove(&self, key: u64) {
+        if self.occupant(key) == Some(key) { self.write(key, [0; 5]) } else { self.count_unlisted(-1) }
+    }
+
+    fn list(&self, region: &Listing) {
+        self.write(region.key, [region.key, region.base, region.len, region.address, region.access.bits() | LISTED]);
+    }
+
+    /// A forked child shares the mapping, and must not change what its parent has published.
+    fn is_ours(&self) -> bool {
+        self.owner == std::process::id()
+    }
+
+    fn count_unlisted(&self, change: i64) {
+        if self.is_ours() {
+            self.memory.store(UNLISTED, self.memory.load(UNLISTED, Relaxed).wrapping_add_signed(change), Release);
+        }
+    }
+
+    fn write(&self, key: u64, fields: [u64; 5]) {
+        if !self.is_ours() {
+            return;
+        }
+        let (slot, memory) = (slot(key), &self.memory);
+        let version = memory.load(slot, Relaxed);
+        memory.store(slot, version + 1, Relaxed);
+        // Release, twice: pairs with the fences in `PeerRegions::find`.
+        fence(Release);
+        fields.iter().enumerate().for_each(|(index, &field)| memory.store(slot + 8 + 8 * index, field, Relaxed));
+        memory.store(slot, version + 2, Release);
+    }
+}
+
+/// An initiator's side.
+pub struct PeerRegions(ReadOnly<LEN>);
+
+impl PeerRegions {
+    pub fn open(file: BorrowedFd) -> nix::Result<Self> {
+        ReadOnly::open(file).map(Self)
+    }
+
+    #[inline]
+    fn find(&self, key: u64) -> Result<Listing, Verdict> {
+        let slot = slot(key);
+        let version = self.0.load(slot);
+        fence(Acquire);
+        let [listed, base, len, address, access] = std::array::from_fn(|index| self.0.load(slot + 8 + 8 * index));
+        fence(Acquire);
+        if version & 1 != 0 || version != self.0.load(slot) {
+            Err(Verdict::Unknown)
+        } else if access != 0 && listed == key {
+            Ok(Listing { key, base, len, address, access: Flags::from_bits_retain(access) })
+        } else {
+            Err(if self.0.load(UNLISTED) == 0 { Verdict::Denied } else { Verdict::Unknown })
+        }
+    }
+
+    #[inline]
+    pub fn check(&self, pieces: &Pieces, access: Flags) -> Verdict {
+        let mut verdict = Verdict::Direct;
+        for piece in pieces.iter() {
+            match self.find(piece.key) {
+                Err(verdict) => return verdict,
+                Ok(region) if region.admit(piece, access).is_none() => return Verdict::Denied,
+                Ok(region) if region.access.contains(Flags::RMA_EVENT) => verdict = Verdict::Allowed,
+                Ok(_) => {}
+            }
+        }
+        verdict
+    }
+
+    /// The pieces with virtual addresses, if they are all allowed now.
+    pub fn locate(&self, pieces: &Pieces, access: Flags) -> Option<Pieces> {
+        let located = pieces.iter().map_while(|piece| {
+            let region = self.find(piece.key).ok()?;
+            Some(Piece { address: region.address.wrapping_add(region.admit(piece, access)?), ..piece })
+        });
+        Pieces::collect(located).filter(|located| located.count() == pieces.count())
+    }
+}
