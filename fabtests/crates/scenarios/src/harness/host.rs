@@ -1,0 +1,150 @@
+//! What scenarios see of their own process, and do to it.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::time::Duration;
+
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::Signal;
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::time::ClockId;
+use nix::unistd::{ForkResult, Pid, alarm};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use super::wait::forget_watched;
+use super::{KIB, SETTINGS, until};
+
+pub fn entries(folder: &str) -> Vec<String> {
+    let names = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().to_string_lossy().into_owned());
+    names.collect()
+}
+
+/// A size from `/proc/self/status`, in bytes.
+pub fn memory(field: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<usize>().unwrap() * KIB
+}
+
+pub struct Mapping {
+    pub start: usize,
+    pub len: usize,
+    pub writable: bool,
+}
+
+/// The provider's shared memory in this process.
+pub fn shared_mappings() -> Vec<Mapping> {
+    let parse = |line: &str| {
+        let columns: Vec<&str> = line.split(['-', ' ']).take(2).collect();
+        let [start, end] = [0, 1].map(|column| usize::from_str_radix(columns[column], 16).unwrap());
+        Mapping { start, len: end - start, writable: line.contains(" rw-s ") }
+    };
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    maps.lines().filter(|line| line.contains("memfd:weft")).map(parse).collect()
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub descriptors: usize,
+    pub mappings: usize,
+    pub threads: usize,
+    pub heap: usize,
+}
+
+impl Usage {
+    pub fn now() -> Self {
+        // SAFETY: no arguments.
+        let heap = unsafe { libc::mallinfo2() };
+        Self {
+            descriptors: entries("/proc/self/fd").len(),
+            mappings: shared_mappings().len(),
+            threads: entries("/proc/self/task").len(),
+            heap: heap.uordblks + heap.hblkhd,
+        }
+    }
+
+    /// Waits for this process to use no more than it did then, but for `heap` bytes.
+    pub fn assert_level(self, heap: usize) {
+        let is_level = |now: Self| {
+            now.descriptors <= self.descriptors
+                && now.mappings <= self.mappings
+                && now.threads <= self.threads
+                && now.heap <= self.heap + heap
+        };
+        super::wait::poll_for(Duration::from_secs(2) * SETTINGS.slowness, || is_level(Self::now()));
+        let now = Self::now();
+        assert!(is_level(now), "usage grew from {self:?} to {now:?}");
+    }
+}
+
+pub fn processor_time() -> Duration {
+    ClockId::CLOCK_PROCESS_CPUTIME_ID.now().unwrap().into()
+}
+
+/// Sets a soft limit and returns the one from before.
+pub fn limit(resource: Resource, soft: u64) -> u64 {
+    let (before, hard) = getrlimit(resource).unwrap();
+    setrlimit(resource, soft, hard)
+        .unwrap_or_else(|_| panic!("{resource:?} cannot be {soft}: its hard limit is {hard}"));
+    before
+}
+
+/// Runs `action`, and returns the provider's warnings from that time, those of peers on this host included.
+pub fn warnings<T>(action: impl FnOnce() -> T) -> (T, Vec<String>) {
+    // Standard error is the scenario's log. Reading it needs no new descriptor.
+    let read_from = |start: usize| {
+        let (mut log, mut block) = (Vec::new(), [0; 4096]);
+        while let count @ 1.. = nix::sys::uio::pread(std::io::stderr(), &mut block, (start + log.len()) as i64).unwrap()
+        {
+            log.extend(&block[..count]);
+        }
+        log
+    };
+    let start = read_from(0).len();
+    let result = action();
+    let (log, ours) = (read_from(start), format!(":{}:", SETTINGS.provider));
+    let lines = String::from_utf8_lossy(&log);
+    let texts = lines.lines().filter(|line| line.contains(&ours)).filter_map(|line| line.split_once("<warn>"));
+    (result, texts.map(|(_, text)| text.to_lowercase()).collect())
+}
+
+/// Makes `process_vm_readv` and `process_vm_writev` fail in this process, as a container's profile does.
+pub fn refuse_cma(errno: i32) {
+    let calls = BTreeMap::from([(libc::SYS_process_vm_readv, vec![]), (libc::SYS_process_vm_writev, vec![])]);
+    let machine = std::env::consts::ARCH.try_into().unwrap();
+    let filter = SeccompFilter::new(calls, SeccompAction::Allow, SeccompAction::Errno(errno as u32), machine);
+    seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+}
+
+pub fn exit(status: i32) -> ! {
+    // SAFETY: it ends the process.
+    unsafe { libc::_exit(status) }
+}
+
+/// Runs `child` in a forked process, which ends within a minute whatever happens to this one.
+pub fn fork(child: impl FnOnce()) -> Pid {
+    // SAFETY: scenarios fork only while they have one thread.
+    match unsafe { nix::unistd::fork() }.unwrap() {
+        ForkResult::Parent { child } => child,
+        ForkResult::Child => {
+            alarm::set(60 * SETTINGS.slowness);
+            forget_watched();
+            child();
+            exit(0)
+        }
+    }
+}
+
+pub fn reap(child: Pid) -> WaitStatus {
+    until("a child to end", || Some(waitpid(child, Some(WaitPidFlag::WNOHANG)).unwrap()).filter(|s| s.pid().is_some()))
+}
+
+/// Returns in a child, while this process waits for it. That is how to get into a new PID namespace.
+pub fn continue_in_child() {
+    // SAFETY: as for `fork`.
+    if let ForkResult::Parent { child } = unsafe { nix::unistd::fork() }.unwrap() {
+        exit(i32::from(waitpid(child, None) != Ok(WaitStatus::Exited(child, 0))));
+    }
+    set_pdeathsig(Signal::SIGKILL).unwrap();
+}

@@ -1,0 +1,32 @@
+//! One topic in each file. A topic's `all` lists its scenarios.
+
+mod atomic_model;
+mod addresses;
+mod atomics;
+mod bad_input;
+mod counters;
+mod info;
+mod matching;
+mod messages;
+mod multi_recv;
+mod ordering;
+mod paths;
+mod queues;
+mod rma;
+
+pub fn all() -> Vec<crate::harness::Scenario> {
+    let mut all = Vec::new();
+    all.extend(addresses::all());
+    all.extend(atomics::all());
+    all.extend(bad_input::all());
+    all.extend(counters::all());
+    all.extend(info::all());
+    all.extend(matching::all());
+    all.extend(messages::all());
+    all.extend(multi_recv::all());
+    all.extend(ordering::all());
+    all.extend(paths::all());
+    all.extend(queues::all());
+    all.extend(rma::all());
+    all
+}
