@@ -4,6 +4,7 @@
 //! A transport has at most one link for each [`PeerId`]. A link begins with [`Transport::connect`] or
 //! [`Sink::opened`], and ends with [`Transport::disconnect`] or [`Sink::closed`].
 
+pub mod hybrid;
 pub mod verbs;
 pub mod shm;
 
@@ -95,6 +96,10 @@ pub enum Moved {
 pub trait Sink {
     /// The number of the peer at an address. It has no other effect.
     fn identify(&mut self, address: &Address) -> PeerId;
+    /// Whether a link that the peer asks for may be made. Only a sink that joins two transports says no.
+    fn admits(&self, _: PeerId) -> bool {
+        true
+    }
     /// The peer has made a link, on which we can send too. Harmless if we had connected as well.
     fn opened(&mut self, peer: PeerId);
     fn record(&mut self, peer: PeerId, record: Record) -> Flow;

@@ -217,6 +217,17 @@ impl Shm {
         self.links.get(peer).is_some()
     }
 
+    /// Whether a greeting has gone either way, after which the link may carry records.
+    pub fn has_met(&self, peer: PeerId) -> bool {
+        self.links.get(peer).is_some_and(|link| link.remote.is_some() || matches!(link.greeting, link::Greeting::Sent))
+    }
+
+    /// The coarse time, as of a recent poll.
+    #[inline]
+    pub fn last_tick(&self) -> Duration {
+        self.last_tick
+    }
+
     /// Waits until no peer can be in a region that has been taken out of the table.
     pub fn wait_for_visitors(&self) {
         if !self.poller.is_inherited() {

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
-    endpoint::{Dial, Verbs, warn},
+    endpoint::{Dial, Verbs, listening_port, warn},
     link::{Role, State},
     wire::{Attempt, Hello, Refusal, VERSION, Welcome},
 };
@@ -22,10 +22,11 @@ const LAST_BACKOFF: Duration = Duration::from_millis(320);
 impl Verbs {
     /// Where to connect to for an address. A link-local scope means something only on its own host, so ours is used.
     fn destination(&self, address: &Address) -> Result<SocketAddr> {
-        let Some(socket) = address.socket else {
+        let Some(socket) = address.socket.filter(|_| address.rdma) else {
             return Err(refuse!(HOST_UNREACHABLE, "the peer at {address} has no RDMA address"));
         };
-        match (self.port().address, SocketAddr::new(socket.ip().to_canonical(), socket.port())) {
+        let port = listening_port(socket.port(), address.context)?;
+        match (self.port().address, SocketAddr::new(socket.ip().to_canonical(), port)) {
             (SocketAddr::V4(_), socket @ SocketAddr::V4(_)) => Ok(socket),
             (SocketAddr::V6(own), SocketAddr::V6(mut socket)) => {
                 socket.set_scope_id(own.scope_id());
@@ -37,18 +38,25 @@ impl Verbs {
         }
     }
 
-    fn add_dial(&mut self, peer: PeerId, socket: SocketAddr, backoff: Option<Duration>) {
+    fn add_dial(&mut self, peer: PeerId, socket: SocketAddr, backoff: Option<Duration>, patient: bool) {
         let (now, timeout) = (coarse_time(), self.settings.connect_timeout);
-        let dial = Dial { socket, deadline: now + timeout, next: now + timeout / 2, backoff, error: Error::TIMED_OUT };
+        let dial = Dial {
+            socket,
+            deadline: now + timeout,
+            next: now + timeout / 2,
+            backoff,
+            patient,
+            error: Error::TIMED_OUT,
+        };
         self.schedule(dial.next);
         self.dials.insert(peer, dial);
     }
 
-    pub(super) fn dial(&mut self, peer: PeerId, address: &Address) -> Result {
+    pub(super) fn dial(&mut self, peer: PeerId, address: &Address, patient: bool) -> Result {
         if self.primary(peer).is_none() {
             let socket = self.destination(address)?;
             self.request(peer, socket, Role::Primary)?;
-            self.add_dial(peer, socket, Some(FIRST_BACKOFF));
+            self.add_dial(peer, socket, Some(FIRST_BACKOFF), patient);
         }
         Ok(())
     }
@@ -189,6 +197,7 @@ impl Verbs {
             (dial.next, dial.deadline) = (now + timeout / 2, now + timeout);
         }
         match Refusal::decode(data) {
+            None if self.dials.get(&link.peer).is_some_and(|dial| !dial.patient) => Error::HOST_UNREACHABLE,
             None | Some(Refusal::Crossed) => Error::CONNECTION_REFUSED,
             Some(Refusal::Version) => refuse!(IO, "the peer does not speak version {VERSION} of Weft's protocol"),
             Some(Refusal::Limit) => refuse!(NO_MEMORY, "the peer has no room for us; its own warning names the limit"),
@@ -219,6 +228,9 @@ impl Verbs {
         self.drain(sink);
         self.attend(sink);
         let peer = sink.identify(&hello.address);
+        if !sink.admits(peer) {
+            return Err(Refusal::Crossed);
+        }
         let rank = |attempt: Attempt, address: &Address| (attempt.endpoint, address.to_native());
         let order = rank(self.attempt, &self.address).cmp(&rank(hello.attempt, &hello.address));
         let Some(index) = self.primary(peer) else {
@@ -268,7 +280,7 @@ impl Verbs {
         }
         if role == Role::Primary {
             if !self.dials.contains_key(&peer) {
-                self.add_dial(peer, socket, None);
+                self.add_dial(peer, socket, None, false);
             }
             sink.opened(peer);
         }

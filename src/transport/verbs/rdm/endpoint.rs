@@ -54,6 +54,8 @@ pub struct Dial {
     pub next: Duration,
     /// The wait after the next failed attempt. `None` if the peer began, so that we do not try ourselves.
     pub backoff: Option<Duration>,
+    /// Whether to go on when nothing listens there yet.
+    pub patient: bool,
     /// What the engine hears if the deadline comes.
     pub error: Error,
 }
@@ -102,6 +104,11 @@ pub(super) fn warn(what: &str) -> impl Fn(Failure) -> Error {
     }
 }
 
+pub(super) fn listening_port(service: u16, context: u8) -> Result<u16> {
+    let port = service.checked_add(context.into()).filter(|_| service != 0 || context == 0);
+    port.ok_or_else(|| refuse!(ADDRESS_NOT_AVAILABLE, "an endpoint at port {service} cannot have a context {context}"))
+}
+
 /// The shared receive buffers and the peers that the settings ask for and the device's queues have room for.
 fn capacity(port: &Port, settings: &Settings) -> Option<(usize, usize)> {
     let completions = port.limits.completion_depth.checked_sub(SEND_FRAMES)?;
@@ -121,7 +128,8 @@ impl Verbs {
     }
 
     /// Binds `service` on the port's address, or a free one for 0. Peers are refused until [`Self::listen`].
-    pub fn open(port: &Arc<Port>, service: u16, settings: &Settings) -> Result<Self> {
+    /// A context of a scalable endpoint listens that many ports above the one in its address.
+    pub fn open(port: &Arc<Port>, service: u16, context: u8, settings: &Settings) -> Result<Self> {
         let Some((shared, max_peers)) = capacity(port, settings) else {
             return Err(refuse!(NOT_SUPPORTED, "{} has no shared receive queue, or too small a one", port.device));
         };
@@ -130,9 +138,9 @@ impl Verbs {
         let events = CmChannel::new().map_err(&failed)?;
         let listener = CmId::new(&events, NO_LINK as u64).map_err(&failed)?;
         let mut socket = port.address;
-        socket.set_port(service);
+        socket.set_port(listening_port(service, context)?);
         listener.bind(socket).map_err(warn(&format!("bind {socket}")))?;
-        socket.set_port(listener.local_address().map_or(service, |bound| bound.port()));
+        socket.set_port(listener.local_address().filter(|_| service == 0).map_or(service, |bound| bound.port()));
 
         let domain = ProtectionDomain::new(port).map_err(&failed)?;
         let notifications = CompletionChannel::new(port).map_err(&failed)?;

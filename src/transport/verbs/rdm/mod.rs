@@ -25,7 +25,7 @@ use moves::Exposed;
 
 use super::device::{Operation, PostFlags};
 use crate::{
-    base::{Address, Error, Flags, Path, PeerId, Pieces, Result},
+    base::{Address, Error, Flags, Path, PeerId, Pieces, Result, Settings},
     mem::Buffer,
     os::process::coarse_time,
     transport::{Direction, Move, Outgoing, Sink, Transport, Verdict},
@@ -36,9 +36,37 @@ const CLOCK_LAG: Duration = Duration::from_millis(10);
 const WITHOUT_RDMA: &str = "large transfers are copied through buffers when their memory cannot be registered";
 
 impl Verbs {
-    /// Whether the engine has a link to a peer here, up or not.
-    pub fn knows(&self, peer: PeerId) -> bool {
-        self.primary(peer).is_some() || self.dials.contains_key(&peer)
+    /// Whether the peer's link may have carried records.
+    pub fn is_up(&self, peer: PeerId) -> bool {
+        self.primary(peer).is_some() && !self.dials.contains_key(&peer)
+    }
+
+    /// Whether this is a forked child's copy, which must be neither used nor dropped.
+    pub fn is_inherited(&self) -> bool {
+        self.poller.is_inherited()
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// As [`Transport::connect`], for a peer that has had its time to appear.
+    pub fn connect_once(&mut self, peer: PeerId, address: &Address) -> Result {
+        self.dial(peer, address, false)
+    }
+
+    /// Polls, and says whether there was work or is some under way.
+    #[inline]
+    pub fn advance(&mut self, sink: &mut impl Sink) -> bool {
+        let completions = self.take_completions(sink);
+        // Reading events is a system call, so it waits for the clock to tick unless a link is being made.
+        if !self.dials.is_empty() || coarse_time() != self.looked {
+            self.look_around(sink);
+        }
+        if !self.agenda.is_empty() {
+            self.attend(sink);
+        }
+        completions > 0 || !self.dials.is_empty()
     }
 
     /// Tells the peer that the link is ending on purpose, and waits until it has been told.
@@ -54,7 +82,7 @@ impl Verbs {
 
 impl Transport for Verbs {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result {
-        self.dial(peer, address)
+        self.dial(peer, address, true)
     }
 
     fn disconnect(&mut self, peer: PeerId, error: Error) {
@@ -65,7 +93,8 @@ impl Transport for Verbs {
         self.forget(peer);
     }
 
-    #[inline(always)]
+    /// Out of line, so that it does not weigh on the shared-memory path beside it.
+    #[inline(never)]
     fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
         let index = self.primary(peer)?;
         let link = self.links.get_mut(index)?;
@@ -145,14 +174,7 @@ impl Transport for Verbs {
 
     #[inline]
     fn poll(&mut self, sink: &mut impl Sink) {
-        self.take_completions(sink);
-        // Reading events is a system call, so it waits for the clock to tick unless a link is being made.
-        if !self.dials.is_empty() || coarse_time() != self.looked {
-            self.look_around(sink);
-        }
-        if !self.agenda.is_empty() {
-            self.attend(sink);
-        }
+        self.advance(sink);
     }
 
     fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
