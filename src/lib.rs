@@ -2,6 +2,9 @@
 //!
 //! Each module imports only from those listed after it.
 
+#[allow(unsafe_code)]
+mod abi;
+mod info;
 mod transport;
 #[allow(unsafe_code)]
 mod mem;

@@ -3,6 +3,7 @@
 pub mod address;
 mod error;
 mod flags;
+mod format;
 pub mod limits;
 mod pieces;
 pub mod settings;
@@ -11,6 +12,7 @@ pub use address::{Address, Identity, Place};
 pub(crate) use error::refuse;
 pub use error::{Error, Result};
 pub use flags::{Flags, Order};
+pub use format::Format;
 pub use pieces::{Piece, Pieces};
 pub use settings::{Flavor, Settings};
 

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    net::{SocketAddr, UdpSocket},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
     os::unix::fs::MetadataExt,
     path::Path,
     sync::OnceLock,
@@ -27,4 +27,11 @@ pub fn is_own(mut address: SocketAddr) -> bool {
     address.set_port(0);
     let ip = address.ip().to_canonical();
     ip.is_loopback() || ip.is_unspecified() || UdpSocket::bind(address).is_ok()
+}
+
+/// The address of this host from which the routing table would reach `peer`. Nothing is sent.
+pub fn route_to(peer: SocketAddr) -> Option<IpAddr> {
+    let any: IpAddr = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect(peer).and_then(|()| socket.local_addr()).ok().map(|local| local.ip())
 }

@@ -13,6 +13,8 @@ pub const fn version(major: u32, minor: u32) -> u32 {
 
 /// Marks the queries that `ofi_rxm` and `ofi_rxd` make before they layer themselves over a provider.
 pub const LAYERING_QUERY: u64 = 1 << 59;
+/// Flags of `fi_getinfo` that change nothing here: those that the core keeps for itself, and `FI_RESCAN`.
+pub const IDLE_QUERY_FLAGS: u64 = 1 << 58 | 1 << 60 | 1 << 61 | 1 << 35;
 /// The first API version whose `fi_cq_err_entry` has `src_addr`, which follows 80 older bytes.
 pub const ERROR_SOURCE_SINCE: u32 = version(1, 20);
 pub const ERROR_SOURCE_OFFSET: usize = 80;

@@ -1,0 +1,75 @@
+//! Addresses in the application's memory.
+
+use std::{
+    ffi::{CStr, c_char, c_void},
+    ptr, slice,
+};
+
+pub use crate::info::address::{encode, text};
+use crate::{
+    base::{Address, Error, Format, Result, Settings, address::NATIVE_LEN, refuse},
+    info::address::{IPV4_LEN, IPV6_FAMILY, IPV6_LEN, decode},
+};
+
+/// The bytes that an address takes in an array, whether it is valid or not. Strings follow one another, each with
+/// its NUL.
+///
+/// # Safety
+/// `pointer` is an address in `format`, and is not null.
+pub unsafe fn length(format: Format, pointer: *const c_void) -> usize {
+    match format {
+        Format::Native => NATIVE_LEN,
+        // SAFETY: the caller's promise.
+        Format::Text => unsafe { CStr::from_ptr(pointer.cast()) }.count_bytes() + 1,
+        // SAFETY: every socket address starts with its family.
+        Format::Socket if unsafe { pointer.cast::<[u8; 2]>().read() } == IPV6_FAMILY => IPV6_LEN,
+        Format::Socket | Format::SocketV4 => IPV4_LEN,
+        Format::SocketV6 => IPV6_LEN,
+    }
+}
+
+/// An address, and its [`length`].
+///
+/// # Safety
+/// `pointer` is null, or an address in `format`.
+pub unsafe fn read(format: Format, pointer: *const c_void, settings: &Settings) -> Result<(Address, usize)> {
+    if pointer.is_null() {
+        return Err(refuse!(INVALID, "the address is null"));
+    }
+    // SAFETY: the caller's promise.
+    let bytes = unsafe { slice::from_raw_parts(pointer.cast(), length(format, pointer)) };
+    Ok((decode(format, bytes, settings)?, bytes.len()))
+}
+
+/// Copies as much as fits, and sets `len` to the whole length. `FI_ETOOSMALL` says that it did not all fit.
+///
+/// # Safety
+/// `len` is null or valid, and `to` is null or has room for `*len` bytes.
+pub unsafe fn copy_out(bytes: &[u8], to: *mut c_void, len: *mut usize) -> Result {
+    // SAFETY: the caller's promise.
+    let len = unsafe { len.as_mut() }.ok_or_else(|| refuse!(INVALID, "the pointer to the length is null"))?;
+    let room = std::mem::replace(len, bytes.len());
+    if room > 0 && !to.is_null() {
+        // SAFETY: the caller's promise.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to.cast(), room.min(bytes.len())) };
+    }
+    match room < bytes.len() {
+        true => Err(Error::TOO_SMALL),
+        false if to.is_null() => Err(refuse!(INVALID, "the buffer is null")),
+        false => Ok(()),
+    }
+}
+
+/// [`copy_out`] for a string, which ends in a NUL even if it is cut short.
+///
+/// # Safety
+/// As for [`copy_out`].
+pub unsafe fn copy_text_out(text: &str, to: *mut c_char, len: *mut usize) -> Result {
+    let mut bytes = [text.as_bytes(), &[0]].concat();
+    // SAFETY: the caller's promise.
+    if let Some(last) = unsafe { len.as_ref() }.and_then(|room| bytes.get_mut(room.checked_sub(1)?)) {
+        *last = 0;
+    }
+    // SAFETY: the caller's promise.
+    unsafe { copy_out(&bytes, to.cast(), len) }
+}

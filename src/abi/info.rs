@@ -1,0 +1,188 @@
+//! `fi_info` to [`Info`] and back.
+//!
+//! The attribute structures are reached field by field, since the running libfabric's may be shorter than the headers'.
+
+use std::{
+    ffi::{c_char, c_void},
+    ptr, slice,
+};
+
+use super::{address::encode, provider, string};
+use crate::{
+    base::{Error, Flags, Flavor, Format, Order, Result, Settings, refuse},
+    info::{
+        AvType, EndpointKind, Hints, Info, MrMode, Progress, Refusal, Threading,
+        address::{decode, guess_format},
+    },
+    sys::{self, compat, fi_info},
+};
+
+/// Calls `$copy!(attribute, part: fields)` for the numbers that have one name on both sides.
+macro_rules! numbers {
+    ($copy:ident) => {
+        $copy!(tx_attr, transmit: comp_order size iov_limit rma_iov_limit inject_size);
+        $copy!(rx_attr, receive: comp_order size iov_limit);
+        $copy!(ep_attr, endpoint: protocol protocol_version max_msg_size max_order_raw_size max_order_war_size
+            max_order_waw_size mem_tag_format tx_ctx_cnt rx_ctx_cnt auth_key_size);
+        $copy!(domain_attr, domain: mr_key_size mr_iov_limit mr_cnt cq_data_size cq_cnt cntr_cnt ep_cnt tx_ctx_cnt
+            rx_ctx_cnt max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx max_ep_srx_ctx max_err_data auth_key_size);
+    };
+}
+
+/// Reads the info that an object is opened with. What is unspecified becomes the default choice, or zero.
+///
+/// # Safety
+/// `raw` is null or a valid `fi_info`, in which any pointer may be null.
+pub unsafe fn read(raw: *const fi_info) -> Result<Info> {
+    // SAFETY: the caller's promise.
+    match unsafe { read_hints(raw, &provider::settings()) } {
+        Ok(Some(hints)) => Ok(hints.info),
+        Ok(None) => Err(refuse!(INVALID, "the fi_info is null")),
+        Err(refusal) => Err(refuse!(INVALID, "the fi_info is not one of this provider: {refusal}")),
+    }
+}
+
+/// # Safety
+/// As for [`read`].
+pub unsafe fn read_hints(raw: *const fi_info, settings: &Settings) -> std::result::Result<Option<Hints>, Refusal> {
+    if raw.is_null() {
+        return Ok(None);
+    }
+    let (mut info, mut any_kind) = (Info::default(), true);
+    // SAFETY: the caller's promise. Each pointer is checked before it is followed.
+    unsafe {
+        macro_rules! get {
+            ($attr:ident, $part:ident: $($field:ident)*) => {
+                if !(*raw).$attr.is_null() {
+                    $(info.$part.$field = (*(*raw).$attr).$field;)*
+                }
+            };
+        }
+        macro_rules! get_flags {
+            ($attr:ident, $part:ident) => {
+                if !(*raw).$attr.is_null() {
+                    info.$part.caps = Flags::from_bits_retain((*(*raw).$attr).caps);
+                    info.$part.op_flags = Flags::from_bits_retain((*(*raw).$attr).op_flags);
+                    info.$part.order = Order::from_bits_retain((*(*raw).$attr).msg_order);
+                }
+            };
+        }
+        numbers!(get);
+        get_flags!(tx_attr, transmit);
+        get_flags!(rx_attr, receive);
+        info.caps = Flags::from_bits_retain((*raw).caps);
+        let (endpoint, domain, fabric) = ((*raw).ep_attr, (*raw).domain_attr, (*raw).fabric_attr);
+        if !endpoint.is_null() {
+            any_kind = (*endpoint).type_ == sys::FI_EP_UNSPEC;
+            info.endpoint.kind = EndpointKind::from_raw((*endpoint).type_)?;
+        }
+        if !domain.is_null() {
+            info.domain.name = string((*domain).name).unwrap_or_default().into();
+            info.domain.caps = Flags::from_bits_retain((*domain).caps);
+            info.domain.threading = Threading::from_raw((*domain).threading)?;
+            info.domain.control_progress = Progress::from_raw((*domain).control_progress)?;
+            info.domain.data_progress = Progress::from_raw(*compat::data_progress(domain))?;
+            info.domain.av_type = AvType::from_raw((*domain).av_type)?;
+            info.domain.mr_mode = MrMode::from_bits_truncate((*domain).mr_mode);
+        }
+        if !fabric.is_null() {
+            info.fabric = string((*fabric).name).unwrap_or_default().into();
+        }
+        let ends = [((*raw).src_addr, (*raw).src_addrlen), ((*raw).dest_addr, (*raw).dest_addrlen)]
+            .map(|(bytes, len)| (!bytes.is_null() && len > 0).then(|| slice::from_raw_parts(bytes.cast::<u8>(), len)));
+        read_addresses(&mut info, (*raw).addr_format, ends, settings)?;
+    }
+    Ok(Some(Hints { info, any_kind }))
+}
+
+fn read_addresses(
+    info: &mut Info,
+    format: u32,
+    [source, destination]: [Option<&[u8]>; 2],
+    settings: &Settings,
+) -> std::result::Result<(), Refusal> {
+    let known = match format {
+        sys::FI_FORMAT_UNSPEC => Some(source.or(destination).map_or(Format::preferred(settings.flavor), guess_format)),
+        _ => Format::ALL.into_iter().find(|&known| known as u32 == format),
+    };
+    let format = known.ok_or_else(|| format!("addr_format: asked for {format}, offered {:?}", Format::ALL))?;
+    let read = |field, bytes: Option<&[u8]>| {
+        let address = bytes.map(|bytes| decode(format, bytes, settings)).transpose();
+        address.map_err(|_| format!("{field} is not an address in the format {format:?}"))
+    };
+    (info.format, info.source, info.destination) = (format, read("src_addr", source)?, read("dest_addr", destination)?);
+    Ok(())
+}
+
+/// A copy that `fi_freeinfo` can free.
+fn allocate(bytes: &[u8]) -> Result<*mut c_void> {
+    // SAFETY: the block is checked, and is longer than the bytes by the NUL that makes a name a string.
+    unsafe {
+        let copy = ptr::NonNull::new(libc::calloc(bytes.len() + 1, 1)).ok_or(Error::NO_MEMORY)?.as_ptr();
+        ptr::copy_nonoverlapping(bytes.as_ptr(), copy.cast(), bytes.len());
+        Ok(copy)
+    }
+}
+
+/// A copy of a name that `fi_freeinfo` can free.
+pub fn allocate_name(name: &str) -> Result<*mut c_char> {
+    allocate(name.as_bytes()).map(|copy| copy.cast())
+}
+
+/// A new list for `fi_freeinfo`. The core adds `prov_name` and the versions to what `fi_getinfo` returns.
+pub fn write(infos: &[Info], flavor: Flavor) -> Result<*mut fi_info> {
+    infos.iter().try_rfold(ptr::null_mut(), |next, info| {
+        // SAFETY: with null, `fi_dupinfo` gives a zeroed info with every attribute. The list is ours until it returns.
+        unsafe {
+            let raw = sys::fi_dupinfo(ptr::null());
+            if raw.is_null() {
+                sys::fi_freeinfo(next);
+                return Err(Error::NO_MEMORY);
+            }
+            (*raw).next = next;
+            fill(raw, info, flavor).map(|()| raw).inspect_err(|_| sys::fi_freeinfo(raw))
+        }
+    })
+}
+
+/// # Safety
+/// `raw` is fresh from `fi_dupinfo`.
+unsafe fn fill(raw: *mut fi_info, info: &Info, flavor: Flavor) -> Result {
+    // SAFETY: the caller's promise.
+    unsafe {
+        macro_rules! set {
+            ($attr:ident, $part:ident: $($field:ident)*) => { $((*(*raw).$attr).$field = info.$part.$field;)* };
+        }
+        macro_rules! set_flags {
+            ($attr:ident, $part:ident) => {
+                (*(*raw).$attr).caps = info.$part.caps.bits();
+                (*(*raw).$attr).op_flags = info.$part.op_flags.bits();
+                (*(*raw).$attr).msg_order = info.$part.order.bits();
+            };
+        }
+        numbers!(set);
+        set_flags!(tx_attr, transmit);
+        set_flags!(rx_attr, receive);
+        ((*raw).caps, (*raw).addr_format) = (info.caps.bits(), info.format as u32);
+        (*(*raw).ep_attr).type_ = info.endpoint.kind as u32;
+        (*(*raw).fabric_attr).name = allocate_name(&info.fabric)?;
+        let domain = (*raw).domain_attr;
+        (*domain).name = allocate_name(&info.domain.name)?;
+        (*domain).caps = info.domain.caps.bits();
+        (*domain).threading = info.domain.threading as u32;
+        (*domain).control_progress = info.domain.control_progress as u32;
+        *compat::data_progress(domain) = info.domain.data_progress as u32;
+        (*domain).resource_mgmt = sys::FI_RM_ENABLED;
+        (*domain).av_type = info.domain.av_type as u32;
+        (*domain).mr_mode = info.domain.mr_mode.bits();
+        let [source, destination] =
+            [info.source, info.destination].map(|end| end.map(|address| encode(info.format, &address, flavor)));
+        if let Some(bytes) = source {
+            ((*raw).src_addr, (*raw).src_addrlen) = (allocate(&bytes)?, bytes.len());
+        }
+        if let Some(bytes) = destination {
+            ((*raw).dest_addr, (*raw).dest_addrlen) = (allocate(&bytes)?, bytes.len());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,35 @@
+//! The forms in which an application may hold addresses.
+
+use super::{Flavor, address::NATIVE_FORMAT};
+use crate::sys;
+
+/// `addr_format`.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[repr(u32)]
+pub enum Format {
+    #[default]
+    Native = NATIVE_FORMAT,
+    Text = sys::FI_ADDR_STR,
+    /// Either family. `fi_getinfo` answers with one of the next two.
+    Socket = sys::FI_SOCKADDR,
+    SocketV4 = sys::FI_SOCKADDR_IN,
+    SocketV6 = sys::FI_SOCKADDR_IN6,
+}
+
+impl Format {
+    pub const ALL: [Self; 5] = [Self::Native, Self::Text, Self::Socket, Self::SocketV4, Self::SocketV6];
+
+    /// What an application gets if it does not choose.
+    pub fn preferred(flavor: Flavor) -> Self {
+        match flavor {
+            Flavor::DropInShm => Self::Text,
+            Flavor::DropInVerbs => Self::Socket,
+            _ => Self::Native,
+        }
+    }
+
+    /// Whether an IP address and a port have to say all about an endpoint.
+    pub fn is_socket(self) -> bool {
+        !matches!(self, Self::Native | Self::Text)
+    }
+}

@@ -1,0 +1,211 @@
+//! Addresses as applications spell them: bytes in each format, and node and service.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, ToSocketAddrs};
+
+use super::Refusal;
+use crate::{
+    base::{
+        Address, Flavor, Format, Place, Result, Settings,
+        address::{stable_hash, token},
+        refuse,
+    },
+    os::host,
+};
+
+pub const IPV4_LEN: usize = size_of::<libc::sockaddr_in>();
+pub const IPV6_LEN: usize = size_of::<libc::sockaddr_in6>();
+pub const IPV4_FAMILY: [u8; 2] = (libc::AF_INET as u16).to_ne_bytes();
+pub const IPV6_FAMILY: [u8; 2] = (libc::AF_INET6 as u16).to_ne_bytes();
+
+pub(super) fn here(settings: &Settings) -> Place {
+    host::place(settings.socket_dir.as_deref())
+}
+
+/// On this host, a port is also a shared-memory name.
+fn from_socket(socket: SocketAddr, settings: &Settings) -> Address {
+    let far = Address { socket: Some(socket), rdma: true, ..Address::default() };
+    if !host::is_own(socket) {
+        return far;
+    }
+    let (flavor, ip) = (settings.flavor, socket.ip().to_canonical());
+    let local = if flavor.has_shm() { socket.port().into() } else { 0 };
+    let rdma = !flavor.has_shm() || flavor.has_verbs() && !ip.is_loopback() && !ip.is_unspecified();
+    Address { place: here(settings), local, rdma, ..far }
+}
+
+/// A shared-memory endpoint that the application names as it likes.
+fn from_name(name: &str, settings: &Settings) -> Address {
+    Address { place: here(settings), local: token(stable_hash(name.as_bytes())), ..Address::default() }
+}
+
+fn from_text(text: &str, settings: &Settings) -> Result<Address> {
+    let (scheme, rest) = text.split_once("://").unwrap_or(("", text));
+    if scheme.starts_with("fi_sockaddr") {
+        let socket = rest.split(['/', '?']).next().and_then(|socket| socket.parse().ok());
+        let socket = socket.ok_or_else(|| refuse!(INVALID, "{text:?} does not hold an IP address and a port"))?;
+        return Ok(from_socket(socket, settings));
+    }
+    if rest.is_empty() {
+        return Err(refuse!(INVALID, "the address {text:?} names nothing"));
+    }
+    Address::from_text(rest).unwrap_or_else(|| Ok(from_name(rest, settings)))
+}
+
+fn decode_socket(format: Format, bytes: &[u8]) -> Option<SocketAddr> {
+    let port = u16::from_be_bytes(*bytes.get(2..)?.first_chunk()?);
+    match *bytes.first_chunk()? {
+        IPV4_FAMILY if format != Format::SocketV6 => Some((*bytes.get(4..IPV4_LEN)?.first_chunk::<4>()?, port).into()),
+        IPV6_FAMILY if format != Format::SocketV4 => {
+            let (ip, scope) = bytes.get(8..)?.split_first_chunk::<16>()?;
+            Some(SocketAddrV6::new((*ip).into(), port, 0, u32::from_ne_bytes(*scope.first_chunk()?)).into())
+        }
+        _ => None,
+    }
+}
+
+pub fn decode(format: Format, bytes: &[u8], settings: &Settings) -> Result<Address> {
+    match format {
+        Format::Native => Address::from_native(bytes),
+        Format::Text => {
+            let text = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
+            from_text(&String::from_utf8_lossy(text), settings)
+        }
+        _ => decode_socket(format, bytes)
+            .map(|socket| from_socket(socket, settings))
+            .ok_or_else(|| refuse!(INVALID, "the address's family or length is not that of the format {format:?}")),
+    }
+}
+
+/// The format of an address that came without one.
+pub fn guess_format(bytes: &[u8]) -> Format {
+    match bytes.first_chunk() {
+        Some(&IPV4_FAMILY | &IPV6_FAMILY) => Format::Socket,
+        _ if bytes.windows(3).any(|window| window == b"://") => Format::Text,
+        _ => Format::Native,
+    }
+}
+
+/// The address as a socket address of the format's family. Shared memory alone is at the loopback address.
+fn to_socket(format: Format, address: &Address) -> SocketAddr {
+    let port = address.socket.map_or(u16::try_from(address.local).unwrap_or(0), |socket| socket.port());
+    match (format, address.socket) {
+        (Format::SocketV6, Some(SocketAddr::V4(socket))) => (socket.ip().to_ipv6_mapped(), port).into(),
+        (Format::SocketV6, None) => (Ipv6Addr::LOCALHOST, port).into(),
+        (Format::SocketV4, Some(SocketAddr::V6(socket))) => {
+            (socket.ip().to_ipv4_mapped().unwrap_or(Ipv4Addr::LOCALHOST), port).into()
+        }
+        (_, socket) => socket.unwrap_or((Ipv4Addr::LOCALHOST, port).into()),
+    }
+}
+
+/// What `fi_av_straddr` prints. It is accepted as a node, and as a string address.
+pub fn text(format: Format, address: &Address, flavor: Flavor) -> String {
+    match to_socket(format, address) {
+        socket if format.is_socket() => format!("fi_sockaddr_in{}://{socket}", if socket.is_ipv6() { "6" } else { "" }),
+        _ if flavor == Flavor::DropInShm => format!("fi_shm://{address}"),
+        _ => format!("fi_weft://{address}"),
+    }
+}
+
+/// The bytes that an application sees. A string has its NUL.
+pub fn encode(format: Format, address: &Address, flavor: Flavor) -> Vec<u8> {
+    let socket = to_socket(format, address);
+    let port = socket.port().to_be_bytes();
+    match (format, socket) {
+        (Format::Native, _) => address.to_native().into(),
+        (Format::Text, _) => (text(format, address, flavor) + "\0").into(),
+        (_, SocketAddr::V4(socket)) => [&IPV4_FAMILY[..], &port, &socket.ip().octets(), &[0; 8]].concat(),
+        (_, SocketAddr::V6(socket)) => {
+            [&IPV6_FAMILY[..], &port, &[0; 4], &socket.ip().octets(), &socket.scope_id().to_ne_bytes()].concat()
+        }
+    }
+}
+
+/// Finds a node's address, in the format's family if it has both. No node is the wildcard address.
+fn find_host(node: Option<&str>, format: Format, numeric: bool) -> Option<SocketAddr> {
+    let wants_ipv6 = format == Format::SocketV6;
+    let node = node.unwrap_or(if wants_ipv6 { "::" } else { "0.0.0.0" });
+    if numeric {
+        node.split('%').next()?.parse::<IpAddr>().ok()?;
+    }
+    (node, 0).to_socket_addrs().ok()?.min_by_key(|socket| socket.is_ipv6() != wants_ipv6)
+}
+
+/// With `numeric`, no name service is asked.
+pub(super) fn look_up(
+    node: Option<&str>,
+    service: Option<&str>,
+    format: Format,
+    numeric: bool,
+    settings: &Settings,
+) -> std::result::Result<Address, Refusal> {
+    if let Some(text) = node.filter(|node| node.contains("://")) {
+        let address = from_text(text, settings).ok().filter(|_| service.is_none());
+        return address.ok_or_else(|| format!("node: {text:?} is malformed, or is a whole address and has a service"));
+    }
+    let (flavor, name) = (settings.flavor, node.unwrap_or_default());
+    match (find_host(node, format, numeric), service.map_or(Ok(0), |service| service.parse().or(Err(service)))) {
+        (Some(mut socket), Ok(port)) => {
+            socket.set_port(port);
+            Ok(from_socket(socket, settings))
+        }
+        (Some(socket), Err(service)) if flavor.has_shm() && host::is_own(socket) => Ok(from_name(service, settings)),
+        (Some(_), Err(service)) => Err(format!("service: {service:?} is not a port number")),
+        (None, _) => match service {
+            // Other providers may know the node, so it is taken for a free name only where those are expected.
+            None if flavor.has_shm() && format == Format::Text => Ok(from_name(name, settings)),
+            Some(service) if flavor == Flavor::DropInShm => Ok(from_name(&format!("{name}:{service}"), settings)),
+            _ => Err(format!("node: {name:?} has no IP address")),
+        },
+    }
+}
+
+/// The peer at a node and service.
+pub fn resolve(node: Option<&str>, service: Option<&str>, settings: &Settings) -> Result<Address> {
+    if node.is_none() && service.is_none() {
+        return Err(refuse!(INVALID, "an address needs a node or a service"));
+    }
+    look_up(node, service, Format::preferred(settings.flavor), false, settings)
+        .map_err(|refusal| refuse!(ADDRESS_NOT_AVAILABLE, "{refusal}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::Error;
+
+    fn settings() -> Settings {
+        Settings::read(Flavor::Shm, |_| None)
+    }
+
+    #[test]
+    fn every_spelling_of_a_local_port_is_one_peer() {
+        let settings = settings();
+        let identity = |address: Result<Address>| address.unwrap().identity(here(&settings));
+        let address = resolve(Some("127.0.0.1"), Some("4000"), &settings).unwrap();
+        assert_eq!(address.local, 4000);
+        let expected = identity(Ok(address));
+        assert_eq!(identity(resolve(None, Some("4000"), &settings)), expected);
+        for format in Format::ALL {
+            assert_eq!(identity(decode(format, &encode(format, &address, Flavor::Shm), &settings)), expected);
+            assert_eq!(identity(resolve(Some(&text(format, &address, Flavor::Shm)), None, &settings)), expected);
+        }
+    }
+
+    #[test]
+    fn a_free_name_does_not_depend_on_its_prefix() {
+        let named = |text: &str| decode(Format::Text, text.as_bytes(), &settings()).unwrap();
+        assert_eq!(named("fi_ns://server"), named("fi_shm://server\0rest"));
+        assert_ne!(named("fi_ns://server"), named("fi_ns://client"));
+    }
+
+    #[test]
+    fn a_malformed_address_is_refused() {
+        for format in Format::ALL {
+            assert_eq!(decode(format, &[0; 48], &settings()), Err(Error::INVALID));
+        }
+        let ipv6 = encode(Format::SocketV6, &Address::default(), Flavor::Shm);
+        assert_eq!(decode(Format::SocketV4, &ipv6, &settings()), Err(Error::INVALID));
+        assert_eq!(decode(Format::SocketV6, &ipv6[..IPV6_LEN - 1], &settings()), Err(Error::INVALID));
+    }
+}

@@ -1,0 +1,177 @@
+//! Narrows one offer to an application's hints, or says which field stands in the way. Pure functions.
+
+use std::fmt::Debug;
+
+use super::{Context, Info, MrMode, Refusal};
+use crate::{
+    base::{Flags, Order, limits::DEFAULT_QUEUE_SIZE},
+    sys::compat,
+};
+
+const MESSAGES: Flags = Flags::MSG.union(Flags::TAGGED).union(Flags::COLLECTIVE);
+const MESSAGE_MODIFIERS: Flags = Flags::SEND.union(Flags::RECV);
+const ONE_SIDED: Flags = Flags::RMA.union(Flags::ATOMIC);
+const ONE_SIDED_MODIFIERS: Flags = Flags::READ.union(Flags::WRITE).union(Flags::REMOTE_READ).union(Flags::REMOTE_WRITE);
+/// The secondary capabilities that cost nothing, and so come unasked.
+const FREE: Flags = Flags::MULTI_RECV.union(Flags::LOCAL_COMM).union(Flags::REMOTE_COMM);
+
+fn require(holds: bool, field: &str, asked: impl Debug, offered: impl Debug) -> Result<(), Refusal> {
+    if holds { Ok(()) } else { Err(format!("{field}: asked for {asked:?}, offered {offered:?}")) }
+}
+
+fn check(offer: &Info, asked: &Info) -> Result<(), Refusal> {
+    macro_rules! each {
+        ($holds:expr, $($part:ident $attr:literal: $($field:ident)*;)*) => {$($(
+            let (wanted, offered) = (asked.$part.$field, offer.$part.$field);
+            require($holds(wanted, offered), concat!($attr, ".", stringify!($field)), wanted, offered)?;
+        )*)*};
+    }
+    // Programs copy one word of capabilities into every field, so each is held against the whole.
+    for (field, caps) in [
+        ("caps", asked.caps),
+        ("tx_attr.caps", asked.transmit.caps),
+        ("rx_attr.caps", asked.receive.caps),
+        ("domain_attr.caps", asked.domain.caps),
+    ] {
+        require(offer.caps.contains(caps), field, caps - offer.caps, offer.caps)?;
+    }
+    for (field, wanted, offered) in [
+        ("fabric_attr.name", &asked.fabric, &offer.fabric),
+        ("domain_attr.name", &asked.domain.name, &offer.domain.name),
+    ] {
+        require(wanted.is_empty() || wanted.eq_ignore_ascii_case(offered), field, wanted, offered)?;
+    }
+    for (field, wanted, offered) in [
+        ("tx_attr.msg_order", asked.transmit.order, offer.transmit.order),
+        ("rx_attr.msg_order", asked.receive.order, offer.receive.order),
+    ] {
+        require(offered.contains(wanted), field, wanted, offered)?;
+    }
+    each!(|wanted, offered| wanted == 0 || wanted == offered, endpoint "ep_attr": protocol;);
+    each!(|wanted, offered: Flags| offered.contains(wanted), transmit "tx_attr": op_flags; receive "rx_attr": op_flags;);
+    each!(|wanted, offered: u64| wanted & !offered == 0, transmit "tx_attr": comp_order; receive "rx_attr": comp_order;);
+    each!(
+        |wanted, offered| wanted <= offered,
+        transmit "tx_attr": size iov_limit rma_iov_limit inject_size;
+        receive "rx_attr": size iov_limit;
+        endpoint "ep_attr": protocol_version max_msg_size max_order_raw_size max_order_war_size max_order_waw_size
+            tx_ctx_cnt rx_ctx_cnt auth_key_size;
+        domain "domain_attr": mr_key_size mr_iov_limit mr_cnt cq_data_size cq_cnt cntr_cnt ep_cnt tx_ctx_cnt rx_ctx_cnt
+            max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx max_ep_srx_ctx max_err_data auth_key_size;
+    );
+    Ok(())
+}
+
+/// The capabilities that `asked` comes to. Asking for none is asking for all.
+fn grant(offered: Flags, asked: Flags) -> Flags {
+    if asked.is_empty() {
+        return offered;
+    }
+    let mut caps = asked | FREE;
+    if !caps.intersects(MESSAGES | ONE_SIDED) {
+        caps |= (MESSAGES | ONE_SIDED) - Flags::COLLECTIVE;
+    }
+    for (primary, modifiers) in [(MESSAGES, MESSAGE_MODIFIERS), (ONE_SIDED, ONE_SIDED_MODIFIERS)] {
+        if caps.intersects(primary) && !caps.intersects(modifiers) {
+            caps |= modifiers;
+        }
+    }
+    caps & offered
+}
+
+/// The modes from before API 1.5 are choices and not permissions, so they are given back.
+fn mr_mode(asked: MrMode, version: u32) -> MrMode {
+    match asked & (MrMode::BASIC | MrMode::SCALABLE) {
+        old if old == MrMode::BASIC || old == MrMode::SCALABLE => old,
+        _ if version < compat::version(1, 5) => MrMode::SCALABLE,
+        _ => MrMode::empty(),
+    }
+}
+
+/// The answer that an offer gives to hints, apart from its addresses.
+pub fn narrow(mut offer: Info, hints: Option<&Info>, version: u32) -> Result<Info, Refusal> {
+    let open = Info::default();
+    let asked = hints.unwrap_or(&open);
+    check(&offer, asked)?;
+
+    if !asked.caps.is_empty() {
+        offer.caps = grant(offer.caps, asked.caps | asked.transmit.caps | asked.receive.caps | asked.domain.caps);
+    }
+    // Orders cost speed, so a program that gives hints gets those that it names.
+    let order = hints.map_or(Order::all(), |asked| asked.transmit.order | asked.receive.order | Order::SAS);
+    for (given, asked) in [(&mut offer.transmit, asked.transmit), (&mut offer.receive, asked.receive)] {
+        *given = Context {
+            caps: grant(given.caps & offer.caps, asked.caps),
+            op_flags: asked.op_flags,
+            order: given.order & order,
+            size: if asked.size == 0 { given.size.min(DEFAULT_QUEUE_SIZE) } else { asked.size },
+            ..*given
+        };
+    }
+    if asked.endpoint.mem_tag_format != 0 {
+        offer.endpoint.mem_tag_format = asked.endpoint.mem_tag_format;
+    }
+    let (domain, asked) = (&mut offer.domain, &asked.domain);
+    domain.caps &= offer.caps;
+    (domain.threading, domain.av_type) = (asked.threading, asked.av_type);
+    (domain.control_progress, domain.data_progress) = (asked.control_progress, asked.data_progress);
+    domain.mr_mode = mr_mode(asked.mr_mode, version);
+    Ok(offer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        base::{Flavor, Settings},
+        info::offer::OFFERS,
+    };
+
+    fn narrowed(hints: Option<&Info>) -> Result<Info, Refusal> {
+        let offer = OFFERS[0].1(&Settings::read(Flavor::Shm, |_| None), None).unwrap();
+        narrow(offer, hints, compat::version(1, 17))
+    }
+
+    fn answer(change: impl FnOnce(&mut Info)) -> Result<Info, Refusal> {
+        let mut hints = Info::default();
+        change(&mut hints);
+        narrowed(Some(&hints))
+    }
+
+    #[test]
+    fn an_answer_given_as_hints_comes_back_the_same() {
+        for first in [narrowed(None).unwrap(), answer(|hints| hints.caps = Flags::RMA | Flags::WRITE).unwrap()] {
+            assert_eq!(narrowed(Some(&first)), Ok(first));
+        }
+    }
+
+    #[test]
+    fn only_the_primary_capabilities_asked_for_are_given() {
+        let info = answer(|hints| hints.caps = Flags::TAGGED | Flags::SEND).unwrap();
+        assert_eq!(info.caps - FREE, Flags::TAGGED | Flags::SEND);
+        assert_eq!((info.transmit.caps, info.receive.caps - FREE), (Flags::TAGGED | Flags::SEND, Flags::TAGGED));
+        assert_eq!(answer(|hints| hints.caps = Flags::RMA).unwrap().caps - FREE, Flags::RMA | ONE_SIDED_MODIFIERS);
+    }
+
+    #[test]
+    fn hints_get_only_the_orders_that_they_name() {
+        assert_eq!(narrowed(None).unwrap().transmit.order, Order::all());
+        assert_eq!(answer(|hints| hints.receive.order = Order::RAW).unwrap().transmit.order, Order::RAW | Order::SAS);
+    }
+
+    #[test]
+    fn a_refusal_names_the_field_and_both_values() {
+        let refusal = answer(|hints| hints.transmit.inject_size = 4097);
+        assert_eq!(refusal, Err("tx_attr.inject_size: asked for 4097, offered 4096".into()));
+        let refusal = answer(|hints| hints.caps = Flags::MSG | Flags::REMOTE_COMM).unwrap_err();
+        assert!(refusal.starts_with("caps: asked for Flags(REMOTE_COMM), offered"), "{refusal}");
+    }
+
+    #[test]
+    fn no_registration_mode_is_required_and_old_ones_are_kept() {
+        let (old, new) = (compat::version(1, 4), compat::version(1, 5));
+        assert_eq!(mr_mode(MrMode::VIRT_ADDR | MrMode::PROV_KEY, new), MrMode::empty());
+        assert_eq!(mr_mode(MrMode::BASIC, new), MrMode::BASIC);
+        assert_eq!(mr_mode(MrMode::empty(), old), MrMode::SCALABLE);
+    }
+}

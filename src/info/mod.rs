@@ -1,0 +1,145 @@
+//! What is offered, and how an application's hints narrow it: `fi_getinfo` without the C.
+
+pub mod address;
+mod matching;
+mod offer;
+mod query;
+
+pub use address::resolve;
+pub use offer::port;
+pub use query::{Hints, Query, is_named};
+
+use crate::{
+    base::{Address, Flags, Format, Order},
+    sys::{self, compat},
+};
+
+/// Why something cannot be offered. Every provider sees every query, so this is news and not a warning.
+pub type Refusal = String;
+
+/// `fi_info`, with libfabric's names for the numbers. In hints, a zero or an empty name leaves the choice open.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Info {
+    pub caps: Flags,
+    pub format: Format,
+    pub source: Option<Address>,
+    pub destination: Option<Address>,
+    pub transmit: Context,
+    pub receive: Context,
+    pub endpoint: Endpoint,
+    pub domain: Domain,
+    pub fabric: String,
+}
+
+/// `fi_tx_attr` or `fi_rx_attr`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Context {
+    pub caps: Flags,
+    pub op_flags: Flags,
+    pub order: Order,
+    pub comp_order: u64,
+    pub size: usize,
+    pub iov_limit: usize,
+    /// This and the next are for transmitting only.
+    pub rma_iov_limit: usize,
+    pub inject_size: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Endpoint {
+    pub kind: EndpointKind,
+    pub protocol: u32,
+    pub protocol_version: u32,
+    pub max_msg_size: usize,
+    pub max_order_raw_size: usize,
+    pub max_order_war_size: usize,
+    pub max_order_waw_size: usize,
+    pub mem_tag_format: u64,
+    pub tx_ctx_cnt: usize,
+    pub rx_ctx_cnt: usize,
+    pub auth_key_size: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Domain {
+    pub name: String,
+    pub caps: Flags,
+    pub threading: Threading,
+    pub control_progress: Progress,
+    pub data_progress: Progress,
+    pub av_type: AvType,
+    pub mr_mode: MrMode,
+    pub mr_key_size: usize,
+    pub mr_iov_limit: usize,
+    pub mr_cnt: usize,
+    pub cq_data_size: usize,
+    pub cq_cnt: usize,
+    pub cntr_cnt: usize,
+    pub ep_cnt: usize,
+    pub tx_ctx_cnt: usize,
+    pub rx_ctx_cnt: usize,
+    pub max_ep_tx_ctx: usize,
+    pub max_ep_rx_ctx: usize,
+    pub max_ep_stx_ctx: usize,
+    pub max_ep_srx_ctx: usize,
+    pub max_err_data: usize,
+    pub auth_key_size: usize,
+}
+
+/// C enumerations. The first variant is what the `UNSPEC` value comes to.
+macro_rules! choices {
+    ($($name:ident { $($variant:ident = $value:expr),* })*) => {$(
+        #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+        #[repr(u32)]
+        pub enum $name {
+            #[default]
+            $($variant = $value),*
+        }
+
+        impl $name {
+            pub fn from_raw(raw: u32) -> Result<Self, Refusal> {
+                let all = [$(Self::$variant),*];
+                let known = all.into_iter().find(|&choice| raw == 0 || raw == choice as u32);
+                known.ok_or_else(|| format!("{}: asked for {raw}, offered {all:?}", stringify!($name)))
+            }
+        }
+    )*};
+}
+
+choices! {
+    EndpointKind { Rdm = sys::FI_EP_RDM, Msg = sys::FI_EP_MSG, Dgram = sys::FI_EP_DGRAM }
+    Threading {
+        Safe = sys::FI_THREAD_SAFE,
+        Fid = sys::FI_THREAD_FID,
+        Domain = sys::FI_THREAD_DOMAIN,
+        Completion = sys::FI_THREAD_COMPLETION,
+        Endpoint = sys::FI_THREAD_ENDPOINT
+    }
+    Progress {
+        Manual = sys::FI_PROGRESS_MANUAL,
+        Auto = sys::FI_PROGRESS_AUTO,
+        ControlUnified = compat::FI_PROGRESS_CONTROL_UNIFIED
+    }
+    AvType { Table = sys::FI_AV_TABLE, Map = sys::FI_AV_MAP }
+}
+
+bitflags::bitflags! {
+    /// The bits of `mr_mode` that change what a domain does. None is required.
+    #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+    pub struct MrMode: i32 {
+        const BASIC = compat::FI_MR_BASIC;
+        const SCALABLE = compat::FI_MR_SCALABLE;
+        const VIRT_ADDR = sys::FI_MR_VIRT_ADDR as i32;
+        const PROV_KEY = sys::FI_MR_PROV_KEY as i32;
+    }
+}
+
+impl MrMode {
+    pub fn has_virtual_addresses(self) -> bool {
+        self.intersects(Self::BASIC | Self::VIRT_ADDR)
+    }
+
+    pub fn has_provider_keys(self) -> bool {
+        self.intersects(Self::BASIC | Self::PROV_KEY)
+    }
+}

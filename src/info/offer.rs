@@ -1,0 +1,112 @@
+//! The table of what is offered: the domains of this machine, and each kind of endpoint at its limits.
+
+use std::sync::Arc;
+
+use super::{Context, Domain, Endpoint, EndpointKind, Info, Refusal};
+use crate::{
+    base::{Flags, Flavor, Order, Result, Settings, address::NATIVE_FORMAT, limits, refuse},
+    sys,
+    transport::verbs::device::Port,
+};
+
+/// The name of the domain that has no RDMA device. The others have their device's name.
+const LOCAL_DOMAIN: &str = "shm";
+/// Objects of one kind in a domain. Only memory and descriptors limit them, but libfabric wants a number.
+const OBJECTS: usize = 1 << 16;
+/// 64 fields of one bit.
+const ANY_TAG: u64 = 0xaaaa_aaaa_aaaa_aaaa;
+
+/// Describes one kind of endpoint in a domain, if the domain has that kind.
+type Offer = fn(&Settings, Option<&Port>) -> Option<Info>;
+
+/// In the order in which `fi_getinfo` lists them.
+pub(super) const OFFERS: &[(EndpointKind, Offer)] = &[(EndpointKind::Rdm, reliable)];
+
+fn reliable(settings: &Settings, port: Option<&Port>) -> Option<Info> {
+    if port.is_some_and(|port| port.limits.shared_depth == 0) {
+        return None;
+    }
+    let domain = domain(settings, port);
+    let transfers = Flags::MSG | Flags::TAGGED | Flags::RMA | Flags::ATOMIC;
+    let both = Context { order: Order::all(), iov_limit: limits::VECTORS, ..Context::default() };
+    let transmit = Context {
+        caps: transfers | Flags::SEND | Flags::READ | Flags::WRITE | Flags::FENCE,
+        op_flags: Flags::TRANSMIT_DEFAULTS,
+        size: limits::TRANSMIT_QUEUE_SIZE,
+        rma_iov_limit: limits::VECTORS,
+        inject_size: limits::INJECT_SIZE,
+        ..both
+    };
+    let targets = Flags::REMOTE_READ | Flags::REMOTE_WRITE | Flags::RMA_EVENT;
+    let receive = Context {
+        caps: transfers | targets | Flags::RECV | Flags::MULTI_RECV | Flags::DIRECTED_RECV | Flags::SOURCE,
+        op_flags: Flags::RECEIVE_DEFAULTS,
+        size: limits::RECEIVE_QUEUE_SIZE,
+        ..both
+    };
+    let endpoint = Endpoint {
+        kind: EndpointKind::Rdm,
+        protocol: if settings.flavor == Flavor::DropInShm { sys::FI_PROTO_SHM } else { NATIVE_FORMAT },
+        protocol_version: 1,
+        max_msg_size: limits::MESSAGE_SIZE,
+        max_order_raw_size: limits::MESSAGE_SIZE,
+        max_order_war_size: limits::MESSAGE_SIZE,
+        max_order_waw_size: limits::MESSAGE_SIZE,
+        mem_tag_format: ANY_TAG,
+        tx_ctx_cnt: 1,
+        rx_ctx_cnt: 1,
+        auth_key_size: 0,
+    };
+    let (caps, fabric) = (transmit.caps | receive.caps | domain.caps, settings.flavor.name().into());
+    Some(Info { caps, transmit, receive, endpoint, domain, fabric, ..Info::default() })
+}
+
+fn domain(settings: &Settings, port: Option<&Port>) -> Domain {
+    let remote = if port.is_some() || settings.claim_remote_comm { Flags::REMOTE_COMM } else { Flags::empty() };
+    Domain {
+        name: port.map_or(LOCAL_DOMAIN, |port| &port.device).into(),
+        caps: Flags::LOCAL_COMM | remote,
+        mr_key_size: 8,
+        mr_iov_limit: 1,
+        mr_cnt: OBJECTS,
+        cq_data_size: 8,
+        cq_cnt: OBJECTS,
+        cntr_cnt: OBJECTS,
+        ep_cnt: OBJECTS,
+        tx_ctx_cnt: OBJECTS,
+        rx_ctx_cnt: OBJECTS,
+        max_ep_tx_ctx: 1,
+        max_ep_rx_ctx: 1,
+        ..Domain::default()
+    }
+}
+
+/// The RDMA ports that the settings allow, as of now.
+pub(super) fn ports(settings: &Settings) -> std::result::Result<Vec<Arc<Port>>, Refusal> {
+    if !settings.flavor.has_verbs() {
+        return Ok(Vec::new());
+    }
+    let (mut ports, iface) = (Port::all()?, &settings.iface);
+    ports.retain(|port| iface == "any" || port.interface == *iface || port.device == *iface);
+    if ports.is_empty() {
+        return Err(format!("no RDMA port matches {}={iface:?}", settings.flavor.variable("iface")));
+    }
+    Ok(ports)
+}
+
+/// The RDMA port behind an info's domain name, or `None` for shared memory alone. The source address chooses among
+/// a device's addresses. With no name, this is the first domain that `fi_getinfo` would list.
+pub fn port(info: &Info, settings: &Settings) -> Result<Option<Arc<Port>>> {
+    let (name, has_shm) = (&info.domain.name, settings.flavor.has_shm());
+    if has_shm && name == LOCAL_DOMAIN {
+        return Ok(None);
+    }
+    let source = info.source.and_then(|source| source.socket).map(|socket| socket.ip().to_canonical());
+    let named = ports(settings).into_iter().flatten().filter(|port| name.is_empty() || port.device == *name);
+    match named.min_by_key(|port| Some(port.address.ip()) != source) {
+        None if !(has_shm && name.is_empty()) => {
+            Err(refuse!(INVALID, "{} has no domain {name:?}; take the name from fi_getinfo", settings.flavor.name()))
+        }
+        port => Ok(port),
+    }
+}

@@ -1,0 +1,197 @@
+//! Answers a query: each offer in each domain that suits the addresses, narrowed to the hints.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use super::{
+    Info, Refusal,
+    address::{here, look_up},
+    matching::narrow,
+    offer::{OFFERS, ports},
+};
+use crate::{
+    base::{Address, Flags, Flavor, Format, Settings},
+    os::host,
+    sys::compat,
+    transport::verbs::device::Port,
+};
+
+pub struct Hints {
+    pub info: Info,
+    /// The endpoint type was left open, so `info.endpoint.kind` means nothing.
+    pub any_kind: bool,
+}
+
+/// The arguments of `fi_getinfo`.
+pub struct Query<'a> {
+    pub version: u32,
+    pub node: Option<&'a str>,
+    pub service: Option<&'a str>,
+    pub flags: Flags,
+    pub hints: Option<Hints>,
+}
+
+/// Whether a list of providers, as in `FI_PROVIDER` or `prov_name`, asks for this one.
+pub fn is_named(flavor: Flavor, list: &str) -> bool {
+    !list.starts_with('^') && list.split([',', ';']).any(|name| name.eq_ignore_ascii_case(flavor.name()))
+}
+
+impl Query<'_> {
+    /// The answers, best first. Each offer that is left out gets a line in the log.
+    pub fn answer(&self, settings: &Settings) -> Result<Vec<Info>, Refusal> {
+        self.check_flags(settings)?;
+        let ends = self.ends(settings)?;
+        let mut ports =
+            ports(settings).inspect_err(|reason| log::info!("no RDMA domain: {reason}")).unwrap_or_default();
+        if let Some(peer) = ends.destination.and_then(|peer| peer.socket).filter(|_| ports.len() > 1) {
+            let route = host::route_to(peer);
+            ports.sort_by_key(|port| Some(port.address.ip()) != route);
+        }
+        let domains = ports.iter().map(|port| Some(&**port)).chain(settings.flavor.has_shm().then_some(None));
+
+        let hints = self.hints.as_ref().map(|hints| &hints.info);
+        let wanted = self.hints.as_ref().filter(|hints| !hints.any_kind).map(|hints| hints.info.endpoint.kind);
+        let mut answers = Vec::new();
+        for (kind, offer) in OFFERS.iter().filter(|(kind, _)| wanted.is_none_or(|wanted| wanted == *kind)) {
+            for (port, offer) in domains.clone().filter_map(|port| Some((port, offer(settings, port)?))) {
+                let name = offer.domain.name.clone();
+                match narrow(offer, hints, self.version).and_then(|info| ends.fit(info, port, settings)) {
+                    Ok(info) => answers.push(info),
+                    Err(refusal) => log::info!("{kind:?} endpoints of domain {name} do not match: {refusal}"),
+                }
+            }
+        }
+        let kinds: Vec<_> = OFFERS.iter().map(|(kind, _)| *kind).collect();
+        match wanted {
+            Some(kind) if !kinds.contains(&kind) => Err(format!("ep_attr.type: asked for {kind:?}, offered {kinds:?}")),
+            _ if answers.is_empty() => Err("no domain matches".into()),
+            _ => Ok(answers),
+        }
+    }
+
+    fn check_flags(&self, settings: &Settings) -> Result<(), Refusal> {
+        let known = Flags::SOURCE | Flags::NUMERICHOST | Flags::PROV_ATTR_ONLY;
+        let unknown = (self.flags - known).bits() & !(compat::LAYERING_QUERY | compat::IDLE_QUERY_FLAGS);
+        if unknown != 0 {
+            return Err(format!("flags: asked for {unknown:#x}, offered {known:?}"));
+        }
+        let may_layer = settings.allow_layering || settings.flavor == Flavor::DropInVerbs;
+        if self.flags.bits() & compat::LAYERING_QUERY != 0 && !may_layer {
+            return Err(format!("a utility provider asks, and {} is off", settings.flavor.variable("allow_layering")));
+        }
+        Ok(())
+    }
+
+    fn ends(&self, settings: &Settings) -> Result<Ends, Refusal> {
+        let mut ends = match &self.hints {
+            Some(Hints { info, .. }) => {
+                Ends { format: info.format, source: info.source, destination: info.destination }
+            }
+            None => Ends { format: Format::preferred(settings.flavor), source: None, destination: None },
+        };
+        if self.node.is_some() || self.service.is_some() {
+            let numeric = self.flags.contains(Flags::NUMERICHOST);
+            let end = if self.flags.contains(Flags::SOURCE) { &mut ends.source } else { &mut ends.destination };
+            *end = Some(look_up(self.node, self.service, ends.format, numeric, settings)?);
+        }
+        match ends.source.and_then(|source| source.socket) {
+            Some(socket) if !host::is_own(socket) => Err(format!("src_addr: {socket} is not an address of this host")),
+            _ => Ok(ends),
+        }
+    }
+}
+
+/// The addresses that a query names.
+struct Ends {
+    format: Format,
+    source: Option<Address>,
+    destination: Option<Address>,
+}
+
+/// The IP address of an end, unless that is left open.
+fn chosen_ip(end: Option<Address>) -> Option<IpAddr> {
+    Some(end?.socket?.ip().to_canonical()).filter(|ip| !ip.is_unspecified())
+}
+
+impl Ends {
+    /// Gives an answer its addresses, if its domain can have the one and reach the other.
+    fn fit(&self, info: Info, port: Option<&Port>, settings: &Settings) -> Result<Info, Refusal> {
+        let place = here(settings);
+        let (own, peer) = (chosen_ip(self.source), chosen_ip(self.destination));
+        let home = match (port, own) {
+            (Some(port), Some(ip)) if port.address.ip() != ip => {
+                return Err(format!("src_addr: asked for {ip}, offered {}", port.address.ip()));
+            }
+            (Some(port), _) => port.address,
+            (None, Some(ip)) => self.source.and_then(|source| source.socket).unwrap_or((ip, 0).into()),
+            (None, None)
+                if self.format == Format::SocketV6
+                    || self.format != Format::SocketV4 && peer.is_some_and(|ip| ip.is_ipv6()) =>
+            {
+                (Ipv6Addr::LOCALHOST, 0).into()
+            }
+            (None, None) => (Ipv4Addr::LOCALHOST, 0).into(),
+        };
+        let family = if home.is_ipv4() { Format::SocketV4 } else { Format::SocketV6 };
+        let format = if self.format.is_socket() { family } else { self.format };
+        if format != self.format && self.format != Format::Socket {
+            return Err(format!("addr_format: asked for {:?}, offered {family:?} at {}", self.format, home.ip()));
+        }
+        if let Some(destination) = self.destination {
+            let is_near = settings.flavor.has_shm() && destination.place == place;
+            let has_family = peer.is_none_or(|ip| ip.is_ipv4() == home.is_ipv4());
+            if !(is_near || port.is_some() && destination.rdma && has_family) || format.is_socket() && !has_family {
+                let peer = peer.map_or_else(|| destination.to_string(), |ip| ip.to_string());
+                return Err(format!("dest_addr: {peer} cannot be reached from {}", home.ip()));
+            }
+        }
+        let at_home = |end: Address| {
+            let mut socket: SocketAddr = home;
+            socket.set_port(end.socket.map_or(u16::try_from(end.local).unwrap_or(0), |socket| socket.port()));
+            Address { place, socket: Some(socket), rdma: port.is_some(), ..end }
+        };
+        let source = at_home(self.source.unwrap_or_default());
+        // A service with no node is on this host.
+        let destination =
+            self.destination.map(|end| if end.socket.is_some() && peer.is_none() { at_home(end) } else { end });
+        if format.is_socket() && [Some(source), destination].iter().flatten().any(|end| end.local > u16::MAX.into()) {
+            return Err("addr_format: a socket address needs a port number, and cannot hold a name".into());
+        }
+        Ok(Info { format, source: Some(source), destination, ..info })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ask(node: Option<&str>, flags: Flags, format: Format) -> Result<Info, Refusal> {
+        let hints = Some(Hints { info: Info { format, ..Info::default() }, any_kind: true });
+        let query = Query { version: compat::version(1, 17), node, service: Some("4000"), flags, hints };
+        query.answer(&Settings::read(Flavor::Shm, |_| None)).map(|mut answers| answers.remove(0))
+    }
+
+    #[test]
+    fn a_client_finds_the_name_that_a_server_takes() {
+        let server = ask(None, Flags::SOURCE, Format::Socket).unwrap();
+        let client = ask(Some("127.0.0.1"), Flags::empty(), Format::Socket).unwrap();
+        assert_eq!((server.format, server.destination), (Format::SocketV4, None));
+        assert_eq!(client.destination, server.source);
+        assert_eq!(client.source.map(|source| source.local), Some(0));
+    }
+
+    #[test]
+    fn layering_unknown_flags_and_names_for_numbers_are_declined() {
+        for (bits, cause) in
+            [(compat::LAYERING_QUERY, "ALLOW_LAYERING"), (1, "flags"), (Flags::NUMERICHOST.bits(), "node")]
+        {
+            assert!(ask(Some("localhost"), Flags::from_bits_retain(bits), Format::Native).unwrap_err().contains(cause));
+        }
+    }
+
+    #[test]
+    fn only_a_whole_name_in_a_list_of_wanted_providers_counts() {
+        for (list, named) in [("tcp,WEFT", true), ("weft;ofi_rxm", true), ("weft_shm", false), ("^tcp,weft", false)] {
+            assert_eq!(is_named(Flavor::Hybrid, list), named);
+        }
+    }
+}
