@@ -47,6 +47,11 @@ bitflags::bitflags! {
         const SELECTIVE_COMPLETION = sys::FI_SELECTIVE_COMPLETION;
         const SYNC_ERR = sys::FI_SYNC_ERR;
         const SYMMETRIC = sys::FI_SYMMETRIC;
+
+        /// Ours: the call is not an inject, so it gets a completion unless completion is selective.
+        const REPORTABLE = 1 << 62;
+        /// Ours: marks the place of a failure among completions.
+        const FAILED = 1 << 63;
     }
 
     /// `msg_order`.

@@ -1,0 +1,216 @@
+//! Completion queues. Each endpoint keeps its own completions, under its own lock, and a read collects them.
+//! They grow as needed, so a full queue loses nothing.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+
+use super::{Domain, Left, Member, NO_ADDRESS, Side, WaitKind, Watch};
+use crate::{
+    base::{Error, Flags, Result, refuse},
+    mem::Entries,
+};
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Completion {
+    pub context: u64,
+    pub flags: Flags,
+    pub len: usize,
+    pub buffer: usize,
+    pub data: u64,
+    pub tag: u64,
+    pub source: u64,
+}
+
+impl Completion {
+    #[inline(always)]
+    pub fn new(context: u64, flags: Flags) -> Self {
+        Self { context, flags, len: 0, buffer: 0, data: 0, tag: 0, source: NO_ADDRESS }
+    }
+
+    #[inline(always)]
+    pub fn write(&self, entries: &mut Entries) {
+        let Self { context, flags, len, buffer, data, tag, source } = *self;
+        entries.push([context, flags.bits(), len as u64, buffer as u64, data, tag], || source);
+    }
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Failure {
+    pub completion: Completion,
+    pub error: Error,
+    /// The bytes that did not fit.
+    pub overflow: usize,
+}
+
+/// One endpoint's unread completions and failures for one queue, in order.
+#[derive(Default)]
+pub struct Completions {
+    /// An entry with the flag `FAILED` stands for the next failure.
+    entries: VecDeque<Completion>,
+    failures: VecDeque<Failure>,
+}
+
+impl Completions {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, completion: Completion) {
+        self.entries.push_back(completion);
+    }
+
+    #[cold]
+    pub fn push_failure(&mut self, failure: Failure) {
+        self.entries.push_back(Completion::new(0, Flags::FAILED));
+        self.failures.push_back(failure);
+    }
+
+    #[inline(always)]
+    pub fn read(&mut self, entries: &mut Entries) -> Left {
+        while let Some(completion) = self.entries.front() {
+            if completion.flags.contains(Flags::FAILED) {
+                return Left::Failure;
+            } else if entries.room() == 0 {
+                return Left::Entries;
+            }
+            completion.write(entries);
+            self.entries.pop_front();
+        }
+        Left::Nothing
+    }
+
+    /// The first failure, even from behind other entries: an application that counts may never read those.
+    pub fn take_failure(&mut self) -> Option<Failure> {
+        let failure = self.failures.pop_front()?;
+        let marker = self.entries.iter().position(|entry| entry.flags.contains(Flags::FAILED));
+        marker.and_then(|index| self.entries.remove(index));
+        Some(failure)
+    }
+}
+
+/// What a closed endpoint had left unread.
+struct Leftovers(Mutex<Completions>);
+
+impl Member for Leftovers {
+    fn read(&self, _: Side, entries: &mut Entries) -> Left {
+        Some(self.0.lock().read(entries)).filter(|&left| left != Left::Nothing).unwrap_or(Left::Gone)
+    }
+
+    fn take_failure(&self, _: Side) -> Option<Failure> {
+        self.0.lock().take_failure()
+    }
+
+    fn arm(&self, _: Option<Side>) -> bool {
+        self.0.lock().is_empty()
+    }
+}
+
+pub struct CompletionQueue {
+    pub watch: Watch,
+    signalled: AtomicBool,
+    pub domain: Arc<Domain>,
+}
+
+impl CompletionQueue {
+    pub fn new(domain: Arc<Domain>, wait: WaitKind) -> Result<Self> {
+        Ok(Self { watch: Watch::new(domain.threading, wait)?, signalled: AtomicBool::new(false), domain })
+    }
+
+    /// Keeps a closing endpoint's completions readable.
+    pub fn inherit(&self, completions: Completions) {
+        if !completions.is_empty() {
+            // Joining fails only for a member that has a descriptor.
+            let _ = self.watch.join(&(Arc::new(Leftovers(Mutex::new(completions))) as _), Some(Side::Receive));
+        }
+    }
+
+    #[inline(always)]
+    pub fn read(&self, entries: &mut Entries) -> Result<usize> {
+        let (room, mut roster) = (entries.room(), self.watch.roster());
+        let left = match roster.members.as_slice() {
+            [(member, Some(side))] => member.read(*side, entries),
+            _ => read_in_turn(&mut roster, entries),
+        };
+        if left == Left::Gone {
+            roster.members.clear();
+        }
+        let count = room - entries.room();
+        if roster.note(count > 0) {
+            drop(roster);
+            std::thread::yield_now();
+        }
+        match left {
+            _ if count > 0 => Ok(count),
+            Left::Entries => Ok(0),
+            Left::Failure => Err(Error::AVAILABLE),
+            Left::Nothing | Left::Gone => Err(Error::AGAIN),
+        }
+    }
+
+    pub fn take_failure(&self) -> Option<Failure> {
+        self.watch.roster().members.iter().find_map(|(member, side)| member.take_failure((*side)?))
+    }
+
+    /// Gives `Error::AGAIN` when the time is up or a signal has come.
+    pub fn wait(&self, entries: &mut Entries, timeout: Option<Duration>) -> Result<usize> {
+        if self.watch.kind() == WaitKind::None {
+            return Err(refuse!(INVALID, "a blocking read needs a completion queue with a wait object"));
+        }
+        let attempt =
+            || Some(self.read(entries)).filter(|read| *read != Err(Error::AGAIN) || self.signalled.swap(false, SeqCst));
+        self.watch.wait(timeout, attempt).unwrap_or(Err(Error::AGAIN))
+    }
+
+    pub fn signal(&self) {
+        self.signalled.store(true, SeqCst);
+        self.watch.wake();
+    }
+
+    /// Whether the application may wait on the descriptor.
+    pub fn try_wait(&self) -> bool {
+        self.watch.try_wait() && !self.signalled.swap(false, SeqCst)
+    }
+}
+
+/// Each read starts behind the member that the last one ended at, so that a busy one cannot starve the others.
+#[inline(never)]
+fn read_in_turn(roster: &mut super::watch::Roster, entries: &mut Entries) -> Left {
+    let room = entries.room();
+    let mut found = Left::Nothing;
+    for _ in 0..roster.members.len() {
+        let index = if roster.turn < roster.members.len() { roster.turn } else { 0 };
+        let Some((member, Some(side))) = roster.members.get(index) else { break };
+        roster.turn = index + 1;
+        match member.read(*side, entries) {
+            Left::Gone => {
+                roster.members.remove(index);
+                roster.turn = index;
+            }
+            Left::Failure => {
+                roster.turn = index;
+                return Left::Failure;
+            }
+            Left::Entries => found = Left::Entries,
+            Left::Nothing => {}
+        }
+        if room > 0 && entries.room() == 0 {
+            break;
+        }
+    }
+    found
+}
