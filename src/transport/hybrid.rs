@@ -17,7 +17,7 @@ use super::{
     verbs::{device::Port, rdm::Verbs},
 };
 use crate::{
-    base::{Address, Error, Flags, Path, PeerId, Pieces, Place, Result, Settings, refuse},
+    base::{Address, Error, Flags, Path, PeerId, Piece, Pieces, Place, Result, Settings, refuse},
     mem::Buffer,
     os::{host, poll::Poller},
 };
@@ -239,9 +239,9 @@ impl Transport for Hybrid {
         routed!(&mut self.shm, &mut self.verbs, revoke(peer), true)
     }
 
-    #[inline]
-    fn check(&mut self, peer: PeerId, pieces: &Pieces, access: Flags) -> Verdict {
-        self.shm.as_mut().map_or(Verdict::Unknown, |shm| shm.check(peer, pieces, access))
+    #[inline(always)]
+    fn check(&mut self, peer: PeerId, piece: Piece, access: Flags) -> Verdict {
+        self.shm.as_mut().map_or(Verdict::Unknown, |shm| shm.check(peer, piece, access))
     }
 
     fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {

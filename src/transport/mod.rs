@@ -12,7 +12,7 @@ use std::os::fd::BorrowedFd;
 
 pub use crate::os::cma::Direction;
 use crate::{
-    base::{Address, Error, Flags, Path, PeerId, Pieces, Result},
+    base::{Address, Error, Flags, Path, PeerId, Piece, Pieces, Result},
     mem::{Buffer, Payload, View},
 };
 
@@ -60,12 +60,12 @@ pub enum Flow {
     Reject,
 }
 
-/// What the peer's published regions say about an access.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+/// What the peer's published regions say about an access. That of several pieces is the least of theirs.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Verdict {
+    Denied,
     /// Only the target can tell.
     Unknown,
-    Denied,
     Allowed,
     /// Allowed, and the target has no need to hear of it, so a move may name the regions.
     Direct,
@@ -140,7 +140,7 @@ pub trait Transport {
     /// Takes back all that is exposed to the peer, even in mid-move. `false` if only a disconnect can.
     fn revoke(&mut self, peer: PeerId) -> bool;
     /// Checks an RMA against what the peer has published. `access` is `REMOTE_READ`, `REMOTE_WRITE` or both.
-    fn check(&mut self, peer: PeerId, pieces: &Pieces, access: Flags) -> Verdict;
+    fn check(&mut self, peer: PeerId, piece: Piece, access: Flags) -> Verdict;
     /// Starts a move, which ends in [`Sink::moved`] during a later poll. `false` if it cannot be done.
     fn start_move(&mut self, peer: PeerId, work: &Move) -> bool;
     /// Drops a move, after which nothing touches its buffer. `false` if only a disconnect can.

@@ -34,7 +34,9 @@ pub use table::{Listing, RegionTable};
 
 use super::{Direction, Move, Outgoing, Sink, Transport, Verdict};
 use crate::{
-    base::{Address, Error, Flags, Path, PeerId, Pieces, Result, Settings, address, limits::INJECT_SIZE, refuse},
+    base::{
+        Address, Error, Flags, Path, PeerId, Piece, Pieces, Result, Settings, address, limits::INJECT_SIZE, refuse,
+    },
     mem::Buffer,
     os::{
         poll::{Poller, Timer},
@@ -297,10 +299,10 @@ impl Transport for Shm {
         true
     }
 
-    #[inline]
-    fn check(&mut self, peer: PeerId, pieces: &Pieces, access: Flags) -> Verdict {
+    #[inline(always)]
+    fn check(&mut self, peer: PeerId, piece: Piece, access: Flags) -> Verdict {
         let remote = self.links.get(peer).and_then(|link| link.remote.as_ref());
-        remote.map_or(Verdict::Unknown, |remote| remote.regions.check(pieces, access))
+        remote.map_or(Verdict::Unknown, |remote| remote.regions.check(piece, access))
     }
 
     fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {

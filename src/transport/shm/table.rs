@@ -138,18 +138,14 @@ impl PeerRegions {
         }
     }
 
-    #[inline]
-    pub fn check(&self, pieces: &Pieces, access: Flags) -> Verdict {
-        let mut verdict = Verdict::Direct;
-        for piece in pieces.iter() {
-            match self.find(piece.key) {
-                Err(verdict) => return verdict,
-                Ok(region) if region.admit(piece, access).is_none() => return Verdict::Denied,
-                Ok(region) if region.access.contains(Flags::RMA_EVENT) => verdict = Verdict::Allowed,
-                Ok(_) => {}
-            }
+    #[inline(always)]
+    pub fn check(&self, piece: Piece, access: Flags) -> Verdict {
+        match self.find(piece.key) {
+            Err(verdict) => verdict,
+            Ok(region) if region.admit(piece, access).is_none() => Verdict::Denied,
+            Ok(region) if region.access.contains(Flags::RMA_EVENT) => Verdict::Allowed,
+            Ok(_) => Verdict::Direct,
         }
-        verdict
     }
 
     /// The pieces with virtual addresses, if they are all allowed now.

@@ -25,7 +25,7 @@ use moves::Exposed;
 
 use super::device::{Operation, PostFlags};
 use crate::{
-    base::{Address, Error, Flags, Path, PeerId, Pieces, Result, Settings},
+    base::{Address, Error, Flags, Path, PeerId, Piece, Pieces, Result, Settings},
     mem::Buffer,
     os::process::coarse_time,
     transport::{Direction, Move, Outgoing, Sink, Transport, Verdict},
@@ -147,7 +147,7 @@ impl Transport for Verbs {
     }
 
     #[inline]
-    fn check(&mut self, _: PeerId, _: &Pieces, _: Flags) -> Verdict {
+    fn check(&mut self, _: PeerId, _: Piece, _: Flags) -> Verdict {
         Verdict::Unknown
     }
 

@@ -1,0 +1,96 @@
+//! Flush: a completion that comes once every earlier operation to a peer, or to all, has ended.
+
+use super::{Core, Engine, Envelope, Transmit, peers::Link};
+use crate::{
+    base::{Error, Flags, PeerId, Result, refuse},
+    domain::{Completion, NO_ADDRESS, Side},
+    transport::Transport,
+};
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum FlushKind {
+    Local,
+    Remote,
+    Cancel,
+}
+
+pub struct Flush {
+    context: u64,
+    kind: FlushKind,
+    /// May be `PeerId::ANY`.
+    peer: PeerId,
+    /// The last operation that it covers, and how many of those have not ended.
+    sequence: u64,
+    remaining: usize,
+    outcome: Result,
+}
+
+impl Flush {
+    fn covers(&self, peer: PeerId, sequence: u64) -> bool {
+        sequence <= self.sequence && (self.peer == PeerId::ANY || self.peer == peer)
+    }
+}
+
+impl Core {
+    /// Follows the end of an operation.
+    pub(super) fn advance_flushes(&mut self, peer: PeerId, sequence: u64, outcome: Result) {
+        for flush in self.flushes.iter_mut().filter(|flush| flush.covers(peer, sequence)) {
+            flush.remaining -= 1;
+            // A local flush promises only that the buffers are free, which they also are after these two.
+            if flush.kind == FlushKind::Remote || !matches!(outcome, Err(Error::ACCESS | Error::CANCELED)) {
+                flush.outcome = flush.outcome.and(outcome);
+            }
+        }
+        self.end_flushes();
+    }
+
+    fn end_flushes(&mut self) {
+        for flush in self.flushes.extract_if(.., |flush| flush.remaining == 0) {
+            self.report.write(Side::Transmit, Completion::new(flush.context, Flags::empty()), flush.outcome, 0);
+        }
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    pub fn flush(&mut self, destination: u64, kind: FlushKind, context: u64) -> Result {
+        self.check_enabled(Side::Transmit)?;
+        if !self.core.report.has_queue(Side::Transmit) {
+            return Err(refuse!(NO_COMPLETION_QUEUE, "a flush needs a completion queue for transmit operations"));
+        }
+        let (scope, peers) = if destination == NO_ADDRESS {
+            (PeerId::ANY, self.core.peers.ids().collect())
+        } else {
+            let peer = self.route(destination)?;
+            if let (Link::Failed(error), false) = (self.core.peers[peer].link, kind == FlushKind::Cancel) {
+                return Err(error);
+            }
+            (peer, Vec::new())
+        };
+        let mut outcome = Ok(());
+        for peer in peers.into_iter().chain((scope != PeerId::ANY).then_some(scope)) {
+            if let Some(error) = self.core.peers[peer].lost_writes.take_if(|_| kind == FlushKind::Remote) {
+                outcome = Err(error);
+            }
+            if self.core.peers[peer].traffic.used {
+                self.flush_peer(peer, kind);
+            }
+        }
+        let core = &mut self.core;
+        let mut flush = Flush { context, kind, peer: scope, sequence: core.sequence, remaining: 0, outcome };
+        flush.remaining = core.operations.iter().filter(|(_, other)| flush.covers(other.peer, other.sequence)).count();
+        core.flushes.push(flush);
+        core.end_flushes();
+        Ok(())
+    }
+
+    fn flush_peer(&mut self, peer: PeerId, kind: FlushKind) {
+        let ping = Transmit { envelope: Envelope { tag: 1, ..Envelope::default() }, ..Transmit::default() };
+        match (kind, self.transport.unconfirmed(peer)) {
+            (FlushKind::Cancel, _) => self.cancel_all(peer),
+            (FlushKind::Remote, _) => drop(self.enqueue(peer, &ping)),
+            // What has completed unobserved would still be lost with this process.
+            (FlushKind::Local, Some(ticket)) => self.core.await_ticket(peer, &Transmit::default(), ticket),
+            (FlushKind::Local, None) => {}
+        }
+    }
+}

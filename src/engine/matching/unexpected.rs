@@ -1,0 +1,97 @@
+//! Messages that wait for a receive. An index is made when a receive of its shape first has to search.
+
+use slab::Slab;
+
+use super::{
+    Label, Pattern, SCAN,
+    index::{Index, Links, List, Shape},
+};
+
+/// Each index costs every message a hash. Receives of further shapes search one by one.
+const MOST_INDICES: usize = 8;
+
+pub struct Unexpected<T> {
+    /// A withdrawn message has no label.
+    messages: Slab<(Option<Label>, T)>,
+    order: List,
+    links: Links,
+    indices: Vec<(Index, Links)>,
+}
+
+impl<T> Default for Unexpected<T> {
+    fn default() -> Self {
+        Self { messages: Slab::new(), order: List::default(), links: Links::default(), indices: Vec::new() }
+    }
+}
+
+impl<T> Unexpected<T> {
+    /// Whether there is nothing to match.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.order.is_empty()
+    }
+
+    /// Gives the message's slot, which is good until it is removed.
+    #[inline]
+    pub fn push(&mut self, label: Label, message: T) -> usize {
+        let slot = self.messages.insert((Some(label), message));
+        self.links.push(&mut self.order, slot);
+        self.indices.iter_mut().for_each(|(index, links)| index.push(links, label, slot));
+        slot
+    }
+
+    fn labels(&self) -> impl Iterator<Item = (usize, Label)> {
+        self.links.iter(self.order).filter_map(|slot| Some((slot, self.messages[slot].0?)))
+    }
+
+    #[inline]
+    pub fn find(&mut self, pattern: &Pattern) -> Option<usize> {
+        let shape = Shape::of(pattern);
+        if let Some((index, _)) = self.indices.iter().find(|(index, _)| index.shape == shape) {
+            return index.first(pattern.label);
+        }
+        let reach = if self.indices.len() < MOST_INDICES { SCAN } else { usize::MAX };
+        let (seen, (slot, _)) =
+            self.labels().enumerate().find(|&(seen, (_, label))| seen == reach || pattern.matches(label))?;
+        if seen < reach { Some(slot) } else { self.index_all(shape).first(pattern.label) }
+    }
+
+    #[inline(never)]
+    fn index_all(&mut self, shape: Shape) -> &Index {
+        let (mut index, mut links) = (Index::new(shape), Links::default());
+        self.labels().for_each(|(slot, label)| index.push(&mut links, label, slot));
+        self.indices.push((index, links));
+        &self.indices[self.indices.len() - 1].0
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, slot: usize) -> &mut T {
+        &mut self.messages[slot].1
+    }
+
+    /// Every message with its slot, withdrawn ones too.
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &T)> {
+        self.messages.iter().map(|(slot, (_, message))| (slot, message))
+    }
+
+    pub fn is_withdrawn(&self, slot: usize) -> bool {
+        self.messages[slot].0.is_none()
+    }
+
+    /// Keeps a message, but lets no receive match it.
+    #[inline]
+    pub fn withdraw(&mut self, slot: usize) {
+        let Some(label) = self.messages[slot].0.take() else { return };
+        self.links.remove(&mut self.order, slot);
+        if self.order.is_empty() {
+            self.indices.clear();
+        }
+        self.indices.iter_mut().for_each(|(index, links)| index.remove(links, label, slot));
+    }
+
+    #[inline]
+    pub fn remove(&mut self, slot: usize) -> T {
+        self.withdraw(slot);
+        self.messages.remove(slot).1
+    }
+}

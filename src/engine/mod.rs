@@ -1,0 +1,195 @@
+//! The protocol of a reliable endpoint, over any transport: matching, multi-recv, rendezvous, RMA and atomics
+//! at the target, ordering and flush. It does no I/O of its own and reads no clock.
+//!
+//! An accepted operation ends exactly once. Receiving never waits on sending: while the transport polls, what
+//! has to be sent is only noted with its peer, and `outbox` sends it afterwards.
+
+mod arrive;
+mod budget;
+mod failure;
+mod flush;
+mod handles;
+mod matching;
+mod operation;
+mod outbox;
+mod peers;
+mod receive;
+mod report;
+mod request;
+mod target;
+mod transfer;
+mod transmit;
+mod wire;
+
+use std::sync::Arc;
+
+use arrive::Kept;
+use budget::Budget;
+use flush::Flush;
+pub use flush::FlushKind;
+use handles::Handles;
+use hashbrown::HashMap;
+use matching::{Posted, Unexpected};
+use operation::Operation;
+use peers::Peers;
+use receive::{MultiReceive, Slot};
+pub use report::{Counted, Reporter, Stats};
+pub use request::{Envelope, Operands, Receive, Transmit};
+use slab::Slab;
+use transfer::Transfer;
+
+use crate::{
+    base::{Order, Result, limits::DEFAULT_MIN_MULTI_RECV, refuse},
+    domain::{AddressVector, RegionCache, Regions, Side},
+    transport::Transport,
+};
+
+/// What the endpoint was asked to be.
+#[derive(Clone, Copy)]
+pub struct Config {
+    pub transmit_size: usize,
+    pub receive_size: usize,
+    pub order: Order,
+    /// Whether receives look at their source address, and whether completions give one.
+    pub directed: bool,
+    pub with_source: bool,
+    pub unexpected_budget: usize,
+}
+
+/// Untagged and tagged messages are matched apart.
+#[derive(Default)]
+struct Class {
+    posted: Posted<Slot>,
+    unexpected: Unexpected<Kept>,
+}
+
+/// All of the engine that a transport's poll may change.
+struct Core {
+    peers: Peers,
+    classes: [Class; 2],
+    report: Reporter,
+    /// The receives that a class may hold: none until the endpoint is enabled.
+    receive_size: usize,
+    /// What we have initiated, and what peers have.
+    operations: Handles<Operation>,
+    transfers: Handles<Transfer>,
+    multi_receives: Slab<MultiReceive>,
+    min_multi_recv: usize,
+    /// Messages that a peek has reserved, by its context: the class and the slot.
+    claimed: HashMap<u64, (usize, usize)>,
+    flushes: Vec<Flush>,
+    /// The number of the latest operation.
+    sequence: u64,
+    budget: Budget,
+    regions: RegionCache,
+    stats: Stats,
+    config: Config,
+}
+
+pub struct Engine<T> {
+    core: Core,
+    pub transport: T,
+    /// Whether the outbox has stopped for fairness' sake, with room left.
+    unfinished: bool,
+}
+
+impl<T: Transport> Engine<T> {
+    pub fn new(transport: T, config: Config, regions: Arc<Regions>) -> Self {
+        let core = Core {
+            peers: Peers::default(),
+            classes: Default::default(),
+            report: Reporter::default(),
+            receive_size: 0,
+            operations: Handles::new(0),
+            transfers: Handles::new(transfer::MARK),
+            multi_receives: Slab::new(),
+            min_multi_recv: DEFAULT_MIN_MULTI_RECV,
+            claimed: HashMap::new(),
+            flushes: Vec::new(),
+            sequence: 0,
+            budget: Budget::new(config.unexpected_budget),
+            regions: RegionCache::new(regions),
+            stats: Stats::default(),
+            config,
+        };
+        Self { core, transport, unfinished: false }
+    }
+
+    pub fn enable(&mut self, addresses: Arc<AddressVector>) {
+        self.core.peers.enable(addresses);
+        self.core.receive_size = self.core.config.receive_size;
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.core.receive_size > 0
+    }
+
+    fn check_enabled(&self, side: Side) -> Result {
+        if !self.is_enabled() {
+            Err(refuse!(BAD_STATE, "the endpoint is not enabled; call fi_enable first"))
+        } else if !self.core.report.is_bound(side) {
+            Err(refuse!(NO_COMPLETION_QUEUE, "the endpoint has no completion queue or counter for {side:?} operations"))
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline(always)]
+    pub fn report(&mut self) -> &mut Reporter {
+        &mut self.core.report
+    }
+
+    pub fn stats(&self) -> &Stats {
+        &self.core.stats
+    }
+
+    pub fn min_multi_recv(&mut self) -> &mut usize {
+        &mut self.core.min_multi_recv
+    }
+
+    /// How many more operations are sure to be accepted.
+    pub fn room(&self, side: Side) -> Result<usize> {
+        self.check_enabled(side)?;
+        let Core { config, operations, classes, .. } = &self.core;
+        Ok(match side {
+            Side::Transmit => config.transmit_size.saturating_sub(operations.len()),
+            Side::Receive => config.receive_size.saturating_sub(classes.iter().map(|class| class.posted.len()).sum()),
+        })
+    }
+
+    /// Takes in what has arrived, and sends what has been waiting.
+    #[inline(always)]
+    pub fn progress(&mut self) {
+        self.transport.poll(&mut self.core);
+        self.serve_if_due();
+    }
+
+    /// As [`Self::progress`], but misses nothing that was sent before the call.
+    #[inline(never)]
+    pub fn progress_thoroughly(&mut self) {
+        self.transport.poll_thoroughly(&mut self.core);
+        self.serve_if_due();
+    }
+
+    #[inline(always)]
+    fn serve_if_due(&mut self) {
+        if self.core.peers.any_busy() {
+            self.serve();
+        }
+    }
+
+    /// Whether it is safe to sleep on the transport's descriptor.
+    pub fn arm(&mut self) -> bool {
+        !self.unfinished && self.transport.arm()
+    }
+
+    /// Whether a thread that sleeps on the descriptor has to look again.
+    #[inline]
+    pub fn take_stirred(&mut self) -> bool {
+        self.transport.take_stirred() | self.unfinished
+    }
+
+    pub fn forget_addresses(&mut self, indices: &[u64]) {
+        self.core.peers.unroute(indices);
+    }
+}

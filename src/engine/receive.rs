@@ -1,0 +1,281 @@
+//! Receives: posting, multi-recv, peek, claim and discard, and how each ends.
+
+use slab::Slab;
+
+use super::{
+    Core, Counted, Engine, Receive,
+    arrive::{Arrival, Kept},
+    matching::{Label, Pattern},
+    peers::Partial,
+    transfer::Purpose,
+    wire,
+};
+use crate::{
+    base::{Error, Flags, PeerId, Result, refuse},
+    domain::{Completion, NO_ADDRESS, Side},
+    mem::Buffer,
+    transport::Transport,
+};
+
+/// A posted receive.
+#[derive(Clone, Copy)]
+pub struct Slot {
+    /// For multi-recv, what is still free.
+    pub buffer: Buffer,
+    pub context: u64,
+    pub flags: Flags,
+    pub multi: Option<u32>,
+}
+
+/// A multi-recv buffer is released when it takes no more messages and the last of them has landed.
+#[derive(Default)]
+pub struct MultiReceive {
+    landing: usize,
+    /// How the release is to be reported, once the buffer takes no more.
+    ending: Option<Result>,
+}
+
+/// A receive that has met its message.
+#[derive(Clone, Copy)]
+pub struct Receipt {
+    completion: Completion,
+    overflow: usize,
+    posted_with: Flags,
+    multi: Option<u32>,
+}
+
+impl Slot {
+    #[inline(always)]
+    fn new(request: &Receive) -> Self {
+        Self { buffer: request.buffer, context: request.context, flags: request.flags, multi: None }
+    }
+
+    /// Gives a message its memory, and says whether the receive is used up.
+    #[inline]
+    pub fn take(
+        &mut self,
+        arrival: &Arrival,
+        multis: &mut Slab<MultiReceive>,
+        minimum: usize,
+    ) -> (Receipt, Buffer, bool) {
+        let buffer = self.buffer.slice(0, arrival.len);
+        let completion =
+            Completion { len: buffer.len(), buffer: self.buffer.address(), ..describe(arrival, self.context) };
+        let receipt =
+            Receipt { completion, overflow: arrival.len - buffer.len(), posted_with: self.flags, multi: self.multi };
+        let Some(multi) = self.multi.map(|index| &mut multis[index as usize]) else { return (receipt, buffer, true) };
+        self.buffer = self.buffer.slice(buffer.len(), usize::MAX);
+        multi.landing += 1;
+        multi.ending = (self.buffer.len() < minimum.max(1)).then_some(Ok(()));
+        (receipt, buffer, multi.ending.is_some())
+    }
+}
+
+#[inline(always)]
+fn describe(arrival: &Arrival, context: u64) -> Completion {
+    let Arrival { flags, tag, data, len, .. } = *arrival;
+    Completion { len, data, tag, ..Completion::new(context, wire::completion_flags(flags)) }
+}
+
+#[inline(always)]
+fn class_of(flags: Flags) -> usize {
+    usize::from(flags.contains(Flags::TAGGED))
+}
+
+/// The entry of a receive that has met no message.
+fn unmatched(context: u64, flags: Flags) -> Completion {
+    Completion::new(context, flags & (Flags::MSG | Flags::TAGGED | Flags::MULTI_RECV) | Flags::RECV)
+}
+
+impl Core {
+    #[inline]
+    pub(super) fn end_receive(&mut self, peer: PeerId, receipt: &Receipt, outcome: Result) {
+        let mut completion = Completion { source: self.source(peer), ..receipt.completion };
+        let mut release = receipt.multi.and_then(|index| {
+            self.multi_receives[index as usize].landing -= 1;
+            self.take_release(index)
+        });
+        let failed = outcome.is_err() || receipt.overflow > 0;
+        if failed {
+            self.fail_receive(completion, receipt.overflow, outcome);
+        } else if self.report.earns_entry(Side::Receive, receipt.posted_with) {
+            completion.flags.set(Flags::MULTI_RECV, release.take_if(|release| release.is_ok()).is_some());
+            self.report.queue(Side::Receive).push(completion);
+        }
+        if let Some(release) = release {
+            self.report.write(Side::Receive, Completion::new(completion.context, Flags::MULTI_RECV), release, 0);
+        }
+        self.report.count(Counted::Receive, failed);
+    }
+
+    #[cold]
+    fn fail_receive(&mut self, completion: Completion, overflow: usize, outcome: Result) {
+        if outcome.is_err() {
+            return self.report.write(Side::Receive, Completion { len: 0, ..completion }, outcome, 0);
+        }
+        let len = completion.len;
+        let error = refuse!(TRUNCATED, "a message of {} bytes met a receive with room for {len}", len + overflow);
+        self.report.write(Side::Receive, completion, Err(error), overflow);
+    }
+
+    fn take_release(&mut self, index: u32) -> Option<Result> {
+        let multi = &self.multi_receives[index as usize];
+        multi.ending.filter(|_| multi.landing == 0).inspect(|_| _ = self.multi_receives.remove(index as usize))
+    }
+
+    /// Takes a message out of the unexpected ones. Its bytes are still to be refunded.
+    #[inline]
+    pub(super) fn remove_kept(&mut self, class: usize, slot: usize) -> Kept {
+        let kept = self.classes[class].unexpected.remove(slot);
+        if !kept.is_whole() {
+            let this = |partial: &mut Partial| matches!(*partial, Partial::Unexpected { class: c, slot: s } if (c, s) == (class, slot));
+            self.peers[kept.arrival.peer].traffic.partial.take_if(this);
+        }
+        kept
+    }
+
+    /// Gives an unexpected message to a receive, and says whether the receive is used up.
+    #[inline]
+    fn meet(&mut self, class: usize, slot: usize, receive: &mut Slot) -> bool {
+        let Kept { arrival, bytes, lost } = self.remove_kept(class, slot);
+        let (receipt, buffer, spent) = receive.take(&arrival, &mut self.multi_receives, self.min_multi_recv);
+        match lost {
+            Some(error) => self.end_receive(arrival.peer, &receipt, Err(error)),
+            None => self.deliver(&arrival, bytes.as_slice().into(), (Purpose::Receive(receipt), buffer)),
+        }
+        self.refund(arrival.peer, bytes);
+        spent
+    }
+
+    /// Reports an unexpected message without receiving it, and drops it for `FI_DISCARD`.
+    fn show(&mut self, class: usize, slot: usize, request: &Receive) {
+        let arrival = self.classes[class].unexpected.get_mut(slot).arrival;
+        let completion = Completion { source: self.source(arrival.peer), ..describe(&arrival, request.context) };
+        self.report.write(Side::Receive, completion, Ok(()), 0);
+        if request.flags.contains(Flags::DISCARD) {
+            let kept = self.remove_kept(class, slot);
+            self.answer(arrival.peer, arrival.answer, Ok(()), None);
+            self.refund(arrival.peer, kept.bytes);
+        }
+    }
+
+    /// Says whether there was such a receive.
+    pub(super) fn cancel_receive(&mut self, context: u64) -> bool {
+        let take = |class: &mut super::Class| {
+            class.posted.search(|slot| slot.context == context).map(|place| class.posted.remove(place))
+        };
+        let Some(slot) = self.classes.iter_mut().find_map(take) else { return false };
+        let outcome = slot.multi.map_or(Some(Err(Error::CANCELED)), |index| {
+            self.multi_receives[index as usize].ending = Some(Err(Error::CANCELED));
+            self.take_release(index)
+        });
+        outcome
+            .into_iter()
+            .for_each(|outcome| self.report.write(Side::Receive, unmatched(context, slot.flags), outcome, 0));
+        self.report.count(Counted::Receive, true);
+        true
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    #[inline(always)]
+    fn pattern(request: &Receive, source: PeerId) -> Pattern {
+        Pattern { label: Label { tag: request.tag, source }, ignore: request.ignore }
+    }
+
+    #[inline(always)]
+    fn is_directed(&self, request: &Receive) -> bool {
+        self.core.config.directed && request.source != NO_ADDRESS
+    }
+
+    /// The small-message path: a plain receive with no unexpected message to look at. `false` means that
+    /// nothing was done, and [`Self::receive`] has to do it.
+    #[inline(always)]
+    pub fn receive_quickly(&mut self, request: &Receive) -> bool {
+        let source = if self.is_directed(request) { self.core.peers.routed(request.source) } else { Some(PeerId::ANY) };
+        let class = &mut self.core.classes[class_of(request.flags)];
+        let plain = !request.flags.intersects(Flags::PEEK | Flags::CLAIM | Flags::MULTI_RECV);
+        let quick = plain && class.unexpected.is_empty() && class.posted.len() < self.core.receive_size;
+        source
+            .filter(|_| quick)
+            .map(|source| class.posted.push(Self::pattern(request, source), Slot::new(request)))
+            .is_some()
+    }
+
+    #[inline(never)]
+    pub fn receive(&mut self, request: &Receive) -> Result {
+        if self.core.receive_size == 0 {
+            self.check_enabled(Side::Receive)?;
+        }
+        if request.flags & (Flags::PEEK | Flags::CLAIM) == Flags::CLAIM {
+            self.claim(request)?;
+        } else {
+            let source = if self.is_directed(request) { self.route(request.source)? } else { PeerId::ANY };
+            let pattern = Self::pattern(request, source);
+            if request.flags.contains(Flags::PEEK) {
+                self.peek(request, &pattern)
+            } else {
+                self.post(request, &pattern)
+            }?;
+        }
+        self.serve_if_due();
+        Ok(())
+    }
+
+    #[inline]
+    fn post(&mut self, request: &Receive, pattern: &Pattern) -> Result {
+        let (core, class) = (&mut self.core, class_of(request.flags));
+        let mut found = core.classes[class].unexpected.find(pattern);
+        let is_multi = request.flags.contains(Flags::MULTI_RECV);
+        if (found.is_none() || is_multi) && core.classes[class].posted.len() >= core.receive_size {
+            core.report.aim(Side::Receive, 0);
+            self.progress();
+            return Err(Error::AGAIN);
+        }
+        let multi = is_multi.then(|| core.multi_receives.insert(MultiReceive::default()) as u32);
+        let mut receive = Slot { multi, ..Slot::new(request) };
+        while let Some(slot) = found {
+            if core.meet(class, slot, &mut receive) {
+                return Ok(());
+            }
+            found = core.classes[class].unexpected.find(pattern);
+        }
+        core.classes[class].posted.push(*pattern, receive);
+        Ok(())
+    }
+
+    fn peek(&mut self, request: &Receive, pattern: &Pattern) -> Result {
+        let (class, claims) =
+            (class_of(request.flags), request.flags & (Flags::CLAIM | Flags::DISCARD) == Flags::CLAIM);
+        if claims && (request.context == 0 || self.core.claimed.contains_key(&request.context)) {
+            return Err(refuse!(INVALID, "FI_CLAIM needs a context that holds no other claimed message"));
+        }
+        let found = self.core.classes[class].unexpected.find(pattern).or_else(|| {
+            self.progress_thoroughly();
+            self.core.classes[class].unexpected.find(pattern)
+        });
+        let Some(slot) = found else {
+            let completion = Completion { tag: request.tag, ..unmatched(request.context, request.flags) };
+            self.core.report.write(Side::Receive, completion, Err(Error::NO_MESSAGE), 0);
+            return Ok(());
+        };
+        if claims {
+            self.core.classes[class].unexpected.withdraw(slot);
+            self.core.claimed.insert(request.context, (class, slot));
+        }
+        self.core.show(class, slot, request);
+        Ok(())
+    }
+
+    fn claim(&mut self, request: &Receive) -> Result {
+        let Some((class, slot)) = self.core.claimed.remove(&request.context) else {
+            return Err(refuse!(INVALID, "no message has been claimed with this context by FI_PEEK | FI_CLAIM"));
+        };
+        if request.flags.contains(Flags::DISCARD) {
+            self.core.show(class, slot, request);
+        } else {
+            self.core.meet(class, slot, &mut Slot::new(request));
+        }
+        Ok(())
+    }
+}

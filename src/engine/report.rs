@@ -1,0 +1,160 @@
+//! Where the end of an operation goes: completion queues, counters, and the counts for each path.
+
+use std::sync::Arc;
+
+use crate::{
+    base::{Error, Fallback, Flags, Path, Result},
+    domain::{Completion, Completions, Counter, Failure, Side},
+};
+
+/// The flags of an operation that its completion repeats.
+const KINDS: Flags = Flags::MSG
+    .union(Flags::TAGGED)
+    .union(Flags::RMA)
+    .union(Flags::ATOMIC)
+    .union(Flags::SEND)
+    .union(Flags::READ)
+    .union(Flags::WRITE);
+
+/// What a counter can be bound for.
+#[derive(Clone, Copy)]
+pub enum Counted {
+    Send,
+    Read,
+    Write,
+    Receive,
+    RemoteRead,
+    RemoteWrite,
+}
+
+impl Counted {
+    pub const ALL: [(Self, Flags); 6] = [
+        (Self::Send, Flags::SEND),
+        (Self::Read, Flags::READ),
+        (Self::Write, Flags::WRITE),
+        (Self::Receive, Flags::RECV),
+        (Self::RemoteRead, Flags::REMOTE_READ),
+        (Self::RemoteWrite, Flags::REMOTE_WRITE),
+    ];
+
+    #[inline(always)]
+    fn transmit(flags: Flags) -> Self {
+        if flags.contains(Flags::SEND) {
+            Self::Send
+        } else if flags.contains(Flags::READ) {
+            Self::Read
+        } else {
+            Self::Write
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Reporter {
+    queues: [Completions; 2],
+    /// Whether both sides are bound to one completion queue, and so share the transmit side's list.
+    joined: bool,
+    /// For each side, the flag that earns an operation a completion. None, if the side has no queue.
+    earning: [Flags; 2],
+    counters: [Option<Arc<Counter>>; 6],
+    /// The receive completions after which a poll has brought its caller enough.
+    enough: usize,
+}
+
+impl Reporter {
+    pub fn bind_queue(&mut self, side: Side, selective: bool, joined: bool) {
+        self.earning[side as usize] = if selective { Flags::COMPLETION } else { Flags::REPORTABLE };
+        self.joined = joined;
+    }
+
+    pub fn counter(&mut self, counted: Counted) -> &mut Option<Arc<Counter>> {
+        &mut self.counters[counted as usize]
+    }
+
+    pub fn has_queue(&self, side: Side) -> bool {
+        !self.earning[side as usize].is_empty()
+    }
+
+    pub fn is_bound(&self, side: Side) -> bool {
+        let (transmit, receive) = self.counters.split_at(Counted::Receive as usize);
+        self.has_queue(side) || [transmit, &receive[..1]][side as usize].iter().any(Option::is_some)
+    }
+
+    #[inline(always)]
+    pub fn queue(&mut self, side: Side) -> &mut Completions {
+        &mut self.queues[usize::from(side == Side::Receive && !self.joined)]
+    }
+
+    /// Lets polls stop early once this many completions wait on the side. Zero asks for all there is.
+    #[inline(always)]
+    pub fn aim(&mut self, side: Side, count: usize) {
+        self.enough = if side == Side::Receive || self.joined { count } else { 0 };
+    }
+
+    #[inline(always)]
+    pub(super) fn has_enough(&mut self) -> bool {
+        self.queue(Side::Receive).len() > self.enough.wrapping_sub(1)
+    }
+
+    #[inline(always)]
+    pub(super) fn earns_entry(&self, side: Side, flags: Flags) -> bool {
+        flags.intersects(self.earning[side as usize])
+    }
+
+    /// Whether the application can tell when a transmit operation succeeds.
+    #[inline(always)]
+    pub(super) fn is_observed(&self, flags: Flags) -> bool {
+        self.earns_entry(Side::Transmit, flags) || self.counters[Counted::transmit(flags) as usize].is_some()
+    }
+
+    #[inline(always)]
+    pub(super) fn count(&self, counted: Counted, failed: bool) {
+        if let Some(counter) = &self.counters[counted as usize] {
+            counter.note(failed);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn transmitted(&mut self, context: u64, flags: Flags) {
+        if self.earns_entry(Side::Transmit, flags) {
+            self.queue(Side::Transmit).push(Completion::new(context, flags & KINDS));
+        }
+        self.count(Counted::transmit(flags), false);
+    }
+
+    #[cold]
+    pub(super) fn transmit_failed(&mut self, context: u64, flags: Flags, error: Error) {
+        self.write(Side::Transmit, Completion::new(context, flags & KINDS), Err(error), 0);
+        self.count(Counted::transmit(flags), true);
+    }
+
+    /// Writes an entry that selective completion does not suppress.
+    pub(super) fn write(&mut self, side: Side, completion: Completion, outcome: Result, overflow: usize) {
+        match outcome {
+            _ if !self.has_queue(side) => {}
+            Ok(()) => self.queue(side).push(completion),
+            Err(error) => self.queue(side).push_failure(Failure { completion, error, overflow }),
+        }
+    }
+}
+
+/// What the endpoint's own operations did.
+#[derive(Default)]
+pub struct Stats {
+    /// Messages and bytes, in the order of [`Path::NAMES`].
+    pub paths: [(u64, u64); Path::NAMES.len()],
+    pub fallbacks: [u64; Fallback::REASONS.len()],
+}
+
+impl Stats {
+    #[inline(always)]
+    pub(super) fn note(&mut self, path: Path, len: usize) {
+        let (messages, bytes) = &mut self.paths[path as usize];
+        *messages += 1;
+        *bytes = bytes.wrapping_add(len as u64);
+    }
+
+    pub(super) fn note_fallback(&mut self, fallback: Fallback) {
+        self.fallbacks[fallback as usize] += 1;
+    }
+}

@@ -1,0 +1,127 @@
+//! The records that engines exchange. A change here needs a new version in each transport's greeting.
+
+use super::handles::Handle;
+use crate::{
+    base::{Flags, Pieces, limits::MESSAGE_SIZE},
+    mem::{
+        Payload,
+        atomic::{Atomic, Family},
+    },
+    transport::{EXTRA_WORDS, Header, Outgoing, Record},
+};
+
+/// A whole message that wants no answer. Words: tag, data.
+pub const MESSAGE: u8 = 1;
+/// A whole write to one region that wants no answer. Words: address, key.
+pub const PUT: u8 = 2;
+
+// These are an [`Opening`]. The payload of a send or a write is its first fragment.
+pub const SEND: u8 = 3;
+pub const WRITE: u8 = 4;
+pub const READ: u8 = 5;
+pub const ATOMIC: u8 = 6;
+/// Does nothing, and its answer says whether a write that wanted none has been refused.
+pub const PING: u8 = 7;
+
+/// The next fragment of the last send or write.
+pub const MORE: u8 = 8;
+/// The initiator has cancelled all that it had begun.
+pub const ABORT: u8 = 9;
+/// The operation has ended. Words: the initiator's handle, an error code. Flags: 1 + the path of a move, or 0.
+pub const DONE: u8 = 10;
+/// Asks for an offer's data in records. Words: the initiator's handle, the target's. Extra: the length.
+/// Flags: whether a move was refused half way.
+pub const REQUEST: u8 = 11;
+/// A fragment that a request asked for. Words: the target's handle, the offset.
+pub const DATA: u8 = 12;
+/// A fragment of what a read or an atomic fetches. Words: the initiator's handle, the offset.
+pub const RESULT: u8 = 13;
+
+// The flags of a message and of an opening.
+pub const TAGGED: u8 = 1;
+pub const HAS_DATA: u8 = 2;
+/// Answer once the data is all here.
+pub const ACKNOWLEDGE: u8 = 4;
+/// Answer once the data is all here and a receive has matched.
+pub const ACKNOWLEDGE_MATCH: u8 = 8;
+/// The data stays with the initiator until the target fetches it, and then answers.
+pub const OFFER: u8 = 16;
+const REGIONS_SHIFT: u32 = 5;
+
+#[inline(always)]
+pub fn message_flags(flags: Flags) -> u8 {
+    (u8::from(flags.contains(Flags::TAGGED)) * TAGGED) | (u8::from(flags.contains(Flags::REMOTE_CQ_DATA)) * HAS_DATA)
+}
+
+/// The flags of the completion that a message gives its receiver.
+#[inline(always)]
+pub fn completion_flags(flags: u8) -> Flags {
+    const BASE: [Flags; 2] = [Flags::RECV.union(Flags::MSG), Flags::RECV.union(Flags::TAGGED)];
+    const ALL: [Flags; 4] =
+        [BASE[0], BASE[1], BASE[0].union(Flags::REMOTE_CQ_DATA), BASE[1].union(Flags::REMOTE_CQ_DATA)];
+    ALL[usize::from(flags & (TAGGED | HAS_DATA))]
+}
+
+/// A record that is never held back.
+#[inline(always)]
+pub fn plain<'a>(kind: u8, flags: u8, words: [u64; 2], payload: Payload<'a>, total: usize) -> Outgoing<'a> {
+    Outgoing { header: Header { kind, flags, words }, extra: &[], payload, total, holdable: false }
+}
+
+pub fn encode_atomic(atomic: Atomic, family: Family) -> u64 {
+    u64::from(atomic.datatype()) << 16 | (atomic.op as u64) << 8 | family as u64
+}
+
+pub fn decode_atomic(word: u64) -> Option<(Atomic, Family)> {
+    let family = *Family::ALL.get(word as u8 as usize)?;
+    Some((Atomic::new(family, (word >> 16) as u32, (word >> 8) as u8 as u32)?, family))
+}
+
+/// The first record of an operation. Words: the tag or the atomic, data. Extra: the initiator's handle, the
+/// length, the regions (counted in the top bits of the flags), and what is exposed of the initiator's buffer.
+pub struct Opening {
+    pub header: Header,
+    pub handle: Handle,
+    pub len: usize,
+    pub regions: Pieces,
+    pub exposed: Pieces,
+}
+
+impl Opening {
+    #[inline]
+    pub fn encode<'a>(
+        header: &mut Header,
+        (handle, len): (Handle, usize),
+        (regions, exposed): (&Pieces, &Pieces),
+        extra: &'a mut [u64; EXTRA_WORDS],
+    ) -> &'a [u64] {
+        header.flags |= (regions.count() as u8) << REGIONS_SHIFT;
+        (extra[0], extra[1]) = (handle, len as u64);
+        let words = regions.words().iter().chain(exposed.words());
+        let count = extra[2..].iter_mut().zip(words).map(|(slot, word)| *slot = *word).count();
+        &extra[..2 + count]
+    }
+
+    #[inline]
+    pub fn decode(record: &Record) -> Option<Self> {
+        let (header, mut extra) = (record.header, [0; EXTRA_WORDS]);
+        let (&[handle, len], pieces) = record.extra.read_words(&mut extra)?.split_first_chunk()?;
+        let (regions, exposed) = pieces.split_at_checked(3 * usize::from(header.flags >> REGIONS_SHIFT))?;
+        let (len, regions, exposed) = (len as usize, Pieces::from_words(regions)?, Pieces::from_words(exposed)?);
+        let sound = len <= MESSAGE_SIZE
+            && regions.len() == if header.kind == SEND { 0 } else { len }
+            && (exposed.count() == 0 || exposed.len() == len);
+        sound.then_some(Self { header, handle, len, regions, exposed })
+    }
+
+    /// The handle to answer to, if the initiator waits for an answer.
+    #[inline]
+    pub fn answer(&self) -> Option<Handle> {
+        (self.header.flags & (ACKNOWLEDGE | ACKNOWLEDGE_MATCH | OFFER) != 0).then_some(self.handle)
+    }
+
+    #[inline]
+    pub fn data(&self) -> Option<u64> {
+        (self.header.flags & HAS_DATA != 0).then_some(self.header.words[1])
+    }
+}
