@@ -5,6 +5,9 @@
 #[allow(unsafe_code)]
 mod abi;
 mod info;
+mod endpoint;
+mod engine;
+mod domain;
 mod transport;
 #[allow(unsafe_code)]
 mod mem;

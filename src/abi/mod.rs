@@ -1,10 +1,31 @@
 //! The C side: `fi_prov_ini`, and one file for each table of operations. C comes in and Rust goes out; no policy.
+//!
+//! An `extern "C"` function here is called only through a table of ours. So its first argument is a live object of
+//! that table's type, and its other pointers are null or as the manual describes. Safety notes call this "the table's
+//! contract".
 
 mod address;
+mod address_vector;
+mod arguments;
+mod atomic;
+mod completion_queue;
+mod counter;
+mod domain;
+mod endpoint;
+mod event_queue;
+mod extension;
+mod fabric;
 mod guard;
 mod info;
 mod log;
+mod message;
+mod object;
+mod post;
 mod provider;
+mod region;
+mod rma;
+mod tagged;
+mod wait;
 
 use std::{
     borrow::Cow,

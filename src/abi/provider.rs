@@ -108,7 +108,7 @@ pub unsafe extern "C" fn fi_prov_ini() -> *mut fi_provider {
                 context: sys::fi_context::default(),
                 name: LIBRARY.name.as_ptr(),
                 getinfo: Some(getinfo),
-                fabric: None,
+                fabric: Some(super::fabric::open),
                 cleanup: Some(cleanup),
             });
         }

@@ -169,6 +169,23 @@ pub fn resolve(node: Option<&str>, service: Option<&str>, settings: &Settings) -
         .map_err(|refusal| refuse!(ADDRESS_NOT_AVAILABLE, "{refusal}"))
 }
 
+/// The node or service `step` places after `first` in a symmetric range: the next IP addresses, or the same name
+/// with a higher number at its end.
+pub fn successor(first: &str, step: usize) -> Result<String> {
+    let (name, digits) = first.split_at(first.trim_end_matches(|letter: char| letter.is_ascii_digit()).len());
+    let next = match first.parse() {
+        _ if step == 0 => Some(first.into()),
+        Ok(IpAddr::V4(ip)) => u32::try_from(ip.to_bits() as usize + step).ok().map(|ip| Ipv4Addr::from(ip).to_string()),
+        Ok(IpAddr::V6(ip)) => ip.to_bits().checked_add(step as u128).map(|ip| Ipv6Addr::from(ip).to_string()),
+        Err(_) => digits
+            .parse::<usize>()
+            .ok()
+            .and_then(|number| number.checked_add(step))
+            .map(|number| format!("{name}{number:0width$}", width = digits.len())),
+    };
+    next.ok_or_else(|| refuse!(INVALID, "a range cannot be counted from {first:?}: it needs a number at its end"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

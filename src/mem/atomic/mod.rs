@@ -47,6 +47,10 @@ pub enum Family {
     Compare,
 }
 
+impl Family {
+    pub const ALL: [Self; 3] = [Self::Base, Self::Fetch, Self::Compare];
+}
+
 impl Op {
     #[rustfmt::skip]
     const ALL: [Self; 20] = [

@@ -1,0 +1,214 @@
+//! `fi_ops_av`.
+
+use std::{
+    ffi::{c_char, c_int, c_void},
+    sync::Arc,
+};
+
+use super::{
+    address,
+    arguments::{self, array, required, required_mut},
+    domain::DomainObject,
+    guard::guard,
+    object::{self, Object, table, unsupported},
+    string,
+};
+use crate::{
+    base::{Address, Error, Flags, Format, Result, refuse},
+    domain::{AddressVector, Domain, NO_ADDRESS},
+    info,
+    os::host,
+    sys::{self, compat::fi_ops_av, fi_addr_t, fi_av_attr, fid_av, fid_domain},
+    transport::hybrid,
+};
+
+pub struct AddressesObject {
+    pub addresses: Arc<AddressVector>,
+    pub domain: Arc<Domain>,
+    format: Format,
+    has_device: bool,
+}
+
+impl Object for AddressesObject {
+    type Fid = fid_av;
+    const CLASS: u32 = sys::FI_CLASS_AV;
+
+    fn users(&self) -> Option<&'static str> {
+        (Arc::strong_count(&self.addresses) > 1).then_some("the endpoints that are bound to it")
+    }
+}
+
+static OPS: fi_ops_av = fi_ops_av {
+    size: size_of::<fi_ops_av>(),
+    insert,
+    insertsvc,
+    insertsym,
+    remove,
+    lookup,
+    straddr,
+    av_set: unsupported().unwrap(),
+    insert_auth_key: unsupported().unwrap(),
+    lookup_auth_key: unsupported().unwrap(),
+    set_user_id: unsupported().unwrap(),
+};
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_av_attr,
+    out: *mut *mut fid_av,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe {
+        let (domain, attr) =
+            (object::get::<DomainObject>(domain), required_mut(attr, "the address vector's attributes")?);
+        arguments::flags(attr.flags, Flags::SYMMETRIC, "fi_av_open")?;
+        if !attr.name.is_null() || attr.rx_ctx_bits != 0 {
+            return Err(refuse!(NOT_IMPLEMENTED, "named address vectors and receive contexts are not supported"));
+        }
+        match attr.type_ {
+            sys::FI_AV_UNSPEC => attr.type_ = domain.info.domain.av_type as u32,
+            sys::FI_AV_MAP | sys::FI_AV_TABLE => {}
+            other => return Err(refuse!(INVALID, "{other} is not a type of address vector")),
+        }
+        let addresses = Arc::new(AddressVector::new(host::place(domain.domain.settings.socket_dir.as_deref())));
+        let (format, has_device) = (domain.info.format, domain.port.is_some());
+        let fid = fid_av { ops: table(&OPS).cast(), ..fid_av::default() };
+        object::open(out, context, || {
+            Ok((fid, AddressesObject { addresses, domain: domain.domain.clone(), format, has_device }))
+        })
+    })
+}
+
+impl AddressesObject {
+    /// Gives the number of addresses that went in. With `FI_SYNC_ERR`, `context` gets each one's error.
+    ///
+    /// # Safety
+    /// `out`, and `context` with that flag, are null or have room for all the addresses.
+    unsafe fn insert_all(
+        &self,
+        addresses: impl Iterator<Item = Result<Address>>,
+        out: *mut fi_addr_t,
+        flags: u64,
+        context: *mut c_void,
+    ) -> Result<c_int> {
+        let flags = arguments::flags(flags, Flags::MORE | Flags::SYNC_ERR, "fi_av_insert")?;
+        let errors = flags.contains(Flags::SYNC_ERR).then_some(context.cast::<c_int>());
+        if errors.is_some_and(<*mut _>::is_null) {
+            return Err(refuse!(INVALID, "with FI_SYNC_ERR the context has to be an array for the errors"));
+        }
+        let mut inserted = 0;
+        for (index, address) in addresses.enumerate() {
+            let outcome = address.and_then(|address| {
+                hybrid::can_reach(&self.domain.settings, self.has_device, self.addresses.here, &address)?;
+                Ok(self.addresses.insert(address))
+            });
+            inserted += c_int::from(outcome.is_ok());
+            // SAFETY: the caller's promise.
+            unsafe {
+                if !out.is_null() {
+                    out.add(index).write(outcome.unwrap_or(NO_ADDRESS));
+                }
+                errors.into_iter().for_each(|errors| errors.add(index).write(outcome.err().map_or(0, |error| error.0)));
+            }
+        }
+        Ok(inserted)
+    }
+}
+
+unsafe extern "C" fn insert(
+    av: *mut fid_av,
+    mut next: *const c_void,
+    count: usize,
+    out: *mut fi_addr_t,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract: `count` addresses follow each other.
+    guard(|| unsafe {
+        let object = object::get::<AddressesObject>(av);
+        array(next.cast::<u8>(), count.min(1), "the array of addresses")?;
+        let addresses = (0..count).map(|_| {
+            let this = next;
+            next = next.byte_add(address::length(object.format, this));
+            address::read(object.format, this, &object.domain.settings).map(|(address, _)| address)
+        });
+        object.insert_all(addresses, out, flags, context)
+    })
+}
+
+unsafe extern "C" fn insertsvc(
+    av: *mut fid_av,
+    node: *const c_char,
+    service: *const c_char,
+    out: *mut fi_addr_t,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract.
+    unsafe { insertsym(av, node, 1, service, 1, out, flags, context) }
+}
+
+unsafe extern "C" fn insertsym(
+    av: *mut fid_av,
+    node: *const c_char,
+    nodes: usize,
+    service: *const c_char,
+    services: usize,
+    out: *mut fi_addr_t,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe {
+        let (object, node, service) = (object::get::<AddressesObject>(av), string(node), string(service));
+        if node.is_none() && service.is_none() {
+            return Err(refuse!(INVALID, "an address needs a node or a service"));
+        }
+        let nth = |first: Option<&str>, step| first.map(|first| info::address::successor(first, step)).transpose();
+        let resolve = |(node_step, service_step)| {
+            let (node, service) = (nth(node.as_deref(), node_step)?, nth(service.as_deref(), service_step)?);
+            info::resolve(node.as_deref(), service.as_deref(), &object.domain.settings)
+        };
+        let steps = (0..nodes).flat_map(|node| (0..services).map(move |service| (node, service)));
+        object.insert_all(steps.map(resolve), out, flags, context)
+    })
+}
+
+unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usize, flags: u64) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe {
+        arguments::flags(flags, Flags::empty(), "fi_av_remove")?;
+        object::get::<AddressesObject>(av)
+            .addresses
+            .remove(array(indices, count, "the array of addresses")?)
+            .map(|()| 0)
+    })
+}
+
+unsafe extern "C" fn lookup(av: *mut fid_av, index: fi_addr_t, to: *mut c_void, len: *mut usize) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe {
+        let object = object::get::<AddressesObject>(av);
+        let bytes =
+            address::encode(object.format, &object.addresses.get(index)?.address, object.domain.settings.flavor);
+        // Unlike fi_getname, this call truncates without an error.
+        match address::copy_out(&bytes, to, len) {
+            Ok(()) | Err(Error::TOO_SMALL) => Ok(0),
+            Err(error) => Err(error),
+        }
+    })
+}
+
+unsafe extern "C" fn straddr(av: *mut fid_av, raw: *const c_void, to: *mut c_char, len: *mut usize) -> *const c_char {
+    // SAFETY: the table's contract.
+    let status: c_int = guard(|| unsafe {
+        let (object, _) = (object::get::<AddressesObject>(av), required(len, "the length")?);
+        let (format, settings) = (object.format, &object.domain.settings);
+        let read = address::read(format, raw, settings);
+        let text =
+            read.map_or("(not an address)".into(), |(address, _)| address::text(format, &address, settings.flavor));
+        address::copy_text_out(&text, to, len).map(|()| 0)
+    });
+    if status == 0 || status == -Error::TOO_SMALL.0 { to } else { std::ptr::null() }
+}

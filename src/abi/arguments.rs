@@ -1,0 +1,120 @@
+//! Checked forms of what C passes: pointers, arrays, flags and buffers.
+
+use std::{ffi::c_void, time::Duration};
+
+use crate::{
+    base::{
+        Error, Flags, Piece, Pieces, Result,
+        limits::{MESSAGE_SIZE, VECTORS},
+        refuse,
+    },
+    mem::{Buffer, Span},
+    sys::iovec,
+};
+
+#[cold]
+fn null(what: &str) -> Error {
+    refuse!(INVALID, "{what} is a null pointer")
+}
+
+#[cold]
+fn too_long() -> Error {
+    refuse!(MESSAGE_SIZE, "the transfer is longer than max_msg_size, {MESSAGE_SIZE} bytes")
+}
+
+/// # Safety
+/// `pointer` is null, or valid for `'a`.
+#[inline(always)]
+pub unsafe fn required<'a, T>(pointer: *const T, what: &str) -> Result<&'a T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.as_ref() }.ok_or_else(|| null(what))
+}
+
+/// # Safety
+/// `pointer` is null, or valid for `'a` and not used otherwise meanwhile.
+#[inline(always)]
+pub unsafe fn required_mut<'a, T>(pointer: *mut T, what: &str) -> Result<&'a mut T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.as_mut() }.ok_or_else(|| null(what))
+}
+
+/// # Safety
+/// `pointer` is null, or valid for `count` elements and for `'a`.
+#[inline(always)]
+pub unsafe fn array<'a, T>(pointer: *const T, count: usize, what: &str) -> Result<&'a [T]> {
+    match count {
+        0 => Ok(&[]),
+        _ if pointer.is_null() => Err(null(what)),
+        // SAFETY: the caller's promise.
+        _ => Ok(unsafe { std::slice::from_raw_parts(pointer, count) }),
+    }
+}
+
+/// An array of local or remote vectors.
+///
+/// # Safety
+/// As for [`array`].
+#[inline(always)]
+pub unsafe fn vectors<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T]> {
+    if count > VECTORS {
+        return Err(refuse!(INVALID, "an operation has {count} vectors, and the limit is {VECTORS}"));
+    }
+    // SAFETY: the caller's promise.
+    unsafe { array(pointer, count, "the array of vectors") }
+}
+
+/// # Safety
+/// The application lends the memory until the operation ends.
+#[inline(always)]
+pub unsafe fn buffer(start: *const c_void, len: usize) -> Result<Buffer> {
+    if len > MESSAGE_SIZE {
+        Err(too_long())
+    } else if start.is_null() && len > 0 {
+        Err(null("the buffer"))
+    } else {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { Buffer::new(start as usize, len) })
+    }
+}
+
+/// # Safety
+/// As for [`buffer`], for at most [`VECTORS`] spans.
+#[inline]
+pub unsafe fn gather(spans: impl Iterator<Item = Span> + Clone) -> Result<Buffer> {
+    if spans.clone().any(|span| span.address == 0 && span.len > 0) {
+        return Err(null("a vector's buffer"));
+    }
+    // SAFETY: the caller's promise.
+    unsafe { Buffer::gather(spans) }.ok_or_else(too_long)
+}
+
+/// # Safety
+/// As for [`array`] and [`buffer`].
+#[inline(always)]
+pub unsafe fn buffers(iov: *const iovec, count: usize) -> Result<Buffer> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match vectors(iov, count)? {
+            [one] => buffer(one.iov_base, one.iov_len),
+            all => gather(all.iter().map(|part| Span { address: part.iov_base as usize, len: part.iov_len })),
+        }
+    }
+}
+
+#[inline]
+pub fn pieces(pieces: impl IntoIterator<Item = Piece>) -> Result<Pieces> {
+    Pieces::collect(pieces).ok_or_else(too_long)
+}
+
+#[inline(always)]
+pub fn flags(bits: u64, allowed: Flags, call: &str) -> Result<Flags> {
+    match bits & !allowed.bits() {
+        0 => Ok(Flags::from_bits_retain(bits)),
+        unknown => Err(refuse!(BAD_FLAGS, "{call} does not take the flags {unknown:#x}")),
+    }
+}
+
+/// A negative number of milliseconds is for ever.
+pub fn timeout(millis: i32) -> Option<Duration> {
+    u64::try_from(millis).ok().map(Duration::from_millis)
+}

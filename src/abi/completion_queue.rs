@@ -1,0 +1,172 @@
+//! `fi_ops_cq`.
+
+use std::{
+    ffi::{c_int, c_void},
+    ptr,
+    sync::Arc,
+};
+
+use super::{
+    arguments::{self, required, required_mut},
+    domain::DomainObject,
+    guard::guard,
+    object::{self, Object, table},
+    wait,
+};
+use crate::{
+    base::{Error, Flags, Result, refuse},
+    domain::{CompletionQueue, Failure},
+    mem::Entries,
+    sys::{self, compat, fi_addr_t, fi_cq_attr, fi_cq_err_entry, fi_ops_cq, fid_cq, fid_domain},
+};
+
+pub struct QueueObject {
+    pub queue: Arc<CompletionQueue>,
+    /// In one entry of the queue's format.
+    words: usize,
+    api_version: u32,
+}
+
+impl Object for QueueObject {
+    type Fid = fid_cq;
+    const CLASS: u32 = sys::FI_CLASS_CQ;
+
+    fn users(&self) -> Option<&'static str> {
+        (Arc::strong_count(&self.queue) > 1).then_some("the endpoints that are bound to it")
+    }
+
+    unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { wait::control(&self.queue.watch, command, argument) }
+    }
+}
+
+static OPS: fi_ops_cq = fi_ops_cq {
+    size: size_of::<fi_ops_cq>(),
+    read: Some(read),
+    readfrom: Some(readfrom),
+    readerr: Some(readerr),
+    sread: Some(sread),
+    sreadfrom: Some(sreadfrom),
+    signal: Some(signal),
+    strerror: Some(wait::strerror),
+};
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_cq_attr,
+    out: *mut *mut fid_cq,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe {
+        let (domain, attr) = (object::get::<DomainObject>(domain), required_mut(attr, "the queue's attributes")?);
+        arguments::flags(attr.flags, Flags::AFFINITY, "fi_cq_open")?;
+        if attr.format == sys::FI_CQ_FORMAT_UNSPEC {
+            attr.format = sys::FI_CQ_FORMAT_CONTEXT;
+        }
+        let words = match attr.format {
+            sys::FI_CQ_FORMAT_CONTEXT => 1,
+            sys::FI_CQ_FORMAT_MSG => 3,
+            sys::FI_CQ_FORMAT_DATA => 5,
+            sys::FI_CQ_FORMAT_TAGGED => 6,
+            other => return Err(refuse!(INVALID, "{other} is not a format of completion queue")),
+        };
+        object::open(out, context, || {
+            let queue = Arc::new(CompletionQueue::new(domain.domain.clone(), wait::kind(attr.wait_obj)?)?);
+            let object = QueueObject { queue, words, api_version: domain.fabric.api_version };
+            Ok((fid_cq { ops: table(&OPS), ..fid_cq::default() }, object))
+        })
+    })
+}
+
+/// # Safety
+/// The table's contract.
+#[inline(always)]
+unsafe fn fill(
+    cq: *mut fid_cq,
+    (start, count, sources): (*mut c_void, usize, *mut fi_addr_t),
+    read: impl FnOnce(&CompletionQueue, &mut Entries) -> Result<usize>,
+) -> isize {
+    guard(
+        #[inline(always)]
+        || {
+            if start.is_null() && count > 0 {
+                return Err(refuse!(INVALID, "the array for completions is a null pointer"));
+            }
+            // SAFETY: the arrays have room for `count` entries.
+            let (object, mut entries) = unsafe {
+                let object = object::get::<QueueObject>(cq);
+                (object, Entries::new(start.cast(), object.words, count, sources))
+            };
+            read(&object.queue, &mut entries).map(|count| count as isize)
+        },
+    )
+}
+
+unsafe extern "C" fn read(cq: *mut fid_cq, start: *mut c_void, count: usize) -> isize {
+    // SAFETY: the table's contract.
+    unsafe { readfrom(cq, start, count, ptr::null_mut()) }
+}
+
+unsafe extern "C" fn readfrom(cq: *mut fid_cq, start: *mut c_void, count: usize, sources: *mut fi_addr_t) -> isize {
+    // SAFETY: the table's contract.
+    unsafe {
+        fill(
+            cq,
+            (start, count, sources),
+            #[inline(always)]
+            |queue, entries| queue.read(entries),
+        )
+    }
+}
+
+unsafe extern "C" fn sread(
+    cq: *mut fid_cq,
+    start: *mut c_void,
+    count: usize,
+    condition: *const c_void,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: the table's contract.
+    unsafe { sreadfrom(cq, start, count, ptr::null_mut(), condition, timeout) }
+}
+
+/// The manual lets a provider take the condition as a hint, and return with fewer entries.
+unsafe extern "C" fn sreadfrom(
+    cq: *mut fid_cq,
+    start: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+    _: *const c_void,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: the table's contract.
+    unsafe { fill(cq, (start, count, sources), |queue, entries| queue.wait(entries, arguments::timeout(timeout))) }
+}
+
+unsafe extern "C" fn readerr(cq: *mut fid_cq, entry: *mut fi_cq_err_entry, _: u64) -> isize {
+    // SAFETY: the table's contract. The structure has grown, so only the fields that the application has are written.
+    guard(|| unsafe {
+        required(entry.cast::<u64>(), "the error entry")?;
+        let object = object::get::<QueueObject>(cq);
+        let Failure { completion, error, overflow } = object.queue.take_failure().ok_or(Error::AGAIN)?;
+        completion.write(&mut Entries::new(entry.cast(), 6, 1, ptr::null_mut()));
+        ((*entry).olen, (*entry).err, (*entry).prov_errno) = (overflow, error.0, error.0);
+        if object.api_version < compat::version(1, 5) || std::mem::take(&mut (*entry).err_data_size) == 0 {
+            (*entry).err_data = ptr::null_mut();
+        }
+        if object.api_version >= compat::ERROR_SOURCE_SINCE {
+            entry.byte_add(compat::ERROR_SOURCE_OFFSET).cast::<fi_addr_t>().write(completion.source);
+        }
+        Ok(1)
+    })
+}
+
+unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
+    guard(|| {
+        // SAFETY: the table's contract.
+        unsafe { object::get::<QueueObject>(cq) }.queue.signal();
+        Ok(0)
+    })
+}

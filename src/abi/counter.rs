@@ -1,0 +1,99 @@
+//! `fi_ops_cntr`.
+
+use std::{
+    ffi::{c_int, c_void},
+    sync::Arc,
+};
+
+use super::{
+    arguments::{self, required},
+    domain::DomainObject,
+    guard::guard,
+    object::{self, Object, table},
+    wait,
+};
+use crate::{
+    base::{Flags, Result, refuse},
+    domain::Counter,
+    sys::{self, fi_cntr_attr, fi_ops_cntr, fid_cntr, fid_domain},
+};
+
+pub struct CounterObject(pub Arc<Counter>);
+
+impl Object for CounterObject {
+    type Fid = fid_cntr;
+    const CLASS: u32 = sys::FI_CLASS_CNTR;
+
+    fn users(&self) -> Option<&'static str> {
+        (Arc::strong_count(&self.0) > 1).then_some("the endpoints and regions that are bound to it")
+    }
+
+    unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { wait::control(&self.0.watch, command, argument) }
+    }
+}
+
+static OPS: fi_ops_cntr = fi_ops_cntr {
+    size: size_of::<fi_ops_cntr>(),
+    read: Some(read::<false>),
+    readerr: Some(read::<true>),
+    add: Some(add::<false>),
+    adderr: Some(add::<true>),
+    set: Some(set::<false>),
+    seterr: Some(set::<true>),
+    wait: Some(wait),
+};
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_cntr_attr,
+    out: *mut *mut fid_cntr,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe {
+        let (domain, attr) = (object::get::<DomainObject>(domain), required(attr, "the counter's attributes")?);
+        arguments::flags(attr.flags, Flags::empty(), "fi_cntr_open")?;
+        if attr.events != sys::FI_CNTR_EVENTS_COMP {
+            return Err(refuse!(NOT_IMPLEMENTED, "counters count operations (FI_CNTR_EVENTS_COMP) and nothing else"));
+        }
+        object::open(out, context, || {
+            let counter = Counter::new(domain.domain.clone(), wait::kind(attr.wait_obj)?)?;
+            Ok((fid_cntr { ops: table(&OPS), ..fid_cntr::default() }, CounterObject(Arc::new(counter))))
+        })
+    })
+}
+
+/// # Safety
+/// The table's contract.
+#[inline(always)]
+unsafe fn with(cntr: *mut fid_cntr, work: impl FnOnce(&Counter)) -> c_int {
+    guard(|| {
+        // SAFETY: the caller's promise.
+        work(unsafe { &object::get::<CounterObject>(cntr).0 });
+        Ok(0)
+    })
+}
+
+unsafe extern "C" fn read<const ERRORS: bool>(cntr: *mut fid_cntr) -> u64 {
+    let mut value = 0;
+    // SAFETY: the table's contract.
+    unsafe { with(cntr, |counter| value = counter.read(ERRORS)) };
+    value
+}
+
+unsafe extern "C" fn add<const ERRORS: bool>(cntr: *mut fid_cntr, amount: u64) -> c_int {
+    // SAFETY: the table's contract.
+    unsafe { with(cntr, |counter| counter.add(ERRORS, amount)) }
+}
+
+unsafe extern "C" fn set<const ERRORS: bool>(cntr: *mut fid_cntr, value: u64) -> c_int {
+    // SAFETY: the table's contract.
+    unsafe { with(cntr, |counter| counter.set(ERRORS, value)) }
+}
+
+unsafe extern "C" fn wait(cntr: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe { object::get::<CounterObject>(cntr) }.0.wait(threshold, arguments::timeout(timeout)).map(|()| 0))
+}

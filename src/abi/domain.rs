@@ -1,0 +1,105 @@
+//! `fi_ops_domain`.
+
+use std::{
+    ffi::{c_int, c_void},
+    sync::Arc,
+};
+
+use super::{
+    address_vector, arguments, atomic, completion_queue, counter, endpoint,
+    event_queue::EventsObject,
+    fabric::{Fabric, FabricObject},
+    guard::guard,
+    info,
+    object::{self, Foreign, Object, table, unsupported},
+    provider, region,
+};
+use crate::{
+    base::{Flags, Result, refuse},
+    domain::Domain,
+    info::{Info, Progress},
+    mem::Threading,
+    sys::{self, fi_info, fi_ops_domain, fid_domain, fid_fabric},
+    transport::verbs::device::Port,
+};
+
+pub struct DomainObject {
+    pub domain: Arc<Domain>,
+    pub info: Info,
+    pub port: Option<Arc<Port>>,
+    pub fabric: Arc<Fabric>,
+}
+
+impl Object for DomainObject {
+    type Fid = fid_domain;
+    const CLASS: u32 = sys::FI_CLASS_DOMAIN;
+
+    fn users(&self) -> Option<&'static str> {
+        (Arc::strong_count(&self.domain) > 1).then_some("its endpoints, queues, counters, regions and address vectors")
+    }
+
+    /// A domain has no events: all its control calls finish before they return.
+    fn bind(&self, other: Foreign, flags: Flags) -> Result {
+        arguments::flags(flags.bits(), Flags::empty(), "fi_domain_bind")?;
+        other
+            .get::<EventsObject>()
+            .map(drop)
+            .ok_or_else(|| refuse!(INVALID, "a domain can only be bound to an event queue"))
+    }
+
+    unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { region::map_key(command, argument) }
+    }
+}
+
+static OPS: fi_ops_domain = fi_ops_domain {
+    size: size_of::<fi_ops_domain>(),
+    av_open: Some(address_vector::open),
+    cq_open: Some(completion_queue::open),
+    endpoint: Some(endpoint::open),
+    scalable_ep: unsupported(),
+    cntr_open: Some(counter::open),
+    poll_open: unsupported(),
+    stx_ctx: unsupported(),
+    srx_ctx: unsupported(),
+    query_atomic: Some(atomic::query),
+    query_collective: unsupported(),
+    endpoint2: Some(endpoint::open_with_flags),
+};
+
+pub unsafe extern "C" fn open(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    out: *mut *mut fid_domain,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract.
+    unsafe { open_with_flags(fabric, info, out, 0, context) }
+}
+
+pub unsafe extern "C" fn open_with_flags(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    out: *mut *mut fid_domain,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    let make = || {
+        arguments::flags(flags, Flags::empty(), "fi_domain2")?;
+        // SAFETY: the table's contract.
+        let (fabric, info) = unsafe { (object::get::<FabricObject>(fabric).0.clone(), info::read(info)?) };
+        let (settings, automatic) = (provider::settings(), info.domain.data_progress == Progress::Auto);
+        let port = crate::info::port(&info, &settings)?;
+        let threading = match info.domain.threading {
+            // SAFETY: with this level the application serialises its data calls, and we add no thread.
+            crate::info::Threading::Domain if !automatic => unsafe { Threading::serial() },
+            _ => Threading::CONCURRENT,
+        };
+        let domain = Arc::new(Domain::new(settings, threading, automatic)?);
+        let fid = fid_domain { ops: table(&OPS), mr: table(&region::OPS), ..fid_domain::default() };
+        Ok((fid, DomainObject { domain, info, port, fabric }))
+    };
+    // SAFETY: the table's contract.
+    guard(|| unsafe { object::open(out, context, make) })
+}

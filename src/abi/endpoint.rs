@@ -1,0 +1,323 @@
+//! Endpoints as objects: opening, binding, aliases, `fi_ops_ep` and `fi_ops_cm`.
+
+use std::{
+    ffi::{CStr, c_int, c_void},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use super::{
+    address,
+    address_vector::AddressesObject,
+    arguments::{self, array, required, required_mut},
+    atomic,
+    completion_queue::QueueObject,
+    counter::CounterObject,
+    domain::DomainObject,
+    event_queue::EventsObject,
+    extension,
+    guard::guard,
+    info, message,
+    object::{self, Foreign, Object, table, unsupported},
+    rma, tagged,
+};
+use crate::{
+    base::{Address, Error, Flags, Format, Result, Settings, limits, refuse},
+    domain::Side,
+    endpoint::{Binding, Config, Endpoint, Reliable, Setup},
+    info::{Context, EndpointKind, Info},
+    os::host,
+    sys::{self, compat, fi_alias, fi_info, fi_ops_cm, fi_ops_collective, fi_ops_ep, fid, fid_domain, fid_ep},
+};
+
+/// What an endpoint and its aliases share. The last of them closes it.
+struct Shared<E: Endpoint> {
+    endpoint: Arc<E>,
+    format: Format,
+    settings: Arc<Settings>,
+}
+
+impl<E: Endpoint> Drop for Shared<E> {
+    fn drop(&mut self) {
+        self.endpoint.close();
+    }
+}
+
+pub struct EndpointObject<E: Endpoint> {
+    pub endpoint: Arc<E>,
+    /// The `op_flags` of each side.
+    defaults: [AtomicU64; 2],
+    shared: Arc<Shared<E>>,
+}
+
+const DEFAULTS: [Flags; 2] = [Flags::TRANSMIT_DEFAULTS, Flags::RECEIVE_DEFAULTS];
+
+/// Splits the argument of `FI_SETOPSFLAG` or `fi_ep_alias`.
+fn side_and_flags(bits: u64) -> Result<(Side, Flags)> {
+    let side = match Flags::from_bits_retain(bits) & (Flags::SEND | Flags::RECV) {
+        Flags::SEND => Side::Transmit,
+        Flags::RECV => Side::Receive,
+        _ => return Err(refuse!(INVALID, "the flags have to name either FI_TRANSMIT or FI_RECV")),
+    };
+    let flags = arguments::flags(bits, DEFAULTS[side as usize] | Flags::SEND | Flags::RECV, "op_flags")?;
+    Ok((side, flags & DEFAULTS[side as usize]))
+}
+
+impl<E: Endpoint> EndpointObject<E> {
+    const OPS: &fi_ops_ep = &fi_ops_ep {
+        size: size_of::<fi_ops_ep>(),
+        cancel: Some(cancel::<E>),
+        getopt: Some(getopt::<E>),
+        setopt: Some(setopt::<E>),
+        tx_ctx: unsupported(),
+        rx_ctx: unsupported(),
+        rx_size_left: Some(size_left::<E, true>),
+        tx_size_left: Some(size_left::<E, false>),
+    };
+    const CM: &fi_ops_cm = &fi_ops_cm {
+        size: size_of::<fi_ops_cm>(),
+        setname: Some(setname::<E>),
+        getname: Some(getname::<E>),
+        getpeer: unsupported(),
+        connect: unsupported(),
+        listen: unsupported(),
+        accept: unsupported(),
+        reject: unsupported(),
+        shutdown: unsupported(),
+        join: unsupported(),
+    };
+
+    fn new(shared: Arc<Shared<E>>, defaults: [Flags; 2]) -> (fid_ep, Self) {
+        let fid = fid_ep {
+            fid: fid::default(),
+            ops: table(Self::OPS),
+            cm: table(Self::CM),
+            msg: table(message::ops::<E>()),
+            rma: table(rma::ops::<E>()),
+            tagged: table(tagged::ops::<E>()),
+            atomic: table(atomic::ops::<E>()),
+            collective: table(&NO_COLLECTIVES),
+        };
+        (fid, Self { endpoint: shared.endpoint.clone(), defaults: defaults.map(|flags| flags.bits().into()), shared })
+    }
+
+    #[inline(always)]
+    pub fn defaults(&self, side: Side) -> Flags {
+        Flags::from_bits_retain(self.defaults[side as usize].load(Relaxed))
+    }
+}
+
+static NO_COLLECTIVES: fi_ops_collective = fi_ops_collective {
+    size: size_of::<fi_ops_collective>(),
+    barrier: unsupported(),
+    broadcast: unsupported(),
+    alltoall: unsupported(),
+    allreduce: unsupported(),
+    allgather: unsupported(),
+    reduce_scatter: unsupported(),
+    reduce: unsupported(),
+    scatter: unsupported(),
+    gather: unsupported(),
+    msg: unsupported(),
+    barrier2: unsupported(),
+};
+
+impl<E: Endpoint> Object for EndpointObject<E> {
+    type Fid = fid_ep;
+    const CLASS: u32 = sys::FI_CLASS_EP;
+
+    fn bind(&self, other: Foreign, flags: Flags) -> Result {
+        let binding = (other.get::<QueueObject>().map(|object| Binding::Queue(object.queue.clone())))
+            .or_else(|| other.get::<CounterObject>().map(|object| Binding::Counter(object.0.clone())))
+            .or_else(|| other.get::<EventsObject>().map(|object| Binding::Events(object.queue.clone())))
+            .or_else(|| {
+                other.get::<AddressesObject>().map(|it| Binding::Addresses(it.addresses.clone(), it.domain.clone()))
+            });
+        let cause = "an endpoint can only be bound to this provider's queues, counters and address vectors";
+        self.endpoint.bind(binding.ok_or_else(|| refuse!(INVALID, "{cause}"))?, flags)
+    }
+
+    unsafe fn control(&self, own: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
+        // SAFETY: the two commands that use this take flags.
+        let bits = || unsafe { required_mut(argument.cast::<u64>(), "fi_control's argument") };
+        match command {
+            sys::FI_ENABLE => return self.endpoint.enable(),
+            sys::FI_GETOPSFLAG => {
+                let (side, _) = side_and_flags(*bits()? & (Flags::SEND | Flags::RECV).bits())?;
+                *bits()? = self.defaults(side).bits();
+            }
+            sys::FI_SETOPSFLAG => {
+                let (side, flags) = side_and_flags(*bits()?)?;
+                self.defaults[side as usize].store(flags.bits(), Relaxed);
+            }
+            // SAFETY: the caller's promise.
+            sys::FI_ALIAS => unsafe {
+                let alias = required(argument.cast::<fi_alias>(), "fi_control's argument")?;
+                let (side, flags) = side_and_flags(alias.flags)?;
+                let mut defaults = [Side::Transmit, Side::Receive].map(|side| self.defaults(side));
+                defaults[side as usize] = flags;
+                object::open(alias.fid.cast(), (*own).context, || Ok(Self::new(self.shared.clone(), defaults)))?;
+            },
+            _ => return Err(Error::NOT_IMPLEMENTED),
+        }
+        Ok(())
+    }
+
+    fn extension(&self, name: &CStr) -> Option<*const c_void> {
+        extension::find::<E>(name)
+    }
+}
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    info: *mut fi_info,
+    out: *mut *mut fid_ep,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract.
+    unsafe { open_with_flags(domain, info, out, 0, context) }
+}
+
+pub unsafe extern "C" fn open_with_flags(
+    domain: *mut fid_domain,
+    info: *mut fi_info,
+    out: *mut *mut fid_ep,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe {
+        arguments::flags(flags, Flags::empty(), "fi_endpoint2")?;
+        let (domain, info) = (object::get::<DomainObject>(domain), info::read(info)?);
+        let [transmit, receive] = [(&info.transmit, DEFAULTS[0]), (&info.receive, DEFAULTS[1])]
+            .map(|(side, allowed)| arguments::flags(side.op_flags.bits(), allowed, "op_flags"));
+        let defaults = [transmit?, receive?];
+        object::open(out, context, || {
+            let endpoint = Arc::new(Reliable::open(domain.domain.clone(), setup(domain, &info)?)?);
+            let shared = Shared { endpoint, format: domain.info.format, settings: domain.domain.settings.clone() };
+            Ok(EndpointObject::new(Arc::new(shared), defaults))
+        })
+    })
+}
+
+fn setup(domain: &DomainObject, info: &Info) -> Result<Setup> {
+    if info.endpoint.kind != EndpointKind::Rdm {
+        return Err(refuse!(INVALID, "the endpoint type {:?} is not supported", info.endpoint.kind));
+    }
+    let size = |side: &Context, limit| match side.size {
+        0 => Ok(limits::DEFAULT_QUEUE_SIZE),
+        size if size <= limit => Ok(size),
+        size => Err(refuse!(INVALID, "a queue of {size} operations was asked for, and the limit is {limit}")),
+    };
+    let (settings, caps) = (&domain.domain.settings, info.caps | info.receive.caps);
+    let config = Config {
+        transmit_size: size(&info.transmit, limits::TRANSMIT_QUEUE_SIZE)?,
+        receive_size: size(&info.receive, limits::RECEIVE_QUEUE_SIZE)?,
+        order: info.transmit.order,
+        directed: caps.contains(Flags::DIRECTED_RECV),
+        with_source: caps.contains(Flags::SOURCE),
+        unexpected_budget: settings.unexpected_budget,
+    };
+    let unnamed = Address { local: 0, ..domain.info.source.unwrap_or_default() };
+    let unnamed = Address { socket: unnamed.socket.map(|socket| (socket.ip(), 0).into()), ..unnamed };
+    let source = Address { place: host::place(settings.socket_dir.as_deref()), ..info.source.unwrap_or(unnamed) };
+    let (port, wants_port) = (domain.port.clone(), domain.info.format.is_socket());
+    Ok(Setup { config, port, source, wants_port, has_events: caps.contains(Flags::RMA_EVENT) })
+}
+
+unsafe extern "C" fn cancel<E: Endpoint>(ep: *mut fid, context: *mut c_void) -> isize {
+    guard(|| {
+        // SAFETY: the table's contract.
+        unsafe { object::get::<EndpointObject<E>>(ep) }.endpoint.cancel(context as u64);
+        Ok(0)
+    })
+}
+
+unsafe extern "C" fn size_left<E: Endpoint, const RECEIVE: bool>(ep: *mut fid_ep) -> isize {
+    let side = if RECEIVE { Side::Receive } else { Side::Transmit };
+    // SAFETY: the table's contract.
+    guard(|| unsafe { object::get::<EndpointObject<E>>(ep) }.endpoint.room(side).map(|room| room as isize))
+}
+
+/// The options that state a limit. An application may promise to stay below one, which changes nothing.
+fn limit(option: u32) -> Option<usize> {
+    match option {
+        compat::FI_OPT_MAX_MSG_SIZE..=compat::FI_OPT_MAX_RMA_SIZE => Some(limits::MESSAGE_SIZE),
+        compat::FI_OPT_MAX_ATOMIC_SIZE => Some(limits::ATOMIC_SIZE),
+        compat::FI_OPT_INJECT_MSG_SIZE..=compat::FI_OPT_INJECT_ATOMIC_SIZE => Some(limits::INJECT_SIZE),
+        _ => None,
+    }
+}
+
+unsafe extern "C" fn getopt<E: Endpoint>(
+    ep: *mut fid,
+    level: c_int,
+    option: c_int,
+    to: *mut c_void,
+    len: *mut usize,
+) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe {
+        let value = match (level as u32, option as u32) {
+            (sys::FI_OPT_ENDPOINT, sys::FI_OPT_MIN_MULTI_RECV) => {
+                object::get::<EndpointObject<E>>(ep).endpoint.min_multi_recv(None)
+            }
+            (sys::FI_OPT_ENDPOINT, option) => limit(option).ok_or(Error::NO_OPTION)?,
+            _ => return Err(Error::NO_OPTION),
+        };
+        address::copy_out(&value.to_ne_bytes(), to, len).map(|()| 0)
+    })
+}
+
+unsafe extern "C" fn setopt<E: Endpoint>(
+    ep: *mut fid,
+    level: c_int,
+    option: c_int,
+    from: *const c_void,
+    len: usize,
+) -> c_int {
+    guard(|| {
+        // SAFETY: the table's contract.
+        let (object, bytes) =
+            unsafe { (object::get::<EndpointObject<E>>(ep), array(from.cast::<u8>(), len, "the value")?) };
+        let size =
+            || bytes.try_into().map(usize::from_ne_bytes).map_err(|_| refuse!(INVALID, "the option takes a size_t"));
+        match (option as u32, limit(option as u32)) {
+            _ if level as u32 != sys::FI_OPT_ENDPOINT => return Err(Error::NO_OPTION),
+            (sys::FI_OPT_MIN_MULTI_RECV, _) => drop(object.endpoint.min_multi_recv(Some(size()?))),
+            // There is no device memory, so no CUDA call is ever made.
+            (compat::FI_OPT_CUDA_API_PERMITTED, _) => {}
+            (compat::FI_OPT_SHARED_MEMORY_PERMITTED, _) if bytes == [0] && object.shared.settings.flavor.has_shm() => {
+                return Err(refuse!(NOT_SUPPORTED, "shared memory cannot be turned off; use the provider weft_verbs"));
+            }
+            (compat::FI_OPT_SHARED_MEMORY_PERMITTED, _) => {}
+            (_, Some(limit)) if size()? > limit => return Err(refuse!(INVALID, "option {option} is at most {limit}")),
+            (_, Some(_)) => {}
+            (_, None) => return Err(Error::NO_OPTION),
+        }
+        Ok(0)
+    })
+}
+
+unsafe extern "C" fn getname<E: Endpoint>(ep: *mut fid, to: *mut c_void, len: *mut usize) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe {
+        let Shared { endpoint, format, settings } = &*object::get::<EndpointObject<E>>(ep).shared;
+        address::copy_out(&address::encode(*format, &endpoint.name(), settings.flavor), to, len).map(|()| 0)
+    })
+}
+
+unsafe extern "C" fn setname<E: Endpoint>(ep: *mut fid, from: *mut c_void, len: usize) -> c_int {
+    // SAFETY: the table's contract. The copy has zeros behind it, which end a string and pad a short address.
+    guard(|| unsafe {
+        let Shared { endpoint, format, settings } = &*object::get::<EndpointObject<E>>(ep).shared;
+        let padded = [array(from.cast::<u8>(), len, "the name")?, &[0; 64]].concat();
+        let (name, used) = address::read(*format, padded.as_ptr().cast(), settings)?;
+        if used > len + usize::from(*format == Format::Text) {
+            return Err(refuse!(INVALID, "the name has {len} bytes, and an address of this format has {used}"));
+        }
+        endpoint.rename(name).map(|()| 0)
+    })
+}

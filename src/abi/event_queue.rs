@@ -1,0 +1,117 @@
+//! `fi_ops_eq`.
+
+use std::{
+    ffi::{c_int, c_void},
+    sync::Arc,
+};
+
+use super::{
+    arguments::{self, array, required, required_mut},
+    fabric::{Fabric, FabricObject},
+    guard::guard,
+    object::{self, Object, table},
+    wait,
+};
+use crate::{
+    base::{Error, Flags, Result, refuse},
+    domain::{Event, EventQueue},
+    sys::{self, fi_eq_attr, fi_eq_err_entry, fi_ops_eq, fid_eq, fid_fabric},
+};
+
+pub struct EventsObject {
+    pub queue: Arc<EventQueue>,
+    _fabric: Arc<Fabric>,
+}
+
+impl Object for EventsObject {
+    type Fid = fid_eq;
+    const CLASS: u32 = sys::FI_CLASS_EQ;
+
+    fn users(&self) -> Option<&'static str> {
+        (Arc::strong_count(&self.queue) > 1).then_some("the endpoints that are bound to it")
+    }
+
+    unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { wait::control(&self.queue.watch, command, argument) }
+    }
+}
+
+static OPS: fi_ops_eq = fi_ops_eq {
+    size: size_of::<fi_ops_eq>(),
+    read: Some(read),
+    readerr: Some(readerr),
+    write: Some(write),
+    sread: Some(sread),
+    strerror: Some(wait::strerror),
+};
+
+pub unsafe extern "C" fn open(
+    fabric: *mut fid_fabric,
+    attr: *mut fi_eq_attr,
+    out: *mut *mut fid_eq,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe {
+        let (fabric, attr) = (object::get::<FabricObject>(fabric), required(attr, "the queue's attributes")?);
+        arguments::flags(attr.flags, Flags::WRITE | Flags::AFFINITY, "fi_eq_open")?;
+        object::open(out, context, || {
+            let queue = Arc::new(EventQueue::new(wait::kind(attr.wait_obj)?)?);
+            Ok((fid_eq { ops: table(&OPS), ..fid_eq::default() }, EventsObject { queue, _fabric: fabric.0.clone() }))
+        })
+    })
+}
+
+/// # Safety
+/// The table's contract.
+unsafe fn fill(
+    eq: *mut fid_eq,
+    (kind, to, room): (*mut u32, *mut c_void, usize),
+    flags: u64,
+    read: impl FnOnce(&EventQueue, bool) -> Result<Event>,
+) -> isize {
+    // SAFETY: the caller's promise, and `read` gives no event that is longer than the room.
+    guard(|| unsafe {
+        let peek = arguments::flags(flags, Flags::PEEK, "fi_eq_read")?.contains(Flags::PEEK);
+        let kind = required_mut(kind, "the place for the event")?;
+        if to.is_null() && room > 0 {
+            return Err(refuse!(INVALID, "the buffer for the event is a null pointer"));
+        }
+        let event = read(&object::get::<EventsObject>(eq).queue, peek)?;
+        *kind = event.kind;
+        event.bytes.iter().enumerate().for_each(|(index, &byte)| to.cast::<u8>().add(index).write(byte));
+        Ok(event.bytes.len() as isize)
+    })
+}
+
+unsafe extern "C" fn read(eq: *mut fid_eq, kind: *mut u32, to: *mut c_void, room: usize, flags: u64) -> isize {
+    // SAFETY: the table's contract.
+    unsafe { fill(eq, (kind, to, room), flags, |queue, peek| queue.read(room, peek)) }
+}
+
+unsafe extern "C" fn sread(
+    eq: *mut fid_eq,
+    kind: *mut u32,
+    to: *mut c_void,
+    room: usize,
+    timeout: c_int,
+    flags: u64,
+) -> isize {
+    // SAFETY: the table's contract.
+    unsafe { fill(eq, (kind, to, room), flags, |queue, peek| queue.wait(room, peek, arguments::timeout(timeout))) }
+}
+
+/// Nothing reports an error here: every control call finishes before it returns.
+unsafe extern "C" fn readerr(_: *mut fid_eq, _: *mut fi_eq_err_entry, _: u64) -> isize {
+    -(Error::AGAIN.0 as isize)
+}
+
+unsafe extern "C" fn write(eq: *mut fid_eq, kind: u32, from: *const c_void, len: usize, _: u64) -> isize {
+    // SAFETY: the table's contract.
+    guard(|| unsafe {
+        let bytes = array(from.cast::<u8>(), len, "the event")?.to_vec();
+        object::get::<EventsObject>(eq).queue.push(Event { kind, bytes });
+        Ok(len as isize)
+    })
+}

@@ -1,0 +1,141 @@
+//! What all the data calls share: the flags that each form of call gets, and the way into the endpoint.
+
+use super::{arguments, endpoint::EndpointObject, guard::guard, object};
+use crate::{
+    base::{Flags, Piece, Pieces, Result, limits::INJECT_SIZE, refuse},
+    domain::Side,
+    endpoint::{Endpoint, Envelope, Receive, Transmit},
+    mem::{Buffer, Payload},
+    sys::fid_ep,
+};
+
+const TRANSMIT_FLAGS: Flags =
+    Flags::TRANSMIT_DEFAULTS.union(Flags::MORE).union(Flags::FENCE).union(Flags::REMOTE_CQ_DATA);
+const RECEIVE_FLAGS: Flags = Flags::RECEIVE_DEFAULTS.union(Flags::MORE);
+const SEARCH_FLAGS: Flags = Flags::PEEK.union(Flags::CLAIM).union(Flags::DISCARD);
+/// Programs pass these to calls on which they mean nothing, and other providers let them.
+const HARMLESS_FLAGS: Flags = Flags::MSG.union(Flags::TAGGED).union(Flags::SEND).union(Flags::RECV);
+
+/// The forms of a call, by where their flags come from.
+#[derive(Clone, Copy)]
+pub enum Form {
+    /// From the endpoint's defaults.
+    Plain,
+    /// From the defaults too, but with no completion.
+    Inject,
+    /// From the argument of a `*msg` call.
+    Flags(u64),
+}
+
+/// One data call on an endpoint.
+pub struct Call<'a, E: Endpoint> {
+    object: &'a EndpointObject<E>,
+    form: Form,
+}
+
+/// Runs a data call inside the guard.
+///
+/// # Safety
+/// The table's contract.
+#[inline(always)]
+pub unsafe fn call<E: Endpoint>(ep: *mut fid_ep, form: Form, body: impl FnOnce(Call<E>) -> Result) -> isize {
+    // SAFETY: the caller's promise.
+    let object = unsafe { object::get(ep) };
+    guard(
+        #[inline(always)]
+        || body(Call { object, form }).map(|()| 0),
+    )
+}
+
+impl<E: Endpoint> Call<'_, E> {
+    /// Adds the call's flags to those that name the operation's kind.
+    #[inline(always)]
+    pub fn seal(&self, envelope: Envelope) -> Result<Envelope> {
+        let flags = match self.form {
+            Form::Plain => self.object.defaults(Side::Transmit) | Flags::REPORTABLE,
+            Form::Inject => (self.object.defaults(Side::Transmit) - Flags::COMPLETION) | Flags::INJECT,
+            Form::Flags(bits) => {
+                let flags = arguments::flags(bits, TRANSMIT_FLAGS | HARMLESS_FLAGS, "a transmit call")?;
+                (flags - HARMLESS_FLAGS) | Flags::REPORTABLE
+            }
+        };
+        Ok(Envelope { flags: envelope.flags | flags, ..envelope })
+    }
+
+    #[inline(always)]
+    pub fn send(&self, envelope: Envelope, buffer: Buffer) -> Result {
+        let envelope = self.seal(envelope)?;
+        match buffer.payload() {
+            Payload::Whole(data) if self.object.endpoint.send_quickly(&envelope, data) => Ok(()),
+            _ => self.transmit(&Transmit { envelope, buffer, ..Transmit::default() }),
+        }
+    }
+
+    /// A read or a write of one region.
+    #[inline(always)]
+    pub fn access(&self, envelope: Envelope, buffer: Buffer, address: u64, key: u64) -> Result {
+        let envelope = self.seal(envelope)?;
+        let plain_write = envelope.flags & (Flags::WRITE | Flags::REMOTE_CQ_DATA) == Flags::WRITE;
+        match buffer.payload() {
+            Payload::Whole(data)
+                if plain_write && self.object.endpoint.write_quickly(&envelope, data, address, key) =>
+            {
+                Ok(())
+            }
+            _ => self.access_all(
+                envelope,
+                buffer,
+                arguments::pieces([Piece { address, len: buffer.len() as u64, key }])?,
+            ),
+        }
+    }
+
+    /// The same with a sealed envelope, for any number of regions.
+    #[inline(always)]
+    pub fn access_all(&self, mut envelope: Envelope, buffer: Buffer, remote: Pieces) -> Result {
+        let (here, there) = (buffer.len(), remote.len());
+        if here != there {
+            return Err(refuse!(
+                INVALID,
+                "an RMA has {here} bytes in its local vectors and {there} in its remote ones"
+            ));
+        }
+        if envelope.flags.contains(Flags::READ) {
+            envelope.flags -= Flags::INJECT | Flags::REMOTE_CQ_DATA;
+        }
+        self.transmit(&Transmit { envelope, buffer, remote, operands: None })
+    }
+
+    /// Takes a sealed envelope.
+    #[inline(always)]
+    pub fn transmit(&self, request: &Transmit) -> Result {
+        let len = request.len();
+        if len > INJECT_SIZE && request.envelope.flags.contains(Flags::INJECT) {
+            return Err(refuse!(MESSAGE_SIZE, "an inject of {len} bytes is over inject_size, {INJECT_SIZE}"));
+        }
+        self.object.endpoint.transmit(request)
+    }
+
+    /// The request's flags name its kind.
+    #[inline(always)]
+    pub fn receive(&self, mut request: Receive) -> Result {
+        let tagged = request.flags.contains(Flags::TAGGED);
+        request.flags |= Flags::REPORTABLE;
+        request.flags |= match self.form {
+            Form::Flags(bits) => receive_flags(bits, tagged)?,
+            _ if tagged => self.object.defaults(Side::Receive) - Flags::MULTI_RECV,
+            _ => self.object.defaults(Side::Receive),
+        };
+        if self.object.endpoint.receive_quickly(&request) { Ok(()) } else { self.object.endpoint.receive(&{ request }) }
+    }
+}
+
+#[inline(always)]
+fn receive_flags(bits: u64, tagged: bool) -> Result<Flags> {
+    let allowed = RECEIVE_FLAGS | if tagged { SEARCH_FLAGS } else { Flags::empty() };
+    let flags = arguments::flags(bits, allowed | HARMLESS_FLAGS | Flags::REMOTE_CQ_DATA, "a receive call")? & allowed;
+    if flags & SEARCH_FLAGS == Flags::DISCARD {
+        return Err(refuse!(BAD_FLAGS, "FI_DISCARD goes with FI_PEEK or FI_CLAIM"));
+    }
+    Ok(flags)
+}

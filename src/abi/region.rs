@@ -1,0 +1,162 @@
+//! `fi_ops_mr`, and regions as objects.
+
+use std::{
+    ffi::{c_int, c_void},
+    sync::Arc,
+};
+
+use super::{
+    arguments::{self, required, required_mut},
+    counter::CounterObject,
+    domain::DomainObject,
+    guard::guard,
+    object::{self, Foreign, Object},
+};
+use crate::{
+    base::{Error, Flags, Result, refuse},
+    domain::{Domain, Region},
+    mem::Buffer,
+    sys::{self, compat, fi_mr_attr, fi_mr_map_raw, fi_mr_raw_attr, fi_ops_mr, fid, fid_mr, iovec},
+};
+
+/// Hints that change nothing here. `ofi_rxm` sets bit 60.
+const FLAGS: Flags = Flags::RMA_EVENT.union(Flags::from_bits_retain(1 << 60 | compat::FI_MR_SINGLE_USE));
+
+pub struct RegionObject {
+    pub region: Arc<Region>,
+    domain: Arc<Domain>,
+}
+
+impl Drop for RegionObject {
+    fn drop(&mut self) {
+        self.domain.close_region(&self.region);
+    }
+}
+
+impl Object for RegionObject {
+    type Fid = fid_mr;
+    const CLASS: u32 = sys::FI_CLASS_MR;
+
+    fn bind(&self, other: Foreign, flags: Flags) -> Result {
+        match other.get::<CounterObject>() {
+            Some(CounterObject(counter)) if Arc::ptr_eq(&counter.domain, &self.domain) => {
+                arguments::flags(flags.bits(), Flags::REMOTE_WRITE, "fi_mr_bind")?;
+                self.domain.follow(&counter.watch)?;
+                self.domain.regions.bind(&self.region, counter.clone())
+            }
+            // A region serves all the endpoints of its domain already.
+            None if other.class() == Some(sys::FI_CLASS_EP) => Ok(()),
+            _ => Err(refuse!(INVALID, "a region can only be bound to a counter or an endpoint of its domain")),
+        }
+    }
+
+    unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
+        match command {
+            sys::FI_ENABLE | sys::FI_REFRESH => Ok(()),
+            // SAFETY: the caller's promise.
+            sys::FI_GET_RAW_MR => unsafe {
+                let attr = required(argument.cast::<fi_mr_raw_attr>(), "fi_mr_raw_attr's argument")?;
+                *required_mut(attr.base_addr, "the place for the base address")? = self.region.base();
+                super::address::copy_out(&self.region.key().to_le_bytes(), attr.raw_key.cast(), attr.key_size)
+            },
+            _ => Err(Error::NOT_IMPLEMENTED),
+        }
+    }
+}
+
+/// A domain's control commands. A raw key is the key's eight bytes.
+///
+/// # Safety
+/// `argument` is null, or what the command takes.
+pub unsafe fn map_key(command: u32, argument: *mut c_void) -> Result {
+    match command {
+        sys::FI_UNMAP_KEY => Ok(()),
+        // SAFETY: the caller's promise.
+        sys::FI_MAP_RAW_MR => unsafe {
+            let map = required(argument.cast::<fi_mr_map_raw>(), "fi_mr_map_raw's argument")?;
+            let raw = arguments::array(map.raw_key, map.key_size, "the raw key")?;
+            let raw = raw.try_into().map_err(|_| refuse!(INVALID, "a raw key has 8 bytes, not {}", map.key_size))?;
+            *required_mut(map.key, "the place for the key")? = u64::from_le_bytes(raw);
+            Ok(())
+        },
+        _ => Err(Error::NOT_IMPLEMENTED),
+    }
+}
+
+pub static OPS: fi_ops_mr =
+    fi_ops_mr { size: size_of::<fi_ops_mr>(), reg: Some(reg), regv: Some(regv), regattr: Some(regattr) };
+
+fn register(
+    domain: &DomainObject,
+    buffer: Buffer,
+    access: u64,
+    offset: u64,
+    key: u64,
+) -> Result<(fid_mr, RegionObject)> {
+    if offset != 0 {
+        return Err(refuse!(INVALID, "a region's offset is reserved, and has to be 0"));
+    }
+    let mode = domain.info.domain.mr_mode;
+    let base = if mode.has_virtual_addresses() { buffer.address() as u64 } else { 0 };
+    let key = (!mode.has_provider_keys()).then_some(key);
+    let region = domain.domain.regions.add(buffer, base, Flags::from_bits_retain(access), key)?;
+    let fid = fid_mr { mem_desc: Arc::as_ptr(&region).cast_mut().cast(), key: region.key(), ..fid_mr::default() };
+    Ok((fid, RegionObject { region, domain: domain.domain.clone() }))
+}
+
+unsafe extern "C" fn reg(
+    domain: *mut fid,
+    start: *const c_void,
+    len: usize,
+    access: u64,
+    offset: u64,
+    key: u64,
+    flags: u64,
+    out: *mut *mut fid_mr,
+    context: *mut c_void,
+) -> c_int {
+    let iov = iovec { iov_base: start.cast_mut(), iov_len: len };
+    // SAFETY: the table's contract.
+    unsafe { regv(domain, &iov, 1, access, offset, key, flags, out, context) }
+}
+
+unsafe extern "C" fn regv(
+    domain: *mut fid,
+    iov: *const iovec,
+    count: usize,
+    access: u64,
+    offset: u64,
+    key: u64,
+    flags: u64,
+    out: *mut *mut fid_mr,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract. The memory is lent until the region is closed.
+    guard(|| unsafe {
+        arguments::flags(flags, FLAGS, "fi_mr_reg")?;
+        let buffer = match arguments::array(iov, count, "the array of vectors")? {
+            [] => Buffer::default(),
+            // With virtual addresses, a region may start at zero and cover all memory.
+            [one] => Buffer::new(one.iov_base as usize, one.iov_len.min(usize::MAX - one.iov_base as usize)),
+            _ => return Err(refuse!(INVALID, "a region has {count} vectors, and mr_iov_limit is 1")),
+        };
+        let domain = object::get::<DomainObject>(domain);
+        if buffer.address() == 0 && (1..crate::base::limits::MESSAGE_SIZE).contains(&buffer.len()) {
+            return Err(refuse!(INVALID, "the region's buffer is a null pointer"));
+        }
+        object::open(out, context, || register(domain, buffer, access, offset, key))
+    })
+}
+
+unsafe extern "C" fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> c_int {
+    // SAFETY: the table's contract. The structure has grown, so only the fields that the application has are read.
+    guard(|| unsafe {
+        let iov = *required(compat::mr_iov(attr), "the region's attributes")?;
+        let version = object::get::<DomainObject>(domain).fabric.api_version;
+        if version >= compat::version(1, 10) && (*attr).iface != sys::FI_HMEM_SYSTEM {
+            return Err(refuse!(NOT_IMPLEMENTED, "device memory is not supported"));
+        }
+        let (count, access, offset, key) = ((*attr).iov_count, (*attr).access, (*attr).offset, (*attr).requested_key);
+        Ok(regv(domain, iov, count, access, offset, key, flags, out, (*attr).context))
+    })
+}

@@ -1,0 +1,99 @@
+//! The objects that an endpoint is bound to, and joining and leaving them.
+
+use std::sync::Arc;
+
+use crate::{
+    base::{Flags, Result, refuse},
+    domain::{AddressVector, CompletionQueue, Counter, Domain, EventQueue, Member, Side, Watch},
+    engine::{Counted, Reporter},
+};
+
+pub enum Binding {
+    Addresses(Arc<AddressVector>, Arc<Domain>),
+    Queue(Arc<CompletionQueue>),
+    Counter(Arc<Counter>),
+    Events(Arc<EventQueue>),
+}
+
+const SIDES: [(Side, Flags); 2] = [(Side::Transmit, Flags::SEND), (Side::Receive, Flags::RECV)];
+
+#[derive(Clone, Default)]
+pub struct Bindings {
+    pub addresses: Option<Arc<AddressVector>>,
+    pub events: Option<Arc<EventQueue>>,
+    queues: [Option<Arc<CompletionQueue>>; 2],
+    counters: Vec<Arc<Counter>>,
+}
+
+impl Bindings {
+    /// Changes nothing if it fails.
+    pub fn add(&mut self, domain: &Arc<Domain>, report: &mut Reporter, binding: Binding, flags: Flags) -> Result {
+        let (its_domain, allowed) = match &binding {
+            Binding::Addresses(_, domain) => (domain, Flags::all()),
+            Binding::Events(_) => (domain, Flags::all()),
+            Binding::Queue(queue) => (&queue.domain, Flags::SEND | Flags::RECV | Flags::SELECTIVE_COMPLETION),
+            Binding::Counter(counter) => (&counter.domain, Counted::ALL.iter().map(|counted| counted.1).collect()),
+        };
+        if !Arc::ptr_eq(its_domain, domain) {
+            return Err(refuse!(DOMAIN, "an endpoint can only be bound to objects of its own domain"));
+        } else if !allowed.contains(flags) {
+            return Err(refuse!(BAD_FLAGS, "fi_ep_bind does not take the flags {:#x} here", (flags - allowed).bits()));
+        }
+        let taken = || Err(refuse!(INVALID, "the endpoint is already bound to such an object"));
+        match binding {
+            Binding::Addresses(..) if self.addresses.is_some() => return taken(),
+            Binding::Addresses(addresses, _) => self.addresses = Some(addresses),
+            Binding::Events(events) => self.events = Some(events),
+            Binding::Queue(_) if !flags.intersects(Flags::SEND | Flags::RECV) => {
+                return Err(refuse!(BAD_FLAGS, "a completion queue is bound for FI_TRANSMIT, FI_RECV or both"));
+            }
+            Binding::Queue(queue) => {
+                let sides = SIDES.into_iter().filter(|side| flags.contains(side.1)).map(|side| side.0);
+                if sides.clone().any(|side| report.has_queue(side)) {
+                    return taken();
+                }
+                for side in sides {
+                    self.queues[side as usize] = Some(queue.clone());
+                    let joined =
+                        self.queues.iter().all(|other| other.as_ref().is_some_and(|other| Arc::ptr_eq(other, &queue)));
+                    report.bind_queue(side, flags.contains(Flags::SELECTIVE_COMPLETION), joined);
+                }
+            }
+            Binding::Counter(counter) => {
+                let kinds = Counted::ALL.into_iter().filter(|kind| flags.contains(kind.1)).map(|kind| kind.0);
+                if kinds.clone().any(|kind| report.counter(kind).is_some()) {
+                    return taken();
+                }
+                kinds.for_each(|kind| *report.counter(kind) = Some(counter.clone()));
+                self.counters.push(counter);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = (&CompletionQueue, Side)> {
+        SIDES.into_iter().filter_map(|(side, _)| Some((self.queues[side as usize].as_deref()?, side)))
+    }
+
+    fn watches(&self) -> impl Iterator<Item = (&Watch, Option<Side>)> {
+        let queues = self.queues().map(|(queue, side)| (&queue.watch, Some(side)));
+        queues.chain(self.counters.iter().map(|counter| (&*counter.watch, None)))
+    }
+
+    pub fn can_report(&self) -> bool {
+        self.watches().next().is_some()
+    }
+
+    /// The caller must not hold the endpoint's lock. After a failure, it has to leave.
+    pub fn join(&self, domain: &Domain, member: &Arc<dyn Member>) -> Result {
+        self.addresses.iter().for_each(|addresses| addresses.join(member));
+        domain.admit(member)?;
+        self.watches().try_for_each(|(watch, side)| watch.join(member, side))
+    }
+
+    /// The caller must not hold the endpoint's lock.
+    pub fn leave(&self, member: &Arc<dyn Member>) {
+        self.watches().for_each(|(watch, _)| watch.leave(member));
+        self.addresses.iter().for_each(|addresses| addresses.leave(member));
+    }
+}

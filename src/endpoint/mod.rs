@@ -1,0 +1,43 @@
+//! Endpoints: what the C tables need of one, and the reliable endpoint that joins an engine to a transport.
+
+mod bindings;
+mod reliable;
+
+use std::sync::Arc;
+
+pub use bindings::Binding;
+pub use reliable::{Reliable, Setup};
+
+pub use crate::engine::{Config, Envelope, FlushKind, Operands, Receive, Transmit};
+use crate::{
+    base::{Address, Flags, Result},
+    domain::Side,
+    mem::View,
+};
+
+/// The tables are generic over this, so each kind of endpoint gets its own, with no dispatch inside.
+pub trait Endpoint: Send + Sync + 'static {
+    /// Tries a contiguous send on the small-message path. After `false`, nothing has been done.
+    fn send_quickly(&self, envelope: &Envelope, data: View) -> bool;
+    /// The same for a write to one region, without remote data.
+    fn write_quickly(&self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool;
+    /// The same for a receive.
+    fn receive_quickly(&self, request: &Receive) -> bool;
+    fn transmit(&self, request: &Transmit) -> Result;
+    fn receive(&self, request: &Receive) -> Result;
+    fn cancel(&self, context: u64);
+    fn flush(&self, destination: u64, kind: FlushKind, context: u64) -> Result;
+    /// How many more operations are sure to be accepted.
+    fn room(&self, side: Side) -> Result<usize>;
+
+    fn bind(&self, binding: Binding, flags: Flags) -> Result;
+    fn enable(self: &Arc<Self>) -> Result;
+    /// Lets go of all that it is bound to. Its operations are dropped silently.
+    fn close(self: &Arc<Self>);
+    fn name(&self) -> Address;
+    fn rename(&self, name: Address) -> Result;
+    /// Reads `FI_OPT_MIN_MULTI_RECV`, after setting it if a value is given.
+    fn min_multi_recv(&self, value: Option<usize>) -> usize;
+    /// The messages and bytes on a path, by its place in `Path::NAMES`.
+    fn path_counts(&self, path: usize) -> (u64, u64);
+}

@@ -1,0 +1,288 @@
+//! `FI_EP_RDM`: an engine and a transport under one lock, and the wake-ups that their work calls for.
+
+use std::{
+    io::Write,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use super::{Binding, Config, Endpoint, Envelope, FlushKind, Receive, Transmit, bindings::Bindings};
+use crate::{
+    base::{Address, Fallback, Flags, Path, Result, refuse},
+    domain::{Domain, Failure, Left, Member, Side, Waiter},
+    engine::{Counted, Engine},
+    mem::{Entries, Lock, View},
+    transport::{Transport, hybrid::Hybrid, verbs::device::Port},
+};
+
+/// Reads that find enough completions waiting still make progress this often, for the peers' sake.
+const READY_READS_PER_POLL: u8 = 32;
+/// How long a close waits for room to tell peers that their messages have arrived.
+const LINGER: Duration = Duration::from_millis(100);
+
+/// What an endpoint is opened with.
+pub struct Setup {
+    pub config: Config,
+    pub port: Option<Arc<Port>>,
+    pub source: Address,
+    /// Whether its name has to be a socket address.
+    pub wants_port: bool,
+    /// Whether it has `FI_RMA_EVENT`, so that a region's counter may sleep on it.
+    pub has_events: bool,
+}
+
+struct State {
+    engine: Engine<Hybrid>,
+    waiters: Vec<(Arc<Waiter>, Option<Side>)>,
+    /// Whether peers have been told that they may have to wake us.
+    may_sleep: bool,
+    ready_reads: u8,
+}
+
+impl State {
+    #[inline(never)]
+    fn wake_waiters(&mut self) {
+        let stirred = self.engine.take_stirred();
+        for (waiter, side) in &self.waiters {
+            if stirred || side.is_some_and(|side| !self.engine.report().queue(side).is_empty()) {
+                waiter.wake();
+            }
+        }
+    }
+}
+
+pub struct Reliable {
+    state: Lock<State>,
+    bindings: Mutex<Bindings>,
+    setup: Setup,
+    domain: Arc<Domain>,
+    owner: u32,
+}
+
+fn open_transport(domain: &Domain, setup: &Setup, source: Address) -> Result<Hybrid> {
+    Hybrid::open(&domain.settings, &domain.regions.table, setup.port.as_ref(), source, setup.wants_port)
+}
+
+impl Reliable {
+    pub fn open(domain: Arc<Domain>, setup: Setup) -> Result<Self> {
+        let engine = Engine::new(open_transport(&domain, &setup, setup.source)?, setup.config, domain.regions.clone());
+        let state =
+            Lock::new(domain.threading, State { engine, waiters: Vec::new(), may_sleep: false, ready_reads: 0 });
+        Ok(Self { state, bindings: Mutex::default(), setup, domain, owner: std::process::id() })
+    }
+
+    /// Runs a data call, and then wakes whoever sleeps on what it has changed.
+    #[inline(always)]
+    fn with<R>(&self, work: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.data();
+        let outcome = work(&mut state);
+        if state.may_sleep {
+            state.wake_waiters();
+        }
+        outcome
+    }
+
+    fn print_stats(&self, engine: &Engine<Hybrid>) {
+        let (stats, name) = (engine.stats(), self.domain.settings.flavor.name());
+        let mut text = format!("weft: provider={name} endpoint={}\n", engine.transport.address());
+        for (path, (messages, bytes)) in Path::NAMES.iter().zip(stats.paths) {
+            text += &format!("weft: path={path} messages={messages} bytes={bytes}\n");
+        }
+        for (reason, count) in Fallback::REASONS.iter().zip(stats.fallbacks).filter(|(_, count)| *count > 0) {
+            text += &format!("weft: fallbacks={count} because {reason}\n");
+        }
+        // One write, so that the lines of several processes do not mix. There is nowhere to report a failure.
+        let _ = std::io::stderr().write_all(text.as_bytes());
+    }
+}
+
+impl Endpoint for Reliable {
+    #[inline(always)]
+    fn send_quickly(&self, envelope: &Envelope, data: View) -> bool {
+        self.with(
+            #[inline(always)]
+            |state| state.engine.send_quickly(envelope, data),
+        )
+    }
+
+    #[inline(always)]
+    fn write_quickly(&self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool {
+        self.with(
+            #[inline(always)]
+            |state| state.engine.write_quickly(envelope, data, address, key),
+        )
+    }
+
+    #[inline(always)]
+    fn receive_quickly(&self, request: &Receive) -> bool {
+        self.state.data().engine.receive_quickly(request)
+    }
+
+    fn transmit(&self, request: &Transmit) -> Result {
+        self.with(|state| state.engine.transmit(request))
+    }
+
+    fn receive(&self, request: &Receive) -> Result {
+        self.with(|state| state.engine.receive(request))
+    }
+
+    fn cancel(&self, context: u64) {
+        self.with(|state| state.engine.cancel(context));
+    }
+
+    fn flush(&self, destination: u64, kind: FlushKind, context: u64) -> Result {
+        self.with(|state| state.engine.flush(destination, kind, context))
+    }
+
+    fn room(&self, side: Side) -> Result<usize> {
+        self.state.data().engine.room(side)
+    }
+
+    fn bind(&self, binding: Binding, flags: Flags) -> Result {
+        let (mut bindings, mut state) = (self.bindings.lock(), self.state.control());
+        if state.engine.is_enabled() {
+            return Err(refuse!(BAD_STATE, "nothing can be bound to an endpoint that is enabled"));
+        }
+        bindings.add(&self.domain, state.engine.report(), binding, flags)
+    }
+
+    fn enable(self: &Arc<Self>) -> Result {
+        let (bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Member>);
+        if self.state.control().engine.is_enabled() {
+            return Ok(());
+        } else if !bindings.can_report() {
+            return Err(refuse!(NO_COMPLETION_QUEUE, "the endpoint needs a completion queue before fi_enable"));
+        }
+        let Some(addresses) = bindings.addresses.clone() else {
+            return Err(refuse!(NO_ADDRESS_VECTOR, "the endpoint needs an address vector before fi_enable"));
+        };
+        let enabled = bindings.join(&self.domain, &member).and_then(|()| {
+            let state = &mut *self.state.control();
+            state.may_sleep = !state.waiters.is_empty() || self.setup.has_events;
+            let counts =
+                [Counted::RemoteRead, Counted::RemoteWrite].map(|kind| state.engine.report().counter(kind).is_some());
+            state.engine.transport.enable(state.may_sleep, counts.contains(&true))?;
+            state.engine.enable(addresses);
+            state.waiters.iter().for_each(|(waiter, _)| waiter.wake());
+            Ok(())
+        });
+        enabled.inspect_err(|_| {
+            self.domain.dismiss(&member);
+            bindings.leave(&member);
+        })
+    }
+
+    fn close(self: &Arc<Self>) {
+        let (bindings, member) = (std::mem::take(&mut *self.bindings.lock()), self.clone() as Arc<dyn Member>);
+        bindings.leave(&member);
+        let mut state = self.state.control();
+        let leftovers: Vec<_> =
+            bindings.queues().map(|(queue, side)| (queue, std::mem::take(state.engine.report().queue(side)))).collect();
+        let (started, is_ours) = (Instant::now(), self.owner == std::process::id());
+        while is_ours && state.engine.owes_replies() && started.elapsed() < LINGER {
+            state.engine.progress_thoroughly();
+            std::thread::yield_now();
+        }
+        if is_ours && self.domain.settings.stats {
+            self.print_stats(&state.engine);
+        }
+        drop(state);
+        self.domain.dismiss(&member);
+        leftovers.into_iter().for_each(|(queue, completions)| queue.inherit(completions));
+    }
+
+    fn name(&self) -> Address {
+        self.state.control().engine.transport.address()
+    }
+
+    fn rename(&self, name: Address) -> Result {
+        let engine = &mut self.state.control().engine;
+        let own = engine.transport.address();
+        if engine.is_enabled() {
+            return Err(refuse!(BAD_STATE, "an endpoint keeps its name once it is enabled"));
+        } else if name.local != 0 && name.place != own.place {
+            return Err(refuse!(ADDRESS_NOT_AVAILABLE, "the name {name} belongs to another host or namespace"));
+        } else if name.identity(own.place) != own.identity(own.place) {
+            engine.transport = open_transport(&self.domain, &self.setup, Address { place: own.place, ..name })?;
+        }
+        Ok(())
+    }
+
+    fn min_multi_recv(&self, value: Option<usize>) -> usize {
+        let mut state = self.state.control();
+        let minimum = state.engine.min_multi_recv();
+        *minimum = value.unwrap_or(*minimum);
+        *minimum
+    }
+
+    fn path_counts(&self, path: usize) -> (u64, u64) {
+        self.state.control().engine.stats().paths[path]
+    }
+}
+
+impl Member for Reliable {
+    fn read(&self, side: Side, entries: &mut Entries) -> Left {
+        self.with(
+            #[inline(always)]
+            |state| {
+                let report = state.engine.report();
+                state.ready_reads = state.ready_reads.wrapping_add(1);
+                if report.queue(side).len() <= entries.room().wrapping_sub(1)
+                    || state.ready_reads % READY_READS_PER_POLL == 0
+                {
+                    report.aim(side, entries.room());
+                    state.engine.progress();
+                }
+                state.engine.report().queue(side).read(entries)
+            },
+        )
+    }
+
+    fn take_failure(&self, side: Side) -> Option<Failure> {
+        self.state.data().engine.report().queue(side).take_failure()
+    }
+
+    fn progress(&self) {
+        self.read(Side::Transmit, &mut Entries::none());
+    }
+
+    fn settle(&self) {
+        self.with(|state| state.engine.progress_thoroughly());
+    }
+
+    fn arm(&self, side: Option<Side>) -> bool {
+        let state = &mut *self.state.data();
+        let has_completions = side.is_some_and(|side| !state.engine.report().queue(side).is_empty());
+        state.may_sleep && !has_completions && state.engine.arm()
+    }
+
+    fn attach(&self, waiter: &Arc<Waiter>, side: Option<Side>) -> Result {
+        let mut state = self.state.control();
+        if !state.waiters.iter().any(|(other, _)| Arc::ptr_eq(other, waiter)) {
+            waiter.add(state.engine.transport.descriptor())?;
+        }
+        state.waiters.push((waiter.clone(), side));
+        Ok(())
+    }
+
+    fn detach(&self, waiter: &Arc<Waiter>) {
+        let mut state = self.state.control();
+        state.waiters.retain(|(other, _)| !Arc::ptr_eq(other, waiter));
+        waiter.remove(state.engine.transport.descriptor());
+    }
+
+    fn forget_region(&self, key: u64) {
+        if self.owner == std::process::id() {
+            let mut state = self.state.control();
+            state.engine.forget_region(key);
+            state.engine.transport.wait_for_visitors();
+            state.wake_waiters();
+        }
+    }
+
+    fn forget_addresses(&self, indices: &[u64]) {
+        self.state.control().engine.forget_addresses(indices);
+    }
+}
