@@ -67,7 +67,7 @@ pub unsafe extern "C" fn open(
             return Err(refuse!(NOT_IMPLEMENTED, "named address vectors and receive contexts are not supported"));
         }
         match attr.type_ {
-            sys::FI_AV_UNSPEC => attr.type_ = domain.info.domain.av_type as u32,
+            sys::FI_AV_UNSPEC => attr.type_ = sys::FI_AV_TABLE,
             sys::FI_AV_MAP | sys::FI_AV_TABLE => {}
             other => return Err(refuse!(INVALID, "{other} is not a type of address vector")),
         }

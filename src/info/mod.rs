@@ -120,7 +120,7 @@ choices! {
         Auto = sys::FI_PROGRESS_AUTO,
         ControlUnified = compat::FI_PROGRESS_CONTROL_UNIFIED
     }
-    AvType { Table = sys::FI_AV_TABLE, Map = sys::FI_AV_MAP }
+    AvType { Either = sys::FI_AV_UNSPEC, Table = sys::FI_AV_TABLE, Map = sys::FI_AV_MAP }
 }
 
 bitflags::bitflags! {
