@@ -4,6 +4,7 @@ set -e
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin
 export VM_ADDR="192.168.77.$((VM_RANK + 1))" VM_PEER="192.168.77.$((VM_GUESTS - VM_RANK))"
 export VM_ADDR6="fd77::$((VM_RANK + 1))" VM_PEER6="fd77::$((VM_GUESTS - VM_RANK))"
+export VM_VACANT=192.168.77.99
 cp "$VM_CONTROL/vm-barrier" /run/bin/
 hostname "vm$VM_RANK"
 printf '%s\n' '127.0.0.1 localhost' '192.168.77.1 vm0' '192.168.77.2 vm1' >/etc/hosts

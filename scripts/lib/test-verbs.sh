@@ -1,0 +1,51 @@
+# shellcheck shell=bash
+# The verbs side, in QEMU guests with soft RDMA devices. Arguments: quick (the default), full, siw, or names of checks.
+# Part of the default run.
+#
+# A check is a file in fabtests/guest; the README there has the format. WEFT_NO_GUEST=1 opts out.
+
+# The lines "LIST DEVICE GUESTS" that a check declares.
+places_of() {
+    sed -n 's/^# Runs in: //p' "$ROOT/fabtests/guest/$1.sh"
+}
+
+# Prints "DEVICE GUESTS CHECK" for each run that the arguments select.
+select_checks() {
+    local wanted file check list device guests
+    for wanted in "$@"; do
+        for file in "$ROOT"/fabtests/guest/*.sh; do
+            check=$(basename "$file" .sh)
+            while read -r list device guests; do
+                case $wanted in "$list" | "$check") echo "$device $guests $check" ;; esac
+            done < <(places_of "$check")
+        done | grep . || die "'$wanted' is neither a list nor a check in fabtests/guest"
+    done
+}
+
+test_verbs() {
+    if [ -n "${WEFT_NO_GUEST:-}" ]; then
+        say "NOT RUN: WEFT_NO_GUEST is set, so the verbs side is untested"
+        return
+    fi
+    local runs boot boots checks packages status=0
+    runs=$(select_checks "${@:-quick}") || return 1
+    runs=$(sort -u <<<"$runs")
+    read -ra packages < <(cut -d' ' -f3 <<<"$runs" | while read -r check; do
+        sed -n 's/^# Needs: //p' "$ROOT/fabtests/guest/$check.sh"
+    done | xargs)
+    need_packages "${packages[@]}"
+    need_provider weft weft_verbs
+    need_upstream
+    need_runner
+    need_scenarios
+    mapfile -t boots < <(cut -d' ' -f1,2 <<<"$runs" | uniq)
+    for boot in "${boots[@]}"; do
+        mapfile -t checks < <(sed -n "s/^$boot //p" <<<"$runs")
+        say "${boot#* } guest(s) with ${boot% *}: ${checks[*]}"
+        # Each guest gets a core for each polling process. Its memory is only reserved; fabtests maps gigabytes.
+        "$ROOT/scripts/vm" -d "${boot% *}" -n "${boot#* }" -c $((2 / ${boot#* })) -m $((10240 / ${boot#* } ** 2)) -t 3600 \
+            env FABTESTS_BIN="$FABTESTS_BIN" UPSTREAM="$UPSTREAM" TOOLS="$TOOLS" \
+            bash "$ROOT/scripts/lib/vm-checks.sh" "${checks[@]}" || status=1
+    done
+    return "$status"
+}
