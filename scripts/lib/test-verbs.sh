@@ -22,6 +22,16 @@ select_checks() {
     done
 }
 
+# build_programs CHECK...: the check NAME-OF-IT gets $TOOLS/NAME_OF_IT if there is a C file of that name.
+build_programs() {
+    local name
+    for name in "${@//-/_}"; do
+        [ -e "$ROOT/fabtests/guest/$name.c" ] || continue
+        cc -O2 -Wall -Wextra -Werror -I"$UPSTREAM/include" -o "$TOOLS/$name" "$ROOT/fabtests/guest/$name.c" \
+            -L"$UPSTREAM/lib" -lfabric || die "$name.c does not build"
+    done
+}
+
 test_verbs() {
     if [ -n "${WEFT_NO_GUEST:-}" ]; then
         say "NOT RUN: WEFT_NO_GUEST is set, so the verbs side is untested"
@@ -41,6 +51,7 @@ test_verbs() {
     mapfile -t boots < <(cut -d' ' -f1,2 <<<"$runs" | uniq)
     for boot in "${boots[@]}"; do
         mapfile -t checks < <(sed -n "s/^$boot //p" <<<"$runs")
+        build_programs "${checks[@]}"
         say "${boot#* } guest(s) with ${boot% *}: ${checks[*]}"
         # Each guest gets a core for each polling process. Its memory is only reserved; fabtests maps gigabytes.
         "$ROOT/scripts/vm" -d "${boot% *}" -n "${boot#* }" -c $((2 / ${boot#* })) -m $((10240 / ${boot#* } ** 2)) -t 3600 \

@@ -1,0 +1,126 @@
+// Tagged round trips between two RDM endpoints of one process, for callgrind to count.
+//
+//   rdm_cost PROVIDER ADDRESS BYTES ROUNDS [BYSTANDER]
+//
+// Count within counted_send or counted_round. With BYSTANDER, an endpoint of that provider first exchanges a
+// message with each of the two, and then stays connected and idle.
+#include <rdma/fabric.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_tagged.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <valgrind/callgrind.h>
+
+enum { MOST_BYTES = 4096, WARM_UP = 200 };
+
+struct side {
+    struct fid_ep *endpoint;
+    struct fid_cq *queue;
+    struct fid_av *addresses;
+    void *descriptor;
+    struct fi_context2 context;
+    _Alignas(64) char buffer[MOST_BYTES];
+};
+
+#define CHECK(call) check(#call, call)
+static long check(const char *call, long status)
+{
+    if (status < 0 && status != -FI_EAGAIN) {
+        fprintf(stderr, "%s: %s\n", call, fi_strerror(-status));
+        exit(1);
+    }
+    return status;
+}
+
+static void open_side(struct side *side, const char *provider, const char *address)
+{
+    struct fi_info *hints = fi_allocinfo(), *info;
+    struct fid_fabric *fabric;
+    struct fid_domain *domain;
+    struct fid_mr *region;
+    hints->caps = FI_TAGGED;
+    hints->mode = FI_CONTEXT | FI_CONTEXT2;
+    hints->ep_attr->type = FI_EP_RDM;
+    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
+    hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR;
+    hints->fabric_attr->prov_name = strdup(provider);
+    CHECK(fi_getinfo(FI_VERSION(1, 17), address, NULL, FI_SOURCE, hints, &info));
+    CHECK(fi_fabric(info->fabric_attr, &fabric, NULL));
+    CHECK(fi_domain(fabric, info, &domain, NULL));
+    CHECK(fi_cq_open(domain, &(struct fi_cq_attr){.format = FI_CQ_FORMAT_TAGGED}, &side->queue, NULL));
+    CHECK(fi_av_open(domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &side->addresses, NULL));
+    CHECK(fi_endpoint(domain, info, &side->endpoint, NULL));
+    CHECK(fi_ep_bind(side->endpoint, &side->queue->fid, FI_SEND | FI_RECV));
+    CHECK(fi_ep_bind(side->endpoint, &side->addresses->fid, 0));
+    CHECK(fi_enable(side->endpoint));
+    CHECK(fi_mr_reg(domain, side->buffer, MOST_BYTES, FI_SEND | FI_RECV, 0, 0, 0, &region, NULL));
+    side->descriptor = fi_mr_desc(region);
+}
+
+static fi_addr_t insert(struct side *side, struct side *peer)
+{
+    char name[128];
+    size_t length = sizeof name;
+    fi_addr_t index;
+    CHECK(fi_getname(&peer->endpoint->fid, name, &length));
+    CHECK(fi_av_insert(side->addresses, name, 1, &index, 0, NULL));
+    return index;
+}
+
+__attribute__((noipa)) static long counted_send(struct side *side, size_t bytes, fi_addr_t to)
+{
+    return fi_tsend(side->endpoint, side->buffer, bytes, side->descriptor, to, 7, &side->context);
+}
+
+static int completed(struct side *side)
+{
+    struct fi_cq_tagged_entry entry;
+    return CHECK(fi_cq_read(side->queue, &entry, 1)) == 1;
+}
+
+static void deliver(struct side *from, struct side *to, fi_addr_t index, size_t bytes)
+{
+    char mark = ++from->buffer[bytes - 1];
+    CHECK(fi_trecv(to->endpoint, to->buffer, bytes, to->descriptor, FI_ADDR_UNSPEC, 7, 0, &to->context));
+    while (CHECK(counted_send(from, bytes, index))) {
+        completed(from);
+        completed(to);
+    }
+    for (int ended = 0; ended < 2;)
+        ended += completed(from) + completed(to);
+    CHECK(to->buffer[bytes - 1] == mark ? 0 : -FI_EIO);
+}
+
+__attribute__((noipa)) static void counted_round(struct side *sides, const fi_addr_t *peers, size_t bytes)
+{
+    deliver(&sides[0], &sides[1], peers[0], bytes);
+    deliver(&sides[1], &sides[0], peers[1], bytes);
+}
+
+int main(int count, char **arguments)
+{
+    static struct side sides[3];
+    size_t bytes = count < 5 ? 0 : strtoul(arguments[3], NULL, 10);
+    if (bytes < 1 || bytes > MOST_BYTES) {
+        fprintf(stderr, "usage: rdm_cost PROVIDER ADDRESS BYTES ROUNDS [BYSTANDER], with 1 to %d bytes\n", MOST_BYTES);
+        return 2;
+    }
+    open_side(&sides[0], arguments[1], arguments[2]);
+    open_side(&sides[1], arguments[1], arguments[2]);
+    fi_addr_t peers[] = {insert(&sides[0], &sides[1]), insert(&sides[1], &sides[0])};
+    if (count > 5) {
+        open_side(&sides[2], arguments[5], arguments[2]);
+        for (int side = 0; side < 2; side++)
+            deliver(&sides[side], &sides[2], insert(&sides[side], &sides[2]), bytes);
+    }
+    for (int round = -WARM_UP, rounds = atoi(arguments[4]); round < rounds; round++) {
+        if (round == 0)
+            CALLGRIND_ZERO_STATS;
+        counted_round(sides, peers, bytes);
+    }
+    return 0;
+}
