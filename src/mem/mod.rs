@@ -11,5 +11,5 @@ mod view;
 pub use buffer::{Buffer, Payload, Span};
 pub use entries::Entries;
 pub use lock::{Guard, Lock, Threading};
-pub use segment::{ReadOnly, Segment, Words};
+pub use segment::{Published, ReadOnly, Segment, Words};
 pub use view::{View, ViewMut};

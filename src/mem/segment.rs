@@ -21,6 +21,12 @@ pub trait Words {
     fn fence(&self, order: Ordering);
 }
 
+/// Shared words that may be read-only, where relaxed loads and fences are all that is defined.
+pub trait Published {
+    fn peek(&self, offset: usize) -> u64;
+    fn acquire(&self);
+}
+
 /// A writable mapping of `LEN` bytes.
 pub struct Segment<const LEN: usize>(NonNull<u8>);
 
@@ -117,15 +123,21 @@ impl<const LEN: usize> ReadOnly<LEN> {
         Segment::map(file, ProtFlags::PROT_READ).map(Self)
     }
 
-    /// Relaxed, the only ordering that is defined on read-only memory. Order it with fences.
-    #[inline(always)]
-    pub fn load(&self, offset: usize) -> u64 {
-        self.0.load(offset, Ordering::Relaxed)
-    }
-
     /// Gives `None` outside the mapping, since the offset comes from the peer.
     #[inline]
     pub fn view(&self, offset: usize, len: usize) -> Option<View<'_>> {
         (len <= LEN && offset <= LEN - len).then(|| self.0.view(offset, len))
+    }
+}
+
+impl<const LEN: usize> Published for ReadOnly<LEN> {
+    #[inline(always)]
+    fn peek(&self, offset: usize) -> u64 {
+        self.0.load(offset, Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    fn acquire(&self) {
+        atomic::fence(Ordering::Acquire);
     }
 }

@@ -134,6 +134,11 @@ impl Socket {
         let _ = socket::shutdown(self.0.as_raw_fd(), socket::Shutdown::Both);
     }
 
+    /// As [`Self::hang_up`], but we can still tell when the other end hangs up too.
+    pub fn take_leave(&self) {
+        let _ = socket::shutdown(self.0.as_raw_fd(), socket::Shutdown::Write);
+    }
+
     /// Takes one packet: its length, zero at the end, and its descriptors. `EMFILE` means that the packet's
     /// descriptors do not fit in this process, and leaves it waiting.
     pub fn receive(&self, bytes: &mut [u8]) -> nix::Result<(usize, Vec<OwnedFd>)> {

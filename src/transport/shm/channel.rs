@@ -10,6 +10,8 @@ pub const SIGNALS: usize = 0;
 pub const BELL_SLOT: usize = 8;
 /// Set by a reader that may be asleep.
 pub const WANTS_RECORDS: usize = 16;
+/// Zero until an endpoint takes the channel to read it, or the writer abandons it.
+pub const READER: usize = 24;
 const READ_POSITION: usize = 128;
 /// Set by a writer that may be asleep with something to send.
 pub const WANTS_ROOM: usize = 256;
@@ -27,6 +29,14 @@ pub const CLOSED: u64 = 2;
 pub const COLD: u64 = 4;
 /// The reader has a wait object, or has not said yet.
 pub const MAY_SLEEP: u64 = 8;
+
+/// In [`READER`]: the payloads of the records are gone, so nobody may start to read them.
+pub const ABANDONED: u64 = 2;
+
+/// In [`READER`]: the endpoint with this token reads the channel.
+pub fn reader_mark(token: u64) -> u64 {
+    token | 1
+}
 
 pub const HEADER: usize = 24;
 const LONGEST_RECORD: usize = HEADER + 8 * EXTRA_WORDS + INJECT_SIZE;

@@ -22,6 +22,13 @@ fn unpack(word: u64, generation: u32) -> Option<(u32, u32)> {
     ((word ^ pack(generation, 0, 0)) >> (2 * BITS) == 0).then(|| (field(BITS), field(0)))
 }
 
+/// The generation after `last`. It skips one that a helper would take for `invited`, whose invitation may be
+/// unread however many copies have gone by.
+pub fn next_generation(last: u32, invited: u32) -> u32 {
+    let next = last.wrapping_add(1);
+    next.wrapping_add(unpack(pack(next, 0, 0), invited).is_some().into())
+}
+
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Help {
     Copying,

@@ -3,7 +3,7 @@
 //! A driver invites its peer with a record, and both then claim chunks, so two cores copy. The driver enters
 //! the peer's memory through the gate, a chunk at a time. The helper needs no gate: the driver waits for it.
 
-use std::collections::VecDeque;
+use std::{cell::Cell, collections::VecDeque, time::Duration};
 
 use nix::errno::Errno;
 use slab::Slab;
@@ -19,7 +19,7 @@ use super::{
 use crate::{
     base::{Flags, Path, PeerId, Piece, Pieces, limits},
     mem::{Buffer, Payload},
-    os::poll::Timer,
+    os::{poll::Timer, process},
     transport::{Direction, EXTRA_WORDS, Flow, Header, Move, Moved, Outgoing, PRIVATE_KINDS, Record, Sink},
 };
 
@@ -68,14 +68,16 @@ struct Job {
 pub struct Copies {
     jobs: VecDeque<Job>,
     generation: u32,
-    /// For each counter, the ring position behind its last invitation.
-    invited: [u64; CLAIMS.len()],
+    /// For each counter, the ring position behind its last invitation, and that one's generation.
+    invited: [(u64, u32); CLAIMS.len()],
+    /// When the peer was last seen alive before we helped it.
+    seen_alive: Cell<Duration>,
     visits: u32,
     /// What the peer may copy, and which way. A key is the epoch and then the index here.
     exposed: Slab<(Buffer, Direction)>,
     epoch: u32,
     /// Set when help has failed, in either role.
-    alone: std::cell::Cell<bool>,
+    alone: Cell<bool>,
     /// Whether both sides allow help and direct writes.
     pub direct: bool,
 }
@@ -150,7 +152,7 @@ impl Link {
         let mut turns = (0..CLAIMS.len()).map(|turn| (copies.generation as usize + turn) % CLAIMS.len());
         match turns.find(|&counter| !in_use(counter)) {
             Some(counter) if chunks > 1 && copies.direct && !copies.alone.get() => {
-                copies.generation = copies.generation.wrapping_add(1);
+                copies.generation = claims::next_generation(copies.generation, copies.invited[counter].1);
                 Share::Shared(Driver::start(&self.channel, CLAIMS[counter], copies.generation, chunks as u32), counter)
             }
             _ => Share::Alone(0),
@@ -160,8 +162,8 @@ impl Link {
     /// Invites the peer, unless the counter's last invitation is unread: a peer that is not polling must not
     /// find its ring full of them.
     fn invite(&mut self, work: &Move, counter: usize, generation: u32, own_timer: &Timer) {
-        let invited = self.copies.invited[counter];
-        if !self.accepts(false)
+        let (invited, _) = self.copies.invited[counter];
+        if !self.accepts(self.signals(), false)
             || (self.writer.last_seen_read() < invited && self.writer.refresh::<Ring>(&self.channel) < invited)
         {
             return;
@@ -176,7 +178,7 @@ impl Link {
         let record =
             Outgoing { header, extra: &extra[..count], payload: Payload::bytes(&[]), total: 0, holdable: false };
         if self.write_inline(&record).is_some() {
-            self.copies.invited[counter] = self.writer.position();
+            self.copies.invited[counter] = (self.writer.position(), generation);
             self.notify(own_timer);
         }
     }
@@ -263,6 +265,15 @@ impl Link {
         }
     }
 
+    /// Whether the peer's pid still names it. An invitation may be read long after its writer has died.
+    fn is_alive(&self) -> bool {
+        let now = process::coarse_time();
+        if self.copies.seen_alive.get() != now && !self.ties.is_gone() {
+            self.copies.seen_alive.set(now);
+        }
+        self.copies.seen_alive.get() == now
+    }
+
     /// Answers an invitation. One that has gone stale is harmless.
     #[inline(never)]
     pub(super) fn help(&self, record: &Record, sink: &mut impl Sink, own_timer: &Timer) -> Flow {
@@ -287,7 +298,7 @@ impl Link {
                 .map(|exposed| exposed.0),
             _ => sink.regions(&ours, access(driven)),
         };
-        if let Some(buffer) = buffer.filter(|_| self.copies.direct && !self.copies.alone.get()) {
+        if let Some(buffer) = buffer.filter(|_| self.copies.direct && !self.copies.alone.get() && self.is_alive()) {
             let (buffer, len) = (buffer.slice(0, theirs.len()), chunk_len(theirs.len()));
             let helped = claims::help(&remote.channel, counter, generation as u32, 2 * CHUNKS_PER_POLL, |index| {
                 let start = index as usize * len;

@@ -28,6 +28,8 @@ const FIRST_RETRY: Duration = Duration::from_micros(500);
 const LONGEST_RETRY: Duration = Duration::from_millis(32);
 /// Packets taken from one socket in one look.
 const PACKETS_PER_LOOK: usize = 64;
+/// Packets taken from a peer that has gone: more than a socket holds, since a segment may come behind wake-ups.
+const LAST_PACKETS: usize = 1 << 16;
 
 /// What a descriptor in the poller is. A token is one of these and an index.
 #[derive(Clone, Copy)]
@@ -94,7 +96,8 @@ impl Shm {
             };
             let files = self.files(&channel).map(|file| file.try_clone_to_owned());
             let files = files.into_iter().collect::<std::io::Result<Vec<_>>>()?;
-            let remote = Remote::map(&self.hello(), &files, std::process::id() as i32, self.traits).map_err(failed)?;
+            let hello = self.hello();
+            let remote = Remote::map(&hello, &files, std::process::id() as i32, &hello).map_err(failed)?;
             self.links.insert(peer, link);
             self.establish(peer, remote);
             return Ok(());
@@ -268,8 +271,10 @@ impl Shm {
         let Some((hello, remote)) = greeted else { return };
 
         let peer = sink.identify(&hello.address);
-        // A link that has had its greeting, or whose socket is dead, was to an earlier owner of the name.
-        if self.links.get(peer).is_some_and(|link| link.remote.is_some() || link.ties.is_gone()) {
+        // A link that has had its greeting, or died unread, was to an earlier owner of the name. One that this
+        // peer read before it left is half of a crossed connect, and the answers to its records are here.
+        let is_stale = |link: &Link| link.remote.is_some() || (link.ties.is_gone() && !link.is_read_by(hello.token));
+        if self.links.get(peer).is_some_and(is_stale) {
             self.peer_ended(peer, sink);
         }
         match self.adopt(peer, socket, &hello) {
@@ -288,8 +293,10 @@ impl Shm {
     }
 
     fn map_remote(&self, socket: &Socket, hello: &Hello, files: &[OwnedFd]) -> Result<Remote> {
-        socket.credentials().and_then(|peer| Remote::map(hello, files, peer.pid, self.traits)).map_err(|error| {
-            log::warn!("cannot map the segments of the peer at {}: {}", hello.address, Error::from(error));
+        socket.credentials().and_then(|peer| Remote::map(hello, files, peer.pid, &self.hello())).map_err(|error| {
+            if error != Errno::ECONNRESET {
+                log::warn!("cannot map the segments of the peer at {}: {}", hello.address, Error::from(error));
+            }
             error.into()
         })
     }
@@ -325,7 +332,7 @@ impl Shm {
     }
 
     fn hear_peer(&mut self, peer: PeerId, sink: &mut impl Sink) {
-        match self.read_socket(peer) {
+        match self.read_socket(peer, PACKETS_PER_LOOK) {
             Ok(true) => self.visit_cold(peer, sink),
             Ok(false) => self.peer_ended(peer, sink),
             Err(error) => self.end_link(peer, error, sink),
@@ -333,8 +340,8 @@ impl Shm {
     }
 
     /// Takes the waiting packets of a link's socket. `false` at its end.
-    fn read_socket(&mut self, peer: PeerId) -> Result<bool> {
-        for _ in 0..PACKETS_PER_LOOK {
+    fn read_socket(&mut self, peer: PeerId, most: usize) -> Result<bool> {
+        for _ in 0..most {
             let Some((link, socket)) = self.links.get(peer).and_then(|link| Some((link, link.ties.socket.as_ref()?)))
             else {
                 break;
@@ -365,7 +372,7 @@ impl Shm {
     /// Maps the staging segment that a record names. `false` if the peer has sent none.
     pub(super) fn fetch_staging(&mut self, peer: PeerId) -> bool {
         self.stirred = true;
-        let read = self.read_socket(peer);
+        let read = self.read_socket(peer, PACKETS_PER_LOOK);
         let waiting = |socket: &Socket| crate::os::poll::wait_readable(socket.as_fd(), Some(Duration::ZERO));
         self.links.get(peer).is_some_and(|link| {
             link.peer_staging.is_some() || (read == Ok(true) && link.ties.socket.as_ref().is_some_and(waiting))
@@ -383,6 +390,8 @@ impl Shm {
         };
         if let Some(spare) = link.ties.spare.take_if(ended) {
             self.poller.remove(&spare);
+            // If the peer has ended its link, it takes the closing of this socket to mean that we have read all.
+            self.drain(peer, sink);
         }
         self.visit_cold(peer, sink);
     }
@@ -395,8 +404,8 @@ impl Shm {
     }
 
     /// Delivers all that a peer left behind, and ends its link.
-    fn peer_ended(&mut self, peer: PeerId, sink: &mut impl Sink) {
-        let error = self.read_socket(peer).err().unwrap_or(Error::CONNECTION_RESET);
+    pub(super) fn peer_ended(&mut self, peer: PeerId, sink: &mut impl Sink) {
+        let error = self.read_socket(peer, LAST_PACKETS).err().unwrap_or(Error::CONNECTION_RESET);
         self.drain(peer, sink);
         self.end_link(peer, error, sink);
     }
@@ -413,13 +422,14 @@ impl Shm {
         self.hot.retain(|&hot| hot != peer);
         link.stop_copies();
         link.ties.descriptors().for_each(|descriptor| self.poller.remove(descriptor));
-        link.ties.socket.iter().chain(&link.ties.spare).for_each(Socket::hang_up);
-        if let Some(remote) = &mut link.remote {
+        link.ties.socket.iter().for_each(Socket::take_leave);
+        link.ties.spare.take().iter().for_each(Socket::hang_up);
+        if let Some(mut remote) = link.remote.take() {
             remote.signal(channel::CLOSED, true);
         }
-        self.pool.reclaim(&mut link.pool_leases, u64::MAX);
-        if let Some(staging) = &mut self.staging {
-            staging.reclaim(&mut link.staging_leases, u64::MAX);
+        link.peer_staging = None;
+        if link.still_lends(&mut self.pool, &mut self.staging) {
+            self.departed.push(*link);
         }
     }
 }

@@ -64,15 +64,20 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn map(hello: &Hello, files: &[OwnedFd], pid: i32, ours: Traits) -> nix::Result<Self> {
+    /// Gives `ECONNRESET` if the peer has abandoned the channel.
+    pub fn map(hello: &Hello, files: &[OwnedFd], pid: i32, own: &Hello) -> nix::Result<Self> {
         let [channel, bell, pool, regions] = files else { return Err(Errno::EPROTO) };
+        let (channel, ours) = (Channel::open(channel.as_fd())?, own.traits);
+        if !channel.replace(channel::READER, 0, channel::reader_mark(own.token), Relaxed) {
+            return Err(Errno::ECONNRESET);
+        }
         let wanted = (hello.traits & ours).contains(Traits::ALLOWS_CMA);
         let reached = wanted && pid > 0 && cma::peek(pid, hello.token_address) == Ok(hello.token);
         if wanted && !reached {
             log::info!("CMA cannot reach peer {}; large transfers take SAR or mmap (try `weft doctor`)", hello.address);
         }
         Ok(Self {
-            channel: Channel::open(channel.as_fd())?,
+            channel,
             reader: Reader::default(),
             heat: Heat::Cold,
             signals: if ours.contains(Traits::MAY_SLEEP) { channel::MAY_SLEEP } else { 0 },
@@ -166,6 +171,16 @@ impl Link {
             blocked: None,
             copies: Copies::default(),
         }))
+    }
+
+    /// Whether the endpoint with this token has taken our channel, so that its records may answer ours.
+    pub fn is_read_by(&self, token: u64) -> bool {
+        self.channel.load(channel::READER, Relaxed) == channel::reader_mark(token)
+    }
+
+    #[inline]
+    pub fn has_leases(&self) -> bool {
+        !self.pool_leases.is_empty() || !self.staging_leases.is_empty()
     }
 
     #[inline(always)]

@@ -16,6 +16,10 @@ mod receive;
 mod ring;
 mod send;
 mod table;
+#[cfg(test)]
+mod models;
+#[cfg(test)]
+mod tests;
 
 use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
@@ -89,6 +93,8 @@ pub struct Shm {
     hot: Vec<PeerId>,
     /// The peers with moves in progress.
     copying: Vec<PeerId>,
+    /// Links that we have ended, whose peers may still read the buffers leased to them.
+    departed: Vec<Link>,
     bell: Doorbell,
     pool: InjectPool,
     staging: Option<Staging>,
@@ -175,6 +181,7 @@ impl Shm {
                 links: Links::default(),
                 hot: Vec::new(),
                 copying: Vec::new(),
+                departed: Vec::new(),
                 bell,
                 pool: InjectPool::new("weft-pool")?,
                 staging: None,
@@ -244,6 +251,7 @@ impl Drop for Shm {
         if !self.poller.is_inherited() {
             self.listener.stop();
             self.links.peers().for_each(|peer| self.remove_link(peer));
+            self.departed.iter().flat_map(|link| &link.ties.socket).for_each(Socket::hang_up);
             self.strangers.iter().for_each(|(_, socket)| socket.hang_up());
             std::iter::from_fn(|| self.listener.accept().ok()).for_each(|socket| socket.hang_up());
         }

@@ -137,6 +137,7 @@ impl Shm {
         if ticked {
             self.last_tick = now;
             self.cool();
+            self.reclaim_departed();
         }
         self.answer_doorbell(sink);
         if sweep && self.links.slots() > self.hot.len() {

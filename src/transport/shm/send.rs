@@ -8,11 +8,12 @@ use super::{
     channel::{self, Carrier, Frame, Ring},
     hello,
     link::{Greeting, Link},
-    pool::{INJECT_BUFFER, STAGING_BUFFER, Staging},
+    pool::{INJECT_BUFFER, InjectPool, STAGING_BUFFER, Staging},
 };
 use crate::{
     base::{Path, PeerId, limits::INJECT_SIZE},
     mem::{Payload, Words},
+    os::socket::Socket,
     transport::{EXTRA_WORDS, Outgoing},
 };
 
@@ -72,9 +73,29 @@ impl Link {
     }
 
     #[inline(always)]
-    pub(super) fn accepts(&self, holdable: bool) -> bool {
+    pub(super) fn accepts(&self, signals: u64, holdable: bool) -> bool {
         let stop = channel::CLOSED | if holdable { channel::HOLD } else { 0 };
-        matches!(self.greeting, Greeting::Sent) && self.signals() & stop == 0
+        matches!(self.greeting, Greeting::Sent) && signals & stop == 0
+    }
+
+    fn give_back(&mut self, read: u64, pool: &mut InjectPool, staging: &mut Option<Staging>) {
+        pool.reclaim(&mut self.pool_leases, read);
+        staging.iter_mut().for_each(|staging| staging.reclaim(&mut self.staging_leases, read));
+    }
+
+    /// Takes back what it can from a link that has ended, and says whether the peer may still read the rest.
+    pub(super) fn still_lends(&mut self, pool: &mut InjectPool, staging: &mut Option<Staging>) -> bool {
+        let read = self.writer.refresh::<Ring>(&self.channel);
+        self.give_back(read, pool, staging);
+        if self.has_leases() && (self.ties.socket.is_none() || self.ties.is_gone()) {
+            // After crossed connects our greeting may still wait in the peer's backlog.
+            self.channel.replace(channel::READER, 0, channel::ABANDONED, Relaxed);
+            self.give_back(u64::MAX, pool, staging);
+        }
+        if !self.has_leases() {
+            self.ties.socket.iter().for_each(Socket::hang_up);
+        }
+        self.has_leases()
     }
 }
 
@@ -85,8 +106,9 @@ impl Shm {
             return self.send_large(peer, record);
         }
         let link = self.links.get_mut(peer)?;
-        if !link.accepts(record.holdable) || link.write_inline(&record).is_none() {
-            return self.note_blocked(peer);
+        let signals = link.signals();
+        if !link.accepts(signals, record.holdable) || link.write_inline(&record).is_none() {
+            return self.note_blocked(peer, signals);
         }
         link.notify(&self.timer);
         Some(Path::Inline)
@@ -94,10 +116,12 @@ impl Shm {
 
     #[inline(never)]
     fn send_large(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
-        let sent = self.links.get(peer)?.accepts(record.holdable).then(|| self.write_large(peer, &record)).flatten();
+        let link = self.links.get(peer)?;
+        let signals = link.signals();
+        let sent = link.accepts(signals, record.holdable).then(|| self.write_large(peer, &record)).flatten();
         match sent {
             Some(_) => self.links.get(peer)?.notify(&self.timer),
-            None => return self.note_blocked(peer),
+            None => return self.note_blocked(peer, signals),
         }
         sent
     }
@@ -128,10 +152,10 @@ impl Shm {
         }
     }
 
+    /// `signals` are those that the send saw. Newer ones would hide a change from `prepare_to_sleep`.
     #[cold]
-    fn note_blocked(&mut self, peer: PeerId) -> Option<Path> {
+    fn note_blocked(&mut self, peer: PeerId, signals: u64) -> Option<Path> {
         let link = self.links.get_mut(peer)?;
-        let signals = link.signals();
         self.stirred |= link.blocked.replace((link.writer.last_seen_read(), signals & channel::HOLD)).is_none();
         self.must_look |= signals & channel::CLOSED != 0;
         None
@@ -188,19 +212,19 @@ impl Shm {
         self.reclaim(peer);
         if state(self).1 {
             self.links.peers().for_each(|other| self.reclaim(other));
+            self.reclaim_departed();
         }
         state(self).0
     }
 
     fn reclaim(&mut self, peer: PeerId) {
-        if let Some(link) =
-            self.links.get_mut(peer).filter(|link| !link.pool_leases.is_empty() || !link.staging_leases.is_empty())
-        {
+        if let Some(link) = self.links.get_mut(peer).filter(|link| link.has_leases()) {
             let read = link.writer.refresh::<Ring>(&link.channel);
-            self.pool.reclaim(&mut link.pool_leases, read);
-            if let Some(staging) = &mut self.staging {
-                staging.reclaim(&mut link.staging_leases, read);
-            }
+            link.give_back(read, &mut self.pool, &mut self.staging);
         }
+    }
+
+    pub(super) fn reclaim_departed(&mut self) {
+        self.departed.retain_mut(|link| link.still_lends(&mut self.pool, &mut self.staging));
     }
 }

@@ -5,15 +5,12 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::atomic::{
-        Ordering::{Acquire, Relaxed, Release},
-        fence,
-    },
+    sync::atomic::Ordering::{Relaxed, Release},
 };
 
 use crate::{
     base::{Flags, Piece, Pieces},
-    mem::{ReadOnly, Segment, Words},
+    mem::{Published, ReadOnly, Segment, Words},
     transport::Verdict,
 };
 
@@ -26,6 +23,25 @@ const LISTED: u64 = 1;
 
 fn slot(key: u64) -> usize {
     64 * (1 + (key % SLOTS as u64) as usize)
+}
+
+pub(super) fn write_slot<const N: usize>(memory: &impl Words, slot: usize, fields: [u64; N]) {
+    let version = memory.load(slot, Relaxed);
+    memory.store(slot, version + 1, Relaxed);
+    // Release, twice: pairs with the fences in `read_slot`.
+    memory.fence(Release);
+    fields.iter().enumerate().for_each(|(index, &field)| memory.store(slot + 8 + 8 * index, field, Relaxed));
+    memory.store(slot, version + 2, Release);
+}
+
+/// Gives `None` while the slot changes.
+#[inline]
+pub(super) fn read_slot<const N: usize>(memory: &impl Published, slot: usize) -> Option<[u64; N]> {
+    let version = memory.peek(slot);
+    memory.acquire();
+    let fields = std::array::from_fn(|index| memory.peek(slot + 8 + 8 * index));
+    memory.acquire();
+    (version & 1 == 0 && version == memory.peek(slot)).then_some(fields)
 }
 
 /// What peers are told of one region.
@@ -101,16 +117,9 @@ impl RegionTable {
     }
 
     fn write(&self, key: u64, fields: [u64; 5]) {
-        if !self.is_ours() {
-            return;
+        if self.is_ours() {
+            write_slot(&self.memory, slot(key), fields);
         }
-        let (slot, memory) = (slot(key), &self.memory);
-        let version = memory.load(slot, Relaxed);
-        memory.store(slot, version + 1, Relaxed);
-        // Release, twice: pairs with the fences in `PeerRegions::find`.
-        fence(Release);
-        fields.iter().enumerate().for_each(|(index, &field)| memory.store(slot + 8 + 8 * index, field, Relaxed));
-        memory.store(slot, version + 2, Release);
     }
 }
 
@@ -124,17 +133,11 @@ impl PeerRegions {
 
     #[inline]
     fn find(&self, key: u64) -> Result<Listing, Verdict> {
-        let slot = slot(key);
-        let version = self.0.load(slot);
-        fence(Acquire);
-        let [listed, base, len, address, access] = std::array::from_fn(|index| self.0.load(slot + 8 + 8 * index));
-        fence(Acquire);
-        if version & 1 != 0 || version != self.0.load(slot) {
-            Err(Verdict::Unknown)
-        } else if access != 0 && listed == key {
+        let [listed, base, len, address, access] = read_slot(&self.0, slot(key)).ok_or(Verdict::Unknown)?;
+        if access != 0 && listed == key {
             Ok(Listing { key, base, len, address, access: Flags::from_bits_retain(access) })
         } else {
-            Err(if self.0.load(UNLISTED) == 0 { Verdict::Denied } else { Verdict::Unknown })
+            Err(if self.0.peek(UNLISTED) == 0 { Verdict::Denied } else { Verdict::Unknown })
         }
     }
 
