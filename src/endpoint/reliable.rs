@@ -90,6 +90,7 @@ impl Reliable {
         for (path, (messages, bytes)) in Path::NAMES.iter().zip(stats.paths) {
             text += &format!("weft: path={path} messages={messages} bytes={bytes}\n");
         }
+        text += &format!("weft: atomics={}\n", stats.atomics);
         for (reason, count) in Fallback::REASONS.iter().zip(stats.fallbacks).filter(|(_, count)| *count > 0) {
             text += &format!("weft: fallbacks={count} because {reason}\n");
         }

@@ -100,6 +100,7 @@ impl Core {
             Ok(()) => {
                 operation.path.into_iter().for_each(|path| self.stats.note(path, operation.request.len()));
                 operation.fallback.into_iter().for_each(|fallback| self.stats.note_fallback(fallback));
+                self.stats.atomics += u64::from(envelope.flags.contains(Flags::ATOMIC));
                 self.report.transmitted(envelope.context, envelope.flags);
             }
             Err(error) => self.report.transmit_failed(envelope.context, envelope.flags, error),

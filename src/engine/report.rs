@@ -144,6 +144,8 @@ pub struct Stats {
     /// Messages and bytes, in the order of [`Path::NAMES`].
     pub paths: [(u64, u64); Path::NAMES.len()],
     pub fallbacks: [u64; Fallback::REASONS.len()],
+    /// These are among the messages of the paths too.
+    pub atomics: u64,
 }
 
 impl Stats {
