@@ -15,12 +15,15 @@ use super::{
 };
 use crate::{
     base::{Address, Error, Flags, Format, Result, refuse},
-    domain::{AddressVector, Domain, NO_ADDRESS},
+    domain::{AddressOptions, AddressVector, Domain, NO_ADDRESS, Named},
     info,
     os::host,
     sys::{self, compat::fi_ops_av, fi_addr_t, fi_av_attr, fid_av, fid_domain},
     transport::hybrid,
 };
+
+/// The rest of an `fi_addr_t` is the index.
+const MOST_CONTEXT_BITS: c_int = 32;
 
 pub struct AddressesObject {
     pub addresses: Arc<AddressVector>,
@@ -49,7 +52,7 @@ static OPS: fi_ops_av = fi_ops_av {
     av_set: unsupported().unwrap(),
     insert_auth_key: unsupported().unwrap(),
     lookup_auth_key: unsupported().unwrap(),
-    set_user_id: unsupported().unwrap(),
+    set_user_id,
 };
 
 pub unsafe extern "C" fn open(
@@ -62,16 +65,26 @@ pub unsafe extern "C" fn open(
     guard(|| unsafe {
         let (domain, attr) =
             (object::get::<DomainObject>(domain), required_mut(attr, "the address vector's attributes")?);
-        arguments::flags(attr.flags, Flags::SYMMETRIC, "fi_av_open")?;
-        if !attr.name.is_null() || attr.rx_ctx_bits != 0 {
-            return Err(refuse!(NOT_IMPLEMENTED, "named address vectors and receive contexts are not supported"));
+        let flags = arguments::flags(attr.flags, Flags::SYMMETRIC | Flags::READ | Flags::AV_USER_ID, "fi_av_open")?;
+        let (name, read_only) = (string(attr.name), flags.contains(Flags::READ));
+        if read_only && name.is_none() {
+            return Err(refuse!(INVALID, "only a named address vector can be opened with FI_READ"));
+        } else if !(0..=MOST_CONTEXT_BITS).contains(&attr.rx_ctx_bits) {
+            return Err(refuse!(INVALID, "rx_ctx_bits is {}, and the limit is {MOST_CONTEXT_BITS}", attr.rx_ctx_bits));
         }
         match attr.type_ {
             sys::FI_AV_UNSPEC => attr.type_ = sys::FI_AV_TABLE,
             sys::FI_AV_MAP | sys::FI_AV_TABLE => {}
             other => return Err(refuse!(INVALID, "{other} is not a type of address vector")),
         }
-        let addresses = Arc::new(AddressVector::new(host::place(domain.domain.settings.socket_dir.as_deref())));
+        let directory = domain.domain.settings.socket_dir.as_deref();
+        let named = name.map(|name| Named::open(directory, &name, read_only)).transpose()?;
+        if let Some(named) = named.as_ref().filter(|_| attr.map_addr.is_null()) {
+            attr.map_addr = named.map_address() as *mut c_void;
+        }
+        let only_user_ids = flags.contains(Flags::AV_USER_ID);
+        let options = AddressOptions { context_bits: attr.rx_ctx_bits as u32, only_user_ids, named };
+        let addresses = Arc::new(AddressVector::with(host::place(directory), options));
         let (format, has_device) = (domain.info.format, domain.port.is_some());
         let fid = fid_av { ops: table(&OPS).cast(), ..fid_av::default() };
         object::open(out, context, || {
@@ -92,7 +105,17 @@ impl AddressesObject {
         flags: u64,
         context: *mut c_void,
     ) -> Result<c_int> {
-        let flags = arguments::flags(flags, Flags::MORE | Flags::SYNC_ERR, "fi_av_insert")?;
+        let flags = arguments::flags(flags, Flags::MORE | Flags::SYNC_ERR | Flags::AV_USER_ID, "fi_av_insert")?;
+        self.addresses.check_writable()?;
+        let has_ids = flags.contains(Flags::AV_USER_ID);
+        if has_ids && self.addresses.options.only_user_ids {
+            return Err(refuse!(
+                INVALID,
+                "an address vector that was opened with FI_AV_USER_ID needs fi_av_set_user_id"
+            ));
+        } else if has_ids && out.is_null() {
+            return Err(refuse!(INVALID, "with FI_AV_USER_ID the array of results has to hold the user ids"));
+        }
         let errors = flags.contains(Flags::SYNC_ERR).then_some(context.cast::<c_int>());
         if errors.is_some_and(<*mut _>::is_null) {
             return Err(refuse!(INVALID, "with FI_SYNC_ERR the context has to be an array for the errors"));
@@ -101,7 +124,8 @@ impl AddressesObject {
         for (index, address) in addresses.enumerate() {
             let outcome = address.and_then(|address| {
                 hybrid::can_reach(&self.domain.settings, self.has_device, self.addresses.here, &address)?;
-                Ok(self.addresses.insert(address))
+                // SAFETY: the caller's promise.
+                self.addresses.insert(address, has_ids.then(|| unsafe { out.add(index).read() }))
             });
             inserted += c_int::from(outcome.is_ok());
             // SAFETY: the caller's promise.
@@ -183,6 +207,21 @@ unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usi
             .addresses
             .remove(array(indices, count, "the array of addresses")?)
             .map(|()| 0)
+    })
+}
+
+unsafe extern "C" fn set_user_id(av: *mut fid_av, index: fi_addr_t, id: fi_addr_t, flags: u64) -> c_int {
+    guard(|| {
+        arguments::flags(flags, Flags::empty(), "fi_av_set_user_id")?;
+        // SAFETY: the table's contract.
+        let addresses = &unsafe { object::get::<AddressesObject>(av) }.addresses;
+        if !addresses.options.only_user_ids {
+            return Err(refuse!(
+                INVALID,
+                "fi_av_set_user_id needs an address vector that was opened with FI_AV_USER_ID"
+            ));
+        }
+        addresses.set_user_id(index, id).map(|()| 0)
     })
 }
 

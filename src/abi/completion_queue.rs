@@ -11,11 +11,11 @@ use super::{
     domain::DomainObject,
     guard::guard,
     object::{self, Object, table},
-    wait,
+    sets, wait,
 };
 use crate::{
     base::{Error, Flags, Result, refuse},
-    domain::{CompletionQueue, Failure},
+    domain::{CompletionQueue, Failure, Membership},
     mem::Entries,
     sys::{self, compat, fi_addr_t, fi_cq_attr, fi_cq_err_entry, fi_ops_cq, fid_cq, fid_domain},
 };
@@ -25,6 +25,7 @@ pub struct QueueObject {
     /// In one entry of the queue's format.
     words: usize,
     api_version: u32,
+    membership: Option<Membership>,
 }
 
 impl Object for QueueObject {
@@ -32,7 +33,7 @@ impl Object for QueueObject {
     const CLASS: u32 = sys::FI_CLASS_CQ;
 
     fn users(&self) -> Option<&'static str> {
-        (Arc::strong_count(&self.queue) > 1).then_some("the endpoints that are bound to it")
+        sets::is_used(&self.queue, &self.membership).then_some("the endpoints and poll sets that use it")
     }
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
@@ -73,8 +74,9 @@ pub unsafe extern "C" fn open(
             other => return Err(refuse!(INVALID, "{other} is not a format of completion queue")),
         };
         object::open(out, context, || {
-            let queue = Arc::new(CompletionQueue::new(domain.domain.clone(), wait::kind(attr.wait_obj)?)?);
-            let object = QueueObject { queue, words, api_version: domain.fabric.api_version };
+            let make = |kind| CompletionQueue::new(domain.domain.clone(), kind);
+            let (queue, membership) = sets::make_waitable(attr.wait_obj, attr.wait_set, make)?;
+            let object = QueueObject { queue, words, membership, api_version: domain.fabric.api_version };
             Ok((fid_cq { ops: table(&OPS), ..fid_cq::default() }, object))
         })
     })

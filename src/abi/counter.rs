@@ -10,22 +10,22 @@ use super::{
     domain::DomainObject,
     guard::guard,
     object::{self, Object, table},
-    wait,
+    sets, wait,
 };
 use crate::{
     base::{Flags, Result, refuse},
-    domain::Counter,
+    domain::{Counter, Membership},
     sys::{self, fi_cntr_attr, fi_ops_cntr, fid_cntr, fid_domain},
 };
 
-pub struct CounterObject(pub Arc<Counter>);
+pub struct CounterObject(pub Arc<Counter>, pub Option<Membership>);
 
 impl Object for CounterObject {
     type Fid = fid_cntr;
     const CLASS: u32 = sys::FI_CLASS_CNTR;
 
     fn users(&self) -> Option<&'static str> {
-        (Arc::strong_count(&self.0) > 1).then_some("the endpoints and regions that are bound to it")
+        sets::is_used(&self.0, &self.1).then_some("the endpoints, regions, poll sets and deferred work that use it")
     }
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
@@ -59,8 +59,9 @@ pub unsafe extern "C" fn open(
             return Err(refuse!(NOT_IMPLEMENTED, "counters count operations (FI_CNTR_EVENTS_COMP) and nothing else"));
         }
         object::open(out, context, || {
-            let counter = Counter::new(domain.domain.clone(), wait::kind(attr.wait_obj)?)?;
-            Ok((fid_cntr { ops: table(&OPS), ..fid_cntr::default() }, CounterObject(Arc::new(counter))))
+            let (counter, membership) =
+                sets::make_waitable(attr.wait_obj, attr.wait_set, |kind| Counter::new(domain.domain.clone(), kind))?;
+            Ok((fid_cntr { ops: table(&OPS), ..fid_cntr::default() }, CounterObject(counter, membership)))
         })
     })
 }

@@ -12,7 +12,7 @@ use super::{
     guard::guard,
     info,
     object::{self, Foreign, Object, table, unsupported},
-    provider, region,
+    provider, region, sets,
 };
 use crate::{
     base::{Flags, Result, refuse},
@@ -60,7 +60,7 @@ static OPS: fi_ops_domain = fi_ops_domain {
     endpoint: Some(endpoint::open),
     scalable_ep: unsupported(),
     cntr_open: Some(counter::open),
-    poll_open: unsupported(),
+    poll_open: Some(sets::open_poll),
     stx_ctx: unsupported(),
     srx_ctx: unsupported(),
     query_atomic: Some(atomic::query),

@@ -13,6 +13,7 @@ use super::{
     event_queue::{self, EventsObject},
     guard::guard,
     object::{self, Foreign, Object, table, unsupported},
+    sets::{self, WaitObject},
 };
 use crate::{
     base::{Error, refuse},
@@ -33,7 +34,7 @@ impl Object for FabricObject {
     const CLASS: u32 = sys::FI_CLASS_FABRIC;
 
     fn users(&self) -> Option<&'static str> {
-        (Arc::strong_count(&self.0) > 1).then_some("its domains and event queues")
+        (Arc::strong_count(&self.0) > 1).then_some("its domains, event queues and wait sets")
     }
 }
 
@@ -42,7 +43,7 @@ static OPS: fi_ops_fabric = fi_ops_fabric {
     domain: Some(domain::open),
     passive_ep: unsupported(),
     eq_open: Some(event_queue::open),
-    wait_open: unsupported(),
+    wait_open: Some(sets::open_wait),
     trywait: Some(trywait),
     domain2: Some(domain::open_with_flags),
 };
@@ -68,12 +69,10 @@ unsafe extern "C" fn trywait(_: *mut fid_fabric, fids: *mut *mut fid, count: c_i
                 (Some(object), ..) if sleeps(&object.queue.watch) => object.queue.try_wait(),
                 (_, Some(object), _) if sleeps(&object.0.watch) => object.0.try_wait(),
                 (.., Some(object)) if sleeps(&object.queue.watch) => object.queue.try_wait(),
-                _ => {
-                    return Err(refuse!(
-                        INVALID,
-                        "fi_trywait takes this provider's queues and counters with FI_WAIT_FD"
-                    ));
-                }
+                _ => match object.get::<WaitObject>().filter(|object| object.set.descriptor().is_some()) {
+                    Some(object) => object.set.try_wait(),
+                    None => return Err(refuse!(INVALID, "fi_trywait takes this provider's objects with FI_WAIT_FD")),
+                },
             };
             if !quiet {
                 return Err(Error::AGAIN);

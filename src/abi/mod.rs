@@ -24,6 +24,7 @@ mod post;
 mod provider;
 mod region;
 mod rma;
+mod sets;
 mod tagged;
 mod wait;
 

@@ -39,7 +39,7 @@ impl Object for RegionObject {
 
     fn bind(&self, other: Foreign, flags: Flags) -> Result {
         match other.get::<CounterObject>() {
-            Some(CounterObject(counter)) if Arc::ptr_eq(&counter.domain, &self.domain) => {
+            Some(CounterObject(counter, ..)) if Arc::ptr_eq(&counter.domain, &self.domain) => {
                 arguments::flags(flags.bits(), Flags::REMOTE_WRITE, "fi_mr_bind")?;
                 self.domain.follow(&counter.watch)?;
                 self.domain.regions.bind(&self.region, counter.clone())

@@ -2,7 +2,7 @@
 
 use std::{
     ffi::{CStr, c_char, c_int, c_void},
-    os::fd::AsRawFd,
+    os::fd::{AsRawFd, BorrowedFd},
 };
 
 use super::{address, arguments::required_mut};
@@ -26,8 +26,15 @@ pub fn kind(wait_object: u32) -> Result<WaitKind> {
 /// # Safety
 /// `argument` is null, or what the command takes.
 pub unsafe fn control(watch: &Watch, command: u32, argument: *mut c_void) -> Result {
-    let value = match (command, watch.kind()) {
-        (sys::FI_GETWAIT, _) => watch.descriptor().ok_or(Error::NO_DATA)?.as_raw_fd(),
+    // SAFETY: the caller's promise.
+    unsafe { describe(watch.kind(), watch.descriptor(), command, argument) }
+}
+
+/// # Safety
+/// As for [`control`].
+pub unsafe fn describe(kind: WaitKind, descriptor: Option<BorrowedFd>, command: u32, argument: *mut c_void) -> Result {
+    let value = match (command, kind) {
+        (sys::FI_GETWAIT, _) => descriptor.ok_or(Error::NO_DATA)?.as_raw_fd(),
         (sys::FI_GETWAITOBJ, WaitKind::None) => sys::FI_WAIT_NONE as c_int,
         (sys::FI_GETWAITOBJ, WaitKind::Yield) => sys::FI_WAIT_YIELD as c_int,
         (sys::FI_GETWAITOBJ, WaitKind::Sleep) => sys::FI_WAIT_FD as c_int,

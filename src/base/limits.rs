@@ -12,3 +12,5 @@ pub const DEFAULT_QUEUE_SIZE: usize = 1024;
 pub const TRANSMIT_QUEUE_SIZE: usize = 1 << 16;
 pub const RECEIVE_QUEUE_SIZE: usize = 1 << 20;
 pub const DEFAULT_MIN_MULTI_RECV: usize = 64;
+/// Insertions into a named address vector, over its whole life.
+pub const NAMED_ADDRESSES: usize = 1 << 20;

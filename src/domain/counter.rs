@@ -72,7 +72,12 @@ impl Counter {
         self.watch.wake();
     }
 
-    fn progress(&self) {
+    /// Successes and errors, without progress.
+    pub fn values(&self) -> [u64; 2] {
+        [&self.successes, &self.errors].map(|count| count.value.load(SeqCst))
+    }
+
+    pub fn progress(&self) {
         self.watch.progress(|| self.successes.has_changed());
     }
 

@@ -6,20 +6,24 @@ mod address_vector;
 mod completion;
 mod counter;
 mod event_queue;
+mod named;
 mod progress;
 mod regions;
+mod sets;
 mod waiter;
 mod watch;
 
 use std::sync::Arc;
 
-pub use address_vector::{AddressVector, NO_ADDRESS};
+pub use address_vector::{AddressOptions, AddressVector, NO_ADDRESS};
 pub use completion::{Completion, CompletionQueue, Completions, Failure};
 pub use counter::Counter;
 pub use event_queue::{Event, EventQueue};
+pub use named::Named;
 use parking_lot::Mutex;
 use progress::ProgressThread;
 pub use regions::{Region, RegionCache, Regions};
+pub use sets::{Membership, PollSet, Polled, WaitSet, Waitable};
 pub use waiter::Waiter;
 pub use watch::{Left, Member, Side, WaitKind, Watch};
 

@@ -146,6 +146,12 @@ impl Watch {
         }
     }
 
+    /// Makes the descriptor readable, armed or not.
+    pub(super) fn alert(&self) {
+        self.waiter.iter().for_each(|waiter| waiter.reset());
+        self.wake();
+    }
+
     /// Prepares for the application to wait on the descriptor. `false` if it should read instead.
     pub fn try_wait(&self) -> bool {
         self.waiter.as_ref().is_some_and(|waiter| self.arm(|| waiter.reset()).1)

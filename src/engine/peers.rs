@@ -215,7 +215,10 @@ impl Peers {
 
     #[inline(never)]
     fn find_source(&mut self, peer: PeerId) -> u64 {
-        self[peer].source = self.addresses.find(&self[peer].address.identity(self.addresses.here));
+        self[peer].source = self
+            .addresses
+            .find(&self[peer].address.identity(self.addresses.here))
+            .map(|index| self.addresses.source(index));
         self[peer].source.unwrap_or(NO_ADDRESS)
     }
 

@@ -65,7 +65,7 @@ fn domain(settings: &Settings, port: Option<&Port>) -> Domain {
     let remote = if port.is_some() || settings.claim_remote_comm { Flags::REMOTE_COMM } else { Flags::empty() };
     Domain {
         name: port.map_or(LOCAL_DOMAIN, |port| &port.device).into(),
-        caps: Flags::LOCAL_COMM | remote,
+        caps: Flags::LOCAL_COMM | Flags::SHARED_AV | Flags::AV_USER_ID | remote,
         mr_key_size: 8,
         mr_iov_limit: 1,
         mr_cnt: OBJECTS,

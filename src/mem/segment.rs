@@ -60,6 +60,10 @@ impl<const LEN: usize> Segment<LEN> {
         unsafe { mmap(None, len, access, MapFlags::MAP_SHARED, file, 0) }.map(|start| Self(start.cast()))
     }
 
+    pub fn address(&self) -> usize {
+        self.0.as_ptr().expose_provenance()
+    }
+
     #[inline(always)]
     fn at(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(len <= LEN && offset <= LEN - len, "access outside a shared segment");
