@@ -224,7 +224,7 @@ fn setup(domain: &DomainObject, info: &Info) -> Result<Setup> {
     let unnamed = Address { socket: unnamed.socket.map(|socket| (socket.ip(), 0).into()), ..unnamed };
     let source = Address { place: host::place(settings.socket_dir.as_deref()), ..info.source.unwrap_or(unnamed) };
     let (port, wants_port) = (domain.port.clone(), domain.info.format.is_socket());
-    Ok(Setup { config, port, source, wants_port, has_events: caps.contains(Flags::RMA_EVENT) })
+    Ok(Setup { config, port, source, wants_port })
 }
 
 unsafe extern "C" fn cancel<E: Endpoint>(ep: *mut fid, context: *mut c_void) -> isize {

@@ -1,8 +1,10 @@
 //! What all the data calls share: the flags that each form of call gets, and the way into the endpoint.
 
+use std::ffi::c_void;
+
 use super::{arguments, endpoint::EndpointObject, guard::guard, object};
 use crate::{
-    base::{Flags, Piece, Pieces, Result, limits::INJECT_SIZE, refuse},
+    base::{Error, Flags, Piece, Pieces, Result, limits::INJECT_SIZE, refuse},
     domain::Side,
     endpoint::{Endpoint, Envelope, Receive, Transmit},
     mem::{Buffer, Payload},
@@ -27,10 +29,15 @@ pub enum Form {
     Flags(u64),
 }
 
+/// A memory descriptor.
+pub type Desc = *mut c_void;
+
 /// One data call on an endpoint.
 pub struct Call<'a, E: Endpoint> {
     object: &'a EndpointObject<E>,
     form: Form,
+    /// Whether only the small-message path is tried, with `Error::AGAIN` if that does not apply.
+    quick: bool,
 }
 
 /// Runs a data call inside the guard.
@@ -38,14 +45,52 @@ pub struct Call<'a, E: Endpoint> {
 /// # Safety
 /// The table's contract.
 #[inline(always)]
-pub unsafe fn call<E: Endpoint>(ep: *mut fid_ep, form: Form, body: impl FnOnce(Call<E>) -> Result) -> isize {
+pub unsafe fn attempt<E: Endpoint>(
+    ep: *mut fid_ep,
+    form: Form,
+    quick: bool,
+    body: impl FnOnce(Call<E>) -> Result,
+) -> isize {
     // SAFETY: the caller's promise.
     let object = unsafe { object::get(ep) };
     guard(
         #[inline(always)]
-        || body(Call { object, form }).map(|()| 0),
+        || body(Call { object, form, quick }).map(|()| 0),
     )
 }
+
+/// The same for a call that has no small-message path.
+///
+/// # Safety
+/// The table's contract.
+pub unsafe fn call<E: Endpoint>(ep: *mut fid_ep, form: Form, body: impl FnOnce(Call<E>) -> Result) -> isize {
+    // SAFETY: the caller's promise.
+    unsafe { attempt(ep, form, false, body) }
+}
+
+/// Defines the functions of a table, each compiled twice: for the small-message path alone, and in full. The first
+/// passes its own arguments to the second, so it never builds the structures that only the second needs.
+macro_rules! data_calls {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) as $form:expr => |$call:ident| $body:expr;)*) => {$(
+        unsafe extern "C" fn $name<E: Endpoint>(ep: *mut fid_ep, $($argument: $type),*) -> isize {
+            #[inline(never)]
+            unsafe extern "C" fn in_full<E: Endpoint>(ep: *mut fid_ep, $($argument: $type),*) -> isize {
+                // SAFETY: the table's contract.
+                unsafe { $crate::abi::post::attempt::<E>(ep, $form, false, #[inline(always)] |$call| $body) }
+            }
+            // SAFETY: the table's contract.
+            unsafe {
+                match $crate::abi::post::attempt::<E>(ep, $form, true, #[inline(always)] |$call| $body) {
+                    $crate::abi::post::AGAIN => in_full::<E>(ep, $($argument),*),
+                    status => status,
+                }
+            }
+        }
+    )*};
+}
+pub(super) use data_calls;
+
+pub const AGAIN: isize = -(Error::AGAIN.0 as isize);
 
 impl<E: Endpoint> Call<'_, E> {
     /// Adds the call's flags to those that name the operation's kind.
@@ -66,7 +111,7 @@ impl<E: Endpoint> Call<'_, E> {
     pub fn send(&self, envelope: Envelope, buffer: Buffer) -> Result {
         let envelope = self.seal(envelope)?;
         match buffer.payload() {
-            Payload::Whole(data) if self.object.endpoint.send_quickly(&envelope, data) => Ok(()),
+            Payload::Whole(data) if self.quick && self.object.endpoint.send_quickly(&envelope, data) => Ok(()),
             _ => self.transmit(&Transmit { envelope, buffer, ..Transmit::default() }),
         }
     }
@@ -78,7 +123,7 @@ impl<E: Endpoint> Call<'_, E> {
         let plain_write = envelope.flags & (Flags::WRITE | Flags::REMOTE_CQ_DATA) == Flags::WRITE;
         match buffer.payload() {
             Payload::Whole(data)
-                if plain_write && self.object.endpoint.write_quickly(&envelope, data, address, key) =>
+                if self.quick && plain_write && self.object.endpoint.write_quickly(&envelope, data, address, key) =>
             {
                 Ok(())
             }
@@ -110,7 +155,9 @@ impl<E: Endpoint> Call<'_, E> {
     #[inline(always)]
     pub fn transmit(&self, request: &Transmit) -> Result {
         let len = request.len();
-        if len > INJECT_SIZE && request.envelope.flags.contains(Flags::INJECT) {
+        if self.quick {
+            return Err(Error::AGAIN);
+        } else if len > INJECT_SIZE && request.envelope.flags.contains(Flags::INJECT) {
             return Err(refuse!(MESSAGE_SIZE, "an inject of {len} bytes is over inject_size, {INJECT_SIZE}"));
         }
         self.object.endpoint.transmit(request)
@@ -126,7 +173,11 @@ impl<E: Endpoint> Call<'_, E> {
             _ if tagged => self.object.defaults(Side::Receive) - Flags::MULTI_RECV,
             _ => self.object.defaults(Side::Receive),
         };
-        if self.object.endpoint.receive_quickly(&request) { Ok(()) } else { self.object.endpoint.receive(&{ request }) }
+        match self.quick {
+            true if self.object.endpoint.receive_quickly(&request) => Ok(()),
+            true => Err(Error::AGAIN),
+            false => self.object.endpoint.receive(&request),
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::{ffi::c_void, ptr::null_mut};
 
 use super::{
     arguments::{buffer, buffers, required},
-    post::{Form, call},
+    post::{Desc, Form, data_calls},
 };
 use crate::{
     base::Flags,
@@ -40,179 +40,54 @@ fn request(buffer: Buffer, source: fi_addr_t, tag: u64, ignore: u64, context: *m
     Receive { source, context: context as u64, flags: Flags::TAGGED, tag, ignore, buffer }
 }
 
-unsafe extern "C" fn recv<E: Endpoint>(
-    ep: *mut fid_ep,
-    start: *mut c_void,
-    len: usize,
-    _: *mut c_void,
-    from: fi_addr_t,
-    tag: u64,
-    ignore: u64,
-    context: *mut c_void,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(
-            ep,
-            Form::Plain,
-            #[inline(always)]
-            |call| call.receive(request(buffer(start, len)?, from, tag, ignore, context)),
-        )
-    }
-}
+data_calls! {
+    fn recv(
+        start: *mut c_void, len: usize, _desc: Desc, from: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void
+    ) as Form::Plain => |call| {
+        call.receive(request(buffer(start, len)?, from, tag, ignore, context))
+    };
 
-unsafe extern "C" fn recvv<E: Endpoint>(
-    ep: *mut fid_ep,
-    iov: *const iovec,
-    _: *mut *mut c_void,
-    count: usize,
-    from: fi_addr_t,
-    tag: u64,
-    ignore: u64,
-    context: *mut c_void,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(
-            ep,
-            Form::Plain,
-            #[inline(always)]
-            |call| call.receive(request(buffers(iov, count)?, from, tag, ignore, context)),
-        )
-    }
-}
+    fn recvv(
+        iov: *const iovec, _desc: *mut Desc, count: usize, from: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void
+    ) as Form::Plain => |call| {
+        call.receive(request(buffers(iov, count)?, from, tag, ignore, context))
+    };
 
-unsafe extern "C" fn recvmsg<E: Endpoint>(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(
-            ep,
-            Form::Flags(flags),
-            #[inline(always)]
-            |call| {
-                let message = required(message, "the message")?;
-                call.receive(request(
-                    buffers(message.msg_iov, message.iov_count)?,
-                    message.addr,
-                    message.tag,
-                    message.ignore,
-                    message.context,
-                ))
-            },
-        )
-    }
-}
+    fn recvmsg(message: *const fi_msg_tagged, flags: u64) as Form::Flags(flags) => |call| {
+        let message = required(message, "the message")?;
+        let buffer = buffers(message.msg_iov, message.iov_count)?;
+        call.receive(request(buffer, message.addr, message.tag, message.ignore, message.context))
+    };
 
-unsafe extern "C" fn send<E: Endpoint>(
-    ep: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    _: *mut c_void,
-    to: fi_addr_t,
-    tag: u64,
-    context: *mut c_void,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(
-            ep,
-            Form::Plain,
-            #[inline(always)]
-            |call| call.send(envelope(to, tag, context), buffer(start, len)?),
-        )
-    }
-}
+    fn send(
+        start: *const c_void, len: usize, _desc: Desc, to: fi_addr_t, tag: u64, context: *mut c_void
+    ) as Form::Plain => |call| {
+        call.send(envelope(to, tag, context), buffer(start, len)?)
+    };
 
-unsafe extern "C" fn sendv<E: Endpoint>(
-    ep: *mut fid_ep,
-    iov: *const iovec,
-    _: *mut *mut c_void,
-    count: usize,
-    to: fi_addr_t,
-    tag: u64,
-    context: *mut c_void,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(
-            ep,
-            Form::Plain,
-            #[inline(always)]
-            |call| call.send(envelope(to, tag, context), buffers(iov, count)?),
-        )
-    }
-}
+    fn sendv(
+        iov: *const iovec, _desc: *mut Desc, count: usize, to: fi_addr_t, tag: u64, context: *mut c_void
+    ) as Form::Plain => |call| {
+        call.send(envelope(to, tag, context), buffers(iov, count)?)
+    };
 
-unsafe extern "C" fn sendmsg<E: Endpoint>(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(
-            ep,
-            Form::Flags(flags),
-            #[inline(always)]
-            |call| {
-                let message = required(message, "the message")?;
-                let envelope = Envelope { data: message.data, ..envelope(message.addr, message.tag, message.context) };
-                call.send(envelope, buffers(message.msg_iov, message.iov_count)?)
-            },
-        )
-    }
-}
+    fn sendmsg(message: *const fi_msg_tagged, flags: u64) as Form::Flags(flags) => |call| {
+        let message = required(message, "the message")?;
+        let envelope = Envelope { data: message.data, ..envelope(message.addr, message.tag, message.context) };
+        call.send(envelope, buffers(message.msg_iov, message.iov_count)?)
+    };
 
-unsafe extern "C" fn inject<E: Endpoint>(
-    ep: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    to: fi_addr_t,
-    tag: u64,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(
-            ep,
-            Form::Inject,
-            #[inline(always)]
-            |call| call.send(envelope(to, tag, null_mut()), buffer(start, len)?),
-        )
-    }
-}
+    fn inject(start: *const c_void, len: usize, to: fi_addr_t, tag: u64) as Form::Inject => |call| {
+        call.send(envelope(to, tag, null_mut()), buffer(start, len)?)
+    };
 
-unsafe extern "C" fn senddata<E: Endpoint>(
-    ep: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    _: *mut c_void,
-    data: u64,
-    to: fi_addr_t,
-    tag: u64,
-    context: *mut c_void,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(
-            ep,
-            Form::Plain,
-            #[inline(always)]
-            |call| call.send(envelope(to, tag, context).with_data(data), buffer(start, len)?),
-        )
-    }
-}
+    fn senddata(
+        start: *const c_void, len: usize, _desc: Desc, data: u64, to: fi_addr_t, tag: u64, context: *mut c_void
+    ) as Form::Plain => |call| {
+        call.send(envelope(to, tag, context).with_data(data), buffer(start, len)?)
+    };
 
-unsafe extern "C" fn injectdata<E: Endpoint>(
-    ep: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    data: u64,
-    to: fi_addr_t,
-    tag: u64,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(
-            ep,
-            Form::Inject,
-            #[inline(always)]
-            |call| call.send(envelope(to, tag, null_mut()).with_data(data), buffer(start, len)?),
-        )
-    }
+    fn injectdata(start: *const c_void, len: usize, data: u64, to: fi_addr_t, tag: u64) as Form::Inject => |call| {
+        call.send(envelope(to, tag, null_mut()).with_data(data), buffer(start, len)?)
+    };
 }

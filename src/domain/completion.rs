@@ -12,10 +12,13 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Domain, Left, Member, NO_ADDRESS, Side, WaitKind, Watch};
+use super::{
+    Domain, Left, Member, NO_ADDRESS, Side, WaitKind, Watch,
+    watch::{Roster, give_way},
+};
 use crate::{
     base::{Error, Flags, Result, refuse},
-    mem::Entries,
+    mem::{Entries, Guard},
 };
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -141,25 +144,21 @@ impl CompletionQueue {
 
     #[inline(always)]
     pub fn read(&self, entries: &mut Entries) -> Result<usize> {
+        let room = entries.room();
+        let Some(mut roster) = self.watch.roster_if_serial() else { return self.read_locked(entries) };
+        let left = read_members(&mut roster, entries);
+        if entries.room() < room && left != Left::Gone {
+            roster.note(true);
+            return Ok(room - entries.room());
+        }
+        conclude(roster, left, room - entries.room())
+    }
+
+    #[inline(never)]
+    fn read_locked(&self, entries: &mut Entries) -> Result<usize> {
         let (room, mut roster) = (entries.room(), self.watch.roster());
-        let left = match roster.members.as_slice() {
-            [(member, Some(side))] => member.read(*side, entries),
-            _ => read_in_turn(&mut roster, entries),
-        };
-        if left == Left::Gone {
-            roster.members.clear();
-        }
-        let count = room - entries.room();
-        if roster.note(count > 0) {
-            drop(roster);
-            std::thread::yield_now();
-        }
-        match left {
-            _ if count > 0 => Ok(count),
-            Left::Entries => Ok(0),
-            Left::Failure => Err(Error::AVAILABLE),
-            Left::Nothing | Left::Gone => Err(Error::AGAIN),
-        }
+        let left = read_members(&mut roster, entries);
+        conclude(roster, left, room - entries.room())
     }
 
     pub fn take_failure(&self) -> Option<Failure> {
@@ -187,9 +186,34 @@ impl CompletionQueue {
     }
 }
 
+#[inline(always)]
+fn read_members(roster: &mut Roster, entries: &mut Entries) -> Left {
+    match roster.members.as_slice() {
+        [(member, Some(side))] => member.read(*side, entries),
+        _ => read_in_turn(roster, entries),
+    }
+}
+
+#[inline(always)]
+fn conclude(mut roster: Guard<Roster>, left: Left, count: usize) -> Result<usize> {
+    if left == Left::Gone {
+        roster.members.clear();
+    }
+    if roster.note(count > 0) {
+        drop(roster);
+        give_way();
+    }
+    match left {
+        _ if count > 0 => Ok(count),
+        Left::Entries => Ok(0),
+        Left::Failure => Err(Error::AVAILABLE),
+        Left::Nothing | Left::Gone => Err(Error::AGAIN),
+    }
+}
+
 /// Each read starts behind the member that the last one ended at, so that a busy one cannot starve the others.
 #[inline(never)]
-fn read_in_turn(roster: &mut super::watch::Roster, entries: &mut Entries) -> Left {
+fn read_in_turn(roster: &mut Roster, entries: &mut Entries) -> Left {
     let room = entries.room();
     let mut found = Left::Nothing;
     for _ in 0..roster.members.len() {

@@ -1,6 +1,7 @@
 //! The endpoints that a queue or a counter drives, and how a caller waits for them.
 
 use std::{
+    cell::Cell,
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
     time::{Duration, Instant},
@@ -16,6 +17,8 @@ use crate::{
 const SPIN: Duration = Duration::from_micros(20);
 /// Fruitless reads after which the core is offered to others, in case the peer is waiting for it.
 const READS_PER_YIELD: u32 = 256;
+const SLOW_YIELD: Duration = Duration::from_micros(500);
+const MOST_RELUCTANCE: u32 = 128;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Side {
@@ -82,6 +85,24 @@ impl Roster {
     }
 }
 
+/// Offers the core to a peer that may be waiting for it. If it goes to a task that keeps it for a whole time slice
+/// instead, the next offers are left out, or each short wait would cost that slice.
+#[inline(never)]
+pub(super) fn give_way() {
+    thread_local! {
+        /// The offers still to leave out, and how many that were last time.
+        static RELUCTANCE: Cell<(u32, u32)> = const { Cell::new((0, 0)) };
+    }
+    let (skip, last) = RELUCTANCE.get();
+    if skip > 0 {
+        return RELUCTANCE.set((skip - 1, last));
+    }
+    let started = Instant::now();
+    std::thread::yield_now();
+    let next = if started.elapsed() > SLOW_YIELD { MOST_RELUCTANCE.min(2 * last + 8) } else { last / 2 };
+    RELUCTANCE.set((next, next));
+}
+
 pub struct Watch {
     roster: Lock<Roster>,
     waiter: Option<Arc<Waiter>>,
@@ -106,6 +127,11 @@ impl Watch {
     #[inline(always)]
     pub(super) fn roster(&self) -> Guard<'_, Roster> {
         self.roster.data()
+    }
+
+    #[inline(always)]
+    pub(super) fn roster_if_serial(&self) -> Option<Guard<'_, Roster>> {
+        self.roster.data_if_serial()
     }
 
     /// Joining again changes nothing.
@@ -134,7 +160,7 @@ impl Watch {
         roster.members.iter().for_each(|(member, _)| member.progress());
         if roster.note(changed()) {
             drop(roster);
-            std::thread::yield_now();
+            give_way();
         }
     }
 

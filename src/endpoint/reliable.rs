@@ -13,12 +13,10 @@ use crate::{
     base::{Address, Fallback, Flags, Path, Result, refuse},
     domain::{Domain, Failure, Left, Member, Side, Waiter},
     engine::{Counted, Engine},
-    mem::{Entries, Lock, View},
+    mem::{Entries, Guard, Lock, View},
     transport::{Transport, hybrid::Hybrid, verbs::device::Port},
 };
 
-/// Reads that find enough completions waiting still make progress this often, for the peers' sake.
-const READY_READS_PER_POLL: u8 = 32;
 /// How long a close waits for room to tell peers that their messages have arrived.
 const LINGER: Duration = Duration::from_millis(100);
 
@@ -29,22 +27,20 @@ pub struct Setup {
     pub source: Address,
     /// Whether its name has to be a socket address.
     pub wants_port: bool,
-    /// Whether it has `FI_RMA_EVENT`, so that a region's counter may sleep on it.
-    pub has_events: bool,
 }
 
 struct State {
     engine: Engine<Hybrid>,
     waiters: Vec<(Arc<Waiter>, Option<Side>)>,
-    /// Whether peers have been told that they may have to wake us.
-    may_sleep: bool,
-    ready_reads: u8,
+    /// Whether a waiter may be asleep on the strength of the engine's last arming.
+    armed: bool,
 }
 
 impl State {
     #[inline(never)]
     fn wake_waiters(&mut self) {
         let stirred = self.engine.take_stirred();
+        self.armed &= !stirred;
         for (waiter, side) in &self.waiters {
             if stirred || side.is_some_and(|side| !self.engine.report().queue(side).is_empty()) {
                 waiter.wake();
@@ -68,8 +64,7 @@ fn open_transport(domain: &Domain, setup: &Setup, source: Address) -> Result<Hyb
 impl Reliable {
     pub fn open(domain: Arc<Domain>, setup: Setup) -> Result<Self> {
         let engine = Engine::new(open_transport(&domain, &setup, setup.source)?, setup.config, domain.regions.clone());
-        let state =
-            Lock::new(domain.threading, State { engine, waiters: Vec::new(), may_sleep: false, ready_reads: 0 });
+        let state = Lock::new(domain.threading, State { engine, waiters: Vec::new(), armed: false });
         Ok(Self { state, bindings: Mutex::default(), setup, domain, owner: std::process::id() })
     }
 
@@ -78,10 +73,21 @@ impl Reliable {
     fn with<R>(&self, work: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.data();
         let outcome = work(&mut state);
-        if state.may_sleep {
+        if state.armed {
             state.wake_waiters();
         }
         outcome
+    }
+
+    /// The state, if that takes no mutex and nobody has to be woken afterwards.
+    #[inline(always)]
+    fn unwatched(&self) -> Option<Guard<'_, State>> {
+        self.state.data_if_serial().filter(|state| !state.armed)
+    }
+
+    #[inline(never)]
+    fn read_watched(&self, side: Side, entries: &mut Entries) -> Left {
+        self.with(|state| state.engine.read_quickly(side, entries).unwrap_or_else(|| state.engine.read(side, entries)))
     }
 
     fn print_stats(&self, engine: &Engine<Hybrid>) {
@@ -102,23 +108,20 @@ impl Reliable {
 impl Endpoint for Reliable {
     #[inline(always)]
     fn send_quickly(&self, envelope: &Envelope, data: View) -> bool {
-        self.with(
-            #[inline(always)]
-            |state| state.engine.send_quickly(envelope, data),
-        )
+        let Some(mut state) = self.unwatched() else { return false };
+        state.engine.send_quickly(envelope, data)
     }
 
     #[inline(always)]
     fn write_quickly(&self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool {
-        self.with(
-            #[inline(always)]
-            |state| state.engine.write_quickly(envelope, data, address, key),
-        )
+        let Some(mut state) = self.unwatched() else { return false };
+        state.engine.write_quickly(envelope, data, address, key)
     }
 
     #[inline(always)]
     fn receive_quickly(&self, request: &Receive) -> bool {
-        self.state.data().engine.receive_quickly(request)
+        let Some(mut state) = self.state.data_if_serial() else { return false };
+        state.engine.receive_quickly(request)
     }
 
     fn transmit(&self, request: &Transmit) -> Result {
@@ -161,10 +164,10 @@ impl Endpoint for Reliable {
         };
         let enabled = bindings.join(&self.domain, &member).and_then(|()| {
             let state = &mut *self.state.control();
-            state.may_sleep = !state.waiters.is_empty() || self.setup.has_events;
+
             let counts =
                 [Counted::RemoteRead, Counted::RemoteWrite].map(|kind| state.engine.report().counter(kind).is_some());
-            state.engine.transport.enable(state.may_sleep, counts.contains(&true))?;
+            state.engine.transport.enable(counts.contains(&true))?;
             state.engine.enable(addresses);
             state.waiters.iter().for_each(|(waiter, _)| waiter.wake());
             Ok(())
@@ -225,20 +228,13 @@ impl Endpoint for Reliable {
 
 impl Member for Reliable {
     fn read(&self, side: Side, entries: &mut Entries) -> Left {
-        self.with(
-            #[inline(always)]
-            |state| {
-                let report = state.engine.report();
-                state.ready_reads = state.ready_reads.wrapping_add(1);
-                if report.queue(side).len() <= entries.room().wrapping_sub(1)
-                    || state.ready_reads % READY_READS_PER_POLL == 0
-                {
-                    report.aim(side, entries.room());
-                    state.engine.progress();
-                }
-                state.engine.report().queue(side).read(entries)
-            },
-        )
+        if let Some(mut state) = self.unwatched() {
+            if let Some(left) = state.engine.read_quickly(side, entries) {
+                return left;
+            }
+            return state.engine.read(side, entries);
+        }
+        self.read_watched(side, entries)
     }
 
     fn take_failure(&self, side: Side) -> Option<Failure> {
@@ -256,7 +252,10 @@ impl Member for Reliable {
     fn arm(&self, side: Option<Side>) -> bool {
         let state = &mut *self.state.data();
         let has_completions = side.is_some_and(|side| !state.engine.report().queue(side).is_empty());
-        state.may_sleep && !has_completions && state.engine.arm()
+        // What was stirred before now has woken the waiters already, if any were armed.
+        state.engine.take_stirred();
+        state.armed = true;
+        !has_completions && state.engine.arm()
     }
 
     fn attach(&self, waiter: &Arc<Waiter>, side: Option<Side>) -> Result {

@@ -1,7 +1,7 @@
 //! Records as they arrive, and the messages among them: each meets a receive or is kept as unexpected.
 
 use super::{
-    Core, Counted,
+    Core, Counted, Reporter,
     handles::Handle,
     matching::Label,
     peers::{Link, Partial},
@@ -70,26 +70,30 @@ impl Core {
         if self.config.with_source { self.peers.source(peer) } else { NO_ADDRESS }
     }
 
-    /// The small-message path: a whole message that fits the oldest receive.
+    /// The small-message path: a whole message that fits the oldest receive. `report` gets its completion, if any.
     #[inline(always)]
-    fn deliver_quickly(&mut self, arrival: &Arrival, data: View) -> bool {
-        let source = self.source(arrival.peer);
+    pub(super) fn deliver_quickly(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        data: View,
+        report: impl FnOnce(&mut Reporter, Completion),
+    ) -> bool {
+        let (arrival, source) = (Arrival::new(peer, header, data.len(), None), self.source(peer));
         let posted = &mut self.classes[arrival.class()].posted;
-        let fitting =
-            posted.first_if(arrival.label()).filter(|slot| slot.multi.is_none() && slot.buffer.len() >= data.len());
-        let Some(slot) = fitting else { return false };
-        slot.buffer.write(0, data);
-        if self.report.earns_entry(Side::Receive, slot.flags) {
-            self.report.queue(Side::Receive).push(Completion {
-                context: slot.context,
-                flags: wire::completion_flags(arrival.flags),
-                len: data.len(),
-                buffer: slot.buffer.address(),
-                data: arrival.data,
-                tag: arrival.tag,
-                source,
-            });
+        let Some(slot) = posted.first_if(arrival.label()) else { return false };
+        let target = slot.buffer.first_span();
+        if slot.multi.is_some() || target.len() < data.len() {
+            return false;
         }
+        if self.report.earns_entry(Side::Receive, slot.flags) {
+            let (context, flags, buffer) = (slot.context, wire::completion_flags(arrival.flags), slot.buffer.address());
+            report(
+                &mut self.report,
+                Completion { context, flags, len: data.len(), buffer, data: arrival.data, tag: arrival.tag, source },
+            );
+        }
+        data.copy_to(target);
         posted.drop_first();
         self.report.count(Counted::Receive, false);
         true
@@ -213,11 +217,14 @@ impl Sink for Core {
         let understood = match record.header.kind {
             wire::MESSAGE => {
                 let header = Header { flags: record.header.flags & (wire::TAGGED | wire::HAS_DATA), ..record.header };
-                let (arrival, data) = (Arrival::new(peer, header, record.payload.len(), None), record.payload);
-                self.deliver_quickly(&arrival, data) || self.on_message(&{ arrival }, data).is_some()
+                let queue = |report: &mut Reporter, completion| report.queue(Side::Receive).push(completion);
+                self.deliver_quickly(peer, header, record.payload, queue)
+                    || self
+                        .on_message(&Arrival::new(peer, header, record.payload.len(), None), record.payload)
+                        .is_some()
             }
             wire::PUT => {
-                self.on_put(peer, &record);
+                self.on_put(peer, record.header, record.payload);
                 return Flow::Continue;
             }
             _ => self.on_other(peer, &{ record }).is_some(),

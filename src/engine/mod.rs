@@ -13,6 +13,7 @@ mod matching;
 mod operation;
 mod outbox;
 mod peers;
+mod read;
 mod receive;
 mod report;
 mod request;
@@ -91,6 +92,7 @@ pub struct Engine<T> {
     pub transport: T,
     /// Whether the outbox has stopped for fairness' sake, with room left.
     unfinished: bool,
+    ready_reads: u8,
 }
 
 impl<T: Transport> Engine<T> {
@@ -112,7 +114,7 @@ impl<T: Transport> Engine<T> {
             stats: Stats::default(),
             config,
         };
-        Self { core, transport, unfinished: false }
+        Self { core, transport, unfinished: false, ready_reads: 0 }
     }
 
     pub fn enable(&mut self, addresses: Arc<AddressVector>) {
@@ -158,7 +160,7 @@ impl<T: Transport> Engine<T> {
     }
 
     /// Takes in what has arrived, and sends what has been waiting.
-    #[inline(always)]
+    #[inline(never)]
     pub fn progress(&mut self) {
         self.transport.poll(&mut self.core);
         self.serve_if_due();

@@ -204,7 +204,9 @@ impl<T: Transport> Engine<T> {
 
     #[inline(never)]
     pub fn receive(&mut self, request: &Receive) -> Result {
-        if self.core.receive_size == 0 {
+        if self.receive_quickly(request) {
+            return Ok(());
+        } else if self.core.receive_size == 0 {
             self.check_enabled(Side::Receive)?;
         }
         if request.flags & (Flags::PEEK | Flags::CLAIM) == Flags::CLAIM {

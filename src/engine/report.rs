@@ -88,7 +88,13 @@ impl Reporter {
     /// Lets polls stop early once this many completions wait on the side. Zero asks for all there is.
     #[inline(always)]
     pub fn aim(&mut self, side: Side, count: usize) {
-        self.enough = if side == Side::Receive || self.joined { count } else { 0 };
+        self.enough = if self.has_receives(side) { count } else { 0 };
+    }
+
+    /// Whether the completions of receives go to the side's queue.
+    #[inline(always)]
+    pub(super) fn has_receives(&self, side: Side) -> bool {
+        side == Side::Receive || self.joined
     }
 
     #[inline(always)]

@@ -18,7 +18,7 @@ use crate::{
         View,
         atomic::{Family, Op},
     },
-    transport::{Record, Transport},
+    transport::{Header, Transport},
 };
 
 /// A peer's access to our regions.
@@ -93,13 +93,13 @@ impl Core {
     }
 
     #[inline(always)]
-    pub(super) fn on_put(&mut self, peer: PeerId, record: &Record) {
-        let [address, key] = record.header.words;
-        let piece = Piece { address, len: record.payload.len() as u64, key };
+    pub(super) fn on_put(&mut self, peer: PeerId, header: Header, data: View) {
+        let [address, key] = header.words;
+        let piece = Piece { address, len: data.len() as u64, key };
         let admitted =
             self.regions.get(key).and_then(|region| Some((region, region.admit(piece, Flags::REMOTE_WRITE)?)));
         let Some((region, buffer)) = admitted else { return self.deny(peer, None) };
-        buffer.write(0, record.payload);
+        buffer.write(0, data);
         region.note_write();
         self.report.count(Counted::RemoteWrite, false);
     }

@@ -24,11 +24,11 @@ const ANSWERED: Flags = Flags::DELIVERY_COMPLETE.union(Flags::MATCH_COMPLETE);
 impl<T: Transport> Engine<T> {
     /// The peer, if an operation can go to it as one record that wants no answer.
     #[inline(always)]
-    fn quick_route(&self, envelope: &Envelope, len: usize) -> Option<PeerId> {
+    fn quick_route(&self, envelope: &Envelope) -> Option<PeerId> {
         let flags = envelope.flags;
         let waits = flags.intersects(ANSWERED | Flags::FENCE)
             && (flags.contains(Flags::FENCE) || self.core.report.is_observed(flags));
-        self.core.peers.clear_route(envelope.destination).filter(|_| len <= INJECT_SIZE && !waits)
+        self.core.peers.clear_route(envelope.destination).filter(|_| !waits)
     }
 
     /// The ticket to wait for before an operation whose records have all gone is complete.
@@ -39,47 +39,59 @@ impl<T: Transport> Engine<T> {
         self.transport.unconfirmed(peer).filter(|_| waits())
     }
 
-    #[inline(always)]
-    fn sent_quickly(&mut self, peer: PeerId, envelope: &Envelope, path: Path, len: usize) {
-        self.core.stats.note(path, len);
-        match self.ticket(peer, envelope.flags) {
-            None => self.core.report.transmitted(envelope.context, envelope.flags),
-            Some(ticket) => {
-                self.core.await_ticket(peer, &Transmit { envelope: *envelope, ..Transmit::default() }, ticket)
-            }
-        }
-    }
-
     /// The small-message path. `false` means that nothing was done, and [`Self::transmit`] has to do it.
     #[inline(always)]
     pub fn send_quickly(&mut self, envelope: &Envelope, data: View) -> bool {
-        let Some(peer) = self.quick_route(envelope, data.len()) else { return false };
-        let (flags, words) = (wire::message_flags(envelope.flags), [envelope.tag, envelope.data]);
-        let record = wire::plain(wire::MESSAGE, flags, words, Payload::Whole(data), data.len());
-        let Some(path) = self.transport.send(peer, Outgoing { holdable: true, ..record }) else { return false };
-        self.sent_quickly(peer, envelope, path, data.len());
-        true
+        let Some(peer) = self.quick_route(envelope) else { return false };
+        let sent = self.transport.send_short(peer, wire::message(envelope), data, true);
+        if sent {
+            self.core.stats.note(Path::Inline, data.len());
+            self.core.report.transmitted(envelope.context, envelope.flags);
+        }
+        sent
     }
 
     /// The same for a write without remote data, if the target has published that it is allowed.
     #[inline(always)]
     pub fn write_quickly(&mut self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool {
-        let Some(peer) = self.quick_route(envelope, data.len()) else { return false };
-        let piece = Piece { address, len: data.len() as u64, key };
-        if !matches!(self.transport.check(peer, piece, Flags::REMOTE_WRITE), Verdict::Allowed | Verdict::Direct) {
-            return false;
+        let Some(peer) = self.quick_route(envelope) else { return false };
+        let (piece, header) = (
+            Piece { address, len: data.len() as u64, key },
+            Header { kind: wire::PUT, flags: 0, words: [address, key] },
+        );
+        let sent = self.transport.check(peer, piece, Flags::REMOTE_WRITE) > Verdict::Unknown
+            && self.transport.send_short(peer, header, data, false);
+        if sent {
+            self.core.peers[peer].traffic.unanswered.add(address, piece.len);
+            self.core.stats.note(Path::Inline, data.len());
+            self.core.report.transmitted(envelope.context, envelope.flags);
         }
-        let record = wire::plain(wire::PUT, 0, [address, key], Payload::Whole(data), data.len());
-        let Some(path) = self.transport.send(peer, record) else { return false };
-        self.core.peers[peer].traffic.unanswered.add(address, piece.len);
-        self.sent_quickly(peer, envelope, path, data.len());
-        true
+        sent
+    }
+
+    /// Sends a message as one record of any path, with no entry among the operations unless the transport needs one.
+    #[inline(always)]
+    fn send_whole(&mut self, request: &Transmit) -> Option<()> {
+        let (envelope, total) = (&request.envelope, request.buffer.len());
+        let peer =
+            self.quick_route(envelope).filter(|_| envelope.flags.contains(Flags::SEND) && total <= INJECT_SIZE)?;
+        let (header, payload) = (wire::message(envelope), request.buffer.payload());
+        let path = self.transport.send(peer, Outgoing { header, extra: &[], payload, total, holdable: true })?;
+        self.core.stats.note(path, total);
+        match self.ticket(peer, envelope.flags) {
+            None => self.core.report.transmitted(envelope.context, envelope.flags),
+            Some(ticket) => self.core.await_ticket(peer, request, ticket),
+        }
+        Some(())
     }
 
     /// Posts any operation. One with `FI_INJECT` is accepted only if it can go now: the application may never
     /// call again, and would not know that it had to.
     #[inline(never)]
     pub fn transmit(&mut self, request: &Transmit) -> Result {
+        if self.send_whole(request).is_some() {
+            return Ok(());
+        }
         self.check_enabled(Side::Transmit)?;
         let peer = self.route(request.envelope.destination)?;
         match self.try_transmit(peer, request) {

@@ -1,6 +1,6 @@
 //! The records that engines exchange. A change here needs a new version in each transport's greeting.
 
-use super::handles::Handle;
+use super::{Envelope, handles::Handle};
 use crate::{
     base::{Flags, Pieces, limits::MESSAGE_SIZE},
     mem::{
@@ -51,6 +51,11 @@ const REGIONS_SHIFT: u32 = 5;
 #[inline(always)]
 pub fn message_flags(flags: Flags) -> u8 {
     (u8::from(flags.contains(Flags::TAGGED)) * TAGGED) | (u8::from(flags.contains(Flags::REMOTE_CQ_DATA)) * HAS_DATA)
+}
+
+#[inline(always)]
+pub fn message(envelope: &Envelope) -> Header {
+    Header { kind: MESSAGE, flags: message_flags(envelope.flags), words: [envelope.tag, envelope.data] }
 }
 
 /// The flags of the completion that a message gives its receiver.

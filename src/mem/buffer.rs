@@ -76,6 +76,13 @@ impl Buffer {
         self.spans[0].len == self.len
     }
 
+    /// The first span, to write to.
+    #[inline(always)]
+    pub fn first_span(&self) -> ViewMut<'_> {
+        // SAFETY: the span is lent.
+        unsafe { ViewMut::new(self.address() as *mut u8, self.spans[0].len) }
+    }
+
     /// The spans that are not empty.
     #[inline]
     pub fn spans(&self) -> impl Iterator<Item = Span> + '_ {

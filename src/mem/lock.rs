@@ -64,28 +64,30 @@ impl<T> Lock<T> {
     /// For calls that the threading level covers. It is not re-entrant.
     #[inline(always)]
     pub fn data(&self) -> Guard<'_, T> {
-        let mut holds_mutex = true;
-        if self.threading.serial {
-            debug_assert!(!self.inside.load(Ordering::Relaxed), "the lock is not re-entrant");
-            self.inside.store(true, Ordering::Relaxed);
-            // Becomes a full fence when `control` fences all threads.
-            compiler_fence(Ordering::SeqCst);
-            // Acquire: pairs with the release in `unlock`.
-            holds_mutex = self.contended.load(Ordering::Acquire);
+        let serial = self.threading.serial.then(|| self.data_if_serial()).flatten();
+        serial.unwrap_or_else(|| self.lock_for_data())
+    }
+
+    /// As [`Self::data`], if that needs no mutex.
+    #[inline(always)]
+    pub fn data_if_serial(&self) -> Option<Guard<'_, T>> {
+        // If calls are concurrent, `contended` is always set and nothing reads `inside`.
+        self.inside.store(true, Ordering::Relaxed);
+        // Becomes a full fence when `control` fences all threads.
+        compiler_fence(Ordering::SeqCst);
+        // Acquire: pairs with the release in `unlock`.
+        if self.contended.load(Ordering::Acquire) {
+            // Release: the control call may read this store rather than the one that ended our last visit.
+            self.inside.store(false, Ordering::Release);
+            return None;
         }
-        if holds_mutex {
-            self.lock_for_data();
-        }
-        Guard { lock: self, holds_mutex, exclusive: std::marker::PhantomData }
+        Some(Guard { lock: self, holds_mutex: false, exclusive: std::marker::PhantomData })
     }
 
     #[inline(never)]
-    fn lock_for_data(&self) {
-        if self.threading.serial {
-            // Release: the control call may read this store rather than the one that ended our last visit.
-            self.inside.store(false, Ordering::Release);
-        }
+    fn lock_for_data(&self) -> Guard<'_, T> {
         self.mutex.lock();
+        Guard { lock: self, holds_mutex: true, exclusive: std::marker::PhantomData }
     }
 
     /// For calls that may come from any thread at any time.

@@ -124,6 +124,11 @@ impl ViewMut<'_> {
         Self { start, len, memory: PhantomData }
     }
 
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
     /// All but the first `offset` bytes.
     #[inline]
     pub fn skip(&mut self, offset: usize) -> ViewMut<'_> {

@@ -12,13 +12,13 @@ use std::{
 use hashbrown::HashMap;
 
 use super::{
-    Direction, Flow, Move, Moved, Outgoing, Record, Sink, Transport, Verdict,
+    Direction, Flow, Header, Move, Moved, Outgoing, Record, Sink, Transport, Verdict,
     shm::{self, RegionTable, Shm},
     verbs::{device::Port, rdm::Verbs},
 };
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Piece, Pieces, Place, Result, Settings, refuse},
-    mem::Buffer,
+    mem::{Buffer, View},
     os::{host, poll::Poller},
 };
 
@@ -134,11 +134,11 @@ impl Hybrid {
         self.address
     }
 
-    /// Starts to take connections. The arguments are those of [`Shm::enable`].
-    pub fn enable(&mut self, may_sleep: bool, counts_rma: bool) -> Result {
+    /// Starts to take connections. The argument is that of [`Shm::enable`].
+    pub fn enable(&mut self, counts_rma: bool) -> Result {
         // The device comes first: a peer that shared memory turns away tries it only once.
         self.verbs.as_mut().map_or(Ok(()), |verbs| verbs.listen(self.address))?;
-        self.shm.as_mut().map_or(Ok(()), |shm| shm.enable(may_sleep, counts_rma))
+        self.shm.as_mut().map_or(Ok(()), |shm| shm.enable(counts_rma))
     }
 
     /// Waits until no peer can be in a region that has been taken out of the table.
@@ -209,6 +209,12 @@ impl Transport for Hybrid {
         routed!(&mut self.shm, &mut self.verbs, send(peer, record), None)
     }
 
+    #[inline(always)]
+    fn send_short(&mut self, peer: PeerId, header: Header, payload: View, holdable: bool) -> bool {
+        let Some(shm) = &mut self.shm else { return false };
+        shm.send_short(peer, header, payload, holdable)
+    }
+
     fn fragment(&mut self, peer: PeerId, total: usize) -> usize {
         routed!(&mut self.shm, &mut self.verbs, fragment(peer, total), crate::base::limits::INJECT_SIZE)
     }
@@ -259,6 +265,16 @@ impl Transport for Hybrid {
         } else if let Some(shm) = &mut self.shm {
             shm.poll(sink);
         }
+    }
+
+    #[inline(always)]
+    fn glance(&mut self, take: impl FnMut(PeerId, Header, View) -> Option<Flow>) -> bool {
+        let Some(shm) = &mut self.shm else { return false };
+        if self.verbs.is_some() {
+            let Some(rest) = self.junction.rest.checked_sub(1) else { return false };
+            self.junction.rest = rest;
+        }
+        shm.glance(take)
     }
 
     fn poll_thoroughly(&mut self, sink: &mut impl Sink) {

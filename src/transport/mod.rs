@@ -124,6 +124,11 @@ pub trait Transport {
 
     /// Copies a record for sending, whole, or gives `None` if there is no room now.
     fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path>;
+    /// As [`Self::send`] for a record with no extra words, if it can go inline and no longer depends on us then.
+    /// After `false`, nothing has been done.
+    fn send_short(&mut self, _: PeerId, _: Header, _payload: View, _holdable: bool) -> bool {
+        false
+    }
     /// The payload to put in the next record of a transfer of `total` bytes: `limits::INJECT_SIZE` or more.
     fn fragment(&mut self, peer: PeerId, total: usize) -> usize;
     /// The largest transfer that is sent in records at once, rather than offered.
@@ -148,6 +153,11 @@ pub trait Transport {
 
     /// Gives the sink what has arrived, and advances moves. It looks for new and dead peers at a limited rate.
     fn poll(&mut self, sink: &mut impl Sink);
+    /// Offers `take` the inline records without extra words that are next, until it has enough or leaves one with
+    /// `None`. `true` if that will do in place of a poll.
+    fn glance(&mut self, _take: impl FnMut(PeerId, Header, View) -> Option<Flow>) -> bool {
+        false
+    }
     /// As [`Self::poll`], but misses nothing that a peer sent before the call, even on a new link.
     fn poll_thoroughly(&mut self, sink: &mut impl Sink);
     /// Asks that the descriptor become readable when a poll would find something new, such as room after a

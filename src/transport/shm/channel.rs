@@ -15,6 +15,8 @@ pub const READER: usize = 24;
 const READ_POSITION: usize = 128;
 /// Set by a writer that may be asleep with something to send.
 pub const WANTS_ROOM: usize = 256;
+/// Set for good by a writer that has begun to sleep.
+pub const WRITER_SLEEPS: usize = 264;
 /// The gate through which the reader enters the writer's memory.
 pub const GATE: usize = 384;
 /// The counters of the copies that the writer drives and the reader may help with.
@@ -27,7 +29,7 @@ pub const HOLD: u64 = 1;
 pub const CLOSED: u64 = 2;
 /// The reader does not poll this ring: ring the doorbell.
 pub const COLD: u64 = 4;
-/// The reader has a wait object, or has not said yet.
+/// The reader has begun to sleep, or has not said yet.
 pub const MAY_SLEEP: u64 = 8;
 
 /// In [`READER`]: the payloads of the records are gone, so nobody may start to read them.
@@ -76,6 +78,19 @@ impl Frame {
     pub fn encode(self) -> u64 {
         let shape = self.extra_words as u64 | (self.carrier as u64) << 6;
         u64::from(self.kind) << 8 | u64::from(self.flags) << 16 | shape << 24 | (self.len as u64) << 32
+    }
+
+    /// Gives `None` unless the payload is inline and there are no extra words.
+    #[inline(always)]
+    pub fn decode_short(word: u64) -> Option<Self> {
+        let (kind, flags, len) = ((word >> 8) as u8, (word >> 16) as u8, (word >> 32) as usize);
+        ((word >> 24) as u8 == 0 && len <= INJECT_SIZE).then_some(Self {
+            kind,
+            flags,
+            extra_words: 0,
+            carrier: Carrier::Ring,
+            len,
+        })
     }
 
     /// Gives `None` unless the record lies within the segment.

@@ -88,7 +88,8 @@ impl Shm {
             log::warn!("cannot connect to {address}: {}", Error::from(error));
             Error::from(error)
         };
-        let mut link = Link::new(address, process::coarse_time() + self.settings.connect_timeout).map_err(failed)?;
+        let mut link =
+            Link::new(address, self.sleeps, process::coarse_time() + self.settings.connect_timeout).map_err(failed)?;
         self.stirred = true;
         if (address.local, address.context) == (self.address.local, self.address.context) {
             let Greeting::Unsent { channel, .. } = std::mem::replace(&mut link.greeting, Greeting::Sent) else {
@@ -304,7 +305,7 @@ impl Shm {
     /// Joins an accepted socket to the peer's link, which it makes if need be.
     fn adopt(&mut self, peer: PeerId, socket: Socket, hello: &Hello) -> nix::Result<()> {
         if self.links.get(peer).is_none() {
-            self.links.insert(peer, Link::new(&hello.address, Duration::MAX)?);
+            self.links.insert(peer, Link::new(&hello.address, self.sleeps, Duration::MAX)?);
         }
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
         if matches!(link.greeting, Greeting::Sent) && *self.token > hello.token {
@@ -324,7 +325,7 @@ impl Shm {
         let Some(link) = self.links.get_mut(peer) else { return };
         link.copies.direct = (remote.traits & self.traits).contains(Traits::ALLOWS_DIRECT);
         remote.channel.store(channel::BELL_SLOT, peer.index() as u64, Relaxed);
-        remote.signal(channel::COLD, true);
+        remote.signal(channel::COLD | if self.sleeps { channel::MAY_SLEEP } else { 0 }, true);
         // The writer may have read the old signals, so the ring is read once after they are visible.
         remote.channel.fence(std::sync::atomic::Ordering::SeqCst);
         link.remote = Some(remote);

@@ -15,7 +15,6 @@ bitflags::bitflags! {
     /// What an endpoint says of itself.
     #[derive(Clone, Copy, Debug, Eq, PartialEq)]
     pub struct Traits: u8 {
-        const MAY_SLEEP = 1;
         const ALLOWS_CMA = 2;
         /// It helps with copies, and lets peers write into it.
         const ALLOWS_DIRECT = 4;

@@ -80,7 +80,7 @@ impl Remote {
             channel,
             reader: Reader::default(),
             heat: Heat::Cold,
-            signals: if ours.contains(Traits::MAY_SLEEP) { channel::MAY_SLEEP } else { 0 },
+            signals: 0,
             traits: hello.traits,
             bell: Doorbell::open(bell.as_fd())?,
             pool: ReadOnly::open(pool.as_fd())?,
@@ -155,9 +155,10 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(address: &Address, deadline: Duration) -> nix::Result<Box<Self>> {
+    pub fn new(address: &Address, sleeps: bool, deadline: Duration) -> nix::Result<Box<Self>> {
         let (channel, file) = Channel::create("weft-channel")?;
         channel.store(channel::SIGNALS, channel::MAY_SLEEP, Relaxed);
+        channel.store(channel::WRITER_SLEEPS, sleeps.into(), Relaxed);
         Ok(Box::new(Self {
             channel,
             writer: Writer::default(),
@@ -217,10 +218,19 @@ impl Link {
         }
     }
 
+    /// Tells the peer to look for our requests to be woken, from now on.
+    pub fn announce_sleeping(&mut self) {
+        self.channel.store(channel::WRITER_SLEEPS, 1, Relaxed);
+        self.remote.iter_mut().for_each(|remote| remote.signal(channel::MAY_SLEEP, true));
+    }
+
     /// Wakes the peer if it sleeps until it can send.
     #[inline]
     pub fn offer_room(&self, own_timer: &Timer) {
-        if let Some(remote) = self.remote.as_ref().filter(|remote| remote.traits.contains(Traits::MAY_SLEEP))
+        // As in `notify`.
+        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        if let Some(remote) =
+            self.remote.as_ref().filter(|remote| remote.channel.load(channel::WRITER_SLEEPS, Relaxed) != 0)
             && doorbell::take_wake_request(&remote.channel, channel::WANTS_ROOM)
         {
             self.ties.wake(own_timer);

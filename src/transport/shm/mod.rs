@@ -36,12 +36,12 @@ use pool::{InjectPool, Staging};
 use slab::Slab;
 pub use table::{Listing, RegionTable};
 
-use super::{Direction, Move, Outgoing, Sink, Transport, Verdict};
+use super::{Direction, Flow, Header, Move, Outgoing, Sink, Transport, Verdict};
 use crate::{
     base::{
         Address, Error, Flags, Path, PeerId, Piece, Pieces, Result, Settings, address, limits::INJECT_SIZE, refuse,
     },
-    mem::Buffer,
+    mem::{Buffer, View},
     os::{
         poll::{Poller, Timer},
         process,
@@ -99,11 +99,13 @@ pub struct Shm {
     pool: InjectPool,
     staging: Option<Staging>,
 
-    idle_polls: u32,
-    busy_polls: u32,
+    idle_polls: u64,
+    busy_polls: u64,
     last_tick: Duration,
     must_look: bool,
     stirred: bool,
+    /// Whether peers have been told that we sleep, which costs them a fence for each record.
+    sleeps: bool,
     /// The ring that was last swept.
     swept: usize,
     /// Scratch space for the doorbell's slots.
@@ -190,6 +192,7 @@ impl Shm {
                 last_tick: Duration::ZERO,
                 must_look: false,
                 stirred: false,
+                sleeps: false,
                 swept: 0,
                 rung: Vec::new(),
                 poller: Poller::new()?,
@@ -210,9 +213,8 @@ impl Shm {
         open().map_err(unopened)
     }
 
-    /// Says whether the endpoint has a wait object and whether it counts remote accesses, and starts to listen.
-    pub fn enable(&mut self, may_sleep: bool, counts_rma: bool) -> Result {
-        self.traits.set(Traits::MAY_SLEEP, may_sleep);
+    /// Says whether the endpoint counts remote accesses, and starts to listen.
+    pub fn enable(&mut self, counts_rma: bool) -> Result {
         self.traits.set(Traits::COUNTS_RMA, counts_rma);
         self.listener
             .listen()
@@ -272,6 +274,11 @@ impl Transport for Shm {
         self.send_record(peer, record)
     }
 
+    #[inline(always)]
+    fn send_short(&mut self, peer: PeerId, header: Header, payload: View, holdable: bool) -> bool {
+        self.send_inline(peer, header, payload, holdable)
+    }
+
     fn fragment(&mut self, peer: PeerId, total: usize) -> usize {
         self.next_fragment(peer, total)
     }
@@ -327,6 +334,11 @@ impl Transport for Shm {
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) {
         self.poll_rings(sink);
+    }
+
+    #[inline(always)]
+    fn glance(&mut self, take: impl FnMut(PeerId, Header, View) -> Option<Flow>) -> bool {
+        self.glance_at_rings(take)
     }
 
     fn poll_thoroughly(&mut self, sink: &mut impl Sink) {

@@ -1,7 +1,7 @@
 //! Reading rings: a few hot ones on every poll, the rest when their doorbell rings, and one more now and then
 //! in case a ring was missed.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::{
     Shm,
@@ -13,17 +13,20 @@ use super::{
 };
 use crate::{
     base::{Error, Path, PeerId},
-    mem::Words,
+    mem::{View, Words},
     os::{poll::Timer, process},
     transport::{Flow, Header, PRIVATE_KINDS, Record, Sink},
 };
 
 const HOT_RINGS: usize = 8;
 /// Polls without a record between looks at the sockets, if the clock has not ticked first.
-const IDLE_POLLS_PER_LOOK: u32 = 1024;
+const IDLE_POLLS_PER_LOOK: u64 = 1024;
 /// Polls with records between readings of the clock.
-const BUSY_POLLS_PER_CLOCK: u32 = 64;
-const IDLE_POLLS_PER_SWEEP: u32 = 64;
+const BUSY_POLLS_PER_CLOCK: u64 = 64;
+const IDLE_POLLS_PER_SWEEP: u64 = 64;
+
+/// Far longer than a store takes to become visible.
+const FIRST_SLEEP: Duration = Duration::from_millis(1);
 
 /// Why reading a ring stopped.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -86,6 +89,47 @@ impl Link {
 }
 
 impl Shm {
+    /// Counts as a poll, but leaves to a real one each turn on which that would do more than read the hot rings.
+    #[inline(always)]
+    pub(super) fn glance_at_rings(&mut self, mut take: impl FnMut(PeerId, Header, View) -> Option<Flow>) -> bool {
+        for &peer in &self.hot {
+            let Some(link) = self.links.get_mut(peer) else { continue };
+            let Some(remote) = &mut link.remote else { continue };
+            let Some((mut start, mut word)) = remote.reader.peek::<Ring>(&remote.channel) else { continue };
+            if remote.heat != Heat::Busy || (self.busy_polls + 1).is_multiple_of(BUSY_POLLS_PER_CLOCK) {
+                return false;
+            }
+            (self.busy_polls, self.idle_polls) = (self.busy_polls + 1, 0);
+            loop {
+                let Some(frame) = Frame::decode_short(word) else { return false };
+                let channel = &remote.channel;
+                let words = [channel.load(start + 8, Relaxed), channel.load(start + 16, Relaxed)];
+                let header = Header { kind: frame.kind, flags: frame.flags, words };
+                let Some(flow) = take(peer, header, channel.view(start + frame.body(), frame.len)) else {
+                    return false;
+                };
+                if remote.reader.advance::<Ring>(frame.lines()) {
+                    remote.reader.publish::<Ring>(channel);
+                    link.offer_room(&self.timer);
+                    return flow == Flow::Enough;
+                } else if flow == Flow::Enough {
+                    return true;
+                }
+                let Some(next) = remote.reader.peek::<Ring>(channel) else { return true };
+                (start, word) = next;
+            }
+        }
+        let due = (self.idle_polls + 1).is_multiple_of(IDLE_POLLS_PER_SWEEP) || self.has_errands();
+        let quiet = !due && process::coarse_time() == self.last_tick;
+        self.idle_polls += u64::from(quiet);
+        quiet
+    }
+
+    #[inline(always)]
+    fn has_errands(&self) -> bool {
+        self.must_look || !self.copying.is_empty() || doorbell::is_ringing(&self.bell)
+    }
+
     #[inline(always)]
     pub(super) fn poll_rings(&mut self, sink: &mut impl Sink) {
         let mut found = false;
@@ -113,15 +157,15 @@ impl Shm {
         }
         if found {
             self.idle_polls = 0;
-            self.busy_polls = self.busy_polls.wrapping_add(1);
+            self.busy_polls += 1;
         } else {
-            self.idle_polls = self.idle_polls.wrapping_add(1);
+            self.idle_polls += 1;
         }
         let due = match found {
             true => self.busy_polls.is_multiple_of(BUSY_POLLS_PER_CLOCK),
             false => self.idle_polls.is_multiple_of(IDLE_POLLS_PER_SWEEP) || process::coarse_time() != self.last_tick,
         };
-        if due || self.must_look || !self.copying.is_empty() || doorbell::is_ringing(&self.bell) {
+        if due || self.has_errands() {
             self.poll_the_rest(sink, due);
         }
     }
@@ -240,6 +284,11 @@ impl Shm {
 
     /// Asks every peer for a wake-up, and says whether it is safe to sleep.
     pub(super) fn prepare_to_sleep(&mut self) -> bool {
+        if !std::mem::replace(&mut self.sleeps, true) {
+            self.links.0.iter_mut().flatten().for_each(|link| link.announce_sleeping());
+            // A peer in the middle of a send may miss this, and so not look for the request below.
+            self.timer.start(FIRST_SLEEP);
+        }
         for link in self.links.peers().filter_map(|peer| self.links.get(peer)) {
             if let Some(remote) = &link.remote {
                 doorbell::request_wake(&remote.channel, channel::WANTS_RECORDS);

@@ -12,9 +12,9 @@ use super::{
 };
 use crate::{
     base::{Path, PeerId, limits::INJECT_SIZE},
-    mem::{Payload, Words},
+    mem::{Payload, View, Words},
     os::socket::Socket,
-    transport::{EXTRA_WORDS, Outgoing},
+    transport::{EXTRA_WORDS, Header, Outgoing},
 };
 
 /// Larger payloads would leave the ring too few records.
@@ -53,10 +53,15 @@ impl Link {
 
     #[inline(always)]
     pub(super) fn write_inline(&mut self, record: &Outgoing) -> Option<()> {
-        self.write(record, Carrier::Ring, |link, offset, _| {
-            record.payload.copy_to(link.channel.view_mut(offset, record.payload.len()));
-            Some(())
-        })
+        self.write(
+            record,
+            Carrier::Ring,
+            #[inline(always)]
+            |link, offset, _| {
+                record.payload.copy_to(link.channel.view_mut(offset, record.payload.len()));
+                Some(())
+            },
+        )
     }
 
     fn write_leased(
@@ -100,6 +105,17 @@ impl Link {
 }
 
 impl Shm {
+    #[inline(always)]
+    pub(super) fn send_inline(&mut self, peer: PeerId, header: Header, data: View, holdable: bool) -> bool {
+        let Some(link) = self.links.get_mut(peer).filter(|_| data.len() <= INLINE_LIMIT) else { return false };
+        let record = Outgoing { header, extra: &[], payload: Payload::Whole(data), total: data.len(), holdable };
+        let sent = link.accepts(link.signals(), holdable) && link.write_inline(&record).is_some();
+        if sent {
+            link.notify(&self.timer);
+        }
+        sent
+    }
+
     #[inline(always)]
     pub(super) fn send_record(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
         if record.payload.len() > INLINE_LIMIT {

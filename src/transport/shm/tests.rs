@@ -60,7 +60,7 @@ impl End {
         let (settings, mut address) = (Arc::new(Settings::read(Flavor::Shm, |_| None)), Address::default());
         let listener = bind(&settings, &mut address, false).unwrap();
         let mut shm = Shm::new(settings, Arc::new(RegionTable::new().unwrap()), listener, address).unwrap();
-        shm.enable(false, false).unwrap();
+        shm.enable(false).unwrap();
         Self { shm, log: Log::default() }
     }
 
