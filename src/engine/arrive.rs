@@ -1,7 +1,7 @@
 //! Records as they arrive, and the messages among them: each meets a receive or is kept as unexpected.
 
 use super::{
-    Core, Counted, Reporter,
+    Core, Counted,
     handles::Handle,
     matching::Label,
     peers::{Link, Partial},
@@ -11,7 +11,7 @@ use super::{
 use crate::{
     base::{Address, Error, Flags, PeerId, Pieces},
     domain::{Completion, NO_ADDRESS, Side},
-    mem::{Buffer, View},
+    mem::{Buffer, Entries, View},
     transport::{EXTRA_WORDS, Flow, Header, Moved, Record, Sink},
 };
 
@@ -70,14 +70,15 @@ impl Core {
         if self.config.with_source { self.peers.source(peer) } else { NO_ADDRESS }
     }
 
-    /// The small-message path: a whole message that fits the oldest receive. `report` gets its completion, if any.
+    /// The small-message path: a whole message that fits the oldest receive. Its completion goes to `direct`, or else
+    /// to the queue.
     #[inline(always)]
     pub(super) fn deliver_quickly(
         &mut self,
         peer: PeerId,
         header: Header,
         data: View,
-        report: impl FnOnce(&mut Reporter, Completion),
+        direct: Option<&mut Entries>,
     ) -> bool {
         let (arrival, source) = (Arrival::new(peer, header, data.len(), None), self.source(peer));
         let posted = &mut self.classes[arrival.class()].posted;
@@ -88,10 +89,12 @@ impl Core {
         }
         if self.report.earns_entry(Side::Receive, slot.flags) {
             let (context, flags, buffer) = (slot.context, wire::completion_flags(arrival.flags), slot.buffer.address());
-            report(
-                &mut self.report,
-                Completion { context, flags, len: data.len(), buffer, data: arrival.data, tag: arrival.tag, source },
-            );
+            let completion =
+                Completion { context, flags, len: data.len(), buffer, data: arrival.data, tag: arrival.tag, source };
+            match direct {
+                Some(entries) => completion.write(entries),
+                None => self.report.queue(Side::Receive).push(completion),
+            }
         }
         data.copy_to(target);
         posted.drop_first();
@@ -164,8 +167,7 @@ impl Core {
         let (opening, data) = (Opening::decode(record)?, record.payload);
         let (kind, offer) = (opening.header.kind, opening.header.flags & wire::OFFER != 0);
         let traffic = &self.peers[peer].traffic;
-        let floods = traffic.replies.len() + traffic.transfers > transfer::MOST_PER_PEER;
-        if floods || traffic.partial.is_some() || (kind != wire::ATOMIC && data.len() > opening.len) {
+        if traffic.is_flooded() || traffic.partial.is_some() || (kind != wire::ATOMIC && data.len() > opening.len) {
             return None;
         }
         match kind {
@@ -186,6 +188,7 @@ impl Core {
     fn on_other(&mut self, peer: PeerId, record: &Record) -> Option<()> {
         match record.header.kind {
             wire::SEND | wire::WRITE | wire::READ | wire::ATOMIC | wire::PING => self.on_opening(peer, record),
+            wire::GET => self.on_get(peer, record),
             wire::MORE => self.on_more(peer, record),
             wire::DONE => self.on_done(peer, record),
             wire::REQUEST => self.on_request(peer, record),
@@ -217,8 +220,8 @@ impl Sink for Core {
         let understood = match record.header.kind {
             wire::MESSAGE => {
                 let header = Header { flags: record.header.flags & (wire::TAGGED | wire::HAS_DATA), ..record.header };
-                let queue = |report: &mut Reporter, completion| report.queue(Side::Receive).push(completion);
-                self.deliver_quickly(peer, header, record.payload, queue)
+
+                self.deliver_quickly(peer, header, record.payload, None)
                     || self
                         .on_message(&Arrival::new(peer, header, record.payload.len(), None), record.payload)
                         .is_some()

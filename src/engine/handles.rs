@@ -18,7 +18,7 @@ pub struct Handles<T> {
 
 impl<T> Handles<T> {
     pub fn new(mark: u64) -> Self {
-        Self { entries: Slab::new(), generation: 0, mark }
+        Self { entries: Slab::new(), generation: 1, mark }
     }
 
     #[inline]
@@ -26,13 +26,18 @@ impl<T> Handles<T> {
         self.entries.len()
     }
 
-    #[inline]
-    pub fn insert(&mut self, value: T) -> Handle {
-        self.generation = self.generation.wrapping_add(1);
+    /// What the next insertion will give.
+    #[inline(always)]
+    pub fn next_handle(&self) -> Handle {
+        self.mark | u64::from(self.generation) << 31 | self.entries.vacant_key() as u64
+    }
 
-        let entry = self.entries.vacant_entry();
-        let handle = self.mark | u64::from(self.generation) << 31 | entry.key() as u64;
-        entry.insert((handle, value)).0
+    #[inline(always)]
+    pub fn insert(&mut self, value: T) -> Handle {
+        let handle = self.next_handle();
+        self.generation = self.generation.wrapping_add(1);
+        self.entries.insert((handle, value));
+        handle
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use hashbrown::{HashMap, HashSet};
 
 use super::{handles::Handle, outbox::Reply};
 use crate::{
-    base::{Address, Error, Identity, PeerId, Pieces, Place, Result},
+    base::{Address, Error, Identity, PeerId, Pieces, Place, Result, limits::TRANSMIT_QUEUE_SIZE},
     domain::{AddressVector, NO_ADDRESS},
 };
 
@@ -90,6 +90,13 @@ pub struct Traffic {
     pub told_to_hold: bool,
     /// Whether we have ever sent on the link, which a flush of all peers asks.
     pub used: bool,
+}
+
+impl Traffic {
+    /// Whether the peer has more outstanding than an honest one can, even just after it has cancelled a full queue.
+    pub fn is_flooded(&self) -> bool {
+        self.replies.len() + self.transfers > 4 * TRANSMIT_QUEUE_SIZE
+    }
 }
 
 #[derive(Default)]

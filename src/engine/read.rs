@@ -1,8 +1,8 @@
 //! Reading completions, and the progress that a read makes.
 
-use super::{Engine, Reporter, wire};
+use super::{Engine, wire};
 use crate::{
-    domain::{Completion, Left, Side},
+    domain::{Left, Side},
     mem::Entries,
     transport::{Flow, Transport},
 };
@@ -28,8 +28,7 @@ impl<T: Transport> Engine<T> {
             #[inline(always)]
             |peer, header, data| match header.kind {
                 wire::MESSAGE if receives && entries.room() > 0 => {
-                    let direct = |_: &mut Reporter, completion: Completion| completion.write(entries);
-                    let delivered = core.deliver_quickly(peer, header, data, direct);
+                    let delivered = core.deliver_quickly(peer, header, data, Some(entries));
                     delivered.then(|| if entries.room() == 0 { Flow::Enough } else { Flow::Continue })
                 }
                 wire::PUT => {

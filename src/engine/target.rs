@@ -15,10 +15,10 @@ use crate::{
     },
     domain::{Completion, Side},
     mem::{
-        View,
+        Buffer, View,
         atomic::{Family, Op},
     },
-    transport::{Header, Transport},
+    transport::{Header, Record, Transport},
 };
 
 /// A peer's access to our regions.
@@ -96,12 +96,36 @@ impl Core {
     pub(super) fn on_put(&mut self, peer: PeerId, header: Header, data: View) {
         let [address, key] = header.words;
         let piece = Piece { address, len: data.len() as u64, key };
-        let admitted =
-            self.regions.get(key).and_then(|region| Some((region, region.admit(piece, Flags::REMOTE_WRITE)?)));
-        let Some((region, buffer)) = admitted else { return self.deny(peer, None) };
-        buffer.write(0, data);
+        let Some(region) = self.regions.get(key) else { return self.deny(peer, None) };
+        let Some(buffer) = region.admit(piece, Flags::REMOTE_WRITE) else { return self.deny(peer, None) };
+        data.copy_to(buffer.first_span());
         region.note_write();
         self.report.count(Counted::RemoteWrite, false);
+    }
+
+    #[inline]
+    pub(super) fn on_get(&mut self, peer: PeerId, record: &Record) -> Option<()> {
+        let [address, key] = record.header.words;
+        let &[to, len] = record.payload.read_words(&mut [0; 2])? else { return None };
+        if len > INJECT_SIZE as u64 || self.peers[peer].traffic.is_flooded() {
+            return None;
+        }
+        match self.regions.get(key).and_then(|region| region.admit(Piece { address, len, key }, Flags::REMOTE_READ)) {
+            Some(buffer) => {
+                self.snapshot(peer, to, &buffer);
+                self.report.count(Counted::RemoteRead, false);
+            }
+            None => self.deny(peer, Some(to)),
+        }
+        Some(())
+    }
+
+    /// Answers a small read with the bytes as they are now, whatever comes before the answer can go.
+    #[inline(always)]
+    fn snapshot(&mut self, peer: PeerId, to: Handle, buffer: &Buffer) {
+        let mut bytes = self.budget.buffer(buffer.len());
+        buffer.append_to(&mut bytes);
+        self.peers.busy(peer).replies.push_back(Reply::Result { to, bytes });
     }
 
     pub(super) fn on_write(&mut self, peer: PeerId, opening: &Opening, data: View) {
@@ -128,9 +152,7 @@ impl Core {
         if opening.len > INJECT_SIZE {
             return self.exchange(peer, (Purpose::Access(access), buffer), opening.handle, &opening.exposed);
         }
-        let mut bytes = self.budget.buffer(opening.len);
-        buffer.append_to(&mut bytes);
-        self.peers.busy(peer).replies.push_back(Reply::Result { to: opening.handle, bytes });
+        self.snapshot(peer, opening.handle, &buffer);
         self.note_access(peer, &access);
     }
 

@@ -3,15 +3,13 @@
 
 use super::{Core, Engine, handles::Handle, outbox::Reply, peers::Partial, receive::Receipt, target::Access, wire};
 use crate::{
-    base::{Error, Flags, Path, PeerId, Pieces, Result, limits::TRANSMIT_QUEUE_SIZE},
+    base::{Error, Flags, Path, PeerId, Pieces, Result},
     mem::{Buffer, View},
     transport::{Direction, Move, Moved, Record, Transport},
 };
 
 /// Sets the handles of transfers apart from those of operations.
 pub const MARK: u64 = 1 << 63;
-/// More than an honest peer can have outstanding, even just after it has cancelled a full queue.
-pub const MOST_PER_PEER: usize = 4 * TRANSMIT_QUEUE_SIZE;
 
 #[derive(Clone, Copy)]
 pub enum Purpose {

@@ -37,6 +37,9 @@ pub const DATA: u8 = 12;
 /// A fragment of what a read or an atomic fetches. Words: the initiator's handle, the offset.
 pub const RESULT: u8 = 13;
 
+/// A small read of one region. Words: address, key. Payload: the initiator's handle, the length.
+pub const GET: u8 = 14;
+
 // The flags of a message and of an opening.
 pub const TAGGED: u8 = 1;
 pub const HAS_DATA: u8 = 2;

@@ -140,7 +140,10 @@ impl Buffer {
 
     #[inline]
     pub fn append_to(&self, bytes: &mut Vec<u8>) {
-        self.views().for_each(|view| view.append_to(bytes));
+        match self.payload() {
+            Payload::Whole(view) => view.append_to(bytes),
+            Payload::Scattered(_) => self.views().for_each(|view| view.append_to(bytes)),
+        }
     }
 
     #[inline]

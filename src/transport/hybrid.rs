@@ -247,7 +247,8 @@ impl Transport for Hybrid {
 
     #[inline(always)]
     fn check(&mut self, peer: PeerId, piece: Piece, access: Flags) -> Verdict {
-        self.shm.as_mut().map_or(Verdict::Unknown, |shm| shm.check(peer, piece, access))
+        let Some(shm) = &mut self.shm else { return Verdict::Unknown };
+        shm.check(peer, piece, access)
     }
 
     fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {

@@ -316,8 +316,8 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn check(&mut self, peer: PeerId, piece: Piece, access: Flags) -> Verdict {
-        let remote = self.links.get(peer).and_then(|link| link.remote.as_ref());
-        remote.map_or(Verdict::Unknown, |remote| remote.regions.check(piece, access))
+        let Some(Link { remote: Some(remote), .. }) = self.links.get(peer) else { return Verdict::Unknown };
+        remote.regions.check(piece, access)
     }
 
     fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {

@@ -131,7 +131,7 @@ impl PeerRegions {
         ReadOnly::open(file).map(Self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&self, key: u64) -> Result<Listing, Verdict> {
         let [listed, base, len, address, access] = read_slot(&self.0, slot(key)).ok_or(Verdict::Unknown)?;
         if access != 0 && listed == key {
