@@ -224,7 +224,7 @@ parameters! {
         "The peers that an RDM endpoint's device queues are sized for.";
     has_any unexpected_budget: usize = "256M",
         "Memory for each endpoint's unexpected messages; past it, their senders are held back.";
-    has_any connect_timeout: Duration = "10000",
+    has_any connect_timeout: Duration = "9000",
         "Milliseconds to wait for a peer to appear before operations to it fail.";
     has_any allow_layering: bool = "no",
         "Let ofi_rxm and ofi_rxd run over this provider's MSG and DGRAM endpoints.";

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::{
-    credits::{MAX_WINDOW, MIN_WINDOW},
+    credits::{Credits, MAX_WINDOW, MIN_WINDOW},
     link::Work,
     wire::FRAME,
 };
@@ -83,9 +83,13 @@ pub struct ReceivePool {
 }
 
 impl ReceivePool {
-    /// The most buffers that so many links can need.
+    fn needed(shared: usize, links: usize) -> usize {
+        GOODBYE_FRAMES + shared + usize::from(MIN_WINDOW) * links
+    }
+
+    /// The most buffers that so many links can need, in whole blocks.
     pub fn depth(shared: usize, links: usize) -> usize {
-        (GOODBYE_FRAMES + shared + usize::from(MIN_WINDOW) * links).next_multiple_of(BLOCK_FRAMES)
+        Self::needed(shared, links).next_multiple_of(BLOCK_FRAMES)
     }
 
     pub fn new(domain: &Arc<ProtectionDomain>, shared: usize, links: usize) -> Result<Self> {
@@ -111,15 +115,30 @@ impl ReceivePool {
     }
 
     /// The window that a busy link should have. It is the least while memory cannot be had for all `links`.
-    pub fn share(&self, links: usize) -> u16 {
+    fn share(&self, links: usize) -> u16 {
         let complete = self.frames.len() >= Self::depth(self.shared, links);
         let loan = if complete { self.shared / self.busy_links.max(1) } else { 0 };
         (usize::from(MIN_WINDOW) + loan).min(MAX_WINDOW.into()) as u16
     }
 
+    /// Spare buffers that are never lent: those of links that have gone, and what whole blocks add. A new link
+    /// may need them.
+    fn reserved(&self, links: usize) -> usize {
+        self.frames.len().saturating_sub(Self::needed(self.shared, links)).min(self.spare)
+    }
+
+    /// Moves a busy link's window towards its share.
+    pub fn lend(&mut self, credits: &mut Credits, links: usize) {
+        let (share, reserved) = (self.share(links), self.reserved(links));
+        self.spare -= reserved;
+        credits.resize(share, &mut self.spare);
+        self.spare += reserved;
+        self.is_short |= credits.window() < share;
+    }
+
     /// Sets a new link's first window aside, leaving some for the next.
     pub fn admit(&mut self, links: usize) -> Option<u16> {
-        let loan = self.spare.checked_sub(MIN_WINDOW.into())? / 2;
+        let loan = self.spare.checked_sub(MIN_WINDOW.into())?.saturating_sub(self.reserved(links)) / 2;
         let window = usize::from(self.share(links)).min(usize::from(MIN_WINDOW) + loan);
         self.spare -= window;
         Some(window as u16)

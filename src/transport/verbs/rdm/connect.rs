@@ -200,7 +200,7 @@ impl Verbs {
             None if self.dials.get(&link.peer).is_some_and(|dial| !dial.patient) => Error::HOST_UNREACHABLE,
             None | Some(Refusal::Crossed) => Error::CONNECTION_REFUSED,
             Some(Refusal::Version) => refuse!(IO, "the peer does not speak version {VERSION} of Weft's protocol"),
-            Some(Refusal::Limit) => refuse!(NO_MEMORY, "the peer has no room for us; its own warning names the limit"),
+            Some(Refusal::Limit) => refuse!(NO_BUFFERS, "the peer has no room for us; its own warning names the limit"),
         }
     }
 

@@ -242,7 +242,7 @@ impl Verbs {
                 Ok(window)
             }
             (None, Err(failure)) => Err(warn("register buffers for another peer")(failure)),
-            (None, Ok(())) => Err(refuse!(NO_MEMORY, "no receive buffer is left for another peer")),
+            (None, Ok(())) => Err(refuse!(NO_BUFFERS, "no receive buffer is left for another peer")),
         }
     }
 
@@ -251,7 +251,7 @@ impl Verbs {
         if self.links.len() >= self.max_peers + SPARE_LINKS {
             let (limit, variable) = (self.max_peers, self.settings.flavor.variable("max_peers"));
             return Err(refuse!(
-                NO_MEMORY,
+                NO_BUFFERS,
                 "the endpoint has {limit} peers; {variable} and the device's queues limit that"
             ));
         }

@@ -175,7 +175,7 @@ impl Verbs {
 
     /// Sends the control frame that a link owes. `false` if it must wait for a credit or a buffer.
     pub(super) fn send_control(&mut self, index: usize) -> bool {
-        let share = self.receives.share(self.links.len());
+        let links = self.links.len();
         let link = &mut self.links[index];
         if !link.needs_control() || link.is_dead() {
             return true;
@@ -185,8 +185,7 @@ impl Verbs {
         }
         let Errands { recall, surrender, .. } = std::mem::take(&mut link.errands);
         if link.activity.received && !recall {
-            link.credits.resize(share, &mut self.receives.spare);
-            self.receives.is_short |= link.credits.window() < share;
+            self.receives.lend(&mut link.credits, links);
         }
         let surrendered = if surrender { link.credits.surrender() } else { 0 };
         let header = Control { beacon: self.beacon.remote(), recall, surrendered }.header();

@@ -49,6 +49,21 @@ impl Scenario {
         Self { applies: self.applies && SETTINGS.uses_shared_memory(), ..self }
     }
 
+    /// It is about RDM endpoints on a device, in a guest.
+    pub fn verbs(self) -> Self {
+        Self { applies: self.applies && !SETTINGS.uses_shared_memory(), ..self }
+    }
+
+    /// It is about an endpoint that has both transports.
+    pub fn hybrid(self) -> Self {
+        Self { applies: self.applies && SETTINGS.provider == "weft" && SETTINGS.address.is_some(), ..self }
+    }
+
+    /// It needs its peers in a second guest.
+    pub fn apart(self) -> Self {
+        Self { applies: self.applies && SETTINGS.agent.is_some(), ..self }
+    }
+
     /// It needs its peers on this host: to signal them, set their parameters or read their warnings.
     pub fn local(self) -> Self {
         Self { applies: self.applies && SETTINGS.agent.is_none(), ..self }
@@ -138,7 +153,7 @@ fn run_all(scenarios: &[Scenario]) -> ExitCode {
     }
     let (applying, others): (Vec<_>, Vec<_>) = scenarios.iter().partition(|scenario| scenario.applies);
     if !others.is_empty() {
-        eprintln!("{} scenarios are not run: they need shared memory, peers on this host, or root", others.len());
+        eprintln!("{} scenarios are not run: they need another transport, peers in another place, or root", others.len());
     }
     let conclusion = libtest_mimic::run(&arguments, applying.into_iter().flat_map(Scenario::trials).collect());
     if conclusion.num_passed == 0 && !arguments.list { ExitCode::FAILURE } else { conclusion.exit_code() }

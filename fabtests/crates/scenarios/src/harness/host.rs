@@ -117,6 +117,13 @@ pub fn refuse_cma(errno: i32) {
     seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
 }
 
+/// Gives up root in all but access to files, so that the libraries can still be loaded. Call it before the first
+/// use of libfabric: the kernel refuses RDMA descriptors that were opened with other credentials.
+pub fn act_as_nobody() {
+    nix::unistd::seteuid(65534.into()).unwrap();
+    nix::unistd::setfsuid(0.into());
+}
+
 pub fn exit(status: i32) -> ! {
     // SAFETY: it ends the process.
     unsafe { libc::_exit(status) }

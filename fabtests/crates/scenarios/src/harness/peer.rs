@@ -109,7 +109,16 @@ impl Peer {
 
     /// A process that has not opened anything yet.
     pub fn spawn() -> Self {
-        let (link, guard) = if let Some(agent) = &SETTINGS.agent {
+        Self::spawn_by(SETTINGS.agent.as_deref())
+    }
+
+    /// The same on this host, even if there is an agent.
+    pub fn spawn_here() -> Self {
+        Self::spawn_by(None)
+    }
+
+    fn spawn_by(agent: Option<&str>) -> Self {
+        let (link, guard) = if let Some(agent) = agent {
             let stream = TcpStream::connect(agent).expect("reaching the agent");
             stream.set_nodelay(true).unwrap();
             (Link::new(stream), None)
@@ -158,7 +167,11 @@ impl Peer {
 
     /// Closes the endpoint. The process lives on.
     pub fn close(&self) {
-        self.run_bare(|| NODE.set(None));
+        self.start_closing().join();
+    }
+
+    pub fn start_closing(&self) -> Running<'_, ()> {
+        self.start_bare(|| NODE.set(None))
     }
 
     pub fn name(&self) -> Name {
@@ -201,7 +214,13 @@ impl Peer {
     /// Kills the process, and not its children.
     pub fn kill(&self) {
         self.killed.set(true);
-        self.signal(Signal::SIGKILL, WaitPidFlag::WEXITED);
+        if matches!(self.body, Body::Remote(_, None)) {
+            // The channel ends with the process.
+            let dying = self.start_bare(|| kill(Pid::this(), Signal::SIGKILL).unwrap());
+            super::until("the peer's death", || dying.is_done().then_some(()));
+        } else {
+            self.signal(Signal::SIGKILL, WaitPidFlag::WEXITED);
+        }
     }
 
     pub fn pause(&self) {

@@ -5,6 +5,7 @@ mod addresses;
 mod atomics;
 mod bad_input;
 mod counters;
+mod hybrid;
 mod info;
 mod matching;
 mod messages;
@@ -12,6 +13,8 @@ mod multi_recv;
 mod ordering;
 mod paths;
 mod queues;
+mod rdma;
+mod rdma_faults;
 mod rma;
 
 pub fn all() -> Vec<crate::harness::Scenario> {
@@ -20,6 +23,7 @@ pub fn all() -> Vec<crate::harness::Scenario> {
     all.extend(atomics::all());
     all.extend(bad_input::all());
     all.extend(counters::all());
+    all.extend(hybrid::all());
     all.extend(info::all());
     all.extend(matching::all());
     all.extend(messages::all());
@@ -27,6 +31,8 @@ pub fn all() -> Vec<crate::harness::Scenario> {
     all.extend(ordering::all());
     all.extend(paths::all());
     all.extend(queues::all());
+    all.extend(rdma::all());
+    all.extend(rdma_faults::all());
     all.extend(rma::all());
     all
 }
