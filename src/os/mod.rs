@@ -1,6 +1,7 @@
 //! The system calls that Weft makes, as safe functions. Every descriptor is close-on-exec.
 
 pub mod cma;
+pub mod fork;
 pub mod host;
 pub mod memfd;
 pub mod poll;

@@ -12,13 +12,14 @@ use parking_lot::Mutex;
 
 use super::failure::{Failure, Result, check, created, set_nonblocking};
 use super::library::{load, loaded};
+use crate::os::fork::Withheld;
 use crate::sys::verbs as sys;
 
 /// librdmacm changes an id's queue pair while it reads an event, so that must not race with destroying one.
 pub(super) static EVENT_LOCK: Mutex<()> = Mutex::new(());
 
 /// Where the events of some ids arrive. Its descriptor is readable while one is waiting.
-pub struct CmChannel(NonNull<sys::rdma_event_channel>);
+pub struct CmChannel(NonNull<sys::rdma_event_channel>, Option<Withheld>);
 
 // SAFETY: librdmacm is thread safe.
 unsafe impl Send for CmChannel {}
@@ -52,7 +53,9 @@ impl CmChannel {
     pub fn new() -> Result<Arc<Self>> {
         let library = load().map_err(|_| Failure { call: "dlopen", errno: libc::ELIBACC })?;
         // SAFETY: takes no arguments.
-        let channel = Self(created("rdma_create_event_channel", unsafe { library.rdma_create_event_channel() })?);
+        let raw = created("rdma_create_event_channel", unsafe { library.rdma_create_event_channel() })?;
+        let mut channel = Self(raw, None);
+        channel.1 = Some(Withheld::new(channel.descriptor()));
         set_nonblocking(channel.descriptor())?;
         Ok(Arc::new(channel))
     }
@@ -131,6 +134,7 @@ impl AsFd for CmChannel {
 
 impl Drop for CmChannel {
     fn drop(&mut self) {
+        self.1 = None;
         // SAFETY: each id holds its channel, so none is left.
         unsafe { loaded().rdma_destroy_event_channel(self.0.as_ptr()) }
     }
