@@ -185,7 +185,8 @@ fn every_step_of_set_up_can_be_the_last() {
             &|| endpoint.bind(&queue.object, FI_RECV),
         ];
         all[..steps].iter().for_each(|step| step().unwrap());
-        assert_eq!(endpoint.enable().is_ok(), steps == 4);
+        // An endpoint that only sends needs no queue for receives.
+        assert_eq!(endpoint.enable().is_ok(), steps >= 3);
     }
     usage.assert_level(16 * KIB);
 }

@@ -144,7 +144,10 @@ fn every_interface_version_is_served() {
         // An entry of a version before 1.20 ends before the source address, so that has to stay as it was.
         let receive = node.receive(with(ANYONE), 1);
         node.cancel(receive);
-        assert!((major, minor) >= (1, 20) || node.wait(receive).source == 0);
+        let (queue, mut entry) = (node.queue.object.raw(), sys::fi_cq_err_entry::default());
+        // SAFETY: the queue is open. The header's wrapper would write the field itself, so the table is called.
+        assert_eq!(unsafe { (*(*queue).ops).readerr.unwrap()(queue, &mut entry, 0) }, 1);
+        assert_eq!(entry.src_addr, if (major, minor) >= (1, 20) { ANYONE } else { 0 });
     }
 }
 
