@@ -41,6 +41,22 @@ pub unsafe fn read(format: Format, pointer: *const c_void, settings: &Settings) 
     Ok((decode(format, bytes, settings)?, bytes.len()))
 }
 
+/// The argument of `fi_setname`.
+///
+/// # Safety
+/// `from` is null, or has `len` bytes.
+pub unsafe fn read_name(format: Format, from: *const c_void, len: usize, settings: &Settings) -> Result<Address> {
+    // SAFETY: the caller's promise. The copy has zeros behind it, which end a string and pad a short address.
+    let (name, used) = unsafe {
+        let padded = [super::arguments::array(from.cast::<u8>(), len, "the name")?, &[0; 64]].concat();
+        read(format, padded.as_ptr().cast(), settings)?
+    };
+    if used > len + usize::from(format == Format::Text) {
+        return Err(refuse!(INVALID, "the name has {len} bytes, and an address of this format has {used}"));
+    }
+    Ok(name)
+}
+
 /// Copies as much as fits, and sets `len` to the whole length. `FI_ETOOSMALL` says that it did not all fit.
 ///
 /// # Safety

@@ -1,4 +1,4 @@
-//! Endpoints as objects: opening, binding, aliases, `fi_ops_ep` and `fi_ops_cm`.
+//! Endpoints as objects: opening, binding, aliases and `fi_ops_ep`.
 
 use std::{
     ffi::{CStr, c_int, c_void},
@@ -14,6 +14,7 @@ use super::{
     arguments::{self, array, required, required_mut},
     atomic,
     completion_queue::QueueObject,
+    connection,
     counter::CounterObject,
     domain::DomainObject,
     event_queue::EventsObject,
@@ -21,15 +22,15 @@ use super::{
     guard::guard,
     info, message,
     object::{self, Foreign, Object, table, unsupported},
-    rma, tagged,
+    passive, rma, tagged,
 };
 use crate::{
     base::{Address, Error, Flags, Format, Result, Settings, limits, refuse},
-    domain::Side,
-    endpoint::{Binding, Config, Endpoint, Reliable, Setup},
+    domain::{Side, Subject},
+    endpoint::{Binding, Config, Connected, Endpoint, Reliable, Setup},
     info::{Context, EndpointKind, Info},
     os::host,
-    sys::{self, compat, fi_alias, fi_info, fi_ops_cm, fi_ops_collective, fi_ops_ep, fid, fid_domain, fid_ep},
+    sys::{self, compat, fi_alias, fi_info, fi_ops_collective, fi_ops_ep, fid, fid_domain, fid_ep},
 };
 
 /// What an endpoint and its aliases share. The last of them closes it.
@@ -37,6 +38,21 @@ struct Shared<E: Endpoint> {
     endpoint: Arc<E>,
     format: Format,
     settings: Arc<Settings>,
+    destination: Option<Address>,
+    /// Its kind at its limits.
+    offer: Info,
+}
+
+impl<E: Endpoint> Shared<E> {
+    /// The options that state a limit. An application may promise to stay below one, which changes nothing.
+    fn limit(&self, option: u32) -> Option<usize> {
+        match option {
+            compat::FI_OPT_MAX_MSG_SIZE..=compat::FI_OPT_MAX_RMA_SIZE => Some(self.offer.endpoint.max_msg_size),
+            compat::FI_OPT_MAX_ATOMIC_SIZE => Some(limits::ATOMIC_SIZE),
+            compat::FI_OPT_INJECT_MSG_SIZE..=compat::FI_OPT_INJECT_ATOMIC_SIZE => Some(self.offer.transmit.inject_size),
+            _ => None,
+        }
+    }
 }
 
 impl<E: Endpoint> Drop for Shared<E> {
@@ -76,24 +92,12 @@ impl<E: Endpoint> EndpointObject<E> {
         rx_size_left: Some(size_left::<E, true>),
         tx_size_left: Some(size_left::<E, false>),
     };
-    const CM: &fi_ops_cm = &fi_ops_cm {
-        size: size_of::<fi_ops_cm>(),
-        setname: Some(setname::<E>),
-        getname: Some(getname::<E>),
-        getpeer: unsupported(),
-        connect: unsupported(),
-        listen: unsupported(),
-        accept: unsupported(),
-        reject: unsupported(),
-        shutdown: unsupported(),
-        join: unsupported(),
-    };
 
     fn new(shared: Arc<Shared<E>>, defaults: [Flags; 2]) -> (fid_ep, Self) {
         let fid = fid_ep {
             fid: fid::default(),
             ops: table(Self::OPS),
-            cm: table(Self::CM),
+            cm: table(connection::ops::<E>()),
             msg: table(message::ops::<E>()),
             rma: table(rma::ops::<E>()),
             tagged: table(tagged::ops::<E>()),
@@ -101,6 +105,15 @@ impl<E: Endpoint> EndpointObject<E> {
             collective: table(&NO_COLLECTIVES),
         };
         (fid, Self { endpoint: shared.endpoint.clone(), defaults: defaults.map(|flags| flags.bits().into()), shared })
+    }
+
+    /// What it takes to read and write the endpoint's addresses.
+    pub fn spelling(&self) -> (Format, &Settings) {
+        (self.shared.format, &self.shared.settings)
+    }
+
+    pub fn destination(&self) -> Option<Address> {
+        self.shared.destination
     }
 
     #[inline(always)]
@@ -194,27 +207,55 @@ pub unsafe extern "C" fn open_with_flags(
         let [transmit, receive] = [(&info.transmit, DEFAULTS[0]), (&info.receive, DEFAULTS[1])]
             .map(|(side, allowed)| arguments::flags(side.op_flags.bits(), allowed, "op_flags"));
         let defaults = [transmit?, receive?];
-        object::open(out, context, || {
-            let endpoint = Arc::new(Reliable::open(domain.domain.clone(), setup(domain, &info)?)?);
-            let shared = Shared { endpoint, format: domain.info.format, settings: domain.domain.settings.clone() };
-            Ok(EndpointObject::new(Arc::new(shared), defaults))
-        })
+        required_mut(out, "the place for the new object")?;
+        let offer = crate::info::offer(info.endpoint.kind, &domain.domain.settings, domain.port.as_deref())?;
+        let mut setup = setup(domain, &info, &offer)?;
+        let opening = Opening { domain, destination: info.destination, offer, defaults, out, context };
+        match info.endpoint.kind {
+            EndpointKind::Rdm | EndpointKind::Dgram => opening.finish(Reliable::open(domain.domain.clone(), setup)?),
+            EndpointKind::Msg => {
+                let request = passive::inherit(info.handle, &mut setup.source)?;
+                opening.finish(Connected::over_shared_memory(&domain.domain, setup, request)?)
+            }
+        }
     })
 }
 
-fn setup(domain: &DomainObject, info: &Info) -> Result<Setup> {
-    if info.endpoint.kind != EndpointKind::Rdm {
-        return Err(refuse!(INVALID, "the endpoint type {:?} is not supported", info.endpoint.kind));
+/// All of a new endpoint's object but the endpoint.
+struct Opening<'a> {
+    domain: &'a DomainObject,
+    destination: Option<Address>,
+    offer: Info,
+    defaults: [Flags; 2],
+    out: *mut *mut fid_ep,
+    context: *mut c_void,
+}
+
+impl Opening<'_> {
+    /// # Safety
+    /// `out` is writable.
+    unsafe fn finish<E: Endpoint>(self, endpoint: E) -> Result<c_int> {
+        let Self { domain, destination, offer, defaults, out, context } = self;
+        let (endpoint, settings) = (Arc::new(endpoint), domain.domain.settings.clone());
+        let connection = endpoint.connection();
+        let shared = Arc::new(Shared { endpoint, format: domain.info.format, settings, destination, offer });
+        // SAFETY: the caller's promise.
+        let fid = unsafe { object::open(out, context, || Ok(EndpointObject::new(shared, defaults))).map(|_| *out) }?;
+        connection.inspect(|connection| connection.identify(Subject { fid: fid as usize, context: context as usize }));
+        Ok(0)
     }
+}
+
+fn setup(domain: &DomainObject, info: &Info, offer: &Info) -> Result<Setup> {
     let size = |side: &Context, limit| match side.size {
-        0 => Ok(limits::DEFAULT_QUEUE_SIZE),
+        0 => Ok(limits::DEFAULT_QUEUE_SIZE.min(limit)),
         size if size <= limit => Ok(size),
         size => Err(refuse!(INVALID, "a queue of {size} operations was asked for, and the limit is {limit}")),
     };
     let (settings, caps) = (&domain.domain.settings, info.caps | info.receive.caps);
     let config = Config {
-        transmit_size: size(&info.transmit, limits::TRANSMIT_QUEUE_SIZE)?,
-        receive_size: size(&info.receive, limits::RECEIVE_QUEUE_SIZE)?,
+        transmit_size: size(&info.transmit, offer.transmit.size)?,
+        receive_size: size(&info.receive, offer.receive.size)?,
         order: info.transmit.order,
         directed: caps.contains(Flags::DIRECTED_RECV),
         with_source: caps.contains(Flags::SOURCE),
@@ -224,7 +265,8 @@ fn setup(domain: &DomainObject, info: &Info) -> Result<Setup> {
     let unnamed = Address { socket: unnamed.socket.map(|socket| (socket.ip(), 0).into()), ..unnamed };
     let source = Address { place: host::place(settings.socket_dir.as_deref()), ..info.source.unwrap_or(unnamed) };
     let (port, wants_port) = (domain.port.clone(), domain.info.format.is_socket());
-    Ok(Setup { config, port, source, wants_port })
+    let largest = offer.endpoint.max_msg_size;
+    Ok(Setup { config, largest, port, source, wants_port })
 }
 
 unsafe extern "C" fn cancel<E: Endpoint>(ep: *mut fid, context: *mut c_void) -> isize {
@@ -241,16 +283,6 @@ unsafe extern "C" fn size_left<E: Endpoint, const RECEIVE: bool>(ep: *mut fid_ep
     guard(|| unsafe { object::get::<EndpointObject<E>>(ep) }.endpoint.room(side).map(|room| room as isize))
 }
 
-/// The options that state a limit. An application may promise to stay below one, which changes nothing.
-fn limit(option: u32) -> Option<usize> {
-    match option {
-        compat::FI_OPT_MAX_MSG_SIZE..=compat::FI_OPT_MAX_RMA_SIZE => Some(limits::MESSAGE_SIZE),
-        compat::FI_OPT_MAX_ATOMIC_SIZE => Some(limits::ATOMIC_SIZE),
-        compat::FI_OPT_INJECT_MSG_SIZE..=compat::FI_OPT_INJECT_ATOMIC_SIZE => Some(limits::INJECT_SIZE),
-        _ => None,
-    }
-}
-
 unsafe extern "C" fn getopt<E: Endpoint>(
     ep: *mut fid,
     level: c_int,
@@ -260,11 +292,13 @@ unsafe extern "C" fn getopt<E: Endpoint>(
 ) -> c_int {
     // SAFETY: the table's contract.
     guard(|| unsafe {
+        let object = object::get::<EndpointObject<E>>(ep);
         let value = match (level as u32, option as u32) {
-            (sys::FI_OPT_ENDPOINT, sys::FI_OPT_MIN_MULTI_RECV) => {
-                object::get::<EndpointObject<E>>(ep).endpoint.min_multi_recv(None)
+            (sys::FI_OPT_ENDPOINT, sys::FI_OPT_MIN_MULTI_RECV) => object.endpoint.min_multi_recv(None),
+            (sys::FI_OPT_ENDPOINT, sys::FI_OPT_CM_DATA_SIZE) => {
+                object.endpoint.connection().ok_or(Error::NO_OPTION)?.data_size()
             }
-            (sys::FI_OPT_ENDPOINT, option) => limit(option).ok_or(Error::NO_OPTION)?,
+            (sys::FI_OPT_ENDPOINT, option) => object.shared.limit(option).ok_or(Error::NO_OPTION)?,
             _ => return Err(Error::NO_OPTION),
         };
         address::copy_out(&value.to_ne_bytes(), to, len).map(|()| 0)
@@ -284,7 +318,7 @@ unsafe extern "C" fn setopt<E: Endpoint>(
             unsafe { (object::get::<EndpointObject<E>>(ep), array(from.cast::<u8>(), len, "the value")?) };
         let size =
             || bytes.try_into().map(usize::from_ne_bytes).map_err(|_| refuse!(INVALID, "the option takes a size_t"));
-        match (option as u32, limit(option as u32)) {
+        match (option as u32, object.shared.limit(option as u32)) {
             _ if level as u32 != sys::FI_OPT_ENDPOINT => return Err(Error::NO_OPTION),
             (sys::FI_OPT_MIN_MULTI_RECV, _) => drop(object.endpoint.min_multi_recv(Some(size()?))),
             // There is no device memory, so no CUDA call is ever made.
@@ -298,26 +332,5 @@ unsafe extern "C" fn setopt<E: Endpoint>(
             (_, None) => return Err(Error::NO_OPTION),
         }
         Ok(0)
-    })
-}
-
-unsafe extern "C" fn getname<E: Endpoint>(ep: *mut fid, to: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: the table's contract.
-    guard(|| unsafe {
-        let Shared { endpoint, format, settings } = &*object::get::<EndpointObject<E>>(ep).shared;
-        address::copy_out(&address::encode(*format, &endpoint.name(), settings.flavor), to, len).map(|()| 0)
-    })
-}
-
-unsafe extern "C" fn setname<E: Endpoint>(ep: *mut fid, from: *mut c_void, len: usize) -> c_int {
-    // SAFETY: the table's contract. The copy has zeros behind it, which end a string and pad a short address.
-    guard(|| unsafe {
-        let Shared { endpoint, format, settings } = &*object::get::<EndpointObject<E>>(ep).shared;
-        let padded = [array(from.cast::<u8>(), len, "the name")?, &[0; 64]].concat();
-        let (name, used) = address::read(*format, padded.as_ptr().cast(), settings)?;
-        if used > len + usize::from(*format == Format::Text) {
-            return Err(refuse!(INVALID, "the name has {len} bytes, and an address of this format has {used}"));
-        }
-        endpoint.rename(name).map(|()| 0)
     })
 }

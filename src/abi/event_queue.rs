@@ -5,6 +5,8 @@ use std::{
     sync::Arc,
 };
 
+use parking_lot::Mutex;
+
 use super::{
     arguments::{self, array, required, required_mut},
     fabric::{Fabric, FabricObject},
@@ -15,12 +17,14 @@ use super::{
 use crate::{
     base::{Error, Flags, Result, refuse},
     domain::{Event, EventQueue},
-    sys::{self, fi_eq_attr, fi_eq_err_entry, fi_ops_eq, fid_eq, fid_fabric},
+    sys::{self, compat, fi_eq_attr, fi_eq_err_entry, fi_ops_eq, fid_eq, fid_fabric},
 };
 
 pub struct EventsObject {
     pub queue: Arc<EventQueue>,
-    _fabric: Arc<Fabric>,
+    fabric: Arc<Fabric>,
+    /// The last failure's data, for an application that gave no buffer.
+    error_data: Mutex<Vec<u8>>,
 }
 
 impl Object for EventsObject {
@@ -58,7 +62,10 @@ pub unsafe extern "C" fn open(
         arguments::flags(attr.flags, Flags::WRITE | Flags::AFFINITY, "fi_eq_open")?;
         object::open(out, context, || {
             let queue = Arc::new(EventQueue::new(wait::kind(attr.wait_obj)?)?);
-            Ok((fid_eq { ops: table(&OPS), ..fid_eq::default() }, EventsObject { queue, _fabric: fabric.0.clone() }))
+            Ok((
+                fid_eq { ops: table(&OPS), ..fid_eq::default() },
+                EventsObject { queue, fabric: fabric.0.clone(), error_data: Mutex::default() },
+            ))
         })
     })
 }
@@ -102,16 +109,33 @@ unsafe extern "C" fn sread(
     unsafe { fill(eq, (kind, to, room), flags, |queue, peek| queue.wait(room, peek, arguments::timeout(timeout))) }
 }
 
-/// Nothing reports an error here: every control call finishes before it returns.
-unsafe extern "C" fn readerr(_: *mut fid_eq, _: *mut fi_eq_err_entry, _: u64) -> isize {
-    -(Error::AGAIN.0 as isize)
+unsafe extern "C" fn readerr(eq: *mut fid_eq, entry: *mut fi_eq_err_entry, flags: u64) -> isize {
+    // SAFETY: the table's contract. Before API 1.5 the last two fields are only written.
+    guard(|| unsafe {
+        let peek = arguments::flags(flags, Flags::PEEK, "fi_eq_readerr")?.contains(Flags::PEEK);
+        let (object, entry) = (object::get::<EventsObject>(eq), required_mut(entry, "the error entry")?);
+        let Event { bytes, subject, failure, .. } = object.queue.read_failure(peek).ok_or(Error::AGAIN)?;
+        if object.fabric.api_version >= compat::version(1, 5) && entry.err_data_size > 0 && !entry.err_data.is_null() {
+            entry.err_data_size = entry.err_data_size.min(bytes.len());
+            std::ptr::copy_nonoverlapping(bytes.as_ptr(), entry.err_data.cast(), entry.err_data_size);
+        } else {
+            let mut kept = object.error_data.lock();
+            *kept = bytes;
+            entry.err_data = if kept.is_empty() { std::ptr::null_mut() } else { kept.as_mut_ptr().cast() };
+            entry.err_data_size = kept.len();
+        }
+        let code = failure.unwrap_or(Error::OTHER).0;
+        (entry.fid, entry.context, entry.data) = (subject.fid as _, subject.context as _, 0);
+        (entry.err, entry.prov_errno) = (code, code);
+        Ok(size_of::<fi_eq_err_entry>() as isize)
+    })
 }
 
 unsafe extern "C" fn write(eq: *mut fid_eq, kind: u32, from: *const c_void, len: usize, _: u64) -> isize {
     // SAFETY: the table's contract.
     guard(|| unsafe {
         let bytes = array(from.cast::<u8>(), len, "the event")?.to_vec();
-        object::get::<EventsObject>(eq).queue.push(Event { kind, bytes });
+        object::get::<EventsObject>(eq).queue.push(Event { kind, bytes, ..Event::default() });
         Ok(len as isize)
     })
 }

@@ -12,8 +12,9 @@ use super::{
     domain,
     event_queue::{self, EventsObject},
     guard::guard,
-    object::{self, Foreign, Object, table, unsupported},
+    object::{self, Foreign, Object, table},
     sets::{self, WaitObject},
+    passive,
 };
 use crate::{
     base::{Error, refuse},
@@ -27,6 +28,12 @@ pub struct Fabric {
     pub api_version: u32,
 }
 
+impl Drop for Fabric {
+    fn drop(&mut self) {
+        passive::drop_orphans();
+    }
+}
+
 pub struct FabricObject(pub Arc<Fabric>);
 
 impl Object for FabricObject {
@@ -34,14 +41,14 @@ impl Object for FabricObject {
     const CLASS: u32 = sys::FI_CLASS_FABRIC;
 
     fn users(&self) -> Option<&'static str> {
-        (Arc::strong_count(&self.0) > 1).then_some("its domains, event queues and wait sets")
+        (Arc::strong_count(&self.0) > 1).then_some("its domains, passive endpoints, event queues and wait sets")
     }
 }
 
 static OPS: fi_ops_fabric = fi_ops_fabric {
     size: size_of::<fi_ops_fabric>(),
     domain: Some(domain::open),
-    passive_ep: unsupported(),
+    passive_ep: Some(passive::open),
     eq_open: Some(event_queue::open),
     wait_open: Some(sets::open_wait),
     trywait: Some(trywait),

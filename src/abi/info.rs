@@ -71,6 +71,7 @@ pub unsafe fn read_hints(raw: *const fi_info, settings: &Settings) -> std::resul
         get_flags!(tx_attr, transmit);
         get_flags!(rx_attr, receive);
         info.caps = Flags::from_bits_retain((*raw).caps);
+        info.handle = (*raw).handle.expose_provenance();
         let (endpoint, domain, fabric) = ((*raw).ep_attr, (*raw).domain_attr, (*raw).fabric_attr);
         if !endpoint.is_null() {
             any_kind = (*endpoint).type_ == sys::FI_EP_UNSPEC;
@@ -164,6 +165,7 @@ unsafe fn fill(raw: *mut fi_info, info: &Info, flavor: Flavor) -> Result {
         set_flags!(tx_attr, transmit);
         set_flags!(rx_attr, receive);
         ((*raw).caps, (*raw).addr_format) = (info.caps.bits(), info.format as u32);
+        (*raw).handle = ptr::with_exposed_provenance_mut(info.handle);
         (*(*raw).ep_attr).type_ = info.endpoint.kind as u32;
         (*(*raw).fabric_attr).name = allocate_name(&info.fabric)?;
         let domain = (*raw).domain_attr;

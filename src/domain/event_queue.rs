@@ -1,30 +1,130 @@
-//! Event queues: news of control operations, and what the application writes itself.
+//! Event queues: news of connections, and what the application writes itself.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::VecDeque,
+    os::fd::{AsFd, BorrowedFd},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
+use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use super::{WaitKind, Watch};
+use super::{Member, Side, WaitKind, Waiter, Watch};
 use crate::{
     base::{Error, Result, refuse},
     mem::Threading,
+    os::poll::Poller,
+    sys,
 };
 
-#[derive(Clone)]
+/// The object that an event is about, as the application knows it.
+#[derive(Clone, Copy, Default)]
+pub struct Subject {
+    pub fid: usize,
+    pub context: usize,
+}
+
+#[derive(Clone, Default)]
 pub struct Event {
     pub kind: u32,
-    /// The entry as the application reads it.
+    /// The entry as the application reads it. For a failure, the peer's private data.
     pub bytes: Vec<u8>,
+    /// The bytes at the end that are cut off if there is no room for them.
+    pub optional: usize,
+    pub subject: Subject,
+    pub failure: Option<Error>,
+    /// Frees what the entry points to, if the application will never read it.
+    pub discard: Option<Arc<dyn Fn() + Send + Sync>>,
+}
+
+impl Event {
+    /// An `fi_eq_cm_entry`.
+    pub fn of_connection(kind: u32, subject: Subject, info: usize, data: &[u8]) -> Self {
+        const { assert!(size_of::<sys::fi_eq_cm_entry>() == 2 * size_of::<usize>()) };
+        let bytes = [&subject.fid.to_ne_bytes()[..], &info.to_ne_bytes(), data].concat();
+        Self { kind, bytes, optional: data.len(), subject, ..Self::default() }
+    }
+}
+
+/// A connection or a listener.
+pub trait Source: Send + Sync {
+    /// Pushes the events behind its readable descriptor.
+    fn advance(&self);
+}
+
+/// The sources in one set, so that a read costs one system call however many there are.
+struct Sources {
+    poller: Poller,
+    by_token: Mutex<HashMap<u64, Arc<dyn Source>>>,
+}
+
+impl Member for Sources {
+    fn progress(&self) {
+        for token in self.poller.ready() {
+            // The lock is let go first, since a source may leave.
+            let source = self.by_token.lock().get(&token).cloned();
+            source.inspect(|source| source.advance());
+        }
+    }
+
+    fn arm(&self, _: Option<Side>) -> bool {
+        true
+    }
+
+    fn attach(&self, waiter: &Arc<Waiter>, _: Option<Side>) -> Result {
+        waiter.add(self.poller.as_fd())
+    }
 }
 
 pub struct EventQueue {
     events: Mutex<VecDeque<Event>>,
+    sources: OnceLock<Arc<Sources>>,
     pub watch: Watch,
+}
+
+fn token(source: &dyn Source) -> u64 {
+    std::ptr::from_ref(source).addr() as u64
+}
+
+fn unwatched(error: nix::Error) -> Error {
+    log::warn!("cannot join an endpoint to an event queue: {}", Error::from(error));
+    error.into()
 }
 
 impl EventQueue {
     pub fn new(wait: WaitKind) -> Result<Self> {
-        Ok(Self { events: Mutex::default(), watch: Watch::new(Threading::CONCURRENT, wait)? })
+        Ok(Self { events: Mutex::default(), sources: OnceLock::new(), watch: Watch::new(Threading::CONCURRENT, wait)? })
+    }
+
+    /// Readies the queue for [`Self::add`]. The caller must not hold a source's lock.
+    pub fn expect_sources(&self) -> Result {
+        let sources = Arc::new(Sources { poller: Poller::new().map_err(unwatched)?, by_token: Mutex::default() });
+        self.watch.join(&(self.sources.get_or_init(|| sources).clone() as _), None)
+    }
+
+    /// From now on, reads advance the source when the descriptor is readable.
+    pub fn add(&self, source: Arc<dyn Source>, descriptor: BorrowedFd) -> Result {
+        let (sources, token) = (self.sources.get().ok_or(Error::NO_EVENT_QUEUE)?, token(&*source));
+        let mut by_token = sources.by_token.lock();
+        sources.poller.add(descriptor, token).map_err(unwatched)?;
+        by_token.insert(token, source);
+        Ok(())
+    }
+
+    pub fn remove(&self, source: &dyn Source, descriptor: BorrowedFd) {
+        if let Some(sources) = self.sources.get() {
+            sources.poller.remove(descriptor);
+            sources.by_token.lock().remove(&token(source));
+        }
+    }
+
+    /// Drops the unread events of an object that is being closed.
+    pub fn forget(&self, subject: Subject) {
+        let mut events = self.events.lock();
+        let (theirs, others): (VecDeque<_>, _) = events.drain(..).partition(|event| event.subject.fid == subject.fid);
+        *events = others;
+        theirs.into_iter().filter_map(|event| event.discard).for_each(|discard| discard());
     }
 
     pub fn push(&self, event: Event) {
@@ -32,15 +132,27 @@ impl EventQueue {
         self.watch.wake();
     }
 
-    /// The next event, which stays queued if it is longer than `room`, or with `peek`.
+    /// The next event, cut to `room`. It stays queued if it cannot be cut that short, or with `peek`.
     pub fn read(&self, room: usize, peek: bool) -> Result<Event> {
-        self.watch.progress(|| true);
+        self.watch.progress(|| !self.events.lock().is_empty());
         let mut events = self.events.lock();
-        let len = events.front().ok_or(Error::AGAIN)?.bytes.len();
-        if len > room {
-            return Err(refuse!(TOO_SMALL, "the next event has {len} bytes, and the buffer {room}"));
+        let next = events.front().ok_or(Error::AGAIN)?;
+        let least = next.bytes.len() - next.optional;
+        if next.failure.is_some() {
+            return Err(Error::AVAILABLE);
+        } else if least > room {
+            return Err(refuse!(TOO_SMALL, "the next event has {least} bytes, and the buffer {room}"));
         }
-        if peek { events.front().cloned() } else { events.pop_front() }.ok_or(Error::AGAIN)
+        let mut event = if peek { events.front().cloned() } else { events.pop_front() }.ok_or(Error::AGAIN)?;
+        event.bytes.truncate(room);
+        Ok(event)
+    }
+
+    /// The first failure, even from behind other events.
+    pub fn read_failure(&self, peek: bool) -> Option<Event> {
+        let mut events = self.events.lock();
+        let index = events.iter().position(|event| event.failure.is_some())?;
+        if peek { events.get(index).cloned() } else { events.remove(index) }
     }
 
     pub fn wait(&self, room: usize, peek: bool, timeout: Option<Duration>) -> Result<Event> {

@@ -1,11 +1,16 @@
 //! Endpoints: what the C tables need of one, and the reliable endpoint that joins an engine to a transport.
 
 mod bindings;
+mod connected;
+mod local;
+mod passive;
 mod reliable;
 
 use std::sync::Arc;
 
 pub use bindings::Binding;
+pub use connected::{Connect, Connected};
+pub use passive::Passive;
 pub use reliable::{Reliable, Setup};
 
 pub use crate::engine::{Config, Envelope, FlushKind, Operands, Receive, Transmit};
@@ -40,4 +45,8 @@ pub trait Endpoint: Send + Sync + 'static {
     fn min_multi_recv(&self, value: Option<usize>) -> usize;
     /// The messages and bytes on a path, by its place in `Path::NAMES`.
     fn path_counts(&self, path: usize) -> (u64, u64);
+    /// Only `FI_EP_MSG` has one.
+    fn connection(self: &Arc<Self>) -> Option<Arc<dyn Connect>> {
+        None
+    }
 }

@@ -27,6 +27,8 @@ pub struct Setup {
     pub source: Address,
     /// Whether its name has to be a socket address.
     pub wants_port: bool,
+    /// `max_msg_size`, which is at least the inject size.
+    pub largest: usize,
 }
 
 struct State {
@@ -90,6 +92,14 @@ impl Reliable {
         self.with(|state| state.engine.read_quickly(side, entries).unwrap_or_else(|| state.engine.read(side, entries)))
     }
 
+    /// Runs a control call on the engine, and then wakes whoever sleeps on what it has changed.
+    pub(super) fn control<R>(&self, work: impl FnOnce(&mut Engine<Hybrid>) -> R) -> R {
+        let mut state = self.state.control();
+        let outcome = work(&mut state.engine);
+        state.waiters.iter().for_each(|(waiter, _)| waiter.wake());
+        outcome
+    }
+
     fn print_stats(&self, engine: &Engine<Hybrid>) {
         let (stats, name) = (engine.stats(), self.domain.settings.flavor.name());
         let mut text = format!("weft: provider={name} endpoint={}\n", engine.transport.address());
@@ -125,6 +135,10 @@ impl Endpoint for Reliable {
     }
 
     fn transmit(&self, request: &Transmit) -> Result {
+        let (len, largest) = (request.buffer.len(), self.setup.largest);
+        if len > largest {
+            return Err(refuse!(MESSAGE_SIZE, "a message of {len} bytes is over max_msg_size, {largest}"));
+        }
         self.with(|state| state.engine.transmit(request))
     }
 

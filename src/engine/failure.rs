@@ -8,7 +8,7 @@ use super::{
     peers::{Link, Traffic},
 };
 use crate::{
-    base::{Error, PeerId},
+    base::{Error, PeerId, Result},
     transport::Transport,
 };
 
@@ -70,6 +70,35 @@ impl<T: Transport> Engine<T> {
     pub(super) fn reset(&mut self, peer: PeerId) {
         self.transport.disconnect(peer, Error::CANCELED);
         self.core.on_closed(peer, Error::CANCELED);
+    }
+
+    /// Starts the link to an entry of the address vector, unless its peer has.
+    pub fn reach(&mut self, index: u64) -> Result {
+        self.progress_thoroughly();
+        let peer = self.route(index)?;
+        match self.core.peers[peer].link {
+            Link::None => self.link(peer),
+            _ => Ok(()),
+        }
+    }
+
+    /// Takes in what has arrived, ends every link, and cancels all that is outstanding.
+    pub fn sever(&mut self) {
+        self.progress_thoroughly();
+        for peer in self.core.peers.ids() {
+            if self.core.peers[peer].link == Link::Made {
+                self.transport.disconnect(peer, Error::CONNECTION_RESET);
+                let operations = self.core.operations_to(peer);
+                operations.into_iter().for_each(|handle| self.core.end_operation(handle, Err(Error::CANCELED)));
+                self.core.on_closed(peer, Error::CONNECTION_RESET);
+            }
+        }
+        for class in 0..self.core.classes.len() {
+            while let Some(place) = self.core.classes[class].posted.search(|_| true) {
+                let context = self.core.classes[class].posted.get_mut(place).context;
+                self.core.cancel_receive(context);
+            }
+        }
     }
 
     /// Cancels one receive that has not matched, or one transmit operation that has not begun.

@@ -17,7 +17,7 @@ pub const IPV6_LEN: usize = size_of::<libc::sockaddr_in6>();
 pub const IPV4_FAMILY: [u8; 2] = (libc::AF_INET as u16).to_ne_bytes();
 pub const IPV6_FAMILY: [u8; 2] = (libc::AF_INET6 as u16).to_ne_bytes();
 
-pub(super) fn here(settings: &Settings) -> Place {
+pub fn here(settings: &Settings) -> Place {
     host::place(settings.socket_dir.as_deref())
 }
 

@@ -93,6 +93,7 @@ pub fn narrow(mut offer: Info, hints: Option<&Info>, version: u32) -> Result<Inf
     let open = Info::default();
     let asked = hints.unwrap_or(&open);
     check(&offer, asked)?;
+    offer.handle = asked.handle;
 
     if !asked.caps.is_empty() {
         offer.caps = grant(offer.caps, asked.caps | asked.transmit.caps | asked.receive.caps | asked.domain.caps);

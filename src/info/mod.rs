@@ -6,7 +6,7 @@ mod offer;
 mod query;
 
 pub use address::resolve;
-pub use offer::port;
+pub use offer::{offer, port};
 pub use query::{Hints, Query, is_named};
 
 use crate::{
@@ -29,6 +29,8 @@ pub struct Info {
     pub endpoint: Endpoint,
     pub domain: Domain,
     pub fabric: String,
+    /// The address in `handle`: a passive endpoint's or a connection request's.
+    pub handle: usize,
 }
 
 /// `fi_tx_attr` or `fi_rx_attr`.

@@ -6,7 +6,7 @@ use super::{Context, Domain, Endpoint, EndpointKind, Info, Refusal};
 use crate::{
     base::{Flags, Flavor, Order, Result, Settings, address::NATIVE_FORMAT, limits, refuse},
     sys,
-    transport::verbs::device::Port,
+    transport::{line::Line, shm::handshake::ShmLine, verbs::device::Port},
 };
 
 /// The name of the domain that has no RDMA device. The others have their device's name.
@@ -20,7 +20,42 @@ const ANY_TAG: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 type Offer = fn(&Settings, Option<&Port>) -> Option<Info>;
 
 /// In the order in which `fi_getinfo` lists them.
-pub(super) const OFFERS: &[(EndpointKind, Offer)] = &[(EndpointKind::Rdm, reliable)];
+pub(super) const OFFERS: &[(EndpointKind, Offer)] =
+    &[(EndpointKind::Rdm, reliable), (EndpointKind::Msg, connected), (EndpointKind::Dgram, datagram)];
+
+/// One kind of endpoint at its limits.
+pub fn offer(kind: EndpointKind, settings: &Settings, port: Option<&Port>) -> Result<Info> {
+    let offer = OFFERS.iter().find(|offer| offer.0 == kind).and_then(|offer| offer.1(settings, port));
+    offer.ok_or_else(|| refuse!(INVALID, "the domain has no endpoints of type {kind:?}"))
+}
+
+/// The engine on shared memory as another kind of endpoint, which lacks some capabilities.
+fn engine_as(kind: EndpointKind, settings: &Settings, lacks: Flags) -> Option<Info> {
+    let mut info = reliable(settings, None)?;
+    info.endpoint.kind = kind;
+    [&mut info.caps, &mut info.transmit.caps, &mut info.receive.caps].into_iter().for_each(|caps| *caps -= lacks);
+    Some(info)
+}
+
+fn connected(settings: &Settings, port: Option<&Port>) -> Option<Info> {
+    if port.is_some() {
+        return None;
+    }
+    let mut info = engine_as(EndpointKind::Msg, settings, Flags::DIRECTED_RECV | Flags::SOURCE)?;
+    info.domain.max_err_data = ShmLine::DATA_SIZE;
+    Some(info)
+}
+
+/// A datagram fits one record, so its send never waits for a receive.
+fn datagram(settings: &Settings, port: Option<&Port>) -> Option<Info> {
+    if port.is_some() {
+        return None;
+    }
+    let access = Flags::READ | Flags::WRITE | Flags::REMOTE_READ | Flags::REMOTE_WRITE | Flags::RMA_EVENT;
+    let mut info = engine_as(EndpointKind::Dgram, settings, Flags::RMA | Flags::ATOMIC | access)?;
+    info.endpoint.max_msg_size = limits::INJECT_SIZE;
+    Some(info)
+}
 
 fn reliable(settings: &Settings, port: Option<&Port>) -> Option<Info> {
     if port.is_some_and(|port| port.limits.shared_depth == 0) {

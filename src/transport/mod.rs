@@ -5,6 +5,7 @@
 //! [`Sink::opened`], and ends with [`Transport::disconnect`] or [`Sink::closed`].
 
 pub mod hybrid;
+pub mod line;
 pub mod verbs;
 pub mod shm;
 

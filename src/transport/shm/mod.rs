@@ -9,6 +9,7 @@ mod cma;
 mod connect;
 mod doorbell;
 mod gate;
+pub mod handshake;
 mod hello;
 mod link;
 mod pool;

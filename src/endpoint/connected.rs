@@ -1,0 +1,335 @@
+//! `FI_EP_MSG` on any transport: the life of a connection, around the endpoint that carries its data.
+//!
+//! A connection that is attempted gives `FI_CONNECTED` or one error. One that is made gives one `FI_SHUTDOWN`, whoever
+//! ends it and however. Nothing follows a close.
+
+use std::{
+    os::fd::AsFd,
+    sync::{
+        Arc,
+        atomic::{AtomicU8, Ordering::Relaxed},
+    },
+};
+
+use parking_lot::Mutex;
+
+use super::{Binding, Endpoint, Envelope, FlushKind, Receive, Transmit};
+use crate::{
+    base::{Address, Error, Flags, Result, refuse},
+    domain::{Event, EventQueue, NO_ADDRESS, Side, Source, Subject},
+    mem::View,
+    sys,
+    transport::line::{Line, Signal},
+};
+
+/// The `fi_addr_t` by which the carrying endpoint knows the peer.
+pub(super) const PEER: u64 = 0;
+
+/// Joins a transport's line to the endpoint that carries the data.
+pub trait Carrier: Send + 'static {
+    type Line: Line;
+    type Data: Endpoint;
+
+    fn line(&mut self) -> &mut Self::Line;
+    fn enable(&mut self, data: &Arc<Self::Data>) -> Result;
+    /// Follows [`Signal::Established`].
+    fn begin(&mut self, data: &Self::Data) -> Result;
+    /// Delivers what has arrived, and cancels all that is outstanding.
+    fn end(&mut self, data: &Self::Data);
+}
+
+/// The calls of `fi_ops_cm` that only a connected endpoint has.
+pub trait Connect {
+    /// Names the endpoint in its events.
+    fn identify(&self, subject: Subject);
+    fn data_size(&self) -> usize;
+    fn connect(self: Arc<Self>, to: Address, data: &[u8]) -> Result;
+    fn accept(self: Arc<Self>, data: &[u8]) -> Result;
+    fn shutdown(&self) -> Result;
+    fn peer(&self) -> Result<Address>;
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Phase {
+    Idle,
+    /// Made from a request, which is yet to be accepted.
+    Asked,
+    Connecting,
+    Connected,
+    Ended,
+}
+
+struct Control<C> {
+    carrier: C,
+    enabled: bool,
+    peer: Option<Address>,
+    events: Option<Arc<EventQueue>>,
+    subject: Subject,
+}
+
+pub struct Connected<C: Carrier> {
+    data: Arc<C::Data>,
+    /// A [`Phase`], changed only under `control`. The data's own lock orders what it stands for.
+    phase: AtomicU8,
+    control: Mutex<Control<C>>,
+}
+
+/// Refuses private data that a transport cannot carry.
+pub(super) fn check_size(data: &[u8], limit: usize) -> Result {
+    match data.len() {
+        len if len > limit => {
+            Err(refuse!(INVALID, "{len} bytes of private data are over FI_OPT_CM_DATA_SIZE, {limit}"))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl<C: Carrier> Connected<C> {
+    /// `caller` is the peer whose request the line was made from.
+    pub(super) fn new(carrier: C, data: Arc<C::Data>, caller: Option<Address>) -> Self {
+        let phase = AtomicU8::new(if caller.is_some() { Phase::Asked } else { Phase::Idle } as u8);
+        let control = Control { carrier, enabled: false, peer: caller, events: None, subject: Subject::default() };
+        Self { data, phase, control: Mutex::new(control) }
+    }
+
+    #[inline(always)]
+    fn is(&self, phase: Phase) -> bool {
+        self.phase.load(Relaxed) == phase as u8
+    }
+
+    fn enable_locked(&self, control: &mut Control<C>) -> Result<Arc<EventQueue>> {
+        let events = control.events.clone();
+        let events = events.ok_or_else(|| refuse!(NO_EVENT_QUEUE, "a connected endpoint needs an event queue"))?;
+        if !control.enabled {
+            control.carrier.enable(&self.data)?;
+            control.enabled = true;
+        }
+        Ok(events)
+    }
+
+    /// Connects or accepts, from the one phase that allows it.
+    fn start(self: Arc<Self>, from: Phase, data: &[u8], step: impl FnOnce(&mut Control<C>) -> Result) -> Result {
+        check_size(data, C::Line::DATA_SIZE)?;
+        let control = &mut *self.control.lock();
+        if !self.is(from) {
+            return Err(refuse!(BAD_STATE, "an endpoint connects once, or accepts the request that it was opened for"));
+        }
+        let events = self.enable_locked(control)?;
+        events.add(self.clone(), control.carrier.line().as_fd())?;
+        step(control).inspect_err(|_| events.remove(&*self, control.carrier.line().as_fd()))?;
+        self.phase.store(Phase::Connecting as u8, Relaxed);
+        self.hear(control);
+        Ok(())
+    }
+
+    fn hear(&self, control: &mut Control<C>) {
+        while (self.is(Phase::Connecting) || self.is(Phase::Connected))
+            && let Some(signal) = control.carrier.line().next()
+        {
+            let (error, data) = match signal {
+                Signal::Established(_) if self.is(Phase::Connected) => continue,
+                Signal::Established(data) => match control.carrier.begin(&self.data) {
+                    Ok(()) => {
+                        self.phase.store(Phase::Connected as u8, Relaxed);
+                        control.report(Event::of_connection(sys::FI_CONNECTED, control.subject, 0, &data));
+                        continue;
+                    }
+                    Err(error) => (error, Vec::new()),
+                },
+                Signal::Rejected(data) => (Error::CONNECTION_REFUSED, data),
+                Signal::Failed(error) => (error, Vec::new()),
+                Signal::Closed => (Error::CONNECTION_RESET, Vec::new()),
+            };
+            self.end(control, error, data);
+        }
+    }
+
+    /// `error` and `data` are what an unfinished attempt reports.
+    fn end(&self, control: &mut Control<C>, error: Error, data: Vec<u8>) {
+        let event = match self.is(Phase::Connected) {
+            true => Event::of_connection(sys::FI_SHUTDOWN, control.subject, 0, &[]),
+            false => Event { bytes: data, subject: control.subject, failure: Some(error), ..Event::default() },
+        };
+        self.phase.store(Phase::Ended as u8, Relaxed);
+        control.carrier.end(&self.data);
+        self.hang_up(control);
+        control.report(event);
+    }
+
+    fn hang_up(&self, control: &mut Control<C>) {
+        let line = control.carrier.line();
+        control.events.iter().for_each(|events| events.remove(self, line.as_fd()));
+        line.hang_up();
+    }
+
+    /// Lets a transmit operation through only on a connection that is up.
+    #[inline(always)]
+    fn check_connected(&self) -> Result {
+        if self.is(Phase::Connected) { Ok(()) } else { self.look_for_connection() }
+    }
+
+    /// A peer's first message may be read before the event, and be answered.
+    #[cold]
+    fn look_for_connection(&self) -> Result {
+        self.advance();
+        match () {
+            _ if self.is(Phase::Connected) => Ok(()),
+            _ if self.is(Phase::Connecting) => Err(Error::AGAIN),
+            _ => Err(refuse!(NOT_CONNECTED, "the endpoint can transmit only between FI_CONNECTED and FI_SHUTDOWN")),
+        }
+    }
+}
+
+impl<C> Control<C> {
+    fn report(&self, event: Event) {
+        if let Some(events) = &self.events {
+            events.push(event);
+        }
+    }
+}
+
+impl<C: Carrier> Source for Connected<C> {
+    fn advance(&self) {
+        self.hear(&mut self.control.lock());
+    }
+}
+
+impl<C: Carrier> Connect for Connected<C> {
+    fn identify(&self, subject: Subject) {
+        self.control.lock().subject = subject;
+    }
+
+    fn data_size(&self) -> usize {
+        C::Line::DATA_SIZE
+    }
+
+    fn connect(self: Arc<Self>, to: Address, data: &[u8]) -> Result {
+        self.start(Phase::Idle, data, |control| {
+            control.peer = Some(to);
+            control.carrier.line().connect(to, data)
+        })
+    }
+
+    fn accept(self: Arc<Self>, data: &[u8]) -> Result {
+        self.start(Phase::Asked, data, |control| {
+            control.carrier.line().accept(data);
+            Ok(())
+        })
+    }
+
+    fn shutdown(&self) -> Result {
+        let control = &mut *self.control.lock();
+        if self.is(Phase::Idle) || self.is(Phase::Asked) {
+            return Err(refuse!(NOT_CONNECTED, "the endpoint has no connection to shut down"));
+        } else if !self.is(Phase::Ended) {
+            self.end(control, Error::CANCELED, Vec::new());
+        }
+        Ok(())
+    }
+
+    fn peer(&self) -> Result<Address> {
+        self.control.lock().peer.ok_or_else(|| refuse!(NOT_CONNECTED, "the endpoint has no peer yet"))
+    }
+}
+
+#[inline(always)]
+fn to_peer(envelope: &Envelope) -> Envelope {
+    Envelope { destination: PEER, ..*envelope }
+}
+
+impl<C: Carrier> Endpoint for Connected<C> {
+    #[inline(always)]
+    fn send_quickly(&self, envelope: &Envelope, data: View) -> bool {
+        self.is(Phase::Connected) && self.data.send_quickly(&to_peer(envelope), data)
+    }
+
+    #[inline(always)]
+    fn write_quickly(&self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool {
+        self.is(Phase::Connected) && self.data.write_quickly(&to_peer(envelope), data, address, key)
+    }
+
+    #[inline(always)]
+    fn receive_quickly(&self, request: &Receive) -> bool {
+        !self.is(Phase::Ended) && self.data.receive_quickly(&Receive { source: NO_ADDRESS, ..*request })
+    }
+
+    fn transmit(&self, request: &Transmit) -> Result {
+        self.check_connected()?;
+        self.data.transmit(&Transmit { envelope: to_peer(&request.envelope), ..*request })
+    }
+
+    /// After the end, a receive takes a message that had arrived, or is cancelled.
+    fn receive(&self, request: &Receive) -> Result {
+        self.data.receive(&Receive { source: NO_ADDRESS, ..*request })?;
+        if self.is(Phase::Ended) {
+            self.data.cancel(request.context);
+        }
+        Ok(())
+    }
+
+    fn cancel(&self, context: u64) {
+        self.data.cancel(context);
+    }
+
+    fn flush(&self, _: u64, kind: FlushKind, context: u64) -> Result {
+        self.check_connected()?;
+        self.data.flush(PEER, kind, context)
+    }
+
+    fn room(&self, side: Side) -> Result<usize> {
+        self.data.room(side)
+    }
+
+    fn bind(&self, binding: Binding, flags: Flags) -> Result {
+        match binding {
+            Binding::Events(events) => {
+                events.expect_sources()?;
+                let bound = &mut self.control.lock().events;
+                if bound.is_some() {
+                    return Err(refuse!(INVALID, "the endpoint is already bound to an event queue"));
+                }
+                *bound = Some(events);
+                Ok(())
+            }
+            // Programs that serve several kinds of endpoint bind one to all of them.
+            Binding::Addresses(..) => Ok(()),
+            other => self.data.bind(other, flags),
+        }
+    }
+
+    fn enable(self: &Arc<Self>) -> Result {
+        self.enable_locked(&mut self.control.lock()).map(drop)
+    }
+
+    fn close(self: &Arc<Self>) {
+        let control = &mut *self.control.lock();
+        self.phase.store(Phase::Ended as u8, Relaxed);
+        self.data.close();
+        self.hang_up(control);
+        control.events.take().inspect(|events| events.forget(control.subject));
+    }
+
+    fn name(&self) -> Address {
+        self.control.lock().carrier.line().name()
+    }
+
+    fn rename(&self, name: Address) -> Result {
+        let control = &mut *self.control.lock();
+        if control.enabled || !self.is(Phase::Idle) {
+            return Err(refuse!(BAD_STATE, "an endpoint keeps its name once it is enabled, or if it serves a request"));
+        }
+        control.carrier.line().rename(name)
+    }
+
+    fn min_multi_recv(&self, value: Option<usize>) -> usize {
+        self.data.min_multi_recv(value)
+    }
+
+    fn path_counts(&self, path: usize) -> (u64, u64) {
+        self.data.path_counts(path)
+    }
+
+    fn connection(self: &Arc<Self>) -> Option<Arc<dyn Connect>> {
+        Some(self.clone())
+    }
+}

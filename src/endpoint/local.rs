@@ -1,0 +1,56 @@
+//! `FI_EP_MSG` on shared memory: a reliable endpoint with one peer, which a handshake supplies.
+
+use std::sync::Arc;
+
+use super::{
+    Binding, Endpoint, Reliable, Setup,
+    connected::{Carrier, Connected, PEER},
+};
+use crate::{
+    base::{Address, Error, Flags, Result},
+    domain::{AddressVector, Domain},
+    transport::{line::Request, shm::handshake::ShmLine},
+};
+
+pub struct Local {
+    line: ShmLine,
+    addresses: Arc<AddressVector>,
+}
+
+impl Connected<Local> {
+    /// The setup's source names the connection. The engine under it gets a name of its own.
+    pub fn over_shared_memory(domain: &Arc<Domain>, setup: Setup, request: Option<Request>) -> Result<Self> {
+        let (name, place) = (setup.source, setup.source.place);
+        let setup = Setup { source: Address { place, ..Address::default() }, wants_port: false, ..setup };
+        let (data, addresses) = (Reliable::open(domain.clone(), setup)?, Arc::new(AddressVector::new(place)));
+        data.bind(Binding::Addresses(addresses.clone(), domain.clone()), Flags::empty())?;
+        let caller = request.as_ref().map(|request| request.peer);
+        let line = match request {
+            Some(request) => ShmLine::incoming(&domain.settings, request, data.name())?,
+            None => ShmLine::outgoing(&domain.settings, name, data.name())?,
+        };
+        Ok(Self::new(Local { line, addresses }, Arc::new(data), caller))
+    }
+}
+
+impl Carrier for Local {
+    type Line = ShmLine;
+    type Data = Reliable;
+
+    fn line(&mut self) -> &mut ShmLine {
+        &mut self.line
+    }
+
+    fn enable(&mut self, data: &Arc<Reliable>) -> Result {
+        data.enable()
+    }
+
+    fn begin(&mut self, data: &Reliable) -> Result {
+        self.addresses.insert(self.line.peer_engine.ok_or(Error::NOT_CONNECTED)?, None)?;
+        data.control(|engine| engine.reach(PEER))
+    }
+
+    fn end(&mut self, data: &Reliable) {
+        data.control(|engine| engine.sever());
+    }
+}

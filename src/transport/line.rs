@@ -1,0 +1,62 @@
+//! What a connected endpoint needs of a transport to make and end its connection. Nothing here blocks for long.
+
+use std::os::fd::AsFd;
+
+use super::shm::handshake::ShmCaller;
+use crate::base::{Address, Error, Result};
+
+/// News from the other end. Bytes are the application's private data.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum Signal {
+    Established(Vec<u8>),
+    /// Refused by the peer, or because nothing listens there.
+    Rejected(Vec<u8>),
+    Failed(Error),
+    /// The peer has shut down, closed or died.
+    Closed,
+}
+
+/// One end of a connection. Its descriptor is readable while [`Self::next`] has work.
+pub trait Line: AsFd + Send + 'static {
+    /// The most private data in one step.
+    const DATA_SIZE: usize;
+
+    fn name(&self) -> Address;
+    /// Takes another name, before the endpoint is enabled.
+    fn rename(&mut self, name: Address) -> Result;
+    /// An error is about the arguments or this process. What becomes of the attempt is a signal.
+    fn connect(&mut self, to: Address, data: &[u8]) -> Result;
+    /// Accepts the request that the line was made from. The outcome is a signal.
+    fn accept(&mut self, data: &[u8]);
+    /// Tells the peer, in any state.
+    fn hang_up(&mut self);
+    fn next(&mut self) -> Option<Signal>;
+}
+
+/// The transport's part of a request. Dropping it refuses the request.
+pub enum Caller {
+    Shm(ShmCaller),
+}
+
+impl Caller {
+    pub fn reject(self, data: &[u8]) {
+        match self {
+            Self::Shm(caller) => caller.reject(data),
+        }
+    }
+}
+
+/// A peer that asks for a connection.
+pub struct Request {
+    pub caller: Caller,
+    pub name: Address,
+    pub peer: Address,
+    pub data: Vec<u8>,
+}
+
+/// A name at which requests arrive. Its descriptor is readable while [`Self::next`] has work.
+pub trait Listen: AsFd + Send {
+    fn name(&self) -> Address;
+    fn listen(&mut self, backlog: i32) -> Result;
+    fn next(&mut self) -> Option<Request>;
+}

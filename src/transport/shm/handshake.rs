@@ -1,0 +1,362 @@
+//! Connecting two message endpoints on one host: a request and its answer on a Unix socket.
+//!
+//! Each packet carries the address of its sender's engine, and data then takes the usual rings. The socket stays open,
+//! and its end is the end of the connection.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+};
+
+use nix::errno::Errno;
+use slab::Slab;
+
+use super::{bind, socket_name};
+use crate::{
+    base::{Address, Error, Result, Settings, address::NATIVE_LEN, refuse},
+    os::{
+        poll::{Poller, wait_readable},
+        socket::{Listener, Socket},
+    },
+    transport::line::{Caller, Line, Listen, Request, Signal},
+};
+
+const VERSION: u8 = 1;
+const MAGIC: &[u8; 4] = b"Wfcm";
+const DATA_SIZE: usize = 256;
+const PACKET_LEN: usize = MAGIC.len() + 2 + 2 * NATIVE_LEN + DATA_SIZE;
+/// No scalable endpoint has this context, so connections have ports of their own.
+const CONTEXT: u8 = u8::MAX;
+const LISTENER: u64 = u64::MAX;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+enum Kind {
+    Request,
+    Accept,
+    Reject,
+}
+
+#[derive(Debug, Eq, PartialEq)]
+struct Packet {
+    kind: Kind,
+    name: Address,
+    engine: Address,
+    data: Vec<u8>,
+}
+
+impl Packet {
+    fn rejection(data: &[u8]) -> Self {
+        Self { kind: Kind::Reject, name: Address::default(), engine: Address::default(), data: data.into() }
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        [MAGIC, &[VERSION, self.kind as u8][..], &self.name.to_native(), &self.engine.to_native(), &self.data].concat()
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self> {
+        let decode = |kind: u8, rest: &[u8]| {
+            let data = rest.get(2 * NATIVE_LEN..).filter(|data| data.len() <= DATA_SIZE)?.into();
+            let kind = *[Kind::Request, Kind::Accept, Kind::Reject].get(usize::from(kind))?;
+            let [name, engine] = [0, NATIVE_LEN].map(|at| Address::from_native(&rest[at..]).ok());
+            Some(Self { kind, name: name?, engine: engine?, data })
+        };
+        match bytes.strip_prefix(MAGIC) {
+            Some([VERSION, kind, rest @ ..]) => decode(*kind, rest).ok_or_else(nonsense),
+            Some(&[theirs, _, ..]) => Err(refuse!(
+                CONNECTION_REFUSED,
+                "a peer speaks version {theirs} of the connection protocol and this Weft {VERSION}; use one release"
+            )),
+            _ => Err(nonsense()),
+        }
+    }
+
+    /// `AGAIN` if there is none yet, and `CONNECTION_RESET` at the socket's end.
+    fn receive(socket: &Socket) -> Result<Self> {
+        let mut bytes = [0; PACKET_LEN + 1];
+        match socket.receive(&mut bytes) {
+            Ok((len @ 1.., _)) => Self::decode(&bytes[..len]),
+            Err(Errno::EAGAIN | Errno::EINTR) => Err(Error::AGAIN),
+            _ => Err(Error::CONNECTION_RESET),
+        }
+    }
+}
+
+fn nonsense() -> Error {
+    refuse!(IO, "a peer sent a connection packet that makes no sense, and is cut off")
+}
+
+fn failed(error: Errno) -> Error {
+    log::warn!("cannot set up a shared-memory connection: {}", Error::from(error));
+    error.into()
+}
+
+/// Takes a name, choosing a port if it has none.
+fn reserve(settings: &Settings, name: Address) -> Result<(Listener, Address)> {
+    let mut address = Address { context: CONTEXT, ..name };
+    Ok((bind(settings, &mut address, true)?, Address { context: name.context, ..address }))
+}
+
+/// A socket whose peer hears of its end even if a forked child holds a copy.
+struct Held {
+    socket: Socket,
+    owner: u32,
+}
+
+impl From<Socket> for Held {
+    fn from(socket: Socket) -> Self {
+        Self { socket, owner: std::process::id() }
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if self.owner == std::process::id() {
+            self.socket.hang_up();
+        }
+    }
+}
+
+pub struct ShmCaller {
+    held: Held,
+    engine: Address,
+}
+
+impl ShmCaller {
+    pub fn reject(self, data: &[u8]) {
+        // This fails only if the caller has given up.
+        _ = self.held.socket.send(&Packet::rejection(data).encode(), &[]);
+    }
+}
+
+pub struct ShmListener {
+    listener: Listener,
+    name: Address,
+    /// Accepted, and yet to ask.
+    strangers: Slab<Held>,
+    poller: Poller,
+    warned: bool,
+}
+
+impl ShmListener {
+    pub fn bind(settings: &Settings, name: Address) -> Result<Self> {
+        let (listener, name) = reserve(settings, name)?;
+        Ok(Self { listener, name, strangers: Slab::new(), poller: Poller::new().map_err(failed)?, warned: false })
+    }
+
+    fn admit(&mut self) -> nix::Result<usize> {
+        let held = Held::from(self.listener.accept()?);
+        let credentials = held.socket.credentials()?;
+        if !credentials.is_same_user() {
+            log::warn!("refused a connection from user {}: shared memory is for one user", credentials.uid);
+            return Err(Errno::ECONNABORTED);
+        }
+        self.poller.add(&held.socket, self.strangers.vacant_key() as u64)?;
+        Ok(self.strangers.insert(held))
+    }
+
+    fn hear(&mut self, index: usize) -> Option<Request> {
+        let heard =
+            Some(Packet::receive(&self.strangers.get(index)?.socket)).filter(|heard| *heard != Err(Error::AGAIN))?;
+        let held = self.strangers.remove(index);
+        self.poller.remove(&held.socket);
+        if let Ok(Packet { kind: Kind::Request, name: peer, engine, data }) = heard {
+            return Some(Request { caller: Caller::Shm(ShmCaller { held, engine }), name: self.name, peer, data });
+        }
+        // It tells a peer of another version ours.
+        ShmCaller { held, engine: Address::default() }.reject(&[]);
+        None
+    }
+}
+
+impl Listen for ShmListener {
+    fn name(&self) -> Address {
+        self.name
+    }
+
+    /// Requests wait in the kernel, which has room for `net.core.somaxconn` of them.
+    fn listen(&mut self, _: i32) -> Result {
+        self.listener.listen().and_then(|()| self.poller.add(&self.listener, LISTENER)).map_err(failed)
+    }
+
+    fn next(&mut self) -> Option<Request> {
+        self.poller.ready().find_map(|token| match if token == LISTENER { self.admit() } else { Ok(token as usize) } {
+            Ok(index) => self.hear(index),
+            Err(Errno::EAGAIN | Errno::EINTR | Errno::ECONNABORTED) => None,
+            Err(error) => {
+                if !std::mem::replace(&mut self.warned, true) {
+                    log::warn!("a connection request has to wait: {}", Error::from(error));
+                }
+                None
+            }
+        })
+    }
+}
+
+impl AsFd for ShmListener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}
+
+impl Drop for ShmListener {
+    fn drop(&mut self) {
+        if !self.poller.is_inherited() {
+            self.listener.stop();
+            std::iter::from_fn(|| self.listener.accept().ok()).for_each(|socket| socket.hang_up());
+        }
+    }
+}
+
+pub struct ShmLine {
+    name: Address,
+    /// Keeps others from taking a connecting endpoint's name.
+    reservation: Option<Listener>,
+    /// The addresses of the engines at this end and at the other.
+    engine: Address,
+    pub peer_engine: Option<Address>,
+    held: Option<Held>,
+    /// Shows the peer's death while a forked child of it holds the socket.
+    process: Option<OwnedFd>,
+    /// What `connect` or `accept` found out at once. The caller looks for a signal after either.
+    known: Option<Signal>,
+    poller: Poller,
+    settings: Arc<Settings>,
+}
+
+impl ShmLine {
+    fn new(settings: &Arc<Settings>, name: Address, engine: Address) -> Result<Self> {
+        Ok(Self {
+            name,
+            reservation: None,
+            engine,
+            peer_engine: None,
+            held: None,
+            process: None,
+            known: None,
+            poller: Poller::new().map_err(failed)?,
+            settings: settings.clone(),
+        })
+    }
+
+    pub fn outgoing(settings: &Arc<Settings>, name: Address, engine: Address) -> Result<Self> {
+        let mut line = Self::new(settings, name, engine)?;
+        line.rename(name).map(|()| line)
+    }
+
+    pub fn incoming(settings: &Arc<Settings>, request: Request, engine: Address) -> Result<Self> {
+        let mut line = Self::new(settings, request.name, engine)?;
+        let Caller::Shm(caller) = request.caller;
+        (line.held, line.peer_engine) = (Some(caller.held), Some(caller.engine));
+        Ok(line)
+    }
+
+    /// Sends our one packet, and from then on watches the peer.
+    fn speak(&mut self, kind: Kind, data: &[u8]) -> nix::Result<()> {
+        let socket = &self.held.as_ref().ok_or(Errno::ENOTCONN)?.socket;
+        self.process = socket.watch_peer()?;
+        self.process.iter().try_for_each(|process| self.poller.add(process, 0))?;
+        self.poller.add(socket, 0)?;
+        socket.send(&Packet { kind, name: self.name, engine: self.engine, data: data.into() }.encode(), &[])
+    }
+
+    fn dial(&mut self, to: Address, data: &[u8]) -> nix::Result<()> {
+        let name = socket_name(&Address { context: CONTEXT, ..to });
+        let socket = Socket::connect(self.settings.socket_dir.as_deref(), &name)?;
+        if !socket.credentials()?.is_same_user() {
+            return Err(Errno::EACCES);
+        }
+        self.held = Some(socket.into());
+        self.speak(Kind::Request, data)
+    }
+}
+
+impl Line for ShmLine {
+    const DATA_SIZE: usize = DATA_SIZE;
+
+    fn name(&self) -> Address {
+        self.name
+    }
+
+    fn rename(&mut self, name: Address) -> Result {
+        if self.reservation.is_none() || name.local != self.name.local {
+            let (reservation, name) = reserve(&self.settings, Address { place: self.engine.place, ..name })?;
+            (self.reservation, self.name) = (Some(reservation), name);
+        }
+        Ok(())
+    }
+
+    fn connect(&mut self, to: Address, data: &[u8]) -> Result {
+        if !to.is_near(self.engine.place) {
+            self.known = Some(Signal::Failed(refuse!(HOST_UNREACHABLE, "shared memory cannot reach {to}")));
+            return Ok(());
+        }
+        self.known = self.dial(to, data).err().map(|error| match error {
+            Errno::ECONNREFUSED | Errno::ENOENT | Errno::EPIPE | Errno::ECONNRESET => Signal::Rejected(Vec::new()),
+            Errno::EAGAIN => {
+                Signal::Failed(refuse!(CONNECTION_REFUSED, "{to} has net.core.somaxconn requests waiting already"))
+            }
+            Errno::EACCES => Signal::Failed(refuse!(ACCESS, "the listener at {to} belongs to another user")),
+            error => Signal::Failed(failed(error)),
+        });
+        Ok(())
+    }
+
+    fn accept(&mut self, data: &[u8]) {
+        self.known = Some(match self.speak(Kind::Accept, data) {
+            Ok(()) => Signal::Established(Vec::new()),
+            Err(Errno::EPIPE | Errno::ECONNRESET) => Signal::Closed,
+            Err(error) => Signal::Failed(failed(error)),
+        });
+    }
+
+    fn hang_up(&mut self) {
+        self.held.take().into_iter().for_each(|held| self.poller.remove(&held.socket));
+        self.process.take().into_iter().for_each(|process| self.poller.remove(&process));
+    }
+
+    fn next(&mut self) -> Option<Signal> {
+        if self.known.is_some() {
+            return self.known.take();
+        }
+        // Death is looked for first, so that a last packet is not missed.
+        let dead =
+            self.process.as_ref().is_some_and(|process| wait_readable(process.as_fd(), Some(Default::default())));
+        let awaited = self.peer_engine.is_none();
+        Some(match Packet::receive(&self.held.as_ref()?.socket) {
+            Ok(Packet { kind: Kind::Accept, engine, data, .. }) if awaited => {
+                self.peer_engine = Some(engine);
+                Signal::Established(data)
+            }
+            Ok(Packet { kind: Kind::Reject, data, .. }) if awaited => Signal::Rejected(data),
+            Ok(_) => Signal::Failed(nonsense()),
+            Err(Error::AGAIN) if !dead => return None,
+            Err(Error::AGAIN | Error::CONNECTION_RESET) if awaited => Signal::Rejected(Vec::new()),
+            Err(Error::AGAIN | Error::CONNECTION_RESET) => Signal::Closed,
+            Err(error) => Signal::Failed(error),
+        })
+    }
+}
+
+impl AsFd for ShmLine {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_packet_of_another_version_is_told_from_nonsense() {
+        let packet = Packet::rejection(&[7; DATA_SIZE]);
+        let mut bytes = packet.encode();
+        assert_eq!(Packet::decode(&bytes), Ok(packet));
+        assert_eq!(Packet::decode(&[&bytes[..], &[0]].concat()), Err(Error::IO));
+        for len in 0..PACKET_LEN - DATA_SIZE {
+            assert_eq!(Packet::decode(&bytes[..len]), Err(Error::IO));
+        }
+        bytes[MAGIC.len()] += 1;
+        assert_eq!(Packet::decode(&bytes), Err(Error::CONNECTION_REFUSED));
+    }
+}
