@@ -77,6 +77,19 @@ impl<const LEN: usize> Segment<LEN> {
         unsafe { AtomicU64::from_ptr(self.at(offset, 8).cast()) }
     }
 
+    /// Starts to fetch a line for writing. It is only a hint, so any offset will do.
+    #[inline(always)]
+    pub fn prepare_write(&self, offset: usize) {
+        let line = self.0.as_ptr().wrapping_add(offset);
+        // SAFETY: a prefetch accesses nothing and cannot fault.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+        }
+    }
+
     #[inline(always)]
     pub fn view(&self, offset: usize, len: usize) -> View<'_> {
         // SAFETY: the bytes are within the mapping.

@@ -80,6 +80,23 @@ impl<'a> View<'a> {
         len
     }
 
+    /// As [`Self::copy_to`], but past the cache where the processor can do that and `to` is aligned.
+    pub fn stream_to(self, mut to: ViewMut) {
+        let mut done = 0;
+        #[cfg(target_arch = "x86_64")]
+        if to.start.addr().is_multiple_of(64) {
+            use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+            done = self.len.min(to.len) / 64 * 64;
+            // SAFETY: both views cover `done` bytes, `to` is aligned, and the fence orders the stores like any others.
+            unsafe {
+                let (from, to) = (self.start.cast::<__m128i>(), to.start.cast::<__m128i>());
+                (0..done / 16).for_each(|index| _mm_stream_si128(to.add(index), _mm_loadu_si128(from.add(index))));
+                _mm_sfence();
+            }
+        }
+        self.slice(done, usize::MAX).copy_to(to.skip(done));
+    }
+
     #[inline]
     pub fn append_to(self, bytes: &mut Vec<u8>) {
         bytes.reserve(self.len);
@@ -117,6 +134,9 @@ impl<'a> From<&'a [u64]> for View<'a> {
 }
 
 impl ViewMut<'_> {
+    /// Whether [`View::stream_to`] differs from a plain copy.
+    pub const CAN_STREAM: bool = cfg!(target_arch = "x86_64");
+
     /// # Safety
     /// The bytes stay writable for the view's lifetime, with no Rust reference to them alive.
     #[inline]

@@ -21,7 +21,9 @@ pub const WRITER_SLEEPS: usize = 264;
 pub const GATE: usize = 384;
 /// The counters of the copies that the writer drives and the reader may help with.
 pub const CLAIMS: [usize; 4] = [512, 640, 768, 896];
-const FIRST_LINE: usize = 1024;
+/// The pair's mailbox, in the channel of the side with the higher token.
+pub const MAILBOX: usize = 1024;
+const FIRST_LINE: usize = 1280;
 
 /// Start no new messages.
 pub const HOLD: u64 = 1;

@@ -3,7 +3,11 @@
 //! A driver invites its peer with a record, and both then claim chunks, so two cores copy. The driver enters
 //! the peer's memory through the gate, a chunk at a time. The helper needs no gate: the driver waits for it.
 
-use std::{cell::Cell, collections::VecDeque, time::Duration};
+use std::{
+    cell::Cell,
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use nix::errno::Errno;
 use slab::Slab;
@@ -29,6 +33,9 @@ const SMALLEST_CHUNK: usize = 16 << 10;
 /// Chunks that one poll copies for one peer, so that a huge transfer does not shut out the rest.
 const CHUNKS_PER_POLL: usize = 16;
 const _: () = assert!(limits::MESSAGE_SIZE / LARGEST_CHUNK <= claims::MOST_CHUNKS);
+
+/// How long later copies wait for a helper that is in the middle of a chunk.
+const PATIENCE: Duration = Duration::from_micros(500);
 
 /// The invitation. Its words are the counter and its generation; its extra words are the helper's pieces and
 /// then the driver's. The low bits of its flags count the former.
@@ -60,13 +67,19 @@ enum Share {
 struct Job {
     work: Move,
     share: Share,
+    /// A chunk that is ours and not copied yet.
+    claimed: Option<u32>,
     /// Set once we have nothing more to copy.
     outcome: Option<Moved>,
+    /// Since when only the helper's chunk has been missing.
+    waiting_since: Option<Instant>,
 }
 
 #[derive(Default)]
 pub struct Copies {
+    /// Those that have begun, and those that wait.
     jobs: VecDeque<Job>,
+    waiting: VecDeque<Move>,
     generation: u32,
     /// For each counter, the ring position behind its last invitation, and that one's generation.
     invited: [(u64, u32); CLAIMS.len()],
@@ -114,6 +127,7 @@ impl Link {
     /// Ends all copying in both directions, for good.
     pub(super) fn stop_copies(&mut self) {
         gate::set_epoch(&self.channel, GATE, gate::SHUT);
+        self.copies.waiting.clear();
         while let Some(job) = self.copies.jobs.pop_front() {
             self.stop(job);
         }
@@ -121,6 +135,7 @@ impl Link {
     }
 
     pub(super) fn stop_move(&mut self, token: u64) {
+        self.copies.waiting.retain(|work| work.token != token);
         let index = self.copies.jobs.iter().position(|job| job.work.token == token);
         if let Some(job) = index.and_then(|index| self.copies.jobs.remove(index)) {
             self.stop(job);
@@ -136,21 +151,22 @@ impl Link {
 
     /// Whether a poll would get further with a move.
     pub(super) fn can_advance_copies(&self) -> bool {
-        self.copies.jobs.iter().any(|job| match &job.share {
-            Share::Shared(driver, _) if job.outcome.is_some() => driver.help(&self.channel) != Help::Copying,
-            _ => true,
-        })
+        !self.copies.waiting.is_empty()
+            || self.copies.jobs.iter().any(|job| match &job.share {
+                Share::Shared(driver, _) if job.outcome.is_some() => driver.help(&self.channel) != Help::Copying,
+                _ => true,
+            })
     }
 
-    /// Shares a job out if it is worth it and a counter is free.
-    fn share(&mut self, len: usize) -> Share {
+    /// Shares a job out if it is worth it and a counter is free. `taken` is that of a job which is off the list.
+    fn share(&mut self, len: usize, taken: Option<usize>) -> Share {
         let copies = &mut self.copies;
         let chunks = len.div_ceil(chunk_len(len));
         let in_use =
             |counter| copies.jobs.iter().any(|job| matches!(job.share, Share::Shared(_, used) if used == counter));
         // Taking turns gives each counter's last invitation the longest time to be read.
         let mut turns = (0..CLAIMS.len()).map(|turn| (copies.generation as usize + turn) % CLAIMS.len());
-        match turns.find(|&counter| !in_use(counter)) {
+        match turns.find(|&counter| !in_use(counter) && Some(counter) != taken) {
             Some(counter) if chunks > 1 && copies.direct && !copies.alone.get() => {
                 copies.generation = claims::next_generation(copies.generation, copies.invited[counter].1);
                 Share::Shared(Driver::start(&self.channel, CLAIMS[counter], copies.generation, chunks as u32), counter)
@@ -209,18 +225,40 @@ impl Link {
         }
     }
 
+    /// Lets the helper start on a job. The first chunk stays ours.
+    fn offer(&mut self, job: &mut Job, taken: Option<usize>, own_timer: &Timer) {
+        if let Share::Unstarted = job.share {
+            job.share = self.share(job.work.local.len(), taken);
+            if let Share::Shared(driver, _) = &mut job.share {
+                job.claimed = driver.claim(&self.channel, 1);
+            }
+        }
+        // A helper leaves a long copy after a while, and has to be asked again.
+        if let Share::Shared(driver, counter) = &job.share
+            && (self.copies.invited[*counter].1 != driver.generation() || job.claimed.is_none())
+        {
+            self.invite(&job.work, *counter, driver.generation(), own_timer);
+        }
+    }
+
     /// Copies our share of a job, as far as `budget` chunks go.
     fn drive(&mut self, job: &mut Job, budget: &mut usize, own_timer: &Timer) {
         let len = job.work.local.len();
-        if let Share::Unstarted = job.share {
-            job.share = self.share(len);
-        }
-        if let Share::Shared(driver, counter) = &job.share {
-            self.invite(&job.work, *counter, driver.generation(), own_timer);
+        self.offer(job, None, own_timer);
+        // The helper goes straight on to the next job, without waiting for a word from us.
+        if let Share::Shared(_, counter) = job.share
+            && let Some(mut following) = self.copies.jobs.pop_front()
+        {
+            if let Share::Unstarted = following.share {
+                self.offer(&mut following, Some(counter), own_timer);
+            }
+            self.copies.jobs.push_front(following);
         }
         while job.outcome.is_none() && *budget > 0 {
             let next = match &mut job.share {
-                Share::Shared(driver, _) => driver.claim(&self.channel, 1).map(|index| index as usize),
+                Share::Shared(driver, _) => {
+                    job.claimed.take().or_else(|| driver.claim(&self.channel, 1)).map(|index| index as usize)
+                }
                 Share::Alone(next) => {
                     Some(std::mem::replace(next, *next + 1)).filter(|index| index * chunk_len(len) < len)
                 }
@@ -248,20 +286,34 @@ impl Link {
     }
 
     fn advance(&mut self, peer: PeerId, sink: &mut impl Sink, own_timer: &Timer) {
-        let (mut budget, mut ended) = (CHUNKS_PER_POLL, false);
+        let mut budget = CHUNKS_PER_POLL;
+        while self.copies.jobs.iter().filter(|job| job.outcome.is_none()).count() < 2
+            && let Some(work) = self.copies.waiting.pop_front()
+        {
+            self.copies.jobs.push_back(Job {
+                work,
+                share: Share::Unstarted,
+                claimed: None,
+                outcome: None,
+                waiting_since: None,
+            });
+        }
         for _ in 0..self.copies.jobs.len() {
             let Some(mut job) = self.copies.jobs.pop_front() else { break };
-            // Once a move has ended, the peer should hear of it before we start on another.
-            if job.outcome.is_none() && budget > 0 && !ended {
+            if job.outcome.is_none() && budget > 0 {
                 self.drive(&mut job, &mut budget, own_timer);
             }
-            match self.conclude(&mut job) {
-                Some(outcome) => {
-                    sink.moved(peer, job.work.token, outcome);
-                    ended = true;
-                }
-                None => self.copies.jobs.push_back(job),
+            if let Some(outcome) = self.conclude(&mut job) {
+                sink.moved(peer, job.work.token, outcome);
+                // The peer should hear of it before we start on another.
+                budget = 0;
+                continue;
             }
+            // Running ahead would take the helper's halves, and with them lines that are in its cache.
+            if job.outcome.is_some() && job.waiting_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
+                budget = 0;
+            }
+            self.copies.jobs.push_back(job);
         }
     }
 
@@ -323,7 +375,7 @@ impl Shm {
             if !self.copying.contains(&peer) {
                 self.copying.push(peer);
             }
-            link.copies.jobs.push_back(Job { work: *work, share: Share::Unstarted, outcome: None });
+            link.copies.waiting.push_back(*work);
         }
         permitted
     }
@@ -332,7 +384,7 @@ impl Shm {
         self.copying.retain(|&peer| {
             self.links.get_mut(peer).is_some_and(|link| {
                 link.advance(peer, sink, &self.timer);
-                !link.copies.jobs.is_empty()
+                !link.copies.jobs.is_empty() || !link.copies.waiting.is_empty()
             })
         });
     }

@@ -11,8 +11,10 @@ use nix::errno::Errno;
 use super::{
     channel::{self, Channel},
     cma::Copies,
+    copier::Copier,
     doorbell::{self, Doorbell},
     hello::{self, Hello, Traits},
+    mailbox::Mailbox,
     pool::{INJECT_POOL, Leases, STAGING},
     ring::{Reader, Writer},
     table::PeerRegions,
@@ -52,6 +54,9 @@ pub enum Heat {
 pub struct Remote {
     pub channel: Channel,
     pub reader: Reader,
+    pub mailbox: Mailbox<{ channel::MAILBOX }>,
+    /// Whether the mailbox is in our channel.
+    pub hosts: bool,
     pub heat: Heat,
     /// Our copy of what we have put in the channel's signal word.
     signals: u64,
@@ -79,6 +84,8 @@ impl Remote {
         Ok(Self {
             channel,
             reader: Reader::default(),
+            mailbox: if own.token == hello.token { Mailbox::default() } else { Mailbox::new(own.token > hello.token) },
+            hosts: own.token > hello.token,
             heat: Heat::Cold,
             signals: 0,
             traits: hello.traits,
@@ -144,6 +151,7 @@ pub struct Link {
     pub greeting: Greeting,
     pub remote: Option<Remote>,
     pub ties: Ties,
+    pub copier: Copier,
     pub pool_leases: Leases,
     pub staging_leases: Leases,
     /// Whether the peer has been sent our staging segment.
@@ -165,6 +173,7 @@ impl Link {
             greeting: Greeting::Unsent { channel: file, address: *address, deadline },
             remote: None,
             ties: Ties::default(),
+            copier: Copier::default(),
             pool_leases: Leases::default(),
             staging_leases: Leases::default(),
             shares_staging: false,

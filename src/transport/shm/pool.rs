@@ -8,14 +8,15 @@ use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
+use super::copier::Copier;
 use crate::mem::{Payload, Segment};
 
-pub const INJECT_BUFFER: usize = 8 << 10;
+pub const INJECT_BUFFER: usize = 16 << 10;
 pub const INJECT_POOL: usize = 2 << 20;
 pub const STAGING_BUFFER: usize = 32 << 10;
 pub const STAGING: usize = 4 << 20;
 
-pub type InjectPool = Pool<INJECT_POOL, INJECT_BUFFER, 64>;
+pub type InjectPool = Pool<INJECT_POOL, INJECT_BUFFER, 32>;
 pub type Staging = Pool<STAGING, STAGING_BUFFER, 16>;
 
 /// One ring's buffers, oldest first, each with the position behind its record.
@@ -58,9 +59,9 @@ impl<const LEN: usize, const BUFFER: usize, const CAP: usize> Pool<LEN, BUFFER, 
 
     /// Copies a payload into a buffer, which stays leased until the reader is at `position`. Gives its offset.
     #[inline]
-    pub fn fill(&mut self, leases: &mut Leases, position: u64, payload: Payload) -> Option<u64> {
+    pub fn fill(&mut self, leases: &mut Leases, copier: &mut Copier, position: u64, payload: Payload) -> Option<u64> {
         let offset = self.free.pop()?;
-        payload.copy_to(self.memory.view_mut(offset as usize, BUFFER));
+        copier.copy(payload, self.memory.view_mut(offset as usize, BUFFER));
         if leases.0.capacity() == 0 {
             leases.0.reserve(CAP);
         }

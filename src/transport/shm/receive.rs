@@ -5,9 +5,9 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::{
     Shm,
-    channel::{self, Carrier, Frame, Ring},
+    channel::{self, Carrier, Channel, Frame, Ring},
     doorbell,
-    link::{Heat, Link},
+    link::{Heat, Link, Remote},
     pool::INJECT_BUFFER,
     ring::Geometry,
 };
@@ -41,10 +41,54 @@ enum Stop {
     Nonsense,
 }
 
+/// Where a peer's next record is.
+#[derive(Clone, Copy)]
+struct Next<'a> {
+    channel: &'a Channel,
+    start: usize,
+    word: u64,
+}
+
+impl Next<'_> {
+    #[inline(always)]
+    fn header(&self, frame: Frame) -> Header {
+        let words = [self.channel.load(self.start + 8, Relaxed), self.channel.load(self.start + 16, Relaxed)];
+        Header { kind: frame.kind, flags: frame.flags, words }
+    }
+}
+
+impl Remote {
+    /// `own` is our channel to the peer.
+    #[inline(always)]
+    fn next<'a>(&'a self, own: &'a Channel) -> Option<Next<'a>> {
+        let (in_ring, channel) =
+            (self.reader.peek::<Ring>(&self.channel), if self.hosts { own } else { &self.channel });
+        match self.mailbox.peek(channel, self.reader.position()) {
+            Some(word) => Some(Next { channel, start: channel::MAILBOX, word }),
+            None => in_ring.map(|(start, word)| Next { channel: &self.channel, start, word }),
+        }
+    }
+
+    /// Passes the record at `start`, and says whether that has published our position.
+    #[inline(always)]
+    fn pass(&mut self, start: usize, frame: Frame, urgent: bool) -> bool {
+        if start == channel::MAILBOX {
+            self.mailbox.advance();
+            return false;
+        }
+        let publishes = self.reader.advance::<Ring>(frame.lines()) || urgent;
+        if publishes {
+            self.reader.publish::<Ring>(&self.channel);
+        }
+        publishes
+    }
+}
+
 impl Link {
     #[inline(always)]
     pub(super) fn has_record(&self) -> bool {
-        self.remote.as_ref().is_some_and(|remote| remote.reader.peek::<Ring>(&remote.channel).is_some())
+        let Some(remote) = &self.remote else { return false };
+        remote.next(&self.channel).is_some()
     }
 
     /// Gives the sink at most a ring's worth of records.
@@ -52,11 +96,11 @@ impl Link {
     fn read(&mut self, peer: PeerId, sink: &mut impl Sink, own_timer: &Timer, eager: bool) -> Stop {
         for turn in 0..Ring::LINES {
             let Some(remote) = &self.remote else { return Stop::Nothing };
-            let Some((start, word)) = remote.reader.peek::<Ring>(&remote.channel) else {
+            let Some(next @ Next { channel, start, word }) = remote.next(&self.channel) else {
                 return if turn == 0 { Stop::Nothing } else { Stop::Empty };
             };
             let Some(frame) = Frame::decode(word) else { return Stop::Nonsense };
-            let (channel, body) = (&remote.channel, start + frame.body());
+            let body = start + frame.body();
             let (payload, path) = match (frame.carrier, &self.peer_staging) {
                 (Carrier::Ring, _) => (Some(channel.view(body, frame.len)), Path::Inline),
                 (Carrier::Pool, _) if frame.len > INJECT_BUFFER => return Stop::Nonsense,
@@ -67,8 +111,7 @@ impl Link {
                 (Carrier::Staging, None) => return Stop::Unmapped,
             };
             let Some(payload) = payload else { return Stop::Nonsense };
-            let words = [channel.load(start + 8, Relaxed), channel.load(start + 16, Relaxed)];
-            let header = Header { kind: frame.kind, flags: frame.flags, words };
+            let header = next.header(frame);
             let record =
                 Record { header, extra: channel.view(start + channel::HEADER, 8 * frame.extra_words), payload, path };
 
@@ -76,8 +119,7 @@ impl Link {
             let flow = if private { self.help(&record, sink, own_timer) } else { sink.record(peer, record) };
             let Some(remote) = self.remote.as_mut().filter(|_| flow != Flow::Reject) else { return Stop::Nonsense };
             // The writer waits for leased buffers, and for invitations to be read, so it hears of those at once.
-            if remote.reader.advance::<Ring>(frame.lines()) || frame.carrier != Carrier::Ring || private {
-                remote.reader.publish::<Ring>(&remote.channel);
+            if remote.pass(start, frame, frame.carrier != Carrier::Ring || private) {
                 self.offer_room(own_timer);
             }
             if flow == Flow::Enough && !eager {
@@ -95,28 +137,23 @@ impl Shm {
         for &peer in &self.hot {
             let Some(link) = self.links.get_mut(peer) else { continue };
             let Some(remote) = &mut link.remote else { continue };
-            let Some((mut start, mut word)) = remote.reader.peek::<Ring>(&remote.channel) else { continue };
+            let Some(mut next) = remote.next(&link.channel) else { continue };
             if remote.heat != Heat::Busy || (self.busy_polls + 1).is_multiple_of(BUSY_POLLS_PER_CLOCK) {
                 return false;
             }
             (self.busy_polls, self.idle_polls) = (self.busy_polls + 1, 0);
             loop {
-                let Some(frame) = Frame::decode_short(word) else { return false };
-                let channel = &remote.channel;
-                let words = [channel.load(start + 8, Relaxed), channel.load(start + 16, Relaxed)];
-                let header = Header { kind: frame.kind, flags: frame.flags, words };
-                let Some(flow) = take(peer, header, channel.view(start + frame.body(), frame.len)) else {
-                    return false;
-                };
-                if remote.reader.advance::<Ring>(frame.lines()) {
-                    remote.reader.publish::<Ring>(channel);
+                let Some(frame) = Frame::decode_short(next.word) else { return false };
+                let (start, payload) = (next.start, next.channel.view(next.start + frame.body(), frame.len));
+                let Some(flow) = take(peer, next.header(frame), payload) else { return false };
+                if remote.pass(start, frame, false) {
                     link.offer_room(&self.timer);
                     return flow == Flow::Enough;
                 } else if flow == Flow::Enough {
                     return true;
                 }
-                let Some(next) = remote.reader.peek::<Ring>(channel) else { return true };
-                (start, word) = next;
+                let Some(another) = remote.next(&link.channel) else { return true };
+                next = another;
             }
         }
         let due = (self.idle_polls + 1).is_multiple_of(IDLE_POLLS_PER_SWEEP) || self.has_errands();

@@ -94,6 +94,13 @@ impl Writer {
         self.position
     }
 
+    /// The offset of the line this far ahead, if the reader has finished with it.
+    #[inline(always)]
+    pub fn free_line<G: Geometry>(&self, ahead: usize) -> Option<usize> {
+        let position = self.position + ahead as u64;
+        (position < self.read + G::LINES as u64).then(|| offset::<G>(position))
+    }
+
     pub fn last_seen_read(&self) -> u64 {
         self.read
     }
@@ -113,6 +120,11 @@ impl Reader {
         // Acquire: pairs with `Writer::publish`.
         let word = memory.load(offset, Acquire);
         (word as u8 == stamp::<G>(self.position)).then_some((offset, word))
+    }
+
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.position
     }
 
     /// Passes a record, and says whether it is time to publish. The writer's cache keeps the line between times.

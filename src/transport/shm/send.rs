@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
     Shm,
-    channel::{self, Carrier, Frame, Ring},
+    channel::{self, Carrier, Channel, Frame, Ring},
     hello,
     link::{Greeting, Link},
     pool::{INJECT_BUFFER, InjectPool, STAGING_BUFFER, Staging},
@@ -20,61 +20,68 @@ use crate::{
 /// Larger payloads would leave the ring too few records.
 const INLINE_LIMIT: usize = 960;
 
-impl Link {
-    /// Writes and publishes a record. `body` fills in the part at the offset that it is given.
+/// How far ahead a writer of one-line records takes its lines out of the reader's cache.
+const LINES_AHEAD: usize = 8;
+
+impl Frame {
     #[inline(always)]
-    fn write(
-        &mut self,
-        record: &Outgoing,
-        carrier: Carrier,
-        body: impl FnOnce(&mut Self, usize, u64) -> Option<()>,
-    ) -> Option<()> {
-        let (header, extra) = (record.header, record.extra);
-        assert!(extra.len() <= EXTRA_WORDS);
-        let frame = Frame {
-            kind: header.kind,
-            flags: header.flags,
-            extra_words: extra.len(),
-            carrier,
-            len: record.payload.len(),
-        };
+    fn of(record: &Outgoing, carrier: Carrier) -> Self {
+        assert!(record.extra.len() <= EXTRA_WORDS);
+        let Header { kind, flags, .. } = record.header;
+        Self { kind, flags, extra_words: record.extra.len(), carrier, len: record.payload.len() }
+    }
+}
+
+/// The reader is polling the first line, so these stores come after those of the body.
+#[inline(always)]
+fn write_words(channel: &Channel, start: usize, record: &Outgoing) {
+    for (index, &word) in record.extra.iter().enumerate() {
+        channel.store(start + channel::HEADER + 8 * index, word, Relaxed);
+    }
+    channel.store(start + 8, record.header.words[0], Relaxed);
+    channel.store(start + 16, record.header.words[1], Relaxed);
+}
+
+impl Link {
+    #[inline(always)]
+    pub(super) fn write_inline(&mut self, record: &Outgoing) -> Option<()> {
+        let frame = Frame::of(record, Carrier::Ring);
         let lines = frame.lines();
-        let start = self.writer.reserve::<Ring>(&self.channel, lines)?;
-        // The reader is polling the first line, so the stores to it come last and together.
-        body(self, start + frame.body(), self.writer.position() + lines as u64)?;
-        for (index, &word) in extra.iter().enumerate() {
-            self.channel.store(start + channel::HEADER + 8 * index, word, Relaxed);
+        if let Some(remote) = &mut self.remote
+            && remote.mailbox.is_ours()
+            && lines == 1
+        {
+            let channel = if remote.hosts { &self.channel } else { &remote.channel };
+            record.payload.copy_to(channel.view_mut(channel::MAILBOX + frame.body(), frame.len));
+            write_words(channel, channel::MAILBOX, record);
+            remote.mailbox.publish(channel, self.writer.position(), frame.encode());
+            return Some(());
         }
-        self.channel.store(start + 8, header.words[0], Relaxed);
-        self.channel.store(start + 16, header.words[1], Relaxed);
+        let start = self.writer.reserve::<Ring>(&self.channel, lines)?;
+        record.payload.copy_to(self.channel.view_mut(start + frame.body(), frame.len));
+        write_words(&self.channel, start, record);
         self.writer.publish::<Ring>(&self.channel, lines, frame.encode());
+        // The next record is likely to be as long. Its first line is left to the reader, which polls it.
+        for ahead in if lines == 1 { LINES_AHEAD..LINES_AHEAD + 1 } else { 1..lines } {
+            self.writer.free_line::<Ring>(ahead).into_iter().for_each(|line| self.channel.prepare_write(line));
+        }
         Some(())
     }
 
-    #[inline(always)]
-    pub(super) fn write_inline(&mut self, record: &Outgoing) -> Option<()> {
-        self.write(
-            record,
-            Carrier::Ring,
-            #[inline(always)]
-            |link, offset, _| {
-                record.payload.copy_to(link.channel.view_mut(offset, record.payload.len()));
-                Some(())
-            },
-        )
-    }
-
+    /// `fill` gets the position behind the record, and gives the offset of the buffer that it has leased.
     fn write_leased(
         &mut self,
         record: &Outgoing,
         carrier: Carrier,
         fill: impl FnOnce(&mut Self, u64, Payload) -> Option<u64>,
     ) -> Option<()> {
-        self.write(record, carrier, |link, offset, end| {
-            let buffer = fill(link, end, record.payload)?;
-            link.channel.store(offset, buffer, Relaxed);
-            Some(())
-        })
+        let frame = Frame::of(record, carrier);
+        let start = self.writer.reserve::<Ring>(&self.channel, frame.lines())?;
+        let buffer = fill(self, self.writer.position() + frame.lines() as u64, record.payload)?;
+        self.channel.store(start + frame.body(), buffer, Relaxed);
+        write_words(&self.channel, start, record);
+        self.writer.publish::<Ring>(&self.channel, frame.lines(), frame.encode());
+        Some(())
     }
 
     #[inline(always)]
@@ -147,8 +154,9 @@ impl Shm {
         if len > INJECT_BUFFER || self.wants_staging(peer, record.total) {
             let (leased, link, staging) = (self.can_stage(peer), self.links.get_mut(peer)?, self.staging.as_mut()?);
             if leased {
-                let fill =
-                    |link: &mut Link, end, payload: Payload| staging.fill(&mut link.staging_leases, end, payload);
+                let fill = |link: &mut Link, end, payload: Payload| {
+                    staging.fill(&mut link.staging_leases, &mut link.copier, end, payload)
+                };
                 return link.write_leased(record, Carrier::Staging, fill).map(|()| Path::Mmap);
             }
             if len > INJECT_BUFFER || !link.staging_leases.is_empty() {
@@ -157,7 +165,9 @@ impl Shm {
         }
         let (leased, link) = (self.can_pool(peer), self.links.get_mut(peer)?);
         if leased {
-            let fill = |link: &mut Link, end, payload: Payload| self.pool.fill(&mut link.pool_leases, end, payload);
+            let fill = |link: &mut Link, end, payload: Payload| {
+                self.pool.fill(&mut link.pool_leases, &mut link.copier, end, payload)
+            };
             link.write_leased(record, Carrier::Pool, fill)?;
             Some(if record.total > len { Path::Sar } else { Path::Inject })
         } else if link.pool_leases.is_empty() && len <= INJECT_SIZE {
@@ -181,7 +191,8 @@ impl Shm {
         if self.wants_staging(peer, total) && self.can_stage(peer) {
             STAGING_BUFFER
         } else if self.can_pool(peer) {
-            INJECT_BUFFER
+            // The reader starts once the first fragment is there, so a short transfer gets short ones.
+            if total > 2 * INJECT_BUFFER { INJECT_BUFFER } else { INJECT_BUFFER / 2 }
         } else {
             INJECT_SIZE
         }

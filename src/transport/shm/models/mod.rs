@@ -10,6 +10,7 @@ use memory::{Bytes, Memory, Run, prove, race};
 use super::{
     claims::{self, Driver, Help},
     doorbell, gate,
+    mailbox::Mailbox,
     ring::{Geometry, LINE, Reader, Writer},
     table,
 };
@@ -93,6 +94,34 @@ fn a_record_is_seen_or_leaves_the_doorbell_ringing() {
         race(&shared, write, &mut answer);
         answer(&shared);
         assert_eq!(last, Some(2));
+    });
+}
+
+#[test]
+fn a_record_in_the_mailbox_keeps_its_place_among_those_in_the_ring() {
+    const MAILBOX: usize = 16;
+    prove("mailbox.rs", 2, |run| {
+        let shared = Arc::new((Ring::new(run, &[MAILBOX]), Bytes::default()));
+        let write = |(ring, letter): &(Ring, Bytes)| {
+            let mut writer = Writer::default();
+            assert!(ring.send(&mut writer, 1, 1));
+            letter.write(2);
+            Mailbox::<MAILBOX>::new(true).publish(&ring.memory, writer.position(), 0);
+            assert!(ring.send(&mut writer, 3, 1));
+        };
+        let (mut reader, mut mailbox) = (Reader::default(), Mailbox::<MAILBOX>::new(false));
+        let mut read = |(ring, letter): &(Ring, Bytes)| {
+            let next = || match (reader.peek::<Small>(&ring.memory), mailbox.peek(&ring.memory, reader.position())) {
+                (_, Some(_)) => {
+                    mailbox.advance();
+                    Some(letter.read())
+                }
+                (in_ring, None) => in_ring.and_then(|_| ring.receive(&mut reader)),
+            };
+            std::iter::from_fn(next).collect::<Vec<_>>()
+        };
+        let ((), early) = race(&shared, write, &mut read);
+        assert_eq!([early, read(&shared)].concat(), [1, 2, 3]);
     });
 }
 
