@@ -77,7 +77,20 @@ impl<const LEN: usize> Segment<LEN> {
         unsafe { AtomicU64::from_ptr(self.at(offset, 8).cast()) }
     }
 
-    /// Starts to fetch a line for writing. It is only a hint, so any offset will do.
+    /// Starts to fetch a line. It is only a hint, so any offset will do.
+    #[inline(always)]
+    pub fn prepare_read(&self, offset: usize) {
+        let line = self.0.as_ptr().wrapping_add(offset);
+        // SAFETY: a prefetch accesses nothing and cannot fault.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+        }
+    }
+
+    /// The same, for writing.
     #[inline(always)]
     pub fn prepare_write(&self, offset: usize) {
         let line = self.0.as_ptr().wrapping_add(offset);

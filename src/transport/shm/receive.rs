@@ -19,6 +19,8 @@ use crate::{
 };
 
 const HOT_RINGS: usize = 8;
+/// How far ahead a reader of one-line records fetches. Further, it would take lines that the writer is about to fill.
+const LINES_AHEAD: usize = 3;
 /// Polls without a record between looks at the sockets, if the clock has not ticked first.
 const IDLE_POLLS_PER_LOOK: u64 = 1024;
 /// Polls with records between readings of the clock.
@@ -75,6 +77,9 @@ impl Remote {
         if start == channel::MAILBOX {
             self.mailbox.advance();
             return false;
+        }
+        if frame.lines() == 1 {
+            self.channel.prepare_read(self.reader.ahead::<Ring>(LINES_AHEAD));
         }
         let publishes = self.reader.advance::<Ring>(frame.lines()) || urgent;
         if publishes {

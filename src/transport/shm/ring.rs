@@ -127,6 +127,12 @@ impl Reader {
         self.position
     }
 
+    /// The offset of the line this far ahead.
+    #[inline(always)]
+    pub fn ahead<G: Geometry>(&self, lines: usize) -> usize {
+        offset::<G>(self.position + lines as u64)
+    }
+
     /// Passes a record, and says whether it is time to publish. The writer's cache keeps the line between times.
     #[inline(always)]
     pub fn advance<G: Geometry>(&mut self, lines: usize) -> bool {
