@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    address,
+    address, address_set,
     arguments::{self, array, required, required_mut},
     domain::DomainObject,
     guard::guard,
@@ -37,7 +37,7 @@ impl Object for AddressesObject {
     const CLASS: u32 = sys::FI_CLASS_AV;
 
     fn users(&self) -> Option<&'static str> {
-        (Arc::strong_count(&self.addresses) > 1).then_some("the endpoints that are bound to it")
+        (Arc::strong_count(&self.addresses) > 1).then_some("its sets, and the endpoints that are bound to it,")
     }
 }
 
@@ -49,7 +49,7 @@ static OPS: fi_ops_av = fi_ops_av {
     remove,
     lookup,
     straddr,
-    av_set: unsupported().unwrap(),
+    av_set: address_set::open,
     insert_auth_key: unsupported().unwrap(),
     lookup_auth_key: unsupported().unwrap(),
     set_user_id,

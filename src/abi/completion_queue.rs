@@ -6,7 +6,10 @@ use std::{
     sync::Arc,
 };
 
+use parking_lot::Mutex;
+
 use super::{
+    address,
     arguments::{self, required, required_mut},
     domain::DomainObject,
     guard::guard,
@@ -14,7 +17,7 @@ use super::{
     sets, wait,
 };
 use crate::{
-    base::{Error, Flags, Result, refuse},
+    base::{Error, Flags, Format, Result, refuse},
     domain::{CompletionQueue, Failure, Membership},
     mem::Entries,
     sys::{self, compat, fi_addr_t, fi_cq_attr, fi_cq_err_entry, fi_ops_cq, fid_cq, fid_domain},
@@ -26,6 +29,9 @@ pub struct QueueObject {
     words: usize,
     api_version: u32,
     membership: Option<Membership>,
+    format: Format,
+    /// The last failure's data, for an application that gave no buffer.
+    error_data: Mutex<Vec<u8>>,
 }
 
 impl Object for QueueObject {
@@ -76,7 +82,14 @@ pub unsafe extern "C" fn open(
         object::open(out, context, || {
             let make = |kind| CompletionQueue::new(domain.domain.clone(), kind);
             let (queue, membership) = sets::make_waitable(attr.wait_obj, attr.wait_set, make)?;
-            let object = QueueObject { queue, words, membership, api_version: domain.fabric.api_version };
+            let object = QueueObject {
+                queue,
+                words,
+                membership,
+                format: domain.info.format,
+                error_data: Mutex::default(),
+                api_version: domain.fabric.api_version,
+            };
             Ok((fid_cq { ops: table(&OPS), ..fid_cq::default() }, object))
         })
     })
@@ -152,11 +165,21 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, entry: *mut fi_cq_err_entry, _: u6
     guard(|| unsafe {
         required(entry.cast::<u64>(), "the error entry")?;
         let object = object::get::<QueueObject>(cq);
-        let Failure { completion, error, overflow } = object.queue.take_failure().ok_or(Error::AGAIN)?;
+        let Failure { completion, error, overflow, sender } = object.queue.take_failure().ok_or(Error::AGAIN)?;
         completion.write(&mut Entries::new(entry.cast(), 6, 1, ptr::null_mut()));
         ((*entry).olen, (*entry).err, (*entry).prov_errno) = (overflow, error.0, error.0);
-        if object.api_version < compat::version(1, 5) || std::mem::take(&mut (*entry).err_data_size) == 0 {
-            (*entry).err_data = ptr::null_mut();
+        let (mut data, flavor) = (object.error_data.lock(), object.queue.domain.settings.flavor);
+        *data = sender.map_or(Vec::new(), |sender| address::encode(object.format, &sender, flavor));
+        let has_size = object.api_version >= compat::version(1, 5);
+        let mut len = data.len();
+        if has_size && (*entry).err_data_size > 0 && !(*entry).err_data.is_null() {
+            len = len.min((*entry).err_data_size);
+            ptr::copy_nonoverlapping(data.as_ptr(), (*entry).err_data.cast(), len);
+        } else {
+            (*entry).err_data = if len == 0 { ptr::null_mut() } else { data.as_mut_ptr().cast() };
+        }
+        if has_size {
+            (*entry).err_data_size = len;
         }
         if object.api_version >= compat::ERROR_SOURCE_SINCE {
             entry.byte_add(compat::ERROR_SOURCE_OFFSET).cast::<fi_addr_t>().write(completion.source);

@@ -30,7 +30,7 @@ pub fn ops<E: Endpoint>() -> &'static fi_ops_cm {
             accept: Some(accept::<E>),
             reject: unsupported(),
             shutdown: Some(shutdown::<E>),
-            join: unsupported(),
+            join: Some(super::collective::join::<E>),
         }
     }
 }

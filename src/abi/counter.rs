@@ -86,12 +86,12 @@ unsafe extern "C" fn read<const ERRORS: bool>(cntr: *mut fid_cntr) -> u64 {
 
 unsafe extern "C" fn add<const ERRORS: bool>(cntr: *mut fid_cntr, amount: u64) -> c_int {
     // SAFETY: the table's contract.
-    unsafe { with(cntr, |counter| counter.add(ERRORS, amount)) }
+    unsafe { with(cntr, |counter| counter.update(ERRORS, |old| old.wrapping_add(amount))) }
 }
 
 unsafe extern "C" fn set<const ERRORS: bool>(cntr: *mut fid_cntr, value: u64) -> c_int {
     // SAFETY: the table's contract.
-    unsafe { with(cntr, |counter| counter.set(ERRORS, value)) }
+    unsafe { with(cntr, |counter| counter.update(ERRORS, |_| value)) }
 }
 
 unsafe extern "C" fn wait(cntr: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {

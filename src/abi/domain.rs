@@ -6,13 +6,13 @@ use std::{
 };
 
 use super::{
-    address_vector, arguments, atomic, completion_queue, counter, endpoint,
+    address_vector, arguments, atomic, collective, completion_queue, contexts, counter, endpoint,
     event_queue::EventsObject,
     fabric::{Fabric, FabricObject},
     guard::guard,
     info,
-    object::{self, Foreign, Object, table, unsupported},
-    provider, region, sets,
+    object::{self, Foreign, Object, table},
+    provider, region, sets, trigger,
 };
 use crate::{
     base::{Flags, Result, refuse},
@@ -49,7 +49,9 @@ impl Object for DomainObject {
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
         // SAFETY: the caller's promise.
-        unsafe { region::map_key(command, argument) }
+        unsafe {
+            trigger::control(&self.domain, command, argument).unwrap_or_else(|| region::map_key(command, argument))
+        }
     }
 }
 
@@ -58,13 +60,13 @@ static OPS: fi_ops_domain = fi_ops_domain {
     av_open: Some(address_vector::open),
     cq_open: Some(completion_queue::open),
     endpoint: Some(endpoint::open),
-    scalable_ep: unsupported(),
+    scalable_ep: Some(contexts::open_scalable),
     cntr_open: Some(counter::open),
     poll_open: Some(sets::open_poll),
-    stx_ctx: unsupported(),
-    srx_ctx: unsupported(),
+    stx_ctx: Some(contexts::open_shared_transmits),
+    srx_ctx: Some(contexts::open_shared_receives),
     query_atomic: Some(atomic::query),
-    query_collective: unsupported(),
+    query_collective: Some(collective::query),
     endpoint2: Some(endpoint::open_with_flags),
 };
 

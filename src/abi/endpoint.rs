@@ -12,9 +12,10 @@ use super::{
     address,
     address_vector::AddressesObject,
     arguments::{self, array, required, required_mut},
-    atomic,
+    atomic, collective,
     completion_queue::QueueObject,
     connection,
+    contexts::SharedTransmits,
     counter::CounterObject,
     domain::DomainObject,
     event_queue::EventsObject,
@@ -27,15 +28,17 @@ use super::{
 use crate::{
     base::{Address, Error, Flags, Format, Result, Settings, limits, refuse},
     domain::{Side, Subject},
-    endpoint::{Binding, Config, Connected, Endpoint, Reliable, Setup},
+    endpoint::{self, Binding, Config, Connected, Endpoint, Reliable, Setup, SharedContext},
     info::{Context, EndpointKind, Info},
     os::host,
-    sys::{self, compat, fi_alias, fi_info, fi_ops_collective, fi_ops_ep, fid, fid_domain, fid_ep},
+    sys::{self, compat, fi_alias, fi_info, fi_ops_ep, fid, fid_domain, fid_ep},
 };
 
 /// What an endpoint and its aliases share. The last of them closes it.
 struct Shared<E: Endpoint> {
     endpoint: Arc<E>,
+    /// Makes it one side of the endpoint, which its scalable endpoint closes.
+    context: Option<endpoint::Context>,
     format: Format,
     settings: Arc<Settings>,
     destination: Option<Address>,
@@ -57,7 +60,9 @@ impl<E: Endpoint> Shared<E> {
 
 impl<E: Endpoint> Drop for Shared<E> {
     fn drop(&mut self) {
-        self.endpoint.close();
+        if self.context.is_none() {
+            self.endpoint.close();
+        }
     }
 }
 
@@ -71,14 +76,14 @@ pub struct EndpointObject<E: Endpoint> {
 const DEFAULTS: [Flags; 2] = [Flags::TRANSMIT_DEFAULTS, Flags::RECEIVE_DEFAULTS];
 
 /// Splits the argument of `FI_SETOPSFLAG` or `fi_ep_alias`.
-fn side_and_flags(bits: u64) -> Result<(Side, Flags)> {
+fn side_and_flags<E: Endpoint>(bits: u64) -> Result<(Side, Flags)> {
     let side = match Flags::from_bits_retain(bits) & (Flags::SEND | Flags::RECV) {
         Flags::SEND => Side::Transmit,
         Flags::RECV => Side::Receive,
         _ => return Err(refuse!(INVALID, "the flags have to name either FI_TRANSMIT or FI_RECV")),
     };
-    let flags = arguments::flags(bits, DEFAULTS[side as usize] | Flags::SEND | Flags::RECV, "op_flags")?;
-    Ok((side, flags & DEFAULTS[side as usize]))
+    let allowed = DEFAULTS[side as usize] | E::TRIGGER;
+    Ok((side, arguments::flags(bits, allowed | Flags::SEND | Flags::RECV, "op_flags")? & allowed))
 }
 
 impl<E: Endpoint> EndpointObject<E> {
@@ -102,7 +107,7 @@ impl<E: Endpoint> EndpointObject<E> {
             rma: table(rma::ops::<E>()),
             tagged: table(tagged::ops::<E>()),
             atomic: table(atomic::ops::<E>()),
-            collective: table(&NO_COLLECTIVES),
+            collective: table(collective::ops::<E>()),
         };
         (fid, Self { endpoint: shared.endpoint.clone(), defaults: defaults.map(|flags| flags.bits().into()), shared })
     }
@@ -122,34 +127,37 @@ impl<E: Endpoint> EndpointObject<E> {
     }
 }
 
-static NO_COLLECTIVES: fi_ops_collective = fi_ops_collective {
-    size: size_of::<fi_ops_collective>(),
-    barrier: unsupported(),
-    broadcast: unsupported(),
-    alltoall: unsupported(),
-    allreduce: unsupported(),
-    allgather: unsupported(),
-    reduce_scatter: unsupported(),
-    reduce: unsupported(),
-    scatter: unsupported(),
-    gather: unsupported(),
-    msg: unsupported(),
-    barrier2: unsupported(),
-};
+pub fn binding(other: Foreign) -> Result<Binding> {
+    let shared = other.get::<EndpointObject<SharedContext>>().map(|object| &object.endpoint);
+    (other.get::<QueueObject>().map(|object| Binding::Queue(object.queue.clone())))
+        .or_else(|| other.get::<CounterObject>().map(|object| Binding::Counter(object.0.clone())))
+        .or_else(|| other.get::<EventsObject>().map(|object| Binding::Events(object.queue.clone())))
+        .or_else(|| {
+            other.get::<AddressesObject>().map(|it| Binding::Addresses(it.addresses.clone(), it.domain.clone()))
+        })
+        .or_else(|| other.get::<SharedTransmits>().map(|object| Binding::SharedTransmits(object.0.clone())))
+        .or_else(|| shared.map(|it| Binding::SharedReceives(it.receives.clone(), it.domain.clone())))
+        .ok_or_else(|| {
+            refuse!(
+                INVALID,
+                "an endpoint can only be bound to this provider's queues, counters, address vectors and shared contexts"
+            )
+        })
+}
 
 impl<E: Endpoint> Object for EndpointObject<E> {
     type Fid = fid_ep;
     const CLASS: u32 = sys::FI_CLASS_EP;
 
     fn bind(&self, other: Foreign, flags: Flags) -> Result {
-        let binding = (other.get::<QueueObject>().map(|object| Binding::Queue(object.queue.clone())))
-            .or_else(|| other.get::<CounterObject>().map(|object| Binding::Counter(object.0.clone())))
-            .or_else(|| other.get::<EventsObject>().map(|object| Binding::Events(object.queue.clone())))
-            .or_else(|| {
-                other.get::<AddressesObject>().map(|it| Binding::Addresses(it.addresses.clone(), it.domain.clone()))
-            });
-        let cause = "an endpoint can only be bound to this provider's queues, counters and address vectors";
-        self.endpoint.bind(binding.ok_or_else(|| refuse!(INVALID, "{cause}"))?, flags)
+        match &self.shared.context {
+            Some(context) => context.bind(binding(other)?, flags),
+            None => self.endpoint.bind(binding(other)?, flags),
+        }
+    }
+
+    fn users(&self) -> Option<&'static str> {
+        self.endpoint.users()
     }
 
     unsafe fn control(&self, own: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
@@ -158,17 +166,17 @@ impl<E: Endpoint> Object for EndpointObject<E> {
         match command {
             sys::FI_ENABLE => return self.endpoint.enable(),
             sys::FI_GETOPSFLAG => {
-                let (side, _) = side_and_flags(*bits()? & (Flags::SEND | Flags::RECV).bits())?;
+                let (side, _) = side_and_flags::<E>(*bits()? & (Flags::SEND | Flags::RECV).bits())?;
                 *bits()? = self.defaults(side).bits();
             }
             sys::FI_SETOPSFLAG => {
-                let (side, flags) = side_and_flags(*bits()?)?;
+                let (side, flags) = side_and_flags::<E>(*bits()?)?;
                 self.defaults[side as usize].store(flags.bits(), Relaxed);
             }
             // SAFETY: the caller's promise.
             sys::FI_ALIAS => unsafe {
                 let alias = required(argument.cast::<fi_alias>(), "fi_control's argument")?;
-                let (side, flags) = side_and_flags(alias.flags)?;
+                let (side, flags) = side_and_flags::<E>(alias.flags)?;
                 let mut defaults = [Side::Transmit, Side::Receive].map(|side| self.defaults(side));
                 defaults[side as usize] = flags;
                 object::open(alias.fid.cast(), (*own).context, || Ok(Self::new(self.shared.clone(), defaults)))?;
@@ -204,13 +212,8 @@ pub unsafe extern "C" fn open_with_flags(
     guard(|| unsafe {
         arguments::flags(flags, Flags::empty(), "fi_endpoint2")?;
         let (domain, info) = (object::get::<DomainObject>(domain), info::read(info)?);
-        let [transmit, receive] = [(&info.transmit, DEFAULTS[0]), (&info.receive, DEFAULTS[1])]
-            .map(|(side, allowed)| arguments::flags(side.op_flags.bits(), allowed, "op_flags"));
-        let defaults = [transmit?, receive?];
-        required_mut(out, "the place for the new object")?;
-        let offer = crate::info::offer(info.endpoint.kind, &domain.domain.settings, domain.port.as_deref())?;
-        let mut setup = setup(domain, &info, &offer)?;
-        let opening = Opening { domain, destination: info.destination, offer, defaults, out, context };
+        let opening = Opening::new(domain, &info, out, context)?;
+        let mut setup = setup(domain, &info, &opening.offer)?;
         match info.endpoint.kind {
             EndpointKind::Rdm | EndpointKind::Dgram => opening.finish(Reliable::open(domain.domain.clone(), setup)?),
             EndpointKind::Msg => {
@@ -222,23 +225,48 @@ pub unsafe extern "C" fn open_with_flags(
 }
 
 /// All of a new endpoint's object but the endpoint.
-struct Opening<'a> {
-    domain: &'a DomainObject,
+#[derive(Clone)]
+pub struct Opening {
+    pub format: Format,
+    pub settings: Arc<Settings>,
+    pub offer: Info,
+    pub out: *mut *mut fid_ep,
+    pub context: *mut c_void,
     destination: Option<Address>,
-    offer: Info,
     defaults: [Flags; 2],
-    out: *mut *mut fid_ep,
-    context: *mut c_void,
 }
 
-impl Opening<'_> {
+impl Opening {
+    pub fn new(domain: &DomainObject, info: &Info, out: *mut *mut fid_ep, context: *mut c_void) -> Result<Self> {
+        if out.is_null() {
+            return Err(refuse!(INVALID, "the place for the new endpoint is a null pointer"));
+        }
+        let (format, settings) = (domain.info.format, domain.domain.settings.clone());
+        let offer = crate::info::offer(info.endpoint.kind, &settings, domain.port.as_deref())?;
+        let (destination, defaults) = (info.destination, Default::default());
+        let mut opening = Self { format, settings, offer, out, context, destination, defaults };
+        opening.set_defaults(Side::Transmit, info.transmit.op_flags.bits())?;
+        opening.set_defaults(Side::Receive, info.receive.op_flags.bits()).map(|()| opening)
+    }
+
+    pub fn set_defaults(&mut self, side: Side, op_flags: u64) -> Result {
+        let allowed = DEFAULTS[side as usize] | self.offer.caps & Flags::TRIGGER;
+        arguments::flags(op_flags, allowed, "op_flags").map(|flags| self.defaults[side as usize] = flags)
+    }
+
     /// # Safety
-    /// `out` is writable.
-    unsafe fn finish<E: Endpoint>(self, endpoint: E) -> Result<c_int> {
-        let Self { domain, destination, offer, defaults, out, context } = self;
-        let (endpoint, settings) = (Arc::new(endpoint), domain.domain.settings.clone());
+    /// `out` is null or writable.
+    pub unsafe fn finish<E: Endpoint>(self, endpoint: E) -> Result<c_int> {
+        // SAFETY: the caller's promise.
+        unsafe { self.finish_context(Arc::new(endpoint), None) }
+    }
+
+    /// # Safety
+    /// As for [`Self::finish`].
+    pub unsafe fn finish_context<E: Endpoint>(self, endpoint: Arc<E>, own: Option<endpoint::Context>) -> Result<c_int> {
+        let Self { format, settings, destination, offer, defaults, out, context } = self;
         let connection = endpoint.connection();
-        let shared = Arc::new(Shared { endpoint, format: domain.info.format, settings, destination, offer });
+        let shared = Arc::new(Shared { endpoint, context: own, format, settings, destination, offer });
         // SAFETY: the caller's promise.
         let fid = unsafe { object::open(out, context, || Ok(EndpointObject::new(shared, defaults))).map(|_| *out) }?;
         connection.inspect(|connection| connection.identify(Subject { fid: fid as usize, context: context as usize }));
@@ -246,7 +274,7 @@ impl Opening<'_> {
     }
 }
 
-fn setup(domain: &DomainObject, info: &Info, offer: &Info) -> Result<Setup> {
+pub fn setup(domain: &DomainObject, info: &Info, offer: &Info) -> Result<Setup> {
     let size = |side: &Context, limit| match side.size {
         0 => Ok(limits::DEFAULT_QUEUE_SIZE.min(limit)),
         size if size <= limit => Ok(size),
@@ -259,6 +287,7 @@ fn setup(domain: &DomainObject, info: &Info, offer: &Info) -> Result<Setup> {
         order: info.transmit.order,
         directed: caps.contains(Flags::DIRECTED_RECV),
         with_source: caps.contains(Flags::SOURCE),
+        source_errors: caps.contains(Flags::SOURCE | Flags::SOURCE_ERR),
         unexpected_budget: settings.unexpected_budget,
     };
     let unnamed = Address { local: 0, ..domain.info.source.unwrap_or_default() };
@@ -266,7 +295,15 @@ fn setup(domain: &DomainObject, info: &Info, offer: &Info) -> Result<Setup> {
     let source = Address { place: host::place(settings.socket_dir.as_deref()), ..info.source.unwrap_or(unnamed) };
     let (port, wants_port) = (domain.port.clone(), domain.info.format.is_socket());
     let largest = offer.endpoint.max_msg_size;
-    Ok(Setup { config, largest, port, source, wants_port })
+    Ok(Setup {
+        config,
+        largest,
+        port,
+        source,
+        wants_port,
+        is_context: false,
+        has_events: caps.contains(Flags::RMA_EVENT),
+    })
 }
 
 unsafe extern "C" fn cancel<E: Endpoint>(ep: *mut fid, context: *mut c_void) -> isize {

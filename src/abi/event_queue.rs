@@ -12,17 +12,18 @@ use super::{
     fabric::{Fabric, FabricObject},
     guard::guard,
     object::{self, Object, table},
-    wait,
+    sets, wait,
 };
 use crate::{
     base::{Error, Flags, Result, refuse},
-    domain::{Event, EventQueue},
+    domain::{Event, EventQueue, Membership},
     sys::{self, compat, fi_eq_attr, fi_eq_err_entry, fi_ops_eq, fid_eq, fid_fabric},
 };
 
 pub struct EventsObject {
     pub queue: Arc<EventQueue>,
     fabric: Arc<Fabric>,
+    membership: Option<Membership>,
     /// The last failure's data, for an application that gave no buffer.
     error_data: Mutex<Vec<u8>>,
 }
@@ -32,7 +33,7 @@ impl Object for EventsObject {
     const CLASS: u32 = sys::FI_CLASS_EQ;
 
     fn users(&self) -> Option<&'static str> {
-        (Arc::strong_count(&self.queue) > 1).then_some("the endpoints that are bound to it")
+        sets::is_used(&self.queue, &self.membership).then_some("the endpoints that are bound to it")
     }
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
@@ -61,10 +62,10 @@ pub unsafe extern "C" fn open(
         let (fabric, attr) = (object::get::<FabricObject>(fabric), required(attr, "the queue's attributes")?);
         arguments::flags(attr.flags, Flags::WRITE | Flags::AFFINITY, "fi_eq_open")?;
         object::open(out, context, || {
-            let queue = Arc::new(EventQueue::new(wait::kind(attr.wait_obj)?)?);
+            let (queue, membership) = sets::make_waitable(attr.wait_obj, attr.wait_set, EventQueue::new)?;
             Ok((
                 fid_eq { ops: table(&OPS), ..fid_eq::default() },
-                EventsObject { queue, fabric: fabric.0.clone(), error_data: Mutex::default() },
+                EventsObject { queue, membership, fabric: fabric.0.clone(), error_data: Mutex::default() },
             ))
         })
     })

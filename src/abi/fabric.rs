@@ -13,8 +13,8 @@ use super::{
     event_queue::{self, EventsObject},
     guard::guard,
     object::{self, Foreign, Object, table},
-    sets::{self, WaitObject},
     passive,
+    sets::{self, WaitObject},
 };
 use crate::{
     base::{Error, refuse},

@@ -5,11 +5,14 @@
 //! contract".
 
 mod address;
+mod address_set;
 mod address_vector;
 mod arguments;
 mod atomic;
+mod collective;
 mod completion_queue;
 mod connection;
+mod contexts;
 mod counter;
 mod domain;
 mod endpoint;
@@ -28,6 +31,7 @@ mod region;
 mod rma;
 mod sets;
 mod tagged;
+mod trigger;
 mod wait;
 
 use std::{

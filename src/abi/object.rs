@@ -8,7 +8,7 @@ use std::{
 use super::{arguments::required_mut, guard::guard};
 use crate::{
     base::{Error, Flags, Result, refuse},
-    sys::{fi_ops, fid},
+    sys::{self, fi_ops, fid},
 };
 
 /// A value behind a `fid`, and its part of `fi_ops`.
@@ -125,16 +125,22 @@ impl<'a> Foreign<'a> {
         self.0.map(|fid| fid.fclass as u32)
     }
 
+    /// Whether it is an endpoint or a context that takes data calls.
+    pub fn is_endpoint(self) -> bool {
+        matches!(self.class(), Some(sys::FI_CLASS_EP | sys::FI_CLASS_TX_CTX | sys::FI_CLASS_RX_CTX))
+    }
+
+    pub fn is_ours(self) -> bool {
+        let is_marker = |theirs| std::ptr::fn_addr_eq(theirs, tostr as unsafe extern "C" fn(_, _, _) -> _);
+        let ops = self.0.map(|fid| fid.ops).filter(|ops| !ops.is_null());
+        // SAFETY: every table has its size.
+        ops.is_some_and(|ops| unsafe { (*ops).size == size_of::<fi_ops>() && (*ops).tostr.is_some_and(is_marker) })
+    }
+
     pub fn get<T: Object>(self) -> Option<&'a T> {
-        let ops = self.0.filter(|fid| !fid.ops.is_null())?.ops;
-        // SAFETY: every table has its size, one with our `tostr` is a `Table`, and that names the object's type.
-        unsafe {
-            let is_ours = (*ops).size == size_of::<fi_ops>()
-                && (*ops)
-                    .tostr
-                    .is_some_and(|theirs| std::ptr::fn_addr_eq(theirs, tostr as unsafe extern "C" fn(_, _, _) -> _));
-            (is_ours && ((*ops.cast::<Table>()).kind)() == TypeId::of::<T>()).then(|| get(self.1))
-        }
+        let ops = self.0.filter(|_| self.is_ours())?.ops;
+        // SAFETY: a table with our `tostr` is a `Table`, and that names the object's type.
+        unsafe { (((*ops.cast::<Table>()).kind)() == TypeId::of::<T>()).then(|| get(self.1)) }
     }
 }
 
@@ -143,7 +149,7 @@ unsafe extern "C" fn tostr(_: *const fid, _: *mut c_char, _: usize) -> c_int {
     -Error::NOT_IMPLEMENTED.0
 }
 
-unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {
+pub unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {
     guard(|| {
         // SAFETY: the table's contract.
         if let Some(users) = unsafe { get::<T>(fid) }.users() {

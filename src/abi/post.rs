@@ -2,11 +2,11 @@
 
 use std::ffi::c_void;
 
-use super::{arguments, endpoint::EndpointObject, guard::guard, object};
+use super::{arguments, endpoint::EndpointObject, guard::guard, object, trigger};
 use crate::{
     base::{Error, Flags, Piece, Pieces, Result, limits::INJECT_SIZE, refuse},
     domain::Side,
-    endpoint::{Endpoint, Envelope, Receive, Transmit},
+    endpoint::{Endpoint, Envelope, Post, Receive, Transmit},
     mem::{Buffer, Payload},
     sys::fid_ep,
 };
@@ -98,9 +98,9 @@ impl<E: Endpoint> Call<'_, E> {
     pub fn seal(&self, envelope: Envelope) -> Result<Envelope> {
         let flags = match self.form {
             Form::Plain => self.object.defaults(Side::Transmit) | Flags::REPORTABLE,
-            Form::Inject => (self.object.defaults(Side::Transmit) - Flags::COMPLETION) | Flags::INJECT,
+            Form::Inject => (self.object.defaults(Side::Transmit) - Flags::COMPLETION - Flags::TRIGGER) | Flags::INJECT,
             Form::Flags(bits) => {
-                let flags = arguments::flags(bits, TRANSMIT_FLAGS | HARMLESS_FLAGS, "a transmit call")?;
+                let flags = arguments::flags(bits, TRANSMIT_FLAGS | HARMLESS_FLAGS | E::TRIGGER, "a transmit call")?;
                 (flags - HARMLESS_FLAGS) | Flags::REPORTABLE
             }
         };
@@ -159,8 +159,16 @@ impl<E: Endpoint> Call<'_, E> {
             return Err(Error::AGAIN);
         } else if len > INJECT_SIZE && request.envelope.flags.contains(Flags::INJECT) {
             return Err(refuse!(MESSAGE_SIZE, "an inject of {len} bytes is over inject_size, {INJECT_SIZE}"));
+        } else if request.envelope.flags.contains(Flags::TRIGGER) {
+            return self.defer(Post::Transmit(Box::new(*request)), request.envelope.context);
         }
         self.object.endpoint.transmit(request)
+    }
+
+    #[cold]
+    fn defer(&self, post: Post, context: u64) -> Result {
+        // SAFETY: with FI_TRIGGER, the table's contract covers the context.
+        self.object.endpoint.defer(post, unsafe { trigger::read(context) }?)
     }
 
     /// The request's flags name its kind.
@@ -169,21 +177,22 @@ impl<E: Endpoint> Call<'_, E> {
         let tagged = request.flags.contains(Flags::TAGGED);
         request.flags |= Flags::REPORTABLE;
         request.flags |= match self.form {
-            Form::Flags(bits) => receive_flags(bits, tagged)?,
+            Form::Flags(bits) => receive_flags(bits, tagged, E::TRIGGER)?,
             _ if tagged => self.object.defaults(Side::Receive) - Flags::MULTI_RECV,
             _ => self.object.defaults(Side::Receive),
         };
         match self.quick {
             true if self.object.endpoint.receive_quickly(&request) => Ok(()),
             true => Err(Error::AGAIN),
+            false if request.flags.contains(Flags::TRIGGER) => self.defer(Post::Receive(request), request.context),
             false => self.object.endpoint.receive(&request),
         }
     }
 }
 
 #[inline(always)]
-fn receive_flags(bits: u64, tagged: bool) -> Result<Flags> {
-    let allowed = RECEIVE_FLAGS | if tagged { SEARCH_FLAGS } else { Flags::empty() };
+fn receive_flags(bits: u64, tagged: bool, trigger: Flags) -> Result<Flags> {
+    let allowed = RECEIVE_FLAGS | trigger | if tagged { SEARCH_FLAGS } else { Flags::empty() };
     let flags = arguments::flags(bits, allowed | HARMLESS_FLAGS | Flags::REMOTE_CQ_DATA, "a receive call")? & allowed;
     if flags & SEARCH_FLAGS == Flags::DISCARD {
         return Err(refuse!(BAD_FLAGS, "FI_DISCARD goes with FI_PEEK or FI_CLAIM"));

@@ -45,7 +45,7 @@ impl Object for RegionObject {
                 self.domain.regions.bind(&self.region, counter.clone())
             }
             // A region serves all the endpoints of its domain already.
-            None if other.class() == Some(sys::FI_CLASS_EP) => Ok(()),
+            None if other.is_endpoint() => Ok(()),
             _ => Err(refuse!(INVALID, "a region can only be bound to a counter or an endpoint of its domain")),
         }
     }

@@ -48,6 +48,8 @@ bitflags::bitflags! {
         const SYNC_ERR = sys::FI_SYNC_ERR;
         const SYMMETRIC = sys::FI_SYMMETRIC;
 
+        /// Ours: a layer above the engine has posted the operation, and is told of its end.
+        const DIVERTED = 1 << 15;
         /// Ours: the call is not an inject, so it gets a completion unless completion is selective.
         const REPORTABLE = 1 << 62;
         /// Ours: marks the place of a failure among completions.

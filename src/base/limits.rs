@@ -14,3 +14,12 @@ pub const RECEIVE_QUEUE_SIZE: usize = 1 << 20;
 pub const DEFAULT_MIN_MULTI_RECV: usize = 64;
 /// Insertions into a named address vector, over its whole life.
 pub const NAMED_ADDRESSES: usize = 1 << 20;
+/// Triggered operations and deferred work that may wait in one domain.
+pub const DEFERRED_WORK: usize = 1 << 20;
+pub const GROUP_MEMBERS: usize = 1 << 16;
+/// Collective operations that may be outstanding in one group.
+pub const QUEUED_COLLECTIVES: usize = 1024;
+/// Transmit contexts, and receive contexts, of one scalable endpoint.
+pub const CONTEXTS: usize = 256;
+/// Bytes of `err_data` in a completion: an address in any format.
+pub const ERROR_DATA: usize = 128;

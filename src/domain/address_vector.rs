@@ -181,6 +181,11 @@ impl AddressVector {
         table.indices.get(identity)?.iter().copied().find(|&index| named.get(index).is_some())
     }
 
+    /// The entry of the endpoint that has this address, or a context at it.
+    pub fn find_origin(&self, address: &Address) -> Option<u64> {
+        self.find(&Address { context: 0, ..*address }.identity(self.here))
+    }
+
     /// What a completion gives as the source of a message from an entry.
     pub fn source(&self, index: u64) -> u64 {
         let plain = if self.options.only_user_ids { NO_ADDRESS } else { index };

@@ -17,7 +17,7 @@ use super::{
     watch::{Roster, give_way},
 };
 use crate::{
-    base::{Error, Flags, Result, refuse},
+    base::{Address, Error, Flags, Result, refuse},
     mem::{Entries, Guard},
 };
 
@@ -51,6 +51,8 @@ pub struct Failure {
     pub error: Error,
     /// The bytes that did not fit.
     pub overflow: usize,
+    /// For `FI_SOURCE_ERR`, the peer that is not in the address vector.
+    pub sender: Option<Address>,
 }
 
 /// One endpoint's unread completions and failures for one queue, in order.

@@ -4,7 +4,7 @@ use std::{
     sync::{
         Arc,
         atomic::{
-            AtomicU64,
+            AtomicBool, AtomicU64,
             Ordering::{Relaxed, Release, SeqCst},
         },
     },
@@ -12,7 +12,7 @@ use std::{
 };
 
 use super::{Domain, WaitKind, Watch};
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, refuse};
 
 #[derive(Default)]
 struct Count {
@@ -36,15 +36,21 @@ impl Count {
 pub struct Counter {
     successes: Count,
     errors: Count,
-    serial: bool,
+    /// Whether a success needs only a plain store: calls are serial, and no work has ever waited here.
+    plain: AtomicBool,
+    /// Whether it drives all the endpoints of its domain, for deferred work's sake.
+    enlisted: AtomicBool,
+    /// The lowest threshold that work waits for.
+    due_at: AtomicU64,
     pub watch: Arc<Watch>,
     pub domain: Arc<Domain>,
 }
 
 impl Counter {
     pub fn new(domain: Arc<Domain>, wait: WaitKind) -> Result<Self> {
-        let (watch, serial) = (Arc::new(Watch::new(domain.threading, wait)?), domain.threading.is_serial());
-        Ok(Self { successes: Count::default(), errors: Count::default(), serial, watch, domain })
+        let (watch, plain) = (Arc::new(Watch::new(domain.threading, wait)?), domain.threading.is_serial().into());
+        let (enlisted, due_at) = (AtomicBool::new(false), AtomicU64::new(u64::MAX));
+        Ok(Self { successes: Count::default(), errors: Count::default(), plain, enlisted, due_at, watch, domain })
     }
 
     fn count(&self, errors: bool) -> &Count {
@@ -54,22 +60,60 @@ impl Counter {
     /// Counts one operation.
     #[inline]
     pub fn note(&self, failed: bool) {
-        if self.serial && !failed {
+        if self.plain.load(Relaxed) && !failed {
             self.successes.value.store(self.successes.value.load(Relaxed).wrapping_add(1), Release);
             self.watch.wake();
         } else {
-            self.add(failed, 1);
+            self.note_slowly(failed);
         }
     }
 
-    pub fn add(&self, errors: bool, amount: u64) {
-        self.count(errors).value.fetch_add(amount, SeqCst);
+    #[inline(never)]
+    fn note_slowly(&self, failed: bool) {
+        self.count(failed).value.fetch_add(1, SeqCst);
         self.watch.wake();
+        self.release_work();
     }
 
-    pub fn set(&self, errors: bool, value: u64) {
-        self.count(errors).value.store(value, SeqCst);
+    /// Leaves deferred work to the caller.
+    pub(super) fn change(&self, errors: bool, change: impl Fn(u64) -> u64) -> &Self {
+        // The closure never declines.
+        let _ = self.count(errors).value.fetch_update(SeqCst, SeqCst, |old| Some(change(old)));
         self.watch.wake();
+        self
+    }
+
+    /// Says whether any may have been due.
+    fn release_work(&self) -> bool {
+        let [successes, errors] = self.values();
+        let is_due = successes.saturating_add(errors) >= self.due_at.load(SeqCst);
+        if is_due {
+            self.domain.deferred.release(self);
+        }
+        is_due
+    }
+
+    pub(super) fn watch_for(&self, threshold: u64) {
+        self.due_at.store(threshold, SeqCst);
+    }
+
+    /// Readies it for a part in deferred work, which may run through any endpoint of the domain.
+    pub fn enlist(&self, domain: &Arc<Domain>) -> Result {
+        if !Arc::ptr_eq(domain, &self.domain) {
+            return Err(refuse!(DOMAIN, "deferred work can only use the counters of its own domain"));
+        } else if !self.enlisted.load(SeqCst) {
+            self.plain.store(false, Relaxed);
+            domain.follow(&self.watch)?;
+            self.enlisted.store(true, SeqCst);
+        }
+        Ok(())
+    }
+
+    /// The application's own change, which starts the work that it releases.
+    pub fn update(&self, errors: bool, change: impl Fn(u64) -> u64) {
+        if self.change(errors, change).release_work() {
+            self.progress();
+        }
     }
 
     /// Successes and errors, without progress.

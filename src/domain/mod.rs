@@ -5,6 +5,7 @@
 mod address_vector;
 mod completion;
 mod counter;
+mod deferred;
 mod event_queue;
 mod named;
 mod progress;
@@ -18,8 +19,9 @@ use std::sync::Arc;
 pub use address_vector::{AddressOptions, AddressVector, NO_ADDRESS};
 pub use completion::{Completion, CompletionQueue, Completions, Failure};
 pub use counter::Counter;
-pub use named::Named;
+pub use deferred::{Action, Condition, Deferred};
 pub use event_queue::{Event, EventQueue, Source, Subject};
+pub use named::Named;
 use parking_lot::Mutex;
 use progress::ProgressThread;
 pub use regions::{Region, RegionCache, Regions};
@@ -43,6 +45,7 @@ pub struct Domain {
     pub settings: Arc<Settings>,
     pub threading: Threading,
     pub regions: Arc<Regions>,
+    pub deferred: Deferred,
     roll: Mutex<Roll>,
     _progress: Option<ProgressThread>,
 }
@@ -53,7 +56,14 @@ impl Domain {
         let regions = Arc::new(Regions::new()?);
         let progress = automatic.then(ProgressThread::start).transpose()?;
         let roll = Roll { endpoints: Vec::new(), followers: progress.iter().map(ProgressThread::watch).collect() };
-        Ok(Self { settings, threading, regions, roll: Mutex::new(roll), _progress: progress })
+        Ok(Self {
+            settings,
+            threading,
+            regions,
+            deferred: Deferred::default(),
+            roll: Mutex::new(roll),
+            _progress: progress,
+        })
     }
 
     /// Takes in an endpoint that is being enabled. After a failure, it is to be dismissed.

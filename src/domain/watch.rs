@@ -9,7 +9,7 @@ use std::{
 
 use super::{Failure, Waiter};
 use crate::{
-    base::{Error, Result},
+    base::{Error, Flags, Result},
     mem::{Entries, Guard, Lock, Threading},
 };
 
@@ -24,6 +24,24 @@ const MOST_RELUCTANCE: u32 = 128;
 pub enum Side {
     Transmit,
     Receive,
+}
+
+impl Side {
+    pub const BOTH: [Self; 2] = [Self::Transmit, Self::Receive];
+
+    /// Picks the side's one of two values.
+    pub fn of<T>(self, transmit: T, receive: T) -> T {
+        if self == Self::Transmit { transmit } else { receive }
+    }
+
+    pub fn opposite(self) -> Self {
+        self.of(Self::Receive, Self::Transmit)
+    }
+
+    /// The flags that bind a queue or a counter to the side.
+    pub fn operations(self) -> Flags {
+        self.of(Flags::SEND | Flags::READ | Flags::WRITE, Flags::RECV | Flags::REMOTE_READ | Flags::REMOTE_WRITE)
+    }
 }
 
 /// What is at the head of an endpoint's completions after a read.

@@ -4,15 +4,18 @@ use std::sync::Arc;
 
 use crate::{
     base::{Flags, Result, refuse},
-    domain::{AddressVector, CompletionQueue, Counter, Domain, EventQueue, Member, Side, Watch},
-    engine::{Counted, Reporter},
+    domain::{AddressVector, CompletionQueue, Completions, Counter, Domain, EventQueue, Member, Side, Watch},
+    engine::{Counted, Reporter, SharedReceives},
 };
 
+#[derive(Clone)]
 pub enum Binding {
     Addresses(Arc<AddressVector>, Arc<Domain>),
     Queue(Arc<CompletionQueue>),
     Counter(Arc<Counter>),
     Events(Arc<EventQueue>),
+    SharedTransmits(Arc<Arc<Domain>>),
+    SharedReceives(Arc<SharedReceives>, Arc<Domain>),
 }
 
 const SIDES: [(Side, Flags); 2] = [(Side::Transmit, Flags::SEND), (Side::Receive, Flags::RECV)];
@@ -21,6 +24,8 @@ const SIDES: [(Side, Flags); 2] = [(Side::Transmit, Flags::SEND), (Side::Receive
 pub struct Bindings {
     pub addresses: Option<Arc<AddressVector>>,
     pub events: Option<Arc<EventQueue>>,
+    pub receives: Option<Arc<SharedReceives>>,
+    transmits: Option<Arc<Arc<Domain>>>,
     queues: [Option<Arc<CompletionQueue>>; 2],
     counters: Vec<Arc<Counter>>,
 }
@@ -30,6 +35,8 @@ impl Bindings {
     pub fn add(&mut self, domain: &Arc<Domain>, report: &mut Reporter, binding: Binding, flags: Flags) -> Result {
         let (its_domain, allowed) = match &binding {
             Binding::Addresses(_, domain) => (domain, Flags::all()),
+            Binding::SharedTransmits(domain) => (&**domain, Flags::SEND),
+            Binding::SharedReceives(_, domain) => (domain, Flags::RECV),
             Binding::Events(_) => (domain, Flags::all()),
             Binding::Queue(queue) => (&queue.domain, Flags::SEND | Flags::RECV | Flags::SELECTIVE_COMPLETION),
             Binding::Counter(counter) => (&counter.domain, Counted::ALL.iter().map(|counted| counted.1).collect()),
@@ -44,6 +51,10 @@ impl Bindings {
             Binding::Addresses(..) if self.addresses.is_some() => return taken(),
             Binding::Addresses(addresses, _) => self.addresses = Some(addresses),
             Binding::Events(events) => self.events = Some(events),
+            Binding::SharedTransmits(_) if self.transmits.is_some() => return taken(),
+            Binding::SharedTransmits(transmits) => self.transmits = Some(transmits),
+            Binding::SharedReceives(..) if self.receives.is_some() => return taken(),
+            Binding::SharedReceives(receives, _) => self.receives = Some(receives),
             Binding::Queue(_) if !flags.intersects(Flags::SEND | Flags::RECV) => {
                 return Err(refuse!(BAD_FLAGS, "a completion queue is bound for FI_TRANSMIT, FI_RECV or both"));
             }
@@ -71,6 +82,15 @@ impl Bindings {
         Ok(())
     }
 
+    /// Lets go of a side's queue and counters, and gives the queue with its unread completions.
+    pub fn remove(&mut self, report: &mut Reporter, side: Side) -> Option<(Arc<CompletionQueue>, Completions)> {
+        for (kind, _) in Counted::ALL.into_iter().filter(|kind| side.operations().contains(kind.1)) {
+            *report.counter(kind) = None;
+        }
+        self.counters = Counted::ALL.into_iter().filter_map(|(kind, _)| report.counter(kind).clone()).collect();
+        self.queues[side as usize].take().map(|queue| (queue, report.unbind_queue(side)))
+    }
+
     pub fn queues(&self) -> impl Iterator<Item = (&CompletionQueue, Side)> {
         SIDES.into_iter().filter_map(|(side, _)| Some((self.queues[side as usize].as_deref()?, side)))
     }
@@ -88,12 +108,21 @@ impl Bindings {
     pub fn join(&self, domain: &Domain, member: &Arc<dyn Member>) -> Result {
         self.addresses.iter().for_each(|addresses| addresses.join(member));
         domain.admit(member)?;
+        self.join_watches(member)
+    }
+
+    /// Joining again changes nothing.
+    pub fn join_watches(&self, member: &Arc<dyn Member>) -> Result {
         self.watches().try_for_each(|(watch, side)| watch.join(member, side))
+    }
+
+    pub fn leave_watches(&self, member: &Arc<dyn Member>) {
+        self.watches().for_each(|(watch, _)| watch.leave(member));
     }
 
     /// The caller must not hold the endpoint's lock.
     pub fn leave(&self, member: &Arc<dyn Member>) {
-        self.watches().for_each(|(watch, _)| watch.leave(member));
+        self.leave_watches(member);
         self.addresses.iter().for_each(|addresses| addresses.leave(member));
     }
 }

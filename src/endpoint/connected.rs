@@ -13,7 +13,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Binding, Endpoint, Envelope, FlushKind, Receive, Transmit};
+use super::{Binding, Endpoint, Envelope, FlushKind, Post, Receive, Transmit, Trigger};
 use crate::{
     base::{Address, Error, Flags, Result, refuse},
     domain::{Event, EventQueue, NO_ADDRESS, Side, Source, Subject},
@@ -238,6 +238,8 @@ fn to_peer(envelope: &Envelope) -> Envelope {
 }
 
 impl<C: Carrier> Endpoint for Connected<C> {
+    const TRIGGER: Flags = C::Data::TRIGGER;
+
     #[inline(always)]
     fn send_quickly(&self, envelope: &Envelope, data: View) -> bool {
         self.is(Phase::Connected) && self.data.send_quickly(&to_peer(envelope), data)
@@ -265,6 +267,14 @@ impl<C: Carrier> Endpoint for Connected<C> {
             self.data.cancel(request.context);
         }
         Ok(())
+    }
+
+    fn defer(&self, mut post: Post, trigger: Trigger) -> Result {
+        if let Post::Transmit(request) = &mut post {
+            self.check_connected()?;
+            request.envelope.destination = PEER;
+        }
+        self.data.defer(post, trigger)
     }
 
     fn cancel(&self, context: u64) {

@@ -1,27 +1,40 @@
 //! Endpoints: what the C tables need of one, and the reliable endpoint that joins an engine to a transport.
 
+mod beyond;
 mod bindings;
+mod collective;
 mod connected;
+mod extras;
 mod local;
 mod passive;
 mod reliable;
+mod scalable;
+mod shared;
+mod triggered;
 
 use std::sync::Arc;
 
 pub use bindings::Binding;
+pub use collective::{Collective, Group, Kind};
 pub use connected::{Connect, Connected};
 pub use passive::Passive;
 pub use reliable::{Reliable, Setup};
+pub use scalable::{Context, Scalable};
+pub use shared::SharedContext;
+pub use triggered::{Post, Trigger};
 
 pub use crate::engine::{Config, Envelope, FlushKind, Operands, Receive, Transmit};
 use crate::{
-    base::{Address, Flags, Result},
+    base::{Address, Error, Flags, Result},
     domain::Side,
     mem::View,
 };
 
 /// The tables are generic over this, so each kind of endpoint gets its own, with no dispatch inside.
 pub trait Endpoint: Send + Sync + 'static {
+    /// `FI_TRIGGER`, if it has [`Self::defer`].
+    const TRIGGER: Flags = Flags::empty();
+
     /// Tries a contiguous send on the small-message path. After `false`, nothing has been done.
     fn send_quickly(&self, envelope: &Envelope, data: View) -> bool;
     /// The same for a write to one region, without remote data.
@@ -30,6 +43,9 @@ pub trait Endpoint: Send + Sync + 'static {
     fn receive_quickly(&self, request: &Receive) -> bool;
     fn transmit(&self, request: &Transmit) -> Result;
     fn receive(&self, request: &Receive) -> Result;
+    fn defer(&self, _: Post, _: Trigger) -> Result {
+        Err(Error::NOT_IMPLEMENTED)
+    }
     fn cancel(&self, context: u64);
     fn flush(&self, destination: u64, kind: FlushKind, context: u64) -> Result;
     /// How many more operations are sure to be accepted.
@@ -37,6 +53,10 @@ pub trait Endpoint: Send + Sync + 'static {
 
     fn bind(&self, binding: Binding, flags: Flags) -> Result;
     fn enable(self: &Arc<Self>) -> Result;
+    /// What still uses it, if it cannot be closed.
+    fn users(&self) -> Option<&'static str> {
+        None
+    }
     /// Lets go of all that it is bound to. Its operations are dropped silently.
     fn close(self: &Arc<Self>);
     fn name(&self) -> Address;
@@ -45,6 +65,10 @@ pub trait Endpoint: Send + Sync + 'static {
     fn min_multi_recv(&self, value: Option<usize>) -> usize;
     /// The messages and bytes on a path, by its place in `Path::NAMES`.
     fn path_counts(&self, path: usize) -> (u64, u64);
+    /// Itself, if it can join collective groups.
+    fn reliable(self: &Arc<Self>) -> Option<&Arc<Reliable>> {
+        None
+    }
     /// Only `FI_EP_MSG` has one.
     fn connection(self: &Arc<Self>) -> Option<Arc<dyn Connect>> {
         None

@@ -8,9 +8,12 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Binding, Config, Endpoint, Envelope, FlushKind, Receive, Transmit, bindings::Bindings};
+use super::{
+    Binding, Config, Endpoint, Envelope, FlushKind, Post, Receive, Transmit, Trigger, bindings::Bindings,
+    extras::Extras,
+};
 use crate::{
-    base::{Address, Fallback, Flags, Path, Result, refuse},
+    base::{Address, Fallback, Flags, Path, Result, limits::MESSAGE_SIZE, refuse},
     domain::{Domain, Failure, Left, Member, Side, Waiter},
     engine::{Counted, Engine},
     mem::{Entries, Guard, Lock, View},
@@ -21,6 +24,7 @@ use crate::{
 const LINGER: Duration = Duration::from_millis(100);
 
 /// What an endpoint is opened with.
+#[derive(Clone)]
 pub struct Setup {
     pub config: Config,
     pub port: Option<Arc<Port>>,
@@ -29,33 +33,52 @@ pub struct Setup {
     pub wants_port: bool,
     /// `max_msg_size`, which is at least the inject size.
     pub largest: usize,
+    /// Whether it is two contexts of a scalable endpoint, of which one may be bound after the other is enabled.
+    pub is_context: bool,
+    /// Whether it has `FI_RMA_EVENT`, so that such a late counter may count peers' accesses.
+    pub has_events: bool,
 }
 
-struct State {
-    engine: Engine<Hybrid>,
-    waiters: Vec<(Arc<Waiter>, Option<Side>)>,
+pub(super) struct State {
+    pub engine: Engine<Hybrid>,
+    /// Dropped after the engine, which may still be using their memory.
+    pub extras: Option<Box<Extras>>,
+    pub waiters: Vec<(Arc<Waiter>, Option<Side>)>,
     /// Whether a waiter may be asleep on the strength of the engine's last arming.
     armed: bool,
+    /// Whether calls have to end with [`Self::attend`]: it is armed, or its extras have work.
+    pub watched: bool,
 }
 
 impl State {
     #[inline(never)]
-    fn wake_waiters(&mut self) {
+    pub fn attend(&mut self) {
+        let is_active = self.extras.as_mut().is_some_and(|extras| extras.advance(&mut self.engine));
         let stirred = self.engine.take_stirred();
         self.armed &= !stirred;
+        self.watched = self.armed || is_active;
         for (waiter, side) in &self.waiters {
             if stirred || side.is_some_and(|side| !self.engine.report().queue(side).is_empty()) {
                 waiter.wake();
             }
         }
     }
+
+    pub fn arm(&mut self, side: Option<Side>) -> bool {
+        let has_completions = side.is_some_and(|side| !self.engine.report().queue(side).is_empty());
+        let has_mail = self.extras.as_ref().is_some_and(|extras| extras.released.mailbox.has_mail());
+        // What was stirred before now has woken the waiters already, if any were armed.
+        self.engine.take_stirred();
+        (self.armed, self.watched) = (true, true);
+        !has_completions && !has_mail && self.engine.arm()
+    }
 }
 
 pub struct Reliable {
-    state: Lock<State>,
-    bindings: Mutex<Bindings>,
+    pub(super) state: Lock<State>,
+    pub(super) bindings: Mutex<Bindings>,
     setup: Setup,
-    domain: Arc<Domain>,
+    pub(super) domain: Arc<Domain>,
     owner: u32,
 }
 
@@ -66,17 +89,20 @@ fn open_transport(domain: &Domain, setup: &Setup, source: Address) -> Result<Hyb
 impl Reliable {
     pub fn open(domain: Arc<Domain>, setup: Setup) -> Result<Self> {
         let engine = Engine::new(open_transport(&domain, &setup, setup.source)?, setup.config, domain.regions.clone());
-        let state = Lock::new(domain.threading, State { engine, waiters: Vec::new(), armed: false });
+        let state = Lock::new(
+            domain.threading,
+            State { engine, extras: None, waiters: Vec::new(), armed: false, watched: false },
+        );
         Ok(Self { state, bindings: Mutex::default(), setup, domain, owner: std::process::id() })
     }
 
     /// Runs a data call, and then wakes whoever sleeps on what it has changed.
     #[inline(always)]
-    fn with<R>(&self, work: impl FnOnce(&mut State) -> R) -> R {
+    pub(super) fn with<R>(&self, work: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.data();
         let outcome = work(&mut state);
-        if state.armed {
-            state.wake_waiters();
+        if state.watched {
+            state.attend();
         }
         outcome
     }
@@ -84,7 +110,7 @@ impl Reliable {
     /// The state, if that takes no mutex and nobody has to be woken afterwards.
     #[inline(always)]
     fn unwatched(&self) -> Option<Guard<'_, State>> {
-        self.state.data_if_serial().filter(|state| !state.armed)
+        self.state.data_if_serial().filter(|state| !state.watched)
     }
 
     #[inline(never)]
@@ -96,8 +122,18 @@ impl Reliable {
     pub(super) fn control<R>(&self, work: impl FnOnce(&mut Engine<Hybrid>) -> R) -> R {
         let mut state = self.state.control();
         let outcome = work(&mut state.engine);
+        state.attend();
         state.waiters.iter().for_each(|(waiter, _)| waiter.wake());
         outcome
+    }
+
+    #[inline(always)]
+    fn check_size(&self, request: &Transmit) -> Result {
+        let (len, largest) = (request.buffer.len(), self.setup.largest);
+        if len > largest {
+            return Err(refuse!(MESSAGE_SIZE, "a message of {len} bytes is over max_msg_size, {largest}"));
+        }
+        Ok(())
     }
 
     fn print_stats(&self, engine: &Engine<Hybrid>) {
@@ -116,6 +152,8 @@ impl Reliable {
 }
 
 impl Endpoint for Reliable {
+    const TRIGGER: Flags = Flags::TRIGGER;
+
     #[inline(always)]
     fn send_quickly(&self, envelope: &Envelope, data: View) -> bool {
         let Some(mut state) = self.unwatched() else { return false };
@@ -135,10 +173,7 @@ impl Endpoint for Reliable {
     }
 
     fn transmit(&self, request: &Transmit) -> Result {
-        let (len, largest) = (request.buffer.len(), self.setup.largest);
-        if len > largest {
-            return Err(refuse!(MESSAGE_SIZE, "a message of {len} bytes is over max_msg_size, {largest}"));
-        }
+        self.check_size(request)?;
         self.with(|state| state.engine.transmit(request))
     }
 
@@ -146,8 +181,19 @@ impl Endpoint for Reliable {
         self.with(|state| state.engine.receive(request))
     }
 
+    fn defer(&self, post: Post, trigger: Trigger) -> Result {
+        if let Post::Transmit(request) = &post {
+            self.check_size(request)?;
+        }
+        self.hold_back(post, trigger)
+    }
+
     fn cancel(&self, context: u64) {
-        self.with(|state| state.engine.cancel(context));
+        self.with(|state| {
+            if !self.cancel_held(state, context) {
+                state.engine.cancel(context);
+            }
+        });
     }
 
     fn flush(&self, destination: u64, kind: FlushKind, context: u64) -> Result {
@@ -160,7 +206,7 @@ impl Endpoint for Reliable {
 
     fn bind(&self, binding: Binding, flags: Flags) -> Result {
         let (mut bindings, mut state) = (self.bindings.lock(), self.state.control());
-        if state.engine.is_enabled() {
+        if state.engine.is_enabled() && !self.setup.is_context {
             return Err(refuse!(BAD_STATE, "nothing can be bound to an endpoint that is enabled"));
         }
         bindings.add(&self.domain, state.engine.report(), binding, flags)
@@ -169,7 +215,7 @@ impl Endpoint for Reliable {
     fn enable(self: &Arc<Self>) -> Result {
         let (bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Member>);
         if self.state.control().engine.is_enabled() {
-            return Ok(());
+            return bindings.join_watches(&member);
         } else if !bindings.can_report() {
             return Err(refuse!(NO_COMPLETION_QUEUE, "the endpoint needs a completion queue before fi_enable"));
         }
@@ -181,7 +227,11 @@ impl Endpoint for Reliable {
 
             let counts =
                 [Counted::RemoteRead, Counted::RemoteWrite].map(|kind| state.engine.report().counter(kind).is_some());
-            state.engine.transport.enable(counts.contains(&true))?;
+            if let Some(receives) = bindings.receives.clone() {
+                state.engine.share(receives, Arc::downgrade(self) as _, &addresses)?;
+            }
+            let counts = counts.contains(&true) || self.setup.is_context && self.setup.has_events;
+            state.engine.transport.enable(counts).inspect_err(|_| state.engine.stop_sharing())?;
             state.engine.enable(addresses);
             state.waiters.iter().for_each(|(waiter, _)| waiter.wake());
             Ok(())
@@ -196,8 +246,10 @@ impl Endpoint for Reliable {
         let (bindings, member) = (std::mem::take(&mut *self.bindings.lock()), self.clone() as Arc<dyn Member>);
         bindings.leave(&member);
         let mut state = self.state.control();
+        Side::BOTH.into_iter().for_each(|side| self.forget_held(&mut state, side));
         let leftovers: Vec<_> =
             bindings.queues().map(|(queue, side)| (queue, std::mem::take(state.engine.report().queue(side)))).collect();
+        state.engine.stop_sharing();
         let (started, is_ours) = (Instant::now(), self.owner == std::process::id());
         while is_ours && state.engine.owes_replies() && started.elapsed() < LINGER {
             state.engine.progress_thoroughly();
@@ -212,7 +264,7 @@ impl Endpoint for Reliable {
     }
 
     fn name(&self) -> Address {
-        self.state.control().engine.transport.address()
+        Address { context: 0, ..self.state.control().engine.transport.address() }
     }
 
     fn rename(&self, name: Address) -> Result {
@@ -233,6 +285,10 @@ impl Endpoint for Reliable {
         let minimum = state.engine.min_multi_recv();
         *minimum = value.unwrap_or(*minimum);
         *minimum
+    }
+
+    fn reliable(self: &Arc<Self>) -> Option<&Arc<Self>> {
+        Some(self).filter(|_| !self.setup.is_context && self.setup.largest == MESSAGE_SIZE)
     }
 
     fn path_counts(&self, path: usize) -> (u64, u64) {
@@ -264,12 +320,7 @@ impl Member for Reliable {
     }
 
     fn arm(&self, side: Option<Side>) -> bool {
-        let state = &mut *self.state.data();
-        let has_completions = side.is_some_and(|side| !state.engine.report().queue(side).is_empty());
-        // What was stirred before now has woken the waiters already, if any were armed.
-        state.engine.take_stirred();
-        state.armed = true;
-        !has_completions && state.engine.arm()
+        self.state.data().arm(side)
     }
 
     fn attach(&self, waiter: &Arc<Waiter>, side: Option<Side>) -> Result {
@@ -278,12 +329,14 @@ impl Member for Reliable {
             waiter.add(state.engine.transport.descriptor())?;
         }
         state.waiters.push((waiter.clone(), side));
+        state.publish_waiters();
         Ok(())
     }
 
     fn detach(&self, waiter: &Arc<Waiter>) {
         let mut state = self.state.control();
         state.waiters.retain(|(other, _)| !Arc::ptr_eq(other, waiter));
+        state.publish_waiters();
         waiter.remove(state.engine.transport.descriptor());
     }
 
@@ -292,7 +345,7 @@ impl Member for Reliable {
             let mut state = self.state.control();
             state.engine.forget_region(key);
             state.engine.transport.wait_for_visitors();
-            state.wake_waiters();
+            state.attend();
         }
     }
 

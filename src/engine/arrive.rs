@@ -35,7 +35,7 @@ impl Arrival {
     }
 
     #[inline(always)]
-    fn class(&self) -> usize {
+    pub fn class(&self) -> usize {
         usize::from(self.flags & wire::TAGGED)
     }
 
@@ -80,11 +80,12 @@ impl Core {
         data: View,
         direct: Option<&mut Entries>,
     ) -> bool {
-        let (arrival, source) = (Arrival::new(peer, header, data.len(), None), self.source(peer));
+        let source = if self.config.with_source { self.peers[peer].source } else { Some(NO_ADDRESS) };
+        let (arrival, Some(source)) = (Arrival::new(peer, header, data.len(), None), source) else { return false };
         let posted = &mut self.classes[arrival.class()].posted;
         let Some(slot) = posted.first_if(arrival.label()) else { return false };
         let target = slot.buffer.first_span();
-        if slot.multi.is_some() || target.len() < data.len() {
+        if slot.flags.intersects(Flags::MULTI_RECV | Flags::DIVERTED) || target.len() < data.len() {
             return false;
         }
         if self.report.earns_entry(Side::Receive, slot.flags) {
@@ -105,8 +106,8 @@ impl Core {
     /// `data` is the message's first bytes, or for an offer the words of what is exposed.
     #[inline(never)]
     fn on_message(&mut self, arrival: &Arrival, data: View) -> Option<()> {
-        let class = arrival.class();
-        if let Some(place) = self.classes[class].posted.find(arrival.label()) {
+        let (class, label) = (arrival.class(), Label { source: self.peers.origin(arrival.peer), ..arrival.label() });
+        if let Some(place) = self.classes[class].posted.find(label) {
             let posted = &mut self.classes[class].posted;
             let (receipt, buffer, spent) =
                 posted.get_mut(place).take(arrival, &mut self.multi_receives, self.min_multi_recv);
@@ -115,13 +116,19 @@ impl Core {
             }
             self.deliver(arrival, data, (Purpose::Receive(receipt), buffer));
             return Some(());
+        } else if self.sharing.is_some()
+            && let Some(mut part) = self.match_shared(arrival)
+        {
+            let (receipt, buffer, _) = part.take(arrival, &mut self.multi_receives, self.min_multi_recv);
+            self.deliver(arrival, data, (Purpose::Receive(receipt), buffer));
+            return Some(());
         }
         // The rest is allocated as it comes, so that a false length costs nothing.
         let mut bytes =
             self.budget.buffer(if arrival.is_offer() { data.len() } else { arrival.len.min(1 << 20).max(data.len()) });
         data.append_to(&mut bytes);
         let within_budget = self.charge(arrival.peer, bytes.capacity());
-        let slot = self.classes[class].unexpected.push(arrival.label(), Kept { arrival: *arrival, bytes, lost: None });
+        let slot = self.classes[class].unexpected.push(label, Kept { arrival: *arrival, bytes, lost: None });
         if !arrival.is_offer() && (data.len() < arrival.len || arrival.answer.is_some()) {
             self.peers[arrival.peer].traffic.partial = Some(Partial::Unexpected { class, slot });
             self.extend_unexpected(class, slot, data.slice(0, 0))?;

@@ -9,6 +9,7 @@ mod budget;
 mod failure;
 mod flush;
 mod handles;
+mod layers;
 mod matching;
 mod operation;
 mod outbox;
@@ -17,6 +18,7 @@ mod read;
 mod receive;
 mod report;
 mod request;
+mod shared;
 mod target;
 mod transfer;
 mod transmit;
@@ -34,8 +36,10 @@ use matching::{Posted, Unexpected};
 use operation::Operation;
 use peers::Peers;
 use receive::{MultiReceive, Slot};
-pub use report::{Counted, Reporter, Stats};
+pub use report::{Counted, Ended, Reporter, Stats};
 pub use request::{Envelope, Operands, Receive, Transmit};
+use shared::Sharing;
+pub use shared::{Errand, Holder, SharedReceives};
 use slab::Slab;
 use transfer::Transfer;
 
@@ -54,6 +58,8 @@ pub struct Config {
     /// Whether receives look at their source address, and whether completions give one.
     pub directed: bool,
     pub with_source: bool,
+    /// Whether a message from a peer that is not in the address vector ends in an error that names the peer.
+    pub source_errors: bool,
     pub unexpected_budget: usize,
 }
 
@@ -79,6 +85,7 @@ struct Core {
     /// Messages that a peek has reserved, by its context: the class and the slot.
     claimed: HashMap<u64, (usize, usize)>,
     flushes: Vec<Flush>,
+    sharing: Option<Sharing>,
     /// The number of the latest operation.
     sequence: u64,
     budget: Budget,
@@ -108,6 +115,7 @@ impl<T: Transport> Engine<T> {
             min_multi_recv: DEFAULT_MIN_MULTI_RECV,
             claimed: HashMap::new(),
             flushes: Vec::new(),
+            sharing: None,
             sequence: 0,
             budget: Budget::new(config.unexpected_budget),
             regions: RegionCache::new(regions),
@@ -126,7 +134,7 @@ impl<T: Transport> Engine<T> {
         self.core.receive_size > 0
     }
 
-    fn check_enabled(&self, side: Side) -> Result {
+    pub fn check_enabled(&self, side: Side) -> Result {
         if !self.is_enabled() {
             Err(refuse!(BAD_STATE, "the endpoint is not enabled; call fi_enable first"))
         } else if !self.core.report.is_bound(side) {

@@ -1,6 +1,6 @@
 //! An operation of ours that could not end in the call that posted it: what it waits for, and how it ends.
 
-use super::{Core, Transmit, handles::Handle, wire};
+use super::{Core, Ended, Transmit, handles::Handle, wire};
 use crate::{
     base::{Error, Fallback, Flags, Path, PeerId, Pieces, Result},
     transport::{Moved, Record},
@@ -101,9 +101,13 @@ impl Core {
                 operation.path.into_iter().for_each(|path| self.stats.note(path, operation.request.len()));
                 operation.fallback.into_iter().for_each(|fallback| self.stats.note_fallback(fallback));
                 self.stats.atomics += u64::from(envelope.flags.contains(Flags::ATOMIC));
-                self.report.transmitted(envelope.context, envelope.flags);
+                if envelope.flags.contains(Flags::DIVERTED) {
+                    self.report.diverted.push(Ended::bare(envelope.context, envelope.flags, outcome));
+                } else {
+                    self.report.transmitted(envelope.context, envelope.flags);
+                }
             }
-            Err(error) => self.report.transmit_failed(envelope.context, envelope.flags, error),
+            Err(_) => self.report.conclude(envelope.flags, &Ended::bare(envelope.context, envelope.flags, outcome)),
         }
         let traffic = &mut self.peers[peer].traffic;
         if operation.stage != Stage::Queued {

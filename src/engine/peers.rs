@@ -106,7 +106,9 @@ pub struct Peer {
     pub link: Link,
     busy: bool,
     /// Its `fi_addr_t`, once that is known.
-    source: Option<u64>,
+    pub source: Option<u64>,
+    /// For a context of a scalable endpoint but the first, the first: receives name that one.
+    origin: Option<PeerId>,
     pub traffic: Traffic,
     /// The memory that its unexpected messages take, and whether that is too much.
     pub kept: usize,
@@ -121,6 +123,9 @@ pub struct Peer {
 pub struct Peers {
     /// By `fi_addr_t`. `PeerId::ANY` is an entry that has not been used yet.
     routes: Vec<PeerId>,
+    /// The same for each receive context but the first, and where an `fi_addr_t` has that.
+    context_routes: Vec<Vec<PeerId>>,
+    context_shift: u32,
     all: Vec<Peer>,
     /// The peers that the outbox has work for.
     busy: Vec<PeerId>,
@@ -134,6 +139,8 @@ impl Default for Peers {
     fn default() -> Self {
         Self {
             routes: Vec::new(),
+            context_routes: Vec::new(),
+            context_shift: 63,
             all: Vec::new(),
             busy: Vec::new(),
             known: HashMap::new(),
@@ -162,6 +169,7 @@ impl std::ops::IndexMut<PeerId> for Peers {
 
 impl Peers {
     pub fn enable(&mut self, addresses: Arc<AddressVector>) {
+        self.context_shift = 64 - addresses.options.context_bits.max(1);
         self.addresses = addresses;
     }
 
@@ -175,10 +183,36 @@ impl Peers {
         self.routes.get(index as usize).copied().filter(|&peer| peer != PeerId::ANY)
     }
 
-    /// As [`Self::routed`], if an operation can go to it at once.
+    #[inline(always)]
+    fn slot(&self, address: u64) -> Option<PeerId> {
+        let of_context = || {
+            let context = address >> self.context_shift;
+            self.context_routes.get(context as usize)?.get((address ^ context << self.context_shift) as usize)
+        };
+        self.routes.get(address as usize).or_else(of_context).copied()
+    }
+
+    /// As [`Self::routed`], for an `fi_addr_t` that may name a receive context.
+    #[inline(always)]
+    pub fn routed_with_context(&self, address: u64) -> Option<PeerId> {
+        self.slot(address).filter(|&peer| peer != PeerId::ANY)
+    }
+
+    /// The peer as receives name it.
+    #[inline]
+    pub fn origin(&self, peer: PeerId) -> PeerId {
+        self[peer].origin.unwrap_or(peer)
+    }
+
+    /// The peer's place in the address vector.
+    pub fn entry(&self, peer: PeerId) -> Option<u64> {
+        self.addresses.find_origin(&self[peer].address)
+    }
+
+    /// The same, if an operation can go to it at once.
     #[inline(always)]
     pub fn clear_route(&self, index: u64) -> Option<PeerId> {
-        let peer = *self.routes.get(index as usize)?;
+        let peer = self.slot(index)?;
         self.all.get(peer.index())?.clear.then_some(peer)
     }
 
@@ -187,26 +221,32 @@ impl Peers {
     pub fn route(&mut self, index: u64) -> Result<(PeerId, bool)> {
         let entry = self.addresses.get(index)?;
         let peer = self.identify(&entry.address);
-        self.routes.resize(self.routes.len().max(index as usize + 1), PeerId::ANY);
-        self.routes[index as usize] = peer;
+        let (at, context) = (self.addresses.index_of(index) as usize, usize::from(entry.address.context));
+        self.context_routes.resize(self.context_routes.len().max(context + 1), Vec::new());
+        let routes = if at as u64 == index { &mut self.routes } else { &mut self.context_routes[context] };
+        routes.resize(routes.len().max(at + 1), PeerId::ANY);
+        routes[at] = peer;
         self[peer].address = entry.address;
         Ok((peer, entry.insertion > self[peer].linked_at))
     }
 
     pub fn unroute(&mut self, indices: &[u64]) {
-        for &index in indices {
-            self.routes.get_mut(index as usize).into_iter().for_each(|route| *route = PeerId::ANY);
+        for routes in self.context_routes.iter_mut().chain([&mut self.routes]) {
+            for &index in indices {
+                routes.get_mut(index as usize).into_iter().for_each(|route| *route = PeerId::ANY);
+            }
         }
         self.all.iter_mut().for_each(|peer| peer.source = None);
     }
 
     pub fn identify(&mut self, address: &Address) -> PeerId {
+        let origin = (address.context != 0).then(|| self.identify(&Address { context: 0, ..*address }));
         *self.known.entry(address.identity(self.addresses.here)).or_insert_with(|| {
             let peer = self.free.pop().unwrap_or_else(|| {
                 self.all.push(Peer::default());
                 PeerId(self.all.len() as u32 - 1)
             });
-            self.all[peer.index()].address = *address;
+            (self.all[peer.index()].address, self.all[peer.index()].origin) = (*address, origin);
             peer
         })
     }
@@ -222,10 +262,7 @@ impl Peers {
 
     #[inline(never)]
     fn find_source(&mut self, peer: PeerId) -> u64 {
-        self[peer].source = self
-            .addresses
-            .find(&self[peer].address.identity(self.addresses.here))
-            .map(|index| self.addresses.source(index));
+        self[peer].source = self.entry(peer).map(|index| self.addresses.source(index));
         self[peer].source.unwrap_or(NO_ADDRESS)
     }
 
@@ -261,7 +298,9 @@ impl Peers {
 
     /// Forgets the peers that have no link and that nothing names, so that passing clients leave nothing behind.
     pub fn sweep(&mut self, awaited: impl Iterator<Item = PeerId>) {
-        let named: HashSet<PeerId> = awaited.chain(self.routes.iter().copied()).collect();
+        let routed = self.routes.iter().chain(self.context_routes.iter().flatten()).copied();
+        let named: HashSet<PeerId> =
+            awaited.chain(routed).chain(self.all.iter().filter_map(|peer| peer.origin)).collect();
         self.known.retain(|identity, id| {
             let peer = &mut self.all[id.index()];
             let in_use = peer.link == Link::Made || peer.busy || peer.kept > 0 || named.contains(id);

@@ -3,7 +3,7 @@
 use slab::Slab;
 
 use super::{
-    Core, Counted, Engine, Receive,
+    Core, Counted, Ended, Engine, Receive,
     arrive::{Arrival, Kept},
     matching::{Label, Pattern},
     peers::Partial,
@@ -30,9 +30,28 @@ pub struct Slot {
 /// A multi-recv buffer is released when it takes no more messages and the last of them has landed.
 #[derive(Default)]
 pub struct MultiReceive {
-    landing: usize,
+    pub landing: usize,
     /// How the release is to be reported, once the buffer takes no more.
     ending: Option<Result>,
+    /// The shared context's buffer that this is one message's part of.
+    whole: Option<u32>,
+}
+
+impl MultiReceive {
+    pub fn part_of(whole: u32) -> Self {
+        Self { whole: Some(whole), ..Self::default() }
+    }
+
+    /// How the buffer's release is to be reported, if that is due.
+    pub fn release(all: &mut Slab<Self>, index: u32) -> Option<Result> {
+        let multi = &all[index as usize];
+        multi.ending.filter(|_| multi.landing == 0).inspect(|_| _ = all.remove(index as usize))
+    }
+
+    pub fn cancel(all: &mut Slab<Self>, index: u32) -> Option<Result> {
+        all[index as usize].ending = Some(Err(Error::CANCELED));
+        Self::release(all, index)
+    }
 }
 
 /// A receive that has met its message.
@@ -46,7 +65,7 @@ pub struct Receipt {
 
 impl Slot {
     #[inline(always)]
-    fn new(request: &Receive) -> Self {
+    pub fn new(request: &Receive) -> Self {
         Self { buffer: request.buffer, context: request.context, flags: request.flags, multi: None }
     }
 
@@ -78,7 +97,7 @@ fn describe(arrival: &Arrival, context: u64) -> Completion {
 }
 
 #[inline(always)]
-fn class_of(flags: Flags) -> usize {
+pub fn class_of(flags: Flags) -> usize {
     usize::from(flags.contains(Flags::TAGGED))
 }
 
@@ -92,12 +111,19 @@ impl Core {
     pub(super) fn end_receive(&mut self, peer: PeerId, receipt: &Receipt, outcome: Result) {
         let mut completion = Completion { source: self.source(peer), ..receipt.completion };
         let mut release = receipt.multi.and_then(|index| {
-            self.multi_receives[index as usize].landing -= 1;
-            self.take_release(index)
+            let multi = &mut self.multi_receives[index as usize];
+            multi.landing -= 1;
+            let (whole, release) = (multi.whole, MultiReceive::release(&mut self.multi_receives, index));
+            whole.map_or(release, |whole| self.landed_in_shared(whole))
         });
-        let failed = outcome.is_err() || receipt.overflow > 0;
-        if failed {
-            self.fail_receive(completion, receipt.overflow, outcome);
+        let (failed, overflow) = (outcome.is_err() || receipt.overflow > 0, receipt.overflow);
+        if receipt.posted_with.contains(Flags::DIVERTED) {
+            let outcome = outcome.and(if overflow > 0 { Err(Error::TRUNCATED) } else { Ok(()) });
+            return self.report.diverted.push(Ended { completion, outcome, overflow });
+        } else if failed {
+            self.fail_receive(completion, overflow, outcome);
+        } else if self.config.source_errors && self.peers[peer].source.is_none() {
+            self.report.unknown_sender(completion, self.peers[peer].address);
         } else if self.report.earns_entry(Side::Receive, receipt.posted_with) {
             completion.flags.set(Flags::MULTI_RECV, release.take_if(|release| release.is_ok()).is_some());
             self.report.queue(Side::Receive).push(completion);
@@ -118,11 +144,6 @@ impl Core {
         self.report.write(Side::Receive, completion, Err(error), overflow);
     }
 
-    fn take_release(&mut self, index: u32) -> Option<Result> {
-        let multi = &self.multi_receives[index as usize];
-        multi.ending.filter(|_| multi.landing == 0).inspect(|_| _ = self.multi_receives.remove(index as usize))
-    }
-
     /// Takes a message out of the unexpected ones. Its bytes are still to be refunded.
     #[inline]
     pub(super) fn remove_kept(&mut self, class: usize, slot: usize) -> Kept {
@@ -136,7 +157,7 @@ impl Core {
 
     /// Gives an unexpected message to a receive, and says whether the receive is used up.
     #[inline]
-    fn meet(&mut self, class: usize, slot: usize, receive: &mut Slot) -> bool {
+    pub(super) fn meet(&mut self, class: usize, slot: usize, receive: &mut Slot) -> bool {
         let Kept { arrival, bytes, lost } = self.remove_kept(class, slot);
         let (receipt, buffer, spent) = receive.take(&arrival, &mut self.multi_receives, self.min_multi_recv);
         match lost {
@@ -165,14 +186,12 @@ impl Core {
             class.posted.search(|slot| slot.context == context).map(|place| class.posted.remove(place))
         };
         let Some(slot) = self.classes.iter_mut().find_map(take) else { return false };
-        let outcome = slot.multi.map_or(Some(Err(Error::CANCELED)), |index| {
-            self.multi_receives[index as usize].ending = Some(Err(Error::CANCELED));
-            self.take_release(index)
-        });
-        outcome
-            .into_iter()
-            .for_each(|outcome| self.report.write(Side::Receive, unmatched(context, slot.flags), outcome, 0));
-        self.report.count(Counted::Receive, true);
+        if slot.multi.is_none_or(|index| MultiReceive::cancel(&mut self.multi_receives, index).is_some()) {
+            let flags = slot.flags | Flags::RECV;
+            self.report.conclude(flags, &Ended::bare(context, flags, Err(Error::CANCELED)));
+        } else {
+            self.report.count(Counted::Receive, true);
+        }
         true
     }
 }
@@ -188,13 +207,24 @@ impl<T: Transport> Engine<T> {
         self.core.config.directed && request.source != NO_ADDRESS
     }
 
+    #[inline]
+    pub(super) fn pattern_of(&mut self, request: &Receive) -> Result<Pattern> {
+        if !self.is_directed(request) && !request.flags.contains(Flags::COLLECTIVE) {
+            return Ok(Self::pattern(request, PeerId::ANY));
+        }
+        let peer = self.route(request.source)?;
+        Ok(Self::pattern(request, self.core.peers.origin(peer)))
+    }
+
     /// The small-message path: a plain receive with no unexpected message to look at. `false` means that
     /// nothing was done, and [`Self::receive`] has to do it.
     #[inline(always)]
     pub fn receive_quickly(&mut self, request: &Receive) -> bool {
         let source = if self.is_directed(request) { self.core.peers.routed(request.source) } else { Some(PeerId::ANY) };
         let class = &mut self.core.classes[class_of(request.flags)];
-        let plain = !request.flags.intersects(Flags::PEEK | Flags::CLAIM | Flags::MULTI_RECV);
+        let plain = !request
+            .flags
+            .intersects(Flags::PEEK | Flags::CLAIM | Flags::MULTI_RECV | Flags::TRIGGER | Flags::DIVERTED);
         let quick = plain && class.unexpected.is_empty() && class.posted.len() < self.core.receive_size;
         source
             .filter(|_| quick)
@@ -212,8 +242,7 @@ impl<T: Transport> Engine<T> {
         if request.flags & (Flags::PEEK | Flags::CLAIM) == Flags::CLAIM {
             self.claim(request)?;
         } else {
-            let source = if self.is_directed(request) { self.route(request.source)? } else { PeerId::ANY };
-            let pattern = Self::pattern(request, source);
+            let pattern = self.pattern_of(request)?;
             if request.flags.contains(Flags::PEEK) {
                 self.peek(request, &pattern)
             } else {
@@ -229,7 +258,9 @@ impl<T: Transport> Engine<T> {
         let (core, class) = (&mut self.core, class_of(request.flags));
         let mut found = core.classes[class].unexpected.find(pattern);
         let is_multi = request.flags.contains(Flags::MULTI_RECV);
-        if (found.is_none() || is_multi) && core.classes[class].posted.len() >= core.receive_size {
+        let is_full =
+            core.classes[class].posted.len() >= core.receive_size && !request.flags.contains(Flags::COLLECTIVE);
+        if (found.is_none() || is_multi) && is_full {
             core.report.aim(Side::Receive, 0);
             self.progress();
             return Err(Error::AGAIN);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    base::{Error, Fallback, Flags, Path, Result},
+    base::{Address, Error, Fallback, Flags, Path, Result},
     domain::{Completion, Completions, Counter, Failure, Side},
 };
 
@@ -12,6 +12,7 @@ const KINDS: Flags = Flags::MSG
     .union(Flags::TAGGED)
     .union(Flags::RMA)
     .union(Flags::ATOMIC)
+    .union(Flags::COLLECTIVE)
     .union(Flags::SEND)
     .union(Flags::READ)
     .union(Flags::WRITE);
@@ -49,6 +50,23 @@ impl Counted {
     }
 }
 
+/// The end of an operation.
+#[derive(Clone, Copy)]
+pub struct Ended {
+    pub completion: Completion,
+    pub outcome: Result,
+    /// The bytes that did not fit.
+    pub overflow: usize,
+}
+
+impl Ended {
+    /// For an operation that has brought no message, with the flags that it was posted with.
+    pub fn bare(context: u64, flags: Flags, outcome: Result) -> Self {
+        let completion = Completion::new(context, flags & (KINDS | Flags::RECV | Flags::MULTI_RECV));
+        Self { completion, outcome, overflow: 0 }
+    }
+}
+
 #[derive(Default)]
 pub struct Reporter {
     queues: [Completions; 2],
@@ -59,12 +77,26 @@ pub struct Reporter {
     counters: [Option<Arc<Counter>>; 6],
     /// The receive completions after which a poll has brought its caller enough.
     enough: usize,
+    /// The ends of operations with `Flags::DIVERTED`, which go to no queue and no counter.
+    pub diverted: Vec<Ended>,
 }
 
 impl Reporter {
     pub fn bind_queue(&mut self, side: Side, selective: bool, joined: bool) {
         self.earning[side as usize] = if selective { Flags::COMPLETION } else { Flags::REPORTABLE };
+        if joined {
+            // Only one side has had a queue until now, and its completions go on in the shared list.
+            let unread = usize::from(side == Side::Transmit && !self.joined);
+            self.queues.swap(0, unread);
+        }
         self.joined = joined;
+    }
+
+    /// Gives the completions that the side's queue has yet to read.
+    pub fn unbind_queue(&mut self, side: Side) -> Completions {
+        let unread = std::mem::take(self.queue(side));
+        (self.earning[side as usize], self.joined) = (Flags::empty(), false);
+        unread
     }
 
     pub fn counter(&mut self, counted: Counted) -> &mut Option<Arc<Counter>> {
@@ -110,7 +142,8 @@ impl Reporter {
     /// Whether the application can tell when a transmit operation succeeds.
     #[inline(always)]
     pub(super) fn is_observed(&self, flags: Flags) -> bool {
-        self.earns_entry(Side::Transmit, flags) || self.counters[Counted::transmit(flags) as usize].is_some()
+        flags.intersects(self.earning[Side::Transmit as usize] | Flags::DIVERTED)
+            || self.counters[Counted::transmit(flags) as usize].is_some()
     }
 
     #[inline(always)]
@@ -128,10 +161,32 @@ impl Reporter {
         self.count(Counted::transmit(flags), false);
     }
 
+    /// Reports the end of any operation, by the flags that it was posted with. A receive's have `Flags::RECV`.
     #[cold]
-    pub(super) fn transmit_failed(&mut self, context: u64, flags: Flags, error: Error) {
-        self.write(Side::Transmit, Completion::new(context, flags & KINDS), Err(error), 0);
-        self.count(Counted::transmit(flags), true);
+    pub fn conclude(&mut self, flags: Flags, ended: &Ended) {
+        if flags.contains(Flags::DIVERTED) {
+            return self.diverted.push(*ended);
+        }
+        self.enter(flags, ended);
+        let counted = if flags.contains(Flags::RECV) { Counted::Receive } else { Counted::transmit(flags) };
+        self.count(counted, ended.outcome.is_err());
+    }
+
+    /// The part of [`Self::conclude`] that concerns the queue.
+    pub fn enter(&mut self, flags: Flags, ended: &Ended) {
+        let side = if flags.contains(Flags::RECV) { Side::Receive } else { Side::Transmit };
+        if ended.outcome.is_err() || self.earns_entry(side, flags) {
+            self.write(side, ended.completion, ended.outcome, ended.overflow);
+        }
+    }
+
+    /// Reports a message that has been received from a peer which is not in the address vector.
+    #[cold]
+    pub(super) fn unknown_sender(&mut self, completion: Completion, sender: Address) {
+        let (error, sender) = (Error::ADDRESS_NOT_AVAILABLE, Some(Address { context: 0, ..sender }));
+        if self.has_queue(Side::Receive) {
+            self.queue(Side::Receive).push_failure(Failure { completion, error, overflow: 0, sender });
+        }
     }
 
     /// Writes an entry that selective completion does not suppress.
@@ -139,7 +194,7 @@ impl Reporter {
         match outcome {
             _ if !self.has_queue(side) => {}
             Ok(()) => self.queue(side).push(completion),
-            Err(error) => self.queue(side).push_failure(Failure { completion, error, overflow }),
+            Err(error) => self.queue(side).push_failure(Failure { completion, error, overflow, sender: None }),
         }
     }
 }

@@ -20,14 +20,16 @@ use crate::{
 
 /// The completion levels that need a word from the target.
 const ANSWERED: Flags = Flags::DELIVERY_COMPLETE.union(Flags::MATCH_COMPLETE);
+/// The flags that no short cut honours.
+const SPECIAL: Flags = Flags::FENCE.union(Flags::TRIGGER).union(Flags::DIVERTED);
 
 impl<T: Transport> Engine<T> {
     /// The peer, if an operation can go to it as one record that wants no answer.
     #[inline(always)]
     fn quick_route(&self, envelope: &Envelope) -> Option<PeerId> {
         let flags = envelope.flags;
-        let waits = flags.intersects(ANSWERED | Flags::FENCE)
-            && (flags.contains(Flags::FENCE) || self.core.report.is_observed(flags));
+        let waits =
+            flags.intersects(ANSWERED | SPECIAL) && (flags.intersects(SPECIAL) || self.core.report.is_observed(flags));
         self.core.peers.clear_route(envelope.destination).filter(|_| !waits)
     }
 
@@ -152,7 +154,7 @@ impl<T: Transport> Engine<T> {
 
     #[inline(always)]
     pub(super) fn route(&mut self, index: u64) -> Result<PeerId> {
-        self.core.peers.routed(index).map_or_else(|| self.route_anew(index), Ok)
+        self.core.peers.routed_with_context(index).map_or_else(|| self.route_anew(index), Ok)
     }
 
     #[cold]

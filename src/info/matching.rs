@@ -14,6 +14,7 @@ const ONE_SIDED: Flags = Flags::RMA.union(Flags::ATOMIC);
 const ONE_SIDED_MODIFIERS: Flags = Flags::READ.union(Flags::WRITE).union(Flags::REMOTE_READ).union(Flags::REMOTE_WRITE);
 /// The secondary capabilities that cost nothing, and so come unasked.
 const FREE: Flags = Flags::MULTI_RECV.union(Flags::LOCAL_COMM).union(Flags::REMOTE_COMM);
+const SHARED_CONTEXT: usize = usize::MAX;
 
 fn require(holds: bool, field: &str, asked: impl Debug, offered: impl Debug) -> Result<(), Refusal> {
     if holds { Ok(()) } else { Err(format!("{field}: asked for {asked:?}, offered {offered:?}")) }
@@ -55,10 +56,17 @@ fn check(offer: &Info, asked: &Info) -> Result<(), Refusal> {
         transmit "tx_attr": size iov_limit rma_iov_limit inject_size;
         receive "rx_attr": size iov_limit;
         endpoint "ep_attr": protocol_version max_msg_size max_order_raw_size max_order_war_size max_order_waw_size
-            tx_ctx_cnt rx_ctx_cnt auth_key_size;
+            auth_key_size;
         domain "domain_attr": mr_key_size mr_iov_limit mr_cnt cq_data_size cq_cnt cntr_cnt ep_cnt tx_ctx_cnt rx_ctx_cnt
             max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx max_ep_srx_ctx max_err_data auth_key_size;
     );
+    let (wanted, most) = (&asked.endpoint, &offer.domain);
+    for (field, wanted, most, shared) in [
+        ("ep_attr.tx_ctx_cnt", wanted.tx_ctx_cnt, most.max_ep_tx_ctx, most.max_ep_stx_ctx),
+        ("ep_attr.rx_ctx_cnt", wanted.rx_ctx_cnt, most.max_ep_rx_ctx, most.max_ep_srx_ctx),
+    ] {
+        require(wanted <= most || wanted == SHARED_CONTEXT && shared > 0, field, wanted, most)?;
+    }
     Ok(())
 }
 
@@ -95,9 +103,18 @@ pub fn narrow(mut offer: Info, hints: Option<&Info>, version: u32) -> Result<Inf
     check(&offer, asked)?;
     offer.handle = asked.handle;
 
-    if !asked.caps.is_empty() {
-        offer.caps = grant(offer.caps, asked.caps | asked.transmit.caps | asked.receive.caps | asked.domain.caps);
+    let named = asked.caps | asked.transmit.caps | asked.receive.caps | asked.domain.caps;
+    if named.contains(Flags::SOURCE_ERR) {
+        require(named.contains(Flags::SOURCE), "caps", Flags::SOURCE_ERR, "it only with FI_SOURCE")?;
+    } else {
+        // It turns completions into errors, so a program that takes all there is must not get it.
+        offer.caps -= Flags::SOURCE_ERR;
     }
+    if !asked.caps.is_empty() {
+        offer.caps = grant(offer.caps, named);
+    }
+    offer.endpoint.tx_ctx_cnt = asked.endpoint.tx_ctx_cnt.max(1);
+    offer.endpoint.rx_ctx_cnt = asked.endpoint.rx_ctx_cnt.max(1);
     // Orders cost speed, so a program that gives hints gets those that it names.
     let order = hints.map_or(Order::all(), |asked| asked.transmit.order | asked.receive.order | Order::SAS);
     for (given, asked) in [(&mut offer.transmit, asked.transmit), (&mut offer.receive, asked.receive)] {

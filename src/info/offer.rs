@@ -32,7 +32,8 @@ pub fn offer(kind: EndpointKind, settings: &Settings, port: Option<&Port>) -> Re
 /// The engine on shared memory as another kind of endpoint, which lacks some capabilities.
 fn engine_as(kind: EndpointKind, settings: &Settings, lacks: Flags) -> Option<Info> {
     let mut info = reliable(settings, None)?;
-    info.endpoint.kind = kind;
+    (info.endpoint.kind, info.domain.max_ep_tx_ctx, info.domain.max_ep_rx_ctx) = (kind, 1, 1);
+    let lacks = lacks | Flags::COLLECTIVE | Flags::NAMED_RX_CTX;
     [&mut info.caps, &mut info.transmit.caps, &mut info.receive.caps].into_iter().for_each(|caps| *caps -= lacks);
     Some(info)
 }
@@ -41,7 +42,7 @@ fn connected(settings: &Settings, port: Option<&Port>) -> Option<Info> {
     if port.is_some() {
         return None;
     }
-    let mut info = engine_as(EndpointKind::Msg, settings, Flags::DIRECTED_RECV | Flags::SOURCE)?;
+    let mut info = engine_as(EndpointKind::Msg, settings, Flags::DIRECTED_RECV | Flags::SOURCE | Flags::SOURCE_ERR)?;
     info.domain.max_err_data = ShmLine::DATA_SIZE;
     Some(info)
 }
@@ -61,21 +62,29 @@ fn reliable(settings: &Settings, port: Option<&Port>) -> Option<Info> {
     if port.is_some_and(|port| port.limits.shared_depth == 0) {
         return None;
     }
-    let domain = domain(settings, port);
-    let transfers = Flags::MSG | Flags::TAGGED | Flags::RMA | Flags::ATOMIC;
+    let domain = Domain {
+        max_ep_tx_ctx: limits::CONTEXTS,
+        max_ep_rx_ctx: limits::CONTEXTS,
+        max_ep_stx_ctx: OBJECTS,
+        max_ep_srx_ctx: OBJECTS,
+        max_err_data: limits::ERROR_DATA,
+        ..domain(settings, port)
+    };
+    let transfers = Flags::MSG | Flags::TAGGED | Flags::RMA | Flags::ATOMIC | Flags::COLLECTIVE | Flags::TRIGGER;
     let both = Context { order: Order::all(), iov_limit: limits::VECTORS, ..Context::default() };
     let transmit = Context {
-        caps: transfers | Flags::SEND | Flags::READ | Flags::WRITE | Flags::FENCE,
-        op_flags: Flags::TRANSMIT_DEFAULTS,
+        caps: transfers | Flags::SEND | Flags::READ | Flags::WRITE | Flags::FENCE | Flags::NAMED_RX_CTX,
+        op_flags: Flags::TRANSMIT_DEFAULTS | Flags::TRIGGER,
         size: limits::TRANSMIT_QUEUE_SIZE,
         rma_iov_limit: limits::VECTORS,
         inject_size: limits::INJECT_SIZE,
         ..both
     };
     let targets = Flags::REMOTE_READ | Flags::REMOTE_WRITE | Flags::RMA_EVENT;
+    let sources = Flags::DIRECTED_RECV | Flags::SOURCE | Flags::SOURCE_ERR;
     let receive = Context {
-        caps: transfers | targets | Flags::RECV | Flags::MULTI_RECV | Flags::DIRECTED_RECV | Flags::SOURCE,
-        op_flags: Flags::RECEIVE_DEFAULTS,
+        caps: transfers | targets | sources | Flags::RECV | Flags::MULTI_RECV,
+        op_flags: Flags::RECEIVE_DEFAULTS | Flags::TRIGGER,
         size: limits::RECEIVE_QUEUE_SIZE,
         ..both
     };

@@ -138,6 +138,14 @@ impl Buffer {
         self.spans().map(|span| unsafe { View::new(span.address as *const u8, span.len) })
     }
 
+    /// Copies as much of another buffer as fits.
+    pub fn copy_from(&self, from: &Self) {
+        from.views().fold(0, |offset, view| {
+            self.write(offset, view);
+            offset + view.len()
+        });
+    }
+
     #[inline]
     pub fn append_to(&self, bytes: &mut Vec<u8>) {
         match self.payload() {

@@ -5,11 +5,13 @@ pub mod atomic;
 mod buffer;
 mod entries;
 mod lock;
+mod scratch;
 mod segment;
 mod view;
 
 pub use buffer::{Buffer, Payload, Span};
 pub use entries::Entries;
 pub use lock::{Guard, Lock, Threading};
+pub use scratch::Scratch;
 pub use segment::{Published, ReadOnly, Segment, Words};
 pub use view::{View, ViewMut};

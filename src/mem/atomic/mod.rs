@@ -89,10 +89,11 @@ struct Datatype {
     size: usize,
     class: Class,
     combine: fn(Op, &mut [u8], &[u8], &[u8]),
+    fold: fn(Op, &mut [u8], &[u8]),
 }
 
 const fn datatype<T: Number>(class: Class) -> Datatype {
-    Datatype { size: T::SIZE, class, combine: combine::<T> }
+    Datatype { size: T::SIZE, class, combine: combine::<T>, fold: fold::<T> }
 }
 
 /// In the order of `enum fi_datatype`.
@@ -120,7 +121,19 @@ static DATATYPES: [Datatype; 20] = [
 ];
 const LARGEST: usize = 32;
 
+/// [`combine`] for whole arrays. The common operations get loops of their own, which the compiler vectorises.
+fn fold<T: Number>(op: Op, targets: &mut [u8], operands: &[u8]) {
+    let pairs = targets.chunks_exact_mut(T::SIZE).zip(operands.chunks_exact(T::SIZE));
+    match op {
+        Op::Sum => pairs.for_each(|(target, operand)| combine::<T>(Op::Sum, target, operand, operand)),
+        Op::Min => pairs.for_each(|(target, operand)| combine::<T>(Op::Min, target, operand, operand)),
+        Op::Max => pairs.for_each(|(target, operand)| combine::<T>(Op::Max, target, operand, operand)),
+        _ => pairs.for_each(|(target, operand)| combine::<T>(op, target, operand, operand)),
+    }
+}
+
 /// Replaces one element, `target`, with the operation's result.
+#[inline(always)]
 fn combine<T: Number>(op: Op, target: &mut [u8], operand: &[u8], compare: &[u8]) {
     let (old, new) = (T::from_bytes(target), T::from_bytes(operand));
     let order = || T::from_bytes(compare).compare(old);
@@ -181,6 +194,20 @@ impl Atomic {
     /// The bytes of operands, compare values included, that go with `len` bytes at the target.
     pub fn operand_len(self, len: usize) -> usize {
         if self.op == Op::Read { 0 } else { len << usize::from(self.op.compares()) }
+    }
+
+    /// Combines `from` into `to`, which is as long and which nothing else changes.
+    pub fn reduce(self, from: &Buffer, to: &Buffer) {
+        const CHUNK: usize = 64 * LARGEST;
+        let (mut operands, mut targets) = ([0; CHUNK], [0; CHUNK]);
+        for offset in (0..to.len()).step_by(CHUNK) {
+            let part = to.slice(offset, CHUNK);
+            let (operands, targets) = (&mut operands[..part.len()], &mut targets[..part.len()]);
+            from.slice(offset, CHUNK).payload().copy_to((&mut *operands).into());
+            part.payload().copy_to((&mut *targets).into());
+            (DATATYPES[self.datatype as usize].fold)(self.op, targets, operands);
+            part.write(0, (&*targets).into());
+        }
     }
 
     /// Applies the operation to each whole element of `target`, and appends the old values to `old`.

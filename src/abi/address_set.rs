@@ -1,0 +1,149 @@
+//! `fi_ops_av_set`: ordered subsets of an address vector.
+
+use std::{
+    ffi::{c_int, c_void},
+    sync::Arc,
+};
+
+use hashbrown::HashSet;
+use parking_lot::Mutex;
+
+use super::{
+    address_vector::AddressesObject,
+    arguments::{self, required, required_mut},
+    guard::guard,
+    object::{self, Foreign, Object, table},
+};
+use crate::{
+    base::{Flags, Result, refuse},
+    domain::{AddressVector, NO_ADDRESS},
+    sys::{self, fi_addr_t, fi_av_set_attr, fi_ops_av_set, fid_av, fid_av_set},
+};
+
+/// `FI_BARRIER_SET` to `FI_GATHER_SET`. Every set serves all the operations.
+const OPERATIONS: u64 = (sys::FI_GATHER_SET << 1) - sys::FI_BARRIER_SET;
+
+pub struct SetObject {
+    pub addresses: Arc<AddressVector>,
+    pub members: Mutex<Vec<u64>>,
+}
+
+impl Object for SetObject {
+    type Fid = fid_av_set;
+    const CLASS: u32 = sys::FI_CLASS_AV_SET;
+}
+
+static OPS: fi_ops_av_set = fi_ops_av_set {
+    size: size_of::<fi_ops_av_set>(),
+    set_union: Some(union),
+    intersect: Some(keep::<true>),
+    diff: Some(keep::<false>),
+    insert: Some(insert),
+    remove: Some(remove),
+    addr: Some(address),
+};
+
+fn first_members(addresses: &AddressVector, attr: &fi_av_set_attr) -> Result<Vec<u64>> {
+    let &fi_av_set_attr { count, start_addr: start, end_addr: end, stride, flags, .. } = attr;
+    arguments::flags(flags, Flags::from_bits_retain(OPERATIONS | sys::FI_UNIVERSE), "fi_av_set")?;
+    let members: Vec<_> = match (start, end) {
+        _ if attr.comm_key_size > 0 => return Err(refuse!(INVALID, "communication keys are not supported")),
+        _ if flags & sys::FI_UNIVERSE != 0 => return Ok(addresses.indices().collect()),
+        (NO_ADDRESS, NO_ADDRESS) => Vec::new(),
+        _ if start > end || end == NO_ADDRESS || stride == 0 => {
+            return Err(refuse!(INVALID, "{start:#x} to {end:#x} with a stride of {stride} is not a range"));
+        }
+        _ => addresses.indices().filter(|at| (start..=end).contains(at) && (at - start) % stride == 0).collect(),
+    };
+    if count > 0 && members.len() > count {
+        return Err(refuse!(INVALID, "the range has {} addresses, and count is {count}", members.len()));
+    }
+    Ok(members)
+}
+
+pub unsafe extern "C" fn open(
+    av: *mut fid_av,
+    attr: *mut fi_av_set_attr,
+    out: *mut *mut fid_av_set,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe {
+        let addresses = object::get::<AddressesObject>(av).addresses.clone();
+        let members = first_members(&addresses, required(attr, "the set's attributes")?)?.into();
+        let fid = fid_av_set { ops: table(&OPS), ..fid_av_set::default() };
+        object::open(out, context, || Ok((fid, SetObject { addresses, members })))
+    })
+}
+
+/// # Safety
+/// `set` is null, or an object that is not closed during `'a`.
+pub unsafe fn find<'a>(set: *const fid_av_set) -> Result<&'a SetObject> {
+    // SAFETY: the caller's promise.
+    let object = unsafe { Foreign::new(set.cast_mut().cast()) }.get();
+    object.ok_or_else(|| refuse!(INVALID, "the set is not an address vector set of this provider"))
+}
+
+/// # Safety
+/// The table's contract.
+unsafe fn combine(to: *mut fid_av_set, from: *const fid_av_set, change: fn(&mut Vec<u64>, Vec<u64>)) -> c_int {
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let (to, from) = unsafe { (find(to)?, find(from)?) };
+        if !Arc::ptr_eq(&to.addresses, &from.addresses) {
+            return Err(refuse!(INVALID, "the two sets belong to different address vectors"));
+        }
+        let theirs = from.members.lock().clone();
+        change(&mut to.members.lock(), theirs);
+        Ok(0)
+    })
+}
+
+unsafe extern "C" fn union(to: *mut fid_av_set, from: *const fid_av_set) -> c_int {
+    let change = |members: &mut Vec<u64>, theirs: Vec<u64>| {
+        let ours: HashSet<u64> = members.iter().copied().collect();
+        members.extend(theirs.into_iter().filter(|member| !ours.contains(member)));
+    };
+    // SAFETY: the table's contract.
+    unsafe { combine(to, from, change) }
+}
+
+unsafe extern "C" fn keep<const COMMON: bool>(to: *mut fid_av_set, from: *const fid_av_set) -> c_int {
+    let change = |members: &mut Vec<u64>, theirs: Vec<u64>| {
+        let theirs: HashSet<u64> = theirs.into_iter().collect();
+        members.retain(|member| theirs.contains(member) == COMMON);
+    };
+    // SAFETY: the table's contract.
+    unsafe { combine(to, from, change) }
+}
+
+unsafe extern "C" fn insert(set: *mut fid_av_set, member: fi_addr_t) -> c_int {
+    guard(|| {
+        // SAFETY: the table's contract.
+        let set = unsafe { find(set) }?;
+        set.addresses.get(member)?;
+        let mut members = set.members.lock();
+        if members.contains(&member) {
+            return Err(refuse!(INVALID, "{member:#x} is already in the set"));
+        }
+        members.push(member);
+        Ok(0)
+    })
+}
+
+unsafe extern "C" fn remove(set: *mut fid_av_set, member: fi_addr_t) -> c_int {
+    guard(|| {
+        // SAFETY: the table's contract.
+        let removed = unsafe { find(set) }?.members.lock().extract_if(.., |other| *other == member).count();
+        if removed == 0 { Err(refuse!(INVALID, "{member:#x} is not in the set")) } else { Ok(0) }
+    })
+}
+
+/// A join needs only the members of its set, so this address is no more than a name.
+unsafe extern "C" fn address(set: *mut fid_av_set, out: *mut fi_addr_t) -> c_int {
+    guard(|| {
+        // SAFETY: the table's contract.
+        *unsafe { required_mut(out, "the place for the address") }? = set as fi_addr_t;
+        Ok(0)
+    })
+}

@@ -1,0 +1,214 @@
+//! `fi_ops_collective`, `fi_join_collective` and `fi_query_collective`. A call's `count` is the elements in one block.
+
+use std::{
+    ffi::{c_int, c_void},
+    ptr::null_mut,
+    sync::Arc,
+};
+
+use super::{
+    address_set,
+    arguments::{self, buffer, required, required_mut},
+    endpoint::EndpointObject,
+    guard::guard,
+    object::{self, Object, unsupported},
+};
+use crate::{
+    base::{
+        Error, Flags, Result,
+        limits::{GROUP_MEMBERS, MESSAGE_SIZE},
+        refuse,
+    },
+    domain::{Side, Subject},
+    endpoint::{Collective, Endpoint, Group, Kind, Reliable},
+    mem::atomic::{Atomic, Family, Op},
+    sys::{self, fi_addr_t, fi_collective_addr, fi_collective_attr, fi_ops_collective, fid_domain, fid_ep, fid_mc},
+};
+
+pub fn ops<E: Endpoint>() -> &'static fi_ops_collective {
+    const {
+        &fi_ops_collective {
+            size: size_of::<fi_ops_collective>(),
+            barrier: Some(barrier::<E>),
+            broadcast: Some(broadcast::<E>),
+            alltoall: Some(exchange::<E, { sys::FI_ALLTOALL }>),
+            allreduce: Some(reduce_for_all::<E, { sys::FI_ALLREDUCE }>),
+            allgather: Some(exchange::<E, { sys::FI_ALLGATHER }>),
+            reduce_scatter: Some(reduce_for_all::<E, { sys::FI_REDUCE_SCATTER }>),
+            reduce: Some(post::<E, { sys::FI_REDUCE }>),
+            scatter: Some(rooted::<E, { sys::FI_SCATTER }>),
+            gather: Some(rooted::<E, { sys::FI_GATHER }>),
+            // libfabric has no call that leads here.
+            msg: unsupported(),
+            barrier2: Some(barrier2::<E>),
+        }
+    }
+}
+
+/// An operation's kind and the size of its elements, if the three go together.
+fn describe(collective: u32, datatype: u32, op: u32) -> Option<(Kind, usize)> {
+    let size = || Some(Atomic::new(Family::Base, datatype, sys::FI_ATOMIC_WRITE)?.size());
+    let reduction = || Atomic::new(Family::Base, datatype, op).filter(|atomic| (atomic.op as u8) < Op::Read as u8);
+    let kind = match collective {
+        sys::FI_BARRIER => return Some((Kind::Barrier, 0)),
+        sys::FI_BROADCAST => Kind::Broadcast,
+        sys::FI_ALLTOALL => Kind::AllToAll,
+        sys::FI_ALLREDUCE => Kind::AllReduce(reduction()?),
+        sys::FI_ALLGATHER => Kind::AllGather,
+        sys::FI_REDUCE_SCATTER => Kind::ReduceScatter(reduction()?),
+        sys::FI_REDUCE => Kind::Reduce(reduction()?),
+        sys::FI_SCATTER => Kind::Scatter,
+        sys::FI_GATHER => Kind::Gather,
+        _ => return None,
+    };
+    Some((kind, size()?))
+}
+
+fn reliable<E: Endpoint>(object: &EndpointObject<E>) -> Result<&Arc<Reliable>> {
+    object.endpoint.reliable().ok_or_else(|| refuse!(NOT_IMPLEMENTED, "collectives need an endpoint of type FI_EP_RDM"))
+}
+
+/// The most general call, which has the arguments of `fi_reduce`.
+unsafe extern "C" fn post<E: Endpoint, const COLLECTIVE: u32>(
+    ep: *mut fid_ep,
+    input: *const c_void,
+    count: usize,
+    _: *mut c_void,
+    output: *mut c_void,
+    _: *mut c_void,
+    group: fi_addr_t,
+    root: fi_addr_t,
+    datatype: u32,
+    op: u32,
+    flags: u64,
+    context: *mut c_void,
+) -> isize {
+    // SAFETY: the table's contract. The application lends as many blocks as the kind has.
+    guard(|| unsafe {
+        let object = object::get::<EndpointObject<E>>(ep);
+        let allowed = Flags::COMPLETION_LEVELS | Flags::COMPLETION | Flags::MORE | Flags::SEND | Flags::RECV;
+        let asked = arguments::flags(flags, allowed, "a collective call")? | object.defaults(Side::Transmit);
+        let flags = asked & Flags::COMPLETION | Flags::REPORTABLE | Flags::COLLECTIVE | Flags::SEND;
+        let (kind, size) = describe(COLLECTIVE, datatype, op).ok_or_else(|| {
+            refuse!(NOT_SUPPORTED, "the collective does not have operation {op} on datatype {datatype}")
+        })?;
+        let lend = |start, blocks: usize| buffer(start, count.saturating_mul(size).saturating_mul(blocks));
+        let request = Collective { kind, group, root, context: context as u64, flags };
+        reliable(object)?.collective(&request, |blocks| Ok([lend(input, blocks[0])?, lend(output, blocks[1])?]))?;
+        Ok(0)
+    })
+}
+
+unsafe extern "C" fn barrier<E: Endpoint>(ep: *mut fid_ep, group: fi_addr_t, context: *mut c_void) -> isize {
+    // SAFETY: the table's contract.
+    unsafe { barrier2::<E>(ep, group, 0, context) }
+}
+
+const NONE: *mut c_void = null_mut();
+
+unsafe extern "C" fn barrier2<E: Endpoint>(
+    ep: *mut fid_ep,
+    group: fi_addr_t,
+    flags: u64,
+    context: *mut c_void,
+) -> isize {
+    // SAFETY: the table's contract.
+    unsafe { post::<E, { sys::FI_BARRIER }>(ep, NONE, 0, NONE, NONE, NONE, group, 0, 0, 0, flags, context) }
+}
+
+unsafe extern "C" fn broadcast<E: Endpoint>(
+    ep: *mut fid_ep,
+    data: *mut c_void,
+    count: usize,
+    _: *mut c_void,
+    group: fi_addr_t,
+    root: fi_addr_t,
+    datatype: u32,
+    flags: u64,
+    context: *mut c_void,
+) -> isize {
+    // SAFETY: the table's contract.
+    unsafe {
+        rooted::<E, { sys::FI_BROADCAST }>(ep, data, count, NONE, data, NONE, group, root, datatype, flags, context)
+    }
+}
+
+/// Defines a call that lacks the root or the operation of [`post`], or both.
+macro_rules! shorter_call {
+    ($name:ident($($own:ident: $type:ty),*) => $root:expr, $datatype:expr, $op:expr) => {
+        unsafe extern "C" fn $name<E: Endpoint, const COLLECTIVE: u32>(
+            ep: *mut fid_ep, input: *const c_void, count: usize, _: *mut c_void, output: *mut c_void, _: *mut c_void,
+            group: fi_addr_t, $($own: $type,)* flags: u64, context: *mut c_void,
+        ) -> isize {
+            // SAFETY: the table's contract.
+            unsafe {
+                post::<E, COLLECTIVE>(ep, input, count, NONE, output, NONE, group, $root, $datatype, $op, flags, context)
+            }
+        }
+    };
+}
+
+shorter_call!(exchange(datatype: u32) => 0, datatype, 0);
+shorter_call!(rooted(root: fi_addr_t, datatype: u32) => root, datatype, 0);
+shorter_call!(reduce_for_all(datatype: u32, op: u32) => 0, datatype, op);
+
+/// Programs probe every pair, so a missing one gets no warning.
+pub unsafe extern "C" fn query(
+    _: *mut fid_domain,
+    collective: u32,
+    attr: *mut fi_collective_attr,
+    flags: u64,
+) -> c_int {
+    guard(|| {
+        arguments::flags(flags, Flags::empty(), "fi_query_collective")?;
+        // SAFETY: the table's contract.
+        let attr = unsafe { required_mut(attr, "the collective's attributes") }?;
+        let (_, size) = describe(collective, attr.datatype, attr.op).ok_or(Error::NOT_SUPPORTED)?;
+        attr.datatype_attr.count = (MESSAGE_SIZE / GROUP_MEMBERS).checked_div(size).unwrap_or(0);
+        (attr.datatype_attr.size, attr.max_members, attr.mode) = (size, GROUP_MEMBERS, 0);
+        Ok(0)
+    })
+}
+
+struct GroupObject(Arc<Group>);
+
+impl Object for GroupObject {
+    type Fid = fid_mc;
+    const CLASS: u32 = sys::FI_CLASS_MC;
+
+    fn users(&self) -> Option<&'static str> {
+        self.0.has_operations().then_some("its endpoint, or wait for its collective operations,")
+    }
+}
+
+impl Drop for GroupObject {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+pub unsafe extern "C" fn join<E: Endpoint>(
+    ep: *mut fid_ep,
+    address: *const c_void,
+    flags: u64,
+    out: *mut *mut fid_mc,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract. The new object is ours until this call returns.
+    guard(|| unsafe {
+        let flags = arguments::flags(flags, Flags::COLLECTIVE | Flags::SEND | Flags::RECV, "fi_join")?;
+        if !flags.contains(Flags::COLLECTIVE) {
+            return Err(refuse!(NOT_IMPLEMENTED, "multicast is not supported; fi_join_collective is"));
+        }
+        let set = address_set::find(required(address.cast::<fi_collective_addr>(), "the group's address")?.set)?;
+        let members = set.members.lock().clone();
+        if members.len() > GROUP_MEMBERS {
+            return Err(refuse!(INVALID, "the set has {} members, and the limit is {GROUP_MEMBERS}", members.len()));
+        }
+        let group = Group::new(reliable(object::get::<EndpointObject<E>>(ep))?, &set.addresses)?;
+        object::open(out, context, || Ok((fid_mc::default(), GroupObject(group.clone()))))?;
+        let joined = group.join(&set.addresses, members, Subject { fid: *out as usize, context: context as usize });
+        (**out).fi_addr = joined.inspect_err(|_| _ = object::close::<GroupObject>(out.replace(null_mut()).cast()))?;
+        Ok(0)
+    })
+}

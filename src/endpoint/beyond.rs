@@ -1,0 +1,126 @@
+//! The calls of a reliable endpoint that go beyond its engine: triggers, collectives, and being a context.
+
+use std::sync::Arc;
+
+use super::{
+    Collective, Post, Trigger,
+    bindings::Bindings,
+    extras::Extras,
+    reliable::{Reliable, State},
+    triggered::Debt,
+};
+use crate::{
+    base::{Flags, Result, refuse},
+    domain::{Action, Member, Side},
+    engine::{Engine, Errand, Holder},
+    mem::Buffer,
+    transport::hybrid::Hybrid,
+};
+
+impl State {
+    /// The call that uses them has to end with [`State::attend`].
+    fn extras(&mut self) -> (&mut Extras, &mut Engine<Hybrid>) {
+        if self.extras.is_none() {
+            self.extras = Some(Box::default());
+            self.publish_waiters();
+        }
+        self.watched = true;
+        (self.extras.get_or_insert_default(), &mut self.engine)
+    }
+
+    /// Follows each change of the waiters.
+    pub(super) fn publish_waiters(&self) {
+        if let Some(extras) = &self.extras {
+            *extras.released.mailbox.waiters.lock() = self.waiters.iter().map(|(waiter, _)| waiter.clone()).collect();
+        }
+    }
+}
+
+impl Reliable {
+    pub(super) fn bindings(&self) -> Bindings {
+        self.bindings.lock().clone()
+    }
+
+    pub(super) fn control_extras<R>(&self, work: impl FnOnce(&mut Extras, &mut Engine<Hybrid>) -> R) -> R {
+        let mut state = self.state.control();
+        let (extras, engine) = state.extras();
+        let outcome = work(extras, engine);
+        state.attend();
+        outcome
+    }
+
+    pub(super) fn arm_from_any_thread(&self) -> bool {
+        self.state.control().arm(None)
+    }
+
+    /// `lend` gives the input and the output, for their numbers of blocks.
+    pub fn collective(&self, request: &Collective, lend: impl FnOnce([usize; 2]) -> Result<[Buffer; 2]>) -> Result {
+        self.with(|state| state.extras().0.collectives.post(request, lend))
+    }
+
+    pub(super) fn hold_back(
+        &self,
+        mut post: Post,
+        Trigger { condition, context, completion_counter }: Trigger,
+    ) -> Result {
+        let (side, is_work) = (post.side(), condition.work.is_some());
+        let flags = *post.context_and_flags().1 - Flags::TRIGGER | side.of(Flags::empty(), Flags::RECV);
+        if flags.contains(Flags::INJECT) {
+            return Err(refuse!(
+                BAD_FLAGS,
+                "a triggered operation reads its buffer later, so it cannot have FI_INJECT"
+            ));
+        } else if is_work && flags.intersects(Flags::MULTI_RECV | Flags::PEEK | Flags::CLAIM) {
+            return Err(refuse!(NOT_IMPLEMENTED, "deferred work cannot have FI_MULTI_RECV, FI_PEEK or FI_CLAIM"));
+        }
+        [&condition.counter].into_iter().chain(&completion_counter).try_for_each(|it| it.enlist(&self.domain))?;
+        let debt = Debt { context, flags, is_work, counter: completion_counter };
+        self.with(|state| {
+            let (extras, engine) = state.extras();
+            engine.check_enabled(side)?;
+            let mailbox = extras.released.mailbox.clone();
+            let endpoint = mailbox.owner(side);
+            let release = Box::new(move |outcome| mailbox.deliver(post, debt, outcome));
+            self.domain.deferred.add(condition, Action::Post { endpoint, context, release })
+        })
+    }
+
+    /// Says whether there was such an operation outside the engine.
+    pub(super) fn cancel_held(&self, State { extras, engine, .. }: &mut State, context: u64) -> bool {
+        extras.as_mut().is_some_and(|extras| {
+            let owners = Side::BOTH.map(|side| extras.released.mailbox.owner(side));
+            owners.iter().any(|&owner| self.domain.deferred.cancel(owner, context))
+                || extras.released.cancel(engine, context)
+        })
+    }
+
+    /// Drops a side's triggered operations silently.
+    pub(super) fn forget_held(&self, state: &mut State, side: Side) {
+        if let Some(extras) = &mut state.extras {
+            self.domain.deferred.forget(extras.released.mailbox.owner(side));
+            extras.released.forget(side);
+        }
+    }
+
+    /// Closes one side of a context: it lets go of its queue and counters, and its operations are dropped silently.
+    pub(super) fn retire(self: &Arc<Self>, side: Side) {
+        let (mut bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Member>);
+        bindings.leave_watches(&member);
+        let mut state = self.state.control();
+        let leftovers = bindings.remove(state.engine.report(), side);
+        self.forget_held(&mut state, side);
+        state.engine.end_side(side);
+        let is_enabled = state.engine.is_enabled();
+        drop(state);
+        leftovers.into_iter().for_each(|(queue, completions)| queue.inherit(completions));
+        if is_enabled && let Err(error) = bindings.join_watches(&member) {
+            log::warn!("a context no longer makes progress, since its twin has closed: {error}");
+        }
+    }
+}
+
+impl Holder for Reliable {
+    fn run_errand(&self, errand: &mut Errand) -> bool {
+        self.with(|state| state.engine.run_errand(errand))
+    }
+}

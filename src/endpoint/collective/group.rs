@@ -1,0 +1,129 @@
+//! An endpoint's part in a group. Until the join has ended, reads of the event queue drive the endpoint.
+
+use std::sync::{
+    Arc, OnceLock, Weak,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use crate::{
+    base::{Result, address::stable_hash, refuse},
+    domain::{AddressVector, Event, EventQueue, Member, Side, Subject, Waiter},
+    endpoint::{Endpoint, Reliable},
+    sys,
+};
+
+pub struct Group {
+    /// What `fi_mc_addr` gives, once the join has begun.
+    address: OnceLock<u64>,
+    endpoint: Weak<Reliable>,
+    events: Arc<EventQueue>,
+    waiter: OnceLock<Arc<Waiter>>,
+    joining: AtomicBool,
+    subject: OnceLock<Subject>,
+}
+
+impl Group {
+    pub fn new(endpoint: &Arc<Reliable>, addresses: &Arc<AddressVector>) -> Result<Arc<Self>> {
+        let bindings = endpoint.bindings();
+        if !bindings.addresses.as_ref().is_some_and(|own| Arc::ptr_eq(own, addresses)) {
+            return Err(refuse!(INVALID, "the set belongs to another address vector than the endpoint's"));
+        }
+        let events = bindings.events.ok_or_else(|| refuse!(NO_EVENT_QUEUE, "a join needs an event queue"))?;
+        let (endpoint, joining) = (Arc::downgrade(endpoint), AtomicBool::new(false));
+        let (address, waiter, subject) = Default::default();
+        Ok(Arc::new(Self { address, endpoint, events, waiter, joining, subject }))
+    }
+
+    /// Starts the join, and gives the group's address.
+    pub fn join(self: &Arc<Self>, addresses: &AddressVector, members: Vec<u64>, subject: Subject) -> Result<u64> {
+        let endpoint = self.endpoint.upgrade().ok_or_else(|| refuse!(BAD_STATE, "the endpoint has been closed"))?;
+        let names = members.iter().map(|&member| Ok(addresses.get(member)?.address)).collect::<Result<Vec<_>>>()?;
+        let own = endpoint.name().identity(addresses.here);
+        let rank = names.iter().position(|name| name.identity(addresses.here) == own);
+        // Members spell each other's hosts differently, but agree on the port or else the shared-memory name.
+        let numbers = names.iter().map(|name| match name.socket.map_or(0, |socket| socket.port()) {
+            0 => name.local,
+            port => port.into(),
+        });
+        let fingerprint = stable_hash(&numbers.flat_map(u64::to_le_bytes).collect::<Vec<_>>());
+        let (events, subject) = (self.events.clone(), *self.subject.get_or_init(|| subject));
+        let announce = Box::new(move |outcome: Result| {
+            let entry = [subject.fid as u64, subject.context as u64, 0].map(u64::to_ne_bytes).concat();
+            let bytes = outcome.map_or(Vec::new(), |()| entry);
+            events.push(Event {
+                kind: sys::FI_JOIN_COMPLETE,
+                bytes,
+                subject,
+                failure: outcome.err(),
+                ..Event::default()
+            });
+        });
+        let address = endpoint.control_extras(|extras, engine| {
+            engine.check_enabled(Side::Transmit)?;
+            extras.collectives.join((members, rank), fingerprint, announce)
+        })?;
+        self.address.get_or_init(|| address);
+        self.joining.store(true, Relaxed);
+        self.events.watch.join(&(self.clone() as _), None).map(|()| address)
+    }
+
+    fn parts(&self) -> Option<(Arc<Reliable>, u64)> {
+        Some((self.endpoint.upgrade()?, *self.address.get()?))
+    }
+
+    pub fn has_operations(&self) -> bool {
+        self.parts().is_some_and(|(endpoint, address)| {
+            endpoint.control_extras(|extras, _| extras.collectives.has_operations(address))
+        })
+    }
+
+    pub fn close(self: &Arc<Self>) {
+        self.events.watch.leave(&(self.clone() as _));
+        if let Some((endpoint, address)) = self.parts() {
+            endpoint.control_extras(|extras, _| extras.collectives.leave(address));
+        }
+        self.subject.get().inspect(|&&subject| self.events.forget(subject));
+    }
+}
+
+/// Reads of an event queue are control calls, which may come from any thread.
+impl Member for Group {
+    fn progress(&self) {
+        let Some((endpoint, address)) = self.parts().filter(|_| self.joining.load(Relaxed)) else { return };
+        let joining = endpoint.control_extras(|extras, engine| {
+            engine.progress_thoroughly();
+            extras.advance(engine);
+            extras.collectives.is_joining(address)
+        });
+        if !joining {
+            self.waiter.get().inspect(|waiter| self.detach(waiter));
+        }
+        self.joining.store(joining, Relaxed);
+    }
+
+    fn settle(&self) {
+        self.progress();
+    }
+
+    fn arm(&self, _: Option<Side>) -> bool {
+        let (Some((endpoint, _)), Some(waiter)) = (self.parts(), self.waiter.get()) else { return true };
+        // Attached anew each time, since the end of another join detaches the endpoint.
+        !self.joining.load(Relaxed) || {
+            endpoint.detach(waiter);
+            endpoint.attach(waiter, None).is_ok() && endpoint.arm_from_any_thread()
+        }
+    }
+
+    fn attach(&self, waiter: &Arc<Waiter>, _: Option<Side>) -> Result {
+        self.waiter.get_or_init(|| waiter.clone());
+        Ok(())
+    }
+
+    fn detach(&self, waiter: &Arc<Waiter>) {
+        if let Some(endpoint) = self.endpoint.upgrade().filter(|_| self.joining.load(Relaxed)) {
+            endpoint.detach(waiter);
+            // Another join may be asleep.
+            waiter.wake();
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! Collectives: groups, and the running of their plans on an engine.
+//!
+//! Their messages are untagged ones with a tag that is not zero, which no receive of the application's can match.
+//! A tag is a lane, in which operations run one after another. A failure does not stop a plan: its later messages
+//! carry the error and no data, so that every member who depends on a dead one hears of it, and none waits for ever.
+
+mod group;
+mod plan;
+
+use std::collections::VecDeque;
+
+pub use group::Group;
+use hashbrown::HashMap;
+pub use plan::Kind;
+use plan::{Plan, Step};
+use slab::Slab;
+
+use super::{Envelope, Receive, Transmit, extras::Owner};
+use crate::{
+    base::{Error, Flags, Result, limits::QUEUED_COLLECTIVES, refuse},
+    engine::{Ended, Engine},
+    mem::{
+        Buffer, Scratch,
+        atomic::{Atomic, Family},
+    },
+    os::process,
+    sys,
+    transport::Transport,
+};
+
+/// A collective operation as the application posts it.
+pub struct Collective {
+    pub kind: Kind,
+    /// What `fi_mc_addr` gave.
+    pub group: u64,
+    pub root: u64,
+    pub context: u64,
+    pub flags: Flags,
+}
+
+/// Marks the tag of a join, which is made from the members' names. A group's own is random.
+const JOINING: u64 = 1 << 63;
+const JOINED: u64 = 1 << 62;
+
+struct Roster {
+    /// By rank.
+    members: Vec<u64>,
+    rank: Option<usize>,
+    /// Known once the join has succeeded.
+    tag: Option<u64>,
+    /// The ranks whose links have ended. Whoever has the name now is not the member.
+    lost: HashMap<usize, Error>,
+    /// Tells the application how the join has ended. It goes when the group is closed.
+    announce: Option<Box<dyn FnOnce(Result) + Send>>,
+    closed: bool,
+}
+
+enum Purpose {
+    Operation { context: u64, flags: Flags },
+    Join { agreed: Buffer, _memory: Scratch },
+}
+
+struct Run {
+    group: u64,
+    kind: Kind,
+    plan: Plan,
+    purpose: Purpose,
+    next: usize,
+    /// The sends and receives that have not ended.
+    open: usize,
+    outcome: Result,
+}
+
+/// A send or a receive of the run at the head of a lane.
+struct Transfer {
+    lane: u64,
+    group: u64,
+    rank: usize,
+    /// For a receive, the bytes that it has to bring.
+    expected: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct Collectives {
+    groups: HashMap<u64, Roster>,
+    numbered: u64,
+    lanes: HashMap<u64, VecDeque<Run>>,
+    transfers: Slab<Transfer>,
+}
+
+fn unknown(group: u64) -> Error {
+    refuse!(INVALID, "{group:#x} is not the address of a group that the endpoint has joined; use fi_mc_addr")
+}
+
+impl Collectives {
+    /// Starts to join, and gives the group's address. `fingerprint` is the same at all members.
+    pub fn join(
+        &mut self,
+        (members, rank): (Vec<u64>, Option<usize>),
+        fingerprint: u64,
+        announce: Box<dyn FnOnce(Result) + Send>,
+    ) -> Result<u64> {
+        self.numbered += 1;
+        let (group, count) = (self.numbered, members.len());
+        let mut roster = Roster { members, rank, tag: None, lost: HashMap::new(), announce: None, closed: false };
+        if let Some(rank) = rank {
+            let mut memory = Scratch::default();
+            let agreed = memory.lend(8)?;
+            agreed.write(0, process::random()?.to_ne_bytes().as_slice().into());
+            let kind = Kind::Agree(Atomic::new(Family::Base, sys::FI_UINT64, sys::FI_MAX).ok_or(Error::OTHER)?);
+            let plan = Plan::new(kind, [count, rank, 0], agreed, agreed)?;
+            self.queue(fingerprint | JOINING, group, kind, plan, Purpose::Join { agreed, _memory: memory });
+            roster.announce = Some(announce);
+        } else {
+            announce(Ok(()));
+        }
+        self.groups.insert(group, roster);
+        Ok(group)
+    }
+
+    fn queue(&mut self, lane: u64, group: u64, kind: Kind, plan: Plan, purpose: Purpose) {
+        let run = Run { group, kind, plan, purpose, next: 0, open: 0, outcome: Ok(()) };
+        self.lanes.entry(lane).or_default().push_back(run);
+    }
+
+    pub fn is_active(&self) -> bool {
+        !self.lanes.is_empty()
+    }
+
+    pub fn is_joining(&self, group: u64) -> bool {
+        self.groups.get(&group).is_some_and(|roster| roster.announce.is_some())
+    }
+
+    pub fn has_operations(&self, group: u64) -> bool {
+        self.groups.get(&group).and_then(|roster| roster.tag).is_some_and(|tag| self.lanes.contains_key(&tag))
+    }
+
+    /// A join that has begun goes on, for the other members' sake.
+    pub fn leave(&mut self, group: u64) {
+        match self.groups.get_mut(&group) {
+            Some(roster) if roster.announce.is_some() => (roster.announce, roster.closed) = (None, true),
+            _ => drop(self.groups.remove(&group)),
+        }
+    }
+
+    /// `lend` gives the input and the output, for their numbers of blocks.
+    pub fn post(&mut self, request: &Collective, lend: impl FnOnce([usize; 2]) -> Result<[Buffer; 2]>) -> Result {
+        let Collective { kind, group, root, context, flags } = *request;
+        let roster = self.groups.get(&group).filter(|roster| !roster.closed).ok_or_else(|| unknown(group))?;
+        let rank = roster.rank.ok_or_else(|| refuse!(INVALID, "the endpoint is not a member of the group"))?;
+        let tag = roster.tag.ok_or_else(|| refuse!(BAD_STATE, "the group has had no FI_JOIN_COMPLETE"))?;
+        let root = if kind.has_root() { roster.members.iter().position(|&member| member == root) } else { Some(0) };
+        let root =
+            root.ok_or_else(|| refuse!(INVALID, "root_addr {:#x} is not a member of the group", request.root))?;
+        if self.lanes.get(&tag).is_some_and(|lane| lane.len() >= QUEUED_COLLECTIVES) {
+            return Err(Error::AGAIN);
+        }
+        let [input, output] = lend(kind.blocks(roster.members.len(), rank == root))?;
+        let plan = Plan::new(kind, [roster.members.len(), rank, root], input, output)?;
+        self.queue(tag, group, kind, plan, Purpose::Operation { context, flags });
+        Ok(())
+    }
+
+    pub fn on_ended(&mut self, ticket: usize, ended: &Ended) {
+        let Transfer { lane, group, rank, expected } = self.transfers.remove(ticket);
+        let Some(run) = self.lanes.get_mut(&lane).and_then(VecDeque::front_mut) else { return };
+        let differs = || refuse!(INVALID, "the members of a group have made different collective calls");
+        let (kind, code) = (ended.completion.data >> 32, ended.completion.data as i32);
+        let outcome = match (ended.outcome, expected) {
+            (Err(Error::TRUNCATED), _) => Err(differs()),
+            (Err(error), _) => Err(self.groups[&group].lost.get(&rank).copied().unwrap_or(error)),
+            (_, Some(_)) if code > 0 => Err(Error(code)),
+            (_, Some(len)) if (len, run.kind.number()) != (ended.completion.len, kind) => Err(differs()),
+            _ => Ok(()),
+        };
+        (run.open, run.outcome) = (run.open - 1, run.outcome.and(outcome));
+    }
+
+    pub fn advance<T: Transport>(&mut self, engine: &mut Engine<T>) {
+        let Self { groups, lanes, transfers, .. } = self;
+        if lanes.is_empty() {
+            return;
+        }
+        lanes.retain(|&lane, runs| {
+            while let Some(run) = runs.front_mut()
+                && run.advance(engine, lane, &groups[&run.group], transfers)
+            {
+                runs.pop_front().into_iter().for_each(|run| run.end(engine, groups));
+            }
+            !runs.is_empty()
+        });
+        // The engine leaves a receive posted when its peer dies.
+        for (ticket, transfer) in transfers.iter().filter(|(_, transfer)| transfer.expected.is_some()) {
+            let Some(roster) = groups.get_mut(&transfer.group) else { continue };
+            if let Err(error) = roster.check(engine, transfer.rank)
+                && engine.cancel_receive(Owner::Collective.context(ticket))
+            {
+                roster.lost.insert(transfer.rank, error);
+            }
+        }
+    }
+}
+
+impl Roster {
+    fn check<T: Transport>(&self, engine: &mut Engine<T>, rank: usize) -> Result {
+        self.lost.get(&rank).map_or_else(|| engine.keep_linked(self.members[rank]), |&error| Err(error))
+    }
+}
+
+impl Run {
+    /// Says whether the plan is at its end.
+    fn advance<T: Transport>(
+        &mut self,
+        engine: &mut Engine<T>,
+        tag: u64,
+        roster: &Roster,
+        transfers: &mut Slab<Transfer>,
+    ) -> bool {
+        while let Some(&step) = self.plan.steps.get(self.next) {
+            let (context, flags) =
+                (Owner::Collective.context(transfers.vacant_key()), Flags::MSG | Flags::COLLECTIVE | Flags::DIVERTED);
+            let posted = match step {
+                Step::Wait if self.open > 0 => return false,
+                Step::Send(rank, buffer) => {
+                    let data = self.kind.number() << 32 | self.outcome.err().map_or(0, |error| error.0 as u64);
+                    let envelope =
+                        Envelope { destination: roster.members[rank], context, flags: flags | Flags::SEND, tag, data };
+                    let buffer = self.outcome.map_or(Buffer::default(), |()| buffer);
+                    let request = Transmit { envelope: envelope.with_data(data), buffer, ..Transmit::default() };
+                    Some((rank, None, roster.check(engine, rank).and_then(|()| engine.transmit(&request))))
+                }
+                Step::Receive(rank, buffer) => {
+                    let request = Receive { source: roster.members[rank], context, flags, tag, ignore: 0, buffer };
+                    Some((rank, Some(buffer.len()), engine.receive(&request)))
+                }
+                Step::Copy { from, to } if self.outcome.is_ok() => {
+                    to.copy_from(&from);
+                    None
+                }
+                Step::Reduce { from, to, atomic } if self.outcome.is_ok() => {
+                    atomic.reduce(&from, &to);
+                    None
+                }
+                _ => None,
+            };
+            match posted {
+                Some((.., Err(Error::AGAIN))) => return false,
+                Some((.., Err(error))) => self.outcome = self.outcome.and(Err(error)),
+                Some((rank, expected, Ok(()))) => {
+                    transfers.insert(Transfer { lane: tag, group: self.group, rank, expected });
+                    self.open += 1;
+                }
+                None => {}
+            }
+            self.next += 1;
+        }
+        true
+    }
+
+    fn end<T: Transport>(self, engine: &mut Engine<T>, groups: &mut HashMap<u64, Roster>) {
+        if let Err(error) = self.outcome {
+            log::warn!("a collective operation has failed: {error}");
+        }
+        match (self.purpose, groups.get_mut(&self.group)) {
+            (Purpose::Operation { context, flags }, _) => {
+                engine.report().conclude(flags, &Ended::bare(context, flags, self.outcome));
+            }
+            (Purpose::Join { agreed, _memory }, Some(roster)) if !roster.closed => {
+                let mut bytes = [0; 8];
+                agreed.payload().copy_to(bytes.as_mut_slice().into());
+                roster.tag = self.outcome.ok().map(|()| u64::from_ne_bytes(bytes) & !JOINING | JOINED);
+                roster.announce.take().into_iter().for_each(|announce| announce(self.outcome));
+            }
+            _ => drop(groups.remove(&self.group)),
+        }
+    }
+}

@@ -1,0 +1,392 @@
+//! What one member does in a collective operation, as a list of steps. Nothing is sent here.
+//!
+//! Every algorithm takes a logarithmic number of rounds, and talks only to members a power of two away, with whom the
+//! join has made links. The exception is an all-to-all of large blocks, which go straight to their targets.
+
+use crate::{
+    base::Result,
+    mem::{Buffer, Scratch, atomic::Atomic},
+};
+
+/// Above this block size, an all-to-all's forwarding costs more than the rounds that it saves.
+const FORWARDED_BLOCK: usize = 256;
+/// The members that a direct all-to-all talks to at a time.
+const WINDOW: usize = 32;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Barrier,
+    /// An all-reduce for operations that may meet a value twice, such as the maximum.
+    Agree(Atomic),
+    Broadcast,
+    AllToAll,
+    AllReduce(Atomic),
+    AllGather,
+    ReduceScatter(Atomic),
+    Reduce(Atomic),
+    Scatter,
+    Gather,
+}
+
+impl Kind {
+    /// The same in all members' calls.
+    pub fn number(self) -> u64 {
+        match self {
+            Self::Barrier => 0,
+            Self::Agree(_) => 1,
+            Self::Broadcast => 2,
+            Self::AllToAll => 3,
+            Self::AllReduce(_) => 4,
+            Self::AllGather => 5,
+            Self::ReduceScatter(_) => 6,
+            Self::Reduce(_) => 7,
+            Self::Scatter => 8,
+            Self::Gather => 9,
+        }
+    }
+
+    pub fn has_root(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce(_) | Self::Scatter | Self::Gather)
+    }
+
+    /// The blocks in a member's input and in its output.
+    pub fn blocks(self, members: usize, is_root: bool) -> [usize; 2] {
+        let at_root = usize::from(is_root);
+        match self {
+            Self::Barrier => [0, 0],
+            Self::Agree(_) | Self::AllReduce(_) => [1, 1],
+            Self::Broadcast => [at_root, 1 - at_root],
+            Self::AllToAll => [members, members],
+            Self::AllGather => [1, members],
+            Self::ReduceScatter(_) => [members, 1],
+            Self::Reduce(_) => [1, at_root],
+            Self::Scatter => [members * at_root, 1],
+            Self::Gather => [1, members * at_root],
+        }
+    }
+}
+
+/// Members are named by rank.
+#[derive(Clone, Copy)]
+pub enum Step {
+    Send(usize, Buffer),
+    Receive(usize, Buffer),
+    /// For all the sends and receives so far.
+    Wait,
+    Copy {
+        from: Buffer,
+        to: Buffer,
+    },
+    Reduce {
+        from: Buffer,
+        to: Buffer,
+        atomic: Atomic,
+    },
+}
+
+pub struct Plan {
+    pub steps: Vec<Step>,
+    scratch: Scratch,
+    members: usize,
+    rank: usize,
+    root: usize,
+}
+
+/// The same bytes, starting at `offset` and wrapping around.
+fn rotated(buffer: Buffer, offset: usize) -> Buffer {
+    buffer.slice(offset, usize::MAX).join(&buffer.slice(0, offset)).expect("a collective's buffer is contiguous")
+}
+
+impl Plan {
+    /// The buffers have the lengths that [`Kind::blocks`] gives. The root is 0 for a kind that has none.
+    pub fn new(kind: Kind, [members, rank, root]: [usize; 3], input: Buffer, output: Buffer) -> Result<Self> {
+        let mut plan = Self { steps: Vec::new(), scratch: Scratch::default(), members, rank, root };
+        match kind {
+            Kind::Barrier => plan.distances().for_each(|distance| plan.shift(distance, input, output)),
+            Kind::Agree(atomic) => plan.exchange_all(input, output, atomic, Self::ring_partners)?,
+            Kind::Broadcast => plan.broadcast(if rank == root { input } else { output }),
+            Kind::AllToAll if input.len() / members > FORWARDED_BLOCK => plan.direct_all_to_all(input, output)?,
+            Kind::AllToAll => plan.all_to_all(input, output)?,
+            Kind::AllReduce(atomic) if members.is_power_of_two() => {
+                plan.exchange_all(input, output, atomic, |plan, distance| [plan.rank ^ distance; 2])?;
+            }
+            Kind::AllReduce(atomic) => {
+                plan.reduce(input, Some(output), atomic)?;
+                plan.broadcast(output);
+            }
+            Kind::AllGather => plan.all_gather(input, output),
+            Kind::ReduceScatter(atomic) => {
+                let total = plan.reduce(input, None, atomic)?;
+                plan.scatter(total, output)?;
+            }
+            Kind::Reduce(atomic) => drop(plan.reduce(input, (rank == root).then_some(output), atomic)?),
+            Kind::Scatter => plan.scatter(input, output)?,
+            Kind::Gather => plan.gather(input, output)?,
+        }
+        plan.steps.push(Step::Wait);
+        Ok(plan)
+    }
+
+    fn distances(&self) -> impl DoubleEndedIterator<Item = usize> + use<> {
+        (0..self.members.next_power_of_two().ilog2()).map(|power| 1 << power)
+    }
+
+    /// The members that far ahead and that far behind.
+    fn ring_partners(&self, distance: usize) -> [usize; 2] {
+        [distance, self.members - distance].map(|step| (self.rank + step) % self.members)
+    }
+
+    fn exchange(&mut self, [to, from]: [usize; 2], outgoing: Buffer, incoming: Buffer) {
+        self.steps.extend([Step::Receive(from, incoming), Step::Send(to, outgoing)]);
+    }
+
+    fn shift(&mut self, distance: usize, outgoing: Buffer, incoming: Buffer) {
+        self.exchange(self.ring_partners(distance), outgoing, incoming);
+        self.steps.push(Step::Wait);
+    }
+
+    fn copy(&mut self, from: Buffer, to: Buffer) {
+        self.steps.push(Step::Copy { from, to });
+    }
+
+    /// This member's place in the binomial tree, and the size of its subtree, which holds the places that follow.
+    fn subtree(&self) -> (usize, usize) {
+        let place = (self.rank + self.members - self.root) % self.members;
+        (place, if place == 0 { self.members } else { (1 << place.trailing_zeros()).min(self.members - place) })
+    }
+
+    fn parent(&self) -> Option<usize> {
+        let (place, _) = self.subtree();
+        (place > 0).then(|| self.ring_partners(1 << place.trailing_zeros())[1])
+    }
+
+    /// Each child's rank and distance, the nearest first. Its subtree is at most as large as the distance.
+    fn children(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> + use<> {
+        let ((_, size), rank, members) = (self.subtree(), self.rank, self.members);
+        self.distances()
+            .filter(move |&distance| distance < size)
+            .map(move |distance| ((rank + distance) % members, distance))
+    }
+
+    fn receive_from_parent(&mut self, buffer: Buffer) {
+        self.steps.extend(self.parent().into_iter().flat_map(|parent| [Step::Receive(parent, buffer), Step::Wait]));
+    }
+
+    fn send_to_parent(&mut self, buffer: Buffer) {
+        self.steps.extend(self.parent().into_iter().flat_map(|parent| [Step::Send(parent, buffer), Step::Wait]));
+    }
+
+    fn broadcast(&mut self, buffer: Buffer) {
+        self.receive_from_parent(buffer);
+        self.steps.extend(self.children().rev().map(|(child, _)| Step::Send(child, buffer)));
+    }
+
+    /// Gives the subtree's total, which is in `total` if this member has children or is the root.
+    fn reduce(&mut self, input: Buffer, total: Option<Buffer>, atomic: Atomic) -> Result<Buffer> {
+        let mut sum = input;
+        if self.children().next().is_some() || self.parent().is_none() {
+            sum = total.map_or_else(|| self.scratch.lend(input.len()), Ok)?;
+            let theirs = self.scratch.lend(input.len())?;
+            self.copy(input, sum);
+            for (child, _) in self.children() {
+                self.steps.extend([
+                    Step::Receive(child, theirs),
+                    Step::Wait,
+                    Step::Reduce { from: theirs, to: sum, atomic },
+                ]);
+            }
+        }
+        self.send_to_parent(sum);
+        Ok(sum)
+    }
+
+    /// In each round, every member combines its total with a partner's.
+    fn exchange_all(
+        &mut self,
+        input: Buffer,
+        output: Buffer,
+        atomic: Atomic,
+        partners: impl Fn(&Self, usize) -> [usize; 2],
+    ) -> Result {
+        let theirs = self.scratch.lend(input.len())?;
+        self.copy(input, output);
+        for distance in self.distances() {
+            self.exchange(partners(self, distance), output, theirs);
+            self.steps.extend([Step::Wait, Step::Reduce { from: theirs, to: output, atomic }]);
+        }
+        Ok(())
+    }
+
+    /// Room for the blocks of this member's subtree, its own first. `all` is the root's, and `own` will do for a leaf.
+    fn subtree_blocks(&mut self, all: Buffer, own: Buffer) -> Result<Buffer> {
+        match self.subtree() {
+            (0, _) => Ok(rotated(all, self.root * own.len())),
+            (_, 1) => Ok(own),
+            (_, size) => self.scratch.lend(size * own.len()),
+        }
+    }
+
+    fn scatter(&mut self, input: Buffer, output: Buffer) -> Result {
+        let (blocks, block) = (self.subtree_blocks(input, output)?, output.len());
+        self.receive_from_parent(blocks);
+        for (child, distance) in self.children().rev() {
+            self.steps.push(Step::Send(child, blocks.slice(distance * block, distance * block)));
+        }
+        // The root's output may lie within its input.
+        self.steps.push(Step::Wait);
+        self.copy(blocks.slice(0, block), output);
+        Ok(())
+    }
+
+    fn gather(&mut self, input: Buffer, output: Buffer) -> Result {
+        let (blocks, block) = (self.subtree_blocks(output, input)?, input.len());
+        self.copy(input, blocks.slice(0, block));
+        for (child, distance) in self.children() {
+            self.steps.push(Step::Receive(child, blocks.slice(distance * block, distance * block)));
+        }
+        self.steps.push(Step::Wait);
+        self.send_to_parent(blocks);
+        Ok(())
+    }
+
+    /// Each round doubles the run of blocks that a member has, which starts with its own.
+    fn all_gather(&mut self, input: Buffer, output: Buffer) {
+        let block = input.len();
+        let blocks = rotated(output, self.rank * block);
+        self.copy(input, blocks.slice(0, block));
+        for distance in self.distances() {
+            let incoming = blocks.slice(distance * block, distance * block);
+            self.shift(self.members - distance, blocks.slice(0, incoming.len()), incoming);
+        }
+    }
+
+    /// A block travels its distance one binary digit in each round.
+    fn all_to_all(&mut self, input: Buffer, output: Buffer) -> Result {
+        let (len, block) = (input.len(), input.len() / self.members);
+        let (blocks, outgoing, incoming) = (self.scratch.lend(len)?, self.scratch.lend(len)?, self.scratch.lend(len)?);
+        self.copy(rotated(input, self.rank * block), blocks);
+        for distance in self.distances() {
+            let run = distance * block;
+            let starts = (distance..self.members).step_by(2 * distance);
+            let runs: Vec<_> = starts.map(|start| blocks.slice(start * block, run)).collect();
+            let packed = runs.iter().map(Buffer::len).sum();
+            runs.iter().enumerate().for_each(|(nth, &from)| self.copy(from, outgoing.slice(nth * run, from.len())));
+            self.shift(distance, outgoing.slice(0, packed), incoming.slice(0, packed));
+            runs.iter().enumerate().for_each(|(nth, &to)| self.copy(incoming.slice(nth * run, to.len()), to));
+        }
+        for distance in 0..self.members {
+            let [_, from] = self.ring_partners(distance);
+            self.copy(blocks.slice(distance * block, block), output.slice(from * block, block));
+        }
+        Ok(())
+    }
+
+    fn direct_all_to_all(&mut self, mut input: Buffer, output: Buffer) -> Result {
+        if input.address().abs_diff(output.address()) < input.len() {
+            let apart = self.scratch.lend(input.len())?;
+            self.copy(std::mem::replace(&mut input, apart), apart);
+        }
+        let block = input.len() / self.members;
+        let nth = |buffer: Buffer, rank: usize| buffer.slice(rank * block, block);
+        self.copy(nth(input, self.rank), nth(output, self.rank));
+        for distance in 1..self.members {
+            let [to, from] = self.ring_partners(distance);
+            self.exchange([to, from], nth(input, to), nth(output, from));
+            self.steps.extend(distance.is_multiple_of(WINDOW).then_some(Step::Wait));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{HashMap, VecDeque};
+
+    use super::*;
+    use crate::{mem::atomic::Family, sys};
+
+    fn bytes(buffer: Buffer) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        buffer.append_to(&mut bytes);
+        bytes
+    }
+
+    /// Runs the plans in lockstep, with sends that end only when they are received. Gives the number of rounds.
+    fn run(plans: &[Plan]) -> usize {
+        let mut left: Vec<_> = plans.iter().map(|plan| plan.steps.iter().peekable()).collect();
+        let mut open = vec![0; plans.len()];
+        let mut links: HashMap<[usize; 2], [VecDeque<Buffer>; 2]> = HashMap::new();
+        for round in 0.. {
+            for (rank, steps) in left.iter_mut().enumerate() {
+                while let Some(step) = steps.next_if(|step| !matches!(step, Step::Wait) || open[rank] == 0) {
+                    match *step {
+                        Step::Send(to, buffer) => links.entry([rank, to]).or_default()[0].push_back(buffer),
+                        Step::Receive(from, buffer) => links.entry([from, rank]).or_default()[1].push_back(buffer),
+                        Step::Copy { from, to } => to.copy_from(&from),
+                        Step::Reduce { from, to, atomic } => atomic.reduce(&from, &to),
+                        Step::Wait => {}
+                    }
+                    open[rank] += usize::from(matches!(step, Step::Send(..) | Step::Receive(..)));
+                }
+            }
+            let before: usize = open.iter().sum();
+            if before == 0 {
+                return round;
+            }
+            for (ends, [sends, receives]) in &mut links {
+                let count = sends.len().min(receives.len());
+                for (from, to) in sends.drain(..count).zip(receives.drain(..count)) {
+                    assert_eq!(from.len(), to.len());
+                    to.copy_from(&from);
+                    ends.iter().for_each(|&rank| open[rank] -= 1);
+                }
+            }
+            assert!(open.iter().sum::<usize>() < before, "deadlock");
+        }
+        unreachable!()
+    }
+
+    fn expected(kind: Kind, inputs: &[Vec<u8>], rank: usize, root: usize, block: usize) -> Vec<u8> {
+        let nth = |bytes: &[u8]| bytes[rank * block..][..block].to_vec();
+        let fold = |op: fn(u8, u8) -> u8| -> Vec<u8> {
+            (0..inputs[0].len()).map(|at| inputs.iter().map(|input| input[at]).fold(0, op)).collect()
+        };
+        match kind {
+            Kind::Barrier => Vec::new(),
+            Kind::Agree(_) => fold(u8::max),
+            Kind::Broadcast => inputs[root].clone(),
+            Kind::AllToAll => inputs.iter().flat_map(|input| nth(input)).collect(),
+            Kind::AllReduce(_) | Kind::Reduce(_) => fold(u8::wrapping_add),
+            Kind::AllGather | Kind::Gather => inputs.concat(),
+            Kind::ReduceScatter(_) => nth(&fold(u8::wrapping_add)),
+            Kind::Scatter => nth(&inputs[root]),
+        }
+    }
+
+    #[test]
+    fn every_kind_gives_its_result_in_logarithmic_rounds() {
+        let [sum, max] = [sys::FI_SUM, sys::FI_MAX].map(|op| Atomic::new(Family::Base, sys::FI_UINT8, op).unwrap());
+        let reductions = [Kind::Agree(max), Kind::AllReduce(sum), Kind::ReduceScatter(sum), Kind::Reduce(sum)];
+        let moves = [Kind::Barrier, Kind::Broadcast, Kind::AllToAll, Kind::AllGather, Kind::Scatter, Kind::Gather];
+        let shapes =
+            (1..=19).chain([32, 67]).flat_map(|members| [0, 3, FORWARDED_BLOCK + 1].map(|block| (members, block)));
+        for (members, block) in shapes {
+            for kind in reductions.into_iter().chain(moves) {
+                let root = if kind.has_root() { (block + 2) % members } else { 0 };
+                let lens = |rank| kind.blocks(members, rank == root).map(|blocks| blocks * block);
+                let input = |rank: usize| (0..lens(rank)[0]).map(|at| ((at * 7 + rank * 131) % 251) as u8).collect();
+                let inputs: Vec<Vec<u8>> = (0..members).map(input).collect();
+                let outputs: Vec<_> = (0..members).map(|rank| Buffer::leak(vec![0xee; lens(rank)[1]])).collect();
+                let plan = |rank: usize| {
+                    Plan::new(kind, [members, rank, root], Buffer::leak(inputs[rank].clone()), outputs[rank]).unwrap()
+                };
+                let rounds = run(&(0..members).map(plan).collect::<Vec<_>>());
+                assert!(rounds <= 2 * members.next_power_of_two().ilog2() as usize, "{kind:?} of {members}: {rounds}");
+                for rank in (0..members).filter(|&rank| lens(rank)[1] > 0) {
+                    let wanted = expected(kind, &inputs, rank, root, block);
+                    assert!(bytes(outputs[rank]) == wanted, "{kind:?}, rank {rank} of {members}, blocks of {block}");
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Scalable endpoints. The transmit and the receive context of one index are the two sides of a reliable endpoint,
+//! whose address has that index as its context. Different indices share nothing.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Binding, Endpoint, Reliable, Setup};
+use crate::{
+    base::{Address, Error, Flags, Result, limits::CONTEXTS, refuse},
+    domain::{Domain, Side},
+};
+
+/// Names that are chosen for the first context, only to find a later one's taken, before an open gives up.
+const ATTEMPTS: usize = 16;
+
+pub struct Scalable {
+    pub endpoints: Vec<Arc<Reliable>>,
+    /// For each side, which contexts are open.
+    open: Mutex<[Vec<bool>; 2]>,
+}
+
+fn open_all(domain: &Arc<Domain>, setup: &Setup, count: usize) -> Result<Vec<Arc<Reliable>>> {
+    let open =
+        |source| Reliable::open(domain.clone(), Setup { source, is_context: true, ..setup.clone() }).map(Arc::new);
+    let first = open(Address { context: 0, ..setup.source })?;
+    let name = first.name();
+    let others = (1..count).map(|index| open(Address { context: index as u8, ..name }));
+    std::iter::once(Ok(first)).chain(others).collect()
+}
+
+impl Scalable {
+    pub fn open(domain: &Arc<Domain>, setup: &Setup, counts: [usize; 2]) -> Result<Self> {
+        let count = counts[0].max(counts[1]);
+        if count > CONTEXTS {
+            return Err(refuse!(INVALID, "a scalable endpoint has at most {CONTEXTS} contexts a side, none shared"));
+        }
+        let is_named = setup.source.local != 0 || setup.source.socket.is_some_and(|socket| socket.port() != 0);
+        let mut attempts = (0..if is_named { 1 } else { ATTEMPTS }).map(|_| open_all(domain, setup, count));
+        let endpoints = attempts.find(|opened| !matches!(opened, Err(Error::ADDRESS_IN_USE)));
+        let endpoints = endpoints.unwrap_or(Err(Error::ADDRESS_IN_USE))?;
+        Ok(Self { endpoints, open: Mutex::new(counts.map(|count| vec![false; count])) })
+    }
+
+    pub fn bind(&self, binding: &Binding, flags: Flags) -> Result {
+        if !matches!(binding, Binding::Addresses(..) | Binding::Events(_)) {
+            return Err(refuse!(INVALID, "queues and counters are bound to the contexts of a scalable endpoint"));
+        }
+        self.endpoints.iter().try_for_each(|endpoint| endpoint.bind(binding.clone(), flags))
+    }
+
+    pub fn context(self: &Arc<Self>, side: Side, index: usize) -> Result<Context> {
+        let open = &mut self.open.lock()[side as usize];
+        let count = open.len();
+        let is_open = open.get_mut(index);
+        let is_open =
+            is_open.ok_or_else(|| refuse!(INVALID, "the endpoint was opened with {count} {side:?} contexts"))?;
+        if std::mem::replace(is_open, true) {
+            return Err(refuse!(BUSY, "{side:?} context {index} is already open"));
+        }
+        Ok(Context { parent: self.clone(), side, index })
+    }
+}
+
+impl Drop for Scalable {
+    fn drop(&mut self) {
+        self.endpoints.iter().for_each(Endpoint::close);
+    }
+}
+
+/// An open context. Its operations and its bindings end with it.
+pub struct Context {
+    parent: Arc<Scalable>,
+    side: Side,
+    index: usize,
+}
+
+impl Context {
+    pub fn endpoint(&self) -> &Arc<Reliable> {
+        &self.parent.endpoints[self.index]
+    }
+
+    /// Programs bind one address vector and name both sides everywhere, so what is not this context's is left out.
+    pub fn bind(&self, binding: Binding, flags: Flags) -> Result {
+        match (&binding, self.endpoint().bindings().addresses) {
+            (Binding::Addresses(addresses, _), Some(bound)) if Arc::ptr_eq(addresses, &bound) => Ok(()),
+            (Binding::Addresses(..), _) => Err(refuse!(INVALID, "an address vector is bound to the scalable endpoint")),
+            _ => self.endpoint().bind(binding, flags - self.side.opposite().operations()),
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        self.endpoint().retire(self.side);
+        self.parent.open.lock()[self.side as usize][self.index] = false;
+    }
+}

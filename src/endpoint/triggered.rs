@@ -1,0 +1,175 @@
+//! Operations that a counter has released, on their way into the engine.
+//!
+//! A counter changes under some endpoint's lock, so it only leaves the operation in the mailbox of its own endpoint.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst, fence},
+    },
+};
+
+use parking_lot::Mutex;
+use slab::Slab;
+
+use super::{Receive, Transmit, extras::Owner};
+use crate::{
+    base::{Error, Flags, Result},
+    domain::{Condition, Counter, Side, Waiter},
+    engine::{Ended, Engine},
+    transport::Transport,
+};
+
+#[derive(Clone)]
+pub enum Post {
+    Transmit(Box<Transmit>),
+    Receive(Receive),
+}
+
+impl Post {
+    pub fn side(&self) -> Side {
+        if matches!(self, Self::Transmit(_)) { Side::Transmit } else { Side::Receive }
+    }
+
+    pub fn context_and_flags(&mut self) -> (&mut u64, &mut Flags) {
+        match self {
+            Self::Transmit(request) => (&mut request.envelope.context, &mut request.envelope.flags),
+            Self::Receive(request) => (&mut request.context, &mut request.flags),
+        }
+    }
+}
+
+/// When an operation is to start, and for deferred work, how its end is reported.
+pub struct Trigger {
+    pub condition: Condition,
+    pub context: u64,
+    pub completion_counter: Option<Arc<Counter>>,
+}
+
+/// Whom the end of an operation is owed to.
+#[derive(Clone)]
+pub struct Debt {
+    pub context: u64,
+    pub flags: Flags,
+    /// Deferred work reports to its counter, and to the endpoint only on request.
+    pub is_work: bool,
+    pub counter: Option<Arc<Counter>>,
+}
+
+impl Debt {
+    fn settle<T: Transport>(self, engine: &mut Engine<T>, mut ended: Ended) {
+        ended.completion.context = self.context;
+        if !self.is_work || self.flags.contains(Flags::COMPLETION) {
+            engine.report().conclude(self.flags, &ended);
+        } else if ended.outcome.is_err() {
+            engine.report().enter(self.flags, &ended);
+        }
+        self.counter.inspect(|counter| counter.note(ended.outcome.is_err()));
+    }
+
+    fn fail<T: Transport>(self, engine: &mut Engine<T>, error: Error) {
+        let ended = Ended::bare(self.context, self.flags, Err(error));
+        self.settle(engine, ended);
+    }
+}
+
+#[derive(Default)]
+pub struct Mailbox {
+    has_mail: AtomicBool,
+    /// With an error for one that was cancelled.
+    mail: Mutex<Vec<(Post, Debt, Result)>>,
+    /// Those that drive the endpoint.
+    pub waiters: Mutex<Vec<Arc<Waiter>>>,
+}
+
+impl Mailbox {
+    pub fn has_mail(&self) -> bool {
+        self.has_mail.load(SeqCst)
+    }
+
+    pub fn deliver(&self, post: Post, debt: Debt, outcome: Result) {
+        self.mail.lock().push((post, debt, outcome));
+        self.has_mail.store(true, SeqCst);
+        self.waiters.lock().iter().for_each(|waiter| waiter.wake());
+    }
+
+    /// Names the endpoint's side to the domain's deferred work.
+    pub fn owner(&self, side: Side) -> usize {
+        std::ptr::from_ref(self).addr() + side as usize
+    }
+}
+
+#[derive(Default)]
+pub struct Released {
+    pub mailbox: Arc<Mailbox>,
+    /// For each side, what the engine has had no room for.
+    queues: [VecDeque<(Post, Debt)>; 2],
+    posted: Slab<Debt>,
+}
+
+impl Released {
+    pub fn is_active(&self) -> bool {
+        // Each operation that waits holds the mailbox, and lets go after it is delivered.
+        let is_awaited = Arc::strong_count(&self.mailbox) > 1;
+        fence(SeqCst);
+        is_awaited || self.mailbox.has_mail() || !self.posted.is_empty() || self.queues.iter().any(|it| !it.is_empty())
+    }
+
+    pub fn forget(&mut self, side: Side) {
+        self.mailbox.mail.lock().retain(|(post, ..)| post.side() != side);
+        self.queues[side as usize].clear();
+    }
+
+    pub fn advance<T: Transport>(&mut self, engine: &mut Engine<T>) {
+        if self.mailbox.has_mail() {
+            self.mailbox.has_mail.store(false, SeqCst);
+            let mail = std::mem::take(&mut *self.mailbox.mail.lock());
+            for (post, debt, outcome) in mail {
+                match outcome {
+                    Ok(()) => self.queues[post.side() as usize].push_back((post, debt)),
+                    Err(error) => debt.fail(engine, error),
+                }
+            }
+        }
+        for queue in &mut self.queues {
+            while let Some((mut post, debt)) = queue.pop_front() {
+                let (context, flags) = post.context_and_flags();
+                (*context, *flags) = match debt.is_work {
+                    true => (Owner::Deferred.context(self.posted.vacant_key()), debt.flags | Flags::DIVERTED),
+                    false => (debt.context, debt.flags),
+                };
+                let posted = match &post {
+                    Post::Transmit(request) => engine.transmit(request),
+                    Post::Receive(request) => engine.receive(request),
+                };
+                match posted {
+                    Ok(()) if debt.is_work => drop(self.posted.insert(debt)),
+                    Ok(()) => {}
+                    Err(Error::AGAIN) => {
+                        queue.push_front((post, debt));
+                        break;
+                    }
+                    Err(error) => debt.fail(engine, error),
+                }
+            }
+        }
+    }
+
+    pub fn on_ended<T: Transport>(&mut self, engine: &mut Engine<T>, ticket: usize, ended: Ended) {
+        self.posted.remove(ticket).settle(engine, ended);
+    }
+
+    /// Cancels an operation that has been released, and says whether there was one that only this layer knows.
+    pub fn cancel<T: Transport>(&mut self, engine: &mut Engine<T>, context: u64) -> bool {
+        self.advance(engine);
+        let take =
+            |queue: &mut VecDeque<(Post, Debt)>| queue.remove(queue.iter().position(|it| it.1.context == context)?);
+        if let Some((_, debt)) = self.queues.iter_mut().find_map(take) {
+            debt.fail(engine, Error::CANCELED);
+            return true;
+        }
+        let posted = self.posted.iter().find(|(_, debt)| debt.context == context);
+        posted.inspect(|(ticket, _)| engine.cancel(Owner::Deferred.context(*ticket))).is_some()
+    }
+}
