@@ -207,7 +207,9 @@ parameters! {
     has_shm claim_remote_comm: bool = "no",
         "Grant FI_REMOTE_COMM without an RDMA device, so that Open MPI uses the provider on one host.";
     has_verbs iface: String = "any",
-        "Use only the RDMA ports with this network interface or device name, such as ib0 or mlx5_1.";
+        "Use only the RDMA ports whose network interface begins with this, such as ib0, or whose device has this name.";
+    has_verbs device_name: String = "any",
+        "Use only the RDMA devices whose name begins with this, such as mlx5.";
     has_verbs external_qp: bool = "no",
         "Create queue pairs and move them through their states outside rdma_cm.";
     has_verbs retry_count: u8 = "6",
@@ -222,6 +224,10 @@ parameters! {
         "Receive buffers of 8 KiB that an RDM endpoint lends to busy peers, beyond three for each peer.";
     has_verbs max_peers: usize = "2048",
         "The peers that an RDM endpoint's device queues are sized for.";
+    has_any tx_size: usize = "1024",
+        "The transmit queue size that fi_getinfo gives when the hints name none, up to what is offered.";
+    has_any rx_size: usize = "1024",
+        "The receive queue size that fi_getinfo gives when the hints name none, up to what is offered.";
     has_any unexpected_budget: usize = "256M",
         "Memory for each endpoint's unexpected messages; past it, their senders are held back.";
     has_any connect_timeout: Duration = "9000",

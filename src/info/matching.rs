@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use super::{Context, Info, MrMode, Refusal};
 use crate::{
-    base::{Flags, Order, limits::DEFAULT_QUEUE_SIZE},
+    base::{Flags, Order, Settings},
     sys::compat,
 };
 
@@ -97,7 +97,7 @@ fn mr_mode(asked: MrMode, version: u32) -> MrMode {
 }
 
 /// The answer that an offer gives to hints, apart from its addresses.
-pub fn narrow(mut offer: Info, hints: Option<&Info>, version: u32) -> Result<Info, Refusal> {
+pub fn narrow(mut offer: Info, hints: Option<&Info>, version: u32, settings: &Settings) -> Result<Info, Refusal> {
     let open = Info::default();
     let asked = hints.unwrap_or(&open);
     check(&offer, asked)?;
@@ -117,12 +117,14 @@ pub fn narrow(mut offer: Info, hints: Option<&Info>, version: u32) -> Result<Inf
     offer.endpoint.rx_ctx_cnt = asked.endpoint.rx_ctx_cnt.max(1);
     // Orders cost speed, so a program that gives hints gets those that it names.
     let order = hints.map_or(Order::all(), |asked| asked.transmit.order | asked.receive.order | Order::SAS);
-    for (given, asked) in [(&mut offer.transmit, asked.transmit), (&mut offer.receive, asked.receive)] {
+    for (given, asked, size) in
+        [(&mut offer.transmit, asked.transmit, settings.tx_size), (&mut offer.receive, asked.receive, settings.rx_size)]
+    {
         *given = Context {
             caps: grant(given.caps & offer.caps, asked.caps),
             op_flags: asked.op_flags,
             order: given.order & order,
-            size: if asked.size == 0 { given.size.min(DEFAULT_QUEUE_SIZE) } else { asked.size },
+            size: if asked.size == 0 { given.size.min(size.max(1)) } else { asked.size },
             ..*given
         };
     }
@@ -140,14 +142,11 @@ pub fn narrow(mut offer: Info, hints: Option<&Info>, version: u32) -> Result<Inf
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
-        base::{Flavor, Settings},
-        info::offer::OFFERS,
-    };
+    use crate::{base::Flavor, info::offer::OFFERS};
 
     fn narrowed(hints: Option<&Info>) -> Result<Info, Refusal> {
-        let offer = OFFERS[0].1(&Settings::read(Flavor::Shm, |_| None), None).unwrap();
-        narrow(offer, hints, compat::version(1, 17))
+        let settings = Settings::read(Flavor::Shm, |_| None);
+        narrow(OFFERS[0].1(&settings, None).unwrap(), hints, compat::version(1, 17), &settings)
     }
 
     fn answer(change: impl FnOnce(&mut Info)) -> Result<Info, Refusal> {

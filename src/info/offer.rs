@@ -130,10 +130,12 @@ pub(super) fn ports(settings: &Settings) -> std::result::Result<Vec<Arc<Port>>, 
     if !settings.flavor.has_verbs() {
         return Ok(Vec::new());
     }
-    let (mut ports, iface) = (Port::all()?, &settings.iface);
-    ports.retain(|port| iface == "any" || port.interface == *iface || port.device == *iface);
+    let (mut ports, Settings { iface, device_name, .. }) = (Port::all()?, settings);
+    let begins = |name: &str, start: &str| start == "any" || name.starts_with(start);
+    ports.retain(|port| (begins(&port.interface, iface) || port.device == *iface) && begins(&port.device, device_name));
     if ports.is_empty() {
-        return Err(format!("no RDMA port matches {}={iface:?}", settings.flavor.variable("iface")));
+        let [first, second] = ["iface", "device_name"].map(|name| settings.flavor.variable(name));
+        return Err(format!("no RDMA port matches {first}={iface:?} and {second}={device_name:?}"));
     }
     Ok(ports)
 }

@@ -54,7 +54,7 @@ impl Query<'_> {
         for (kind, offer) in OFFERS.iter().filter(|(kind, _)| wanted.is_none_or(|wanted| wanted == *kind)) {
             for (port, offer) in domains.clone().filter_map(|port| Some((port, offer(settings, port)?))) {
                 let name = offer.domain.name.clone();
-                match narrow(offer, hints, self.version).and_then(|info| ends.fit(info, port, settings)) {
+                match narrow(offer, hints, self.version, settings).and_then(|info| ends.fit(info, port, settings)) {
                     Ok(info) => answers.push(info),
                     Err(refusal) => log::info!("{kind:?} endpoints of domain {name} do not match: {refusal}"),
                 }
