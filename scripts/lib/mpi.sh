@@ -1,0 +1,62 @@
+# shellcheck shell=bash
+# Installs MPI libraries, and runs jobs whose traffic Weft's counters have to show. Source it after provider.sh.
+
+MPI_OUT=$TARGET/mpi
+
+# Without these, ranks on one host use the library's own shared memory. They yield, since cores may be few.
+# shellcheck disable=SC2034 # for the scripts that source this file
+{
+    MPICH_SETTINGS=(MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_ENABLE_HEAVY_YIELD=1)
+    HYDRA_OPTIONS=(-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1)
+    OPEN_MPI_OPTIONS=(--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 --mca coll ^ucc)
+    OPEN_MPI_TAGGED=(--mca pml cm --mca mtl ofi --mca btl "self,ofi" --mca osc ^ucx)
+    OPEN_MPI_ONE_SIDED=(--mca pml ob1 --mca btl "self,ofi" --mca btl_ofi_mode 2 --mca osc rdma)
+}
+
+# Sets MPICH to a prefix with MPICH 5.
+need_mpich() {
+    need_conda mpich mpich=5
+    MPICH=$CACHE/mpich
+}
+
+# mpich_cc SOURCE PROGRAM. The package's mpicc wants conda's compiler.
+mpich_cc() {
+    cc -O2 -Wall -Wextra -Werror -o "$2" "$1" -I"$MPICH/include" -L"$MPICH/lib" -Wl,-rpath,"$MPICH/lib" -lmpi
+}
+
+# mpi_job NAME COMMAND...: runs a launcher, with its output in $JOB_LOG. The job has only loopback for a network,
+# and no rank outlives it.
+mpi_job() {
+    local user=()
+    JOB_LOG=$MPI_OUT/$1.log
+    say "$1"
+    mkdir -p "$MPI_OUT"
+    [ "$(id -u)" = 0 ] || user=(--map-root-user)
+    unshare "${user[@]}" --net --pid --mount-proc --kill-child sh -c 'ip link set lo up && exec "$@"' - \
+        timeout -k 5 "${WEFT_MPI_PATIENCE:-300}" env FI_PROVIDER=weft FI_WEFT_STATS=1 "${@:2}" \
+        </dev/null >"$JOB_LOG" 2>&1 || job_failed "the job ended with status $?"
+}
+
+job_failed() {
+    tail -n 40 "$JOB_LOG" >&2
+    die "$1; the whole output is in $JOB_LOG"
+}
+
+# job_printed PATTERN
+job_printed() {
+    grep -Em1 "$1" "$JOB_LOG" || job_failed "the job did not print '$1'"
+}
+
+# job_counted PATTERN LEAST: the numbers behind PATTERN in Weft's statistics add up to LEAST or more.
+job_counted() {
+    local total
+    total=$({ grep -Eo "weft: $1=[0-9]+" "$JOB_LOG" || true; } | awk -F= '{ sum += $NF } END { print sum + 0 }')
+    echo "weft: $1=$total"
+    [ "$total" -ge "$2" ] || job_failed "Weft counted $total for '$1', not at least $2"
+}
+
+# job_took PATH...: Weft carried messages on each of these paths.
+job_took() {
+    local path
+    for path in "$@"; do job_counted "path=$path messages" 1; done
+}

@@ -1,0 +1,144 @@
+# shellcheck shell=bash
+# MPICH 5, Open MPI 5 and Intel MPI over Weft. Arguments pick parts: mpich drop-in openmpi intel guests.
+
+# shellcheck source=scripts/lib/mpi.sh
+. "$ROOT/scripts/lib/mpi.sh"
+
+MPI4PY=mpi4py-4.1.2
+ONE_SIDED_MODULES=(-i test_rma -i test_win)
+ALL_MODULES=(-i test_p2p -i test_cco -i test_msgzero "${ONE_SIDED_MODULES[@]}")
+
+# mpi4py's wheel serves every MPI library here, and its source distribution has the tests.
+need_mpi4py() {
+    local prefix=$CACHE/$MPI4PY
+    if [ ! -e "$prefix/.complete" ]; then
+        need_packages python3-venv
+        say "installing $MPI4PY in $prefix"
+        logged pip python3 -m venv --clear "$prefix"
+        logged pip "$prefix/bin/pip" install --only-binary mpi4py "${MPI4PY/-/==}"
+        logged pip "$prefix/bin/pip" download --no-deps --no-binary mpi4py --dest "$prefix" "${MPI4PY/-/==}"
+        tar -xf "$prefix/$MPI4PY.tar.gz" -C "$prefix" --strip-components=1 "$MPI4PY/test"
+        touch "$prefix/.complete"
+    fi
+    MPI4PY_TESTS=("$prefix/bin/python" "$prefix/test/main.py" --quiet --no-numpy)
+}
+
+need_intel_mpi() {
+    INTEL=$CACHE/intel-mpi
+    [ ! -e "$INTEL/.complete" ] || return 0
+    need_packages python3-venv
+    say "installing Intel MPI in $INTEL"
+    logged pip python3 -m venv --clear "$INTEL"
+    logged pip "$INTEL/bin/pip" install 'impi-rt==2021.19.*'
+    touch "$INTEL/.complete"
+}
+
+need_mpich_programs() {
+    local program
+    need_mpich
+    mkdir -p "$MPI_OUT"
+    for program in traffic atomics; do mpich_cc "fabtests/mpi/$program.c" "$MPI_OUT/mpich-$program"; done
+}
+
+# mpi4py_passed TESTS
+mpi4py_passed() {
+    job_printed "^Ran $1 tests"
+    job_printed '^OK'
+    job_counted 'path=inline messages' "$1"
+}
+
+mpi_mpich() {
+    need_mpich_programs
+    need_mpi4py
+    local launch=("${MPICH_SETTINGS[@]}" "LD_LIBRARY_PATH=$MPICH/lib" "$MPICH/bin/mpiexec" "${HYDRA_OPTIONS[@]}" -n 2)
+
+    mpi_job mpich-traffic "${launch[@]}" "$MPI_OUT/mpich-traffic"
+    job_printed '^2 ranks passed'
+    job_took inline inject cma
+
+    mpi_job mpich-atomics "${launch[@]}" "$MPI_OUT/mpich-atomics"
+    job_printed '^2 ranks passed'
+    # MPICH emulates compare-and-swap with messages, over upstream's shm too.
+    job_counted atomics 400
+
+    mpi_job mpich-mpi4py "${launch[@]}" "${MPI4PY_TESTS[@]}" "${ALL_MODULES[@]}"
+    mpi4py_passed 861
+}
+
+# Upstream's shm would print no statistics.
+mpi_drop_in() {
+    need_provider shm
+    need_mpich
+    need_mpi4py
+    mpi_job drop-in-mpi4py FI_PROVIDER=shm FI_SHM_STATS=1 "${MPICH_SETTINGS[@]}" "LD_LIBRARY_PATH=$MPICH/lib" \
+        "$MPICH/bin/mpiexec" "${HYDRA_OPTIONS[@]}" -n 2 "${MPI4PY_TESTS[@]}" "${ALL_MODULES[@]}"
+    mpi4py_passed 861
+}
+
+mpi_openmpi() {
+    need_conda openmpi openmpi=5
+    need_mpi4py
+    local prefix=$CACHE/openmpi
+    local launch=(FI_WEFT_CLAIM_REMOTE_COMM=1 "LD_LIBRARY_PATH=$prefix/lib" "$prefix/bin/mpiexec" "${OPEN_MPI_OPTIONS[@]}" -n 2)
+
+    mpi_job openmpi-tagged "${launch[@]}" "${OPEN_MPI_TAGGED[@]}" "${MPI4PY_TESTS[@]}" "${ALL_MODULES[@]}"
+    mpi4py_passed 861
+
+    mpi_job openmpi-one-sided "${launch[@]}" "${OPEN_MPI_ONE_SIDED[@]}" "${MPI4PY_TESTS[@]}" "${ONE_SIDED_MODULES[@]}"
+    mpi4py_passed 150
+    job_counted atomics 1
+}
+
+mpi_intel() {
+    local benchmark
+    need_intel_mpi
+    for benchmark in IMB-MPI1 IMB-RMA; do
+        mpi_job "intel-$benchmark" I_MPI_FABRICS=ofi "I_MPI_ROOT=$INTEL" "LD_LIBRARY_PATH=$INTEL/lib" \
+            "$INTEL/bin/mpiexec" "${HYDRA_OPTIONS[@]}" -n 2 "$INTEL/bin/$benchmark" -iter 10 -msglog 0:22
+        job_printed 'All processes entering MPI_Finalize'
+        echo "$(grep -c '^# Benchmarking' "$JOB_LOG") benchmarks ran"
+        job_took inline inject cma
+    done
+}
+
+mpi_guests() {
+    local program
+    need_mpich_programs
+    for program in traffic atomics; do
+        say "guests-$program"
+        JOB_LOG=$MPI_OUT/guests-$program.log
+        scripts/vm -n 2 -t 600 env FI_PROVIDER=weft FI_WEFT_STATS=1 "${MPICH_SETTINGS[@]}" \
+            fabtests/mpi/across-guests "$MPICH/bin/mpiexec" "$MPI_OUT/mpich-$program" >"$JOB_LOG" 2>&1 ||
+            job_failed "the job ended with status $?"
+        job_printed '4 ranks passed'
+        "guests_counted_$program"
+    done
+}
+
+# Every rank has a neighbour on its own guest and two on the other.
+guests_counted_traffic() {
+    local path
+    for path in inline cma verbs_send verbs_rdma; do
+        [ "$(grep -Ec "weft: path=$path messages=[1-9]" "$JOB_LOG")" = 4 ] || job_failed "not every rank took $path"
+        job_took "$path"
+    done
+}
+
+guests_counted_atomics() {
+    job_counted atomics 800
+    job_took inline verbs_send
+}
+
+test_mpi() {
+    local part failed=()
+    if [ $# = 1 ]; then
+        declare -F "mpi_${1//-/_}" >/dev/null || die "there is no part '$1'"
+        need_packages iproute2
+        need_provider weft
+        "mpi_${1//-/_}"
+        return
+    fi
+    [ $# -gt 0 ] || set -- mpich drop-in openmpi intel guests
+    for part in "$@"; do scripts/test mpi "$part" || failed+=("$part"); done
+    [ ${#failed[@]} = 0 ] || die "failed: ${failed[*]}"
+}
