@@ -4,6 +4,6 @@
 
 test_unit() {
     need_build_tools
-    cargo test "$@"
+    cargo test --workspace "$@"
     [ $# -gt 0 ] || fabtests_cargo test
 }
