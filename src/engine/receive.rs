@@ -216,20 +216,21 @@ impl<T: Transport> Engine<T> {
         Ok(Self::pattern(request, self.core.peers.origin(peer)))
     }
 
-    /// The small-message path: a plain receive with no unexpected message to look at. `false` means that
+    /// The small-message path: a plain receive that is easily seen to match no unexpected message. `false` means that
     /// nothing was done, and [`Self::receive`] has to do it.
     #[inline(always)]
     pub fn receive_quickly(&mut self, request: &Receive) -> bool {
         let source = if self.is_directed(request) { self.core.peers.routed(request.source) } else { Some(PeerId::ANY) };
-        let class = &mut self.core.classes[class_of(request.flags)];
-        let plain = !request
-            .flags
-            .intersects(Flags::PEEK | Flags::CLAIM | Flags::MULTI_RECV | Flags::TRIGGER | Flags::DIVERTED);
-        let quick = plain && class.unexpected.is_empty() && class.posted.len() < self.core.receive_size;
-        source
-            .filter(|_| quick)
-            .map(|source| class.posted.push(Self::pattern(request, source), Slot::new(request)))
-            .is_some()
+        let Some(source) = source else { return false };
+        let (class, pattern) = (&mut self.core.classes[class_of(request.flags)], Self::pattern(request, source));
+        if request.flags.intersects(Flags::PEEK | Flags::CLAIM | Flags::MULTI_RECV | Flags::TRIGGER | Flags::DIVERTED)
+            || class.posted.len() >= self.core.receive_size
+            || !(class.unexpected.is_empty() || class.unexpected.rules_out(pattern))
+        {
+            return false;
+        }
+        class.posted.push(pattern, Slot::new(request));
+        true
     }
 
     #[inline(never)]

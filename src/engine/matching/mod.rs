@@ -80,7 +80,9 @@ mod tests {
             for (number, step) in steps.into_iter().enumerate() {
                 match step {
                     Step::Post(pattern) => {
+                        let ruled_out = unexpected.rules_out(pattern);
                         let found = unexpected.find(&pattern).map(|slot| unexpected.remove(slot));
+                        prop_assert!(!ruled_out || found.is_none());
                         prop_assert_eq!(found, take(&mut messages, |(label, _)| pattern.matches(*label)));
                         if found.is_none() {
                             posted.push(pattern, number);

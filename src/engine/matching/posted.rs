@@ -46,11 +46,16 @@ impl<T> Posted<T> {
         self.fresh.push_back((pattern, receive));
     }
 
-    /// The oldest receive, if it is easy to see that it matches. [`Self::drop_first`] then removes it.
+    /// The oldest fresh receive, if it is the one to match. [`Self::drop_first`] then removes it.
     #[inline(always)]
     pub fn first_if(&self, label: Label) -> Option<&T> {
         let (pattern, receive) = self.fresh.front()?;
-        (self.indexed.is_empty() && pattern.matches(label)).then_some(receive)
+        (pattern.matches(label) && (self.indexed.is_empty() || self.misses_indexed(label))).then_some(receive)
+    }
+
+    #[inline(never)]
+    fn misses_indexed(&self, label: Label) -> bool {
+        self.indices.iter().all(|index| index.first(label).is_none())
     }
 
     #[inline(always)]

@@ -44,6 +44,13 @@ impl<T> Unexpected<T> {
         self.links.iter(self.order).filter_map(|slot| Some((slot, self.messages[slot].0?)))
     }
 
+    /// Whether an index shows that nothing matches.
+    #[inline(never)]
+    pub fn rules_out(&self, pattern: Pattern) -> bool {
+        let index = self.indices.iter().find(|(index, _)| index.shape == Shape::of(&pattern));
+        index.is_some_and(|(index, _)| index.first(pattern.label).is_none())
+    }
+
     #[inline]
     pub fn find(&mut self, pattern: &Pattern) -> Option<usize> {
         let shape = Shape::of(pattern);
