@@ -2,6 +2,7 @@
 
 pub mod address;
 mod error;
+mod fifo;
 mod flags;
 mod format;
 pub mod limits;
@@ -11,13 +12,14 @@ pub mod settings;
 pub use address::{Address, Identity, Place};
 pub(crate) use error::refuse;
 pub use error::{Error, Result};
+pub use fifo::Fifo;
 pub use flags::{Flags, Order};
 pub use format::Format;
 pub use pieces::{Piece, Pieces};
 pub use settings::{Flavor, Settings};
 
 /// An endpoint's number for one of its peers: small, dense, and reused once the peer is forgotten.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
 pub struct PeerId(pub u32);
 
 impl PeerId {

@@ -17,11 +17,11 @@ use super::{
     watch::{Roster, give_way},
 };
 use crate::{
-    base::{Address, Error, Flags, Result, refuse},
+    base::{Address, Error, Fifo, Flags, Result, refuse},
     mem::{Entries, Guard},
 };
 
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct Completion {
     pub context: u64,
     pub flags: Flags,
@@ -59,7 +59,7 @@ pub struct Failure {
 #[derive(Default)]
 pub struct Completions {
     /// An entry with the flag `FAILED` stands for the next failure.
-    entries: VecDeque<Completion>,
+    entries: Fifo<Completion>,
     failures: VecDeque<Failure>,
 }
 
@@ -76,25 +76,25 @@ impl Completions {
 
     #[inline(always)]
     pub fn push(&mut self, completion: Completion) {
-        self.entries.push_back(completion);
+        self.entries.push(completion);
     }
 
     #[cold]
     pub fn push_failure(&mut self, failure: Failure) {
-        self.entries.push_back(Completion::new(0, Flags::FAILED));
+        self.entries.push(Completion::new(0, Flags::FAILED));
         self.failures.push_back(failure);
     }
 
     #[inline(always)]
     pub fn read(&mut self, entries: &mut Entries) -> Left {
-        while let Some(completion) = self.entries.front() {
+        while let Some(completion) = self.entries.first() {
             if completion.flags.contains(Flags::FAILED) {
                 return Left::Failure;
             } else if entries.room() == 0 {
                 return Left::Entries;
             }
             completion.write(entries);
-            self.entries.pop_front();
+            self.entries.drop_first();
         }
         Left::Nothing
     }
@@ -103,7 +103,7 @@ impl Completions {
     pub fn take_failure(&mut self) -> Option<Failure> {
         let failure = self.failures.pop_front()?;
         let marker = self.entries.iter().position(|entry| entry.flags.contains(Flags::FAILED));
-        marker.and_then(|index| self.entries.remove(index));
+        marker.into_iter().for_each(|index| _ = self.entries.remove(index));
         Some(failure)
     }
 }

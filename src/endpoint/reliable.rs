@@ -115,7 +115,7 @@ impl Reliable {
 
     #[inline(never)]
     fn read_watched(&self, side: Side, entries: &mut Entries) -> Left {
-        self.with(|state| state.engine.read_quickly(side, entries).unwrap_or_else(|| state.engine.read(side, entries)))
+        self.with(|state| state.engine.read(side, entries))
     }
 
     /// Runs a control call on the engine, and then wakes whoever sleeps on what it has changed.
@@ -298,13 +298,8 @@ impl Endpoint for Reliable {
 
 impl Member for Reliable {
     fn read(&self, side: Side, entries: &mut Entries) -> Left {
-        if let Some(mut state) = self.unwatched() {
-            if let Some(left) = state.engine.read_quickly(side, entries) {
-                return left;
-            }
-            return state.engine.read(side, entries);
-        }
-        self.read_watched(side, entries)
+        let Some(mut state) = self.unwatched() else { return self.read_watched(side, entries) };
+        state.engine.read(side, entries)
     }
 
     fn take_failure(&self, side: Side) -> Option<Failure> {

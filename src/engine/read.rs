@@ -4,45 +4,64 @@ use super::{Engine, wire};
 use crate::{
     domain::{Left, Side},
     mem::Entries,
-    transport::{Flow, Transport},
+    transport::{Glance, Transport},
 };
 
 /// Reads that find completions waiting still make progress this often, for the peers' sake.
 const READY_READS_PER_POLL: u8 = 32;
 
 impl<T: Transport> Engine<T> {
-    /// The small-message path: takes completions that wait, or else writes those of arriving messages straight into
-    /// `entries`. After `None`, [`Self::read`] has to do the rest.
+    /// Moves completions into `entries`. On the small-message path, that of an arriving message goes straight there.
     #[inline(always)]
-    pub fn read_quickly(&mut self, side: Side, entries: &mut Entries) -> Option<Left> {
-        let core = &mut self.core;
-        if !core.report.queue(side).is_empty() {
+    pub fn read(&mut self, side: Side, entries: &mut Entries) -> Left {
+        if !self.core.report.queue(side).is_empty() {
             self.ready_reads = self.ready_reads.wrapping_add(1);
-            let polls = self.ready_reads.is_multiple_of(READY_READS_PER_POLL) || entries.room() == 0;
-            return if polls { None } else { Some(core.report.queue(side).read(entries)) };
-        } else if core.peers.any_busy() {
-            return None;
+            if !self.ready_reads.is_multiple_of(READY_READS_PER_POLL) && entries.room() > 0 {
+                return self.core.report.queue(side).read(entries);
+            }
+        } else if !self.core.peers.any_busy() {
+            return match self.glance(side, entries, false) {
+                Glance::Quiet => Left::Nothing,
+                Glance::Taken if entries.room() == 0 => Left::Nothing,
+                Glance::Taken | Glance::Declined => self.read_on(side, entries),
+            };
         }
-        let receives = core.report.has_receives(side);
-        let enough = self.transport.glance(
+        self.read_after_poll(side, entries)
+    }
+
+    #[inline(always)]
+    fn glance(&mut self, side: Side, entries: &mut Entries, writes_too: bool) -> Glance {
+        let core = &mut self.core;
+        self.transport.glance(
             #[inline(always)]
             |peer, header, data| match header.kind {
-                wire::MESSAGE if receives && entries.room() > 0 => {
-                    let delivered = core.deliver_quickly(peer, header, data, Some(entries));
-                    delivered.then(|| if entries.room() == 0 { Flow::Enough } else { Flow::Continue })
+                wire::MESSAGE if core.report.has_receives(side) && entries.room() > 0 => {
+                    core.deliver_quickly(peer, header, data, Some(entries))
                 }
-                wire::PUT => {
+                wire::PUT if writes_too => {
                     core.on_put(peer, header, data);
-                    Some(Flow::Continue)
+                    true
                 }
-                _ => None,
+                _ => false,
             },
-        );
-        enough.then_some(Left::Nothing)
+        )
+    }
+
+    /// The same for further messages, and for writes. Apart, so that a read of one entry has no loop.
+    #[inline(never)]
+    fn read_on(&mut self, side: Side, entries: &mut Entries) -> Left {
+        let wants_entries = entries.room() > 0;
+        loop {
+            match self.glance(side, entries, true) {
+                Glance::Declined => return self.read_after_poll(side, entries),
+                Glance::Taken if entries.room() > 0 || !wants_entries => {}
+                Glance::Taken | Glance::Quiet => return Left::Nothing,
+            }
+        }
     }
 
     #[inline(never)]
-    pub fn read(&mut self, side: Side, entries: &mut Entries) -> Left {
+    fn read_after_poll(&mut self, side: Side, entries: &mut Entries) -> Left {
         self.core.report.aim(side, entries.room());
         self.progress();
         self.core.report.queue(side).read(entries)

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// A posted receive.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Slot {
     /// For multi-recv, what is still free.
     pub buffer: Buffer,

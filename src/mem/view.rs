@@ -37,7 +37,7 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     type Raw<T> = std::mem::MaybeUninit<T>;
     // SAFETY: each arm has the length that its copy needs.
     unsafe {
-        if len > 32 {
+        if len > View::SHORT {
             ptr::copy(from, to, len);
         } else if len >= 8 {
             if len > 16 { ends::<Raw<u128>>(from, to, len) } else { ends::<Raw<u64>>(from, to, len) }
@@ -52,6 +52,9 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 }
 
 impl<'a> View<'a> {
+    /// Copies up to this long make no call.
+    pub const SHORT: usize = 32;
+
     /// # Safety
     /// The bytes stay readable for `'a`.
     #[inline]

@@ -20,7 +20,7 @@ pub fn random() -> nix::Result<u64> {
 }
 
 /// A monotonic time that moves once in a few milliseconds, and costs a few nanoseconds and no system call.
-#[inline]
+#[inline(always)]
 pub fn coarse_time() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is a valid place for the result.

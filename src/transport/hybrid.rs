@@ -12,7 +12,7 @@ use std::{
 use hashbrown::HashMap;
 
 use super::{
-    Direction, Flow, Header, Move, Moved, Outgoing, Record, Sink, Transport, Verdict,
+    Direction, Flow, Glance, Header, Move, Moved, Outgoing, Record, Sink, Transport, Verdict,
     shm::{self, RegionTable, Shm},
     verbs::{device::Port, rdm::Verbs},
 };
@@ -269,10 +269,10 @@ impl Transport for Hybrid {
     }
 
     #[inline(always)]
-    fn glance(&mut self, take: impl FnMut(PeerId, Header, View) -> Option<Flow>) -> bool {
-        let Some(shm) = &mut self.shm else { return false };
+    fn glance(&mut self, take: impl FnOnce(PeerId, Header, View) -> bool) -> Glance {
+        let Some(shm) = &mut self.shm else { return Glance::Declined };
         if self.verbs.is_some() {
-            let Some(rest) = self.junction.rest.checked_sub(1) else { return false };
+            let Some(rest) = self.junction.rest.checked_sub(1) else { return Glance::Declined };
             self.junction.rest = rest;
         }
         shm.glance(take)

@@ -61,6 +61,16 @@ pub enum Flow {
     Reject,
 }
 
+/// What a glance has come to.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Glance {
+    /// A poll would find nothing.
+    Quiet,
+    Taken,
+    /// Nothing was done, and a poll is due. This comes now and then even if records keep coming.
+    Declined,
+}
+
 /// What the peer's published regions say about an access. That of several pieces is the least of theirs.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Verdict {
@@ -154,10 +164,9 @@ pub trait Transport {
 
     /// Gives the sink what has arrived, and advances moves. It looks for new and dead peers at a limited rate.
     fn poll(&mut self, sink: &mut impl Sink);
-    /// Offers `take` the inline records without extra words that are next, until it has enough or leaves one with
-    /// `None`. `true` if that will do in place of a poll.
-    fn glance(&mut self, _take: impl FnMut(PeerId, Header, View) -> Option<Flow>) -> bool {
-        false
+    /// Offers `take` the next record if it is inline and has no extra words. `take` says whether it has used it.
+    fn glance(&mut self, _take: impl FnOnce(PeerId, Header, View) -> bool) -> Glance {
+        Glance::Declined
     }
     /// As [`Self::poll`], but misses nothing that a peer sent before the call, even on a new link.
     fn poll_thoroughly(&mut self, sink: &mut impl Sink);

@@ -16,14 +16,14 @@ use crate::base::PeerId;
 const SCAN: usize = 8;
 
 /// What a message is matched by.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
 pub struct Label {
     pub tag: u64,
     pub source: PeerId,
 }
 
 /// What a receive asks for. Its source may be `PeerId::ANY`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Pattern {
     pub label: Label,
     pub ignore: u64,

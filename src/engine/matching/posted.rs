@@ -1,13 +1,12 @@
 //! Receives that wait for a message. They are indexed only once a message has had to search among them.
 
-use std::collections::VecDeque;
-
 use slab::Slab;
 
 use super::{
     Label, Pattern, SCAN,
     index::{Index, Links, Shape},
 };
+use crate::base::Fifo;
 
 /// Empty indices that are kept for their memory.
 const SPARE_INDICES: usize = 4;
@@ -21,7 +20,7 @@ pub enum Place {
 
 pub struct Posted<T> {
     /// All younger than those in `indexed`.
-    fresh: VecDeque<(Pattern, T)>,
+    fresh: Fifo<(Pattern, T)>,
     /// With their posting numbers.
     indexed: Slab<(Pattern, T, u64)>,
     indices: Vec<Index>,
@@ -31,11 +30,11 @@ pub struct Posted<T> {
 
 impl<T> Default for Posted<T> {
     fn default() -> Self {
-        Self { fresh: VecDeque::new(), indexed: Slab::new(), indices: Vec::new(), links: Links::default(), numbered: 0 }
+        Self { fresh: Fifo::default(), indexed: Slab::new(), indices: Vec::new(), links: Links::default(), numbered: 0 }
     }
 }
 
-impl<T> Posted<T> {
+impl<T: Copy + Default> Posted<T> {
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.fresh.len() + self.indexed.len()
@@ -43,13 +42,13 @@ impl<T> Posted<T> {
 
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, receive: T) {
-        self.fresh.push_back((pattern, receive));
+        self.fresh.push((pattern, receive));
     }
 
     /// The oldest fresh receive, if it is the one to match. [`Self::drop_first`] then removes it.
     #[inline(always)]
     pub fn first_if(&self, label: Label) -> Option<&T> {
-        let (pattern, receive) = self.fresh.front()?;
+        let (pattern, receive) = self.fresh.first()?;
         (pattern.matches(label) && (self.indexed.is_empty() || self.misses_indexed(label))).then_some(receive)
     }
 
@@ -60,7 +59,7 @@ impl<T> Posted<T> {
 
     #[inline(always)]
     pub fn drop_first(&mut self) {
-        self.fresh.pop_front();
+        self.fresh.drop_first();
     }
 
     #[inline]
@@ -83,7 +82,8 @@ impl<T> Posted<T> {
 
     #[inline(never)]
     fn index_all(&mut self) {
-        for (pattern, receive) in self.fresh.drain(..) {
+        while let Some(&(pattern, receive)) = self.fresh.first() {
+            self.fresh.drop_first();
             self.numbered += 1;
             let (slot, shape) = (self.indexed.insert((pattern, receive, self.numbered)), Shape::of(&pattern));
             let at = self.indices.iter().position(|index| index.shape == shape).unwrap_or_else(|| {
@@ -108,7 +108,7 @@ impl<T> Posted<T> {
     #[inline]
     pub fn get_mut(&mut self, place: Place) -> &mut T {
         match place {
-            Place::Fresh(at) => &mut self.fresh[at].1,
+            Place::Fresh(at) => &mut self.fresh.get_mut(at).1,
             Place::Indexed(slot) => &mut self.indexed[slot].1,
         }
     }
@@ -116,7 +116,7 @@ impl<T> Posted<T> {
     #[inline]
     pub fn remove(&mut self, place: Place) -> T {
         let slot = match place {
-            Place::Fresh(at) => return self.fresh.remove(at).expect("a place lasts until the next change").1,
+            Place::Fresh(at) => return self.fresh.remove(at).1,
             Place::Indexed(slot) => slot,
         };
         let (pattern, receive, _) = self.indexed.remove(slot);

@@ -352,7 +352,9 @@ impl Link {
         };
         // With copies of our own to drive, this core has no time to spare.
         let idle = self.copies.jobs.is_empty() && self.copies.waiting.is_empty();
-        if let Some(buffer) = buffer.filter(|_| idle && self.copies.direct && !self.copies.alone.get() && self.is_alive()) {
+        if let Some(buffer) =
+            buffer.filter(|_| idle && self.copies.direct && !self.copies.alone.get() && self.is_alive())
+        {
             let (buffer, len) = (buffer.slice(0, theirs.len()), chunk_len(theirs.len()));
             let helped = claims::help(&remote.channel, counter, generation as u32, 2 * CHUNKS_PER_POLL, |index| {
                 let start = index as usize * len;

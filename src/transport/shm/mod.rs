@@ -39,7 +39,7 @@ use pool::{InjectPool, Staging};
 use slab::Slab;
 pub use table::{Listing, RegionTable};
 
-use super::{Direction, Flow, Header, Move, Outgoing, Sink, Transport, Verdict};
+use super::{Direction, Glance, Header, Move, Outgoing, Sink, Transport, Verdict};
 use crate::{
     base::{
         Address, Error, Flags, Path, PeerId, Piece, Pieces, Result, Settings, address, limits::INJECT_SIZE, refuse,
@@ -340,7 +340,7 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn glance(&mut self, take: impl FnMut(PeerId, Header, View) -> Option<Flow>) -> bool {
+    fn glance(&mut self, take: impl FnOnce(PeerId, Header, View) -> bool) -> Glance {
         self.glance_at_rings(take)
     }
 

@@ -15,7 +15,7 @@ use crate::{
     base::{Error, Path, PeerId},
     mem::{View, Words},
     os::{poll::Timer, process},
-    transport::{Flow, Header, PRIVATE_KINDS, Record, Sink},
+    transport::{Flow, Glance, Header, PRIVATE_KINDS, Record, Sink},
 };
 
 const HOT_RINGS: usize = 8;
@@ -25,7 +25,6 @@ const LINES_AHEAD: usize = 3;
 const IDLE_POLLS_PER_LOOK: u64 = 1024;
 /// Polls with records between readings of the clock.
 const BUSY_POLLS_PER_CLOCK: u64 = 64;
-const IDLE_POLLS_PER_SWEEP: u64 = 64;
 
 /// Far longer than a store takes to become visible.
 const FIRST_SLEEP: Duration = Duration::from_millis(1);
@@ -138,33 +137,29 @@ impl Link {
 impl Shm {
     /// Counts as a poll, but leaves to a real one each turn on which that would do more than read the hot rings.
     #[inline(always)]
-    pub(super) fn glance_at_rings(&mut self, mut take: impl FnMut(PeerId, Header, View) -> Option<Flow>) -> bool {
+    pub(super) fn glance_at_rings(&mut self, take: impl FnOnce(PeerId, Header, View) -> bool) -> Glance {
         for &peer in &self.hot {
             let Some(link) = self.links.get_mut(peer) else { continue };
             let Some(remote) = &mut link.remote else { continue };
-            let Some(mut next) = remote.next(&link.channel) else { continue };
-            if remote.heat != Heat::Busy || (self.busy_polls + 1).is_multiple_of(BUSY_POLLS_PER_CLOCK) {
-                return false;
+            let Some(next) = remote.next(&link.channel) else { continue };
+            let Some(frame) = Frame::decode_short(next.word) else { return Glance::Declined };
+            let (start, payload) = (next.start, next.channel.view(next.start + frame.body(), frame.len));
+            let is_routine = remote.heat == Heat::Busy && !(self.busy_polls + 1).is_multiple_of(BUSY_POLLS_PER_CLOCK);
+            if !is_routine || !take(peer, next.header(frame), payload) {
+                return Glance::Declined;
             }
             (self.busy_polls, self.idle_polls) = (self.busy_polls + 1, 0);
-            loop {
-                let Some(frame) = Frame::decode_short(next.word) else { return false };
-                let (start, payload) = (next.start, next.channel.view(next.start + frame.body(), frame.len));
-                let Some(flow) = take(peer, next.header(frame), payload) else { return false };
-                if remote.pass(start, frame, false) {
-                    link.offer_room(&self.timer);
-                    return flow == Flow::Enough;
-                } else if flow == Flow::Enough {
-                    return true;
-                }
-                let Some(another) = remote.next(&link.channel) else { return true };
-                next = another;
+            if remote.pass(start, frame, false) {
+                link.offer_room(&self.timer);
             }
+            return Glance::Taken;
         }
-        let due = (self.idle_polls + 1).is_multiple_of(IDLE_POLLS_PER_SWEEP) || self.has_errands();
-        let quiet = !due && process::coarse_time() == self.last_tick;
-        self.idle_polls += u64::from(quiet);
-        quiet
+        let due = (self.idle_polls + 1).is_multiple_of(IDLE_POLLS_PER_LOOK) || self.has_errands();
+        if due || process::coarse_time() != self.last_tick {
+            return Glance::Declined;
+        }
+        self.idle_polls += 1;
+        Glance::Quiet
     }
 
     #[inline(always)]
@@ -205,19 +200,20 @@ impl Shm {
         }
         let due = match found {
             true => self.busy_polls.is_multiple_of(BUSY_POLLS_PER_CLOCK),
-            false => self.idle_polls.is_multiple_of(IDLE_POLLS_PER_SWEEP) || process::coarse_time() != self.last_tick,
+            false => self.idle_polls.is_multiple_of(IDLE_POLLS_PER_LOOK) || process::coarse_time() != self.last_tick,
         };
         if due || self.has_errands() {
-            self.poll_the_rest(sink, due);
+            self.poll_the_rest(sink);
         }
     }
 
     #[inline(never)]
-    fn poll_the_rest(&mut self, sink: &mut impl Sink, sweep: bool) {
+    fn poll_the_rest(&mut self, sink: &mut impl Sink) {
         // Copies name processes by pid, so they come after the look that would show a death.
         let now = process::coarse_time();
         let ticked = now != self.last_tick;
-        if ticked || self.must_look || (self.idle_polls > 0 && self.idle_polls.is_multiple_of(IDLE_POLLS_PER_LOOK)) {
+        let sweep = ticked || (self.idle_polls > 0 && self.idle_polls.is_multiple_of(IDLE_POLLS_PER_LOOK));
+        if sweep || self.must_look {
             self.look(sink);
         }
         if ticked {

@@ -62,10 +62,21 @@ impl Link {
         write_words(&self.channel, start, record);
         self.writer.publish::<Ring>(&self.channel, lines, frame.encode());
         // The next record is likely to be as long. Its first line is left to the reader, which polls it.
-        for ahead in if lines == 1 { LINES_AHEAD..LINES_AHEAD + 1 } else { 1..lines } {
-            self.writer.free_line::<Ring>(ahead).into_iter().for_each(|line| self.channel.prepare_write(line));
+        let prepare =
+            |ahead| self.writer.free_line::<Ring>(ahead).into_iter().for_each(|line| self.channel.prepare_write(line));
+        if lines == 1 {
+            prepare(LINES_AHEAD)
+        } else {
+            (1..lines).for_each(prepare)
         }
         Some(())
+    }
+
+    /// Apart, so that the code for the shortest records has no loop and no call.
+    #[inline(never)]
+    fn write_longer(&mut self, header: Header, data: View) -> bool {
+        self.write_inline(&Outgoing { header, extra: &[], payload: Payload::Whole(data), total: 0, holdable: false })
+            .is_some()
     }
 
     /// `fill` gets the position behind the record, and gives the offset of the buffer that it has leased.
@@ -116,7 +127,11 @@ impl Shm {
     pub(super) fn send_inline(&mut self, peer: PeerId, header: Header, data: View, holdable: bool) -> bool {
         let Some(link) = self.links.get_mut(peer).filter(|_| data.len() <= INLINE_LIMIT) else { return false };
         let record = Outgoing { header, extra: &[], payload: Payload::Whole(data), total: data.len(), holdable };
-        let sent = link.accepts(link.signals(), holdable) && link.write_inline(&record).is_some();
+        let sent = link.accepts(link.signals(), holdable)
+            && match data.len() <= View::SHORT {
+                true => link.write_inline(&record).is_some(),
+                false => link.write_longer(header, data),
+            };
         if sent {
             link.notify(&self.timer);
         }

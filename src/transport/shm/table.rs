@@ -35,7 +35,7 @@ pub(super) fn write_slot<const N: usize>(memory: &impl Words, slot: usize, field
 }
 
 /// Gives `None` while the slot changes.
-#[inline]
+#[inline(always)]
 pub(super) fn read_slot<const N: usize>(memory: &impl Published, slot: usize) -> Option<[u64; N]> {
     let version = memory.peek(slot);
     memory.acquire();

@@ -1,0 +1,104 @@
+//! A growing queue for the small-message path. Unlike `VecDeque`'s, its push and pop are a mask and are always inlined.
+
+pub struct Fifo<T> {
+    /// Empty, or a power of two long.
+    slots: Vec<T>,
+    /// The numbers of pops and of pushes.
+    head: usize,
+    tail: usize,
+}
+
+impl<T> Default for Fifo<T> {
+    fn default() -> Self {
+        Self { slots: Vec::new(), head: 0, tail: 0 }
+    }
+}
+
+impl<T: Copy + Default> Fifo<T> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.tail - self.head
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.tail == self.head
+    }
+
+    #[inline(always)]
+    fn slot(&self, number: usize) -> usize {
+        number & self.slots.len().wrapping_sub(1)
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, value: T) {
+        if self.len() == self.slots.len() {
+            self.grow();
+        }
+        let slot = self.slot(self.tail);
+        self.slots[slot] = value;
+        self.tail += 1;
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        // With a copy behind the original, every entry is in place under the wider mask too.
+        if self.slots.is_empty() { self.slots.resize(16, T::default()) } else { self.slots.extend_from_within(..) }
+    }
+
+    #[inline(always)]
+    pub fn first(&self) -> Option<&T> {
+        if self.is_empty() { None } else { self.slots.get(self.slot(self.head)) }
+    }
+
+    /// There has to be one.
+    #[inline(always)]
+    pub fn drop_first(&mut self) {
+        debug_assert!(!self.is_empty());
+        self.head += 1;
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        (self.head..self.tail).map(|number| &self.slots[self.slot(number)])
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, index: usize) -> &mut T {
+        assert!(index < self.len());
+        let slot = self.slot(self.head + index);
+        &mut self.slots[slot]
+    }
+
+    /// Moves the entries before it.
+    #[inline]
+    pub fn remove(&mut self, index: usize) -> T {
+        let value = *self.get_mut(index);
+        (0..index).rev().for_each(|earlier| *self.get_mut(earlier + 1) = *self.get_mut(earlier));
+        self.head += 1;
+        value
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn keeps_its_order_while_it_wraps_and_grows(steps in vec(proptest::option::weighted(0.35, 0..4_usize), 0..400)) {
+            let (mut fifo, mut model) = (Fifo::default(), Vec::new());
+            for (number, removal) in steps.into_iter().enumerate() {
+                match removal.filter(|&index| index < model.len()) {
+                    Some(index) => prop_assert_eq!(fifo.remove(index), model.remove(index)),
+                    None => {
+                        fifo.push(number);
+                        model.push(number);
+                    }
+                }
+                prop_assert!(fifo.iter().eq(&model) && fifo.first() == model.first());
+            }
+        }
+    }
+}
