@@ -124,6 +124,11 @@ impl<T: Transport> Engine<T> {
         for &handle in &operations {
             let Some(operation) = self.core.operations.get_mut(handle) else { continue };
             exposes |= operation.exposed.count() > 0;
+            if operation.stage != Stage::Queued {
+                // Its records may still be on their way, and must not land on top of a later direct copy.
+                let unanswered = &mut self.core.peers[peer].traffic.unanswered;
+                operation.request.remote.iter().for_each(|piece| unanswered.add(piece.address, piece.len));
+            }
             taken_back &= operation.stage != Stage::Moving || self.transport.stop_move(peer, handle);
         }
         taken_back &= !exposes || self.transport.revoke(peer);

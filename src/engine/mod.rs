@@ -19,6 +19,8 @@ mod receive;
 mod report;
 mod request;
 mod shared;
+#[cfg(test)]
+mod simulation;
 mod target;
 mod transfer;
 mod transmit;

@@ -225,7 +225,8 @@ impl<T: Transport> Engine<T> {
                 _ if large => wire::OFFER,
                 _ if level.contains(Flags::MATCH_COMPLETE) && !is_rma => wire::ACKNOWLEDGE_MATCH,
                 _ if !level.is_empty() || fetches || verdict == Verdict::Unknown => wire::ACKNOWLEDGE,
-                _ if operation.is_internal() => wire::ACKNOWLEDGE,
+                // A second try may be behind the ping of a flush that covers it.
+                _ if operation.is_internal() || operation.fallback.is_some() => wire::ACKNOWLEDGE,
                 _ => 0,
             };
             let (path, sent) = send_opening(transport, peer, handle, request, &operation.exposed, answer)?;

@@ -11,6 +11,15 @@ pub struct Entries<'a> {
     memory: PhantomData<&'a mut [u64]>,
 }
 
+#[cfg(test)]
+impl<'a> Entries<'a> {
+    /// Room for one tagged entry.
+    pub fn one(entry: &'a mut [u64; 6], source: &'a mut u64) -> Self {
+        // SAFETY: both are borrowed for as long as this lives.
+        unsafe { Self::new(entry.as_mut_ptr(), 6, 1, source) }
+    }
+}
+
 impl Entries<'_> {
     /// # Safety
     /// `start` has room for `room` entries of `words` words, which is 1, 3, 5 or 6. `sources` is null or has

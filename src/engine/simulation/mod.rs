@@ -1,0 +1,278 @@
+//! Three engines on an unkind network, driven at random and checked against what the manual promises.
+//!
+//! One seed decides all of a run. `WEFT_SEEDS=7..8` repeats one, and shows its steps.
+
+thread_local!(static VERBOSE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
+
+macro_rules! trace {
+    ($($text:tt)+) => {
+        if $crate::engine::simulation::VERBOSE.get() {
+            println!($($text)+);
+        }
+    };
+}
+
+mod accesses;
+mod messages;
+mod network;
+mod node;
+mod operations;
+
+use std::{cell::RefCell, collections::BTreeMap, ops::Range, rc::Rc};
+
+use accesses::Area;
+use fastrand::Rng;
+use messages::Posting;
+use network::{Character, NODES, Network, address, bytes};
+use node::{Arena, Node, POISON};
+use operations::{Flushing, Operation};
+
+use super::{Config, FlushKind};
+use crate::{base::Order, mem::Buffer};
+
+const STEPS: usize = 400;
+
+/// In the top half of a context, above the number of the thing that was posted.
+const OPERATION: u64 = 1 << 32;
+const RECEIVE: u64 = 2 << 32;
+const FLUSH: u64 = 3 << 32;
+
+/// What a run may do at each step.
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Progress,
+    Send,
+    Receive,
+    Peek,
+    Access,
+    Flush,
+    // The rest make operations fail.
+    Trespass,
+    Cancel,
+    CancelAll,
+    CloseRegion,
+    Restart,
+}
+
+/// Each step with the most weight that a run gives it. A run leaves some out, so that the others go deep.
+const WEIGHTS: [(Step, usize); 11] = [
+    (Step::Progress, 200),
+    (Step::Send, 100),
+    (Step::Receive, 80),
+    (Step::Peek, 10),
+    (Step::Access, 100),
+    (Step::Flush, 12),
+    (Step::Trespass, 4),
+    (Step::Cancel, 12),
+    (Step::CancelAll, 8),
+    (Step::CloseRegion, 1),
+    (Step::Restart, 2),
+];
+
+/// How often each thing worth testing has happened.
+type Tally = BTreeMap<&'static str, usize>;
+/// The places that call [`World::note`].
+const EVENTS: usize = 18;
+
+struct World<'a> {
+    rng: Rng,
+    network: Rc<RefCell<Network>>,
+    config: Config,
+    /// In eighths, how often the first node makes progress in place of another.
+    bias: u8,
+    nodes: Vec<Node>,
+    arena: Arena,
+    /// The source of all payloads.
+    noise: &'a [u8],
+    operations: Vec<Operation>,
+    receives: Vec<Posting>,
+    flushes: Vec<Flushing>,
+    areas: Vec<Area>,
+    /// Buffers that have been given back, and must stay poisoned.
+    returned: Vec<Buffer>,
+    /// Messages whose receives have failed.
+    cut_short: Vec<usize>,
+    /// Whether anything has happened that could make an operation fail.
+    troubled: bool,
+    tally: &'a mut Tally,
+}
+
+impl World<'_> {
+    fn now(&self) -> u64 {
+        self.network.borrow().now
+    }
+
+    fn note(&mut self, event: &'static str) {
+        *self.tally.entry(event).or_default() += 1;
+    }
+
+    fn give_back(&mut self, buffer: Buffer) {
+        node::poison(&buffer);
+        self.returned.push(buffer);
+    }
+
+    fn start(&mut self, node: usize) {
+        self.nodes.insert(node, Node::new(&self.network, node, self.config));
+        self.open_areas(node);
+    }
+
+    /// The node dies, and another takes its name.
+    fn restart(&mut self, node: usize) {
+        self.nodes.remove(node);
+        self.drop_operations(node);
+        self.drop_receives(node);
+        self.drop_areas(node);
+        self.start(node);
+    }
+
+    /// What an application does when it is told that a peer has failed.
+    fn insert_again(&mut self, node: usize, peer: usize) {
+        let Node { engine, addresses, .. } = &mut self.nodes[node];
+        addresses.remove(&[peer as u64]).unwrap();
+        engine.forget_addresses(&[peer as u64]);
+        assert_eq!(addresses.insert(address(peer), None), Ok(peer as u64));
+        self.note("inserted again");
+    }
+
+    /// Checks each completion at the first moment that the application could see it.
+    fn collect(&mut self, node: usize) {
+        self.read(node, false);
+    }
+
+    fn read(&mut self, node: usize, mut progress: bool) {
+        while let Some(entry @ (completion, outcome, _)) = self.nodes[node].next_entry(std::mem::take(&mut progress)) {
+            trace!("    {node} reads {:x} {:?} {outcome:?}", completion.context, completion.flags);
+            let number = completion.context as u32 as usize;
+            match completion.context >> 32 << 32 {
+                OPERATION => self.on_transmitted(number, entry),
+                RECEIVE => self.on_received(number, entry),
+                FLUSH => self.on_flushed(number, outcome),
+                _ => self.on_remote_data(completion),
+            }
+        }
+        self.network.borrow_mut().now += 1;
+    }
+
+    fn step(&mut self, step: Step) {
+        // Most traffic goes between two nodes, so that operations meet.
+        let mut pick = |usual| if self.rng.bool() { usual } else { self.rng.usize(..NODES) };
+        let (node, peer) = (pick(0), pick(1));
+        self.troubled |= step as u8 >= Step::Trespass as u8;
+        trace!("{}: {step:?}, with {node} and {peer}", self.now());
+        let actor = match step {
+            Step::Progress if self.rng.u8(..8) < self.bias => 0,
+            Step::Progress => self.rng.usize(..NODES),
+            Step::Receive | Step::Peek | Step::CloseRegion => peer,
+            _ => node,
+        };
+        match step {
+            Step::Progress => self.read(actor, true),
+            Step::Send => self.send(node, peer),
+            Step::Receive => self.receive(peer, node),
+            Step::Peek => self.peek(peer, node),
+            Step::Access => self.access(node, peer, true),
+            Step::Trespass => self.access(node, peer, false),
+            Step::Flush if self.rng.bool() => self.flush(node, peer, FlushKind::Local),
+            Step::Flush => self.flush(node, peer, FlushKind::Remote),
+            Step::CancelAll => self.flush(node, peer, FlushKind::Cancel),
+            Step::Cancel if self.rng.bool() => self.cancel_receive(node),
+            Step::Cancel => self.cancel_operation(node),
+            Step::CloseRegion => self.close_area(node, peer),
+            Step::Restart => self.restart(node),
+        }
+        self.collect(actor);
+    }
+
+    /// Runs only the nodes that could not sleep, so work that is left without a wake-up never ends.
+    fn settle(&mut self) {
+        for _ in 0..100_000 {
+            let awake: Vec<_> = (0..NODES).filter(|&node| !self.nodes[node].engine.arm()).collect();
+            let Some(node) = self.rng.choice(awake) else { return };
+            self.read(node, true);
+        }
+        panic!("the engines never come to rest");
+    }
+
+    fn finish(&mut self) {
+        self.settle();
+        while self.receive_the_rest() {
+            self.settle();
+        }
+        self.check_operations();
+        self.check_messages();
+        self.check_areas();
+        assert!(self.returned.iter().all(|buffer| bytes(buffer) == vec![POISON; buffer.len()]), "a late write");
+        assert_eq!(self.network.borrow().exposures(), 0);
+        for Node { engine, .. } in &self.nodes {
+            let core = &engine.core;
+            assert_eq!((core.operations.len(), core.transfers.len(), core.multi_receives.len()), (0, 0, 0));
+            assert!(core.peers.ids().all(|peer| core.peers[peer].kept == 0 && !core.peers[peer].held));
+        }
+    }
+}
+
+fn run(seed: u64, noise: &[u8], tally: &mut Tally) {
+    let mut rng = Rng::with_seed(seed);
+    let character = Character::random(&mut rng);
+    let config = Config {
+        transmit_size: [4, 32, 1024][rng.usize(..3)],
+        receive_size: 1024,
+        order: if rng.bool() { Order::FREE } else { Order::all() },
+        directed: true,
+        with_source: true,
+        source_errors: false,
+        unexpected_budget: if rng.bool() { 1 } else { 1 << 30 },
+    };
+    let mut steps = vec![Step::Progress; 20];
+    for (step, most) in WEIGHTS {
+        steps.extend(std::iter::repeat_n(step, if rng.u8(..3) == 0 { 0 } else { rng.usize(1..=most) }));
+    }
+    trace!("seed {seed}: {character:?}, {:?}", config.order);
+    let network = Network::new(rng.fork(), character);
+    let (nodes, operations, receives, flushes, areas, returned, cut_short) = Default::default();
+    let (arena, troubled, bias) = (Arena::new(), false, rng.u8(..8));
+    let mut world = World {
+        rng,
+        network,
+        config,
+        bias,
+        nodes,
+        arena,
+        noise,
+        operations,
+        receives,
+        flushes,
+        areas,
+        returned,
+        cut_short,
+        troubled,
+        tally,
+    };
+    (0..NODES).for_each(|node| world.start(node));
+    for _ in 0..STEPS {
+        let step = steps[world.rng.usize(..steps.len())];
+        world.step(step);
+        if world.nodes.iter().any(|node| node.engine.core.peers.ids().any(|peer| node.engine.core.peers[peer].held)) {
+            world.note("held");
+        }
+    }
+    world.finish();
+}
+
+#[test]
+fn engines_keep_their_promises_on_any_network() {
+    let chosen = std::env::var("WEFT_SEEDS").ok().map(|text| {
+        let bounds = text.split_once("..").and_then(|(first, end)| Some(first.parse().ok()?..end.parse().ok()?));
+        bounds.expect("WEFT_SEEDS is FIRST..END")
+    });
+    let seeds: Range<u64> = chosen.clone().unwrap_or(0..500);
+    let (mut noise, mut tally) = (vec![0; 128 << 10], Tally::new());
+    Rng::with_seed(0).fill(&mut noise);
+    for seed in seeds.clone() {
+        VERBOSE.set(seeds.end - seeds.start == 1);
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run(seed, &noise, &mut tally)));
+        assert!(outcome.is_ok(), "repeat this with WEFT_SEEDS={seed}..{}", seed + 1);
+    }
+    println!("{tally:#?}");
+    assert!(chosen.is_some() || tally.len() == EVENTS, "the runs no longer reach all that they did");
+}

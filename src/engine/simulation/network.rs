@@ -1,0 +1,418 @@
+//! A transport inside one thread that takes every liberty the trait allows: it delays records, runs out of room,
+//! refuses copies half way, changes its limits from call to call, and loses what was not confirmed.
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, VecDeque},
+    os::fd::BorrowedFd,
+    rc::Rc,
+    sync::Arc,
+};
+
+use fastrand::Rng;
+
+use crate::{
+    base::{Address, Error, Flags, Path, PeerId, Piece, Pieces, Result, limits::INJECT_SIZE},
+    domain::Region,
+    mem::{Buffer, Payload, View},
+    transport::{Direction, Flow, Glance, Header, Move, Moved, Outgoing, Record, Sink, Transport, Verdict},
+};
+
+pub const NODES: usize = 3;
+/// The most bytes on the small-message paths.
+const SHORT: usize = 400;
+
+pub fn address(node: usize) -> Address {
+    Address { local: node as u64 + 1, ..Address::default() }
+}
+
+pub fn bytes(buffer: &Buffer) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    buffer.append_to(&mut bytes);
+    bytes
+}
+
+/// What kind of network it is.
+#[derive(Clone, Copy, Debug)]
+pub struct Character {
+    /// Records that fit in one direction of a link.
+    pub room: usize,
+    /// Whether it can copy without records, and whether regions are published.
+    pub moves: bool,
+    pub publishes: bool,
+    /// Whether a record is lost with its sender until it has arrived.
+    pub confirms: bool,
+    /// Whether only a disconnect takes a buffer back.
+    pub rigid: bool,
+    /// One step of a copy in this many is refused.
+    pub patience: u8,
+}
+
+impl Character {
+    pub fn random(rng: &mut Rng) -> Self {
+        let room = [1, 2, 5, 64][rng.usize(..4)];
+        Self {
+            room,
+            patience: rng.u8(2..20),
+            moves: rng.u8(..4) > 0,
+            publishes: rng.u8(..4) > 0,
+            confirms: rng.bool(),
+            rigid: rng.u8(..4) == 0,
+        }
+    }
+}
+
+struct Packet {
+    header: Header,
+    extra: Vec<u64>,
+    payload: Vec<u8>,
+}
+
+/// One node's half of a link.
+#[derive(Default)]
+struct End {
+    node: usize,
+    sent: VecDeque<Packet>,
+    /// Counts of its records: those that have arrived, and those that it knows to have.
+    arrived: u64,
+    confirmed: u64,
+    taken_up: bool,
+    blocked: bool,
+    holds: bool,
+    ended: Option<Error>,
+    exposed: BTreeMap<u64, (Buffer, Direction)>,
+    /// Each with the bytes that it has copied.
+    moves: Vec<(Move, usize)>,
+}
+
+/// The places in `Network::ends` of our end and the peer's. They are the same for a link to ourselves.
+type Link = (usize, usize);
+
+/// For each node and each peer, when something last happened.
+pub type Times = [[u64; NODES]; NODES];
+
+pub struct Network {
+    pub rng: Rng,
+    pub character: Character,
+    pub now: u64,
+    pub regions: [BTreeMap<u64, Arc<Region>>; NODES],
+    /// The node's link to the peer ended; and it may have lost any record then, or only unconfirmed ones.
+    pub broken: Times,
+    pub lost: Times,
+    pub dropped: Times,
+    ends: Vec<End>,
+    backlogs: [VecDeque<Link>; NODES],
+    /// Whether a node's descriptor would be readable.
+    news: [bool; NODES],
+    last_key: u64,
+}
+
+impl Network {
+    pub fn new(rng: Rng, character: Character) -> Rc<RefCell<Self>> {
+        let (regions, backlogs, news, times) = Default::default();
+        let (broken, lost, dropped, ends) = (times, times, times, Vec::new());
+        let network =
+            Self { rng, character, now: 1, regions, broken, lost, dropped, ends, backlogs, news, last_key: 0 };
+        Rc::new(RefCell::new(network))
+    }
+
+    pub fn exposures(&self) -> usize {
+        self.ends.iter().map(|end| end.exposed.len()).sum()
+    }
+
+    fn stir(&mut self, end: usize) {
+        self.news[self.ends[end].node] = true;
+    }
+
+    fn end(&mut self, (ours, theirs): Link, error: Error) {
+        let (node, peer) = (self.ends[ours].node, self.ends[theirs].node);
+        self.broken[node][peer] = self.now;
+        if ours == theirs || self.ends[theirs].ended.is_some() {
+            self.lost[node][peer] = self.now;
+        }
+        if !self.ends[theirs].sent.is_empty() {
+            self.lost[peer][node] = self.now;
+        }
+        let end = &mut self.ends[ours];
+        end.ended = Some(if error == Error::CANCELED { error } else { Error::CONNECTION_RESET });
+        (end.exposed, end.moves) = Default::default();
+        if self.character.confirms {
+            end.sent.clear();
+            self.dropped[node][peer] = self.now;
+        }
+        self.stir(theirs);
+    }
+
+    /// The peer's memory behind a move, while it may be touched.
+    fn far_side(&self, theirs: usize, work: &Move) -> Option<Buffer> {
+        let end = Some(&self.ends[theirs]).filter(|end| end.ended.is_none())?;
+        let access = if work.direction == Direction::Pull { Flags::REMOTE_READ } else { Flags::REMOTE_WRITE };
+        work.remote.iter().try_fold(Buffer::default(), |all, piece| {
+            all.join(&match work.remote_is_regions {
+                true => self.regions[end.node].get(&piece.key)?.admit(piece, access)?,
+                false => end.exposed.get(&piece.key).filter(|exposed| exposed.1 == work.direction)?.0,
+            })
+        })
+    }
+
+    /// Copies a little of one move, and says if that ends it.
+    fn advance_move(&mut self, (ours, theirs): Link) -> Option<(u64, Moved)> {
+        let index = self.rng.choice(0..self.ends[ours].moves.len())?;
+        let ((work, done), step) = (self.ends[ours].moves[index], self.rng.usize(..3 * INJECT_SIZE));
+        let outcome = match self.far_side(theirs, &work) {
+            None => Moved::Revoked,
+            Some(_) if self.rng.u8(..self.character.patience) == 0 => Moved::Refused,
+            Some(far) => {
+                let (near, far) = (work.local, far.slice(0, work.local.len()));
+                let (from, to) = if work.direction == Direction::Pull { (far, near) } else { (near, far) };
+                to.write(done, bytes(&from.slice(done, step)).as_slice().into());
+                self.ends[ours].moves[index].1 += step;
+                (done + step >= near.len()).then_some(Moved::Done(Path::Cma))?
+            }
+        };
+        Some((self.ends[ours].moves.remove(index).0.token, outcome))
+    }
+
+    fn take_packet(&mut self, theirs: usize) -> Option<Packet> {
+        let packet = self.ends[theirs].sent.pop_front()?;
+        self.ends[theirs].arrived += 1;
+        if std::mem::take(&mut self.ends[theirs].blocked) || self.character.confirms {
+            self.stir(theirs);
+        }
+        Some(packet)
+    }
+
+    /// Gives the sink up to `most` records, and says whether the link lives on.
+    fn deliver(&mut self, peer: PeerId, link @ (ours, theirs): Link, most: usize, sink: &mut impl Sink) -> bool {
+        let mut error = None;
+        for _ in 0..most {
+            let Some(Packet { header, extra, payload }) = self.take_packet(theirs) else {
+                error = self.ends[theirs].ended;
+                break;
+            };
+            let (extra, payload) = (extra.as_slice().into(), payload.as_slice().into());
+            if sink.record(peer, Record { header, extra, payload, path: Path::Inject }) == Flow::Reject {
+                error = Some(Error::IO);
+                break;
+            }
+        }
+        if let Some(error) = error {
+            self.end(link, error);
+            sink.closed(peer, error);
+        } else if self.ends[theirs].ended.is_some() || !self.ends[theirs].sent.is_empty() {
+            self.stir(ours);
+        }
+        error.is_none()
+    }
+}
+
+/// A node's way into the network. Dropping it is the node's death.
+pub struct Port {
+    network: Rc<RefCell<Network>>,
+    node: usize,
+    links: BTreeMap<u32, Link>,
+}
+
+impl Port {
+    pub fn new(network: &Rc<RefCell<Network>>, node: usize) -> Self {
+        Self { network: network.clone(), node, links: BTreeMap::new() }
+    }
+
+    fn with<R>(&self, peer: PeerId, work: impl FnOnce(&mut Network, Link) -> R) -> R {
+        work(&mut self.network.borrow_mut(), *self.links.get(&peer.0).expect("the engine uses a link that it lacks"))
+    }
+
+    fn look(&mut self, thoroughly: bool, sink: &mut impl Sink) {
+        let network = &mut *self.network.borrow_mut();
+        network.news[self.node] = false;
+        while (thoroughly || network.rng.bool())
+            && let Some(link @ (ours, theirs)) = network.backlogs[self.node].pop_front()
+        {
+            let peer = sink.identify(&address(network.ends[theirs].node));
+            if let Some(earlier) = self.links.insert(peer.0, link) {
+                assert!(!network.deliver(peer, earlier, usize::MAX, sink));
+            }
+            network.ends[ours].taken_up = true;
+            sink.opened(peer);
+        }
+        network.news[self.node] |= !network.backlogs[self.node].is_empty();
+        self.links.retain(|&peer, &mut link @ (ours, _)| {
+            let (peer, end) = (PeerId(peer), &mut network.ends[ours]);
+            if network.character.confirms && end.confirmed < end.arrived && (thoroughly || network.rng.bool()) {
+                end.confirmed = network.rng.u64(end.confirmed + 1..=end.arrived);
+                sink.confirmed(peer, end.confirmed);
+            }
+            if let Some((token, outcome)) = network.advance_move(link) {
+                sink.moved(peer, token, outcome);
+            }
+            let end = &network.ends[ours];
+            network.news[self.node] |=
+                !end.moves.is_empty() || network.character.confirms && end.confirmed < end.arrived;
+            let most = if thoroughly { usize::MAX } else { network.rng.usize(..5) };
+            network.deliver(peer, link, most, sink)
+        });
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        let network = &mut *self.network.borrow_mut();
+        for link in self.links.values().copied().chain(std::mem::take(&mut network.backlogs[self.node])) {
+            network.end(link, Error::CONNECTION_RESET);
+        }
+        network.lost.iter_mut().for_each(|times| times[self.node] = network.now);
+        network.regions[self.node].clear();
+    }
+}
+
+impl Transport for Port {
+    fn connect(&mut self, peer: PeerId, address: &Address) -> Result {
+        let (network, other) = (&mut *self.network.borrow_mut(), address.local as usize - 1);
+        let crossed = network.backlogs[self.node].iter().position(|link| network.ends[link.1].node == other);
+        let link = crossed.and_then(|index| network.backlogs[self.node].remove(index)).unwrap_or_else(|| {
+            let ours = network.ends.len();
+            network.ends.push(End { node: self.node, ..End::default() });
+            if other != self.node {
+                network.ends.push(End { node: other, ..End::default() });
+                network.backlogs[other].push_back((ours + 1, ours));
+                network.stir(ours + 1);
+            }
+            (ours, network.ends.len() - 1)
+        });
+        network.ends[link.0].taken_up = true;
+        assert!(self.links.insert(peer.0, link).is_none());
+        Ok(())
+    }
+
+    fn disconnect(&mut self, peer: PeerId, error: Error) {
+        self.with(peer, |network, link| network.end(link, error));
+        self.links.remove(&peer.0);
+    }
+
+    fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
+        self.with(peer, |network, (ours, theirs)| {
+            if network.ends[ours].sent.len() >= network.character.room || record.holdable && network.ends[theirs].holds
+            {
+                network.ends[ours].blocked = true;
+                return None;
+            }
+            let mut payload = vec![0; record.payload.len()];
+            record.payload.copy_to(payload.as_mut_slice().into());
+            network.ends[ours].sent.push_back(Packet { header: record.header, extra: record.extra.to_vec(), payload });
+            network.stir(theirs);
+            Some(Path::Inject)
+        })
+    }
+
+    fn send_short(&mut self, peer: PeerId, header: Header, data: View, holdable: bool) -> bool {
+        let record = Outgoing { header, extra: &[], payload: Payload::Whole(data), total: data.len(), holdable };
+        let confirms = self.network.borrow().character.confirms;
+        !confirms && data.len() <= SHORT && self.send(peer, record).is_some()
+    }
+
+    fn glance(&mut self, take: impl FnOnce(PeerId, Header, View) -> bool) -> Glance {
+        let network = &mut *self.network.borrow_mut();
+        let Some((&peer, &(_, theirs))) = network.rng.choice(&self.links) else { return Glance::Declined };
+        let is_short = |packet: &&Packet| packet.extra.is_empty() && packet.payload.len() <= SHORT;
+        match network.ends[theirs].sent.front().filter(is_short) {
+            _ if !network.news[self.node] => Glance::Quiet,
+            Some(packet) if take(PeerId(peer), packet.header, packet.payload.as_slice().into()) => {
+                network.take_packet(theirs);
+                Glance::Taken
+            }
+            _ => Glance::Declined,
+        }
+    }
+
+    fn fragment(&mut self, peer: PeerId, _: usize) -> usize {
+        self.with(peer, |network, _| network.rng.usize(INJECT_SIZE..2 * INJECT_SIZE))
+    }
+
+    fn eager_limit(&mut self, peer: PeerId, _: usize) -> usize {
+        self.with(peer, |network, _| network.rng.usize(INJECT_SIZE..4 * INJECT_SIZE))
+    }
+
+    fn unconfirmed(&self, peer: PeerId) -> Option<u64> {
+        self.with(peer, |network, (ours, _)| {
+            let end = &network.ends[ours];
+            Some(end.arrived + end.sent.len() as u64).filter(|&sent| network.character.confirms && sent > end.confirmed)
+        })
+    }
+
+    fn hold(&mut self, peer: PeerId, hold: bool) {
+        self.with(peer, |network, (ours, theirs)| {
+            network.ends[ours].holds = hold;
+            network.stir(theirs);
+        });
+    }
+
+    fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces> {
+        self.with(peer, |network, (ours, _)| {
+            network.last_key += 1;
+            let key = Some(network.last_key).filter(|_| network.character.moves && network.rng.u8(..8) > 0)?;
+            network.ends[ours].exposed.insert(key, (*buffer, direction));
+            Pieces::collect([Piece { address: 0, len: buffer.len() as u64, key }])
+        })
+    }
+
+    fn conceal(&mut self, peer: PeerId, exposed: &Pieces) {
+        self.with(peer, |network, (ours, _)| {
+            exposed.iter().for_each(|piece| assert!(network.ends[ours].exposed.remove(&piece.key).is_some()));
+        });
+    }
+
+    fn revoke(&mut self, peer: PeerId) -> bool {
+        self.with(peer, |network, (ours, _)| {
+            network.ends[ours].exposed.retain(|_, _| network.character.rigid);
+            !network.character.rigid
+        })
+    }
+
+    fn check(&mut self, peer: PeerId, piece: Piece, access: Flags) -> Verdict {
+        self.with(peer, |network, (_, theirs)| {
+            let (end, luck) = (&network.ends[theirs], network.rng.u8(..12));
+            match network.regions[end.node].get(&piece.key).and_then(|region| region.admit(piece, access)) {
+                _ if !network.character.publishes || !end.taken_up || luck == 0 => Verdict::Unknown,
+                None => Verdict::Denied,
+                Some(_) if luck == 1 => Verdict::Allowed,
+                Some(_) => Verdict::Direct,
+            }
+        })
+    }
+
+    fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {
+        self.with(peer, |network, (ours, _)| {
+            let possible = network.character.moves && network.rng.u8(..8) > 0;
+            network.ends[ours].moves.extend(possible.then_some((*work, 0)));
+            network.stir(ours);
+            possible
+        })
+    }
+
+    fn stop_move(&mut self, peer: PeerId, token: u64) -> bool {
+        self.with(peer, |network, (ours, _)| {
+            network.ends[ours].moves.retain(|(work, _)| network.character.rigid || work.token != token);
+            !network.character.rigid
+        })
+    }
+
+    fn poll(&mut self, sink: &mut impl Sink) {
+        self.look(false, sink);
+    }
+
+    fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
+        self.look(true, sink);
+    }
+
+    fn arm(&mut self) -> bool {
+        !self.network.borrow().news[self.node]
+    }
+
+    fn take_stirred(&mut self) -> bool {
+        false
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        unreachable!("the engine does no I/O")
+    }
+}

@@ -1,0 +1,114 @@
+//! An engine with what an endpoint would give it, and memory to lend to it.
+
+use std::{cell::RefCell, rc::Rc, sync::Arc};
+
+use fastrand::Rng;
+
+use super::network::{NODES, Network, Port, address};
+use crate::{
+    base::{Flags, Flavor, Place, Result, Settings},
+    domain::{AddressVector, Completion, Domain, Left, Region, Side},
+    engine::{Config, Engine, Transmit},
+    mem::{Buffer, Entries, Payload, Threading},
+};
+
+/// What memory holds while no operation may touch it.
+pub const POISON: u8 = 0xee;
+
+pub fn poison(buffer: &Buffer) {
+    buffer.write(0, vec![POISON; buffer.len()].as_slice().into());
+}
+
+/// Memory that each run on a thread uses anew.
+pub struct Arena(Buffer);
+
+impl Arena {
+    pub fn new() -> Self {
+        thread_local!(static MEMORY: Buffer = Buffer::leak(vec![0; 64 << 20]));
+        Self(MEMORY.with(|memory| *memory))
+    }
+
+    pub fn take(&mut self, len: usize) -> Buffer {
+        let buffer = self.0.slice(0, len);
+        assert_eq!(buffer.len(), len);
+        poison(&buffer);
+        self.0 = self.0.slice(len.next_multiple_of(8), usize::MAX);
+        buffer
+    }
+
+    /// Sometimes in two spans, the second before the first.
+    pub fn scatter(&mut self, rng: &mut Rng, len: usize) -> Buffer {
+        let (whole, cut) = (self.take(len), if rng.u8(..4) == 0 { rng.usize(..=len) } else { 0 });
+        whole.slice(cut, len).join(&whole.slice(0, cut)).unwrap()
+    }
+}
+
+/// An entry of a completion queue, with its outcome and the bytes that did not fit.
+pub type Entry = (Completion, Result, usize);
+
+pub struct Node {
+    pub engine: Engine<Port>,
+    pub domain: Arc<Domain>,
+    /// Each node's `fi_addr_t` is its number.
+    pub addresses: Arc<AddressVector>,
+    network: Rc<RefCell<Network>>,
+    number: usize,
+    pub born: u64,
+}
+
+impl Node {
+    pub fn new(network: &Rc<RefCell<Network>>, number: usize, config: Config) -> Self {
+        let settings = Arc::new(Settings::read(Flavor::Shm, |_| None));
+        let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false).unwrap());
+        let addresses = Arc::new(AddressVector::new(Place::default()));
+        (0..NODES).for_each(|node| assert_eq!(addresses.insert(address(node), None), Ok(node as u64)));
+        let mut engine = Engine::new(Port::new(network, number), config, domain.regions.clone());
+        [Side::Transmit, Side::Receive].into_iter().for_each(|side| engine.report().bind_queue(side, false, true));
+        engine.enable(addresses.clone());
+        Self { engine, domain, addresses, network: network.clone(), number, born: network.borrow().now }
+    }
+
+    pub fn register(&self, memory: Buffer, key: u64) -> Arc<Region> {
+        let region = self.domain.regions.add(memory, 0, Flags::REMOTE_READ | Flags::REMOTE_WRITE, Some(key)).unwrap();
+        self.network.borrow_mut().regions[self.number].insert(key, region.clone());
+        region
+    }
+
+    pub fn close_region(&mut self, region: &Region) {
+        self.network.borrow_mut().regions[self.number].remove(&region.key());
+        self.domain.close_region(region);
+        self.engine.forget_region(region.key());
+    }
+
+    /// Tries the small-message paths first, as the C tables do.
+    pub fn transmit(&mut self, request: &Transmit) -> Result {
+        let (envelope, engine) = (&request.envelope, &mut self.engine);
+        let plain_write = envelope.flags & (Flags::WRITE | Flags::ATOMIC | Flags::REMOTE_CQ_DATA) == Flags::WRITE;
+        let quick = match (request.buffer.payload(), request.remote.words()) {
+            (Payload::Whole(data), []) => engine.send_quickly(envelope, data),
+            (Payload::Whole(data), &[address, _, key]) if plain_write => {
+                engine.write_quickly(envelope, data, address, key)
+            }
+            _ => false,
+        };
+        if quick { Ok(()) } else { engine.transmit(request) }
+    }
+
+    /// With `progress` it is a read by the application, and without, only a look at the queue.
+    pub fn next_entry(&mut self, progress: bool) -> Option<Entry> {
+        let (mut words, mut source) = ([0; 6], 0);
+        let mut entries = Entries::one(&mut words, &mut source);
+        let left = match progress {
+            true => self.engine.read(Side::Transmit, &mut entries),
+            false => self.engine.report().queue(Side::Transmit).read(&mut entries),
+        };
+        let queue = self.engine.report().queue(Side::Transmit);
+        if entries.room() > 0 {
+            let failure = (left == Left::Failure).then(|| queue.take_failure())??;
+            return Some((failure.completion, Err(failure.error), failure.overflow));
+        }
+        let [context, flags, len, buffer, data, tag] = words;
+        let (flags, len, buffer) = (Flags::from_bits_retain(flags), len as usize, buffer as usize);
+        Some((Completion { context, flags, len, buffer, data, tag, source }, Ok(()), 0))
+    }
+}
