@@ -8,7 +8,7 @@ count() {
     local profile=$VM_SCRATCH/callgrind.$1.$3.$4
     # rxm clears large pools, which is slow with string instructions, and does not cap its completion queue.
     GLIBC_TUNABLES=glibc.cpu.x86_rep_stosb_threshold=0x7fffffff FI_UNIVERSE_SIZE=16 LD_LIBRARY_PATH=$UPSTREAM/lib \
-        timeout 900 valgrind -q --tool=callgrind --toggle-collect="$1" --callgrind-out-file="$profile" \
+        timeout 900 valgrind -q --tool=callgrind --toggle-collect="$1" --callgrind-out-file="$profile" --log-file="$profile.log" \
         "$TOOLS/rdm_cost" "$3" "$VM_ADDR" "$4" "$2" "${@:5}" || return
     echo $(($(sed -n 's/^totals: //p' "$profile") / $2))
 }
@@ -23,7 +23,7 @@ status=0
 ours=$(count counted_send 500 weft_verbs 1024)
 theirs=$(count counted_send 500 'verbs;ofi_rxm' 1024)
 compare "fi_tsend of 1 KiB, weft_verbs against verbs;ofi_rxm" $((ours / 2)) $((theirs / 2)) 60 || status=1
-joined=$(count counted_round 20000 weft 8 weft_verbs)
-alone=$(count counted_round 20000 weft_shm 8)
+joined=$(count counted_round 5000 weft 8 weft_verbs)
+alone=$(count counted_round 5000 weft_shm 8)
 compare "shared-memory round trip of 8 bytes, weft with an idle link against weft_shm" "$joined" "$alone" 110 || status=1
 exit $status

@@ -112,6 +112,7 @@ impl<E: Endpoint> Call<'_, E> {
         let envelope = self.seal(envelope)?;
         match buffer.payload() {
             Payload::Whole(data) if self.quick && self.object.endpoint.send_quickly(&envelope, data) => Ok(()),
+            Payload::Whole(data) if !self.quick && self.object.endpoint.send_whole(&envelope, data) => Ok(()),
             _ => self.transmit(&Transmit { envelope, buffer, ..Transmit::default() }),
         }
     }

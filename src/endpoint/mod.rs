@@ -39,7 +39,12 @@ pub trait Endpoint: Send + Sync + 'static {
     fn send_quickly(&self, envelope: &Envelope, data: View) -> bool;
     /// The same for a write to one region, without remote data.
     fn write_quickly(&self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool;
-    /// The same for a receive.
+    /// Tries a message that needs no more than one record, without the cost of a [`Transmit`].
+    #[inline(always)]
+    fn send_whole(&self, _: &Envelope, _: View) -> bool {
+        false
+    }
+    /// As [`Self::send_quickly`], for a receive.
     fn receive_quickly(&self, request: &Receive) -> bool;
     fn transmit(&self, request: &Transmit) -> Result;
     fn receive(&self, request: &Receive) -> Result;

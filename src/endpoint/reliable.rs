@@ -16,7 +16,7 @@ use crate::{
     base::{Address, Fallback, Flags, Path, Result, limits::MESSAGE_SIZE, refuse},
     domain::{Domain, Failure, Left, Member, Side, Waiter},
     engine::{Counted, Engine},
-    mem::{Entries, Guard, Lock, View},
+    mem::{Entries, Guard, Lock, Payload, View},
     transport::{Transport, hybrid::Hybrid, verbs::device::Port},
 };
 
@@ -158,6 +158,12 @@ impl Endpoint for Reliable {
     fn send_quickly(&self, envelope: &Envelope, data: View) -> bool {
         let Some(mut state) = self.unwatched() else { return false };
         state.engine.send_quickly(envelope, data)
+    }
+
+    #[inline(always)]
+    fn send_whole(&self, envelope: &Envelope, data: View) -> bool {
+        let Some(mut state) = self.unwatched().filter(|_| data.len() <= self.setup.largest) else { return false };
+        state.engine.send_whole(envelope, Payload::Whole(data)).is_some()
     }
 
     #[inline(always)]

@@ -14,7 +14,8 @@ use crate::{
 
 impl Core {
     /// In the order in which they were posted.
-    fn operations_to(&self, peer: PeerId) -> Vec<Handle> {
+    fn operations_to(&mut self, peer: PeerId) -> Vec<Handle> {
+        self.recall_departed(peer);
         let to_peer = self.operations.iter().filter(|(_, operation)| operation.peer == peer);
         let mut found: Vec<_> = to_peer.map(|(handle, operation)| (operation.sequence, handle)).collect();
         found.sort_unstable();

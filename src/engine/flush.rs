@@ -85,11 +85,12 @@ impl<T: Transport> Engine<T> {
 
     fn flush_peer(&mut self, peer: PeerId, kind: FlushKind) {
         let ping = Transmit { envelope: Envelope { tag: 1, ..Envelope::default() }, ..Transmit::default() };
+        self.core.recall_departed(peer);
         match (kind, self.transport.unconfirmed(peer)) {
             (FlushKind::Cancel, _) => self.cancel_all(peer),
             (FlushKind::Remote, _) => drop(self.enqueue(peer, &ping)),
             // What has completed unobserved would still be lost with this process.
-            (FlushKind::Local, Some(ticket)) => self.core.await_ticket(peer, &Transmit::default(), ticket),
+            (FlushKind::Local, Some(ticket)) => self.core.await_ticket(peer, Envelope::default(), ticket),
             (FlushKind::Local, None) => {}
         }
     }

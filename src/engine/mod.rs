@@ -6,6 +6,7 @@
 
 mod arrive;
 mod budget;
+mod departed;
 mod failure;
 mod flush;
 mod handles;

@@ -82,16 +82,6 @@ impl Core {
         })
     }
 
-    /// Adds an operation whose records have gone, and which ends when the transport confirms the ticket.
-    #[inline(never)]
-    pub(super) fn await_ticket(&mut self, peer: PeerId, request: &Transmit, ticket: u64) {
-        let handle = self.add_operation(peer, request, Stage::Unconfirmed);
-        let traffic = &mut self.peers[peer].traffic;
-        traffic.begun += 1;
-        traffic.begun_rma += usize::from(request.envelope.flags.contains(Flags::RMA));
-        traffic.unconfirmed.push_back((ticket, handle));
-    }
-
     pub(super) fn end_operation(&mut self, handle: Handle, outcome: Result) {
         let Some(operation) = self.operations.get_mut(handle) else { return };
         let (peer, sequence, envelope) = (operation.peer, operation.sequence, &operation.request.envelope);
@@ -191,13 +181,6 @@ impl Core {
             self.end_operation(handle, Ok(()));
         }
         Some(())
-    }
-
-    pub(super) fn on_confirmed(&mut self, peer: PeerId, ticket: u64) {
-        while let Some(&(_, handle)) = self.peers[peer].traffic.unconfirmed.front().filter(|front| front.0 <= ticket) {
-            self.peers[peer].traffic.unconfirmed.pop_front();
-            self.end_operation(handle, Ok(()));
-        }
     }
 
     /// A direct copy that fails is tried again through the target, which knows what the error is.

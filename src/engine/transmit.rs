@@ -2,6 +2,7 @@
 
 use super::{
     Engine, Envelope, Transmit,
+    departed::Departed,
     handles::Handle,
     operation::Stage,
     peers::Link,
@@ -33,12 +34,10 @@ impl<T: Transport> Engine<T> {
         self.core.peers.clear_route(envelope.destination).filter(|_| !waits)
     }
 
-    /// The ticket to wait for before an operation whose records have all gone is complete.
+    /// Whether an operation whose records have all gone is complete only once the transport confirms them.
     #[inline(always)]
-    fn ticket(&self, peer: PeerId, flags: Flags) -> Option<u64> {
-        let waits =
-            || flags & Flags::COMPLETION_LEVELS != Flags::INJECT_COMPLETE && self.core.report.is_observed(flags);
-        self.transport.unconfirmed(peer).filter(|_| waits())
+    fn waits_for_ticket(&self, flags: Flags) -> bool {
+        flags & Flags::COMPLETION_LEVELS != Flags::INJECT_COMPLETE && self.core.report.is_observed(flags)
     }
 
     /// The small-message path. `false` means that nothing was done, and [`Self::transmit`] has to do it.
@@ -71,18 +70,16 @@ impl<T: Transport> Engine<T> {
         sent
     }
 
-    /// Sends a message as one record of any path, with no entry among the operations unless the transport needs one.
+    /// Sends a message as one record of any path, with no entry among the operations.
     #[inline(always)]
-    fn send_whole(&mut self, request: &Transmit) -> Option<()> {
-        let (envelope, total) = (&request.envelope, request.buffer.len());
-        let peer =
-            self.quick_route(envelope).filter(|_| envelope.flags.contains(Flags::SEND) && total <= INJECT_SIZE)?;
-        let (header, payload) = (wire::message(envelope), request.buffer.payload());
-        let path = self.transport.send(peer, Outgoing { header, extra: &[], payload, total, holdable: true })?;
+    pub fn send_whole(&mut self, envelope: &Envelope, payload: Payload) -> Option<()> {
+        let (&Envelope { context, flags, .. }, total) = (envelope, payload.len());
+        let peer = self.quick_route(envelope).filter(|_| total <= INJECT_SIZE)?;
+        let (path, ticket) = self.transport.send_message(peer, wire::message(envelope), payload)?;
         self.core.stats.note(path, total);
-        match self.ticket(peer, envelope.flags) {
-            None => self.core.report.transmitted(envelope.context, envelope.flags),
-            Some(ticket) => self.core.await_ticket(peer, request, ticket),
+        match ticket.filter(|_| self.waits_for_ticket(flags)) {
+            None => self.core.report.transmitted(context, flags),
+            Some(ticket) => self.core.peers[peer].traffic.departed.push_back(Departed { ticket, context, flags }),
         }
         Some(())
     }
@@ -110,7 +107,10 @@ impl<T: Transport> Engine<T> {
     /// call again, and would not know that it had to.
     #[inline(never)]
     pub fn transmit(&mut self, request: &Transmit) -> Result {
-        if self.send_whole(request).is_some() || self.get(request).is_some() {
+        let is_message = request.envelope.flags.contains(Flags::SEND);
+        if is_message && self.send_whole(&request.envelope, request.buffer.payload()).is_some()
+            || self.get(request).is_some()
+        {
             return Ok(());
         }
         self.check_enabled(Side::Transmit)?;
@@ -142,6 +142,7 @@ impl<T: Transport> Engine<T> {
 
     /// Adds an operation to a linked peer's backlog, and sends what can go.
     pub(super) fn enqueue(&mut self, peer: PeerId, request: &Transmit) -> Handle {
+        self.core.recall_departed(peer);
         let handle = self.core.add_operation(peer, request, Stage::Queued);
         let traffic = &mut self.core.peers[peer].traffic;
         traffic.used = true;
@@ -269,7 +270,8 @@ impl<T: Transport> Engine<T> {
     /// Follows the last record of an operation that gets no answer.
     fn sent(&mut self, peer: PeerId, handle: Handle) {
         let flags = self.core.operations.get_mut(handle).map_or(Flags::empty(), |operation| operation.flags());
-        match (self.ticket(peer, flags), self.core.operations.get_mut(handle)) {
+        let ticket = self.transport.unconfirmed(peer).filter(|_| self.waits_for_ticket(flags));
+        match (ticket, self.core.operations.get_mut(handle)) {
             (Some(ticket), Some(operation)) => {
                 operation.stage = Stage::Unconfirmed;
                 self.core.peers[peer].traffic.unconfirmed.push_back((ticket, handle));

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Piece, Pieces, Place, Result, Settings, refuse},
-    mem::{Buffer, View},
+    mem::{Buffer, Payload, View},
     os::{host, poll::Poller},
 };
 
@@ -213,6 +213,11 @@ impl Transport for Hybrid {
     fn send_short(&mut self, peer: PeerId, header: Header, payload: View, holdable: bool) -> bool {
         let Some(shm) = &mut self.shm else { return false };
         shm.send_short(peer, header, payload, holdable)
+    }
+
+    #[inline(always)]
+    fn send_message(&mut self, peer: PeerId, header: Header, payload: Payload) -> Option<(Path, Option<u64>)> {
+        routed!(&mut self.shm, &mut self.verbs, send_message(peer, header, payload), None)
     }
 
     fn fragment(&mut self, peer: PeerId, total: usize) -> usize {

@@ -140,6 +140,12 @@ pub trait Transport {
     fn send_short(&mut self, _: PeerId, _: Header, _payload: View, _holdable: bool) -> bool {
         false
     }
+    /// Sends a record that is a whole message, and gives the ticket that [`Self::unconfirmed`] would.
+    #[inline(always)]
+    fn send_message(&mut self, peer: PeerId, header: Header, payload: Payload) -> Option<(Path, Option<u64>)> {
+        let path = self.send(peer, Outgoing { header, extra: &[], payload, total: payload.len(), holdable: true })?;
+        Some((path, self.unconfirmed(peer)))
+    }
     /// The payload to put in the next record of a transfer of `total` bytes: `limits::INJECT_SIZE` or more.
     fn fragment(&mut self, peer: PeerId, total: usize) -> usize;
     /// The largest transfer that is sent in records at once, rather than offered.

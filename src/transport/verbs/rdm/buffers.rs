@@ -36,14 +36,17 @@ impl Frames {
         self.0[frame / BLOCK_FRAMES].view(frame % BLOCK_FRAMES * FRAME, FRAME).slice(0, len)
     }
 
+    /// Has `write` fill a buffer, and gives the length that it reports and the element for that much.
     #[inline(always)]
-    pub fn view_mut(&mut self, frame: usize) -> ViewMut<'_> {
-        self.0[frame / BLOCK_FRAMES].view_mut(frame % BLOCK_FRAMES * FRAME, FRAME)
+    pub fn fill(&mut self, frame: usize, write: impl FnOnce(ViewMut) -> usize) -> (usize, Element<'_>) {
+        let (block, offset) = (&mut self.0[frame / BLOCK_FRAMES], frame % BLOCK_FRAMES * FRAME);
+        let len = write(block.view_mut(offset, FRAME));
+        (len, block.element(offset, len.min(FRAME)))
     }
 
     #[inline(always)]
-    pub fn element(&self, frame: usize, len: usize) -> Element<'_> {
-        self.0[frame / BLOCK_FRAMES].element(frame % BLOCK_FRAMES * FRAME, len.min(FRAME))
+    fn element(&self, frame: usize) -> Element<'_> {
+        self.0[frame / BLOCK_FRAMES].element(frame % BLOCK_FRAMES * FRAME, FRAME)
     }
 }
 
@@ -111,7 +114,7 @@ impl ReceivePool {
 
     #[inline(always)]
     pub fn post(&self, frame: usize) -> Result<()> {
-        self.queue.receive(Work::receive(frame).0, &[self.frames.element(frame, FRAME)])
+        self.queue.receive(Work::receive(frame).0, &[self.frames.element(frame)])
     }
 
     /// The window that a busy link should have. It is the least while memory cannot be had for all `links`.

@@ -63,7 +63,7 @@ pub struct Dial {
 pub struct Verbs {
     pub(super) links: Slab<Link>,
     /// Each peer's primary link.
-    primaries: Vec<usize>,
+    pub(super) primaries: Vec<usize>,
     pub(super) by_queue_pair: HashMap<u32, usize>,
     pub(super) dials: HashMap<PeerId, Dial>,
     /// Not part of a link, because one that is not up may be replaced unknown to the engine.
@@ -335,10 +335,10 @@ impl Verbs {
 
     /// Destroys a dead link, after the completion queue has been emptied.
     pub(super) fn retire(&mut self, index: usize) {
-        let link = self.links.remove(index);
+        let mut link = self.links.remove(index);
         self.by_queue_pair.remove(&link.connection.number());
         self.agenda.retain(|&other| other != index);
-        self.sends.free.extend(&link.sending);
+        self.sends.free.extend(std::iter::from_fn(|| link.sending.pop()));
         self.receives.spare += usize::from(link.credits.window());
     }
 }

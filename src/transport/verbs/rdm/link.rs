@@ -1,6 +1,6 @@
 //! One connection to one peer, and the sending of frames on it.
 
-use std::{collections::VecDeque, time::Duration};
+use std::time::Duration;
 
 use super::{
     buffers::SendPool,
@@ -102,6 +102,41 @@ pub struct Activity {
     pub completed: bool,
 }
 
+/// The send buffers of frames on their way, by ticket.
+pub struct Sending {
+    /// The tickets of the last frame that was posted, and of the last that has ended.
+    pub posted: u64,
+    pub ended: u64,
+    buffers: [u16; Self::SLOTS],
+}
+
+impl Sending {
+    const SLOTS: usize = FRAMES_IN_FLIGHT.next_power_of_two();
+
+    fn after(ticket: u64) -> Self {
+        Self { posted: ticket, ended: ticket, buffers: [0; Self::SLOTS] }
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        (self.posted - self.ended) as usize
+    }
+
+    #[inline]
+    fn push(&mut self, buffer: u16) {
+        self.posted += 1;
+        self.buffers[self.posted as usize % Self::SLOTS] = buffer;
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<u16> {
+        (self.count() > 0).then(|| {
+            self.ended += 1;
+            self.buffers[self.ended as usize % Self::SLOTS]
+        })
+    }
+}
+
 pub struct Link {
     /// First, so that the queue pair is gone before the regions are.
     pub connection: Connection,
@@ -120,10 +155,7 @@ pub struct Link {
     /// The peer tells us to.
     pub held: bool,
     pub errands: Errands,
-    /// The send buffers of frames on their way, oldest first.
-    pub sending: VecDeque<u16>,
-    /// The ticket of the last frame that arrived.
-    pub confirmed: u64,
+    pub sending: Sending,
     pub bulk: Bulk,
     pub probing: bool,
     pub activity: Activity,
@@ -147,8 +179,7 @@ impl Link {
             holding: false,
             held: false,
             errands: Errands::default(),
-            sending: VecDeque::new(),
-            confirmed: u64::from(serial) << 40,
+            sending: Sending::after(u64::from(serial) << 40),
             bulk: Bulk::default(),
             probing: false,
             activity: Activity::default(),
@@ -174,7 +205,7 @@ impl Link {
 
     #[inline]
     pub fn can_post(&self, pool: &SendPool) -> bool {
-        matches!(self.state, State::Up) && self.sending.len() < FRAMES_IN_FLIGHT && !pool.free.is_empty()
+        matches!(self.state, State::Up) && self.sending.count() < FRAMES_IN_FLIGHT && !pool.free.is_empty()
     }
 
     #[inline]
@@ -186,12 +217,16 @@ impl Link {
     #[inline(always)]
     pub fn post(&mut self, pool: &mut SendPool, record: &Outgoing) -> Result<()> {
         let Some(frame) = pool.free.pop() else { return Ok(()) };
-        self.sending.push_back(frame);
+        self.sending.push(frame);
         let stamp = Stamp { grant: self.credits.spend(), hold: self.holding };
-        let len = wire::write(pool.frames.view_mut(frame.into()), stamp, record);
+        let (len, element) = pool.frames.fill(
+            frame.into(),
+            #[inline(always)]
+            |to| wire::write(to, stamp, record),
+        );
         let mut flags = PostFlags::SIGNALED;
         flags.set(PostFlags::INLINE, len <= self.connection.inline_size());
-        let (work, element) = (self.work(WorkKind::Frame), pool.frames.element(frame.into(), len));
+        let work = self.work(WorkKind::Frame);
         self.connection.post(work.0, Operation::Send { immediate: None }, &[element], flags)
     }
 }

@@ -26,9 +26,9 @@ use moves::Exposed;
 use super::device::{Operation, PostFlags};
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Piece, Pieces, Result, Settings},
-    mem::Buffer,
+    mem::{Buffer, Payload},
     os::process::coarse_time,
-    transport::{Direction, Move, Outgoing, Sink, Transport, Verdict},
+    transport::{Direction, Header, Move, Outgoing, Sink, Transport, Verdict},
 };
 
 /// The coarse clock may lag the timer by this much.
@@ -69,6 +69,18 @@ impl Verbs {
         completions > 0 || !self.dials.is_empty()
     }
 
+    /// Sends a record and gives its ticket, if there is room.
+    #[inline(always)]
+    fn post(&mut self, peer: PeerId, record: &Outgoing) -> Option<u64> {
+        let index = *self.primaries.get(peer.index())?;
+        let link = self.links.get_mut(index)?;
+        if !link.can_post(&self.sends) || !link.credits.allow_record() || record.holdable && link.held {
+            return None;
+        }
+        let posted = link.post(&mut self.sends, record).map(|()| link.sending.posted);
+        posted.map_err(|failure| self.fail_to_post(index, failure)).ok()
+    }
+
     /// Tells the peer that the link is ending on purpose, and waits until it has been told.
     fn say_goodbye(&mut self, index: usize) {
         let link = &self.links[index];
@@ -96,13 +108,13 @@ impl Transport for Verbs {
     /// Out of line, so that it does not weigh on the shared-memory path beside it.
     #[inline(never)]
     fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
-        let index = self.primary(peer)?;
-        let link = self.links.get_mut(index)?;
-        if !link.can_post(&self.sends) || !link.credits.allow_record() || record.holdable && link.held {
-            return None;
-        }
-        link.post(&mut self.sends, &record).map_err(|failure| self.fail_to_post(index, failure)).ok()?;
-        Some(Path::VerbsSend)
+        self.post(peer, &record).map(|_| Path::VerbsSend)
+    }
+
+    #[inline(always)]
+    fn send_message(&mut self, peer: PeerId, header: Header, payload: Payload) -> Option<(Path, Option<u64>)> {
+        let record = Outgoing { header, extra: &[], payload, total: payload.len(), holdable: true };
+        self.post(peer, &record).map(|ticket| (Path::VerbsSend, Some(ticket)))
     }
 
     fn fragment(&mut self, _: PeerId, _: usize) -> usize {
@@ -116,7 +128,7 @@ impl Transport for Verbs {
     #[inline]
     fn unconfirmed(&self, peer: PeerId) -> Option<u64> {
         let link = self.links.get(self.primary(peer)?)?;
-        (!link.sending.is_empty()).then(|| link.confirmed + link.sending.len() as u64)
+        (link.sending.count() > 0).then_some(link.sending.posted)
     }
 
     fn hold(&mut self, peer: PeerId, hold: bool) {
@@ -209,7 +221,8 @@ impl Drop for Verbs {
     /// An injected message has no completion to wait for, so the application may close while it is on its way.
     fn drop(&mut self) {
         let up = self.links.iter().map(|(_, link)| link).filter(|link| link.state == State::Up);
-        let (frames, works): (Vec<_>, Vec<_>) = up.map(|link| (link.sending.len(), link.work(WorkKind::Frame))).unzip();
+        let (frames, works): (Vec<_>, Vec<_>) =
+            up.map(|link| (link.sending.count(), link.work(WorkKind::Frame))).unzip();
         self.await_work(frames.iter().sum(), |work| works.contains(&work));
         self.links.iter().for_each(|(_, link)| link.connection.disconnect());
     }

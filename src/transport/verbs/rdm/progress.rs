@@ -78,7 +78,7 @@ impl Verbs {
         }
         let Some(link) = self.links.get_mut(index).filter(|link| link.serial() == work.serial()) else { return };
         if work.kind() == WorkKind::Frame {
-            self.sends.free.extend(link.sending.pop_front());
+            self.sends.free.extend(link.sending.pop());
         }
         if link.is_dead() {
             return;
@@ -88,10 +88,7 @@ impl Verbs {
         }
         link.activity.completed = true;
         match work.kind() {
-            WorkKind::Frame if link.role == Role::Primary => {
-                link.confirmed += 1;
-                sink.confirmed(link.peer, link.confirmed);
-            }
+            WorkKind::Frame if link.role == Role::Primary => sink.confirmed(link.peer, link.sending.ended),
             WorkKind::Chunk => {
                 if let Some(token) = link.bulk.finish_chunk() {
                     sink.moved(link.peer, token, Moved::Done(Path::VerbsRdma));
@@ -257,7 +254,7 @@ impl Verbs {
         for index in up.collect::<Vec<_>>() {
             let link = &mut self.links[index];
             let activity = std::mem::take(&mut link.activity);
-            let waiting = link.probing || !link.sending.is_empty() || link.bulk.in_flight() > 0;
+            let waiting = link.probing || link.sending.count() > 0 || link.bulk.in_flight() > 0;
             self.receives.busy_links += usize::from(activity.received);
             link.stalled = if waiting && !activity.completed { link.stalled + 1 } else { 0 };
             link.errands.recall |= recall && !activity.received && link.credits.window() > MIN_WINDOW + 1;

@@ -132,8 +132,10 @@ fn a_cut_link_ends_what_is_on_its_way() {
 fn a_cut_link_ends_what_waits_for_an_answer() {
     let (node, peer) = connected_pair(Config::default());
     let send = node.send(with(peer.at).tag(1), MIB, 0);
-    peer.run(|peer| peer.await_arrival(with(ANYONE).tag(1)));
+    // Otherwise the peer might notice first, and tell us.
+    peer.run(|peer| (peer.await_arrival(with(ANYONE).tag(1)), peer.hold()));
     with_the_link_cut(|| assert_eq!(assert_all_fail(&node, Instant::now(), &[send]), FI_ETIMEDOUT));
+    peer.run(|peer| peer.release());
     assert_recovers(&node, peer);
 }
 

@@ -1,0 +1,47 @@
+//! Messages that went in one record and wait only for the transport's ticket. An [`Operation`] costs more to make
+//! than such a message does to send, so they get one only when something else has to see them.
+//!
+//! A peer's departed messages are all younger than its unconfirmed operations.
+//!
+//! [`Operation`]: super::operation::Operation
+
+use super::{Core, Envelope, Transmit, operation::Stage};
+use crate::base::{Flags, PeerId};
+
+#[derive(Clone, Copy)]
+pub struct Departed {
+    pub ticket: u64,
+    pub context: u64,
+    pub flags: Flags,
+}
+
+impl Core {
+    /// Makes operations of a peer's departed messages, for a later operation to wait for or an error to end.
+    #[inline]
+    pub(super) fn recall_departed(&mut self, peer: PeerId) {
+        while let Some(Departed { ticket, context, flags }) = self.peers[peer].traffic.departed.pop_front() {
+            self.await_ticket(peer, Envelope { context, flags, ..Envelope::default() }, ticket);
+        }
+    }
+
+    /// Adds an operation whose records have gone, and which ends when the transport confirms the ticket.
+    #[inline(never)]
+    pub(super) fn await_ticket(&mut self, peer: PeerId, envelope: Envelope, ticket: u64) {
+        let handle = self.add_operation(peer, &Transmit { envelope, ..Transmit::default() }, Stage::Unconfirmed);
+        let traffic = &mut self.peers[peer].traffic;
+        traffic.begun += 1;
+        traffic.unconfirmed.push_back((ticket, handle));
+    }
+
+    pub(super) fn on_confirmed(&mut self, peer: PeerId, ticket: u64) {
+        while let Some(&(_, handle)) = self.peers[peer].traffic.unconfirmed.front().filter(|front| front.0 <= ticket) {
+            self.peers[peer].traffic.unconfirmed.pop_front();
+            self.end_operation(handle, Ok(()));
+        }
+        let departed = &mut self.peers[peer].traffic.departed;
+        while let Some(&message) = departed.front().filter(|front| front.ticket <= ticket) {
+            departed.pop_front();
+            self.report.transmitted(message.context, message.flags);
+        }
+    }
+}
