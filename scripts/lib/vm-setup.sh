@@ -110,8 +110,11 @@ need_guest() {
     {
         flock 9
         need_vm_tools
+    } 9>"$VM_CACHE/lock"
+    {
+        flock 9
         need_kernel "$KERNEL" $metapackage
         [ "$1" != siw ] || need_siw "$KERNEL"
         need_initrd "$KERNEL"
-    } 9>"$VM_CACHE/lock"
+    } 9>"$KERNEL.lock"
 }
