@@ -44,7 +44,8 @@ data_calls! {
     fn recv(
         start: *mut c_void, len: usize, _desc: Desc, from: fi_addr_t, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.receive(request(buffer(start, len)?, from, context))
+        // Other providers take a null buffer for an empty message, whatever its length, and programs rely on it.
+        call.receive(request(buffer(start, if start.is_null() { 0 } else { len })?, from, context))
     };
 
     fn recvv(

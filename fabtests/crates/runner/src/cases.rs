@@ -13,6 +13,7 @@ pub enum Kind {
     Pair,
     Multinode,
     Uber,
+    Stress,
 }
 
 pub struct Case {
@@ -41,6 +42,7 @@ fn parse(list: &str, expected: &str) -> Result<Vec<Case>> {
             Some("pair") => Kind::Pair,
             Some("multinode") => Kind::Multinode,
             Some("uber") => Kind::Uber,
+            Some("stress") => Kind::Stress,
             _ => bail!("unknown kind of case in '{line}'"),
         };
         let command = columns.next().with_context(|| format!("no command in '{line}'"))?.to_owned();

@@ -80,6 +80,11 @@ impl<'a> Launch<'a> {
                 self.start_server(&words, &["-B", port, "-s", address])?;
                 self.start(&words, &["-P", port, "-s", address, address])?;
             }
+            Kind::Stress => {
+                let script = &self.options.cases.join("stress.json").to_string_lossy().into_owned();
+                self.start_server(&words, &["-B", port, "-s", address])?;
+                self.start(&words, &["-u", script, "-P", port, address])?;
+            }
             Kind::Multinode => {
                 let arguments = ["-n", "3", "-s", address];
                 self.start_server(&words, &arguments)?;
@@ -97,14 +102,19 @@ impl<'a> Launch<'a> {
             }
         }
 
-        let statuses = self.wait(limit);
-        let mut outcome = judge(&statuses);
+        // A stress server runs until it is stopped.
+        let endless = usize::from(case.kind == Kind::Stress);
+        let statuses = self.wait(limit, endless);
+        let has_stopped = statuses[..endless].iter().any(Option::is_some);
+        let mut outcome = if has_stopped { Outcome::Fail } else { judge(&statuses[endless..]) };
         let mut report = String::new();
         for (process, status) in self.processes.iter_mut().zip(statuses) {
             process.guard.kill();
             let output = process.output()?;
             if case.kind == Kind::Uber && outcome == Outcome::Pass {
                 outcome = judge_summary(&output);
+            } else if case.kind == Kind::Stress && process.command.contains(" -u ") && outcome == Outcome::Pass {
+                outcome = judge_clients(&output);
             }
             let ending = status.map_or("killed by the runner".into(), |status| status.to_string());
             report += &format!("    ---- {} ({ending})\n", process.command);
@@ -151,11 +161,11 @@ impl<'a> Launch<'a> {
         Ok(())
     }
 
-    fn wait(&mut self, limit: Duration) -> Vec<Option<ExitStatus>> {
+    fn wait(&mut self, limit: Duration, endless: usize) -> Vec<Option<ExitStatus>> {
         let mut deadline = Instant::now() + limit;
         loop {
             let statuses: Vec<_> = self.processes.iter_mut().map(|process| process.guard.status()).collect();
-            if statuses.iter().all(Option::is_some) || Instant::now() > deadline {
+            if statuses[endless..].iter().all(Option::is_some) || Instant::now() > deadline {
                 return statuses;
             }
             if statuses.iter().flatten().any(|status| !status.success()) {
@@ -167,6 +177,12 @@ impl<'a> Launch<'a> {
 }
 
 /// The server's status comes first. If it finds a feature missing, its client fails in some other way.
+/// `fi_rdm_stress` ignores how its forked clients end, so each has to be seen to reach the script's last step.
+fn judge_clients(output: &str) -> Outcome {
+    let [started, finished] = [") running", "rpc op exit"].map(|text| output.matches(text).count());
+    if started > 0 && started == finished { Outcome::Pass } else { Outcome::Fail }
+}
+
 fn judge(statuses: &[Option<ExitStatus>]) -> Outcome {
     match statuses.iter().flatten().find(|status| !status.success()) {
         Some(status) if status.code().is_some_and(|code| UNSUPPORTED.contains(&code)) => Outcome::Unsupported,

@@ -75,10 +75,13 @@ pub struct AddressVector {
 
 impl AddressVector {
     pub fn open(domain: &Arc<Domain>, kind: sys::fi_av_type) -> Result<Self> {
-        let mut attributes = sys::fi_av_attr { type_: kind, ..Default::default() };
+        Self::open_with(domain, &mut sys::fi_av_attr { type_: kind, ..Default::default() })
+    }
+
+    pub fn open_with(domain: &Arc<Domain>, attributes: &mut sys::fi_av_attr) -> Result<Self> {
         // SAFETY: the domain is open.
         let object =
-            Fid::open(|out| unsafe { sys::fi_av_open(domain.object.raw(), &mut attributes, out, null_mut()) })?;
+            Fid::open(|out| unsafe { sys::fi_av_open(domain.object.raw(), attributes, out, null_mut()) })?;
         Ok(Self { object, _domain: domain.clone() })
     }
 

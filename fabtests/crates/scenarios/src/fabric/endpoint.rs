@@ -39,7 +39,12 @@ impl Endpoint {
     pub fn open(domain: &Arc<Domain>, info: &Info) -> Result<Self> {
         // SAFETY: the domain is open.
         let object = Fid::open(|out| unsafe { sys::fi_endpoint(domain.object.raw(), info.raw(), out, null_mut()) })?;
-        Ok(Self { object, _domain: domain.clone() })
+        Ok(Self::adopt(domain, object))
+    }
+
+    /// For an alias, a context or a scalable endpoint.
+    pub fn adopt(domain: &Arc<Domain>, object: Fid<sys::fid_ep>) -> Self {
+        Self { object, _domain: domain.clone() }
     }
 
     /// The object has to outlive the endpoint, or its close fails.

@@ -37,11 +37,14 @@ impl Queue {
         wait_obj: sys::fi_wait_obj,
         size: usize,
     ) -> Result<Self> {
-        let mut attributes = sys::fi_cq_attr { size, format, wait_obj, ..Default::default() };
+        Self::open_with(domain, sys::fi_cq_attr { size, format, wait_obj, ..Default::default() })
+    }
+
+    pub fn open_with(domain: &Arc<Domain>, mut attributes: sys::fi_cq_attr) -> Result<Self> {
         // SAFETY: the domain is open.
         let object =
             Fid::open(|out| unsafe { sys::fi_cq_open(domain.object.raw(), &mut attributes, out, null_mut()) })?;
-        let words = match format {
+        let words = match attributes.format {
             sys::fi_cq_format_FI_CQ_FORMAT_MSG => 3,
             sys::fi_cq_format_FI_CQ_FORMAT_DATA => 5,
             sys::fi_cq_format_FI_CQ_FORMAT_TAGGED => 6,
@@ -145,7 +148,7 @@ impl Counter {
 }
 
 pub struct EventQueue {
-    object: Fid<sys::fid_eq>,
+    pub object: Fid<sys::fid_eq>,
     _domain: Arc<Domain>,
 }
 

@@ -16,6 +16,8 @@ pub struct Config {
     pub av_type: sys::fi_av_type,
     pub format: sys::fi_cq_format,
     pub wait: sys::fi_wait_obj,
+    /// With `FI_WAIT_SET`, the address of the queue's set.
+    pub wait_set: usize,
     pub queue_size: usize,
     pub selective: bool,
     pub tx_flags: u64,
@@ -36,6 +38,7 @@ impl Default for Config {
             av_type: sys::fi_av_type_FI_AV_TABLE,
             format: sys::fi_cq_format_FI_CQ_FORMAT_TAGGED,
             wait: sys::fi_wait_obj_FI_WAIT_NONE,
+            wait_set: 0,
             queue_size: 0,
             selective: false,
             tx_flags: 0,

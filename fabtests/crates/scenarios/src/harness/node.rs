@@ -1,7 +1,8 @@
 //! An endpoint with all that it needs, which keeps each operation's buffers alive until the operation ends.
 
+use std::any::Any;
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
@@ -13,6 +14,7 @@ use crate::fabric::*;
 /// Fields close in this order: the endpoint first, and the buffers of open operations after it.
 pub struct Node {
     pub endpoint: Endpoint,
+    attachment: OnceLock<Box<dyn Any + Send + Sync>>,
     regions: Mutex<HashMap<u64, Region>>,
     counters: Vec<(u64, Counter)>,
     pub queue: Queue,
@@ -48,8 +50,12 @@ impl Node {
 
     /// Opens and binds everything, and leaves the endpoint disabled.
     pub fn prepare(domain: &Arc<Domain>, config: Config) -> Result<Self> {
-        let addresses = AddressVector::open(domain, config.av_type)?;
-        let queue = Queue::open(domain, config.format, config.wait, config.queue_size)?;
+        Self::prepare_with(domain, config, AddressVector::open(domain, config.av_type)?)
+    }
+
+    pub fn prepare_with(domain: &Arc<Domain>, config: Config, addresses: AddressVector) -> Result<Self> {
+        let (size, format, wait_obj, wait_set) = (config.queue_size, config.format, config.wait, config.wait_set as _);
+        let queue = Queue::open_with(domain, sys::fi_cq_attr { size, format, wait_obj, wait_set, ..Default::default() })?;
         let kinds = (0..64).map(|bit| config.counted & 1 << bit).filter(|&kind| kind != 0);
         let counters = kinds.map(|kind| Ok((kind, Counter::open(domain, config.wait)?))).collect::<Result<Vec<_>>>()?;
         let endpoint = Endpoint::open(domain, &domain.info)?;
@@ -59,6 +65,7 @@ impl Node {
         let (regions, ledger, reading, held) = Default::default();
         Ok(Self {
             endpoint,
+            attachment: OnceLock::new(),
             regions,
             counters,
             queue,
@@ -76,6 +83,15 @@ impl Node {
         let node = Arc::new(self);
         watch(Arc::<Self>::downgrade(&node));
         Ok(node)
+    }
+
+    /// Keeps a scenario's further objects, which close just after the endpoint.
+    pub fn attach(&self, objects: impl Any + Send + Sync) {
+        assert!(self.attachment.set(Box::new(objects)).is_ok());
+    }
+
+    pub fn attached<T: Any>(&self) -> &T {
+        self.attachment.get().and_then(|objects| objects.downcast_ref()).expect("attached objects")
     }
 
     pub fn info(&self) -> &Info {
@@ -128,6 +144,12 @@ impl Node {
         let mut ledger = self.ledger.lock();
         read.expect("reading the queue").into_iter().for_each(|entry| ledger.record(entry));
         true
+    }
+
+    /// Books an operation that `call` posts in its own way.
+    pub fn post_with(&self, op: Op, buffers: Vec<Buffer>, multi_recv: bool, call: impl FnOnce() -> Result<()>) -> Result<Op> {
+        self.ledger.lock().open(op, buffers, multi_recv);
+        call().map(|()| op).inspect_err(|_| self.ledger.lock().refused(op))
     }
 
     pub fn try_post_as(&self, op: Op, request: Request, transfer: Transfer) -> Result<Op> {

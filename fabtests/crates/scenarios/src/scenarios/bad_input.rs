@@ -118,7 +118,7 @@ fn null_pointers_are_refused() {
         let calls: [&dyn Fn() -> isize; 12] = unsafe {
             [
                 &|| sys::fi_send(ep, null(), 8, none, at, none),
-                &|| sys::fi_recv(ep, none, 8, none, ANYONE, none),
+                &|| sys::fi_trecv(ep, none, 8, none, ANYONE, 0, 0, none),
                 &|| sys::fi_sendv(ep, null(), null_mut(), 1, at, none),
                 &|| sys::fi_sendmsg(ep, null(), 0),
                 &|| sys::fi_trecvmsg(ep, null(), 0),
