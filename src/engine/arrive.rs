@@ -195,7 +195,8 @@ impl Core {
     fn on_other(&mut self, peer: PeerId, record: &Record) -> Option<()> {
         match record.header.kind {
             wire::SEND | wire::WRITE | wire::READ | wire::ATOMIC | wire::PING => self.on_opening(peer, record),
-            wire::GET => self.on_get(peer, record),
+            wire::GETS => self.on_gets(peer, record),
+            wire::GOTTEN => self.on_gotten(peer, record),
             wire::MORE => self.on_more(peer, record),
             wire::DONE => self.on_done(peer, record),
             wire::REQUEST => self.on_request(peer, record),

@@ -142,6 +142,7 @@ impl<T: Transport> Engine<T> {
         }
         let traffic = self.core.peers.busy(peer);
         traffic.concealing.clear();
+        traffic.gets.clear();
         if begun {
             traffic.replies.push_back(Reply::Abort);
         }

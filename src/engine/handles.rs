@@ -26,15 +26,9 @@ impl<T> Handles<T> {
         self.entries.len()
     }
 
-    /// What the next insertion will give.
-    #[inline(always)]
-    pub fn next_handle(&self) -> Handle {
-        self.mark | u64::from(self.generation) << 31 | self.entries.vacant_key() as u64
-    }
-
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> Handle {
-        let handle = self.next_handle();
+        let handle = self.mark | u64::from(self.generation) << 31 | self.entries.vacant_key() as u64;
         self.generation = self.generation.wrapping_add(1);
         self.entries.insert((handle, value));
         handle

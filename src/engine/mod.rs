@@ -9,6 +9,7 @@ mod budget;
 mod departed;
 mod failure;
 mod flush;
+mod gets;
 mod handles;
 mod layers;
 mod matching;
@@ -100,7 +101,7 @@ struct Core {
 pub struct Engine<T> {
     core: Core,
     pub transport: T,
-    /// Whether the outbox has stopped for fairness' sake, with room left.
+    /// Whether the outbox has work that waits for its next turn, and not for room.
     unfinished: bool,
     ready_reads: u8,
 }

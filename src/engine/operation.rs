@@ -126,7 +126,7 @@ impl Core {
 
     /// The operation that an answer names: `Some(None)` if that has ended, and `None` if it cannot be meant.
     #[inline]
-    fn answered(&mut self, peer: PeerId, handle: Handle) -> Option<Option<&mut Operation>> {
+    pub(super) fn answered(&mut self, peer: PeerId, handle: Handle) -> Option<Option<&mut Operation>> {
         let Some(operation) = self.operations.get_mut(handle) else { return Some(None) };
         self.peers[peer].traffic.unanswered.answer(operation.covers);
         (operation.peer == peer && operation.answered).then_some(Some(operation))

@@ -35,6 +35,9 @@ pub enum Reply {
         to: Handle,
         bytes: Vec<u8>,
     },
+    Gotten {
+        bytes: Vec<u8>,
+    },
     Abort,
 }
 
@@ -52,6 +55,7 @@ impl Reply {
                 Outgoing { extra, ..plain(wire::REQUEST, refused.into(), [to, from], empty, 0) }
             }
             Self::Result { to, ref bytes } => plain(wire::RESULT, 0, [to, 0], Payload::bytes(bytes), bytes.len()),
+            Self::Gotten { ref bytes } => plain(wire::GOTTEN, 0, [0; 2], Payload::bytes(bytes), bytes.len()),
             Self::Abort => plain(wire::ABORT, 0, [0; 2], empty, 0),
         };
         transport.send(peer, record)
@@ -99,7 +103,7 @@ impl<T: Transport> Engine<T> {
             self.core.peers[peer].traffic.beginning = beginning;
         }
         let replied = self.send_replies(peer).is_some();
-        let opened = replied && self.send_backlog(peer).is_some();
+        let opened = replied && self.send_gets(peer).is_some() && self.send_backlog(peer).is_some();
         let streamed = replied && self.send_streams(peer).is_some();
 
         let state = &mut self.core.peers[peer];
@@ -115,7 +119,7 @@ impl<T: Transport> Engine<T> {
         let replies = &mut self.core.peers[peer].traffic.replies;
         while let Some(reply) = replies.front() {
             reply.send(&mut self.transport, peer)?;
-            if let Some(Reply::Result { bytes, .. }) = replies.pop_front() {
+            if let Some(Reply::Result { bytes, .. } | Reply::Gotten { bytes }) = replies.pop_front() {
                 self.core.budget.recycle(bytes);
             }
         }

@@ -67,6 +67,8 @@ impl Unanswered {
 pub struct Traffic {
     /// Our operations that have records left to open with, in order. Handles of ended ones are skipped.
     pub backlog: VecDeque<Handle>,
+    /// Short reads that have yet to be asked for. They are older than all in the backlog.
+    pub gets: Vec<[u64; 4]>,
     pub replies: VecDeque<Reply>,
     /// Operations and transfers whose data goes out in records.
     pub streams: VecDeque<Handle>,

@@ -15,10 +15,10 @@ use crate::{
     },
     domain::{Completion, Side},
     mem::{
-        Buffer, View,
+        View,
         atomic::{Family, Op},
     },
-    transport::{Header, Record, Transport},
+    transport::{Header, Transport},
 };
 
 /// A peer's access to our regions.
@@ -70,7 +70,7 @@ impl Core {
     }
 
     #[cold]
-    fn deny(&mut self, peer: PeerId, to: Option<Handle>) {
+    pub(super) fn deny(&mut self, peer: PeerId, to: Option<Handle>) {
         log::info!("refused a peer's RMA or atomic: the key is unknown, or the range or the right is not the region's");
         self.answer(peer, to, Err(Error::ACCESS), None);
     }
@@ -103,31 +103,6 @@ impl Core {
         self.report.count(Counted::RemoteWrite, false);
     }
 
-    #[inline]
-    pub(super) fn on_get(&mut self, peer: PeerId, record: &Record) -> Option<()> {
-        let [address, key] = record.header.words;
-        let &[to, len] = record.payload.read_words(&mut [0; 2])? else { return None };
-        if len > INJECT_SIZE as u64 || self.peers[peer].traffic.is_flooded() {
-            return None;
-        }
-        match self.regions.get(key).and_then(|region| region.admit(Piece { address, len, key }, Flags::REMOTE_READ)) {
-            Some(buffer) => {
-                self.snapshot(peer, to, &buffer);
-                self.report.count(Counted::RemoteRead, false);
-            }
-            None => self.deny(peer, Some(to)),
-        }
-        Some(())
-    }
-
-    /// Answers a small read with the bytes as they are now, whatever comes before the answer can go.
-    #[inline(always)]
-    fn snapshot(&mut self, peer: PeerId, to: Handle, buffer: &Buffer) {
-        let mut bytes = self.budget.buffer(buffer.len());
-        buffer.append_to(&mut bytes);
-        self.peers.busy(peer).replies.push_back(Reply::Result { to, bytes });
-    }
-
     pub(super) fn on_write(&mut self, peer: PeerId, opening: &Opening, data: View) {
         let Some(buffer) = self.regions.admit(&opening.regions, Flags::REMOTE_WRITE) else {
             return self.deny(peer, opening.answer());
@@ -152,7 +127,10 @@ impl Core {
         if opening.len > INJECT_SIZE {
             return self.exchange(peer, (Purpose::Access(access), buffer), opening.handle, &opening.exposed);
         }
-        self.snapshot(peer, opening.handle, &buffer);
+        // The bytes as they are now, whatever comes before the answer can go.
+        let mut bytes = self.budget.buffer(opening.len);
+        buffer.append_to(&mut bytes);
+        self.peers.busy(peer).replies.push_back(Reply::Result { to: opening.handle, bytes });
         self.note_access(peer, &access);
     }
 

@@ -84,25 +84,6 @@ impl<T: Transport> Engine<T> {
         Some(())
     }
 
-    /// Asks for a small read of one region in one short record.
-    #[inline(always)]
-    fn get(&mut self, request: &Transmit) -> Option<()> {
-        let (flags, piece) = (request.envelope.flags, request.remote.iter().next()?);
-        let is_small =
-            flags.contains(Flags::RMA | Flags::READ) && request.remote.count() == 1 && request.len() <= INJECT_SIZE;
-        let may_go = !flags.contains(Flags::FENCE) && self.core.operations.len() < self.core.config.transmit_size;
-        let peer = self.core.peers.clear_route(request.envelope.destination).filter(|_| is_small && may_go)?;
-        let words = [self.core.operations.next_handle(), piece.len];
-        let payload = Payload::Whole(words.as_slice().into());
-        self.transport.send(peer, wire::plain(wire::GET, 0, [piece.address, piece.key], payload, payload.len()))?;
-        let handle = self.core.add_operation(peer, request, Stage::Awaiting);
-        let (operation, traffic) = (self.core.operations.get_mut(handle)?, &mut self.core.peers[peer].traffic);
-        (operation.answered, operation.covers) = (true, traffic.unanswered.count);
-        traffic.begun += 1;
-        traffic.begun_rma += 1;
-        Some(())
-    }
-
     /// Posts any operation. One with `FI_INJECT` is accepted only if it can go now: the application may never
     /// call again, and would not know that it had to.
     #[inline(never)]

@@ -37,8 +37,9 @@ pub const DATA: u8 = 12;
 /// A fragment of what a read or an atomic fetches. Words: the initiator's handle, the offset.
 pub const RESULT: u8 = 13;
 
-/// A small read of one region. Words: address, key. Payload: the initiator's handle, the length.
-pub const GET: u8 = 14;
+/// A batch of short reads, and their data. `gets` has the payloads.
+pub const GETS: u8 = 14;
+pub const GOTTEN: u8 = 15;
 
 // The flags of a message and of an opening.
 pub const TAGGED: u8 = 1;

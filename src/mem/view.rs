@@ -110,6 +110,14 @@ impl<'a> View<'a> {
         }
     }
 
+    /// The words that start `offset` bytes in, if they are all there.
+    #[inline]
+    pub fn words_at<const N: usize>(self, offset: usize) -> Option<[u64; N]> {
+        let part = self.slice(offset, 8 * N);
+        // SAFETY: the part covers all the words.
+        (part.len == 8 * N).then(|| unsafe { part.start.cast::<[u64; N]>().read_unaligned() })
+    }
+
     /// Copies the view into the start of `words`, or gives `None` if it is not whole words that fit.
     #[inline]
     pub fn read_words(self, words: &mut [u64]) -> Option<&[u64]> {
