@@ -2,6 +2,8 @@
 //!
 //! Each module imports only from those listed after it.
 
+#[cfg(test)]
+pub mod fuzz;
 #[allow(unsafe_code)]
 mod abi;
 mod info;

@@ -22,7 +22,7 @@ mod report;
 mod request;
 mod shared;
 #[cfg(test)]
-mod simulation;
+pub mod simulation;
 mod target;
 mod transfer;
 mod transmit;

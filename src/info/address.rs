@@ -186,6 +186,27 @@ pub fn successor(first: &str, step: usize) -> Result<String> {
     next.ok_or_else(|| refuse!(INVALID, "a range cannot be counted from {first:?}: it needs a number at its end"))
 }
 
+/// Whatever is understood has to survive being written and read again. Nothing here asks the system about a host.
+#[cfg(test)]
+pub fn fuzz(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    if let Ok(address) = Address::from_native(bytes) {
+        assert_eq!(Address::from_native(&encode(Format::Native, &address, Flavor::Shm)), Ok(address));
+    }
+    if let Some(Ok(address)) = Address::from_text(&text) {
+        assert_eq!(Address::from_text(&address.to_string()), Some(Ok(address)));
+    }
+    for format in [guess_format(bytes), Format::SocketV4, Format::SocketV6].into_iter().filter(|form| form.is_socket())
+    {
+        let Some(socket) = decode_socket(format, bytes) else { continue };
+        let address = Address { socket: Some(socket), ..Address::default() };
+        assert_eq!(decode_socket(format, &encode(format, &address, Flavor::Shm)), Some(socket));
+    }
+    if let Ok(next) = successor(&text, 1) {
+        assert_eq!(successor(&next, 1).ok(), successor(&text, 2).ok());
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

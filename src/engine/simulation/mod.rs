@@ -13,6 +13,7 @@ macro_rules! trace {
 }
 
 mod accesses;
+pub mod hostile;
 mod messages;
 mod network;
 mod node;
@@ -213,19 +214,24 @@ impl World<'_> {
 
 fn run(seed: u64, noise: &[u8], tally: &mut Tally) {
     let mut rng = Rng::with_seed(seed);
-    let character = Character::random(&mut rng);
+    // Direct copies race with records only in rare runs, so some runs have little else.
+    let racing = seed.is_multiple_of(3);
+    let mut character = Character::random(&mut rng);
+    (character.moves, character.publishes) = (character.moves || racing, character.publishes || racing);
     let config = Config {
         transmit_size: [4, 32, 1024][rng.usize(..3)],
-        receive_size: 1024,
-        order: if rng.bool() { Order::FREE } else { Order::all() },
-        directed: true,
-        with_source: true,
-        source_errors: false,
         unexpected_budget: if rng.bool() { 1 } else { 1 << 30 },
+        ..node::config(if rng.bool() { Order::FREE } else { Order::all() })
     };
     let mut steps = vec![Step::Progress; 20];
     for (step, most) in WEIGHTS {
-        steps.extend(std::iter::repeat_n(step, if rng.u8(..3) == 0 { 0 } else { rng.usize(1..=most) }));
+        let weight = match step {
+            Step::Access if racing => most,
+            Step::Progress | Step::Flush | Step::CancelAll if racing => rng.usize(..=2 * most),
+            _ if racing || rng.u8(..3) == 0 => 0,
+            _ => rng.usize(1..=most),
+        };
+        steps.extend(std::iter::repeat_n(step, weight));
     }
     trace!("seed {seed}: {character:?}, {:?}", config.order);
     let network = Network::new(rng.fork(), character);

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::network::{NODES, Network, Port, address};
 use crate::{
-    base::{Flags, Flavor, Place, Result, Settings},
+    base::{Flags, Flavor, Order, Place, Result, Settings},
     domain::{AddressVector, Completion, Domain, Left, Region, Side},
     engine::{Config, Engine, Transmit},
     mem::{Buffer, Entries, Payload, Threading},
@@ -17,6 +17,18 @@ pub const POISON: u8 = 0xee;
 
 pub fn poison(buffer: &Buffer) {
     buffer.write(0, vec![POISON; buffer.len()].as_slice().into());
+}
+
+pub fn config(order: Order) -> Config {
+    Config {
+        transmit_size: 1024,
+        receive_size: 1024,
+        order,
+        directed: true,
+        with_source: true,
+        source_errors: false,
+        unexpected_budget: 1 << 20,
+    }
 }
 
 /// Memory that each run on a thread uses anew.

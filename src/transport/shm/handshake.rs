@@ -37,7 +37,7 @@ enum Kind {
 }
 
 #[derive(Debug, Eq, PartialEq)]
-struct Packet {
+pub(super) struct Packet {
     kind: Kind,
     name: Address,
     engine: Address,
@@ -49,11 +49,11 @@ impl Packet {
         Self { kind: Kind::Reject, name: Address::default(), engine: Address::default(), data: data.into() }
     }
 
-    fn encode(&self) -> Vec<u8> {
+    pub(super) fn encode(&self) -> Vec<u8> {
         [MAGIC, &[VERSION, self.kind as u8][..], &self.name.to_native(), &self.engine.to_native(), &self.data].concat()
     }
 
-    fn decode(bytes: &[u8]) -> Result<Self> {
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self> {
         let decode = |kind: u8, rest: &[u8]| {
             let data = rest.get(2 * NATIVE_LEN..).filter(|data| data.len() <= DATA_SIZE)?.into();
             let kind = *[Kind::Request, Kind::Accept, Kind::Reject].get(usize::from(kind))?;

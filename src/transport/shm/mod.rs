@@ -20,6 +20,8 @@ mod ring;
 mod send;
 mod table;
 #[cfg(test)]
+pub mod hostile;
+#[cfg(test)]
 mod models;
 #[cfg(test)]
 mod tests;

@@ -10,9 +10,8 @@ use crate::{
 };
 
 #[derive(Debug, Eq, PartialEq)]
-enum Event {
-    /// A payload, by its length and the byte that it repeats.
-    Record(usize, u8),
+pub enum Event {
+    Record(Vec<u8>),
     Closed(Error),
 }
 
@@ -32,9 +31,9 @@ impl Sink for Log {
 
     fn record(&mut self, _: PeerId, record: Record) -> Flow {
         let mut bytes = Vec::new();
+        record.extra.append_to(&mut bytes);
         record.payload.append_to(&mut bytes);
-        assert!(bytes.iter().all(|&byte| byte == bytes[0]));
-        self.events.push(Event::Record(bytes.len(), bytes[0]));
+        self.events.push(Event::Record(bytes));
         Flow::Continue
     }
 
@@ -50,13 +49,13 @@ impl Sink for Log {
     }
 }
 
-struct End {
-    shm: Shm,
+pub struct End {
+    pub shm: Shm,
     log: Log,
 }
 
 impl End {
-    fn open() -> Self {
+    pub fn open() -> Self {
         let (settings, mut address) = (Arc::new(Settings::read(Flavor::Shm, |_| None)), Address::default());
         let listener = bind(&settings, &mut address, false).unwrap();
         let mut shm = Shm::new(settings, Arc::new(RegionTable::new().unwrap()), listener, address).unwrap();
@@ -64,20 +63,20 @@ impl End {
         Self { shm, log: Log::default() }
     }
 
-    fn connect(&mut self, other: &Self) -> PeerId {
+    pub fn connect(&mut self, other: &Self) -> PeerId {
         let peer = self.log.identify(&other.shm.address);
         self.shm.connect(peer, &other.shm.address).unwrap();
         peer
     }
 
-    fn send(&mut self, peer: PeerId, len: usize, byte: u8, total: usize) -> Option<Path> {
+    pub fn send(&mut self, peer: PeerId, len: usize, byte: u8, total: usize) -> Option<Path> {
         let bytes = vec![byte; len];
         let payload = Payload::bytes(&bytes);
         self.shm.send(peer, Outgoing { header: Header::default(), extra: &[], payload, total, holdable: true })
     }
 
     /// What a few polls bring.
-    fn hear(&mut self) -> Vec<Event> {
+    pub fn hear(&mut self) -> Vec<Event> {
         (0..3).for_each(|_| self.shm.poll_thoroughly(&mut self.log));
         std::mem::take(&mut self.log.events)
     }
@@ -92,10 +91,10 @@ fn a_crossed_peer_that_answers_and_leaves_is_heard_before_its_end() {
         (*ours.shm.token, *theirs.shm.token) = if higher { (9, 5) } else { (5, 9) };
         let (them, us) = (ours.connect(&theirs), theirs.connect(&ours));
         ours.send(them, 8, 1, 8).unwrap();
-        assert_eq!(theirs.hear(), [Event::Record(8, 1)]);
+        assert_eq!(theirs.hear(), [Event::Record(vec![1; 8])]);
         theirs.send(us, 8, 2, 8).unwrap();
         drop(theirs);
-        assert_eq!(ours.hear(), [Event::Record(8, 2), GONE]);
+        assert_eq!(ours.hear(), [Event::Record(vec![2; 8]), GONE]);
     }
 }
 
@@ -106,7 +105,7 @@ fn payloads_outlast_the_link_that_they_were_sent_on() {
     assert_eq!(sender.send(one, 2000, 1, 2000), Some(Path::Inject));
     sender.shm.disconnect(one, Error::CANCELED);
     assert_eq!(sender.send(two, 2000, 2, 2000), Some(Path::Inject));
-    assert_eq!(first.hear(), [Event::Record(2000, 1), GONE]);
+    assert_eq!(first.hear(), [Event::Record(vec![1; 2000]), GONE]);
     sender.shm.reclaim_departed();
     assert!(sender.shm.departed.is_empty());
 }
@@ -135,7 +134,7 @@ fn a_segment_behind_many_wake_ups_outlives_its_sender() {
     assert_eq!(sender.send(peer, 20_000, 1, 1 << 20), Some(Path::Mmap));
     drop(sender);
     receiver.shm.peer_ended(PeerId(0), &mut receiver.log);
-    assert_eq!(receiver.hear(), [Event::Record(20_000, 1), GONE]);
+    assert_eq!(receiver.hear(), [Event::Record(vec![1; 20_000]), GONE]);
 }
 
 #[test]

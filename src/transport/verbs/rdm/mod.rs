@@ -13,6 +13,9 @@ mod moves;
 mod credits;
 mod wire;
 
+#[cfg(test)]
+pub use wire::fuzz;
+
 use std::{
     os::fd::{AsFd, BorrowedFd},
     time::Duration,

@@ -181,6 +181,19 @@ pub fn read(from: View<'_>) -> Option<(Stamp, Frame<'_>)> {
     Some((stamp, frame))
 }
 
+/// Whatever is understood has to survive being written and read again.
+#[cfg(test)]
+pub fn fuzz(bytes: &[u8]) {
+    Hello::decode(bytes).inspect(|hello| assert_eq!(Hello::decode(&hello.encode()), Some(*hello)));
+    Welcome::decode(bytes).inspect(|welcome| assert_eq!(Welcome::decode(&welcome.encode()), Some(*welcome)));
+    Refusal::decode(bytes).inspect(|refusal| assert!(bytes.starts_with(&refusal.encode())));
+    if let Some((_, Frame::Record(record))) = read(bytes.into()) {
+        let mut rest = Vec::new();
+        [record.extra, record.payload].iter().for_each(|view| view.append_to(&mut rest));
+        assert!(record.extra.len() <= 8 * EXTRA_WORDS && rest == bytes[HEADER..]);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::{collection::vec, prelude::*};
@@ -239,13 +252,6 @@ mod tests {
             record.payload.append_to(&mut read_payload);
             prop_assert_eq!((read_stamp, record.header, read_payload), (stamp, header, payload));
             prop_assert_eq!(record.extra.read_words(&mut read_extra), Some(&extra[..]));
-        }
-
-        #[test]
-        fn any_bytes_give_a_record_within_them_or_none(bytes in vec(any::<u8>(), 0..400)) {
-            if let Some((_, Frame::Record(record))) = read(bytes.as_slice().into()) {
-                prop_assert_eq!(HEADER + record.extra.len() + record.payload.len(), bytes.len());
-            }
         }
     }
 }
