@@ -83,7 +83,7 @@ impl Core {
         let source = if self.config.with_source { self.peers[peer].source } else { Some(NO_ADDRESS) };
         let (arrival, Some(source)) = (Arrival::new(peer, header, data.len(), None), source) else { return false };
         let posted = &mut self.classes[arrival.class()].posted;
-        let Some(slot) = posted.first_if(arrival.label()) else { return false };
+        let Some(slot) = posted.first_if(arrival.label(), || self.peers.origin(peer)) else { return false };
         let target = slot.buffer.first_span();
         if slot.flags.intersects(Flags::MULTI_RECV | Flags::DIVERTED) || target.len() < data.len() {
             return false;

@@ -90,7 +90,7 @@ mod tests {
                         }
                     }
                     Step::Arrive(label) => {
-                        let first = posted.first_if(label).copied();
+                        let first = posted.first_if(label, || label.source).copied();
                         let found = posted.find(label).map(|place| posted.remove(place));
                         prop_assert_eq!(found, take(&mut receives, |(pattern, _)| pattern.matches(label)));
                         prop_assert!(first.is_none() || first == found);

@@ -6,7 +6,7 @@ use super::{
     Label, Pattern, SCAN,
     index::{Index, Links, Shape},
 };
-use crate::base::Fifo;
+use crate::base::{Fifo, PeerId};
 
 /// Empty indices that are kept for their memory.
 const SPARE_INDICES: usize = 4;
@@ -46,10 +46,12 @@ impl<T: Copy + Default> Posted<T> {
     }
 
     /// The oldest fresh receive, if it is the one to match. [`Self::drop_first`] then removes it.
+    /// `origin` gives the source as receives name it, where that differs from the label's.
     #[inline(always)]
-    pub fn first_if(&self, label: Label) -> Option<&T> {
+    pub fn first_if(&self, label: Label, origin: impl FnOnce() -> PeerId) -> Option<&T> {
         let (pattern, receive) = self.fresh.first()?;
-        (pattern.matches(label) && (self.indexed.is_empty() || self.misses_indexed(label))).then_some(receive)
+        let is_oldest = || self.indexed.is_empty() || self.misses_indexed(Label { source: origin(), ..label });
+        (pattern.matches(label) && is_oldest()).then_some(receive)
     }
 
     #[inline(never)]

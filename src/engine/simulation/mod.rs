@@ -13,6 +13,7 @@ macro_rules! trace {
 }
 
 mod accesses;
+mod cases;
 pub mod hostile;
 mod messages;
 mod network;
