@@ -5,7 +5,7 @@ use std::{
     collections::VecDeque,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{AtomicU64, Ordering::SeqCst},
     },
     time::Duration,
 };
@@ -127,13 +127,14 @@ impl Member for Leftovers {
 
 pub struct CompletionQueue {
     pub watch: Watch,
-    signalled: AtomicBool,
+    /// Twice the number of signals, plus one while the last has not been heard.
+    signals: AtomicU64,
     pub domain: Arc<Domain>,
 }
 
 impl CompletionQueue {
     pub fn new(domain: Arc<Domain>, wait: WaitKind) -> Result<Self> {
-        Ok(Self { watch: Watch::new(domain.threading, wait)?, signalled: AtomicBool::new(false), domain })
+        Ok(Self { watch: Watch::new(domain.threading, wait)?, signals: AtomicU64::new(0), domain })
     }
 
     /// Keeps a closing endpoint's completions readable.
@@ -172,19 +173,26 @@ impl CompletionQueue {
         if self.watch.kind() == WaitKind::None {
             return Err(refuse!(INVALID, "a blocking read needs a completion queue with a wait object"));
         }
+        let before = self.signals.load(SeqCst) & !1;
         let attempt =
-            || Some(self.read(entries)).filter(|read| *read != Err(Error::AGAIN) || self.signalled.swap(false, SeqCst));
+            || Some(self.read(entries)).filter(|read| *read != Err(Error::AGAIN) || self.hear_signals() != before);
         self.watch.wait(timeout, attempt).unwrap_or(Err(Error::AGAIN))
     }
 
+    fn hear_signals(&self) -> u64 {
+        self.signals.fetch_and(!1, SeqCst)
+    }
+
+    /// Ends every wait in progress, or else the next.
     pub fn signal(&self) {
-        self.signalled.store(true, SeqCst);
+        // The closure never declines.
+        let _ = self.signals.fetch_update(SeqCst, SeqCst, |signals| Some((signals + 2) | 1));
         self.watch.wake();
     }
 
     /// Whether the application may wait on the descriptor.
     pub fn try_wait(&self) -> bool {
-        self.watch.try_wait() && !self.signalled.swap(false, SeqCst)
+        self.watch.try_wait() && self.hear_signals() & 1 == 0
     }
 }
 

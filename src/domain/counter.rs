@@ -97,12 +97,17 @@ impl Counter {
         self.due_at.store(threshold, SeqCst);
     }
 
+    /// From now on it may be counted on by threads that the application does not serialise.
+    pub fn expect_threads(&self) {
+        self.plain.store(false, Relaxed);
+    }
+
     /// Readies it for a part in deferred work, which may run through any endpoint of the domain.
     pub fn enlist(&self, domain: &Arc<Domain>) -> Result {
         if !Arc::ptr_eq(domain, &self.domain) {
             return Err(refuse!(DOMAIN, "deferred work can only use the counters of its own domain"));
         } else if !self.enlisted.load(SeqCst) {
-            self.plain.store(false, Relaxed);
+            self.expect_threads();
             domain.follow(&self.watch)?;
             self.enlisted.store(true, SeqCst);
         }

@@ -119,6 +119,12 @@ impl EventQueue {
         }
     }
 
+    /// Waits until no read holds a source that has been removed, so that its closer is the one to drop it. The caller
+    /// must not hold a source's lock.
+    pub fn wait_for_readers(&self) {
+        drop(self.watch.roster());
+    }
+
     /// Drops the unread events of an object that is being closed.
     pub fn forget(&self, subject: Subject) {
         let mut events = self.events.lock();

@@ -11,6 +11,8 @@ mod named;
 mod progress;
 mod regions;
 mod sets;
+#[cfg(test)]
+mod tests;
 mod waiter;
 mod watch;
 

@@ -303,6 +303,11 @@ impl<C: Carrier> Endpoint for Connected<C> {
             }
             // Programs that serve several kinds of endpoint bind one to all of them.
             Binding::Addresses(..) => Ok(()),
+            Binding::Counter(counter) => {
+                // A read of the event queue, which no threading level covers, may end operations.
+                counter.expect_threads();
+                self.data.bind(Binding::Counter(counter), flags)
+            }
             other => self.data.bind(other, flags),
         }
     }
@@ -312,11 +317,13 @@ impl<C: Carrier> Endpoint for Connected<C> {
     }
 
     fn close(self: &Arc<Self>) {
-        let control = &mut *self.control.lock();
+        let mut control = self.control.lock();
         self.phase.store(Phase::Ended as u8, Relaxed);
         self.data.close();
-        self.hang_up(control);
-        control.events.take().inspect(|events| events.forget(control.subject));
+        self.hang_up(&mut control);
+        let events = control.events.take().inspect(|events| events.forget(control.subject));
+        drop(control);
+        events.inspect(|events| events.wait_for_readers());
     }
 
     fn name(&self) -> Address {

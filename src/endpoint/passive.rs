@@ -134,6 +134,8 @@ impl Passive {
         if let Some(events) = state.events.take() {
             listener.inspect(|listener| events.remove(self, listener.as_fd()));
             events.forget(state.subject);
+            drop(state);
+            events.wait_for_readers();
         }
     }
 }

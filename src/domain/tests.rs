@@ -1,0 +1,79 @@
+//! Threads that meet in a queue, in orders that a program meets only by chance.
+
+use std::{
+    collections::HashSet,
+    os::fd::AsFd,
+    sync::{Arc, Barrier},
+    thread::{self, ThreadId},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use super::{CompletionQueue, Domain, EventQueue, Left, Member, Side, Source, WaitKind};
+use crate::{
+    base::{Error, Flavor, Settings},
+    mem::{Entries, Threading},
+    os::poll,
+};
+
+/// An endpoint with no news, which notes who has asked.
+#[derive(Default)]
+struct Quiet(Mutex<HashSet<ThreadId>>);
+
+impl Member for Quiet {
+    fn read(&self, _: Side, _: &mut Entries) -> Left {
+        self.0.lock().insert(thread::current().id());
+        Left::Nothing
+    }
+
+    fn arm(&self, _: Option<Side>) -> bool {
+        true
+    }
+}
+
+#[test]
+fn one_signal_ends_every_wait_and_no_later_one() {
+    const FOR_EVER: Duration = Duration::from_secs(60);
+    let settings = Arc::new(Settings::read(Flavor::Shm, |_| None));
+    let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false).unwrap());
+    let (queue, member) = (CompletionQueue::new(domain, WaitKind::Sleep).unwrap(), Arc::new(Quiet::default()));
+    queue.watch.join(&(member.clone() as _), Some(Side::Receive)).unwrap();
+    let started = Instant::now();
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| assert_eq!(queue.wait(&mut Entries::none(), Some(FOR_EVER)), Err(Error::AGAIN)));
+        }
+        while member.0.lock().len() < 3 {
+            thread::yield_now();
+        }
+        queue.signal();
+    });
+    assert!(started.elapsed() < FOR_EVER && queue.try_wait());
+}
+
+/// A connection that keeps its reader for a while.
+struct Slow(Barrier);
+
+impl Source for Slow {
+    fn advance(&self) {
+        self.0.wait();
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+#[test]
+fn no_reader_holds_a_connection_after_its_close() {
+    let (queue, source) = (EventQueue::new(WaitKind::None).unwrap(), Arc::new(Slow(Barrier::new(2))));
+    let ready = poll::Event::new().unwrap();
+    ready.set();
+    queue.expect_sources().unwrap();
+    queue.add(source.clone(), ready.as_fd()).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| queue.read(0, false).is_ok());
+        source.0.wait();
+        queue.remove(&*source, ready.as_fd());
+        queue.wait_for_readers();
+        assert_eq!(Arc::strong_count(&source), 1);
+    });
+}
