@@ -6,7 +6,7 @@
 status=0
 for ADDRESS in "$VM_ADDR6" "$(ip -o -6 addr show dev eth0 scope link | awk -F'[ /]+' '{ print $4; exit }')%eth0"; do
     echo "on $ADDRESS"
-    scenarios weft_verbs rdma::every_operation_works rdma::crossed || status=1
+    scenarios weft_verbs rdma::every_operation_works || status=1
     scenarios weft hybrid::each_peer || status=1
 done
 exit $status

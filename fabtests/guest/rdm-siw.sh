@@ -8,6 +8,6 @@ if [ "$VM_GUESTS" = 1 ]; then
     fabtests fi_getinfo_test "fi_av_xfer -e rdm" "fi_cq_data -e rdm" fi_rdm_tagged_peek "fi_multi_recv -e rdm" \
         "fi_unexpected_msg -e rdm" "fi_flood -e rdm" "fi_rma_bw -e rdm" "fi_rdm_tagged_bw -I 5 -v" || status=1
 fi
-scenarios weft_verbs rdma:: rdma_faults:: || status=1
+scenarios weft_verbs rdma || status=1
 scenarios weft hybrid:: || status=1
 exit $status

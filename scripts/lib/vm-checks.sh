@@ -31,6 +31,13 @@ scenarios() {
     fi
 }
 
+# some_scenarios PROVIDER TEXT...: those whose names contain one of the texts.
+some_scenarios() {
+    local text status=0
+    for text in "${@:2}"; do scenarios "$1" "$text" || status=1; done
+    return $status
+}
+
 # Waits for the other guest to reach the same call, or to leave the check.
 meet() {
     local name=$check.$((++meetings)) other=$((VM_GUESTS - 1 - VM_RANK))
