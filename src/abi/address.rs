@@ -8,7 +8,7 @@ use std::{
 pub use crate::info::address::{encode, text};
 use crate::{
     base::{Address, Error, Format, Result, Settings, address::NATIVE_LEN, refuse},
-    info::address::{IPV4_LEN, IPV6_FAMILY, IPV6_LEN, decode},
+    info::address::{IPV4_LEN, IPV6_FAMILY, IPV6_LEN, QUEUE_PAIR_LEN, decode},
 };
 
 /// The bytes that an address takes in an array, whether it is valid or not. Strings follow one another, each with
@@ -19,6 +19,7 @@ use crate::{
 pub unsafe fn length(format: Format, pointer: *const c_void) -> usize {
     match format {
         Format::Native => NATIVE_LEN,
+        Format::QueuePair => QUEUE_PAIR_LEN,
         // SAFETY: the caller's promise.
         Format::Text => unsafe { CStr::from_ptr(pointer.cast()) }.count_bytes() + 1,
         // SAFETY: every socket address starts with its family.

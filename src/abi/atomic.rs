@@ -7,12 +7,15 @@ use std::{
 
 use super::{
     arguments::{self, gather, pieces, required, required_mut, vectors},
+    domain::DomainObject,
+    endpoint::EndpointObject,
     guard::guard,
+    object,
     post::{Call, Form, call},
 };
 use crate::{
     base::{Error, Flags, Piece, Result, limits::ATOMIC_SIZE, refuse},
-    endpoint::{Endpoint, Envelope, Operands, Transmit},
+    endpoint::{Endpoint, Envelope, Operands, Transmit, has_atomic},
     mem::{
         Buffer, Span,
         atomic::{Atomic, Family, Op},
@@ -34,9 +37,9 @@ pub fn ops<E: Endpoint>() -> &'static fi_ops_atomic {
             compwrite: Some(compwrite::<E>),
             compwritev: Some(compwritev::<E>),
             compwritemsg: Some(compwritemsg::<E>),
-            writevalid: Some(valid::<{ Family::Base as usize }>),
-            readwritevalid: Some(valid::<{ Family::Fetch as usize }>),
-            compwritevalid: Some(valid::<{ Family::Compare as usize }>),
+            writevalid: Some(valid::<E, { Family::Base as usize }>),
+            readwritevalid: Some(valid::<E, { Family::Fetch as usize }>),
+            compwritevalid: Some(valid::<E, { Family::Compare as usize }>),
         }
     }
 }
@@ -220,7 +223,7 @@ unsafe extern "C" fn readwrite<E: Endpoint>(
     count: usize,
     _: *mut c_void,
     results: *mut c_void,
-    _: *mut c_void,
+    desc: *mut c_void,
     peer: fi_addr_t,
     address: u64,
     key: u64,
@@ -232,7 +235,7 @@ unsafe extern "C" fn readwrite<E: Endpoint>(
     unsafe {
         call::<E>(ep, Form::Plain, |call| {
             post_one(
-                call,
+                call.with(desc),
                 Local::fetch((&one(values, count), 1), (&one(results, count), 1)),
                 Target { peer, address, key, datatype, op, context },
             )
@@ -246,7 +249,7 @@ unsafe extern "C" fn readwritev<E: Endpoint>(
     _: *mut *mut c_void,
     count: usize,
     results: *mut fi_ioc,
-    _: *mut *mut c_void,
+    desc: *mut *mut c_void,
     result_count: usize,
     peer: fi_addr_t,
     address: u64,
@@ -259,7 +262,7 @@ unsafe extern "C" fn readwritev<E: Endpoint>(
     unsafe {
         call::<E>(ep, Form::Plain, |call| {
             post_one(
-                call,
+                call.with_first(desc, result_count),
                 Local::fetch((values, count), (results, result_count)),
                 Target { peer, address, key, datatype, op, context },
             )
@@ -271,7 +274,7 @@ unsafe extern "C" fn readwritemsg<E: Endpoint>(
     ep: *mut fid_ep,
     message: *const fi_msg_atomic,
     results: *mut fi_ioc,
-    _: *mut *mut c_void,
+    desc: *mut *mut c_void,
     result_count: usize,
     flags: u64,
 ) -> isize {
@@ -280,7 +283,7 @@ unsafe extern "C" fn readwritemsg<E: Endpoint>(
         call::<E>(ep, Form::Flags(flags), |call| {
             let message = required(message, "the message")?;
             let values = (message.msg_iov, message.iov_count);
-            post(call, Local::fetch(values, (results, result_count)), message)
+            post(call.with_first(desc, result_count), Local::fetch(values, (results, result_count)), message)
         })
     }
 }
@@ -293,7 +296,7 @@ unsafe extern "C" fn compwrite<E: Endpoint>(
     compare: *const c_void,
     _: *mut c_void,
     results: *mut c_void,
-    _: *mut c_void,
+    desc: *mut c_void,
     peer: fi_addr_t,
     address: u64,
     key: u64,
@@ -305,7 +308,7 @@ unsafe extern "C" fn compwrite<E: Endpoint>(
     unsafe {
         call::<E>(ep, Form::Plain, |call| {
             post_one(
-                call,
+                call.with(desc),
                 Local::compare((&one(values, count), 1), (&one(compare, count), 1), (&one(results, count), 1)),
                 Target { peer, address, key, datatype, op, context },
             )
@@ -322,7 +325,7 @@ unsafe extern "C" fn compwritev<E: Endpoint>(
     _: *mut *mut c_void,
     compare_count: usize,
     results: *mut fi_ioc,
-    _: *mut *mut c_void,
+    desc: *mut *mut c_void,
     result_count: usize,
     peer: fi_addr_t,
     address: u64,
@@ -335,7 +338,7 @@ unsafe extern "C" fn compwritev<E: Endpoint>(
     unsafe {
         call::<E>(ep, Form::Plain, |call| {
             post_one(
-                call,
+                call.with_first(desc, result_count),
                 Local::compare((values, count), (compare, compare_count), (results, result_count)),
                 Target { peer, address, key, datatype, op, context },
             )
@@ -350,7 +353,7 @@ unsafe extern "C" fn compwritemsg<E: Endpoint>(
     _: *mut *mut c_void,
     compare_count: usize,
     results: *mut fi_ioc,
-    _: *mut *mut c_void,
+    desc: *mut *mut c_void,
     result_count: usize,
     flags: u64,
 ) -> isize {
@@ -359,23 +362,39 @@ unsafe extern "C" fn compwritemsg<E: Endpoint>(
         call::<E>(ep, Form::Flags(flags), |call| {
             let message = required(message, "the message")?;
             let values = (message.msg_iov, message.iov_count);
-            post(call, Local::compare(values, (compare, compare_count), (results, result_count)), message)
+            post(
+                call.with_first(desc, result_count),
+                Local::compare(values, (compare, compare_count), (results, result_count)),
+                message,
+            )
         })
     }
 }
 
+fn offered(atomic: Option<Atomic>, is_native: bool) -> Result<fi_atomic_attr> {
+    let atomic = atomic.filter(|&atomic| !is_native || has_atomic(atomic)).ok_or(Error::NOT_SUPPORTED)?;
+    Ok(fi_atomic_attr { count: if is_native { 1 } else { most_elements(atomic) }, size: atomic.size() })
+}
+
 /// Programs probe every pair, so a missing one gets no warning.
-unsafe extern "C" fn valid<const FAMILY: usize>(_: *mut fid_ep, datatype: u32, op: u32, count: *mut usize) -> c_int {
+unsafe extern "C" fn valid<E: Endpoint, const FAMILY: usize>(
+    ep: *mut fid_ep,
+    datatype: u32,
+    op: u32,
+    count: *mut usize,
+) -> c_int {
     guard(|| {
-        let atomic = Atomic::new(Family::ALL[FAMILY], datatype, op).ok_or(Error::NOT_SUPPORTED)?;
         // SAFETY: the table's contract.
-        *unsafe { required_mut(count, "the place for the count") }? = most_elements(atomic);
+        let has_atomics = unsafe { object::get::<EndpointObject<E>>(ep) }.offers(Flags::ATOMIC);
+        let most = offered(Atomic::new(Family::ALL[FAMILY], datatype, op).filter(|_| has_atomics), E::IS_NATIVE)?.count;
+        // SAFETY: the table's contract.
+        *unsafe { required_mut(count, "the place for the count") }? = most;
         Ok(0)
     })
 }
 
 pub unsafe extern "C" fn query(
-    _: *mut fid_domain,
+    domain: *mut fid_domain,
     datatype: u32,
     op: u32,
     attr: *mut fi_atomic_attr,
@@ -392,10 +411,12 @@ pub unsafe extern "C" fn query(
                 return Err(refuse!(BAD_FLAGS, "fi_query_atomic takes FI_FETCH_ATOMIC or FI_COMPARE_ATOMIC, not both"));
             }
         };
-        let atomic = Atomic::new(family, datatype, op).ok_or(Error::NOT_SUPPORTED)?;
         // SAFETY: the table's contract.
-        *unsafe { required_mut(attr, "the place for the attributes") }? =
-            fi_atomic_attr { count: most_elements(atomic), size: atomic.size() };
+        let device = unsafe { object::get::<DomainObject>(domain) }.protection.as_ref();
+        let atomic =
+            Atomic::new(family, datatype, op).filter(|_| device.is_none_or(|device| device.port().limits.atomics));
+        // SAFETY: the table's contract.
+        *unsafe { required_mut(attr, "the place for the attributes") }? = offered(atomic, device.is_some())?;
         Ok(0)
     })
 }

@@ -10,7 +10,7 @@ use super::{
     domain::DomainObject,
     endpoint::{self, Opening},
     guard::guard,
-    info,
+    info, native,
     object::{self, Foreign, Object, table, unsupported},
 };
 use crate::{
@@ -208,6 +208,12 @@ pub unsafe extern "C" fn open_shared_receives(
     guard(|| unsafe {
         let domain = object::get::<DomainObject>(domain);
         let (caps, op_flags, size) = attr.as_ref().map_or((0, 0, 0), |attr| (attr.caps, attr.op_flags, attr.size));
+        if domain.protection.is_some() {
+            let receive =
+                crate::info::Context { size, op_flags: Flags::from_bits_retain(op_flags), ..domain.info.receive };
+            let info = Info { receive, ..domain.info.clone() };
+            return native::open_shared_receives(domain, &info, Opening::new(domain, &info, out, context)?);
+        }
         let caps = if caps == 0 { domain.info.caps } else { Flags::from_bits_retain(caps) };
         let size = check_size(size, limits::RECEIVE_QUEUE_SIZE)?;
         let shared = SharedContext::new(domain.domain.clone(), size, caps.contains(Flags::DIRECTED_RECV));

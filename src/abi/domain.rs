@@ -17,16 +17,18 @@ use super::{
 use crate::{
     base::{Flags, Result, refuse},
     domain::Domain,
-    info::{Info, Progress},
+    info::{EndpointKind, Info, Progress},
     mem::Threading,
     sys::{self, fi_info, fi_ops_domain, fid_domain, fid_fabric},
-    transport::verbs::device::Port,
+    transport::verbs::device::{Port, ProtectionDomain, warned},
 };
 
 pub struct DomainObject {
     pub domain: Arc<Domain>,
     pub info: Info,
     pub port: Option<Arc<Port>>,
+    /// Only if it was opened for the message or datagram endpoints of a device.
+    pub protection: Option<Arc<ProtectionDomain>>,
     pub fabric: Arc<Fabric>,
 }
 
@@ -93,6 +95,8 @@ pub unsafe extern "C" fn open_with_flags(
         let (fabric, info) = unsafe { (object::get::<FabricObject>(fabric).0.clone(), info::read(info)?) };
         let (settings, automatic) = (provider::settings(), info.domain.data_progress == Progress::Auto);
         let port = crate::info::port(&info, &settings)?;
+        let device = port.as_ref().filter(|_| info.endpoint.kind != EndpointKind::Rdm);
+        let protection = device.map(ProtectionDomain::new).transpose().map_err(warned)?;
         let threading = match info.domain.threading {
             // SAFETY: with this level the application serialises its data calls, and we add no thread.
             crate::info::Threading::Domain if !automatic => unsafe { Threading::serial() },
@@ -100,7 +104,7 @@ pub unsafe extern "C" fn open_with_flags(
         };
         let domain = Arc::new(Domain::new(settings, threading, automatic)?);
         let fid = fid_domain { ops: table(&OPS), mr: table(&region::OPS), ..fid_domain::default() };
-        Ok((fid, DomainObject { domain, info, port, fabric }))
+        Ok((fid, DomainObject { domain, info, port, protection, fabric }))
     };
     // SAFETY: the table's contract.
     guard(|| unsafe { object::open(out, context, make) })

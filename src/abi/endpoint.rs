@@ -21,14 +21,14 @@ use super::{
     event_queue::EventsObject,
     extension,
     guard::guard,
-    info, message,
+    info, message, native,
     object::{self, Foreign, Object, table, unsupported},
     passive, rma, tagged,
 };
 use crate::{
     base::{Address, Error, Flags, Format, Result, Settings, limits, refuse},
     domain::{Side, Subject},
-    endpoint::{self, Binding, Config, Connected, Endpoint, Reliable, Setup, SharedContext},
+    endpoint::{self, Binding, Config, Connected, Endpoint, Native, Reliable, Setup, SharedContext},
     info::{Context, EndpointKind, Info},
     os::host,
     sys::{self, compat, fi_alias, fi_info, fi_ops_ep, fid, fid_domain, fid_ep},
@@ -51,7 +51,7 @@ impl<E: Endpoint> Shared<E> {
     fn limit(&self, option: u32) -> Option<usize> {
         match option {
             compat::FI_OPT_MAX_MSG_SIZE..=compat::FI_OPT_MAX_RMA_SIZE => Some(self.offer.endpoint.max_msg_size),
-            compat::FI_OPT_MAX_ATOMIC_SIZE => Some(limits::ATOMIC_SIZE),
+            compat::FI_OPT_MAX_ATOMIC_SIZE => Some(if E::IS_NATIVE { size_of::<u64>() } else { limits::ATOMIC_SIZE }),
             compat::FI_OPT_INJECT_MSG_SIZE..=compat::FI_OPT_INJECT_ATOMIC_SIZE => Some(self.offer.transmit.inject_size),
             _ => None,
         }
@@ -117,6 +117,10 @@ impl<E: Endpoint> EndpointObject<E> {
         (self.shared.format, &self.shared.settings)
     }
 
+    pub fn offers(&self, caps: Flags) -> bool {
+        self.shared.offer.caps.contains(caps)
+    }
+
     pub fn destination(&self) -> Option<Address> {
         self.shared.destination
     }
@@ -137,6 +141,7 @@ pub fn binding(other: Foreign) -> Result<Binding> {
         })
         .or_else(|| other.get::<SharedTransmits>().map(|object| Binding::SharedTransmits(object.0.clone())))
         .or_else(|| shared.map(|it| Binding::SharedReceives(it.receives.clone(), it.domain.clone())))
+        .or_else(|| other.get::<EndpointObject<Native>>()?.endpoint.context.clone().map(Binding::DeviceReceives))
         .ok_or_else(|| {
             refuse!(
                 INVALID,
@@ -213,6 +218,9 @@ pub unsafe extern "C" fn open_with_flags(
         arguments::flags(flags, Flags::empty(), "fi_endpoint2")?;
         let (domain, info) = (object::get::<DomainObject>(domain), info::read(info)?);
         let opening = Opening::new(domain, &info, out, context)?;
+        if domain.port.is_some() && info.endpoint.kind != EndpointKind::Rdm {
+            return native::open(domain, &info, opening);
+        }
         let mut setup = setup(domain, &info, &opening.offer)?;
         match info.endpoint.kind {
             EndpointKind::Rdm | EndpointKind::Dgram => opening.finish(Reliable::open(domain.domain.clone(), setup)?),
@@ -242,7 +250,7 @@ impl Opening {
             return Err(refuse!(INVALID, "the place for the new endpoint is a null pointer"));
         }
         let (format, settings) = (domain.info.format, domain.domain.settings.clone());
-        let offer = crate::info::offer(info.endpoint.kind, &settings, domain.port.as_deref())?;
+        let offer = crate::info::offer(info.endpoint.kind, &settings, domain.port.as_ref())?;
         let (destination, defaults) = (info.destination, Default::default());
         let mut opening = Self { format, settings, offer, out, context, destination, defaults };
         opening.set_defaults(Side::Transmit, info.transmit.op_flags.bits())?;

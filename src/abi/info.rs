@@ -71,6 +71,8 @@ pub unsafe fn read_hints(raw: *const fi_info, settings: &Settings) -> std::resul
         get_flags!(tx_attr, transmit);
         get_flags!(rx_attr, receive);
         info.caps = Flags::from_bits_retain((*raw).caps);
+        let mode = (*raw).mode | if (*raw).rx_attr.is_null() { 0 } else { (*(*raw).rx_attr).mode };
+        info.data_takes_receive = mode & sys::FI_RX_CQ_DATA != 0;
         info.handle = (*raw).handle.expose_provenance();
         let (endpoint, domain, fabric) = ((*raw).ep_attr, (*raw).domain_attr, (*raw).fabric_attr);
         if !endpoint.is_null() {
@@ -93,7 +95,9 @@ pub unsafe fn read_hints(raw: *const fi_info, settings: &Settings) -> std::resul
             .map(|(bytes, len)| (!bytes.is_null() && len > 0).then(|| slice::from_raw_parts(bytes.cast::<u8>(), len)));
         read_addresses(&mut info, (*raw).addr_format, ends, settings)?;
     }
-    Ok(Some(Hints { info, any_kind }))
+    // SAFETY: the caller's promise.
+    let any_format = unsafe { (*raw).addr_format } == sys::FI_FORMAT_UNSPEC;
+    Ok(Some(Hints { info, any_kind, any_format }))
 }
 
 fn read_addresses(
@@ -165,6 +169,8 @@ unsafe fn fill(raw: *mut fi_info, info: &Info, flavor: Flavor) -> Result {
         set_flags!(tx_attr, transmit);
         set_flags!(rx_attr, receive);
         ((*raw).caps, (*raw).addr_format) = (info.caps.bits(), info.format as u32);
+        let mode = if info.data_takes_receive { sys::FI_RX_CQ_DATA } else { 0 };
+        ((*raw).mode, (*(*raw).rx_attr).mode) = (mode, mode);
         (*raw).handle = ptr::with_exposed_provenance_mut(info.handle);
         (*(*raw).ep_attr).type_ = info.endpoint.kind as u32;
         (*(*raw).fabric_attr).name = allocate_name(&info.fabric)?;

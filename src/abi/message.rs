@@ -1,4 +1,4 @@
-//! `fi_ops_msg`. Descriptors are never read: no transport under the engine needs them.
+//! `fi_ops_msg`.
 
 use std::{ffi::c_void, ptr::null_mut};
 
@@ -42,39 +42,41 @@ fn request(buffer: Buffer, source: fi_addr_t, context: *mut c_void) -> Receive {
 
 data_calls! {
     fn recv(
-        start: *mut c_void, len: usize, _desc: Desc, from: fi_addr_t, context: *mut c_void
+        start: *mut c_void, len: usize, desc: Desc, from: fi_addr_t, context: *mut c_void
     ) as Form::Plain => |call| {
         // Other providers take a null buffer for an empty message, whatever its length, and programs rely on it.
-        call.receive(request(buffer(start, if start.is_null() { 0 } else { len })?, from, context))
+        call.with(desc).receive(request(buffer(start, if start.is_null() { 0 } else { len })?, from, context))
     };
 
     fn recvv(
-        iov: *const iovec, _desc: *mut Desc, count: usize, from: fi_addr_t, context: *mut c_void
+        iov: *const iovec, desc: *mut Desc, count: usize, from: fi_addr_t, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.receive(request(buffers(iov, count)?, from, context))
+        call.with_each(desc, iov, count)?.receive(request(buffers(iov, count)?, from, context))
     };
 
     fn recvmsg(message: *const fi_msg, flags: u64) as Form::Flags(flags) => |call| {
         let message = required(message, "the message")?;
         let buffer = buffers(message.msg_iov, message.iov_count)?;
+        let call = call.with_each(message.desc, message.msg_iov, message.iov_count)?;
         call.receive(request(buffer, message.addr, message.context))
     };
 
     fn send(
-        start: *const c_void, len: usize, _desc: Desc, to: fi_addr_t, context: *mut c_void
+        start: *const c_void, len: usize, desc: Desc, to: fi_addr_t, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.send(envelope(to, context), buffer(start, len)?)
+        call.with(desc).send(envelope(to, context), buffer(start, len)?)
     };
 
     fn sendv(
-        iov: *const iovec, _desc: *mut Desc, count: usize, to: fi_addr_t, context: *mut c_void
+        iov: *const iovec, desc: *mut Desc, count: usize, to: fi_addr_t, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.send(envelope(to, context), buffers(iov, count)?)
+        call.with_each(desc, iov, count)?.send(envelope(to, context), buffers(iov, count)?)
     };
 
     fn sendmsg(message: *const fi_msg, flags: u64) as Form::Flags(flags) => |call| {
         let message = required(message, "the message")?;
         let envelope = Envelope { data: message.data, ..envelope(message.addr, message.context) };
+        let call = call.with_each(message.desc, message.msg_iov, message.iov_count)?;
         call.send(envelope, buffers(message.msg_iov, message.iov_count)?)
     };
 
@@ -83,9 +85,9 @@ data_calls! {
     };
 
     fn senddata(
-        start: *const c_void, len: usize, _desc: Desc, data: u64, to: fi_addr_t, context: *mut c_void
+        start: *const c_void, len: usize, desc: Desc, data: u64, to: fi_addr_t, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.send(envelope(to, context).with_data(data), buffer(start, len)?)
+        call.with(desc).send(envelope(to, context).with_data(data), buffer(start, len)?)
     };
 
     fn injectdata(start: *const c_void, len: usize, data: u64, to: fi_addr_t) as Form::Inject => |call| {

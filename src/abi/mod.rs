@@ -23,6 +23,7 @@ mod guard;
 mod info;
 mod log;
 mod message;
+mod native;
 mod object;
 mod passive;
 mod post;

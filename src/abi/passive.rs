@@ -24,7 +24,7 @@ use crate::{
     endpoint::Passive,
     info::{EndpointKind, Info},
     sys::{self, fi_info, fi_ops, fi_ops_cm, fi_ops_ep, fid, fid_fabric, fid_pep},
-    transport::line::Request,
+    transport::line::{Caller, Request},
 };
 
 /// What an `fi_info.handle` stands for.
@@ -32,7 +32,7 @@ enum Handle {
     Listener(Weak<Passive>),
     /// With the `fid` that the handle points to, and the fabric with which it goes if it is never answered.
     Request {
-        request: Request,
+        request: Box<Request>,
         _token: Box<Token>,
         fabric: Weak<Fabric>,
     },
@@ -61,7 +61,7 @@ fn take_request(handle: usize) -> Result<Request> {
     let mut handles = HANDLES.lock();
     let is_request = matches!(handles.get(&handle), Some(Handle::Request { .. }));
     match is_request.then(|| handles.remove(&handle)).flatten() {
-        Some(Handle::Request { request, .. }) => Ok(request),
+        Some(Handle::Request { request, .. }) => Ok(*request),
         _ => Err(refuse!(INVALID, "the handle is not that of a connection request, or that has been answered")),
     }
 }
@@ -94,7 +94,15 @@ fn announce(template: &Info, fabric: &Arc<Fabric>, request: Request, subject: Su
     let (flavor, class) = (provider::settings().flavor, sys::FI_CLASS_CONNREQ as usize);
     let token = Box::new(Token(fid { fclass: class, context: std::ptr::null_mut(), ops: table(&TOKEN_OPS) }));
     let handle = std::ptr::from_ref(&*token).expose_provenance();
-    let described = Info { source: Some(request.name), destination: Some(request.peer), handle, ..template.clone() };
+    let mut described =
+        Info { source: Some(request.name), destination: Some(request.peer), handle, ..template.clone() };
+    let [listener, asked] = [template.source, described.source].map(|name| Some(name?.socket?.ip()));
+    if matches!(request.caller, Caller::Verbs(_)) && listener != asked {
+        // A wildcard listener serves every device.
+        described.domain.name.clear();
+        let port = crate::info::port(&described, &provider::settings())?;
+        described.domain.name = port.map_or(template.domain.name.clone(), |port| port.device.clone());
+    }
     let raw = info::write(&[described], flavor)?;
     // SAFETY: the info is fresh and has all its attributes, and the provider's version never changes once it is loaded.
     unsafe {
@@ -104,7 +112,9 @@ fn announce(template: &Info, fabric: &Arc<Fabric>, request: Request, subject: Su
     }
     let raw = raw.expose_provenance();
     let event = Event::of_connection(sys::FI_CONNREQ, subject, raw, &request.data);
-    HANDLES.lock().insert(handle, Handle::Request { request, _token: token, fabric: Arc::downgrade(fabric) });
+    HANDLES
+        .lock()
+        .insert(handle, Handle::Request { request: Box::new(request), _token: token, fabric: Arc::downgrade(fabric) });
     let discard = move || {
         HANDLES.lock().remove(&handle);
         // SAFETY: the event is dropped unread, so the info is still ours.
@@ -183,8 +193,9 @@ pub unsafe extern "C" fn open(
         object::open(out, context, || {
             let (settings, format) = (provider::settings(), info.format);
             let home = Address { place: crate::info::address::here(&settings), ..info.source.unwrap_or_default() };
+            let port = crate::info::port(&info, &settings)?;
             let announce = Box::new(move |request, subject| announce(&info, &fabric, request, subject));
-            let passive = Arc::new(Passive::open(settings, home, announce)?);
+            let passive = Arc::new(Passive::open(settings, port, home, announce)?);
             Ok((fid_pep { fid: fid::default(), ops: table(&OPS), cm: table(&CM) }, PassiveObject { passive, format }))
         })?;
         let (passive, fid) = (&object::get::<PassiveObject>(*out).passive, (*out).expose_provenance());

@@ -6,9 +6,9 @@ use super::{arguments, endpoint::EndpointObject, guard::guard, object, trigger};
 use crate::{
     base::{Error, Flags, Piece, Pieces, Result, limits::INJECT_SIZE, refuse},
     domain::Side,
-    endpoint::{Endpoint, Envelope, Post, Receive, Transmit},
+    endpoint::{Descriptors, Endpoint, Envelope, Post, Receive, Transmit},
     mem::{Buffer, Payload},
-    sys::fid_ep,
+    sys::{fid_ep, iovec},
 };
 
 const TRANSMIT_FLAGS: Flags =
@@ -38,6 +38,7 @@ pub struct Call<'a, E: Endpoint> {
     form: Form,
     /// Whether only the small-message path is tried, with `Error::AGAIN` if that does not apply.
     quick: bool,
+    descriptors: Descriptors,
 }
 
 /// Runs a data call inside the guard.
@@ -55,7 +56,7 @@ pub unsafe fn attempt<E: Endpoint>(
     let object = unsafe { object::get(ep) };
     guard(
         #[inline(always)]
-        || body(Call { object, form, quick }).map(|()| 0),
+        || body(Call { object, form, quick, descriptors: Descriptors::default() }).map(|()| 0),
     )
 }
 
@@ -93,6 +94,38 @@ pub(super) use data_calls;
 pub const AGAIN: isize = -(Error::AGAIN.0 as isize);
 
 impl<E: Endpoint> Call<'_, E> {
+    /// Gives the call the descriptor of its one buffer.
+    #[inline(always)]
+    pub fn with(mut self, descriptor: Desc) -> Self {
+        self.descriptors.0[0] = descriptor.addr();
+        self
+    }
+
+    /// The same for vectors. Programs pass stale arrays to endpoints that need none, so only a native one reads it.
+    ///
+    /// # Safety
+    /// The table's contract.
+    #[inline(always)]
+    pub unsafe fn with_each(mut self, descriptors: *mut Desc, iov: *const iovec, count: usize) -> Result<Self> {
+        if E::IS_NATIVE && !descriptors.is_null() {
+            // SAFETY: the caller's promise.
+            let (iov, descriptors) =
+                unsafe { (arguments::vectors(iov, count)?, arguments::vectors(descriptors, count)?) };
+            let used = iov.iter().zip(descriptors).filter(|(part, _)| part.iov_len > 0);
+            self.descriptors.0.iter_mut().zip(used).for_each(|(place, (_, descriptor))| *place = descriptor.addr());
+        }
+        Ok(self)
+    }
+
+    /// The same for an atomic's results. A device's atomic has one.
+    ///
+    /// # Safety
+    /// The table's contract.
+    pub unsafe fn with_first(self, descriptors: *mut Desc, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        if E::IS_NATIVE && count > 0 && !descriptors.is_null() { self.with(unsafe { *descriptors }) } else { self }
+    }
+
     /// Adds the call's flags to those that name the operation's kind.
     #[inline(always)]
     pub fn seal(&self, envelope: Envelope) -> Result<Envelope> {
@@ -156,7 +189,9 @@ impl<E: Endpoint> Call<'_, E> {
     #[inline(always)]
     pub fn transmit(&self, request: &Transmit) -> Result {
         let len = request.len();
-        if self.quick {
+        if E::IS_NATIVE {
+            return self.object.endpoint.transmit_described(request, &self.descriptors, self.quick);
+        } else if self.quick {
             return Err(Error::AGAIN);
         } else if len > INJECT_SIZE && request.envelope.flags.contains(Flags::INJECT) {
             return Err(refuse!(MESSAGE_SIZE, "an inject of {len} bytes is over inject_size, {INJECT_SIZE}"));
@@ -183,6 +218,7 @@ impl<E: Endpoint> Call<'_, E> {
             _ => self.object.defaults(Side::Receive),
         };
         match self.quick {
+            quick if E::IS_NATIVE => self.object.endpoint.receive_described(&request, &self.descriptors, quick),
             true if self.object.endpoint.receive_quickly(&request) => Ok(()),
             true => Err(Error::AGAIN),
             false if request.flags.contains(Flags::TRIGGER) => self.defer(Post::Receive(request), request.context),

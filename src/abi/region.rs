@@ -10,13 +10,16 @@ use super::{
     counter::CounterObject,
     domain::DomainObject,
     guard::guard,
+    native,
     object::{self, Foreign, Object},
 };
 use crate::{
     base::{Error, Flags, Result, refuse},
     domain::{Domain, Region},
+    endpoint::Descriptors,
     mem::Buffer,
     sys::{self, compat, fi_mr_attr, fi_mr_map_raw, fi_mr_raw_attr, fi_ops_mr, fid, fid_mr, iovec},
+    transport::verbs::device,
 };
 
 /// Hints that change nothing here. `ofi_rxm` sets bit 60.
@@ -24,6 +27,7 @@ const FLAGS: Flags = Flags::RMA_EVENT.union(Flags::from_bits_retain(1 << 60 | co
 
 pub struct RegionObject {
     pub region: Arc<Region>,
+    _pinned: Option<device::Region>,
     domain: Arc<Domain>,
 }
 
@@ -98,10 +102,14 @@ fn register(
     }
     let mode = domain.info.domain.mr_mode;
     let base = if mode.has_virtual_addresses() { buffer.address() as u64 } else { 0 };
-    let key = (!mode.has_provider_keys()).then_some(key);
+    let protection = domain.protection.as_ref().filter(|_| buffer.len() > 0);
+    let pinned =
+        protection.map(|protection| native::pin(protection, &buffer, Flags::from_bits_retain(access))).transpose()?;
+    let key = pinned.as_ref().map(|pinned| pinned.remote().key.into()).or((!mode.has_provider_keys()).then_some(key));
     let region = domain.domain.regions.add(buffer, base, Flags::from_bits_retain(access), key)?;
-    let fid = fid_mr { mem_desc: Arc::as_ptr(&region).cast_mut().cast(), key: region.key(), ..fid_mr::default() };
-    Ok((fid, RegionObject { region, domain: domain.domain.clone() }))
+    let descriptor = pinned.as_ref().map_or(Arc::as_ptr(&region).addr(), |pinned| Descriptors::of(pinned.local_key()));
+    let fid = fid_mr { mem_desc: std::ptr::without_provenance_mut(descriptor), key: region.key(), ..fid_mr::default() };
+    Ok((fid, RegionObject { region, _pinned: pinned, domain: domain.domain.clone() }))
 }
 
 unsafe extern "C" fn reg(

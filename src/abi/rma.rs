@@ -43,6 +43,8 @@ unsafe fn described<E: Endpoint>(call: Call<E>, direction: Flags, message: *cons
         let message = required(message, "the message")?;
         (message, buffers(message.msg_iov, message.iov_count)?, vectors(message.rma_iov, message.rma_iov_count)?)
     };
+    // SAFETY: the caller's promise.
+    let call = unsafe { call.with_each(message.desc, message.msg_iov, message.iov_count) }?;
     let envelope = Envelope { data: message.data, ..envelope(direction, message.addr, message.context) };
     match remote {
         [one] if one.len == buffer.len() => call.access(envelope, buffer, one.addr, one.key),
@@ -55,15 +57,15 @@ unsafe fn described<E: Endpoint>(call: Call<E>, direction: Flags, message: *cons
 
 data_calls! {
     fn read(
-        start: *mut c_void, len: usize, _desc: Desc, peer: fi_addr_t, address: u64, key: u64, context: *mut c_void
+        start: *mut c_void, len: usize, desc: Desc, peer: fi_addr_t, address: u64, key: u64, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.access(envelope(Flags::READ, peer, context), buffer(start, len)?, address, key)
+        call.with(desc).access(envelope(Flags::READ, peer, context), buffer(start, len)?, address, key)
     };
 
     fn readv(
-        iov: *const iovec, _desc: *mut Desc, count: usize, peer: fi_addr_t, address: u64, key: u64, context: *mut c_void
+        iov: *const iovec, desc: *mut Desc, count: usize, peer: fi_addr_t, address: u64, key: u64, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.access(envelope(Flags::READ, peer, context), buffers(iov, count)?, address, key)
+        call.with_each(desc, iov, count)?.access(envelope(Flags::READ, peer, context), buffers(iov, count)?, address, key)
     };
 
     fn readmsg(message: *const fi_msg_rma, flags: u64) as Form::Flags(flags) => |call| {
@@ -71,15 +73,15 @@ data_calls! {
     };
 
     fn write(
-        start: *const c_void, len: usize, _desc: Desc, peer: fi_addr_t, address: u64, key: u64, context: *mut c_void
+        start: *const c_void, len: usize, desc: Desc, peer: fi_addr_t, address: u64, key: u64, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.access(envelope(Flags::WRITE, peer, context), buffer(start, len)?, address, key)
+        call.with(desc).access(envelope(Flags::WRITE, peer, context), buffer(start, len)?, address, key)
     };
 
     fn writev(
-        iov: *const iovec, _desc: *mut Desc, count: usize, peer: fi_addr_t, address: u64, key: u64, context: *mut c_void
+        iov: *const iovec, desc: *mut Desc, count: usize, peer: fi_addr_t, address: u64, key: u64, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.access(envelope(Flags::WRITE, peer, context), buffers(iov, count)?, address, key)
+        call.with_each(desc, iov, count)?.access(envelope(Flags::WRITE, peer, context), buffers(iov, count)?, address, key)
     };
 
     fn writemsg(message: *const fi_msg_rma, flags: u64) as Form::Flags(flags) => |call| {
@@ -91,9 +93,9 @@ data_calls! {
     };
 
     fn writedata(
-        start: *const c_void, len: usize, _desc: Desc, data: u64, peer: fi_addr_t, address: u64, key: u64, context: *mut c_void
+        start: *const c_void, len: usize, desc: Desc, data: u64, peer: fi_addr_t, address: u64, key: u64, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.access(envelope(Flags::WRITE, peer, context).with_data(data), buffer(start, len)?, address, key)
+        call.with(desc).access(envelope(Flags::WRITE, peer, context).with_data(data), buffer(start, len)?, address, key)
     };
 
     fn injectdata(

@@ -52,7 +52,19 @@ pub fn token(bits: u64) -> u64 {
     bits | 1 << 63
 }
 
+/// In `local`, marks the LID and the number of a datagram queue pair.
+const QUEUE_PAIR: u64 = 1 << 62;
+
 impl Address {
+    /// A datagram endpoint of an RDMA device.
+    pub fn of_queue_pair(socket: Option<SocketAddr>, number: u32, lid: u16) -> Self {
+        Self { local: QUEUE_PAIR | u64::from(lid) << 32 | u64::from(number), socket, rdma: true, ..Self::default() }
+    }
+
+    pub fn queue_pair(&self) -> Option<(u32, u16)> {
+        (self.local >> 48 == QUEUE_PAIR >> 48).then_some((self.local as u32, (self.local >> 32) as u16))
+    }
+
     /// Whether shared memory can reach it from `here`.
     pub fn is_near(&self, here: Place) -> bool {
         self.local != 0 && self.place == here

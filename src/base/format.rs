@@ -14,10 +14,13 @@ pub enum Format {
     Socket = sys::FI_SOCKADDR,
     SocketV4 = sys::FI_SOCKADDR_IN,
     SocketV6 = sys::FI_SOCKADDR_IN6,
+    /// Only for datagram endpoints of an RDMA device.
+    QueuePair = sys::FI_ADDR_IB_UD,
 }
 
 impl Format {
-    pub const ALL: [Self; 5] = [Self::Native, Self::Text, Self::Socket, Self::SocketV4, Self::SocketV6];
+    pub const ALL: [Self; 6] =
+        [Self::Native, Self::Text, Self::Socket, Self::SocketV4, Self::SocketV6, Self::QueuePair];
 
     /// What an application gets if it does not choose.
     pub fn preferred(flavor: Flavor) -> Self {
@@ -30,6 +33,6 @@ impl Format {
 
     /// Whether an IP address and a port have to say all about an endpoint.
     pub fn is_socket(self) -> bool {
-        !matches!(self, Self::Native | Self::Text)
+        !matches!(self, Self::Native | Self::Text | Self::QueuePair)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::native::DeviceReceives;
 use crate::{
     base::{Flags, Result, refuse},
     domain::{AddressVector, CompletionQueue, Completions, Counter, Domain, EventQueue, Member, Side, Watch},
@@ -16,6 +17,7 @@ pub enum Binding {
     Events(Arc<EventQueue>),
     SharedTransmits(Arc<Arc<Domain>>),
     SharedReceives(Arc<SharedReceives>, Arc<Domain>),
+    DeviceReceives(Arc<DeviceReceives>),
 }
 
 const SIDES: [(Side, Flags); 2] = [(Side::Transmit, Flags::SEND), (Side::Receive, Flags::RECV)];
@@ -37,7 +39,7 @@ impl Bindings {
             Binding::Addresses(_, domain) => (domain, Flags::all()),
             Binding::SharedTransmits(domain) => (&**domain, Flags::SEND),
             Binding::SharedReceives(_, domain) => (domain, Flags::RECV),
-            Binding::Events(_) => (domain, Flags::all()),
+            Binding::Events(_) | Binding::DeviceReceives(_) => (domain, Flags::all()),
             Binding::Queue(queue) => (&queue.domain, Flags::SEND | Flags::RECV | Flags::SELECTIVE_COMPLETION),
             Binding::Counter(counter) => (&counter.domain, Counted::ALL.iter().map(|counted| counted.1).collect()),
         };
@@ -50,6 +52,12 @@ impl Bindings {
         match binding {
             Binding::Addresses(..) if self.addresses.is_some() => return taken(),
             Binding::Addresses(addresses, _) => self.addresses = Some(addresses),
+            Binding::DeviceReceives(_) => {
+                return Err(refuse!(
+                    INVALID,
+                    "a device's shared receive context is bound once, to its endpoints of type FI_EP_MSG"
+                ));
+            }
             Binding::Events(events) => self.events = Some(events),
             Binding::SharedTransmits(_) if self.transmits.is_some() => return taken(),
             Binding::SharedTransmits(transmits) => self.transmits = Some(transmits),

@@ -13,7 +13,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Binding, Endpoint, Envelope, FlushKind, Post, Receive, Transmit, Trigger};
+use super::{Binding, Descriptors, Endpoint, Envelope, FlushKind, Post, Receive, Transmit, Trigger};
 use crate::{
     base::{Address, Error, Flags, Result, refuse},
     domain::{Event, EventQueue, NO_ADDRESS, Side, Source, Subject},
@@ -239,6 +239,7 @@ fn to_peer(envelope: &Envelope) -> Envelope {
 
 impl<C: Carrier> Endpoint for Connected<C> {
     const TRIGGER: Flags = C::Data::TRIGGER;
+    const IS_NATIVE: bool = C::Data::IS_NATIVE;
 
     #[inline(always)]
     fn send_quickly(&self, envelope: &Envelope, data: View) -> bool {
@@ -267,6 +268,19 @@ impl<C: Carrier> Endpoint for Connected<C> {
             self.data.cancel(request.context);
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn transmit_described(&self, request: &Transmit, descriptors: &Descriptors, quick: bool) -> Result {
+        if !self.is(Phase::Connected) {
+            if quick { Err(Error::AGAIN) } else { self.look_for_connection() }?;
+        }
+        self.data.transmit_described(request, descriptors, quick)
+    }
+
+    #[inline(always)]
+    fn receive_described(&self, request: &Receive, descriptors: &Descriptors, quick: bool) -> Result {
+        self.data.receive_described(request, descriptors, quick)
     }
 
     fn defer(&self, mut post: Post, trigger: Trigger) -> Result {

@@ -6,6 +6,7 @@ mod collective;
 mod connected;
 mod extras;
 mod local;
+mod native;
 mod passive;
 mod reliable;
 mod scalable;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 pub use bindings::Binding;
 pub use collective::{Collective, Group, Kind};
 pub use connected::{Connect, Connected};
+pub use native::{Bounds, Descriptors, Native, has_atomic};
 pub use passive::Passive;
 pub use reliable::{Reliable, Setup};
 pub use scalable::{Context, Scalable};
@@ -34,20 +36,36 @@ use crate::{
 pub trait Endpoint: Send + Sync + 'static {
     /// `FI_TRIGGER`, if it has [`Self::defer`].
     const TRIGGER: Flags = Flags::empty();
+    /// Whether it is a queue pair of a device. If so, its operations come with their descriptors.
+    const IS_NATIVE: bool = false;
 
     /// Tries a contiguous send on the small-message path. After `false`, nothing has been done.
-    fn send_quickly(&self, envelope: &Envelope, data: View) -> bool;
+    fn send_quickly(&self, _: &Envelope, _: View) -> bool {
+        false
+    }
     /// The same for a write to one region, without remote data.
-    fn write_quickly(&self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool;
+    fn write_quickly(&self, _: &Envelope, _: View, _address: u64, _key: u64) -> bool {
+        false
+    }
     /// Tries a message that needs no more than one record, without the cost of a [`Transmit`].
     #[inline(always)]
     fn send_whole(&self, _: &Envelope, _: View) -> bool {
         false
     }
     /// As [`Self::send_quickly`], for a receive.
-    fn receive_quickly(&self, request: &Receive) -> bool;
+    fn receive_quickly(&self, _: &Receive) -> bool {
+        false
+    }
     fn transmit(&self, request: &Transmit) -> Result;
     fn receive(&self, request: &Receive) -> Result;
+    /// For a native endpoint. With `quick`, only the small-message path is tried, and `Error::AGAIN` says that it
+    /// does not apply.
+    fn transmit_described(&self, request: &Transmit, _: &Descriptors, _quick: bool) -> Result {
+        self.transmit(request)
+    }
+    fn receive_described(&self, request: &Receive, _: &Descriptors, _quick: bool) -> Result {
+        self.receive(request)
+    }
     fn defer(&self, _: Post, _: Trigger) -> Result {
         Err(Error::NOT_IMPLEMENTED)
     }

@@ -11,6 +11,10 @@ use crate::{
     transport::{
         line::{Line, Listen, Request},
         shm::handshake::{ShmLine, ShmListener},
+        verbs::{
+            device::Port,
+            line::{VerbsLine, VerbsListener},
+        },
     },
 };
 
@@ -32,16 +36,17 @@ pub struct Passive {
     state: Mutex<State>,
     /// The name that it takes if it is given no other.
     home: Address,
+    port: Option<Arc<Port>>,
     announce: Announce,
     settings: Arc<Settings>,
 }
 
 impl Passive {
     /// It takes the name at once, unless that has no port.
-    pub fn open(settings: Arc<Settings>, home: Address, announce: Announce) -> Result<Self> {
+    pub fn open(settings: Arc<Settings>, port: Option<Arc<Port>>, home: Address, announce: Announce) -> Result<Self> {
         let (backlog, subject) = (DEFAULT_BACKLOG, Subject::default());
         let state = Mutex::new(State { listener: None, listening: false, backlog, events: None, subject });
-        let passive = Self { state, home, announce, settings };
+        let passive = Self { state, home, port, announce, settings };
         if home.local != 0 || home.socket.is_some_and(|socket| socket.port() != 0) {
             passive.rename(home)?;
         }
@@ -53,11 +58,14 @@ impl Passive {
     }
 
     pub fn data_size(&self) -> usize {
-        ShmLine::DATA_SIZE
+        if self.port.is_some() { VerbsLine::DATA_SIZE } else { ShmLine::DATA_SIZE }
     }
 
     fn take_name(&self, name: Address) -> Result<Box<dyn Listen>> {
-        Ok(Box::new(ShmListener::bind(&self.settings, Address { place: self.home.place, ..name })?))
+        Ok(match &self.port {
+            Some(port) => Box::new(VerbsListener::bind(port, name)?),
+            None => Box::new(ShmListener::bind(&self.settings, Address { place: self.home.place, ..name })?),
+        })
     }
 
     fn listener<'a>(&self, listener: &'a mut Option<Box<dyn Listen>>) -> Result<&'a mut Box<dyn Listen>> {

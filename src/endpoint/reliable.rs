@@ -1,7 +1,6 @@
 //! `FI_EP_RDM`: an engine and a transport under one lock, and the wake-ups that their work calls for.
 
 use std::{
-    io::Write,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -13,7 +12,7 @@ use super::{
     extras::Extras,
 };
 use crate::{
-    base::{Address, Fallback, Flags, Path, Result, limits::MESSAGE_SIZE, refuse},
+    base::{Address, Flags, Result, limits::MESSAGE_SIZE, refuse},
     domain::{Domain, Failure, Left, Member, Side, Waiter},
     engine::{Counted, Engine},
     mem::{Entries, Guard, Lock, Payload, View},
@@ -135,20 +134,6 @@ impl Reliable {
         }
         Ok(())
     }
-
-    fn print_stats(&self, engine: &Engine<Hybrid>) {
-        let (stats, name) = (engine.stats(), self.domain.settings.flavor.name());
-        let mut text = format!("weft: provider={name} endpoint={}\n", engine.transport.address());
-        for (path, (messages, bytes)) in Path::NAMES.iter().zip(stats.paths) {
-            text += &format!("weft: path={path} messages={messages} bytes={bytes}\n");
-        }
-        text += &format!("weft: atomics={}\n", stats.atomics);
-        for (reason, count) in Fallback::REASONS.iter().zip(stats.fallbacks).filter(|(_, count)| *count > 0) {
-            text += &format!("weft: fallbacks={count} because {reason}\n");
-        }
-        // One write, so that the lines of several processes do not mix. There is nowhere to report a failure.
-        let _ = std::io::stderr().write_all(text.as_bytes());
-    }
 }
 
 impl Endpoint for Reliable {
@@ -262,7 +247,7 @@ impl Endpoint for Reliable {
             std::thread::yield_now();
         }
         if is_ours && self.domain.settings.stats {
-            self.print_stats(&state.engine);
+            state.engine.stats().print(self.domain.settings.flavor, state.engine.transport.address());
         }
         drop(state);
         self.domain.dismiss(&member);

@@ -1,9 +1,9 @@
 //! Where the end of an operation goes: completion queues, counters, and the counts for each path.
 
-use std::sync::Arc;
+use std::{io::Write, sync::Arc};
 
 use crate::{
-    base::{Address, Error, Fallback, Flags, Path, Result},
+    base::{Address, Error, Fallback, Flags, Flavor, Path, Result},
     domain::{Completion, Completions, Counter, Failure, Side},
 };
 
@@ -39,7 +39,7 @@ impl Counted {
     ];
 
     #[inline(always)]
-    fn transmit(flags: Flags) -> Self {
+    pub fn transmit(flags: Flags) -> Self {
         if flags.contains(Flags::SEND) {
             Self::Send
         } else if flags.contains(Flags::READ) {
@@ -135,26 +135,26 @@ impl Reporter {
     }
 
     #[inline(always)]
-    pub(super) fn earns_entry(&self, side: Side, flags: Flags) -> bool {
+    pub fn earns_entry(&self, side: Side, flags: Flags) -> bool {
         flags.intersects(self.earning[side as usize])
     }
 
     /// Whether the application can tell when a transmit operation succeeds.
     #[inline(always)]
-    pub(super) fn is_observed(&self, flags: Flags) -> bool {
+    pub fn is_observed(&self, flags: Flags) -> bool {
         flags.intersects(self.earning[Side::Transmit as usize] | Flags::DIVERTED)
             || self.counters[Counted::transmit(flags) as usize].is_some()
     }
 
     #[inline(always)]
-    pub(super) fn count(&self, counted: Counted, failed: bool) {
+    pub fn count(&self, counted: Counted, failed: bool) {
         if let Some(counter) = &self.counters[counted as usize] {
             counter.note(failed);
         }
     }
 
     #[inline(always)]
-    pub(super) fn transmitted(&mut self, context: u64, flags: Flags) {
+    pub fn transmitted(&mut self, context: u64, flags: Flags) {
         if self.earns_entry(Side::Transmit, flags) {
             self.queue(Side::Transmit).push(Completion::new(context, flags & KINDS));
         }
@@ -190,7 +190,7 @@ impl Reporter {
     }
 
     /// Writes an entry that selective completion does not suppress.
-    pub(super) fn write(&mut self, side: Side, completion: Completion, outcome: Result, overflow: usize) {
+    pub fn write(&mut self, side: Side, completion: Completion, outcome: Result, overflow: usize) {
         match outcome {
             _ if !self.has_queue(side) => {}
             Ok(()) => self.queue(side).push(completion),
@@ -210,8 +210,21 @@ pub struct Stats {
 }
 
 impl Stats {
+    pub fn print(&self, flavor: Flavor, address: Address) {
+        let mut text = format!("weft: provider={} endpoint={address}\n", flavor.name());
+        for (path, (messages, bytes)) in Path::NAMES.iter().zip(self.paths) {
+            text += &format!("weft: path={path} messages={messages} bytes={bytes}\n");
+        }
+        text += &format!("weft: atomics={}\n", self.atomics);
+        for (reason, count) in Fallback::REASONS.iter().zip(self.fallbacks).filter(|(_, count)| *count > 0) {
+            text += &format!("weft: fallbacks={count} because {reason}\n");
+        }
+        // One write, so that the lines of several processes do not mix. There is nowhere to report a failure.
+        let _ = std::io::stderr().write_all(text.as_bytes());
+    }
+
     #[inline(always)]
-    pub(super) fn note(&mut self, path: Path, len: usize) {
+    pub fn note(&mut self, path: Path, len: usize) {
         let (messages, bytes) = &mut self.paths[path as usize];
         *messages += 1;
         *bytes = bytes.wrapping_add(len as u64);

@@ -14,6 +14,9 @@ use crate::{
 
 pub const IPV4_LEN: usize = size_of::<libc::sockaddr_in>();
 pub const IPV6_LEN: usize = size_of::<libc::sockaddr_in6>();
+/// `FI_ADDR_IB_UD`: a GID, a queue pair's number, a LID, a partition key, a port number, a service level and padding.
+pub const QUEUE_PAIR_LEN: usize = 32;
+const DEFAULT_PARTITION: u16 = 0xffff;
 pub const IPV4_FAMILY: [u8; 2] = (libc::AF_INET as u16).to_ne_bytes();
 pub const IPV6_FAMILY: [u8; 2] = (libc::AF_INET6 as u16).to_ne_bytes();
 
@@ -63,9 +66,23 @@ fn decode_socket(format: Format, bytes: &[u8]) -> Option<SocketAddr> {
     }
 }
 
+/// Without a queue pair's number, the GID and the port number are a socket address.
+fn decode_queue_pair(bytes: &[u8], settings: &Settings) -> Option<Address> {
+    let (gid, rest) = bytes.get(..QUEUE_PAIR_LEN)?.split_first_chunk::<16>()?;
+    let (number, rest) = rest.split_first_chunk()?;
+    let [lid, service] = [0, 4].map(|at| u16::from_ne_bytes([rest[at], rest[at + 1]]));
+    let socket = (Ipv6Addr::from(*gid).to_canonical(), service).into();
+    match u32::from_ne_bytes(*number) {
+        0 => (service != 0 || *gid != [0; 16]).then(|| from_socket(socket, settings)),
+        number => Some(Address::of_queue_pair(Some(socket), number, lid)),
+    }
+}
+
 pub fn decode(format: Format, bytes: &[u8], settings: &Settings) -> Result<Address> {
     match format {
         Format::Native => Address::from_native(bytes),
+        Format::QueuePair => decode_queue_pair(bytes, settings)
+            .ok_or_else(|| refuse!(INVALID, "the address is not one in the format FI_ADDR_IB_UD")),
         Format::Text => {
             let text = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
             from_text(&String::from_utf8_lossy(text), settings)
@@ -114,6 +131,15 @@ pub fn encode(format: Format, address: &Address, flavor: Flavor) -> Vec<u8> {
     match (format, socket) {
         (Format::Native, _) => address.to_native().into(),
         (Format::Text, _) => (text(format, address, flavor) + "\0").into(),
+        (Format::QueuePair, _) => {
+            let gid = match socket.ip() {
+                IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+                IpAddr::V6(ip) => ip,
+            };
+            let (number, lid) = address.queue_pair().unwrap_or_default();
+            let rest = [lid, DEFAULT_PARTITION, socket.port(), 0, 0, 0].map(u16::to_ne_bytes);
+            [&gid.octets()[..], &number.to_ne_bytes(), rest.as_flattened()].concat()
+        }
         (_, SocketAddr::V4(socket)) => [&IPV4_FAMILY[..], &port, &socket.ip().octets(), &[0; 8]].concat(),
         (_, SocketAddr::V6(socket)) => {
             [&IPV6_FAMILY[..], &port, &[0; 4], &socket.ip().octets(), &socket.scope_id().to_ne_bytes()].concat()

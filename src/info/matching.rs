@@ -135,7 +135,19 @@ pub fn narrow(mut offer: Info, hints: Option<&Info>, version: u32, settings: &Se
     domain.caps &= offer.caps;
     (domain.threading, domain.av_type) = (asked.threading, asked.av_type);
     (domain.control_progress, domain.data_progress) = (asked.control_progress, asked.data_progress);
-    domain.mr_mode = mr_mode(asked.mr_mode, version);
+    let chosen = mr_mode(asked.mr_mode, version);
+    let implied = if chosen == MrMode::BASIC { MrMode::OF_BASIC } else { MrMode::empty() };
+    let allowed = hints.is_none() || (asked.mr_mode | implied).contains(domain.mr_mode);
+    require(allowed, "domain_attr.mr_mode", asked.mr_mode, domain.mr_mode)?;
+    domain.mr_mode = if domain.mr_mode.is_empty() || !implied.is_empty() {
+        chosen | (domain.mr_mode - implied)
+    } else {
+        domain.mr_mode
+    };
+    if offer.data_takes_receive && hints.is_some_and(|hints| !hints.data_takes_receive) {
+        require(asked.cq_data_size == 0, "mode", "remote data without FI_RX_CQ_DATA", "it only with that mode")?;
+        (offer.data_takes_receive, domain.cq_data_size) = (false, 0);
+    }
     Ok(offer)
 }
 

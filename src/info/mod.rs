@@ -2,6 +2,7 @@
 
 pub mod address;
 mod matching;
+mod native;
 mod offer;
 mod query;
 
@@ -21,6 +22,8 @@ pub type Refusal = String;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Info {
     pub caps: Flags,
+    /// The mode `FI_RX_CQ_DATA`: a write with remote data uses up a posted receive.
+    pub data_takes_receive: bool,
     pub format: Format,
     pub source: Option<Address>,
     pub destination: Option<Address>,
@@ -126,17 +129,24 @@ choices! {
 }
 
 bitflags::bitflags! {
-    /// The bits of `mr_mode` that change what a domain does. None is required.
+    /// The bits of `mr_mode` that change what a domain does.
     #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
     pub struct MrMode: i32 {
         const BASIC = compat::FI_MR_BASIC;
         const SCALABLE = compat::FI_MR_SCALABLE;
+        const LOCAL = sys::FI_MR_LOCAL as i32;
+        const ALLOCATED = sys::FI_MR_ALLOCATED as i32;
         const VIRT_ADDR = sys::FI_MR_VIRT_ADDR as i32;
         const PROV_KEY = sys::FI_MR_PROV_KEY as i32;
     }
 }
 
 impl MrMode {
+    /// What `BASIC` stands for.
+    const OF_BASIC: Self = Self::VIRT_ADDR.union(Self::ALLOCATED).union(Self::PROV_KEY);
+    /// What endpoints without an engine require. The others require nothing.
+    const OF_DEVICES: Self = Self::OF_BASIC.union(Self::LOCAL);
+
     pub fn has_virtual_addresses(self) -> bool {
         self.intersects(Self::BASIC | Self::VIRT_ADDR)
     }

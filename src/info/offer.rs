@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Context, Domain, Endpoint, EndpointKind, Info, Refusal};
+use super::{Context, Domain, Endpoint, EndpointKind, Info, Refusal, native};
 use crate::{
     base::{Flags, Flavor, Order, Result, Settings, address::NATIVE_FORMAT, limits, refuse},
     sys,
@@ -17,14 +17,14 @@ const OBJECTS: usize = 1 << 16;
 const ANY_TAG: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 
 /// Describes one kind of endpoint in a domain, if the domain has that kind.
-type Offer = fn(&Settings, Option<&Port>) -> Option<Info>;
+type Offer = fn(&Settings, Option<&Arc<Port>>) -> Option<Info>;
 
 /// In the order in which `fi_getinfo` lists them.
 pub(super) const OFFERS: &[(EndpointKind, Offer)] =
     &[(EndpointKind::Rdm, reliable), (EndpointKind::Msg, connected), (EndpointKind::Dgram, datagram)];
 
 /// One kind of endpoint at its limits.
-pub fn offer(kind: EndpointKind, settings: &Settings, port: Option<&Port>) -> Result<Info> {
+pub fn offer(kind: EndpointKind, settings: &Settings, port: Option<&Arc<Port>>) -> Result<Info> {
     let offer = OFFERS.iter().find(|offer| offer.0 == kind).and_then(|offer| offer.1(settings, port));
     offer.ok_or_else(|| refuse!(INVALID, "the domain has no endpoints of type {kind:?}"))
 }
@@ -38,19 +38,19 @@ fn engine_as(kind: EndpointKind, settings: &Settings, lacks: Flags) -> Option<In
     Some(info)
 }
 
-fn connected(settings: &Settings, port: Option<&Port>) -> Option<Info> {
-    if port.is_some() {
-        return None;
+fn connected(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Info> {
+    if let Some(port) = port {
+        return native::offer(EndpointKind::Msg, port, domain(settings, Some(port)), settings.flavor.name());
     }
     let mut info = engine_as(EndpointKind::Msg, settings, Flags::DIRECTED_RECV | Flags::SOURCE | Flags::SOURCE_ERR)?;
     info.domain.max_err_data = ShmLine::DATA_SIZE;
     Some(info)
 }
 
-/// A datagram fits one record, so its send never waits for a receive.
-fn datagram(settings: &Settings, port: Option<&Port>) -> Option<Info> {
-    if port.is_some() {
-        return None;
+/// On shared memory a datagram fits one record, so its send never waits for a receive.
+fn datagram(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Info> {
+    if let Some(port) = port {
+        return native::offer(EndpointKind::Dgram, port, domain(settings, Some(port)), settings.flavor.name());
     }
     let access = Flags::READ | Flags::WRITE | Flags::REMOTE_READ | Flags::REMOTE_WRITE | Flags::RMA_EVENT;
     let mut info = engine_as(EndpointKind::Dgram, settings, Flags::RMA | Flags::ATOMIC | access)?;
@@ -58,7 +58,7 @@ fn datagram(settings: &Settings, port: Option<&Port>) -> Option<Info> {
     Some(info)
 }
 
-fn reliable(settings: &Settings, port: Option<&Port>) -> Option<Info> {
+fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Info> {
     if port.is_some_and(|port| port.limits.shared_depth == 0) {
         return None;
     }
@@ -105,7 +105,7 @@ fn reliable(settings: &Settings, port: Option<&Port>) -> Option<Info> {
     Some(Info { caps, transmit, receive, endpoint, domain, fabric, ..Info::default() })
 }
 
-fn domain(settings: &Settings, port: Option<&Port>) -> Domain {
+fn domain(settings: &Settings, port: Option<&Arc<Port>>) -> Domain {
     let remote = if port.is_some() || settings.claim_remote_comm { Flags::REMOTE_COMM } else { Flags::empty() };
     Domain {
         name: port.map_or(LOCAL_DOMAIN, |port| &port.device).into(),

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::{
-    Info, Refusal,
+    EndpointKind, Info, Refusal,
     address::{here, look_up},
     matching::narrow,
     offer::{OFFERS, ports},
@@ -19,6 +19,8 @@ pub struct Hints {
     pub info: Info,
     /// The endpoint type was left open, so `info.endpoint.kind` means nothing.
     pub any_kind: bool,
+    /// The same for the format, which is then a guess.
+    pub any_format: bool,
 }
 
 /// The arguments of `fi_getinfo`.
@@ -46,7 +48,7 @@ impl Query<'_> {
             let route = host::route_to(peer);
             ports.sort_by_key(|port| Some(port.address.ip()) != route);
         }
-        let domains = ports.iter().map(|port| Some(&**port)).chain(settings.flavor.has_shm().then_some(None));
+        let domains = ports.iter().map(Some).chain(settings.flavor.has_shm().then_some(None));
 
         let hints = self.hints.as_ref().map(|hints| &hints.info);
         let wanted = self.hints.as_ref().filter(|hints| !hints.any_kind).map(|hints| hints.info.endpoint.kind);
@@ -54,7 +56,8 @@ impl Query<'_> {
         for (kind, offer) in OFFERS.iter().filter(|(kind, _)| wanted.is_none_or(|wanted| wanted == *kind)) {
             for (port, offer) in domains.clone().filter_map(|port| Some((port, offer(settings, port)?))) {
                 let name = offer.domain.name.clone();
-                match narrow(offer, hints, self.version, settings).and_then(|info| ends.fit(info, port, settings)) {
+                let narrowed = narrow(offer, hints, self.version, settings);
+                match narrowed.and_then(|info| ends.fit(info, port.map(|port| &**port), settings)) {
                     Ok(info) => answers.push(info),
                     Err(refusal) => log::info!("{kind:?} endpoints of domain {name} do not match: {refusal}"),
                 }
@@ -83,10 +86,12 @@ impl Query<'_> {
 
     fn ends(&self, settings: &Settings) -> Result<Ends, Refusal> {
         let mut ends = match &self.hints {
-            Some(Hints { info, .. }) => {
-                Ends { format: info.format, source: info.source, destination: info.destination }
+            &Some(Hints { ref info, any_format, .. }) => {
+                Ends { format: info.format, any_format, source: info.source, destination: info.destination }
             }
-            None => Ends { format: Format::preferred(settings.flavor), source: None, destination: None },
+            None => {
+                Ends { format: Format::preferred(settings.flavor), any_format: true, source: None, destination: None }
+            }
         };
         if self.node.is_some() || self.service.is_some() {
             let numeric = self.flags.contains(Flags::NUMERICHOST);
@@ -103,6 +108,7 @@ impl Query<'_> {
 /// The addresses that a query names.
 struct Ends {
     format: Format,
+    any_format: bool,
     source: Option<Address>,
     destination: Option<Address>,
 }
@@ -136,8 +142,18 @@ impl Ends {
         if format != self.format && self.format != Format::Socket {
             return Err(format!("addr_format: asked for {:?}, offered {family:?} at {}", self.format, home.ip()));
         }
+        let has_queue_pair = port.is_some() && info.endpoint.kind == EndpointKind::Dgram;
+        let format = match format {
+            _ if has_queue_pair && self.any_format && settings.flavor == Flavor::DropInVerbs => Format::QueuePair,
+            Format::QueuePair if !has_queue_pair => {
+                return Err("addr_format: FI_ADDR_IB_UD is for a device's datagrams".into());
+            }
+            format => format,
+        };
         if let Some(destination) = self.destination {
-            let is_near = settings.flavor.has_shm() && destination.place == place;
+            // Only an RDM endpoint has both transports.
+            let has_shm = port.is_none() || info.endpoint.kind == EndpointKind::Rdm || peer.is_none();
+            let is_near = settings.flavor.has_shm() && has_shm && destination.place == place;
             let has_family = peer.is_none_or(|ip| ip.is_ipv4() == home.is_ipv4());
             if !(is_near || port.is_some() && destination.rdma && has_family) || format.is_socket() && !has_family {
                 let peer = peer.map_or_else(|| destination.to_string(), |ip| ip.to_string());
@@ -165,7 +181,7 @@ mod tests {
     use super::*;
 
     fn ask(node: Option<&str>, flags: Flags, format: Format) -> Result<Info, Refusal> {
-        let hints = Some(Hints { info: Info { format, ..Info::default() }, any_kind: true });
+        let hints = Some(Hints { info: Info { format, ..Info::default() }, any_kind: true, any_format: false });
         let query = Query { version: compat::version(1, 17), node, service: Some("4000"), flags, hints };
         query.answer(&Settings::read(Flavor::Shm, |_| None)).map(|mut answers| answers.remove(0))
     }

@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use super::shm::handshake::ShmCaller;
+use super::{shm::handshake::ShmCaller, verbs::line::VerbsCaller};
 use crate::base::{Address, Error, Result};
 
 /// News from the other end. Bytes are the application's private data.
@@ -36,12 +36,14 @@ pub trait Line: AsFd + Send + 'static {
 /// The transport's part of a request. Dropping it refuses the request.
 pub enum Caller {
     Shm(ShmCaller),
+    Verbs(VerbsCaller),
 }
 
 impl Caller {
     pub fn reject(self, data: &[u8]) {
         match self {
             Self::Shm(caller) => caller.reject(data),
+            Self::Verbs(caller) => caller.reject(data),
         }
     }
 }

@@ -175,6 +175,11 @@ pub struct Atomic {
 }
 
 impl Atomic {
+    /// Whether it works on 64-bit integers.
+    pub fn is_word(self) -> bool {
+        self.size() == 8 && DATATYPES[usize::from(self.datatype)].class == Class::Integer
+    }
+
     /// Takes libfabric's numbers, and gives `None` for a pair that the family does not have.
     pub fn new(family: Family, datatype: u32, op: u32) -> Option<Self> {
         let (op, class) = (*Op::ALL.get(op as usize)?, DATATYPES.get(datatype as usize)?.class);

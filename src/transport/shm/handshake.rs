@@ -245,7 +245,9 @@ impl ShmLine {
 
     pub fn incoming(settings: &Arc<Settings>, request: Request, engine: Address) -> Result<Self> {
         let mut line = Self::new(settings, request.name, engine)?;
-        let Caller::Shm(caller) = request.caller;
+        let Caller::Shm(caller) = request.caller else {
+            return Err(refuse!(DOMAIN, "the request came through an RDMA device"));
+        };
         (line.held, line.peer_engine) = (Some(caller.held), Some(caller.engine));
         Ok(line)
     }

@@ -1,5 +1,8 @@
-//! Endpoints on an RDMA device. `device` owns the libraries' objects, and `rdm` is the engine's transport.
+//! Endpoints on an RDMA device. `device` owns the libraries' objects, `rdm` is the engine's transport,
+//! and `line` and `directory` find the peers of message and datagram endpoints.
 
+pub mod directory;
+pub mod line;
 pub mod rdm;
 #[allow(unsafe_code)]
 pub mod device;

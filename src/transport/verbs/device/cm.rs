@@ -10,6 +10,7 @@ use std::time::Duration;
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use parking_lot::Mutex;
 
+use super::datagram::PortAddress;
 use super::failure::{Failure, Result, check, created, set_nonblocking};
 use super::library::{load, loaded};
 use crate::os::fork::Withheld;
@@ -32,6 +33,8 @@ pub struct CmEvent {
     pub kind: CmEventKind,
     /// The peer's private data. InfiniBand and RoCE pad it with zeros.
     pub data: Vec<u8>,
+    /// The answer to [`CmId::ask`]: a port, and the number of a queue pair there.
+    pub found: Option<(PortAddress, u32)>,
 }
 
 pub enum CmEventKind {
@@ -91,7 +94,7 @@ impl CmChannel {
     /// The event came from this channel and has not been acknowledged.
     unsafe fn copy_event(self: &Arc<Self>, event: &sys::rdma_cm_event) -> Option<CmEvent> {
         let id = NonNull::new(event.id)?;
-        // SAFETY: every id of ours is of the connected kind.
+        // SAFETY: both kinds of parameters are plain data, and start with the private data.
         let parameters = unsafe { event.param.conn };
         let failed = |otherwise| CmEventKind::Failed(if event.status < 0 { -event.status } else { otherwise });
         let kind = match event.event {
@@ -121,7 +124,13 @@ impl CmChannel {
         };
         // SAFETY: destroying the id waits for this event's acknowledgement.
         let token = unsafe { token_of(id) }.load(Ordering::Relaxed).addr() as u64;
-        Some(CmEvent { token, kind, data })
+        // SAFETY: the id is alive, and a datagram id's events have parameters of that kind.
+        let found = unsafe {
+            let (is_datagram, answer) = ((*id.as_ptr()).ps == sys::RDMA_PS_UDP, &event.param.ud);
+            let port = || PortAddress { gid: answer.ah_attr.grh.dgid.raw, lid: answer.ah_attr.dlid };
+            (is_datagram && matches!(kind, CmEventKind::Established)).then(|| (port(), answer.qp_num))
+        };
+        Some(CmEvent { token, kind, data, found })
     }
 }
 
@@ -167,10 +176,19 @@ fn milliseconds(timeout: Duration) -> i32 {
 impl CmId {
     /// `token` comes back in each event of this id.
     pub fn new(channel: &Arc<CmChannel>, token: u64) -> Result<Self> {
+        Self::in_space(channel, token, sys::RDMA_PS_TCP)
+    }
+
+    /// An id that looks up datagram queue pairs, or listens for those who do.
+    pub fn for_datagrams(channel: &Arc<CmChannel>, token: u64) -> Result<Self> {
+        Self::in_space(channel, token, sys::RDMA_PS_UDP)
+    }
+
+    fn in_space(channel: &Arc<CmChannel>, token: u64, space: sys::rdma_port_space) -> Result<Self> {
         let mut raw = ptr::null_mut();
         let context = ptr::without_provenance_mut(token as usize);
         // SAFETY: the channel is alive, and the library never follows the context.
-        let status = unsafe { loaded().rdma_create_id(channel.0.as_ptr(), &mut raw, context, sys::RDMA_PS_TCP) };
+        let status = unsafe { loaded().rdma_create_id(channel.0.as_ptr(), &mut raw, context, space) };
         check("rdma_create_id", status)?;
         Ok(Self { raw: created("rdma_create_id", raw)?, channel: Mutex::new(channel.clone()), asked: None })
     }
@@ -233,6 +251,19 @@ impl CmId {
     pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
         // SAFETY: the id is alive.
         check("rdma_resolve_route", unsafe { loaded().rdma_resolve_route(self.raw(), milliseconds(timeout)) })
+    }
+
+    /// Asks for the datagram queue pair at a resolved address. It ends in `Established` or a failure.
+    pub fn ask(&self) -> Result<()> {
+        // SAFETY: the id is alive, and the parameters point to nothing.
+        check("rdma_connect", unsafe { loaded().rdma_connect(self.raw(), &mut sys::rdma_conn_param::default()) })
+    }
+
+    /// Answers a request that [`Self::ask`] made.
+    pub fn answer(&self, qp_num: u32) -> Result<()> {
+        let mut parameters = sys::rdma_conn_param { qp_num, ..Default::default() };
+        // SAFETY: as in `ask`.
+        check("rdma_accept", unsafe { loaded().rdma_accept(self.raw(), &mut parameters) })
     }
 
     /// Refuses a request. `data` holds at most 148 bytes.

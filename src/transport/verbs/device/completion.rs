@@ -184,11 +184,6 @@ impl CompletionQueue {
         self.raw.as_ptr()
     }
 
-    pub fn depth(&self) -> usize {
-        // SAFETY: the queue is alive.
-        unsafe { (*self.raw()).cqe as usize }
-    }
-
     /// Takes up to `N` completions.
     #[inline(always)]
     pub fn poll<'a, const N: usize>(&self, room: &'a mut Completions<N>) -> &'a [WorkCompletion] {

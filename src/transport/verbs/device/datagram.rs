@@ -13,8 +13,8 @@ use crate::sys::verbs as sys;
 
 /// Bytes that the device puts before each received datagram, and counts in its length.
 pub const ROUTING_HEADER: usize = 40;
-/// The key that rdma_cm gives to its own datagram queue pairs.
-pub(super) const QUEUE_KEY: u32 = 0x0123_4567;
+/// The key of libfabric's own `verbs`, so that the two can talk.
+pub(super) const QUEUE_KEY: u32 = 0x1111_1111;
 const HOP_LIMIT: u8 = 64;
 
 /// What a datagram needs to reach a port.

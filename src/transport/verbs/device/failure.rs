@@ -70,6 +70,13 @@ impl From<Failure> for crate::base::Error {
     }
 }
 
+/// Warns of a failure, and gives its code.
+#[cold]
+pub fn warned(failure: Failure) -> crate::base::Error {
+    log::warn!("{failure}");
+    failure.into()
+}
+
 /// Lets a descriptor be drained without blocking.
 pub(super) fn set_nonblocking(descriptor: i32) -> Result<()> {
     // SAFETY: F_SETFL takes an integer and touches no memory.

@@ -29,7 +29,6 @@ pub struct Limits {
     pub completion_queues: usize,
     pub completion_depth: usize,
     pub regions: usize,
-    pub protection_domains: usize,
     /// 0 without shared receive queues.
     pub shared_depth: usize,
     pub shared_elements: usize,
@@ -135,7 +134,6 @@ impl Limits {
             completion_queues: count(device.max_cq),
             completion_depth: count(device.max_cqe),
             regions: count(device.max_mr),
-            protection_domains: count(device.max_pd),
             shared_depth: if device.max_srq > 0 { count(device.max_srq_wr) } else { 0 },
             shared_elements: count(device.max_srq_sge),
             reads_served: reads(device.max_qp_rd_atom),

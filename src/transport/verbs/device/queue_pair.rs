@@ -3,11 +3,14 @@
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::cm::{CmId, EVENT_LOCK};
 use super::completion::CompletionQueue;
 use super::failure::{Failure, Result, check, created};
 use super::library::loaded;
 use super::memory::ProtectionDomain;
+use super::port::Port;
 use crate::sys::verbs as sys;
 
 pub(super) type PostSend =
@@ -143,6 +146,24 @@ impl QueuePair {
     /// Stops all traffic for good. Outstanding requests complete as flushed.
     pub fn fail(&self) -> Result<()> {
         self.modify(sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() }, sys::IBV_QP_STATE)
+    }
+}
+
+impl Port {
+    /// The inline bytes that the device's queue pairs get, up to 256. Only making one tells, so that is done once.
+    pub fn inline_size(self: &Arc<Self>) -> Result<usize> {
+        static KNOWN: Mutex<Vec<(String, usize)>> = Mutex::new(Vec::new());
+        let mut known = KNOWN.lock();
+        if let Some(&(_, size)) = known.iter().find(|(device, _)| *device == self.device) {
+            return Ok(size);
+        }
+        let (domain, queue) = (ProtectionDomain::new(self)?, CompletionQueue::new(self, 2, None)?);
+        let queues =
+            Queues { domain, send_completions: queue.clone(), receive_completions: queue, shared_receives: None };
+        let depths = Depths { sends: 1, receives: 1, send_elements: 1, receive_elements: 1, inline: 256 };
+        let size = QueuePair::new(sys::IBV_QPT_RC, queues, depths, None)?.inline_size;
+        known.push((self.device.clone(), size));
+        Ok(size)
     }
 }
 

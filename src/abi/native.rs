@@ -1,0 +1,74 @@
+//! Opening what a domain has only if it is an RDMA device's own: endpoints without an engine, and pinned regions.
+
+use std::{ffi::c_int, sync::Arc};
+
+use super::{
+    domain::DomainObject,
+    endpoint::{Opening, setup},
+    passive,
+};
+use crate::{
+    base::{Flags, Result, refuse},
+    endpoint::{Bounds, Connected, Native},
+    info::{EndpointKind, Info},
+    mem::Buffer,
+    sys,
+    transport::verbs::device::{Access, ProtectionDomain, Region, warned},
+};
+
+fn bare(domain: &DomainObject, info: &Info, offer: &Info) -> Result<Native> {
+    let Some(protection) = &domain.protection else {
+        return Err(refuse!(DOMAIN, "open the domain from an fi_info of the endpoint's type, so that it pins regions"));
+    };
+    let bounds = Bounds {
+        caps: offer.caps,
+        largest: offer.endpoint.max_msg_size,
+        inject_size: offer.transmit.inject_size,
+        vectors: offer.transmit.iov_limit,
+        has_data: offer.domain.cq_data_size > 0,
+    };
+    Ok(Native::new(&domain.domain, protection, setup(domain, info, offer)?, bounds))
+}
+
+/// # Safety
+/// As for [`Opening::finish`].
+pub unsafe fn open(domain: &DomainObject, info: &Info, opening: Opening) -> Result<c_int> {
+    let native = bare(domain, info, &opening.offer)?;
+    let mut name = setup(domain, info, &opening.offer)?.source;
+    // SAFETY: the caller's promise.
+    unsafe {
+        if info.endpoint.kind == EndpointKind::Dgram {
+            return opening.finish(native.for_datagrams()?);
+        }
+        let request = passive::inherit(info.handle, &mut name)?;
+        opening.finish(Connected::over_device(native, name, request)?)
+    }
+}
+
+/// `info` is the domain's, with the context's receive attributes.
+///
+/// # Safety
+/// As for [`Opening::finish`].
+pub unsafe fn open_shared_receives(domain: &DomainObject, info: &Info, opening: Opening) -> Result<c_int> {
+    if opening.offer.domain.max_ep_srx_ctx == 0 {
+        return Err(refuse!(NOT_IMPLEMENTED, "endpoints of this type and device cannot share receives"));
+    }
+    let (shared, out) = (bare(domain, info, &opening.offer)?.for_shared_receives()?, opening.out);
+    // SAFETY: the caller's promise.
+    unsafe { opening.finish(shared).inspect(|_| (**out).fid.fclass = sys::FI_CLASS_SRX_CTX as usize) }
+}
+
+/// An atomic both reads and writes, so it needs both rights.
+pub fn pin(protection: &Arc<ProtectionDomain>, buffer: &Buffer, access: Flags) -> Result<Region> {
+    let port = protection.port();
+    let atomics = port.limits.atomics && access.contains(Flags::REMOTE_READ | Flags::REMOTE_WRITE);
+    let rights = [
+        (access.contains(Flags::RECV), Access::LOCAL_WRITE),
+        (access.contains(Flags::READ), Access::read_sink(port)),
+        (access.contains(Flags::REMOTE_READ), Access::REMOTE_READ),
+        (access.contains(Flags::REMOTE_WRITE), Access::REMOTE_WRITE),
+        (atomics, Access::REMOTE_ATOMIC),
+    ];
+    let rights = rights.into_iter().filter_map(|(asked, right)| asked.then_some(right)).collect();
+    Region::new(protection, buffer, rights).map_err(warned)
+}

@@ -1,0 +1,49 @@
+//! `FI_EP_MSG` on an RDMA device: a native endpoint whose queue pair rdma_cm connects.
+
+use std::sync::Arc;
+
+use super::{Native, work::Pair};
+use crate::{
+    base::{Address, Result},
+    endpoint::{
+        Endpoint,
+        connected::{Carrier, Connected},
+    },
+    transport::{line::Request, verbs::line::VerbsLine},
+};
+
+pub struct Remote(VerbsLine);
+
+impl Connected<Remote> {
+    pub fn over_device(data: Native, name: Address, request: Option<Request>) -> Result<Self> {
+        let (peer, caller) = request.map(|request| (request.peer, request.caller)).unzip();
+        let port = data.state.control().protection.port().clone();
+        let line = VerbsLine::open(&data.domain.settings, &port, name, caller)?;
+        Ok(Self::new(Remote(line), Arc::new(data), peer))
+    }
+}
+
+impl Carrier for Remote {
+    type Line = VerbsLine;
+    type Data = Native;
+
+    fn line(&mut self) -> &mut VerbsLine {
+        &mut self.0
+    }
+
+    fn enable(&mut self, data: &Arc<Native>) -> Result {
+        data.check_bindings(&data.bindings.lock())?;
+        data.equip(|queues, depths| self.0.equip(queues, depths).map(Pair::Connected))?;
+        data.enable()
+    }
+
+    fn begin(&mut self, _: &Native) -> Result {
+        Ok(())
+    }
+
+    fn end(&mut self, data: &Native) {
+        let state = &mut *data.state.control();
+        state.work.iter_mut().for_each(|work| work.stop(&mut state.report));
+        state.wake_waiters();
+    }
+}

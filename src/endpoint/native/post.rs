@@ -1,0 +1,268 @@
+//! Operations as work requests: one each, with no copy and no header.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{
+    State,
+    work::{Pair, Posted, RECEIVE, SINK_LEN, Work, fail_receive},
+};
+use crate::{
+    base::{Error, Flags, Path, Result, limits::VECTORS, refuse},
+    domain::Side,
+    endpoint::{Envelope, Operands, Receive, Transmit},
+    engine::Reporter,
+    mem::{
+        Buffer, Span,
+        atomic::{Atomic, Op},
+    },
+    transport::verbs::device::{
+        Access, Block, Element, Operation, PostFlags, ProtectionDomain, ROUTING_HEADER, Remote, warned,
+    },
+};
+
+/// The descriptors of a call, one for each span of its buffer.
+#[derive(Clone, Copy, Default)]
+pub struct Descriptors(pub [usize; VECTORS]);
+
+impl Descriptors {
+    /// A descriptor is this plus a local key. It is never followed, so a wrong one harms no memory.
+    const MARK: usize = 1 << 32;
+
+    pub fn of(key: u32) -> usize {
+        Self::MARK | key as usize
+    }
+
+    #[inline(always)]
+    fn key(&self, index: usize) -> Option<u32> {
+        u32::try_from(self.0[index] ^ Self::MARK).ok()
+    }
+
+    /// An inline request needs no keys.
+    fn elements<'a>(&self, buffer: &Buffer, inline: bool) -> Result<SmallVec<[Element<'a>; VECTORS + 2]>> {
+        let mut offset = 0;
+        let element = |(index, span): (usize, Span)| {
+            let key = self.key(index).or(inline.then_some(0)).ok_or_else(|| {
+                refuse!(INVALID, "a buffer needs the descriptor of its region in this domain (FI_MR_LOCAL)")
+            })?;
+            offset += span.len;
+            Ok(Element::lent(&buffer.slice(offset - span.len, span.len), key))
+        };
+        buffer.spans().enumerate().map(element).collect()
+    }
+}
+
+/// Whether devices have an atomic. They work on one 64-bit integer.
+pub fn has_atomic(atomic: Atomic) -> bool {
+    atomic.is_word() && matches!(atomic.op, Op::Sum | Op::Read | Op::SwapEqual)
+}
+
+/// What one operation may be.
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    pub caps: Flags,
+    pub largest: usize,
+    pub inject_size: usize,
+    pub vectors: usize,
+    pub has_data: bool,
+}
+
+fn word(buffer: &Buffer) -> u64 {
+    let mut bytes = [0; 8];
+    buffer.payload().copy_to(bytes.as_mut_slice().into());
+    u64::from_ne_bytes(bytes)
+}
+
+fn atomic_operation(operands: &Operands, target: Remote) -> Operation<'static> {
+    match operands.atomic.op {
+        Op::SwapEqual => {
+            Operation::CompareSwap { target, compare: word(&operands.compare), swap: word(&operands.values) }
+        }
+        _ => Operation::FetchAdd { target, add: word(&operands.values) },
+    }
+}
+
+#[inline(always)]
+fn immediate(envelope: &Envelope) -> Option<u32> {
+    envelope.flags.contains(Flags::REMOTE_CQ_DATA).then_some(envelope.data as u32)
+}
+
+#[inline(always)]
+fn post_flags(report: &Reporter, flags: Flags, inline: bool) -> PostFlags {
+    let mut how = PostFlags::empty();
+    how.set(PostFlags::SIGNALED, report.is_observed(flags));
+    how.set(PostFlags::INLINE, inline);
+    how.set(PostFlags::FENCE, flags.contains(Flags::FENCE));
+    how
+}
+
+impl Pair {
+    /// None for a datagram whose route is not known yet.
+    #[inline(always)]
+    fn message(&self, envelope: &Envelope) -> Option<Operation<'_>> {
+        let immediate = immediate(envelope);
+        let Self::Datagram(directory) = self else { return Some(Operation::Send { immediate }) };
+        let route = directory.route(envelope.destination)?;
+        Some(Operation::Datagram { to: &route.handle, queue_pair: route.queue_pair, immediate })
+    }
+}
+
+#[inline(always)]
+fn posted(request: &Receive) -> Posted {
+    let Receive { context, flags, buffer, .. } = *request;
+    Posted { context, flags, address: buffer.address(), len: buffer.len() }
+}
+
+impl Bounds {
+    fn check(&self, flags: Flags, buffer: &Buffer) -> Result {
+        let (kind, vectors) =
+            (flags & (Flags::MSG | Flags::TAGGED | Flags::RMA | Flags::ATOMIC), buffer.spans().count());
+        if !self.caps.contains(kind) {
+            Err(refuse!(NOT_SUPPORTED, "an endpoint of this type and device has no {kind:?} operations"))
+        } else if flags.contains(Flags::MULTI_RECV) || flags.contains(Flags::REMOTE_CQ_DATA) && !self.has_data {
+            Err(refuse!(BAD_FLAGS, "the device has no FI_MULTI_RECV, and FI_REMOTE_CQ_DATA only with a cq_data_size"))
+        } else if vectors > self.vectors {
+            Err(refuse!(INVALID, "an operation has {vectors} vectors, and the limit is {}", self.vectors))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check_transmit(&self, request: &Transmit) -> Result {
+        let (flags, len) = (request.envelope.flags, request.len());
+        self.check(flags, &request.buffer)?;
+        let (limit, name) = match request.operands {
+            Some(operands) if !has_atomic(operands.atomic) || flags.contains(Flags::REMOTE_CQ_DATA) => {
+                return Err(refuse!(NOT_SUPPORTED, "the device's atomics are sum, read and swap-if-equal on 64 bits"));
+            }
+            Some(_) if len != 8 => return Err(refuse!(MESSAGE_SIZE, "the device's atomics take one element")),
+            Some(_) => (len, "one element"),
+            None if flags.contains(Flags::INJECT) => (self.inject_size, "inject_size"),
+            None => (self.largest, "max_msg_size"),
+        };
+        if len > limit {
+            return Err(refuse!(MESSAGE_SIZE, "a transfer of {len} bytes is over {name}, {limit}"));
+        }
+        Ok(())
+    }
+}
+
+/// The one region of an RMA or an atomic. A transfer of no bytes may name none.
+fn remote(request: &Transmit) -> Result<Remote> {
+    let (count, piece) = (request.remote.iter().len(), request.remote.iter().next().unwrap_or_default());
+    match u32::try_from(piece.key) {
+        _ if count > 1 => Err(refuse!(INVALID, "an operation has {count} remote vectors, and the limit is 1")),
+        Ok(key) => Ok(Remote { address: piece.address, key }),
+        Err(_) => Err(refuse!(INVALID, "the key {:#x} is not one of an RDMA device", piece.key)),
+    }
+}
+
+fn sink<'a>(sink: &'a mut Option<Block<SINK_LEN>>, domain: &Arc<ProtectionDomain>) -> Result<&'a Block<SINK_LEN>> {
+    if sink.is_none() {
+        *sink = Some(Block::new(domain, Access::LOCAL_WRITE).map_err(warned)?);
+    }
+    sink.as_ref().ok_or(Error::NO_MEMORY)
+}
+
+impl State {
+    /// The small-message path: a contiguous message that is not empty. After `None`, nothing has been done.
+    #[inline(always)]
+    pub(super) fn send_quickly(&mut self, request: &Transmit, descriptors: &Descriptors) -> Option<()> {
+        let (envelope, len) = (&request.envelope, request.buffer.len());
+        let (flags, work) = (envelope.flags, self.work.as_mut()?);
+        let inline = len <= self.bounds.inject_size;
+        let unusual = flags.intersects(Flags::FENCE)
+            || flags.contains(Flags::REMOTE_CQ_DATA) && !self.bounds.has_data
+            || !inline && (flags.contains(Flags::INJECT) || len > self.bounds.largest);
+        if unusual || len == 0 || !self.ready[Side::Transmit as usize] || work.sends.room() == 0 {
+            return None;
+        }
+        let elements = [Element::lent(&request.buffer, if inline { 0 } else { descriptors.key(0)? })];
+        let (what, how) = ((work.pair.message(envelope)?, &elements[..]), post_flags(&self.report, flags, inline));
+        work.sends.post(work.pair.queue_pair(), (envelope.context, flags), what, how).ok()?;
+        self.stats.note(Path::VerbsSend, len);
+        Some(())
+    }
+
+    pub(super) fn transmit(&mut self, request: &Transmit, descriptors: &Descriptors) -> Result {
+        self.check_ready(Side::Transmit)?;
+        self.bounds.check_transmit(request)?;
+        if self.work.as_ref().is_some_and(|work| work.sends.room() == 0) {
+            self.progress();
+        }
+        let (envelope, flags) = (&request.envelope, request.envelope.flags);
+        let work = self.work.as_mut().filter(|work| !work.is_stopped());
+        let work = work.ok_or_else(|| refuse!(NOT_CONNECTED, "the endpoint's queue pair has failed"))?;
+        if let (Pair::Datagram(directory), Some(addresses)) = (&mut work.pair, &self.addresses)
+            && directory.route(envelope.destination).is_none()
+        {
+            directory.find(envelope.destination, addresses.get(envelope.destination)?.address)?;
+        }
+        if work.sends.room() == 0 {
+            return Err(Error::AGAIN);
+        }
+        let gives = flags.intersects(Flags::SEND | Flags::WRITE) && request.operands.is_none();
+        let inline = gives && request.len() <= self.bounds.inject_size;
+        let mut elements = descriptors.elements(&request.buffer, inline)?;
+        let operation = match &request.operands {
+            Some(operands) => {
+                let target = remote(request)?;
+                if target.address % 8 != 0 {
+                    return Err(refuse!(INVALID, "the device's atomics need an address that is aligned to 8 bytes"));
+                } else if elements.is_empty() {
+                    elements.push(sink(&mut work.sink, &self.protection)?.element(0, 8));
+                }
+                atomic_operation(operands, target)
+            }
+            None if flags.contains(Flags::SEND) => work.pair.message(envelope).ok_or(Error::AGAIN)?,
+            None if gives => Operation::Write { to: remote(request)?, immediate: immediate(envelope) },
+            None => Operation::Read { from: remote(request)? },
+        };
+        let (what, how) = ((operation, &elements[..]), post_flags(&self.report, flags, inline));
+        work.sends.post(work.pair.queue_pair(), (envelope.context, flags), what, how).map_err(warned)?;
+        self.stats.atomics += u64::from(request.operands.is_some());
+        self.stats.note(if flags.contains(Flags::SEND) { Path::VerbsSend } else { Path::VerbsRdma }, request.len());
+        Ok(())
+    }
+
+    /// The same for a contiguous receive on a connection.
+    #[inline(always)]
+    pub(super) fn receive_quickly(&mut self, request: &Receive, descriptors: &Descriptors) -> Option<()> {
+        let Work { pair: Pair::Connected(wire), receives, receive_size, .. } = self.work.as_mut()? else { return None };
+        let plain =
+            (1..=self.bounds.largest).contains(&request.buffer.len()) && !request.flags.contains(Flags::MULTI_RECV);
+        if !plain || !self.ready[Side::Receive as usize] || receives.len() >= *receive_size {
+            return None;
+        }
+        wire.connection.receive(RECEIVE, &[Element::lent(&request.buffer, descriptors.key(0)?)]).ok()?;
+        receives.push_back(posted(request));
+        Some(())
+    }
+
+    pub(super) fn receive(&mut self, request: &Receive, descriptors: &Descriptors) -> Result {
+        self.check_ready(Side::Receive)?;
+        self.bounds.check(request.flags, &request.buffer)?;
+        let mut elements = descriptors.elements(&request.buffer.slice(0, self.bounds.largest), false)?;
+        let work = match (&self.shared, &mut self.work) {
+            (Some(shared), _) => return shared.post(posted(request), &elements),
+            (_, Some(work)) if !work.is_stopped() => work,
+            _ => {
+                fail_receive(&mut self.report, posted(request), Error::CANCELED);
+                self.waiters.iter().for_each(|waiter| waiter.wake());
+                return Ok(());
+            }
+        };
+        if work.receives.len() >= work.receive_size {
+            return Err(Error::AGAIN);
+        } else if let Pair::Datagram(_) = work.pair {
+            // The sink takes the header, and the excess that would otherwise stop the queue pair.
+            let sink = sink(&mut work.sink, &self.protection)?;
+            elements.insert(0, sink.element(0, ROUTING_HEADER));
+            elements.push(sink.element(ROUTING_HEADER, self.bounds.largest));
+        }
+        work.pair.queue_pair().receive(RECEIVE, &elements).map_err(warned)?;
+        work.receives.push_back(posted(request));
+        Ok(())
+    }
+}

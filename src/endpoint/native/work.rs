@@ -1,0 +1,249 @@
+//! A queue pair's outstanding work: what has been posted, and how each request ends exactly once.
+//!
+//! Requests finish in the order of their queue, so a list is all the bookkeeping. Not every device reports what it
+//! flushes, so when a queue pair stops, the lists say what is cancelled and its later completions are ignored.
+
+use std::{
+    collections::VecDeque,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+};
+
+use super::shared::DeviceReceives;
+use crate::{
+    base::{Error, Flags, Result},
+    domain::{Completion, Side},
+    engine::{Counted, Ended, Reporter},
+    transport::verbs::{
+        device::{
+            self, Block, CompletionChannel, CompletionQueue, Completions, Element, Operation, PostFlags, QueuePair,
+            ROUTING_HEADER, Status, WorkCompletion, warned,
+        },
+        directory::Directory,
+        line::Wire,
+    },
+};
+
+/// In a request's id. The rest is a send's number, or a shared receive's slot.
+pub const RECEIVE: u64 = 1 << 63;
+/// Room for a routing header and the largest datagram.
+pub const SINK_LEN: usize = 8192;
+const BATCH: usize = 16;
+
+pub enum Pair {
+    Connected(Arc<Wire>),
+    Datagram(Box<Directory>),
+}
+
+impl Pair {
+    #[inline(always)]
+    pub fn queue_pair(&self) -> &QueuePair {
+        match self {
+            Self::Connected(wire) => &wire.connection,
+            Self::Datagram(directory) => &directory.queue_pair,
+        }
+    }
+}
+
+/// The transmit operations that have not been seen to end.
+pub struct Sends {
+    /// The context and flags of each.
+    posted: VecDeque<(u64, Flags)>,
+    /// The number of the next.
+    next: u64,
+    /// Zero once the queue pair has stopped.
+    size: usize,
+    /// One less than a power of two. A request whose number has none of these bits is signalled, to free its places.
+    stride: u64,
+}
+
+impl Sends {
+    /// With `all_signalled`, every request gives a completion.
+    pub fn new(size: usize, all_signalled: bool) -> Self {
+        let stride = if all_signalled { 0 } else { (1 << (size / 2).clamp(1, 64).ilog2()) - 1 };
+        Self { posted: VecDeque::with_capacity(size), next: 0, size, stride }
+    }
+
+    #[inline(always)]
+    pub fn room(&self) -> usize {
+        self.size.saturating_sub(self.posted.len())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.posted.is_empty()
+    }
+
+    /// There has to be room. After a failure nothing has been done.
+    #[inline(always)]
+    pub fn post(
+        &mut self,
+        queue_pair: &QueuePair,
+        (context, flags): (u64, Flags),
+        (operation, elements): (Operation, &[Element]),
+        mut how: PostFlags,
+    ) -> device::Result<()> {
+        if self.next & self.stride == 0 {
+            how |= PostFlags::SIGNALED;
+        }
+        queue_pair.post(self.next, operation, elements, how)?;
+        self.posted.push_back((context, flags));
+        self.next += 1;
+        Ok(())
+    }
+
+    /// Those before the numbered one have succeeded, and nobody has asked to hear of it.
+    #[inline]
+    fn take(&mut self, number: u64) -> Option<(u64, Flags)> {
+        let later = (self.next - 1 - number) as usize;
+        let mut taken = None;
+        while self.posted.len() > later {
+            taken = self.posted.pop_front();
+        }
+        taken
+    }
+}
+
+/// A receive that has been posted.
+#[derive(Clone, Copy)]
+pub struct Posted {
+    pub context: u64,
+    pub flags: Flags,
+    pub address: usize,
+    pub len: usize,
+}
+
+pub struct Work {
+    pub pair: Pair,
+    pub sends: Sends,
+    pub receives: VecDeque<Posted>,
+    /// Zero once the queue pair has stopped, and with a shared queue.
+    pub receive_size: usize,
+    pub shared: Option<Arc<DeviceReceives>>,
+    /// Takes what the device has to write and nobody reads.
+    pub sink: Option<Block<SINK_LEN>>,
+    pub completions: Arc<CompletionQueue>,
+    pub channel: Arc<CompletionChannel>,
+}
+
+fn error_of(status: Status) -> Error {
+    if !status.is_flushed() {
+        log::warn!("a work request has failed, which stops its endpoint: {status}");
+    }
+    if status.is_truncated() { Error::TRUNCATED } else { Error(status.errno()) }
+}
+
+/// The application knows an inject by nothing, so the end of the connection is its only report.
+fn fail_send(report: &mut Reporter, (context, flags): (u64, Flags), error: Error) {
+    if flags.contains(Flags::REPORTABLE) {
+        report.conclude(flags, &Ended::bare(context, flags, Err(error)));
+    } else {
+        report.count(Counted::transmit(flags), true);
+    }
+}
+
+pub fn fail_receive(report: &mut Reporter, posted: Posted, error: Error) {
+    let flags = posted.flags | Flags::RECV;
+    report.conclude(flags, &Ended::bare(posted.context, flags, Err(error)));
+}
+
+impl Work {
+    pub fn is_stopped(&self) -> bool {
+        self.sends.size == 0
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let directory = if let Pair::Datagram(directory) = &self.pair { Some(directory.as_fd()) } else { None };
+        directory.into_iter().chain([self.channel.as_fd()])
+    }
+
+    /// Reports all that has ended, and says whether there was any.
+    #[inline]
+    pub fn reap(&mut self, report: &mut Reporter) -> bool {
+        let (mut room, mut found, mut failed) = (Completions::<BATCH>::default(), false, false);
+        loop {
+            let batch = self.completions.poll(&mut room);
+            for completion in batch {
+                failed |= !completion.status().is_success();
+                if completion.id() & RECEIVE == 0 {
+                    self.sent(completion, report)
+                } else {
+                    self.received(completion, report)
+                }
+            }
+            found |= !batch.is_empty();
+            if batch.len() < BATCH {
+                break;
+            }
+        }
+        if failed && !self.is_stopped() {
+            self.stop(report);
+            if let Pair::Connected(wire) = &self.pair {
+                wire.report_failure();
+            }
+        }
+        found
+    }
+
+    #[inline]
+    fn sent(&mut self, completion: &WorkCompletion, report: &mut Reporter) {
+        match self.sends.take(completion.id()) {
+            Some((context, flags)) if completion.status().is_success() => report.transmitted(context, flags),
+            Some(send) => fail_send(report, send, error_of(completion.status())),
+            None => {}
+        }
+    }
+
+    #[inline]
+    fn received(&mut self, completion: &WorkCompletion, report: &mut Reporter) {
+        let slot = completion.id() & !RECEIVE;
+        let posted = self.shared.as_ref().map_or_else(|| self.receives.pop_front(), |shared| shared.take(slot));
+        let Some(posted) = posted else { return };
+        if !completion.status().is_success() {
+            return fail_receive(report, posted, error_of(completion.status()));
+        }
+        let header = if matches!(self.pair, Pair::Datagram(_)) { ROUTING_HEADER } else { 0 };
+        let (len, data) = (completion.length().saturating_sub(header), completion.immediate());
+        let mut entry =
+            Completion { len, data: data.unwrap_or(0).into(), ..Completion::new(posted.context, Flags::empty()) };
+        entry.flags.set(Flags::REMOTE_CQ_DATA, data.is_some());
+        if completion.is_remote_write() {
+            entry.flags |= Flags::RMA | Flags::REMOTE_WRITE;
+            return report.write(Side::Receive, entry, Ok(()), 0);
+        }
+        (entry.flags, entry.buffer) = (entry.flags | Flags::MSG | Flags::RECV, posted.address);
+        if len > posted.len {
+            log::warn!("a datagram of {len} bytes met a receive with room for {}", posted.len);
+            report.write(
+                Side::Receive,
+                Completion { len: posted.len, ..entry },
+                Err(Error::TRUNCATED),
+                len - posted.len,
+            );
+        } else if report.earns_entry(Side::Receive, posted.flags) {
+            report.queue(Side::Receive).push(entry);
+        }
+        report.count(Counted::Receive, len > posted.len);
+    }
+
+    /// Ends all traffic for good: reports what has finished, and cancels the rest.
+    #[cold]
+    pub fn stop(&mut self, report: &mut Reporter) {
+        (self.sends.size, self.receive_size) = (0, 0);
+        // It fails only when the device is gone, which has stopped the queue pair too.
+        _ = self.pair.queue_pair().fail();
+        self.reap(report);
+        // A send that wanted no completion may well have succeeded.
+        for send in self.sends.posted.drain(..) {
+            if report.is_observed(send.1) {
+                fail_send(report, send, Error::CANCELED);
+            }
+        }
+        self.receives.drain(..).for_each(|posted| fail_receive(report, posted, Error::CANCELED));
+    }
+
+    /// Asks that a descriptor become readable at the next completion. Reap afterwards.
+    pub fn arm(&self) -> Result {
+        self.channel.drain();
+        self.completions.arm().map_err(warned)
+    }
+}

@@ -1,0 +1,98 @@
+//! What an RDMA device offers by itself: message and datagram endpoints, at the device's limits.
+
+use std::sync::Arc;
+
+use super::{Context, Domain, Endpoint, EndpointKind, Info, MrMode};
+use crate::{
+    base::{Flags, Order, limits::VECTORS},
+    sys,
+    transport::{
+        line::Line,
+        verbs::{
+            device::{Link, Port},
+            line::VerbsLine,
+        },
+    },
+};
+
+/// On a reliable queue pair a write or a send may pass an earlier read, and nothing else changes places.
+const CONNECTED_ORDER: Order =
+    Order::all().difference(Order::WAR.union(Order::SAR).union(Order::RMA_WAR).union(Order::ATOMIC_WAR));
+
+/// `domain` is what all kinds of endpoint have in common.
+pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: Domain, fabric: &str) -> Option<Info> {
+    let (limits, is_connected) = (&port.limits, kind == EndpointKind::Msg);
+    // A datagram's receive has two elements of ours.
+    let vectors =
+        if is_connected { limits.elements.min(limits.read_elements) } else { limits.elements.saturating_sub(2) };
+    if vectors == 0 || !is_connected && !limits.datagrams {
+        return None;
+    }
+    let atomics = if limits.atomics { Flags::ATOMIC } else { Flags::empty() };
+    let one_sided = |access: Flags| if is_connected { Flags::RMA | atomics | access } else { Flags::empty() };
+    let both = Context {
+        order: if is_connected { CONNECTED_ORDER } else { Order::empty() },
+        // Both sides share one completion queue.
+        size: limits.queue_depth.min(limits.completion_depth / 2),
+        iov_limit: vectors.min(VECTORS),
+        ..Context::default()
+    };
+    let (largest, inline) = (if is_connected { limits.message_size } else { limits.mtu }, port.inline_size().ok()?);
+    let transmit = Context {
+        caps: Flags::MSG | Flags::SEND | one_sided(Flags::READ | Flags::WRITE),
+        op_flags: Flags::COMPLETION | Flags::INJECT | Flags::INJECT_COMPLETE | Flags::TRANSMIT_COMPLETE,
+        rma_iov_limit: is_connected.into(),
+        inject_size: inline.min(largest),
+        ..both
+    };
+    let receive = Context {
+        caps: Flags::MSG | Flags::RECV | one_sided(Flags::REMOTE_READ | Flags::REMOTE_WRITE),
+        op_flags: Flags::RECEIVE_DEFAULTS - Flags::MULTI_RECV,
+        ..both
+    };
+    let ordered = if is_connected { largest } else { 0 };
+    let endpoint = Endpoint {
+        kind,
+        protocol: match port.link {
+            _ if !is_connected => sys::FI_PROTO_IB_UD,
+            Link::Iwarp => sys::FI_PROTO_IWARP,
+            Link::InfiniBand | Link::Roce => sys::FI_PROTO_RDMA_CM_IB_RC,
+        },
+        protocol_version: 1,
+        max_msg_size: largest,
+        max_order_raw_size: ordered,
+        max_order_waw_size: ordered,
+        tx_ctx_cnt: 1,
+        rx_ctx_cnt: 1,
+        ..Endpoint::default()
+    };
+    let endpoints = limits.queue_pairs.min(limits.completion_queues);
+    let domain = Domain {
+        caps: domain.caps & (Flags::LOCAL_COMM | Flags::REMOTE_COMM),
+        mr_mode: MrMode::OF_DEVICES,
+        mr_key_size: 4,
+        mr_cnt: limits.regions,
+        cq_data_size: if limits.immediate_data { 4 } else { 0 },
+        ep_cnt: endpoints,
+        tx_ctx_cnt: endpoints,
+        rx_ctx_cnt: endpoints,
+        max_ep_tx_ctx: 1,
+        max_ep_rx_ctx: 1,
+        max_ep_stx_ctx: 0,
+        max_ep_srx_ctx: if is_connected && limits.shared_depth > 0 { endpoints } else { 0 },
+        max_err_data: VerbsLine::DATA_SIZE,
+        ..domain
+    };
+    let (caps, data_takes_receive) =
+        (transmit.caps | receive.caps | domain.caps, is_connected && limits.immediate_data);
+    Some(Info {
+        caps,
+        data_takes_receive,
+        transmit,
+        receive,
+        endpoint,
+        domain,
+        fabric: fabric.into(),
+        ..Info::default()
+    })
+}

@@ -1,0 +1,174 @@
+//! A datagram queue pair, and how it finds those of its peers.
+//!
+//! A name from `fi_getname` has the peer's queue pair in it. One that is only an IP address and a port is looked up
+//! through rdma_cm, which the peer answers when it makes progress.
+
+use std::{
+    net::{IpAddr, Ipv6Addr, SocketAddr},
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+    time::Duration,
+};
+
+use hashbrown::HashMap;
+
+use super::device::{self, AddressHandle, CmChannel, CmEventKind, CmId, DatagramQueuePair, Port, PortAddress, warned};
+use crate::{
+    base::{Address, Error, Result, Settings, refuse},
+    os::process,
+};
+
+const BACKLOG: i32 = 4096;
+/// Between attempts to look up a peer that is not there yet.
+const PAUSE: Duration = Duration::from_millis(20);
+
+pub struct Route {
+    pub handle: AddressHandle,
+    pub queue_pair: u32,
+}
+
+struct Lookup {
+    /// None after an attempt has failed.
+    id: Option<CmId>,
+    next_attempt: Duration,
+    deadline: Duration,
+    found: Option<(PortAddress, u32)>,
+}
+
+pub struct Directory {
+    /// By `fi_addr_t`, as are the lookups.
+    routes: Vec<Option<Route>>,
+    lookups: HashMap<u64, Lookup>,
+    /// Removed, while a send may still name them.
+    retired: Vec<Route>,
+    pub queue_pair: DatagramQueuePair,
+    listener: CmId,
+    channel: Arc<CmChannel>,
+    last_tick: Duration,
+    port: Arc<Port>,
+    settings: Arc<Settings>,
+}
+
+fn listen(channel: &Arc<CmChannel>, port: &Port, name: Address) -> device::Result<CmId> {
+    let (id, mut address) = (CmId::for_datagrams(channel, u64::MAX)?, port.address);
+    address.set_port(name.socket.map_or(0, |socket| socket.port()));
+    id.bind(address).and_then(|()| id.listen(BACKLOG)).map(|()| id)
+}
+
+impl Directory {
+    pub fn new(
+        settings: &Arc<Settings>,
+        port: &Arc<Port>,
+        queue_pair: DatagramQueuePair,
+        name: Address,
+    ) -> Result<Self> {
+        let channel = CmChannel::new().map_err(warned)?;
+        Ok(Self {
+            routes: Vec::new(),
+            lookups: HashMap::new(),
+            retired: Vec::new(),
+            queue_pair,
+            listener: listen(&channel, port, name).map_err(warned)?,
+            channel,
+            last_tick: Duration::ZERO,
+            port: port.clone(),
+            settings: settings.clone(),
+        })
+    }
+
+    /// Unless it has to be a socket address, the name has the port's GID for an IP address. On RoCE they are the same.
+    pub fn name(&self, as_socket: bool) -> Address {
+        let (own, mut socket) = (PortAddress::of(&self.port), self.listener.local_address());
+        if !as_socket {
+            socket.iter_mut().for_each(|socket| socket.set_ip(Ipv6Addr::from(own.gid).to_canonical()));
+        }
+        Address::of_queue_pair(socket, self.queue_pair.number(), own.lid)
+    }
+
+    pub fn rename(&mut self, name: Address) -> Result {
+        if name.socket.map(|socket| socket.port()) != self.listener.local_address().map(|socket| socket.port()) {
+            self.listener = listen(&self.channel, &self.port, name).map_err(warned)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn route(&self, index: u64) -> Option<&Route> {
+        self.routes.get(index as usize)?.as_ref()
+    }
+
+    /// Gives an entry its route, or `Error::AGAIN` while the peer is being asked.
+    pub fn find(&mut self, index: u64, address: Address) -> Result {
+        let socket = address.socket.ok_or_else(|| refuse!(INVALID, "the address {address} has no RDMA part"))?;
+        let gid = match socket.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+            IpAddr::V6(ip) => ip.octets(),
+        };
+        let (port, queue_pair) = match address.queue_pair() {
+            Some((number, lid)) => (PortAddress { gid, lid }, number),
+            None => self.look_up(index, socket)?,
+        };
+        let handle = self.queue_pair.address_handle(port).map_err(warned)?;
+        self.routes.resize_with(self.routes.len().max(index as usize + 1), || None);
+        self.routes[index as usize] = Some(Route { handle, queue_pair });
+        Ok(())
+    }
+
+    fn look_up(&mut self, index: u64, peer: SocketAddr) -> Result<(PortAddress, u32)> {
+        self.serve();
+        let (now, timeout) = (process::coarse_time(), self.settings.connect_timeout);
+        let fresh = Lookup { id: None, next_attempt: now, deadline: now + timeout, found: None };
+        let lookup = self.lookups.entry(index).or_insert(fresh);
+        if lookup.found.is_some() || now > lookup.deadline {
+            return self.lookups.remove(&index).and_then(|lookup| lookup.found).ok_or_else(|| {
+                let variable = self.settings.flavor.variable("connect_timeout");
+                refuse!(HOST_UNREACHABLE, "no datagram endpoint has answered at {peer} within {timeout:?} ({variable})")
+            });
+        } else if lookup.id.is_none() && now >= lookup.next_attempt {
+            let id = CmId::for_datagrams(&self.channel, index).map_err(warned)?;
+            id.bind(self.port.address).and_then(|()| id.resolve_address(peer, timeout)).map_err(warned)?;
+            (lookup.id, lookup.next_attempt) = (Some(id), now + PAUSE);
+        }
+        Err(Error::AGAIN)
+    }
+
+    /// With `is_idle`, no send is outstanding.
+    pub fn forget(&mut self, indices: &[u64], is_idle: bool) {
+        for &index in indices {
+            self.lookups.remove(&index);
+            self.retired.extend(self.routes.get_mut(index as usize).and_then(Option::take));
+        }
+        self.retired.retain(|_| !is_idle);
+    }
+
+    /// As [`Self::serve`], once in each tick of the coarse clock.
+    pub fn serve_if_due(&mut self) {
+        let tick = process::coarse_time();
+        if std::mem::replace(&mut self.last_tick, tick) != tick {
+            self.serve();
+        }
+    }
+
+    /// Answers the peers that ask, and takes our own lookups a step further.
+    pub fn serve(&mut self) {
+        while let Some(event) = self.channel.next() {
+            if let CmEventKind::Request(id) = event.kind {
+                // The peer asks again if this fails.
+                _ = id.answer(self.queue_pair.number());
+            } else if let Some(lookup) = self.lookups.get_mut(&event.token) {
+                lookup.found = lookup.found.or(event.found);
+                lookup.id = lookup.id.take().filter(|id| match event.kind {
+                    CmEventKind::AddressResolved => id.resolve_route(self.settings.connect_timeout).is_ok(),
+                    CmEventKind::RouteResolved => id.ask().is_ok(),
+                    _ => false,
+                });
+            }
+        }
+    }
+}
+
+impl AsFd for Directory {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}

@@ -1,0 +1,250 @@
+//! Connecting two message endpoints through rdma_cm, in the way that libfabric's own `verbs` does.
+//!
+//! InfiniBand and RoCE pad private data, so its first byte is the length of the rest.
+
+use std::{
+    net::SocketAddr,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::device::{self, CmChannel, CmEvent, CmEventKind, CmId, Connection, Depths, Port, Queues, warned};
+use crate::{
+    base::{Address, Error, Result, Settings, refuse},
+    os::poll::{Poller, Timer, wait_readable},
+    transport::line::{Caller, Line, Listen, Request, Signal},
+};
+
+/// What a request has room for, less the length.
+const DATA_SIZE: usize = 55;
+/// How long a connect waits for its route, so that the request normally leaves without a read of the event queue.
+const PROMPT: Duration = Duration::from_millis(50);
+
+fn frame(data: &[u8]) -> Vec<u8> {
+    [&[data.len() as u8], data].concat()
+}
+
+fn unframe(bytes: &[u8]) -> Vec<u8> {
+    bytes.split_first().map_or(Vec::new(), |(&len, rest)| rest.iter().copied().take(len.into()).collect())
+}
+
+fn address_of(socket: Option<SocketAddr>) -> Address {
+    Address { socket, rdma: true, ..Address::default() }
+}
+
+/// An id with a name. What the name leaves open is the port's address, and any free port number.
+fn bound(channel: &Arc<CmChannel>, port: &Port, name: Address) -> Result<CmId> {
+    let id = CmId::new(channel, 0).map_err(warned)?;
+    id.bind(name.socket.unwrap_or(port.address)).map_err(warned)?;
+    Ok(id)
+}
+
+pub struct VerbsCaller(CmId);
+
+impl VerbsCaller {
+    pub fn reject(self, data: &[u8]) {
+        // This fails only if the caller has given up.
+        _ = self.0.reject(&frame(data));
+    }
+}
+
+pub struct VerbsListener {
+    id: CmId,
+    channel: Arc<CmChannel>,
+}
+
+impl VerbsListener {
+    pub fn bind(port: &Port, name: Address) -> Result<Self> {
+        let channel = CmChannel::new().map_err(warned)?;
+        Ok(Self { id: bound(&channel, port, name)?, channel })
+    }
+}
+
+impl Listen for VerbsListener {
+    fn name(&self) -> Address {
+        address_of(self.id.local_address())
+    }
+
+    fn listen(&mut self, backlog: i32) -> Result {
+        self.id.listen(backlog).map_err(warned)
+    }
+
+    /// The other events are of callers that have given up, which shows when they are accepted.
+    fn next(&mut self) -> Option<Request> {
+        std::iter::from_fn(|| self.channel.next()).find_map(|event| {
+            let CmEventKind::Request(id) = event.kind else { return None };
+            let (name, peer) = (address_of(id.local_address()), address_of(id.peer_address()));
+            Some(Request { caller: Caller::Verbs(VerbsCaller(id)), name, peer, data: unframe(&event.data) })
+        })
+    }
+}
+
+impl AsFd for VerbsListener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
+
+/// A queue pair as the data path holds it.
+pub struct Wire {
+    pub connection: Connection,
+    /// The deadline of the attempt, and later the news that the queue pair has failed.
+    alarm: Arc<Timer>,
+}
+
+impl Wire {
+    /// Makes the line signal the end. The peer may be past telling us.
+    pub fn report_failure(&self) {
+        self.alarm.start(Duration::ZERO);
+    }
+}
+
+pub struct VerbsLine {
+    wire: Option<Arc<Wire>>,
+    id: Arc<CmId>,
+    channel: Arc<CmChannel>,
+    /// The private data of a request that waits for its route.
+    unsent: Option<Vec<u8>>,
+    /// What `connect` or `accept` found out at once. The caller looks for a signal after either.
+    known: Option<Signal>,
+    is_caller: bool,
+    established: bool,
+    alarm: Arc<Timer>,
+    poller: Poller,
+    port: Arc<Port>,
+    settings: Arc<Settings>,
+}
+
+impl VerbsLine {
+    /// The line that answers a caller, or else one with the name.
+    pub fn open(settings: &Arc<Settings>, port: &Arc<Port>, name: Address, caller: Option<Caller>) -> Result<Self> {
+        let (channel, is_caller) = (CmChannel::new().map_err(warned)?, caller.is_none());
+        let id = match caller {
+            None => bound(&channel, port, name)?,
+            Some(Caller::Verbs(VerbsCaller(id))) => id.migrate(&channel).map(|()| id).map_err(warned)?,
+            Some(Caller::Shm(_)) => return Err(refuse!(DOMAIN, "the request came through shared memory")),
+        };
+        let watch = || {
+            let (alarm, poller) = (Timer::new()?, Poller::new()?);
+            poller.add(&alarm, 0).and(poller.add(&*channel, 0)).map(|()| (Arc::new(alarm), poller))
+        };
+        let watched = watch().map_err(Error::from);
+        let (alarm, poller) = watched.inspect_err(|error| log::warn!("cannot open a message endpoint: {error}"))?;
+        let (id, port, settings) = (Arc::new(id), port.clone(), settings.clone());
+        let (wire, unsent, known) = (None, None, None);
+        Ok(Self { wire, id, channel, unsent, known, is_caller, established: false, alarm, poller, port, settings })
+    }
+
+    /// Makes the queue pair, which has to come before a connect or an accept.
+    pub fn equip(&mut self, queues: Queues, depths: Depths) -> Result<Arc<Wire>> {
+        if !self.port.serves(&self.id) {
+            return Err(refuse!(DOMAIN, "the endpoint's address is not one of the device {}", self.port.device));
+        }
+        let connection = Connection::new(self.id.clone(), queues, depths, (&*self.settings).into()).map_err(warned)?;
+        Ok(self.wire.insert(Arc::new(Wire { connection, alarm: self.alarm.clone() })).clone())
+    }
+
+    fn react(&mut self, event: CmEvent) -> device::Result<Option<Signal>> {
+        let Some(Wire { connection, .. }) = self.wire.as_deref() else { return Ok(None) };
+        match event.kind {
+            CmEventKind::AddressResolved => return self.id.resolve_route(self.settings.connect_timeout).map(|()| None),
+            CmEventKind::RouteResolved => {
+                return connection.connect(&self.unsent.take().unwrap_or_default()).map(|()| None);
+            }
+            CmEventKind::Response => connection.establish()?,
+            CmEventKind::Established => {}
+            CmEventKind::Rejected => return Ok(Some(Signal::Rejected(unframe(&event.data)))),
+            CmEventKind::Failed(errno) => return Ok(Some(self.failure(Error(errno)))),
+            CmEventKind::Disconnected => return Ok(Some(Signal::Closed)),
+            CmEventKind::Request(_) => return Ok(None),
+        }
+        connection.shorten_receiver_backoff();
+        self.alarm.stop();
+        self.established = true;
+        Ok(Some(Signal::Established(if self.is_caller { unframe(&event.data) } else { Vec::new() })))
+    }
+
+    fn failure(&self, error: Error) -> Signal {
+        let peer = self.id.peer_address().map_or("the peer".into(), |peer| peer.to_string());
+        log::warn!("the connection to {peer} has failed: {error}");
+        Signal::Failed(error)
+    }
+}
+
+impl Line for VerbsLine {
+    const DATA_SIZE: usize = DATA_SIZE;
+
+    fn name(&self) -> Address {
+        address_of(self.id.local_address())
+    }
+
+    fn rename(&mut self, name: Address) -> Result {
+        if name.socket != self.id.local_address() {
+            self.id = Arc::new(bound(&self.channel, &self.port, name)?);
+        }
+        Ok(())
+    }
+
+    fn connect(&mut self, to: Address, data: &[u8]) -> Result {
+        let to = to.socket.ok_or_else(|| refuse!(INVALID, "the address {to} has no RDMA part"))?;
+        let (timeout, started) = (self.settings.connect_timeout, Instant::now());
+        self.unsent = Some(frame(data));
+        self.alarm.start(timeout);
+        self.known = self.id.resolve_address(to, timeout).err().map(|failure| Signal::Failed(warned(failure)));
+        while self.known.is_none()
+            && self.unsent.is_some()
+            && wait_readable(self.poller.as_fd(), Some(PROMPT.saturating_sub(started.elapsed())))
+        {
+            self.known = self.next();
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self, data: &[u8]) {
+        self.alarm.start(self.settings.connect_timeout);
+        self.known = self.wire.as_ref().and_then(|wire| wire.connection.accept(&frame(data)).err()).map(|failure| {
+            // rdma_cm finds the state invalid when the caller has given up.
+            if failure.errno == libc::EINVAL { Signal::Closed } else { Signal::Failed(warned(failure)) }
+        });
+    }
+
+    fn hang_up(&mut self) {
+        self.wire.take().inspect(|wire| wire.connection.disconnect());
+    }
+
+    fn next(&mut self) -> Option<Signal> {
+        while self.known.is_none()
+            && let Some(event) = self.channel.next()
+        {
+            self.known = self.react(event).unwrap_or_else(|failure| Some(Signal::Failed(warned(failure))));
+        }
+        self.known.take().or_else(|| match wait_readable(self.alarm.as_fd(), Some(Duration::ZERO)) {
+            false => None,
+            true if self.established => Some(Signal::Closed),
+            true => {
+                let (limit, variable) =
+                    (self.settings.connect_timeout, self.settings.flavor.variable("connect_timeout"));
+                Some(Signal::Failed(refuse!(TIMED_OUT, "a peer has not answered within {limit:?} ({variable})")))
+            }
+        })
+    }
+}
+
+impl AsFd for VerbsLine {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn private_data_loses_its_padding_and_a_false_length_reads_no_further() {
+        assert_eq!(unframe(&[&frame(b"weft")[..], &[0; 51]].concat()), b"weft");
+        assert_eq!(unframe(&[200, 1, 2]), [1, 2]);
+        assert_eq!(unframe(&[]), []);
+    }
+}
