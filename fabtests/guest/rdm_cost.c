@@ -14,6 +14,8 @@
 #include <string.h>
 #include <valgrind/callgrind.h>
 
+#include "check.h"
+
 enum { MOST_BYTES = 4096, WARM_UP = 200 };
 
 struct side {
@@ -24,16 +26,6 @@ struct side {
     struct fi_context2 context;
     _Alignas(64) char buffer[MOST_BYTES];
 };
-
-#define CHECK(call) check(#call, call)
-static long check(const char *call, long status)
-{
-    if (status < 0 && status != -FI_EAGAIN) {
-        fprintf(stderr, "%s: %s\n", call, fi_strerror(-status));
-        exit(1);
-    }
-    return status;
-}
 
 static void open_side(struct side *side, const char *provider, const char *address)
 {

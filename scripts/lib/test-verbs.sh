@@ -28,7 +28,7 @@ build_programs() {
     for name in "${@//-/_}"; do
         [ -e "$ROOT/fabtests/guest/$name.c" ] || continue
         cc -O2 -Wall -Wextra -Werror -I"$UPSTREAM/include" -o "$TOOLS/$name" "$ROOT/fabtests/guest/$name.c" \
-            -L"$UPSTREAM/lib" -lfabric || die "$name.c does not build"
+            -L"$UPSTREAM/lib" -lfabric -lrdmacm -libverbs || die "$name.c does not build"
     done
 }
 

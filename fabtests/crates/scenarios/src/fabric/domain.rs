@@ -169,6 +169,11 @@ impl Region {
         Ok(Self { object, memory, window, _domain: domain.clone() })
     }
 
+    pub fn descriptor(&self) -> usize {
+        // SAFETY: the region is open.
+        unsafe { sys::fi_mr_desc(self.object.raw()) as usize }
+    }
+
     /// Binds a counter, which has to outlive the region, and enables the region.
     pub fn count_with(&self, counter: &Counter, events: u64) -> Result<()> {
         // SAFETY: both are open.

@@ -51,6 +51,12 @@ impl Info {
         Self(unsafe { sys::fi_allocinfo() })
     }
 
+    /// # Safety
+    /// `raw` is one `fi_info`, which nothing else frees.
+    pub unsafe fn adopt(raw: *mut sys::fi_info) -> Self {
+        Self(raw)
+    }
+
     pub fn raw(&self) -> *mut sys::fi_info {
         self.0
     }

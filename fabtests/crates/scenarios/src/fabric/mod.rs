@@ -1,6 +1,7 @@
 //! The application's side of libfabric: objects that close when dropped, and errors as values.
 
 mod buffer;
+mod connection;
 mod domain;
 mod endpoint;
 mod info;
@@ -11,6 +12,7 @@ use std::ffi::{CStr, c_char, c_int};
 use std::{fmt, ptr};
 
 pub use buffer::*;
+pub use connection::*;
 pub use domain::*;
 pub use endpoint::*;
 pub use info::*;

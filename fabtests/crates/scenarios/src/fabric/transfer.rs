@@ -34,11 +34,13 @@ pub struct Request {
     pub ignore: u64,
     pub data: u64,
     pub flags: u64,
+    /// For all the local buffers. With 0, the calls get null pointers.
+    pub descriptor: usize,
 }
 
 /// An untagged operation towards, or from, a peer.
 pub fn with(peer: Address) -> Request {
-    Request { call: Call::Plain, peer, tag: None, ignore: 0, data: 0, flags: 0 }
+    Request { call: Call::Plain, peer, tag: None, ignore: 0, data: 0, flags: 0, descriptor: 0 }
 }
 
 impl Request {
@@ -96,8 +98,11 @@ impl Transfer<'_> {
     }
 }
 
-const NO_DESCRIPTOR: *mut c_void = null_mut();
-const NO_DESCRIPTORS: *mut *mut c_void = null_mut();
+/// A request's descriptor, and an array of it that lasts as long as the `room` for it.
+fn descriptors(request: Request, room: &mut [*mut c_void; 8]) -> (*mut c_void, *mut *mut c_void) {
+    room.fill(request.descriptor as *mut c_void);
+    (room[0], if request.descriptor == 0 { null_mut() } else { room.as_mut_ptr() })
+}
 
 fn vectors(local: &[Buffer]) -> Vec<libc::iovec> {
     local.iter().map(|buffer| libc::iovec { iov_base: buffer.pointer(), iov_len: buffer.len() }).collect()
@@ -129,30 +134,31 @@ impl Endpoint {
 }
 
 unsafe fn message(ep: *mut sys::fid_ep, request: Request, local: &[Buffer], context: *mut c_void, send: bool) -> isize {
-    let Request { call, peer: addr, tag, ignore, data, flags } = request;
+    let Request { call, peer: addr, tag, ignore, data, flags, .. } = request;
     let ((buf, len), list) = (single(request, local), vectors(local));
-    let (msg_iov, desc, iov_count) = (list.as_ptr(), NO_DESCRIPTORS, list.len());
+    let mut room = Default::default();
+    let (msg_iov, (d, desc), iov_count) = (list.as_ptr(), descriptors(request, &mut room), list.len());
     let plain = sys::fi_msg { msg_iov, desc, iov_count, addr, context, data };
     let tagged = |tag| sys::fi_msg_tagged { msg_iov, desc, iov_count, addr, tag, ignore, context, data };
     // SAFETY: as for `post`; the vectors have to last only for the call.
     unsafe {
         match (send, call, tag) {
-            (true, Call::Plain, None) => sys::fi_send(ep, buf, len, NO_DESCRIPTOR, addr, context),
+            (true, Call::Plain, None) => sys::fi_send(ep, buf, len, d, addr, context),
             (true, Call::Vector, None) => sys::fi_sendv(ep, msg_iov, desc, iov_count, addr, context),
             (true, Call::Message, None) => sys::fi_sendmsg(ep, &plain, flags),
-            (true, Call::Data, None) => sys::fi_senddata(ep, buf, len, NO_DESCRIPTOR, data, addr, context),
+            (true, Call::Data, None) => sys::fi_senddata(ep, buf, len, d, data, addr, context),
             (true, Call::Inject, None) => sys::fi_inject(ep, buf, len, addr),
             (true, Call::InjectData, None) => sys::fi_injectdata(ep, buf, len, data, addr),
-            (true, Call::Plain, Some(tag)) => sys::fi_tsend(ep, buf, len, NO_DESCRIPTOR, addr, tag, context),
+            (true, Call::Plain, Some(tag)) => sys::fi_tsend(ep, buf, len, d, addr, tag, context),
             (true, Call::Vector, Some(tag)) => sys::fi_tsendv(ep, msg_iov, desc, iov_count, addr, tag, context),
             (true, Call::Message, Some(tag)) => sys::fi_tsendmsg(ep, &tagged(tag), flags),
-            (true, Call::Data, Some(tag)) => sys::fi_tsenddata(ep, buf, len, NO_DESCRIPTOR, data, addr, tag, context),
+            (true, Call::Data, Some(tag)) => sys::fi_tsenddata(ep, buf, len, d, data, addr, tag, context),
             (true, Call::Inject, Some(tag)) => sys::fi_tinject(ep, buf, len, addr, tag),
             (true, Call::InjectData, Some(tag)) => sys::fi_tinjectdata(ep, buf, len, data, addr, tag),
-            (false, Call::Plain, None) => sys::fi_recv(ep, buf, len, NO_DESCRIPTOR, addr, context),
+            (false, Call::Plain, None) => sys::fi_recv(ep, buf, len, d, addr, context),
             (false, Call::Vector, None) => sys::fi_recvv(ep, msg_iov, desc, iov_count, addr, context),
             (false, Call::Message, None) => sys::fi_recvmsg(ep, &plain, flags),
-            (false, Call::Plain, Some(tag)) => sys::fi_trecv(ep, buf, len, NO_DESCRIPTOR, addr, tag, ignore, context),
+            (false, Call::Plain, Some(tag)) => sys::fi_trecv(ep, buf, len, d, addr, tag, ignore, context),
             (false, Call::Vector, Some(tag)) => {
                 sys::fi_trecvv(ep, msg_iov, desc, iov_count, addr, tag, ignore, context)
             }
@@ -172,7 +178,8 @@ unsafe fn rma(
     let Request { call, peer: addr, data, flags, .. } = request;
     assert!(remote.len() == 1 || call == Call::Message);
     let ((buf, len), list) = (single(request, local), vectors(local));
-    let (msg_iov, desc, iov_count) = (list.as_ptr(), NO_DESCRIPTORS, list.len());
+    let mut room = Default::default();
+    let (msg_iov, (d, desc), iov_count) = (list.as_ptr(), descriptors(request, &mut room), list.len());
     let Window { address: at, key, .. } = remote[0];
     let remote: Vec<_> = remote.iter().map(|w| sys::fi_rma_iov { addr: w.address, len: w.len, key: w.key }).collect();
     let (rma_iov, rma_iov_count) = (remote.as_ptr(), remote.len());
@@ -180,13 +187,13 @@ unsafe fn rma(
     // SAFETY: as for `message`.
     unsafe {
         match (write, call) {
-            (true, Call::Plain) => sys::fi_write(ep, buf, len, NO_DESCRIPTOR, addr, at, key, context),
+            (true, Call::Plain) => sys::fi_write(ep, buf, len, d, addr, at, key, context),
             (true, Call::Vector) => sys::fi_writev(ep, msg_iov, desc, iov_count, addr, at, key, context),
             (true, Call::Message) => sys::fi_writemsg(ep, &whole, flags),
-            (true, Call::Data) => sys::fi_writedata(ep, buf, len, NO_DESCRIPTOR, data, addr, at, key, context),
+            (true, Call::Data) => sys::fi_writedata(ep, buf, len, d, data, addr, at, key, context),
             (true, Call::Inject) => sys::fi_inject_write(ep, buf, len, addr, at, key),
             (true, Call::InjectData) => sys::fi_inject_writedata(ep, buf, len, data, addr, at, key),
-            (false, Call::Plain) => sys::fi_read(ep, buf, len, NO_DESCRIPTOR, addr, at, key, context),
+            (false, Call::Plain) => sys::fi_read(ep, buf, len, d, addr, at, key, context),
             (false, Call::Vector) => sys::fi_readv(ep, msg_iov, desc, iov_count, addr, at, key, context),
             (false, Call::Message) => sys::fi_readmsg(ep, &whole, flags),
             _ => panic!("there is no read like {request:?}"),
@@ -203,7 +210,8 @@ unsafe fn atomic(ep: *mut sys::fid_ep, request: Request, operation: Atomic, cont
     let [(iov, n), (cv, cn), (rv, rn)] = lists.each_mut().map(|list| (list.as_mut_ptr(), list.len()));
     let [c, r] = [compare, result].map(|list| list.first().map_or(null_mut(), Buffer::pointer));
     let (buf, len) = single(request, operand);
-    let (count, d, dv) = (len / size, NO_DESCRIPTOR, NO_DESCRIPTORS);
+    let mut room = Default::default();
+    let (count, (d, dv)) = (len / size, descriptors(request, &mut room));
     let Window { address: at, key, .. } = target[0];
     let remote: Vec<_> =
         target.iter().map(|w| sys::fi_rma_ioc { addr: w.address, count: w.len / size, key: w.key }).collect();

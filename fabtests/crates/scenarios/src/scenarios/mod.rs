@@ -6,7 +6,9 @@ mod atomics;
 mod bad_input;
 mod collectives;
 mod contexts;
+mod connections;
 mod counters;
+mod datagrams;
 mod hybrid;
 mod info;
 mod matching;
@@ -21,6 +23,7 @@ mod rdma_faults;
 mod rma;
 mod sets;
 mod triggers;
+mod strangers;
 
 pub fn all() -> Vec<crate::harness::Scenario> {
     let mut all = Vec::new();
@@ -29,7 +32,9 @@ pub fn all() -> Vec<crate::harness::Scenario> {
     all.extend(bad_input::all());
     all.extend(collectives::all());
     all.extend(contexts::all());
+    all.extend(connections::all());
     all.extend(counters::all());
+    all.extend(datagrams::all());
     all.extend(hybrid::all());
     all.extend(info::all());
     all.extend(matching::all());
@@ -44,5 +49,6 @@ pub fn all() -> Vec<crate::harness::Scenario> {
     all.extend(rma::all());
     all.extend(sets::all());
     all.extend(triggers::all());
+    all.extend(strangers::all());
     all
 }

@@ -103,7 +103,7 @@ fn a_stopped_peer_is_not_taken_for_dead() {
 }
 
 /// Drops all that this guest sends while `action` runs. The channel to the peer's process is silent too.
-fn with_the_link_cut(action: impl FnOnce()) {
+pub fn with_the_link_cut(action: impl FnOnce()) {
     // The shell mends the link when its input ends, so also if the scenario fails.
     const SCRIPT: &str = "tc qdisc add dev eth0 root netem loss 100% && echo && { cat; tc qdisc del dev eth0 root; }";
     assert!(std::env::var("VM_RANK").is_ok(), "only a guest's link may be cut");

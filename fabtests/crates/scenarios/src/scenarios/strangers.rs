@@ -1,0 +1,153 @@
+//! Message and datagram endpoints of a device with software that is not Weft: libfabric's own `verbs`, and a program
+//! that knows only librdmacm.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use weft_process::Guard;
+
+use super::connections::transfer_everything;
+use super::datagrams::insert;
+use crate::fabric::*;
+use crate::harness::*;
+
+/// Names the program built from `fabtests/guest/rdma_peer.c`.
+const PROGRAM: &str = "WEFT_TEST_RDMA_PEER";
+
+pub fn all() -> Vec<Scenario> {
+    let mut all = crate::scenarios![
+        upstream_calls_us: verbs,
+        we_call_upstream: verbs,
+        upstream_exchanges_datagrams_with_us: verbs,
+    ];
+    for style in ["synchronous", "event-driven", "external"].into_iter().filter(|_| std::env::var_os(PROGRAM).is_some())
+    {
+        let scenario =
+            |role, run: fn(&str)| Scenario::new(module_path!(), &format!("plain_{style}_{role}"), move || run(style));
+        all.extend([scenario("client", serve_a_plain_client), scenario("server", call_a_plain_server)]);
+    }
+    all
+}
+
+const OURS: Kind = Kind { format: sys::FI_SOCKADDR_IN, ..CONNECTED };
+const THEIRS: Kind = Kind { provider: Some("verbs"), ..OURS };
+const CONNECTED_EVENT: Result<u32> = Ok(sys::FI_CONNECTED);
+
+fn talk_to_upstream(party: &Party, peer: &Peer) {
+    let protocol = party.domain.info.endpoint().protocol;
+    assert_eq!(peer.act(|peer| peer.domain.info.endpoint().protocol), protocol);
+    transfer_everything(party, peer);
+    let (receive, window) = (party.receive(5000), party.window(&party.memory(5000)));
+    peer.act(move |peer| {
+        peer.finish(peer.post(Transfer::Write(&[peer.payload(5000, 1)], &[window])));
+        peer.send(ANYONE, 5000, 2);
+    });
+    party.expect(receive, 2);
+    party.exposed(window).assert_holds(1);
+    peer.act(|peer| peer.endpoint.shutdown(0).unwrap());
+    party.expect_end();
+}
+
+fn upstream_calls_us() {
+    let listener = Listener::open(OURS);
+    let (name, peer) = (listener.passive.name(), Peer::with_party(THEIRS, || Party::open(THEIRS.info())));
+    let calling = peer.start_bare(move || {
+        own_party().endpoint.connect(name, b"theirs").unwrap();
+        own_party().expect_event(CONNECTED_EVENT, b"ours");
+    });
+    let party = Party::accepting(listener.request(b"theirs"), b"ours");
+    party.expect_event(CONNECTED_EVENT, &[]);
+    calling.join();
+    talk_to_upstream(&party, &peer);
+}
+
+fn we_call_upstream() {
+    thread_local!(static LISTENER: Listener = Listener::open(THEIRS));
+    let peer = Peer::with_party(THEIRS, || Party::open(THEIRS.info()));
+    let name = peer.run_bare(|| LISTENER.with(|listener| listener.passive.name()));
+    let serving = peer.start_bare(|| {
+        LISTENER.with(|listener| {
+            listener.passive.reject(&listener.request(b"first"), b"no").unwrap();
+            keep_party(Party::accepting(listener.request(b"second"), b"yes"));
+        });
+        own_party().expect_event(CONNECTED_EVENT, &[]);
+    });
+    Party::calling(OURS, name, b"first").expect_event(Err(FI_ECONNREFUSED), b"no");
+    let party = Party::calling(OURS, name, b"second");
+    party.expect_event(CONNECTED_EVENT, b"yes");
+    serving.join();
+    talk_to_upstream(&party, &peer);
+}
+
+fn upstream_exchanges_datagrams_with_us() {
+    const OURS: Kind = Kind { format: sys::FI_ADDR_IB_UD, ..DATAGRAM };
+    const THEIRS: Kind = Kind { provider: Some("verbs"), ..OURS };
+    let (party, peer) = (Party::open(OURS.info()), Peer::with_party(THEIRS, || Party::open(THEIRS.info())));
+    let (name, receive) = (party.endpoint.name(), party.receive(500));
+    let (theirs, prefix) = peer.act(|peer| (peer.endpoint.name(), peer.domain.info.endpoint().msg_prefix_size));
+    let (context, window) = peer.act(move |peer| peer.receive(prefix + 500));
+    party.send(insert(&party, theirs), 500, 1);
+    peer.act(move |peer| {
+        peer.finish(context);
+        peer.exposed(window).rest(prefix).assert_holds(1);
+        peer.send(insert(peer, name), 500, 2);
+    });
+    party.expect(receive, 2);
+}
+
+/// The sizes and patterns of `rdma_peer.c`.
+const SIZE: usize = 20_000;
+
+fn pattern(seed: usize) -> Vec<u8> {
+    (0..SIZE).map(|index| (seed + index % 251) as u8).collect()
+}
+
+fn plain_peer(style: &str, role: &str, port: u16) -> Command {
+    let mut command = Command::new(std::env::var_os(PROGRAM).unwrap());
+    command.args([style, role, SETTINGS.host(), &port.to_string()]);
+    command
+}
+
+fn talk_to_a_plain_peer(party: &Party, mut peer: Guard, is_client: bool) {
+    let ((offered, offer), done) = (party.receive(16 + SIZE), party.receive(1));
+    let (target, ours, source) = (party.memory(SIZE), party.memory(16 + SIZE), party.memory(SIZE));
+    let window = party.window(&target);
+    ours.store(0, &[&window.address.to_ne_bytes()[..], &window.key.to_ne_bytes(), &pattern(2)].concat());
+    source.store(0, &pattern(4));
+    // The client speaks first in each step.
+    let exchange = |send: Buffer, receive: u64| {
+        let sent = is_client.then(|| party.post(Transfer::Send(std::slice::from_ref(&send))));
+        party.finish(receive);
+        party.finish(sent.unwrap_or_else(|| party.post(Transfer::Send(&[send]))));
+    };
+    exchange(ours, offered);
+    let offer = party.exposed(offer);
+    assert_eq!(offer.rest(16).to_vec(), pattern(1));
+    let theirs = Window { address: offer.word(), key: offer.rest(8).word(), len: SIZE };
+    party.finish(party.post(Transfer::Write(std::slice::from_ref(&source), &[theirs])));
+    exchange(source.part(0, 1), done.0);
+    assert_eq!(target.to_vec(), pattern(3));
+    if is_client {
+        party.endpoint.shutdown(0).unwrap();
+    }
+    party.expect_end();
+    assert!(until("the peer's exit", || peer.status()).success());
+}
+
+fn serve_a_plain_client(style: &str) {
+    let listener = Listener::open(OURS);
+    let [_, _, high, low, ..] = listener.passive.name().bytes;
+    let peer = Guard::spawn(&mut plain_peer(style, "client", u16::from_be_bytes([high, low]))).unwrap();
+    let party = Party::accepting(listener.request(b"plain"), b"weft");
+    party.expect_event(CONNECTED_EVENT, &[]);
+    talk_to_a_plain_peer(&party, peer, false);
+}
+
+fn call_a_plain_server(style: &str) {
+    let (reader, writer) = std::io::pipe().unwrap();
+    let peer = Guard::spawn(plain_peer(style, "server", 0).stdout(Stdio::from(writer))).unwrap();
+    let port = BufReader::new(reader).lines().next().expect("a port").unwrap().parse().unwrap();
+    let party = Party::calling(OURS, OURS.resolve(SETTINGS.host(), port), b"weft");
+    party.expect_event(CONNECTED_EVENT, b"plain");
+    talk_to_a_plain_peer(&party, peer, true);
+}

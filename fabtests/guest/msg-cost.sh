@@ -1,0 +1,23 @@
+# shellcheck shell=bash
+# Instructions, by callgrind: fi_send on a message endpoint beside upstream's, without the driver's share.
+# Runs in: full rxe 1
+# Needs: valgrind
+
+rounds=500
+
+# count PROVIDER: the instructions of one call. Each toggle turns counting on or off for a function's duration.
+count() {
+    local profile=$VM_SCRATCH/callgrind.msg.$1
+    GLIBC_TUNABLES=glibc.cpu.x86_rep_stosb_threshold=0x7fffffff LD_LIBRARY_PATH=$UPSTREAM/lib \
+        timeout 900 valgrind -q --tool=callgrind --toggle-collect=counted_send --callgrind-out-file="$profile" \
+        --compress-strings=no --compress-pos=no "$TOOLS/msg_cost" "$1" "$VM_ADDR" $rounds || return
+    # The line after "calls=" has the cost of a call, and "cob=" before it names the library that is called.
+    awk -v rounds=$rounds '/^ob=/ { inside = /librxe/ } /^cob=/ { driver = /librxe/ } /^totals:/ { all = $2 }
+        /^calls=/ { getline; if (driver && !inside) theirs += $2; driver = 0 }
+        END { if (!theirs) exit 1; print int((all - theirs) / rounds), int(theirs / rounds) }' "$profile"
+}
+
+read -r ours driver < <(count weft_verbs)
+read -r theirs their_driver < <(count verbs)
+echo "fi_send of 1 KiB: weft_verbs $ours instructions and $driver in the driver, verbs $theirs and $their_driver"
+[ "$ours" -gt 0 ] && [ $((2 * ours)) -le "$theirs" ]

@@ -1,0 +1,9 @@
+# shellcheck shell=bash
+# Message and datagram endpoints in brief: some of upstream's cases, and some scenarios of each kind.
+# Runs in: quick rxe 1
+
+status=0
+fabtests fi_cm_data fi_msg_sockets "fi_cq_data -e msg" "fi_av_xfer -e dgram" "fi_shared_ctx -e msg --no-tx" || status=1
+scenarios weft_verbs connections::every_transfer connections::a_killed connections::a_rejection datagrams::a_short \
+    strangers::upstream_calls || status=1
+exit $status
