@@ -13,7 +13,7 @@ use super::{
     object::{self, unsupported},
 };
 use crate::{
-    base::{Flags, Result, refuse},
+    base::{Error, Flags, Result},
     endpoint::{Connect, Endpoint},
     sys::{fi_ops_cm, fid, fid_ep},
 };
@@ -40,7 +40,8 @@ pub fn ops<E: Endpoint>() -> &'static fi_ops_cm {
 unsafe fn connection<E: Endpoint>(ep: *mut fid_ep) -> Result<Arc<dyn Connect>> {
     // SAFETY: the caller's promise.
     let connection = unsafe { object::get::<EndpointObject<E>>(ep) }.endpoint.connection();
-    connection.ok_or_else(|| refuse!(NOT_IMPLEMENTED, "only an endpoint of type FI_EP_MSG has a connection"))
+    // Programs shut down endpoints of every type before they close them, so this gets no warning.
+    connection.ok_or(Error::NOT_IMPLEMENTED)
 }
 
 unsafe extern "C" fn getname<E: Endpoint>(ep: *mut fid, to: *mut c_void, len: *mut usize) -> c_int {

@@ -247,6 +247,11 @@ impl<C: Carrier> Endpoint for Connected<C> {
     }
 
     #[inline(always)]
+    fn send_whole(&self, envelope: &Envelope, data: View) -> bool {
+        self.is(Phase::Connected) && self.data.send_whole(&to_peer(envelope), data)
+    }
+
+    #[inline(always)]
     fn write_quickly(&self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool {
         self.is(Phase::Connected) && self.data.write_quickly(&to_peer(envelope), data, address, key)
     }
