@@ -15,7 +15,7 @@ pub const DATA_ROOM: usize = 512;
 
 /// What a scenario asks of such an endpoint.
 #[derive(Clone, Copy)]
-pub struct Kind {
+pub struct EndpointKind {
     pub endpoint: sys::fi_ep_type,
     pub caps: u64,
     pub format: u32,
@@ -23,11 +23,11 @@ pub struct Kind {
     pub provider: Option<&'static str>,
 }
 
-pub const CONNECTED: Kind =
-    Kind { endpoint: sys::fi_ep_type_FI_EP_MSG, caps: FI_MSG | FI_RMA, format: 0, provider: None };
-pub const DATAGRAM: Kind = Kind { endpoint: sys::fi_ep_type_FI_EP_DGRAM, caps: FI_MSG, ..CONNECTED };
+pub const CONNECTED: EndpointKind =
+    EndpointKind { endpoint: sys::fi_ep_type_FI_EP_MSG, caps: FI_MSG | FI_RMA, format: 0, provider: None };
+pub const DATAGRAM: EndpointKind = EndpointKind { endpoint: sys::fi_ep_type_FI_EP_DGRAM, caps: FI_MSG, ..CONNECTED };
 
-impl Kind {
+impl EndpointKind {
     pub fn hints(self) -> Info {
         let mut hints = Info::empty();
         (hints.caps, hints.addr_format) = (self.caps, self.format);
@@ -63,7 +63,7 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn open(kind: Kind) -> Self {
+    pub fn open(kind: EndpointKind) -> Self {
         let domain = Domain::open(kind.info()).unwrap();
         let listener = Self { passive: Passive::open(&domain).unwrap(), events: Events::open(&domain), domain };
         listener.passive.bind(&listener.events).and_then(|()| listener.passive.listen()).unwrap();
@@ -115,7 +115,7 @@ impl Party {
         party
     }
 
-    pub fn calling(kind: Kind, to: Name, data: &[u8]) -> Self {
+    pub fn calling(kind: EndpointKind, to: Name, data: &[u8]) -> Self {
         let party = Self::open(kind.info());
         party.endpoint.connect(to, data).unwrap();
         party
@@ -264,7 +264,7 @@ pub fn own_party() -> Rc<Party> {
 
 impl Peer {
     /// A process with a party, which makes progress only within the closures that it is handed.
-    pub fn with_party(kind: Kind, open: impl FnOnce() -> Party + Plain) -> Self {
+    pub fn with_party(kind: EndpointKind, open: impl FnOnce() -> Party + Plain) -> Self {
         let peer = Self::spawn();
         peer.run_bare(move || {
             if let Some(provider) = kind.provider {
@@ -286,7 +286,7 @@ impl Peer {
 }
 
 /// A party that has accepted a peer's connection.
-pub fn connection(kind: Kind) -> (Party, Peer) {
+pub fn connection(kind: EndpointKind) -> (Party, Peer) {
     let listener = Listener::open(kind);
     let name = listener.passive.name();
     let peer = Peer::with_party(kind, move || Party::open(kind.info()));

@@ -257,7 +257,7 @@ fn atomic<'a>(op: sys::fi_op, [operand, compare, result]: [&'a [Buffer]; 3], tar
 }
 
 fn atomics_on_a_word_work() {
-    let (party, peer) = connection(Kind { caps: FI_MSG | FI_ATOMIC, ..CONNECTED });
+    let (party, peer) = connection(EndpointKind { caps: FI_MSG | FI_ATOMIC, ..CONNECTED });
     let window = peer.act(|peer| {
         let word = peer.memory(8);
         word.store(0, &40_u64.to_ne_bytes());

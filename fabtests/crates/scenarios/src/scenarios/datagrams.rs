@@ -20,7 +20,7 @@ pub fn insert(party: &Party, name: Name) -> Address {
 }
 
 /// A receiver, a sender, and the first in the second's address vector.
-fn pair_of(kind: Kind) -> (Party, Peer, Address) {
+fn pair_of(kind: EndpointKind) -> (Party, Peer, Address) {
     let (party, peer) = (Party::open(kind.info()), Peer::with_party(kind, move || Party::open(kind.info())));
     let name = party.endpoint.name();
     let home = peer.act(move |peer| insert(peer, name));
@@ -57,7 +57,7 @@ fn a_short_receive_is_truncated_and_the_next_is_whole() {
 }
 
 fn a_socket_address_finds_its_peer() {
-    let (party, peer, home) = pair_of(Kind { format: sys::FI_SOCKADDR, ..DATAGRAM });
+    let (party, peer, home) = pair_of(EndpointKind { format: sys::FI_SOCKADDR, ..DATAGRAM });
     deliver(&party, &peer, home, 100);
 }
 

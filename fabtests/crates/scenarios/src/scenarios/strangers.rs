@@ -29,8 +29,8 @@ pub fn all() -> Vec<Scenario> {
     all
 }
 
-const OURS: Kind = Kind { format: sys::FI_SOCKADDR_IN, ..CONNECTED };
-const THEIRS: Kind = Kind { provider: Some("verbs"), ..OURS };
+const OURS: EndpointKind = EndpointKind { format: sys::FI_SOCKADDR_IN, ..CONNECTED };
+const THEIRS: EndpointKind = EndpointKind { provider: Some("verbs"), ..OURS };
 const CONNECTED_EVENT: Result<u32> = Ok(sys::FI_CONNECTED);
 
 fn talk_to_upstream(party: &Party, peer: &Peer) {
@@ -80,8 +80,8 @@ fn we_call_upstream() {
 }
 
 fn upstream_exchanges_datagrams_with_us() {
-    const OURS: Kind = Kind { format: sys::FI_ADDR_IB_UD, ..DATAGRAM };
-    const THEIRS: Kind = Kind { provider: Some("verbs"), ..OURS };
+    const OURS: EndpointKind = EndpointKind { format: sys::FI_ADDR_IB_UD, ..DATAGRAM };
+    const THEIRS: EndpointKind = EndpointKind { provider: Some("verbs"), ..OURS };
     let (party, peer) = (Party::open(OURS.info()), Peer::with_party(THEIRS, || Party::open(THEIRS.info())));
     let (name, receive) = (party.endpoint.name(), party.receive(500));
     let (theirs, prefix) = peer.act(|peer| (peer.endpoint.name(), peer.domain.info.endpoint().msg_prefix_size));
