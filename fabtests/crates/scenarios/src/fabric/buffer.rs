@@ -1,7 +1,11 @@
 //! Memory that a provider may write at any time, and payloads that show any misplaced byte.
 
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::{ptr, slice};
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
 
 /// What a buffer holds before anything is written to it.
 const BLANK: u8 = 0xEE;
@@ -53,6 +57,28 @@ impl Buffer {
     pub fn blank(len: usize) -> Self {
         let bytes = vec![BLANK; len + 2 * MARGIN].into_boxed_slice();
         Self { allocation: Arc::new(Allocation(Box::into_raw(bytes))), start: MARGIN, len }
+    }
+
+    /// A huge buffer in three periods of memory: the first, the last, and one that is mapped in all places between.
+    /// It is never freed.
+    pub fn folded(period: usize, periods: usize) -> Self {
+        let (file, len) = (File::from(memfd_create("folded", MFdFlags::MFD_CLOEXEC).unwrap()), period * periods);
+        file.set_len(3 * period as u64).unwrap();
+        let map = |at: *mut libc::c_void, len, flags, index: usize| {
+            let (access, offset) = (libc::PROT_READ | libc::PROT_WRITE, (index * period) as i64);
+            // SAFETY: the first call finds free addresses, and the others replace parts of what it mapped.
+            let start = unsafe { libc::mmap(at, len, access, libc::MAP_SHARED | flags, file.as_raw_fd(), offset) };
+            assert_ne!(start, libc::MAP_FAILED);
+            start
+        };
+        let start = map(ptr::null_mut(), len, 0, 0);
+        for place in 0..periods {
+            let index = usize::from(place > 0) + usize::from(place == periods - 1);
+            map(start.wrapping_byte_add(place * period), period, libc::MAP_FIXED | libc::MAP_POPULATE, index);
+        }
+        let allocation = Arc::new(Allocation(ptr::slice_from_raw_parts_mut(start.cast(), len)));
+        std::mem::forget(allocation.clone());
+        Self { allocation, start: 0, len }
     }
 
     pub fn payload(len: usize, seed: u64) -> Self {

@@ -106,7 +106,10 @@ fn supervise(name: &str, variant: Variant) -> Result<(), Failed> {
     let output = String::from_utf8_lossy(&output);
     // The provider turns its own panics into error codes, which a scenario might take for the expected ones.
     let ending = match status {
-        Some(status) if status.success() && !output.contains("panicked at") => return Ok(()),
+        Some(status) if status.success() && !output.contains("panicked at") => {
+            output.lines().filter_map(|line| line.strip_prefix(host::REPORT)).for_each(|line| print!("{line} ... "));
+            return Ok(());
+        }
         Some(status) if status.success() => output.lines().find(|line| line.contains("panicked at")).unwrap().into(),
         Some(status) => status.to_string(),
         None => format!("still running after {limit:?}"),

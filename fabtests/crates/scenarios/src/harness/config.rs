@@ -19,6 +19,8 @@ pub struct Config {
     /// With `FI_WAIT_SET`, the address of the queue's set.
     pub wait_set: usize,
     pub queue_size: usize,
+    /// The size of the transmit queue, if not the default.
+    pub depth: usize,
     pub selective: bool,
     pub tx_flags: u64,
     pub rx_flags: u64,
@@ -40,6 +42,7 @@ impl Default for Config {
             wait: sys::fi_wait_obj_FI_WAIT_NONE,
             wait_set: 0,
             queue_size: 0,
+            depth: 0,
             selective: false,
             tx_flags: 0,
             rx_flags: 0,
@@ -52,6 +55,10 @@ impl Default for Config {
 impl Config {
     pub fn thread_safe() -> Self {
         Self { threading: sys::fi_threading_FI_THREAD_SAFE, ..Self::default() }
+    }
+
+    pub fn automatic() -> Self {
+        Self { progress: sys::fi_progress_FI_PROGRESS_AUTO, ..Self::thread_safe() }
     }
 
     /// A name for the endpoint that others can know beforehand. It is the same in all of a scenario's processes
@@ -87,6 +94,9 @@ impl Config {
         }
         let mut info = query.first()?;
         info.domain_mut().mr_mode |= self.mr_mode as i32;
+        if self.depth > 0 {
+            info.tx_mut().size = self.depth;
+        }
         Ok(info)
     }
 

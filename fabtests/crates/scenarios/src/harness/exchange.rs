@@ -94,10 +94,12 @@ impl Node {
 
     /// Waits until a tagged message is there, and leaves it there.
     pub fn await_arrival(&self, request: Request) -> Entry {
-        until("a message to peek at", || {
-            let peek = self.wait(self.post(request.flags(FI_PEEK), Transfer::Receive(&[])));
-            (peek.error != Some(FI_ENOMSG)).then(|| peek.ok().entry)
-        })
+        until("a message to peek at", || self.peek(request))
+    }
+
+    pub fn peek(&self, request: Request) -> Option<Entry> {
+        let peek = self.wait(self.post(request.flags(FI_PEEK), Transfer::Receive(&[])));
+        (peek.error != Some(FI_ENOMSG)).then(|| peek.ok().entry)
     }
 
     /// Posts until `-FI_EAGAIN` has been the answer for `quiet` milliseconds. Returns what was accepted.

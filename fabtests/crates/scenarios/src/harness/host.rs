@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 use std::time::Duration;
 
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
+use nix::sys::socket::{UnixAddr, getsockname};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::time::ClockId;
 use nix::unistd::{ForkResult, Pid, alarm};
@@ -15,17 +17,49 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use super::wait::forget_watched;
 use super::{KIB, SETTINGS, until};
 
-pub fn entries(folder: &str) -> Vec<String> {
+pub fn entries(folder: impl AsRef<Path>) -> Vec<String> {
     let names = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().to_string_lossy().into_owned());
     names.collect()
 }
 
-/// A size from `/proc/self/status`, in bytes.
-pub fn memory(field: &str) -> usize {
+/// A field of `/proc/self/status`.
+pub fn status(field: &str) -> String {
     let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<usize>().unwrap() * KIB
+    status.lines().find_map(|line| line.strip_prefix(field)).unwrap().into()
 }
+
+/// A size from there, in bytes.
+pub fn memory(field: &str) -> usize {
+    status(field).trim_matches(|c: char| !c.is_ascii_digit()).parse::<usize>().unwrap() * KIB
+}
+
+pub fn is_asleep(thread: Pid) -> bool {
+    fs::read_to_string(format!("/proc/self/task/{thread}/status")).expect("a thread that lives").contains("(sleeping)")
+}
+
+/// The socket on which this process's one endpoint listens.
+pub fn own_listener() -> UnixAddr {
+    let names = entries("/proc/self/fd").into_iter().filter_map(|name| getsockname(name.parse().unwrap()).ok());
+    names.into_iter().find(|name: &UnixAddr| name.as_abstract().is_some_and(|name| name.starts_with(b"weft"))).unwrap()
+}
+
+/// The `RLIMIT_NOFILE` under which this many more descriptors can be opened.
+pub fn descriptor_limit_leaving(spare: u64) -> u64 {
+    // SAFETY: the call only reads a descriptor's flags.
+    (0..).filter(|&number| unsafe { libc::fcntl(number, libc::F_GETFD) } < 0).nth(spare as usize).unwrap() as u64
+}
+
+/// Gives the heap room that it keeps, so that a limit on address space stops only mappings.
+pub fn reserve_heap() {
+    for option in [libc::M_TRIM_THRESHOLD, libc::M_MMAP_THRESHOLD] {
+        // SAFETY: it takes two numbers.
+        assert_eq!(unsafe { libc::mallopt(option, 16 << 20) }, 1);
+    }
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(8 << 20)));
+}
+
+/// Marks a line of a scenario's output that is shown even if it passes.
+pub const REPORT: &str = "report: ";
 
 pub struct Mapping {
     pub start: usize,
@@ -127,6 +161,11 @@ pub fn act_as_nobody() {
 pub fn exit(status: i32) -> ! {
     // SAFETY: it ends the process.
     unsafe { libc::_exit(status) }
+}
+
+/// Ends this process as a kill from outside would.
+pub fn die() {
+    nix::sys::signal::raise(Signal::SIGKILL).unwrap();
 }
 
 /// Runs `child` in a forked process, which ends within a minute whatever happens to this one.

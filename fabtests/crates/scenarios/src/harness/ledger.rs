@@ -15,13 +15,34 @@ impl Op {
 
     /// No context is used twice, and none is a valid pointer.
     pub fn fresh() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0x0BAD << 48);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+        Batch::new(1).op(0)
     }
 
     /// A context that the provider may write to, as `FI_CLAIM` needs.
     pub fn with_storage() -> Self {
         Self(Box::into_raw(Box::new([0u64; 8])) as u64)
+    }
+}
+
+/// Consecutive contexts, which unlike a list can be handed to another process.
+#[derive(Clone, Copy)]
+pub struct Batch {
+    pub first: u64,
+    pub count: u64,
+}
+
+impl Batch {
+    pub fn new(count: u64) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0x0BAD << 48);
+        Self { first: NEXT.fetch_add(count, Ordering::Relaxed), count }
+    }
+
+    pub fn op(self, number: u64) -> Op {
+        Op(self.first + number)
+    }
+
+    pub fn ops(self) -> impl Iterator<Item = Op> {
+        (0..self.count).map(move |number| self.op(number))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Runs scenarios. Each has a process of its own, which drives its peers by handing them closures.
 
+pub mod allocations;
 mod catalog;
 mod config;
 mod exchange;
@@ -15,7 +16,7 @@ mod wait;
 pub use catalog::{Scenario, main};
 pub use config::Config;
 pub use exchange::*;
-pub use ledger::{Done, Op};
+pub use ledger::{Batch, Done, Op};
 pub use node::Node;
 pub use party::*;
 pub use peer::{Peer, Place};

@@ -81,7 +81,7 @@ impl Node {
     pub fn enable(self) -> Result<Arc<Self>> {
         self.endpoint.enable()?;
         let node = Arc::new(self);
-        watch(Arc::<Self>::downgrade(&node));
+        node.adopt();
         Ok(node)
     }
 
@@ -92,6 +92,11 @@ impl Node {
 
     pub fn attached<T: Any>(&self) -> &T {
         self.attachment.get().and_then(|objects| objects.downcast_ref()).expect("attached objects")
+    }
+
+    /// Has this thread's waits make progress on the node.
+    pub fn adopt(self: &Arc<Self>) {
+        watch(Arc::<Self>::downgrade(self));
     }
 
     pub fn info(&self) -> &Info {
@@ -238,6 +243,10 @@ impl Node {
             self.poll();
             self.is_settled().then_some(())
         });
+        self.take_all()
+    }
+
+    pub fn take_all(&self) -> Vec<Done> {
         self.ledger.lock().take_all()
     }
 

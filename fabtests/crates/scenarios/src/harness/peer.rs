@@ -9,8 +9,9 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::sys::ptrace;
 use nix::sys::signal::{Signal, kill};
-use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::unistd::Pid;
 use weft_process::Guard;
 
@@ -107,6 +108,11 @@ impl Peer {
         Self { at: ANYONE, home: ANYONE, body, killed: Cell::new(false) }
     }
 
+    /// An endpoint of this thread.
+    pub fn local(node: Arc<Node>) -> Self {
+        Self::new(Body::Local(node))
+    }
+
     /// A process that has not opened anything yet.
     pub fn spawn() -> Self {
         Self::spawn_by(SETTINGS.agent.as_deref())
@@ -134,8 +140,8 @@ impl Peer {
     /// A peer with an endpoint. It and `node` are in each other's address vector.
     pub fn at(place: Place, node: &Arc<Node>, config: Config) -> Self {
         match place {
-            Place::Itself => Self::new(Body::Local(node.clone())).meet(node),
-            Place::Neighbour => Self::new(Body::Local(Node::open(config))).meet(node),
+            Place::Itself => Self::local(node.clone()).meet(node),
+            Place::Neighbour => Self::local(Node::open(config)).meet(node),
             Place::Process => Self::spawn().join(node, config),
         }
     }
@@ -152,9 +158,22 @@ impl Peer {
     pub fn meet(mut self, node: &Node) -> Self {
         let name = node.name();
         self.at = node.insert(self.name());
-        let is_itself = matches!(&self.body, Body::Local(own) if std::ptr::eq(&**own, node));
-        self.home = if is_itself { self.at } else { self.run(move |peer| peer.insert(name)) };
+        self.home = if self.is(node) { self.at } else { self.run(move |peer| peer.insert(name)) };
         self
+    }
+
+    /// Undoes `meet`.
+    pub fn part(self, node: &Node) -> Self {
+        let home = self.home;
+        node.remove(self.at);
+        if !self.is(node) {
+            self.run(move |peer| peer.remove(home));
+        }
+        self
+    }
+
+    fn is(&self, node: &Node) -> bool {
+        matches!(&self.body, Body::Local(own) if std::ptr::eq(&**own, node))
     }
 
     pub fn open(&self, config: Config) {
@@ -216,11 +235,37 @@ impl Peer {
         self.killed.set(true);
         if matches!(self.body, Body::Remote(_, None)) {
             // The channel ends with the process.
-            let dying = self.start_bare(|| kill(Pid::this(), Signal::SIGKILL).unwrap());
+            let dying = self.start_bare(super::host::die);
             super::until("the peer's death", || dying.is_done().then_some(()));
         } else {
             self.signal(Signal::SIGKILL, WaitPidFlag::WEXITED);
         }
+    }
+
+    /// Runs a closure in a peer that has no endpoint, and shows `visit` each system call before it is made. The
+    /// peer is killed, and there is no result, if `visit` gives `false`.
+    pub fn trace<R: Plain>(&self, job: impl FnOnce() -> R + Plain, mut visit: impl FnMut(i64) -> bool) -> Option<R> {
+        let pid = self.pid();
+        ptrace::seize(pid, ptrace::Options::PTRACE_O_TRACESYSGOOD).unwrap();
+        ptrace::interrupt(pid).unwrap();
+        waitpid(pid, None).unwrap();
+        let running = self.start_bare(job);
+        while !running.is_done() {
+            ptrace::syscall(pid, None).unwrap();
+            assert_eq!(waitpid(pid, None), Ok(WaitStatus::PtraceSyscall(pid)));
+            // SAFETY: all zeroes is a valid description, the kernel writes at most its size, and `op` names the member.
+            let call = unsafe {
+                let mut info: libc::ptrace_syscall_info = std::mem::zeroed();
+                assert!(libc::ptrace(libc::PTRACE_GET_SYSCALL_INFO, pid.as_raw(), size_of_val(&info), &mut info) > 0);
+                (info.op == libc::PTRACE_SYSCALL_INFO_ENTRY).then_some(info.u.entry.nr as i64)
+            };
+            if call.is_some_and(|call| !visit(call)) {
+                self.kill();
+                return None;
+            }
+        }
+        ptrace::detach(pid, None).unwrap();
+        Some(running.join())
     }
 
     pub fn pause(&self) {

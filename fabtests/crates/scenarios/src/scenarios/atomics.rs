@@ -212,7 +212,7 @@ fn initiators_never_see_the_same_value() {
 
 fn endpoints_that_share_a_region_are_atomic_together() {
     // Each endpoint has a thread of its own, so the two really execute at the same time.
-    let config = Config { progress: sys::fi_progress_FI_PROGRESS_AUTO, ..Config::thread_safe() };
+    let config = Config::automatic();
     let domain = config.domain().unwrap();
     let [first, second] = [0, 1].map(|_| Node::open_in(&domain, config));
     second.hold();

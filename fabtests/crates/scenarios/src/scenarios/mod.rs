@@ -1,29 +1,41 @@
 //! One topic in each file. A topic's `all` lists its scenarios.
 
-mod atomic_model;
 mod addresses;
+mod atomic_model;
 mod atomics;
 mod bad_input;
 mod collectives;
-mod contexts;
 mod connections;
+mod containers;
+mod contexts;
 mod counters;
 mod datagrams;
+mod death;
+mod floods;
+mod flush;
 mod hybrid;
 mod info;
+mod limits;
 mod matching;
 mod messages;
 mod multi_recv;
 mod naming;
+mod nonsense;
 mod ordering;
 mod paths;
+mod process;
 mod queues;
+mod races;
 mod rdma;
 mod rdma_faults;
 mod rma;
 mod sets;
-mod triggers;
+mod soak;
+mod stale;
 mod strangers;
+mod threads;
+mod triggers;
+mod waits;
 
 pub fn all() -> Vec<crate::harness::Scenario> {
     let mut all = Vec::new();
@@ -31,24 +43,36 @@ pub fn all() -> Vec<crate::harness::Scenario> {
     all.extend(atomics::all());
     all.extend(bad_input::all());
     all.extend(collectives::all());
-    all.extend(contexts::all());
     all.extend(connections::all());
+    all.extend(containers::all());
+    all.extend(contexts::all());
     all.extend(counters::all());
     all.extend(datagrams::all());
+    all.extend(death::all());
+    all.extend(floods::all());
+    all.extend(flush::all());
     all.extend(hybrid::all());
     all.extend(info::all());
+    all.extend(limits::all());
     all.extend(matching::all());
     all.extend(messages::all());
     all.extend(multi_recv::all());
     all.extend(naming::all());
+    all.extend(nonsense::all());
     all.extend(ordering::all());
     all.extend(paths::all());
+    all.extend(process::all());
     all.extend(queues::all());
+    all.extend(races::all());
     all.extend(rdma::all());
     all.extend(rdma_faults::all());
     all.extend(rma::all());
     all.extend(sets::all());
-    all.extend(triggers::all());
+    all.extend(soak::all());
+    all.extend(stale::all());
     all.extend(strangers::all());
+    all.extend(threads::all());
+    all.extend(triggers::all());
+    all.extend(waits::all());
     all
 }
