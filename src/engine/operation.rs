@@ -68,6 +68,7 @@ impl Core {
     #[inline]
     pub(super) fn add_operation(&mut self, peer: PeerId, request: &Transmit, stage: Stage) -> Handle {
         self.sequence += 1;
+        self.peers[peer].outstanding += 1;
         self.operations.insert(Operation {
             request: *request,
             peer,
@@ -112,6 +113,7 @@ impl Core {
         }
         let refused_write = operation.flags().contains(Flags::WRITE) || operation.is_internal();
         self.operations.remove(handle);
+        self.peers[peer].outstanding -= 1;
         if !self.flushes.is_empty() {
             self.advance_flushes(
                 peer,

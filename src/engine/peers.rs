@@ -113,6 +113,8 @@ pub struct Peer {
     /// For a context of a scalable endpoint but the first, the first: receives name that one.
     origin: Option<PeerId>,
     pub traffic: Traffic,
+    /// Our operations to it that have not ended.
+    pub outstanding: usize,
     /// The memory that its unexpected messages take, and whether that is too much.
     pub kept: usize,
     pub held: bool,

@@ -108,13 +108,15 @@ impl<T: Transport> Engine<T> {
 
     fn try_transmit(&mut self, peer: PeerId, request: &Transmit) -> Result {
         self.link(peer)?;
-        if self.core.operations.len() >= self.core.config.transmit_size {
+        // Each peer has a queue of its own, so that one which has stopped does not shut out the others.
+        if self.core.peers[peer].outstanding >= self.core.config.transmit_size {
             return Err(Error::AGAIN);
         }
         let handle = self.enqueue(peer, request);
         let unsent = self.core.operations.get_mut(handle).is_some_and(|operation| operation.stage == Stage::Queued);
         if unsent && request.envelope.flags.contains(Flags::INJECT) {
             self.core.operations.remove(handle);
+            self.core.peers[peer].outstanding -= 1;
             self.core.peers[peer].traffic.backlog.pop_back();
             return Err(Error::AGAIN);
         }

@@ -34,6 +34,11 @@ impl Poller {
         self.epoll.modify(descriptor, &mut EpollEvent::new(EpollFlags::EPOLLIN, token))
     }
 
+    /// Stops watching a descriptor until [`Self::rename`]. A hang-up may still be reported once.
+    pub fn mute(&self, descriptor: impl AsFd, token: u64) -> nix::Result<()> {
+        self.epoll.modify(descriptor, &mut EpollEvent::new(EpollFlags::EPOLLONESHOT, token))
+    }
+
     /// Closing is not enough: a forked child's copy would keep the descriptor in the set.
     pub fn remove(&self, descriptor: impl AsFd) {
         if !self.is_inherited() {

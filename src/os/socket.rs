@@ -142,6 +142,11 @@ impl Socket {
     /// Takes one packet: its length, zero at the end, and its descriptors. `EMFILE` means that the packet's
     /// descriptors do not fit in this process, and leaves it waiting.
     pub fn receive(&self, bytes: &mut [u8]) -> nix::Result<(usize, Vec<OwnedFd>)> {
+        self.peek(bytes).inspect(|&(len, _)| _ = (len > 0).then(|| self.skip()))
+    }
+
+    /// As [`Self::receive`], but the packet stays until [`Self::skip`].
+    pub fn peek(&self, bytes: &mut [u8]) -> nix::Result<(usize, Vec<OwnedFd>)> {
         let (len, descriptors, whole) = match self.receive_with(bytes, libc::MSG_PEEK) {
             // The kernel reports a peer that closed with unread data once, ahead of what that peer sent.
             Err(Errno::ECONNRESET) => self.receive_with(bytes, libc::MSG_PEEK),
@@ -150,8 +155,11 @@ impl Socket {
         if !whole {
             return Err(if descriptors.len() < DESCRIPTORS { Errno::EMFILE } else { Errno::EPROTO });
         }
-        while len > 0 && socket::recv(self.0.as_raw_fd(), &mut [], MsgFlags::empty()) == Err(Errno::ECONNRESET) {}
         Ok((len, descriptors))
+    }
+
+    pub fn skip(&self) {
+        while socket::recv(self.0.as_raw_fd(), &mut [], MsgFlags::empty()) == Err(Errno::ECONNRESET) {}
     }
 
     /// nix hides the descriptors of a truncated control message, which would leak them.

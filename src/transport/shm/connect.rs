@@ -15,6 +15,7 @@ use super::{
     Shm, channel,
     hello::{self, HELLO_LEN, Hello, Packet, Traits},
     link::{Greeting, Link, Remote},
+    scarcity::is_scarcity,
     socket_name,
 };
 use crate::{
@@ -32,7 +33,7 @@ const PACKETS_PER_LOOK: usize = 64;
 const LAST_PACKETS: usize = 1 << 16;
 
 /// What a descriptor in the poller is. A token is one of these and an index.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Source {
     Listener,
     Timer,
@@ -55,17 +56,18 @@ enum Heard {
     Nothing,
     Packet(Packet, Vec<OwnedFd>),
     /// A packet waits until this process has descriptors for it.
-    Starved,
+    Starved(Errno),
     End,
 }
 
+/// The packet stays in the socket until it is skipped.
 fn hear(socket: &Socket) -> Heard {
     let mut bytes = [0; HELLO_LEN + 1];
-    match socket.receive(&mut bytes) {
+    match socket.peek(&mut bytes) {
         Ok((0, _)) => Heard::End,
         Ok((len, files)) => Heard::Packet(Packet::decode(&bytes[..len]), files),
         Err(Errno::EAGAIN | Errno::EINTR) => Heard::Nothing,
-        Err(Errno::EMFILE | Errno::ENOMEM) => Heard::Starved,
+        Err(error) if is_scarcity(error) => Heard::Starved(error),
         Err(_) => Heard::End,
     }
 }
@@ -88,6 +90,7 @@ impl Shm {
             log::warn!("cannot connect to {address}: {}", Error::from(error));
             Error::from(error)
         };
+        self.check_headroom().map_err(failed)?;
         let mut link =
             Link::new(address, self.sleeps, process::coarse_time() + self.settings.connect_timeout).map_err(failed)?;
         self.stirred = true;
@@ -96,7 +99,7 @@ impl Shm {
                 return Ok(());
             };
             let files = self.files(&channel).map(|file| file.try_clone_to_owned());
-            let files = files.into_iter().collect::<std::io::Result<Vec<_>>>()?;
+            let files = files.into_iter().collect::<std::io::Result<Vec<_>>>().map_err(|_| failed(Errno::EMFILE))?;
             let hello = self.hello();
             let remote = Remote::map(&hello, &files, std::process::id() as i32, &hello).map_err(failed)?;
             self.links.insert(peer, link);
@@ -180,15 +183,9 @@ impl Shm {
         Ok(())
     }
 
-    fn retry_later(&mut self) {
+    pub(super) fn retry_later(&mut self) {
         if !std::mem::replace(&mut self.retrying, true) {
             self.timer.start(self.retry);
-        }
-    }
-
-    fn warn_starved(&mut self, doing: &str, cause: impl std::fmt::Display) {
-        if !std::mem::replace(&mut self.warned_starved, true) {
-            log::warn!("{doing} has to wait: {cause}");
         }
     }
 
@@ -222,6 +219,7 @@ impl Shm {
         self.timer.stop();
         if std::mem::take(&mut self.retrying) {
             self.retry = LONGEST_RETRY.min(self.retry * 2);
+            self.retry_starved();
             for peer in self.links.peers() {
                 if let Err(error) = self.greet(peer) {
                     self.drain(peer, sink);
@@ -233,7 +231,7 @@ impl Shm {
 
     fn accept(&mut self, sink: &mut impl Sink) {
         loop {
-            let accepted = self.listener.accept().and_then(|socket| {
+            let accepted = self.check_headroom().and_then(|()| self.listener.accept()).and_then(|socket| {
                 self.poller.add(&socket, Source::Stranger.token(self.strangers.vacant_key()))?;
                 Ok((socket.credentials()?, socket))
             });
@@ -247,7 +245,7 @@ impl Shm {
                     self.poller.remove(&socket);
                 }
                 Err(Errno::EAGAIN | Errno::EINTR | Errno::ECONNABORTED | Errno::EINVAL) => return,
-                Err(error) => return self.warn_starved("accepting a peer", Error::from(error)),
+                Err(error) => return self.starve(Source::Listener, 0, error),
             }
         }
     }
@@ -256,20 +254,24 @@ impl Shm {
         let Some(socket) = self.strangers.get(index) else { return };
         let greeted = match hear(socket) {
             Heard::Nothing => return,
-            Heard::Starved => return self.warn_starved("accepting a peer", Error(libc::EMFILE)),
-            Heard::End => None,
-            Heard::Packet(Packet::Hello(hello), files) => {
-                self.map_remote(socket, &hello, &files).ok().map(|remote| (hello, remote))
-            }
+            Heard::Starved(error) => Err(error),
+            Heard::End => Err(Errno::ECONNRESET),
+            Heard::Packet(Packet::Hello(hello), files) => self
+                .map_remote(socket, &hello, files)
+                .and_then(|remote| Ok((hello, remote, Link::new(&hello.address, self.sleeps, Duration::MAX)?))),
             Heard::Packet(packet, _) => {
                 complain(&packet);
                 let _ = socket.send(&hello::version_notice(), &[]);
-                None
+                Err(Errno::EPROTO)
             }
         };
+        match greeted {
+            Err(error) if is_scarcity(error) => return self.starve(Source::Stranger, index, error),
+            _ => socket.skip(),
+        }
         let socket = self.strangers.remove(index);
         self.poller.remove(&socket);
-        let Some((hello, remote)) = greeted else { return };
+        let Ok((hello, remote, fresh)) = greeted else { return };
 
         let peer = sink.identify(&hello.address);
         // A link that has had its greeting, or died unread, was to an earlier owner of the name. One that this
@@ -277,6 +279,9 @@ impl Shm {
         let is_stale = |link: &Link| link.remote.is_some() || (link.ties.is_gone() && !link.is_read_by(hello.token));
         if self.links.get(peer).is_some_and(is_stale) {
             self.peer_ended(peer, sink);
+        }
+        if self.links.get(peer).is_none() {
+            self.links.insert(peer, fresh);
         }
         match self.adopt(peer, socket, &hello) {
             Ok(()) => {
@@ -293,20 +298,18 @@ impl Shm {
         }
     }
 
-    fn map_remote(&self, socket: &Socket, hello: &Hello, files: &[OwnedFd]) -> Result<Remote> {
-        socket.credentials().and_then(|peer| Remote::map(hello, files, peer.pid, &self.hello())).map_err(|error| {
-            if error != Errno::ECONNRESET {
-                log::warn!("cannot map the segments of the peer at {}: {}", hello.address, Error::from(error));
-            }
-            error.into()
-        })
+    fn map_remote(&self, socket: &Socket, hello: &Hello, files: Vec<OwnedFd>) -> nix::Result<Remote> {
+        socket.credentials().and_then(|peer| Remote::map(hello, &files, peer.pid, &self.hello())).inspect_err(
+            |&error| {
+                if error != Errno::ECONNRESET && !is_scarcity(error) {
+                    log::warn!("cannot map the segments of the peer at {}: {}", hello.address, Error::from(error));
+                }
+            },
+        )
     }
 
-    /// Joins an accepted socket to the peer's link, which it makes if need be.
+    /// Joins an accepted socket to the peer's link.
     fn adopt(&mut self, peer: PeerId, socket: Socket, hello: &Hello) -> nix::Result<()> {
-        if self.links.get(peer).is_none() {
-            self.links.insert(peer, Link::new(&hello.address, self.sleeps, Duration::MAX)?);
-        }
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
         if matches!(link.greeting, Greeting::Sent) && *self.token > hello.token {
             self.poller.add(&socket, Source::Spare.token(peer.index()))?;
@@ -347,24 +350,29 @@ impl Shm {
             else {
                 break;
             };
-            match hear(socket) {
+            let segments = match hear(socket) {
                 Heard::Nothing => break,
                 Heard::End => return Ok(false),
-                Heard::Starved => {
-                    self.warn_starved("reading a peer's packet", Error(libc::EMFILE));
-                    break;
-                }
-                Heard::Packet(Packet::Wake, _) => {}
+                Heard::Starved(error) => Err(error),
+                Heard::Packet(Packet::Wake, _) => Ok((None, None)),
                 Heard::Packet(Packet::Hello(hello), files) if link.remote.is_none() => {
-                    let remote = self.map_remote(socket, &hello, &files)?;
-                    self.establish(peer, remote);
+                    self.map_remote(socket, &hello, files).map(|remote| (Some(remote), None))
                 }
-                Heard::Packet(Packet::Staging, files) if files.len() == 1 => {
-                    let staging = ReadOnly::open(files[0].as_fd())
-                        .map_err(|error| refuse!(IO, "cannot map a peer's staging segment: {}", Error::from(error)))?;
-                    self.links.get_mut(peer).ok_or(Error::IO)?.peer_staging = Some(staging);
-                }
+                Heard::Packet(Packet::Staging, files) if files.len() == 1 => match ReadOnly::open(files[0].as_fd()) {
+                    Err(error) if !is_scarcity(error) => return Err(complain(&Packet::Staging)),
+                    staging => staging.map(|staging| (None, Some(staging))),
+                },
                 Heard::Packet(packet, _) => return Err(complain(&packet)),
+            };
+            if let Some(&error) = segments.as_ref().err().filter(|&&error| is_scarcity(error)) {
+                self.starve(Source::Socket, peer.index(), error);
+                break;
+            }
+            socket.skip();
+            let (remote, staging) = segments?;
+            remote.into_iter().for_each(|remote| self.establish(peer, remote));
+            if staging.is_some() {
+                self.links.get_mut(peer).ok_or(Error::IO)?.peer_staging = staging;
             }
         }
         Ok(true)
@@ -384,8 +392,10 @@ impl Shm {
         let Some(link) = self.links.get_mut(peer) else { return };
         let is_wake = |heard: &Heard| matches!(heard, Heard::Packet(Packet::Wake, _));
         let ended = |spare: &mut Socket| {
+            let spare = &*spare;
             (0..PACKETS_PER_LOOK)
                 .map(|_| hear(spare))
+                .inspect(|heard| _ = is_wake(heard).then(|| spare.skip()))
                 .find(|heard| !is_wake(heard))
                 .is_some_and(|heard| !matches!(heard, Heard::Nothing))
         };

@@ -73,7 +73,9 @@ impl Remote {
     pub fn map(hello: &Hello, files: &[OwnedFd], pid: i32, own: &Hello) -> nix::Result<Self> {
         let [channel, bell, pool, regions] = files else { return Err(Errno::EPROTO) };
         let (channel, ours) = (Channel::open(channel.as_fd())?, own.traits);
-        if !channel.replace(channel::READER, 0, channel::reader_mark(own.token), Relaxed) {
+        // The mark is there already if an earlier attempt ran out of memory.
+        let mark = channel::reader_mark(own.token);
+        if !channel.replace(channel::READER, 0, mark, Relaxed) && channel.load(channel::READER, Relaxed) != mark {
             return Err(Errno::ECONNRESET);
         }
         let wanted = (hello.traits & ours).contains(Traits::ALLOWS_CMA);

@@ -17,6 +17,7 @@ mod mailbox;
 mod pool;
 mod receive;
 mod ring;
+mod scarcity;
 mod send;
 mod table;
 #[cfg(test)]
@@ -123,6 +124,8 @@ pub struct Shm {
     /// The timer's delay, and whether it runs for the sake of unsent greetings.
     retry: Duration,
     retrying: bool,
+    /// The descriptors that are not watched until the timer, for want of descriptors or memory.
+    starved: Vec<(Source, usize)>,
     warned_starved: bool,
 
     address: Address,
@@ -206,6 +209,7 @@ impl Shm {
                 timer: Timer::new()?,
                 retry: Duration::from_millis(1),
                 retrying: false,
+                starved: Vec::new(),
                 warned_starved: false,
                 address,
                 traits,
