@@ -3,6 +3,7 @@
 use std::backtrace::Backtrace;
 use std::io::{Read, Seek};
 use std::process::{Command, ExitCode, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, panic};
 
@@ -93,6 +94,12 @@ fn supervise(name: &str, variant: Variant) -> Result<(), Failed> {
     let mut command = Command::new("/proc/self/exe");
     command.args([SCENARIO_ARGUMENT, name]).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
     command.env("FI_PROVIDER", &SETTINGS.provider);
+    // Scenarios that run at one time get different ports, eight each.
+    static STARTED: AtomicU32 = AtomicU32::new(0);
+    let block = (std::process::id() + STARTED.fetch_add(1, Ordering::Relaxed)) % 2500;
+    command.env("WEFT_TEST_PORT", (10_000 + 8 * block).to_string());
+    // glibc counts the chunks in a thread's cache as in use, which would look like a leak.
+    command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
     command.env("FI_LOG_LEVEL", env::var("FI_LOG_LEVEL").unwrap_or("warn".into()));
     for (name, value) in variant.parameters() {
         command.env(weft_process::parameter(&SETTINGS.provider, name), value);
@@ -147,7 +154,7 @@ pub fn main(scenarios: &[Scenario]) -> ExitCode {
 
 fn run_all(scenarios: &[Scenario]) -> ExitCode {
     let mut arguments = Arguments::from_args();
-    arguments.test_threads.get_or_insert(1);
+    arguments.test_threads.get_or_insert(if SETTINGS.address.is_none() { 2 } else { 1 });
     if SETTINGS.address.is_none()
         && SETTINGS.agent.is_none()
         && let Err(error) = weft_process::enter_private_network()
@@ -156,7 +163,10 @@ fn run_all(scenarios: &[Scenario]) -> ExitCode {
     }
     let (applying, others): (Vec<_>, Vec<_>) = scenarios.iter().partition(|scenario| scenario.applies);
     if !others.is_empty() {
-        eprintln!("{} scenarios are not run: they need another transport, peers in another place, or root", others.len());
+        eprintln!(
+            "{} scenarios are not run: they need another transport, peers in another place, or root",
+            others.len()
+        );
     }
     let conclusion = libtest_mimic::run(&arguments, applying.into_iter().flat_map(Scenario::trials).collect());
     if conclusion.num_passed == 0 && !arguments.list { ExitCode::FAILURE } else { conclusion.exit_code() }

@@ -61,10 +61,9 @@ impl Config {
         Self { progress: sys::fi_progress_FI_PROGRESS_AUTO, ..Self::thread_safe() }
     }
 
-    /// A name for the endpoint that others can know beforehand. It is the same in all of a scenario's processes
-    /// only if they are handed this configuration.
+    /// A name for the endpoint that others can know beforehand.
     pub fn named() -> Self {
-        Self { port: Some(10_000 + (std::process::id() % 20_000) as u16), ..Self::default() }
+        Self { port: Some(SETTINGS.port), ..Self::default() }
     }
 
     pub fn and_caps(self, caps: u64) -> Self {

@@ -15,6 +15,8 @@ pub struct Settings {
     /// How long the soak runs.
     pub soak: Duration,
     pub seed: u64,
+    /// The first of the scenario's ports.
+    pub port: u16,
 }
 
 fn number(name: &str) -> Option<u64> {
@@ -28,6 +30,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     slowness: number("WEFT_TEST_SLOWNESS").unwrap_or(1) as u32,
     soak: Duration::from_secs(number("WEFT_TEST_SOAK").unwrap_or(5)),
     seed: number("WEFT_TEST_SEED").unwrap_or(1),
+    port: number("WEFT_TEST_PORT").unwrap_or(10_000) as u16,
 });
 
 impl Settings {

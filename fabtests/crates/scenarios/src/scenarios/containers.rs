@@ -180,10 +180,10 @@ fn network_namespaces_meet_in_a_socket_directory() {
 fn another_network_namespace_is_unreachable_at_once() {
     let (node, peer) = (Node::open(Config::default()), Peer::spawn());
     enter(&peer, CloneFlags::CLONE_NEWNET);
-    let peer = peer.join(&node, Config::default());
-    let (result, warnings) = host::warnings(|| node.try_post(with(peer.at), Transfer::Send(&[Buffer::blank(8)])));
-    assert_eq!(result, Err(FI_EHOSTUNREACH));
-    assert!(warnings.iter().any(|warning| warning.contains("socket_dir")), "{warnings:?}");
+    peer.open(Config::default());
+    let (result, warnings) = host::warnings(|| node.addresses.insert(peer.name()));
+    assert_eq!(result, Err(FI_EINVAL));
+    assert!(warnings.iter().any(|warning| warning.contains("another network namespace")), "{warnings:?}");
 }
 
 fn another_user() -> Peer {

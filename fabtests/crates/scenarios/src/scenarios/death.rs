@@ -97,7 +97,11 @@ fn a_large_message_from_a_dead_peer_ends_its_receive() {
         node.hold();
         let early = posted_first.then(|| node.receive(with(ANYONE).tag(1), 32 * MIB));
         peer.run(move |node| (node.send(with(peer.home).tag(1), 32 * MIB, 1), node.hold()));
-        if posted_first { node.poll() } else { _ = node.await_arrival(with(ANYONE).tag(1)) }
+        if posted_first {
+            node.poll()
+        } else {
+            _ = node.await_arrival(with(ANYONE).tag(1))
+        }
         peer.kill();
         let done = node.wait(early.unwrap_or_else(|| node.receive(with(ANYONE).tag(1), 32 * MIB)));
         assert_eq!((done.error, done.tag), (Some(FI_ECONNRESET), 1));
@@ -184,7 +188,8 @@ fn a_closed_endpoint_never_touches_its_buffers() {
         let (node, peer) = connected_pair(Config::default());
         let (window, home) = (peer.run(|peer| peer.expose(Buffer::payload(LEN, 1))), peer.home);
         node.hold();
-        let (incoming, outgoing) = peer.run(move |peer| (peer.receive(with(ANYONE), LEN), peer.send(with(home), LEN, 2)));
+        let (incoming, outgoing) =
+            peer.run(move |peer| (peer.receive(with(ANYONE), LEN), peer.send(with(home), LEN, 2)));
         let buffers = [Buffer::blank(LEN), Buffer::blank(LEN), Buffer::payload(LEN, 3)].map(|buffer| [buffer]);
         node.post(with(ANYONE), Transfer::Receive(&buffers[0]));
         node.post(with(peer.at), Transfer::Read(&buffers[1], &[window]));

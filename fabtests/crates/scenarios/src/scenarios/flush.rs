@@ -176,7 +176,8 @@ struct Cancelled {
 
 fn cancel(node: &Node, at: Address, ops: Batch) -> Cancelled {
     let mut found = Cancelled { succeeded: [0; 64], count: 0 };
-    for (number, done) in flush_behind(node, at, Flush::Cancel, &ops.ops().collect::<Vec<_>>()).into_iter().enumerate() {
+    for (number, done) in flush_behind(node, at, Flush::Cancel, &ops.ops().collect::<Vec<_>>()).into_iter().enumerate()
+    {
         match done.error {
             None => found.succeeded[number / 64] |= 1 << (number % 64),
             error => {
@@ -337,7 +338,11 @@ fn a_cancel_spares_other_peers_and_later_operations() {
     first.run(|peer| {
         let done = peer.wait(peer.receive(with(ANYONE).tag(1), MIB));
         // A receive that meets the cancelled message before word of the cancel ends with it.
-        if done.error == Some(FI_ECANCELED) { peer.expect(with(ANYONE).tag(1), MIB, 3) } else { done.holds(MIB, 3).entry }
+        if done.error == Some(FI_ECANCELED) {
+            peer.expect(with(ANYONE).tag(1), MIB, 3)
+        } else {
+            done.holds(MIB, 3).entry
+        }
     });
     node.finish(later);
     second.run(|peer| peer.expect(with(ANYONE).tag(1), MIB, 2));

@@ -85,7 +85,9 @@ fn past_the_descriptor_limit_a_send_is_refused() {
     // What was accepted has the descriptors that it needs to end.
     let hear = |range: std::ops::Range<u64>| {
         let (start, end) = (range.start, range.end);
-        let hear = move |crowd: &Vec<Arc<Node>>| (start..end).for_each(|at| _ = crowd[at as usize].expect(with(ANYONE), 8, at));
+        let hear = move |crowd: &Vec<Arc<Node>>| {
+            (start..end).for_each(|at| _ = crowd[at as usize].expect(with(ANYONE), 8, at))
+        };
         peer.run_bare(move || CROWD.with_borrow(hear));
         assert_eq!(node.finish_all() as u64, end - start);
     };
@@ -104,8 +106,12 @@ struct Scarcity {
     leaving: fn(u64) -> u64,
 }
 
-const DESCRIPTORS: Scarcity =
-    Scarcity { resource: Resource::RLIMIT_NOFILE, name: "rlimit_nofile", error: FI_EMFILE, leaving: host::descriptor_limit_leaving };
+const DESCRIPTORS: Scarcity = Scarcity {
+    resource: Resource::RLIMIT_NOFILE,
+    name: "rlimit_nofile",
+    error: FI_EMFILE,
+    leaving: host::descriptor_limit_leaving,
+};
 const MEMORY: Scarcity = Scarcity {
     resource: Resource::RLIMIT_AS,
     name: "rlimit_as",

@@ -49,7 +49,8 @@ fn start_timer() {
     let every = libc::timeval { tv_sec: 0, tv_usec: 200 * i64::from(SETTINGS.slowness) };
     // SAFETY: the handler only counts. Without `SA_RESTART`, it interrupts every call that can be interrupted.
     unsafe {
-        sigaction(Signal::SIGALRM, &SigAction::new(SigHandler::Handler(tick), SaFlags::empty(), SigSet::empty())).unwrap();
+        sigaction(Signal::SIGALRM, &SigAction::new(SigHandler::Handler(tick), SaFlags::empty(), SigSet::empty()))
+            .unwrap();
         let timer = libc::itimerval { it_interval: every, it_value: every };
         assert_eq!(libc::syscall(libc::SYS_setitimer, libc::ITIMER_REAL, &timer, 0), 0);
     }
@@ -148,8 +149,8 @@ impl Bare {
             (nodes[own].clone(), nodes[own].insert(other.name()), other.expose(Buffer::blank(4096)))
         };
         let bare = Self([side(0), side(1)]);
-        for (node, at, _) in &bare.0 {
-            node.finish(node.flush(*at, Flush::Remote));
+        for (node, at, window) in &bare.0 {
+            node.finish(node.write(with(*at).flags(FI_DELIVERY_COMPLETE), *window, 0));
         }
         bare.play();
         bare
@@ -160,7 +161,8 @@ impl Bare {
         let (mut sent, mut received) = ([0u8; 4096], [0u8; 4096]);
         for round in 0..ROUNDS {
             let ((from, at, window), (to, ..)) = (&self.0[round % 2], &self.0[1 - round % 2]);
-            let (source, target, len) = (from.endpoint.object.raw(), to.endpoint.object.raw(), [8, 200, 4096][round % 3]);
+            let (source, target, len) =
+                (from.endpoint.object.raw(), to.endpoint.object.raw(), [8, 200, 4096][round % 3]);
             sent[..8].copy_from_slice(&round.to_ne_bytes());
             let (data, room, none) = (sent.as_ptr().cast(), received.as_mut_ptr().cast(), null_mut());
             // SAFETY: the buffers have that length, and each operation ends before the round does.
@@ -181,8 +183,8 @@ impl Bare {
     fn collect(node: &Node, count: usize) {
         let mut entry = sys::fi_cq_tagged_entry::default();
         // SAFETY: there is room for one entry.
-        let mut read = || unsafe { sys::fi_cq_read(node.queue.object.raw(), (&raw mut entry).cast(), 1) } == 1;
-        (0..count).for_each(|_| assert!((0..100).any(|_| read()), "no completion"));
+        let mut read = || check(unsafe { sys::fi_cq_read(node.queue.object.raw(), (&raw mut entry).cast(), 1) });
+        (0..count).for_each(|_| assert_eq!((0..100).map(|_| read()).find(|read| *read != Err(FI_EAGAIN)), Some(Ok(1))));
     }
 }
 
@@ -195,7 +197,8 @@ fn small_messages_need_no_allocation() {
         let (node, at, _) = &bare.0[0];
         let ep = node.endpoint.object.raw();
         // SAFETY: they are empty messages. The receiver has to keep them, which shows that the count can see that.
-        let flood = || (0..1000).for_each(|_| _ = (unsafe { sys::fi_inject(ep, null(), 0, *at) }, bare.0[1].0.queue.read()));
+        let flood =
+            || (0..1000).for_each(|_| _ = (unsafe { sys::fi_inject(ep, null(), 0, *at) }, bare.0[1].0.queue.read()));
         assert!(allocations::count(flood) > 0);
     }
 }
@@ -218,7 +221,9 @@ fn small_messages_need_no_system_call() {
         };
         let mut calls = Vec::new();
         let elapsed = peer.trace(job, |call| (calls.push(call), true).1).unwrap();
-        let [before, during, _] = calls.split(|&call| call == MARK).collect::<Vec<_>>()[..] else { panic!("{calls:?}") };
+        let [before, during, _] = calls.split(|&call| call == MARK).collect::<Vec<_>>()[..] else {
+            panic!("{calls:?}")
+        };
         assert!(before.contains(&libc::SYS_memfd_create), "the trace does not see the provider");
         let looks = 2 * (elapsed.div_duration_f64(tick) as usize + 2);
         let is_look = |&call: &i64| call == LOOK;

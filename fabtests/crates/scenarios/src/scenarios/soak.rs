@@ -73,7 +73,8 @@ impl Contact {
         let (op, step) = match fastrand::u8(..8) {
             0 | 1 if lane_is_free => {
                 let seed = fastrand::u64(..);
-                let (window, payload) = (lane.part(8, mixed_size(seed, BITS)), Buffer::payload(mixed_size(seed, BITS), seed));
+                let (window, payload) =
+                    (lane.part(8, mixed_size(seed, BITS)), Buffer::payload(mixed_size(seed, BITS), seed));
                 let write = node.try_post(request.flags(FI_DELIVERY_COMPLETE), Transfer::Write(&[payload], &[window]));
                 (write?, Step::Write(window, seed))
             }
@@ -186,7 +187,8 @@ fn become_worker(node: &Arc<Node>, id: u64, slot: usize) -> Member {
     fastrand::seed(SETTINGS.seed << 16 | id);
     let own = Member { id, slot, name: node.name(), region: node.expose(Buffer::blank(SLOTS * LANE)) };
     let (contacts, doomed, receives, received) = Default::default();
-    let mut worker = Worker { node: node.clone(), own, contacts, doomed, receives, received, posting: true, operations: 0 };
+    let mut worker =
+        Worker { node: node.clone(), own, contacts, doomed, receives, received, posting: true, operations: 0 };
     (0..8).for_each(|_| worker.post_receive(Buffer::blank(1 << BITS)));
     let worker = Arc::new(Mutex::new(worker));
     watch(Arc::<Mutex<Worker>>::downgrade(&worker));

@@ -224,10 +224,11 @@ fn a_signal_wakes_every_reader() {
 
 fn a_signal_makes_the_descriptor_readable() {
     let node = shared(sys::fi_wait_obj_FI_WAIT_FD);
-    until("fi_trywait to agree", || node.domain.try_wait(&node.queue.object).ok());
+    // A descriptor may be readable for no reason, but not for ever.
+    let is_quiet = || node.domain.try_wait(&node.queue.object).is_ok() && !is_readable(&node, 20);
+    until("quiet", || is_quiet().then_some(()));
     wake_sleepers(1, |_| assert!(is_readable(&node, u16::MAX)), || node.queue.signal().unwrap());
-    until("fi_trywait to agree again", || node.domain.try_wait(&node.queue.object).ok());
-    assert!(!is_readable(&node, 0));
+    until("quiet again", || is_quiet().then_some(()));
 }
 
 fn a_post_wakes_another_threads_read() {
@@ -265,7 +266,8 @@ fn automatic_progress_needs_no_call() {
     peer.run(|peer| peer.hold());
     let lands = |memory: Buffer, seed| until("the data", || memory.mismatch(seed).is_none().then_some(()));
     for len in SAMPLE_SIZES {
-        let (receive, window) = peer.run(move |peer| (peer.receive(with(ANYONE), len), peer.expose(Buffer::blank(len))));
+        let (receive, window) =
+            peer.run(move |peer| (peer.receive(with(ANYONE), len), peer.expose(Buffer::blank(len))));
         node.send(with(peer.at), len, 1);
         node.write(with(peer.at), window, 2);
         peer.run(move |peer| (lands(peer.memory_of(receive).unwrap(), 1), lands(peer.exposed(window), 2)));
