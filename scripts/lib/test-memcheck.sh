@@ -3,7 +3,8 @@
 # Part of the default run.
 
 test_memcheck() {
-    local scenario memcheck=(valgrind --quiet --error-exitcode=99 --leak-check=full --errors-for-leak-kinds=definite)
+    local scenario memcheck=(valgrind --quiet --error-exitcode=99 --leak-check=full --show-leak-kinds=definite
+        --errors-for-leak-kinds=definite)
     need_packages valgrind
     need_provider weft_shm
     need_runner
