@@ -23,7 +23,7 @@ use super::{
     guard::guard,
     info, message, native,
     object::{self, Foreign, Object, table, unsupported},
-    passive, rma, tagged,
+    passive, rma, tagged, tagged_device,
 };
 use crate::{
     base::{Address, Error, Flags, Format, Result, Settings, limits, refuse},
@@ -99,13 +99,14 @@ impl<E: Endpoint> EndpointObject<E> {
     };
 
     fn new(shared: Arc<Shared<E>>, defaults: [Flags; 2]) -> (fid_ep, Self) {
+        let has_shm = shared.settings.flavor.has_shm();
         let fid = fid_ep {
             fid: fid::default(),
             ops: table(Self::OPS),
             cm: table(connection::ops::<E>()),
             msg: table(message::ops::<E>()),
             rma: table(rma::ops::<E>()),
-            tagged: table(tagged::ops::<E>()),
+            tagged: table(if has_shm { tagged::ops::<E>() } else { tagged_device::ops::<E>() }),
             atomic: table(atomic::ops::<E>()),
             collective: table(collective::ops::<E>()),
         };

@@ -32,6 +32,7 @@ mod region;
 mod rma;
 mod sets;
 mod tagged;
+mod tagged_device;
 mod trigger;
 mod wait;
 

@@ -150,6 +150,15 @@ impl<E: Endpoint> Call<'_, E> {
         }
     }
 
+    /// Sends a message as one record, or gives `Error::AGAIN`.
+    #[inline(always)]
+    pub fn send_whole(&self, envelope: Envelope, buffer: Buffer) -> Result {
+        match buffer.payload() {
+            Payload::Whole(data) if self.object.endpoint.send_whole(&self.seal(envelope)?, data) => Ok(()),
+            _ => Err(Error::AGAIN),
+        }
+    }
+
     /// A read or a write of one region.
     #[inline(always)]
     pub fn access(&self, envelope: Envelope, buffer: Buffer, address: u64, key: u64) -> Result {

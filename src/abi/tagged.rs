@@ -13,7 +13,7 @@ use crate::{
     sys::{fi_addr_t, fi_msg_tagged, fi_ops_tagged, fid_ep, iovec},
 };
 
-pub fn ops<E: Endpoint>() -> &'static fi_ops_tagged {
+pub const fn ops<E: Endpoint>() -> &'static fi_ops_tagged {
     const {
         &fi_ops_tagged {
             size: size_of::<fi_ops_tagged>(),
@@ -31,7 +31,7 @@ pub fn ops<E: Endpoint>() -> &'static fi_ops_tagged {
 }
 
 #[inline(always)]
-fn envelope(destination: fi_addr_t, tag: u64, context: *mut c_void) -> Envelope {
+pub(super) fn envelope(destination: fi_addr_t, tag: u64, context: *mut c_void) -> Envelope {
     Envelope { destination, context: context as u64, flags: Flags::TAGGED | Flags::SEND, tag, data: 0 }
 }
 

@@ -147,8 +147,8 @@ impl Endpoint for Reliable {
 
     #[inline(always)]
     fn send_whole(&self, envelope: &Envelope, data: View) -> bool {
-        let Some(mut state) = self.unwatched().filter(|_| data.len() <= self.setup.largest) else { return false };
-        state.engine.send_whole(envelope, Payload::Whole(data)).is_some()
+        let Some(mut state) = self.unwatched() else { return false };
+        data.len() <= self.setup.largest && state.engine.send_whole(envelope, Payload::Whole(data)).is_some()
     }
 
     #[inline(always)]

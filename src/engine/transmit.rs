@@ -77,9 +77,11 @@ impl<T: Transport> Engine<T> {
         let peer = self.quick_route(envelope).filter(|_| total <= INJECT_SIZE)?;
         let (path, ticket) = self.transport.send_message(peer, wire::message(envelope), payload)?;
         self.core.stats.note(path, total);
-        match ticket.filter(|_| self.waits_for_ticket(flags)) {
-            None => self.core.report.transmitted(context, flags),
-            Some(ticket) => self.core.peers[peer].traffic.departed.push_back(Departed { ticket, context, flags }),
+        match ticket {
+            Some(ticket) if self.waits_for_ticket(flags) => {
+                self.core.peers[peer].traffic.departed.push_back(Departed { ticket, context, flags });
+            }
+            _ => self.core.report.transmitted(context, flags),
         }
         Some(())
     }

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use nix::net::if_::InterfaceFlags;
 
@@ -66,6 +66,13 @@ impl Port {
             load().map_err(|reason| format!("librdmacm cannot be loaded: {reason}"))?;
         } else {
             return Err("/sys/class/infiniband lists no RDMA device".into());
+        }
+        // librdmacm keeps its devices open for good, and they serve only the process that opened them.
+        static OPENER: OnceLock<u32> = OnceLock::new();
+        if *OPENER.get_or_init(std::process::id) != std::process::id() {
+            let reason = "the RDMA devices were opened before a fork, and serve only the parent; fork first, or exec";
+            log::warn!("{reason}");
+            return Err(reason.into());
         }
         let channel = CmChannel::new().map_err(|failure| failure.to_string())?;
         let interfaces = nix::ifaddrs::getifaddrs().map_err(|errno| format!("getifaddrs: {errno}"))?;
