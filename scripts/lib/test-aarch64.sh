@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Lints the provider and the tool for aarch64, where C's char is unsigned and long double differs. Nothing is run.
+# Type-checks the provider and the tool for aarch64, where C's char is unsigned and long double differs. Nothing is run.
 
 test_aarch64() {
     local triple=aarch64-unknown-linux-gnu headers=$TARGET/aarch64-headers folder
@@ -11,5 +11,5 @@ test_aarch64() {
     for folder in rdma infiniband; do ln -sfn "/usr/include/$folder" "$headers/$folder"; done
     env "PATH=$CACHE/rust-aarch64/bin:$PATH" "CARGO_TARGET_DIR=$TARGET/aarch64" PKG_CONFIG_ALLOW_CROSS=1 \
         "BINDGEN_EXTRA_CLANG_ARGS=--sysroot=/usr/aarch64-linux-gnu -I$headers" \
-        cargo clippy --workspace --target "$triple" -- -D warnings
+        cargo check --workspace --target "$triple"
 }

@@ -40,10 +40,10 @@ need_mpich_programs() {
     for program in traffic atomics; do mpich_cc "fabtests/mpi/$program.c" "$MPI_OUT/mpich-$program"; done
 }
 
-# mpi4py_passed TESTS
+# mpi4py_passed TESTS [SKIPPED]
 mpi4py_passed() {
     job_printed "^Ran $1 tests"
-    job_printed '^OK'
+    job_printed "^OK${2:+ \\(skipped=$2\\)}\$"
     job_counted 'path=inline messages' "$1"
 }
 
@@ -82,10 +82,12 @@ mpi_openmpi() {
     local launch=(FI_WEFT_CLAIM_REMOTE_COMM=1 "LD_LIBRARY_PATH=$prefix/lib" "$prefix/bin/mpiexec" "${OPEN_MPI_OPTIONS[@]}" -n 2)
 
     mpi_job openmpi-tagged "${launch[@]}" "${OPEN_MPI_TAGGED[@]}" "${MPI4PY_TESTS[@]}" "${ALL_MODULES[@]}"
-    mpi4py_passed 861
+    # mpi4py skips empty reductions on every Open MPI.
+    mpi4py_passed 861 2
 
     mpi_job openmpi-one-sided "${launch[@]}" "${OPEN_MPI_ONE_SIDED[@]}" "${MPI4PY_TESTS[@]}" "${ONE_SIDED_MODULES[@]}"
-    mpi4py_passed 150
+    # osc/rdma has no shared windows. With osc/sm allowed, other windows would bypass the provider too.
+    mpi4py_passed 150 24
     job_counted atomics 1
 }
 

@@ -11,6 +11,9 @@ test_package() {
     need_scratch
     unset CARGO_TARGET_DIR
     git clone --quiet "file://$ROOT" "$SCRATCH/clone"
+    # This spares building the dependencies. The clone's own files are newer, so cargo builds them again.
+    mkdir "$SCRATCH/clone/target"
+    [ ! -d "$TARGET/release" ] || cp -a "$TARGET/release" "$SCRATCH/clone/target"
     "$SCRATCH/clone/scripts/package" --output "$SCRATCH/weft.deb"
     say "scripts/install, from the clone"
     "${route[@]}" "$UPSTREAM" script "$SCRATCH/clone"
