@@ -14,7 +14,7 @@ test_package() {
     # This spares building the dependencies. The clone's own files are newer, so cargo builds them again.
     mkdir "$SCRATCH/clone/target"
     [ ! -d "$TARGET/release" ] || cp -a "$TARGET/release" "$SCRATCH/clone/target"
-    "$SCRATCH/clone/scripts/package" --output "$SCRATCH/weft.deb"
+    "$SCRATCH/clone/scripts/package" --fast --output "$SCRATCH/weft.deb"
     say "scripts/install, from the clone"
     "${route[@]}" "$UPSTREAM" script "$SCRATCH/clone"
     rm -rf "$SCRATCH/clone"

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The manuals list the parameters as fi_info does. With --update, their lists are written anew.
+# The manuals list the parameters as fi_info does (--update writes their lists anew), and a refusal is explained.
 # Part of the default run.
 
 # One line for each parameter: its name, the transport that it is for, its default and its help, apart by tabs.
@@ -45,4 +45,6 @@ test_parameters() {
         diff -u "$file" - <<<"$text" || die "$file is out of date; run scripts/test parameters --update"
     done
     echo "both manuals list all $(wc -l <<<"$rows") parameters"
+    text=$(FI_LOG_LEVEL=info FI_LOG_PROV=weft_shm fi_info -p weft_shm -t FI_EP_RDM -c FI_REMOTE_COMM 2>&1) || true
+    grep -o -m1 'caps: asked for .*REMOTE_COMM.*, offered .*' <<<"$text" || die "fi_getinfo did not say why it refused"
 }
