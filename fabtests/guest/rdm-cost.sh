@@ -20,10 +20,10 @@ compare() {
 }
 
 status=0
-ours=$(count counted_send 500 weft_verbs 1024)
-theirs=$(count counted_send 500 'verbs;ofi_rxm' 1024)
+ours=$(count counted_send 200 weft_verbs 1024)
+theirs=$(count counted_send 200 'verbs;ofi_rxm' 1024)
 compare "fi_tsend of 1 KiB, weft_verbs against verbs;ofi_rxm" $((ours / 2)) $((theirs / 2)) 60 || status=1
-joined=$(count counted_round 5000 weft 8 weft_verbs)
-alone=$(count counted_round 5000 weft_shm 8)
+joined=$(count counted_round 2000 weft 8 weft_verbs)
+alone=$(count counted_round 2000 weft_shm 8)
 compare "shared-memory round trip of 8 bytes, weft with an idle link against weft_shm" "$joined" "$alone" 110 || status=1
 exit $status

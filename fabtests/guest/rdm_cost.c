@@ -4,6 +4,8 @@
 //
 // Count within counted_send or counted_round. With BYSTANDER, an endpoint of that provider first exchanges a
 // message with each of the two, and then stays connected and idle.
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
@@ -12,11 +14,38 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <valgrind/callgrind.h>
 
 #include "check.h"
 
-enum { MOST_BYTES = 4096, WARM_UP = 200 };
+enum { MOST_BYTES = 4096, WARM_UP = 300 };
+
+// Under emulation and callgrind a round takes milliseconds, so the work that providers do at each tick of the coarse
+// clock would be counted in every round. Once the links are up, that clock ticks every 1,000 rounds instead: about
+// four times as often as for a round trip of a microsecond.
+enum { ROUNDS_PER_TICK = 1000, TICK_NANOSECONDS = 4000000 };
+static struct timespec coarse;
+
+int clock_gettime(clockid_t clock, struct timespec *time)
+{
+    static int (*real)(clockid_t, struct timespec *);
+    if (clock == CLOCK_MONOTONIC_COARSE && coarse.tv_sec) {
+        *time = coarse;
+        return 0;
+    }
+    if (!real)
+        real = dlsym(RTLD_NEXT, "clock_gettime");
+    return real(clock, time);
+}
+
+static void tick(void)
+{
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &coarse);
+    coarse.tv_nsec += TICK_NANOSECONDS;
+    coarse.tv_sec += coarse.tv_nsec / 1000000000;
+    coarse.tv_nsec %= 1000000000;
+}
 
 struct side {
     struct fid_ep *endpoint;
@@ -109,9 +138,13 @@ int main(int count, char **arguments)
         for (int side = 0; side < 2; side++)
             deliver(&sides[side], &sides[2], insert(&sides[side], &sides[2]), bytes);
     }
+    counted_round(sides, peers, bytes);
+    tick();
     for (int round = -WARM_UP, rounds = atoi(arguments[4]); round < rounds; round++) {
         if (round == 0)
             CALLGRIND_ZERO_STATS;
+        if (round % ROUNDS_PER_TICK == 0)
+            tick();
         counted_round(sides, peers, bytes);
     }
     return 0;

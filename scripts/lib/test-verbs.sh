@@ -44,7 +44,7 @@ test_verbs() {
         sed -n 's/^# Needs: //p' "$ROOT/fabtests/guest/$check.sh"
     done | xargs)
     need_packages "${packages[@]}"
-    need_provider weft weft_verbs
+    need_provider weft weft_shm weft_verbs
     need_upstream
     need_runner
     need_scenarios

@@ -17,8 +17,8 @@ pub fn all() -> Vec<Scenario> {
         a_fast_timer_signal_harms_nothing: each_path,
         every_descriptor_is_closed_on_exec: each_path,
         a_forked_child_leaves_its_parent_unharmed: each_path local,
-        a_death_is_noticed_while_a_child_lives_on: shm,
-        a_close_is_noticed_while_a_child_lives_on: shm,
+        a_death_is_noticed_while_a_child_lives_on: local,
+        a_close_is_noticed_while_a_child_lives_on: local,
         small_messages_need_no_allocation: shm,
         small_messages_need_no_system_call: shm,
     ]
@@ -93,6 +93,10 @@ fn a_forked_child_leaves_its_parent_unharmed() {
         let child = host::fork(|| match deed {
             "closes what it inherited" => drop(node.take()),
             "execs" => _ = nix::unistd::execv(c"/bin/true", &[c"true"]),
+            // The devices are the parent's.
+            "opens its own endpoint" if !SETTINGS.uses_shared_memory() => {
+                assert_eq!(Config::default().info().err(), Some(FI_ENODATA));
+            }
             "opens its own endpoint" => {
                 let own = Node::open(Config::default());
                 own.finish(own.send(with(own.insert(name)), MIB, 7));
@@ -102,7 +106,7 @@ fn a_forked_child_leaves_its_parent_unharmed() {
         let parent = node.as_ref().unwrap();
         parent.expect_stream(peer.at, 30..60, 19);
         other.join();
-        if deed == "opens its own endpoint" {
+        if deed == "opens its own endpoint" && SETTINGS.uses_shared_memory() {
             peer.run(|peer| peer.expect(with(ANYONE), MIB, 7));
         }
         assert_eq!((host::reap(child), parent.finish_all()), (WaitStatus::Exited(child, 0), 60));
