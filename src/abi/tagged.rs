@@ -55,7 +55,8 @@ data_calls! {
 
     fn recvmsg(message: *const fi_msg_tagged, flags: u64) as Form::Flags(flags) => |call| {
         let message = required(message, "the message")?;
-        let buffer = buffers(message.msg_iov, message.iov_count)?;
+        // The manual has the vectors of a discard ignored, so they may be anything.
+        let buffer = buffers(message.msg_iov, if flags & Flags::DISCARD.bits() == 0 { message.iov_count } else { 0 })?;
         call.receive(request(buffer, message.addr, message.tag, message.ignore, message.context))
     };
 

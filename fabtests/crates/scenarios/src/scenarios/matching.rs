@@ -126,9 +126,10 @@ fn a_discarded_message_is_gone_and_its_send_completes() {
             two_arrive(&node, &peer, len);
             let op = Op::with_storage();
             for &flags in steps {
-                assert!(
-                    look(&node, op, 1, flags, &[Buffer::blank(8)]).ok().memory().is_blank() || flags & FI_DISCARD == 0
-                );
+                // A discard ignores its vectors, even more of them than the limit.
+                let vectors: Vec<_> =
+                    (0..if flags & FI_DISCARD == 0 { 1 } else { 5 }).map(|_| Buffer::blank(8)).collect();
+                assert!(look(&node, op, 1, flags, &vectors).ok().memory().is_blank());
             }
             node.expect(with(ANYONE).tag(1), len, 2);
             assert_eq!(peer.run(|peer| peer.finish_all()), 2);
