@@ -53,6 +53,8 @@ struct Roster {
     /// Tells the application how the join has ended. It goes when the group is closed.
     announce: Option<Box<dyn FnOnce(Result) + Send>>,
     closed: bool,
+    /// Whether an operation has made links to all the members.
+    meshed: bool,
 }
 
 enum Purpose {
@@ -69,6 +71,8 @@ struct Run {
     /// The sends and receives that have not ended.
     open: usize,
     outcome: Result,
+    /// The member whose end is the cause of the failure.
+    culprit: Option<usize>,
 }
 
 /// A send or a receive of the run at the head of a lane.
@@ -102,13 +106,14 @@ impl Collectives {
     ) -> Result<u64> {
         self.numbered += 1;
         let (group, count) = (self.numbered, members.len());
-        let mut roster = Roster { members, rank, tag: None, lost: HashMap::new(), announce: None, closed: false };
+        let mut roster =
+            Roster { members, rank, tag: None, lost: HashMap::new(), announce: None, closed: false, meshed: false };
         if let Some(rank) = rank {
             let mut memory = Scratch::default();
             let agreed = memory.lend(8)?;
             agreed.write(0, process::random()?.to_ne_bytes().as_slice().into());
             let kind = Kind::Agree(Atomic::new(Family::Base, sys::FI_UINT64, sys::FI_MAX).ok_or(Error::OTHER)?);
-            let plan = Plan::new(kind, [count, rank, 0], agreed, agreed)?;
+            let plan = Plan::new(kind, [count, rank, 0], [agreed; 2], &mut roster.meshed)?;
             self.queue(fingerprint | JOINING, group, kind, plan, Purpose::Join { agreed, _memory: memory });
             roster.announce = Some(announce);
         } else {
@@ -119,7 +124,7 @@ impl Collectives {
     }
 
     fn queue(&mut self, lane: u64, group: u64, kind: Kind, plan: Plan, purpose: Purpose) {
-        let run = Run { group, kind, plan, purpose, next: 0, open: 0, outcome: Ok(()) };
+        let run = Run { group, kind, plan, purpose, next: 0, open: 0, outcome: Ok(()), culprit: None };
         self.lanes.entry(lane).or_default().push_back(run);
     }
 
@@ -146,7 +151,7 @@ impl Collectives {
     /// `lend` gives the input and the output, for their numbers of blocks.
     pub fn post(&mut self, request: &Collective, lend: impl FnOnce([usize; 2]) -> Result<[Buffer; 2]>) -> Result {
         let Collective { kind, group, root, context, flags } = *request;
-        let roster = self.groups.get(&group).filter(|roster| !roster.closed).ok_or_else(|| unknown(group))?;
+        let roster = self.groups.get_mut(&group).filter(|roster| !roster.closed).ok_or_else(|| unknown(group))?;
         let rank = roster.rank.ok_or_else(|| refuse!(INVALID, "the endpoint is not a member of the group"))?;
         let tag = roster.tag.ok_or_else(|| refuse!(BAD_STATE, "the group has had no FI_JOIN_COMPLETE"))?;
         let root = if kind.has_root() { roster.members.iter().position(|&member| member == root) } else { Some(0) };
@@ -155,8 +160,8 @@ impl Collectives {
         if self.lanes.get(&tag).is_some_and(|lane| lane.len() >= QUEUED_COLLECTIVES) {
             return Err(Error::AGAIN);
         }
-        let [input, output] = lend(kind.blocks(roster.members.len(), rank == root))?;
-        let plan = Plan::new(kind, [roster.members.len(), rank, root], input, output)?;
+        let buffers = lend(kind.blocks(roster.members.len(), rank == root))?;
+        let plan = Plan::new(kind, [roster.members.len(), rank, root], buffers, &mut roster.meshed)?;
         self.queue(tag, group, kind, plan, Purpose::Operation { context, flags });
         Ok(())
     }
@@ -165,11 +170,18 @@ impl Collectives {
         let Transfer { lane, group, rank, expected } = self.transfers.remove(ticket);
         let Some(run) = self.lanes.get_mut(&lane).and_then(VecDeque::front_mut) else { return };
         let differs = || refuse!(INVALID, "the members of a group have made different collective calls");
-        let (kind, code) = (ended.completion.data >> 32, ended.completion.data as i32);
+        let (Some(roster), word) = (self.groups.get_mut(&group), ended.completion.data) else { return };
+        let (kind, culprit, code) = (word >> 56, (word >> 32 & 0xff_ffff).checked_sub(1), word as i32);
         let outcome = match (ended.outcome, expected) {
             (Err(Error::TRUNCATED), _) => Err(differs()),
-            (Err(error), _) => Err(self.groups[&group].lost.get(&rank).copied().unwrap_or(error)),
-            (_, Some(_)) if code > 0 => Err(Error(code)),
+            (Err(error), _) => Err(run.blame(roster, rank, error)),
+            (_, Some(_)) if code > 0 => {
+                // Otherwise there is a link to the culprit, which says more than hearsay does.
+                if let Some(culprit) = culprit.filter(|_| run.plan.makes_links) {
+                    run.blame(roster, culprit as usize, Error(code));
+                }
+                Err(Error(code))
+            }
             (_, Some(len)) if (len, run.kind.number()) != (ended.completion.len, kind) => Err(differs()),
             _ => Ok(()),
         };
@@ -183,7 +195,8 @@ impl Collectives {
         }
         lanes.retain(|&lane, runs| {
             while let Some(run) = runs.front_mut()
-                && run.advance(engine, lane, &groups[&run.group], transfers)
+                && let Some(roster) = groups.get_mut(&run.group)
+                && run.advance(engine, lane, roster, transfers)
             {
                 runs.pop_front().into_iter().for_each(|run| run.end(engine, groups));
             }
@@ -208,12 +221,22 @@ impl Roster {
 }
 
 impl Run {
+    /// Notes that a member is lost, and gives the error with which it first was. Others are told, since one that has no
+    /// link to it would wait for it as for a peer that has yet to start.
+    fn blame(&mut self, roster: &mut Roster, rank: usize, error: Error) -> Error {
+        if rank >= roster.members.len() || error == Error::CANCELED && !roster.lost.contains_key(&rank) {
+            return error;
+        }
+        self.culprit.get_or_insert(rank);
+        *roster.lost.entry(rank).or_insert(error)
+    }
+
     /// Says whether the plan is at its end.
     fn advance<T: Transport>(
         &mut self,
         engine: &mut Engine<T>,
         tag: u64,
-        roster: &Roster,
+        roster: &mut Roster,
         transfers: &mut Slab<Transfer>,
     ) -> bool {
         while let Some(&step) = self.plan.steps.get(self.next) {
@@ -222,7 +245,9 @@ impl Run {
             let posted = match step {
                 Step::Wait if self.open > 0 => return false,
                 Step::Send(rank, buffer) => {
-                    let data = self.kind.number() << 32 | self.outcome.err().map_or(0, |error| error.0 as u64);
+                    let culprit = self.culprit.map_or(0, |rank| rank as u64 + 1);
+                    let data =
+                        self.kind.number() << 56 | culprit << 32 | self.outcome.err().map_or(0, |error| error.0 as u64);
                     let envelope =
                         Envelope { destination: roster.members[rank], context, flags: flags | Flags::SEND, tag, data };
                     let buffer = self.outcome.map_or(Buffer::default(), |()| buffer);
@@ -245,7 +270,7 @@ impl Run {
             };
             match posted {
                 Some((.., Err(Error::AGAIN))) => return false,
-                Some((.., Err(error))) => self.outcome = self.outcome.and(Err(error)),
+                Some((rank, _, Err(error))) => self.outcome = self.outcome.and(Err(self.blame(roster, rank, error))),
                 Some((rank, expected, Ok(()))) => {
                     transfers.insert(Transfer { lane: tag, group: self.group, rank, expected });
                     self.open += 1;

@@ -86,6 +86,8 @@ pub enum Step {
 
 pub struct Plan {
     pub steps: Vec<Step>,
+    /// Whether it talks to members that the group has no links to yet.
+    pub makes_links: bool,
     scratch: Scratch,
     members: usize,
     rank: usize,
@@ -98,14 +100,28 @@ fn rotated(buffer: Buffer, offset: usize) -> Buffer {
 }
 
 impl Plan {
-    /// The buffers have the lengths that [`Kind::blocks`] gives. The root is 0 for a kind that has none.
-    pub fn new(kind: Kind, [members, rank, root]: [usize; 3], input: Buffer, output: Buffer) -> Result<Self> {
-        let mut plan = Self { steps: Vec::new(), scratch: Scratch::default(), members, rank, root };
+    /// The buffers have the lengths that [`Kind::blocks`] gives. The root is 0 for a kind that has none. `meshed` is
+    /// the group's record of whether it has links between all its members.
+    pub fn new(
+        kind: Kind,
+        [members, rank, root]: [usize; 3],
+        [input, output]: [Buffer; 2],
+        meshed: &mut bool,
+    ) -> Result<Self> {
+        let mut plan = Self { steps: Vec::new(), makes_links: false, scratch: Scratch::default(), members, rank, root };
         match kind {
-            Kind::Barrier => plan.distances().for_each(|distance| plan.shift(distance, input, output)),
+            Kind::Barrier => plan.barrier(),
             Kind::Agree(atomic) => plan.exchange_all(input, output, atomic, Self::ring_partners)?,
             Kind::Broadcast => plan.broadcast(if rank == root { input } else { output }),
-            Kind::AllToAll if input.len() / members > FORWARDED_BLOCK => plan.direct_all_to_all(input, output)?,
+            Kind::AllToAll if input.len() / members > FORWARDED_BLOCK => {
+                plan.makes_links = !*meshed;
+                if plan.makes_links {
+                    // Spreads the news of a dead member before others try to connect to it.
+                    plan.barrier();
+                }
+                plan.direct_all_to_all(input, output)?;
+                *meshed = true;
+            }
             Kind::AllToAll => plan.all_to_all(input, output)?,
             Kind::AllReduce(atomic) if members.is_power_of_two() => {
                 plan.exchange_all(input, output, atomic, |plan, distance| [plan.rank ^ distance; 2])?;
@@ -143,6 +159,10 @@ impl Plan {
     fn shift(&mut self, distance: usize, outgoing: Buffer, incoming: Buffer) {
         self.exchange(self.ring_partners(distance), outgoing, incoming);
         self.steps.push(Step::Wait);
+    }
+
+    fn barrier(&mut self) {
+        self.distances().for_each(|distance| self.shift(distance, Buffer::default(), Buffer::default()));
     }
 
     fn copy(&mut self, from: Buffer, to: Buffer) {
@@ -378,7 +398,13 @@ mod tests {
                 let inputs: Vec<Vec<u8>> = (0..members).map(input).collect();
                 let outputs: Vec<_> = (0..members).map(|rank| Buffer::leak(vec![0xee; lens(rank)[1]])).collect();
                 let plan = |rank: usize| {
-                    Plan::new(kind, [members, rank, root], Buffer::leak(inputs[rank].clone()), outputs[rank]).unwrap()
+                    Plan::new(
+                        kind,
+                        [members, rank, root],
+                        [Buffer::leak(inputs[rank].clone()), outputs[rank]],
+                        &mut false,
+                    )
+                    .unwrap()
                 };
                 let rounds = run(&(0..members).map(plan).collect::<Vec<_>>());
                 assert!(rounds <= 2 * members.next_power_of_two().ilog2() as usize, "{kind:?} of {members}: {rounds}");

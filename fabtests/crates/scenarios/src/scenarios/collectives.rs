@@ -68,7 +68,10 @@ fn team(size: usize) -> Vec<Peer> {
 }
 
 /// Runs a job at several members at once, with each one's place among them.
-fn each<R: Copy + Send + 'static>(peers: &[Peer], job: impl Fn(&Arc<Node>, u64) -> R + Copy + Send + 'static) -> Vec<R> {
+fn each<R: Copy + Send + 'static>(
+    peers: &[Peer],
+    job: impl Fn(&Arc<Node>, u64) -> R + Copy + Send + 'static,
+) -> Vec<R> {
     let running: Vec<_> = (0..).zip(peers).map(|(rank, peer)| peer.start(move |node| job(node, rank))).collect();
     running.into_iter().map(|running| running.join()).collect()
 }
@@ -279,7 +282,7 @@ fn a_dead_member_fails_the_operation_at_all_the_others() {
     // Of six, some never talk to the last one, and have to hear of its death from others.
     let peers = team(6);
     let group = each(&peers, |node, _| join(node, &everyone(node)))[0];
-    let (living, kinds) = (&peers[..5], [AllReduce, Barrier, AllToAll, AllGather, ReduceScatter]);
+    let (living, kinds) = (&peers[..5], [AllToAll, AllReduce, Barrier, AllGather, ReduceScatter]);
     each(living, move |node, rank| kinds.map(|kind| Part::new(kind, group, [6, rank], 20_000).post(node).unwrap()));
     linger(20);
     peers[5].kill();

@@ -34,8 +34,10 @@ impl Sharing {
         let node = Node::prepare(&config.domain().unwrap(), config).unwrap();
         let (domain, info) = (&node.domain, node.info());
         // SAFETY: the domain is open.
-        let context = Fid::open(|out| unsafe { sys::fi_srx_context(domain.object.raw(), info.rx_attr, out, null_mut()) });
-        let (context, second) = (Arc::new(Endpoint::adopt(domain, context.unwrap())), Endpoint::open(domain, info).unwrap());
+        let context =
+            Fid::open(|out| unsafe { sys::fi_srx_context(domain.object.raw(), info.rx_attr, out, null_mut()) });
+        let (context, second) =
+            (Arc::new(Endpoint::adopt(domain, context.unwrap())), Endpoint::open(domain, info).unwrap());
         second.bind(&node.addresses.object, 0).and(second.bind(&node.queue.object, FI_SEND | FI_RECV)).unwrap();
         [&node.endpoint, &second].into_iter().for_each(|endpoint| endpoint.bind(&context.object, 0).unwrap());
         second.enable().unwrap();
@@ -175,11 +177,14 @@ impl Scalable {
         (info.endpoint_mut().tx_ctx_cnt, info.endpoint_mut().rx_ctx_cnt) = (CONTEXTS, CONTEXTS);
         let domain = Domain::open(info).unwrap();
         // SAFETY: the domain is open.
-        let object = Fid::open(|out| unsafe { sys::fi_scalable_ep(domain.object.raw(), domain.info.raw(), out, null_mut()) });
+        let object =
+            Fid::open(|out| unsafe { sys::fi_scalable_ep(domain.object.raw(), domain.info.raw(), out, null_mut()) });
         let (endpoint, addresses) = (Endpoint::adopt(&domain, object.unwrap()), with_contexts(&domain));
         endpoint.bind(&addresses.object, 0).and(endpoint.enable()).unwrap();
         let mut scalable = Self { lanes: Vec::new(), endpoint, addresses, domain };
-        scalable.lanes = (0..CONTEXTS).map(|index| [FI_SEND, FI_RECV].map(|side| Some(scalable.context(side, index).unwrap()))).collect();
+        scalable.lanes = (0..CONTEXTS)
+            .map(|index| [FI_SEND, FI_RECV].map(|side| Some(scalable.context(side, index).unwrap())))
+            .collect();
         scalable
     }
 
@@ -192,7 +197,8 @@ impl Scalable {
                 _ => sys::fi_rx_context(parent, index, null_mut(), out, null_mut()),
             }
         })?;
-        let queue = Queue::open(&self.domain, sys::fi_cq_format_FI_CQ_FORMAT_TAGGED, sys::fi_wait_obj_FI_WAIT_UNSPEC, 0)?;
+        let queue =
+            Queue::open(&self.domain, sys::fi_cq_format_FI_CQ_FORMAT_TAGGED, sys::fi_wait_obj_FI_WAIT_UNSPEC, 0)?;
         let context = Endpoint::adopt(&self.domain, object);
         context.bind(&queue.object, side).and(context.enable()).map(|()| (context, queue))
     }

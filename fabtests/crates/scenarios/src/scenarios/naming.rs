@@ -24,7 +24,8 @@ fn a_range_of_ports_names_endpoints_of_either_family() {
         let open = |port: u16| {
             let (mut hints, service) = (config.hints(), port.to_string());
             hints.addr_format = format;
-            let query = Query { node: host.to_str().ok(), service: Some(&service), flags: FI_SOURCE, ..Query::new(&hints) };
+            let query =
+                Query { node: host.to_str().ok(), service: Some(&service), flags: FI_SOURCE, ..Query::new(&hints) };
             Node::open_in(&Domain::open(query.first().unwrap()).unwrap(), config)
         };
         let nodes = [first, first + 1, first + 2].map(open);
@@ -81,7 +82,8 @@ fn an_unknown_sender_is_named_in_an_error() {
 }
 
 fn source_errors_come_only_when_asked_for() {
-    let caps = |caps| Config { caps, ..Config::default() }.info().map(|info| (info.caps | info.rx().caps) & FI_SOURCE_ERR);
+    let caps =
+        |caps| Config { caps, ..Config::default() }.info().map(|info| (info.caps | info.rx().caps) & FI_SOURCE_ERR);
     let asked = [0, FI_MSG | FI_SOURCE, FI_MSG | FI_SOURCE_ERR, FI_MSG | FI_SOURCE | FI_SOURCE_ERR];
     assert_eq!(asked.map(caps), [Ok(0), Ok(0), Err(FI_ENODATA), Ok(FI_SOURCE_ERR)]);
 }
@@ -103,7 +105,9 @@ fn completions_carry_user_ids() {
         check(sys::fi_av_insert(av, name.bytes.as_ptr().cast(), 1, &mut id, FI_AV_USER_ID, null_mut())).map(|_| id)
     };
     // SAFETY: the address vector is open.
-    let set = |node: &Node, address, id| status(unsafe { sys::fi_av_set_user_id(node.addresses.object.raw(), address, id, 0) });
+    let set = |node: &Node, address, id| {
+        status(unsafe { sys::fi_av_set_user_id(node.addresses.object.raw(), address, id, 0) })
+    };
 
     let node = open_with(Default::default()).unwrap();
     assert_eq!((insert(&node, 1 << 40), source(&node, 0), set(&node, 0, 1)), (Ok(0), 1 << 40, Err(FI_EINVAL)));

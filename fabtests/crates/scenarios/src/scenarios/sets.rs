@@ -76,7 +76,8 @@ fn a_poll_set_names_the_members_that_have_news() {
     let set = Fid::open(|out| unsafe { sys::fi_poll_open(node.domain.object.raw(), &mut Default::default(), out) });
     let (set, members) = (set.unwrap(), [node.queue.object.fid(), counter.fid()]);
     // SAFETY: the set and its members are open.
-    let change = |call: unsafe extern "C" fn(_, _, _) -> i32| members.map(|it| status(unsafe { call(set.raw(), it, 0) }));
+    let change =
+        |call: unsafe extern "C" fn(_, _, _) -> i32| members.map(|it| status(unsafe { call(set.raw(), it, 0) }));
     let poll = |room: usize| {
         let mut contexts = [null_mut(); 2];
         // SAFETY: the array has that room.

@@ -63,7 +63,9 @@ fn a_receive_triggers_a_reply_with_no_call_in_between() {
         // The buffer is read only when the send starts, and the send is another endpoint's.
         let relay = [Buffer::blank(len)];
         node.post(with(ANYONE), Transfer::Receive(&relay));
-        other.try_post_as(when(node.counter(FI_RECV), count), with(to).flags(FI_TRIGGER), Transfer::Send(&relay)).unwrap();
+        other
+            .try_post_as(when(node.counter(FI_RECV), count), with(to).flags(FI_TRIGGER), Transfer::Send(&relay))
+            .unwrap();
         peer.run(move |peer| (peer.send(with(home), len, 9), peer.expect(with(ANYONE), len, 9)));
     }
     assert_eq!([node.finish_all(), other.finish_all()], [SAMPLE_SIZES.len(); 2]);
@@ -74,7 +76,8 @@ fn a_waiting_operation_can_be_cancelled_or_closed() {
     let (gate, own) = (counter(&node), node.insert(node.name()));
     let cancelled = send_when(&node, own, 1, when(&gate, 1));
     let receive = [Buffer::blank(8)];
-    let receive = node.try_post_as(when(&gate, 1), with(ANYONE).flags(FI_TRIGGER), Transfer::Receive(&receive)).unwrap();
+    let receive =
+        node.try_post_as(when(&gate, 1), with(ANYONE).flags(FI_TRIGGER), Transfer::Receive(&receive)).unwrap();
     // SAFETY: the close is refused, so the counter stays open.
     assert_eq!(status(unsafe { sys::fi_close(gate.object.fid()) }), Err(FI_EBUSY));
     node.cancel(cancelled);
@@ -96,7 +99,8 @@ fn an_alias_has_its_own_flags() {
     let alias = Fid::open(|out| unsafe { sys::fi_ep_alias(node.endpoint.object.raw(), out, FI_SEND | FI_TRIGGER) });
     let (alias, op) = (Endpoint::adopt(&node.domain, alias.unwrap()), when(&gate, 1));
     // SAFETY: the node keeps the buffer.
-    node.post_with(op, data.to_vec(), false, || unsafe { alias.post(with(peer.at), Transfer::Send(&data), op.0) }).unwrap();
+    node.post_with(op, data.to_vec(), false, || unsafe { alias.post(with(peer.at), Transfer::Send(&data), op.0) })
+        .unwrap();
     drop(alias);
     node.finish(node.send(with(peer.at), 8, 1));
     gate.add(1);
@@ -154,7 +158,8 @@ impl<'a> Work<'a> {
 
     fn rma(&self, kind: sys::fi_op_type, buffer: &Buffer, Window { address, len, key }: Window) -> Described {
         let (msg_iov, rma_iov) = (vector(buffer), leak(sys::fi_rma_iov { addr: address, len, key }));
-        let msg = sys::fi_msg_rma { msg_iov, iov_count: 1, addr: self.addr, rma_iov, rma_iov_count: 1, ..Default::default() };
+        let msg =
+            sys::fi_msg_rma { msg_iov, iov_count: 1, addr: self.addr, rma_iov, rma_iov_count: 1, ..Default::default() };
         described!(kind, rma: sys::fi_op_rma { ep: self.node.endpoint.object.raw(), msg, flags: self.flags })
     }
 
@@ -246,7 +251,8 @@ fn every_kind_of_work_runs_as_a_chain() {
 fn work_can_be_cancelled_and_flushed() {
     let node = Node::open(config());
     let (work, [one, other, total]) = (Work::new(&node, ANYONE), [(); 3].map(|()| counter(&node)));
-    let add = |gate, at, value| work.queue(count(sys::fi_op_type_FI_OP_CNTR_ADD, &total, value), (gate, at), None).unwrap();
+    let add =
+        |gate, at, value| work.queue(count(sys::fi_op_type_FI_OP_CNTR_ADD, &total, value), (gate, at), None).unwrap();
     let [cancelled, kept, flushed] = [add(&one, 1, 1), add(&one, 1, 2), add(&other, 1, 4)];
     add(&one, 2, 8);
     work.control(sys::FI_CANCEL_WORK, cancelled).unwrap();
@@ -260,7 +266,8 @@ fn work_can_be_cancelled_and_flushed() {
 
 fn work_for_a_dead_peer_fails_and_releases_what_follows() {
     let (node, peer) = connected_pair(config());
-    let (work, [chain, end], data) = (Work::new(&node, peer.at), [(); 2].map(|()| counter(&node)), Buffer::blank(4 * MIB));
+    let (work, [chain, end], data) =
+        (Work::new(&node, peer.at), [(); 2].map(|()| counter(&node)), Buffer::blank(4 * MIB));
     let queue = || work.queue(work.message(sys::fi_op_type_FI_OP_SEND, &data), (&chain, 0), Some(&chain)).map(drop);
     let in_flight = node.post_with(work.context, Vec::new(), false, queue).unwrap();
     work.queue(count(sys::fi_op_type_FI_OP_CNTR_ADD, &end, 1), (&chain, 1), None).unwrap();
