@@ -84,7 +84,10 @@ pub unsafe fn read_hints(raw: *const fi_info, settings: &Settings) -> std::resul
             info.domain.caps = Flags::from_bits_retain((*domain).caps);
             info.domain.threading = Threading::from_raw((*domain).threading)?;
             info.domain.control_progress = Progress::from_raw((*domain).control_progress)?;
-            info.domain.data_progress = Progress::from_raw(*compat::data_progress(domain))?;
+            info.domain.data_progress = match *compat::data_progress(domain) {
+                sys::FI_PROGRESS_UNSPEC if settings.auto_progress => Progress::Auto,
+                asked => Progress::from_raw(asked)?,
+            };
             info.domain.av_type = AvType::from_raw((*domain).av_type)?;
             info.domain.mr_mode = MrMode::from_bits_truncate((*domain).mr_mode);
         }
@@ -107,7 +110,7 @@ fn read_addresses(
     settings: &Settings,
 ) -> std::result::Result<(), Refusal> {
     let known = match format {
-        sys::FI_FORMAT_UNSPEC => Some(source.or(destination).map_or(Format::preferred(settings.flavor), guess_format)),
+        sys::FI_FORMAT_UNSPEC => Some(source.or(destination).map_or(Format::preferred(settings), guess_format)),
         _ => Format::ALL.into_iter().find(|&known| known as u32 == format),
     };
     let format = known.ok_or_else(|| format!("addr_format: asked for {format}, offered {:?}", Format::ALL))?;

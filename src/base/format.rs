@@ -1,6 +1,6 @@
 //! The forms in which an application may hold addresses.
 
-use super::{Flavor, address::NATIVE_FORMAT};
+use super::{Flavor, Settings, address::NATIVE_FORMAT};
 use crate::sys;
 
 /// `addr_format`.
@@ -23,8 +23,9 @@ impl Format {
         [Self::Native, Self::Text, Self::Socket, Self::SocketV4, Self::SocketV6, Self::QueuePair];
 
     /// What an application gets if it does not choose.
-    pub fn preferred(flavor: Flavor) -> Self {
-        match flavor {
+    pub fn preferred(settings: &Settings) -> Self {
+        match settings.flavor {
+            _ if settings.socket_addresses => Self::Socket,
             Flavor::DropInShm => Self::Text,
             Flavor::DropInVerbs => Self::Socket,
             _ => Self::Native,

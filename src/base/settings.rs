@@ -224,6 +224,10 @@ parameters! {
         "Receive buffers of 8 KiB that an RDM endpoint lends to busy peers, beyond three for each peer.";
     has_verbs max_peers: usize = "2048",
         "The peers that an RDM endpoint's device queues are sized for.";
+    has_any socket_addresses: bool = "no",
+        "Give socket addresses to a program that names no addr_format; they fit where 48 bytes do not.";
+    has_any auto_progress: bool = "no",
+        "Give FI_PROGRESS_AUTO, and so a thread for each domain, to a program that leaves data_progress open.";
     has_any tx_size: usize = "1024",
         "The transmit queue size that fi_getinfo gives when the hints name none, up to what is offered.";
     has_any rx_size: usize = "1024",

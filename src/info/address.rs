@@ -191,7 +191,7 @@ pub fn resolve(node: Option<&str>, service: Option<&str>, settings: &Settings) -
     if node.is_none() && service.is_none() {
         return Err(refuse!(INVALID, "an address needs a node or a service"));
     }
-    look_up(node, service, Format::preferred(settings.flavor), false, settings)
+    look_up(node, service, Format::preferred(settings), false, settings)
         .map_err(|refusal| refuse!(ADDRESS_NOT_AVAILABLE, "{refusal}"))
 }
 

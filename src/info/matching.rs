@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use super::{Context, Info, MrMode, Refusal};
+use super::{Context, Info, MrMode, Progress, Refusal};
 use crate::{
     base::{Flags, Order, Settings},
     sys::compat,
@@ -98,7 +98,10 @@ fn mr_mode(asked: MrMode, version: u32) -> MrMode {
 
 /// The answer that an offer gives to hints, apart from its addresses.
 pub fn narrow(mut offer: Info, hints: Option<&Info>, version: u32, settings: &Settings) -> Result<Info, Refusal> {
-    let open = Info::default();
+    let mut open = Info::default();
+    if settings.auto_progress {
+        open.domain.data_progress = Progress::Auto;
+    }
     let asked = hints.unwrap_or(&open);
     check(&offer, asked)?;
     offer.handle = asked.handle;

@@ -90,7 +90,7 @@ impl Query<'_> {
                 Ends { format: info.format, any_format, source: info.source, destination: info.destination }
             }
             None => {
-                Ends { format: Format::preferred(settings.flavor), any_format: true, source: None, destination: None }
+                Ends { format: Format::preferred(settings), any_format: true, source: None, destination: None }
             }
         };
         if self.node.is_some() || self.service.is_some() {

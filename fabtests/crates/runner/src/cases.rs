@@ -14,6 +14,7 @@ pub enum Kind {
     Multinode,
     Uber,
     Stress,
+    Spoken,
 }
 
 pub struct Case {
@@ -43,6 +44,7 @@ fn parse(list: &str, expected: &str) -> Result<Vec<Case>> {
             Some("multinode") => Kind::Multinode,
             Some("uber") => Kind::Uber,
             Some("stress") => Kind::Stress,
+            Some("spoken") => Kind::Spoken,
             _ => bail!("unknown kind of case in '{line}'"),
         };
         let command = columns.next().with_context(|| format!("no command in '{line}'"))?.to_owned();

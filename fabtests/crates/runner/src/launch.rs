@@ -51,24 +51,25 @@ impl Process {
 
 pub struct Launch<'a> {
     options: &'a Options,
-    variant: Variant,
     /// The first of this case's two ports. They lie below the range that the kernel hands out.
     port: usize,
+    parameters: Vec<(&'a str, &'a str)>,
     processes: Vec<Process>,
 }
 
 impl<'a> Launch<'a> {
     pub fn new(options: &'a Options, variant: Variant, serial: usize) -> Self {
         let port = 10_000 + 2 * ((std::process::id() as usize * 499 + serial) % 10_000);
-        Self { options, variant, port, processes: Vec::new() }
+        Self { options, port, parameters: variant.parameters().to_vec(), processes: Vec::new() }
     }
 
     /// Returns the outcome, and the end of each process's output.
-    pub fn run(mut self, case: &Case) -> Result<(Outcome, String)> {
+    pub fn run(mut self, case: &'a Case) -> Result<(Outcome, String)> {
         let address = &self.options.address.to_string();
         let (port, management_port) = (&self.port.to_string(), &(self.port + 1).to_string());
-        let mut words: Vec<&str> =
-            case.command.split(' ').map(|word| if word == "ADDR" { address } else { word }).collect();
+        let (command, parameters) = case.command.split_once(" with ").unwrap_or((&case.command, ""));
+        self.parameters.extend(parameters.split(' ').filter_map(|parameter| parameter.split_once('=')));
+        let mut words: Vec<&str> = command.split(' ').map(|word| if word == "ADDR" { address } else { word }).collect();
         let mut limit = Duration::from_secs(self.options.timeout);
         let mut configuration = NamedTempFile::new()?;
         if case.kind != Kind::Uber {
@@ -76,7 +77,7 @@ impl<'a> Launch<'a> {
         }
         match case.kind {
             Kind::Unit => self.start(&words, &[])?,
-            Kind::Pair => {
+            Kind::Pair | Kind::Spoken => {
                 self.start_server(&words, &["-B", port, "-s", address])?;
                 self.start(&words, &["-P", port, "-s", address, address])?;
             }
@@ -115,6 +116,8 @@ impl<'a> Launch<'a> {
                 outcome = judge_summary(&output);
             } else if case.kind == Kind::Stress && process.command.contains(" -u ") && outcome == Outcome::Pass {
                 outcome = judge_clients(&output);
+            } else if case.kind == Kind::Spoken && outcome == Outcome::Pass && !output.contains("GOOD") {
+                outcome = Outcome::Fail;
             }
             let ending = status.map_or("killed by the runner".into(), |status| status.to_string());
             report += &format!("    ---- {} ({ending})\n", process.command);
@@ -141,7 +144,7 @@ impl<'a> Launch<'a> {
         let log = tempfile::tempfile()?;
         let mut command = Command::new(line[0]);
         command.args(&line[1..]).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
-        for (name, value) in self.variant.parameters() {
+        for (name, value) in &self.parameters {
             command.env(weft_process::parameter(&self.options.provider, name), value);
         }
         command.envs(self.options.env.iter().cloned());
