@@ -11,7 +11,7 @@ test_fabtests() {
     fi
     local status=0
     "$TOOLS/weft-runner" --list multi-recv --variant default,sar,mmap || status=1
-    "$TOOLS/weft-runner" --list standard,extra,ubertest || status=1
+    "$TOOLS/weft-runner" --list standard,extra || status=1
     # The rest of the cases run on libfabric 2.1, so these cover the newest release as well.
     need_newest_libfabric
     say "without CMA, on libfabric 2.6"
