@@ -15,8 +15,8 @@ use super::{
 };
 use crate::{
     base::{Error, Flags, Result, limits, refuse},
-    domain::{Domain, Side},
-    endpoint::{Endpoint, Scalable, SharedContext},
+    domain::Side,
+    endpoint::{Endpoint, Scalable, SharedContext, TransmitContext},
     info::{EndpointKind, Info},
     sys::{self, fi_info, fi_ops_cm, fi_ops_ep, fi_rx_attr, fi_tx_attr, fid, fid_domain, fid_ep, fid_stx},
 };
@@ -164,8 +164,7 @@ macro_rules! context_call {
 context_call!(transmit_context, fi_tx_attr, Side::Transmit);
 context_call!(receive_context, fi_rx_attr, Side::Receive);
 
-/// An endpoint's transmit queue takes memory only while it is in use, so there is nothing to share.
-pub struct SharedTransmits(pub Arc<Arc<Domain>>);
+pub struct SharedTransmits(pub Arc<TransmitContext>);
 
 impl Object for SharedTransmits {
     type Fid = fid_stx;
@@ -193,7 +192,7 @@ pub unsafe extern "C" fn open_shared_transmits(
     // SAFETY: the table's contract.
     guard(|| unsafe {
         check_size(attr.as_ref().map_or(0, |attr| attr.size), limits::TRANSMIT_QUEUE_SIZE)?;
-        let object = SharedTransmits(Arc::new(object::get::<DomainObject>(domain).domain.clone()));
+        let object = SharedTransmits(Arc::new(TransmitContext(object::get::<DomainObject>(domain).domain.clone())));
         object::open(out, context, || Ok((fid_stx { ops: table(&NO_CALLS), ..fid_stx::default() }, object)))
     })
 }

@@ -64,7 +64,7 @@ impl Reliable {
         Trigger { condition, context, completion_counter }: Trigger,
     ) -> Result {
         let (side, is_work) = (post.side(), condition.work.is_some());
-        let flags = *post.context_and_flags().1 - Flags::TRIGGER | side.of(Flags::empty(), Flags::RECV);
+        let flags = (*post.context_and_flags().1 - Flags::TRIGGER) | side.of(Flags::empty(), Flags::RECV);
         if flags.contains(Flags::INJECT) {
             return Err(refuse!(
                 BAD_FLAGS,

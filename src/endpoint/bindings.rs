@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::native::DeviceReceives;
+use super::TransmitContext;
 use crate::{
     base::{Flags, Result, refuse},
     domain::{AddressVector, CompletionQueue, Completions, Counter, Domain, EventQueue, Member, Side, Watch},
@@ -15,7 +16,7 @@ pub enum Binding {
     Queue(Arc<CompletionQueue>),
     Counter(Arc<Counter>),
     Events(Arc<EventQueue>),
-    SharedTransmits(Arc<Arc<Domain>>),
+    SharedTransmits(Arc<TransmitContext>),
     SharedReceives(Arc<SharedReceives>, Arc<Domain>),
     DeviceReceives(Arc<DeviceReceives>),
 }
@@ -27,7 +28,7 @@ pub struct Bindings {
     pub addresses: Option<Arc<AddressVector>>,
     pub events: Option<Arc<EventQueue>>,
     pub receives: Option<Arc<SharedReceives>>,
-    transmits: Option<Arc<Arc<Domain>>>,
+    transmits: Option<Arc<TransmitContext>>,
     queues: [Option<Arc<CompletionQueue>>; 2],
     counters: Vec<Arc<Counter>>,
 }
@@ -37,7 +38,7 @@ impl Bindings {
     pub fn add(&mut self, domain: &Arc<Domain>, report: &mut Reporter, binding: Binding, flags: Flags) -> Result {
         let (its_domain, allowed) = match &binding {
             Binding::Addresses(_, domain) => (domain, Flags::all()),
-            Binding::SharedTransmits(domain) => (&**domain, Flags::SEND),
+            Binding::SharedTransmits(transmits) => (&transmits.0, Flags::SEND),
             Binding::SharedReceives(_, domain) => (domain, Flags::RECV),
             Binding::Events(_) | Binding::DeviceReceives(_) => (domain, Flags::all()),
             Binding::Queue(queue) => (&queue.domain, Flags::SEND | Flags::RECV | Flags::SELECTIVE_COMPLETION),

@@ -22,7 +22,7 @@ pub use native::{Bounds, Descriptors, Native, has_atomic};
 pub use passive::Passive;
 pub use reliable::{Reliable, Setup};
 pub use scalable::{Context, Scalable};
-pub use shared::SharedContext;
+pub use shared::{SharedContext, TransmitContext};
 pub use triggered::{Post, Trigger};
 
 pub use crate::engine::{Config, Envelope, FlushKind, Operands, Receive, Transmit};

@@ -10,6 +10,9 @@ use crate::{
     mem::View,
 };
 
+/// A shared transmit context. An endpoint's queue takes memory only while it is in use, so there is nothing to share.
+pub struct TransmitContext(pub Arc<Domain>);
+
 pub struct SharedContext {
     pub receives: Arc<SharedReceives>,
     pub domain: Arc<Domain>,
