@@ -279,7 +279,9 @@ fn different_calls_end_in_an_error() {
 }
 
 fn a_dead_member_fails_the_operation_at_all_the_others() {
-    // Of six, some never talk to the last one, and have to hear of its death from others.
+    // Of six, some never talk to the last one, and have to hear of its death from others. A member that first
+    // calls it after the death cannot tell it from one that is late, and waits for the timeout.
+    set_parameter("connect_timeout", 200);
     let peers = team(6);
     let group = each(&peers, |node, _| join(node, &everyone(node)))[0];
     let (living, kinds) = (&peers[..5], [AllToAll, AllReduce, Barrier, AllGather, ReduceScatter]);
@@ -287,7 +289,7 @@ fn a_dead_member_fails_the_operation_at_all_the_others() {
     linger(20);
     peers[5].kill();
     each(living, move |node, rank| {
-        within(Duration::from_secs(2), "the operations to end", || node.is_settled());
+        within(Duration::from_secs(8), "the operations to end", || node.is_settled());
         assert_eq!(node.settle().iter().filter(|done| done.error.is_some()).count(), kinds.len());
         assert!(node.wait(Part::new(Barrier, group, [6, rank], 0).post(node).unwrap()).error.is_some());
         let survivors = join(node, &try_set(node, [0, 4, 1], 0).unwrap());
