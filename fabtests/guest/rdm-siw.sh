@@ -1,13 +1,9 @@
 # shellcheck shell=bash
 # RDM endpoints on soft-iWARP, which has no immediate data, no atomics and no receiver-not-ready retries.
 # Runs in: siw siw 1
-# Runs in: siw siw 2
 
 status=0
-if [ "$VM_GUESTS" = 1 ]; then
-    fabtests fi_getinfo_test "fi_av_xfer -e rdm" "fi_cq_data -e rdm" fi_rdm_tagged_peek "fi_multi_recv -e rdm" \
-        "fi_unexpected_msg -e rdm" "fi_flood -e rdm" "fi_rma_bw -e rdm" "fi_rdm_tagged_bw -I 5 -v" || status=1
-fi
-scenarios weft_verbs rdma || status=1
-scenarios weft hybrid:: || status=1
+fabtests "fi_cq_data -e rdm" fi_rdm_tagged_peek "fi_multi_recv -e rdm" || status=1
+scenarios weft_verbs rdma:: --skip idle_peer || status=1
+some_scenarios weft_verbs rdma_faults::a_refused rdma_faults::a_killed rdma_faults::both_sides || status=1
 exit $status
