@@ -7,7 +7,7 @@ cp "$FI_PROVIDER_PATH/libweft-fi.so" "$folder/libverbs-fi.so"
 export FI_PROVIDER_PATH=$folder FI_VERBS_STATS=1
 
 # Upstream's verbs has no such parameter, and no RDM endpoint of its own.
-fi_info -g verbs | grep FI_VERBS_UNEXPECTED_BUDGET
+fi_info -g verbs | grep -a FI_VERBS_UNEXPECTED_BUDGET
 offer=$(FI_VERBS_IFACE=eth FI_VERBS_DEVICE_NAME=rx FI_VERBS_TX_SIZE=77 fi_info -p verbs -t FI_EP_MSG -v)
 for line in 'protocol: FI_PROTO_RDMA_CM_IB_RC' 'addr_format: FI_SOCKADDR_IN' ' size: 77'; do
     grep -m1 "$line\$" <<<"$offer"
