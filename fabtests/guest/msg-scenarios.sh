@@ -5,12 +5,14 @@
 # Runs in: siw siw 1
 
 # Soft-iWARP has neither datagrams nor atomics, and ends a connection whose receives run out.
-case $VM_DEVICE in
-siw*) lists=(connections:: --skip atomics --skip unreported) ;;
-*) lists=(connections:: datagrams::) ;;
-esac
 status=0
 for external in no yes; do
-    FI_WEFT_VERBS_EXTERNAL_QP=$external scenarios weft_verbs "${lists[@]}" || status=1
+    export FI_WEFT_VERBS_EXTERNAL_QP=$external
+    if [[ $VM_DEVICE == siw* ]]; then
+        scenarios weft_verbs connections:: --skip atomics --skip unreported || status=1
+    else
+        scenarios weft_verbs connections:: || status=1
+    fi
 done
+[[ $VM_DEVICE == siw* ]] || scenarios weft_verbs datagrams:: || status=1
 exit $status

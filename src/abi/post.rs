@@ -56,7 +56,7 @@ pub unsafe fn attempt<E: Endpoint>(
     let object = unsafe { object::get(ep) };
     guard(
         #[inline(always)]
-        || body(Call { object, form, quick, descriptors: Descriptors::default() }).map(|()| 0),
+        || body(Call { object, form, quick, descriptors: Descriptors::NONE }).map(|()| 0),
     )
 }
 
@@ -146,7 +146,7 @@ impl<E: Endpoint> Call<'_, E> {
         match buffer.payload() {
             Payload::Whole(data) if self.quick && self.object.endpoint.send_quickly(&envelope, data) => Ok(()),
             Payload::Whole(data) if !self.quick && self.object.endpoint.send_whole(&envelope, data) => Ok(()),
-            _ => self.transmit(&Transmit { envelope, buffer, ..Transmit::default() }),
+            _ => self.transmit(&Transmit { envelope, buffer, remote: Pieces::NONE, operands: None }),
         }
     }
 

@@ -19,6 +19,8 @@ pub struct Pieces {
 }
 
 impl Pieces {
+    pub const NONE: Self = Self { count: 0, len: 0, words: [[0; 3]; VECTORS] };
+
     /// Gives `None` past either limit.
     #[inline]
     pub fn collect(pieces: impl IntoIterator<Item = Piece>) -> Option<Self> {

@@ -40,10 +40,12 @@ pub trait Endpoint: Send + Sync + 'static {
     const IS_NATIVE: bool = false;
 
     /// Tries a contiguous send on the small-message path. After `false`, nothing has been done.
+    #[inline(always)]
     fn send_quickly(&self, _: &Envelope, _: View) -> bool {
         false
     }
     /// The same for a write to one region, without remote data.
+    #[inline(always)]
     fn write_quickly(&self, _: &Envelope, _: View, _address: u64, _key: u64) -> bool {
         false
     }
@@ -53,6 +55,7 @@ pub trait Endpoint: Send + Sync + 'static {
         false
     }
     /// As [`Self::send_quickly`], for a receive.
+    #[inline(always)]
     fn receive_quickly(&self, _: &Receive) -> bool {
         false
     }

@@ -46,6 +46,7 @@ pub struct Transmit {
 
 impl Transmit {
     /// The bytes that the operation moves or works on.
+    #[inline(always)]
     pub fn len(&self) -> usize {
         if self.operands.is_some() { self.remote.len() } else { self.buffer.len() }
     }

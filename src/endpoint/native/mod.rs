@@ -164,21 +164,20 @@ impl Endpoint for Native {
     const IS_NATIVE: bool = true;
 
     fn transmit(&self, request: &Transmit) -> Result {
-        self.transmit_described(request, &Descriptors::default(), false)
+        self.transmit_described(request, &Descriptors::NONE, false)
     }
 
     fn receive(&self, request: &Receive) -> Result {
-        self.receive_described(request, &Descriptors::default(), false)
+        self.receive_described(request, &Descriptors::NONE, false)
     }
 
     #[inline(always)]
     fn transmit_described(&self, request: &Transmit, descriptors: &Descriptors, quick: bool) -> Result {
         if !quick {
-            let state = &mut *self.state.data();
-            return state.transmit(request, descriptors);
+            return self.state.data().transmit(request, descriptors);
         }
-        let plain = request.envelope.flags.contains(Flags::MSG) && request.buffer.is_contiguous();
-        plain.then(|| self.state.data().send_quickly(request, descriptors)).flatten().ok_or(Error::AGAIN)
+        let Some(mut state) = self.state.data_if_serial() else { return Err(Error::AGAIN) };
+        state.send_quickly(request, descriptors).ok_or(Error::AGAIN)
     }
 
     #[inline(always)]
@@ -186,8 +185,8 @@ impl Endpoint for Native {
         if !quick {
             return self.state.data().receive(request, descriptors);
         }
-        let plain = request.flags.contains(Flags::MSG) && request.buffer.is_contiguous();
-        plain.then(|| self.state.data().receive_quickly(request, descriptors)).flatten().ok_or(Error::AGAIN)
+        let Some(mut state) = self.state.data_if_serial() else { return Err(Error::AGAIN) };
+        state.receive_quickly(request, descriptors).ok_or(Error::AGAIN)
     }
 
     /// A device cannot give a request back.

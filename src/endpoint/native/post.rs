@@ -23,10 +23,11 @@ use crate::{
 };
 
 /// The descriptors of a call, one for each span of its buffer.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Descriptors(pub [usize; VECTORS]);
 
 impl Descriptors {
+    pub const NONE: Self = Self([0; VECTORS]);
     /// A descriptor is this plus a local key. It is never followed, so a wrong one harms no memory.
     const MARK: usize = 1 << 32;
 
@@ -36,7 +37,7 @@ impl Descriptors {
 
     #[inline(always)]
     fn key(&self, index: usize) -> Option<u32> {
-        u32::try_from(self.0[index] ^ Self::MARK).ok()
+        if self.0[index] >> 32 == 1 { Some(self.0[index] as u32) } else { None }
     }
 
     /// An inline request needs no keys.
@@ -85,16 +86,15 @@ fn atomic_operation(operands: &Operands, target: Remote) -> Operation<'static> {
 
 #[inline(always)]
 fn immediate(envelope: &Envelope) -> Option<u32> {
-    envelope.flags.contains(Flags::REMOTE_CQ_DATA).then_some(envelope.data as u32)
+    if envelope.flags.contains(Flags::REMOTE_CQ_DATA) { Some(envelope.data as u32) } else { None }
 }
 
 #[inline(always)]
 fn post_flags(report: &Reporter, flags: Flags, inline: bool) -> PostFlags {
-    let mut how = PostFlags::empty();
-    how.set(PostFlags::SIGNALED, report.is_observed(flags));
-    how.set(PostFlags::INLINE, inline);
-    how.set(PostFlags::FENCE, flags.contains(Flags::FENCE));
-    how
+    let when = |holds: bool, flag: PostFlags| if holds { flag } else { PostFlags::empty() };
+    when(report.is_observed(flags), PostFlags::SIGNALED)
+        | when(inline, PostFlags::INLINE)
+        | when(flags.contains(Flags::FENCE), PostFlags::FENCE)
 }
 
 impl Pair {
@@ -172,7 +172,8 @@ impl State {
         let (envelope, len) = (&request.envelope, request.buffer.len());
         let (flags, work) = (envelope.flags, self.work.as_mut()?);
         let inline = len <= self.bounds.inject_size;
-        let unusual = flags.intersects(Flags::FENCE)
+        let unusual = flags & (Flags::MSG | Flags::FENCE) != Flags::MSG
+            || !request.buffer.is_contiguous()
             || flags.contains(Flags::REMOTE_CQ_DATA) && !self.bounds.has_data
             || !inline && (flags.contains(Flags::INJECT) || len > self.bounds.largest);
         if unusual || len == 0 || !self.ready[Side::Transmit as usize] || work.sends.room() == 0 {
@@ -186,6 +187,9 @@ impl State {
     }
 
     pub(super) fn transmit(&mut self, request: &Transmit, descriptors: &Descriptors) -> Result {
+        if self.send_quickly(request, descriptors).is_some() {
+            return Ok(());
+        }
         self.check_ready(Side::Transmit)?;
         self.bounds.check_transmit(request)?;
         if self.work.as_ref().is_some_and(|work| work.sends.room() == 0) {
@@ -230,8 +234,9 @@ impl State {
     #[inline(always)]
     pub(super) fn receive_quickly(&mut self, request: &Receive, descriptors: &Descriptors) -> Option<()> {
         let Work { pair: Pair::Connected(wire), receives, receive_size, .. } = self.work.as_mut()? else { return None };
-        let plain =
-            (1..=self.bounds.largest).contains(&request.buffer.len()) && !request.flags.contains(Flags::MULTI_RECV);
+        let plain = (1..=self.bounds.largest).contains(&request.buffer.len())
+            && request.buffer.is_contiguous()
+            && request.flags & (Flags::MSG | Flags::MULTI_RECV) == Flags::MSG;
         if !plain || !self.ready[Side::Receive as usize] || receives.len() >= *receive_size {
             return None;
         }
@@ -241,6 +246,9 @@ impl State {
     }
 
     pub(super) fn receive(&mut self, request: &Receive, descriptors: &Descriptors) -> Result {
+        if self.receive_quickly(request, descriptors).is_some() {
+            return Ok(());
+        }
         self.check_ready(Side::Receive)?;
         self.bounds.check(request.flags, &request.buffer)?;
         let mut elements = descriptors.elements(&request.buffer.slice(0, self.bounds.largest), false)?;

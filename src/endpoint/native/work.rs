@@ -48,8 +48,9 @@ impl Pair {
 /// The transmit operations that have not been seen to end.
 pub struct Sends {
     /// The context and flags of each.
-    posted: VecDeque<(u64, Flags)>,
-    /// The number of the next.
+    ring: Box<[(u64, Flags)]>,
+    /// The numbers of the oldest and of the next. The ring's length is a power of two, and a number's low bits its place.
+    first: u64,
     next: u64,
     /// Zero once the queue pair has stopped.
     size: usize,
@@ -61,16 +62,21 @@ impl Sends {
     /// With `all_signalled`, every request gives a completion.
     pub fn new(size: usize, all_signalled: bool) -> Self {
         let stride = if all_signalled { 0 } else { (1 << (size / 2).clamp(1, 64).ilog2()) - 1 };
-        Self { posted: VecDeque::with_capacity(size), next: 0, size, stride }
+        Self { ring: vec![(0, Flags::empty()); size.next_power_of_two()].into(), first: 0, next: 0, size, stride }
     }
 
     #[inline(always)]
     pub fn room(&self) -> usize {
-        self.size.saturating_sub(self.posted.len())
+        self.size.saturating_sub((self.next - self.first) as usize)
+    }
+
+    #[inline(always)]
+    fn place(&mut self, number: u64) -> &mut (u64, Flags) {
+        &mut self.ring[number as usize & self.ring.len().wrapping_sub(1)]
     }
 
     pub fn is_empty(&self) -> bool {
-        self.posted.is_empty()
+        self.first == self.next
     }
 
     /// There has to be room. After a failure nothing has been done.
@@ -86,7 +92,7 @@ impl Sends {
             how |= PostFlags::SIGNALED;
         }
         queue_pair.post(self.next, operation, elements, how)?;
-        self.posted.push_back((context, flags));
+        *self.place(self.next) = (context, flags);
         self.next += 1;
         Ok(())
     }
@@ -94,12 +100,10 @@ impl Sends {
     /// Those before the numbered one have succeeded, and nobody has asked to hear of it.
     #[inline]
     fn take(&mut self, number: u64) -> Option<(u64, Flags)> {
-        let later = (self.next - 1 - number) as usize;
-        let mut taken = None;
-        while self.posted.len() > later {
-            taken = self.posted.pop_front();
-        }
-        taken
+        (self.first..self.next).contains(&number).then(|| {
+            self.first = number + 1;
+            *self.place(number)
+        })
     }
 }
 
@@ -233,7 +237,7 @@ impl Work {
         _ = self.pair.queue_pair().fail();
         self.reap(report);
         // A send that wanted no completion may well have succeeded.
-        for send in self.sends.posted.drain(..) {
+        while let Some(send) = self.sends.take(self.sends.first) {
             if report.is_observed(send.1) {
                 fail_send(report, send, Error::CANCELED);
             }

@@ -108,7 +108,9 @@ impl Directory {
             Some((number, lid)) => (PortAddress { gid, lid }, number),
             None => self.look_up(index, socket)?,
         };
-        let handle = self.queue_pair.address_handle(port).map_err(warned)?;
+        let handle = self.queue_pair.address_handle(port).map_err(|failure| {
+            refuse!(HOST_UNREACHABLE, "no route from {} to {}: {failure}", self.port.address.ip(), socket.ip())
+        })?;
         self.routes.resize_with(self.routes.len().max(index as usize + 1), || None);
         self.routes[index as usize] = Some(Route { handle, queue_pair });
         Ok(())

@@ -141,7 +141,11 @@ impl VerbsLine {
         if !self.port.serves(&self.id) {
             return Err(refuse!(DOMAIN, "the endpoint's address is not one of the device {}", self.port.device));
         }
-        let connection = Connection::new(self.id.clone(), queues, depths, (&*self.settings).into()).map_err(warned)?;
+        let connection = Connection::new(self.id.clone(), queues, depths, (&*self.settings).into());
+        let connection = connection.map_err(|failure| match failure.errno {
+            libc::EINVAL if !self.is_caller => refuse!(CONNECTION_RESET, "the caller has given up ({failure})"),
+            _ => warned(failure),
+        })?;
         Ok(self.wire.insert(Arc::new(Wire { connection, alarm: self.alarm.clone() })).clone())
     }
 

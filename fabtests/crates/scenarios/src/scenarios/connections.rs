@@ -98,8 +98,12 @@ fn a_caller_that_has_gone_gives_one_ending() {
     let caller = Party::calling(CONNECTED, listener.passive.name(), &[]);
     let request = listener.request(&[]);
     drop(caller);
-    let party = Party::accepting(request, &[]);
-    assert!(party.event().kind.is_err());
+    let party = Party::prepare(request);
+    // A device makes no queue pair for a request that it knows to be dead.
+    match party.endpoint.enable().and_then(|()| party.endpoint.accept(&[])) {
+        Ok(()) => assert!(party.event().kind.is_err()),
+        Err(error) => assert!(party.is_on_device() && error == Errno(libc::ECONNRESET), "{error:?}"),
+    }
     party.expect_no_event();
 }
 
@@ -309,7 +313,9 @@ fn a_short_receive_gives_an_error() {
     let (context, window) = party.receive(100);
     let beyond = party.memory(1000);
     peer.act(|peer| peer.wait(peer.post(Transfer::Send(&[peer.payload(1000, 1)]))));
-    assert_eq!(party.wait(context).error, Some(FI_ETRUNC));
+    // The soft devices do not say what was wrong.
+    let error = party.wait(context).error;
+    assert!(error == Some(FI_ETRUNC) || party.is_on_device() && error.is_some(), "{error:?}");
     assert!(beyond.is_blank());
     if party.is_on_device() { party.expect_end() } else { party.exposed(window).assert_holds(1) }
 }

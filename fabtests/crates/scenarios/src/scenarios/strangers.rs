@@ -18,7 +18,7 @@ pub fn all() -> Vec<Scenario> {
     let mut all = crate::scenarios![
         upstream_calls_us: verbs,
         we_call_upstream: verbs,
-        upstream_exchanges_datagrams_with_us: verbs,
+        upstream_exchanges_datagrams_with_us: verbs local,
     ];
     for style in ["synchronous", "event-driven", "external"].into_iter().filter(|_| std::env::var_os(PROGRAM).is_some())
     {
@@ -82,7 +82,15 @@ fn we_call_upstream() {
 fn upstream_exchanges_datagrams_with_us() {
     const OURS: EndpointKind = EndpointKind { format: sys::FI_ADDR_IB_UD, ..DATAGRAM };
     const THEIRS: EndpointKind = EndpointKind { provider: Some("verbs"), ..OURS };
-    let (party, peer) = (Party::open(OURS.info()), Peer::with_party(THEIRS, || Party::open(THEIRS.info())));
+    let party = Party::open(OURS.info());
+    // Upstream takes the port's first GID unless it is told, and on RoCE both sides need one IP version.
+    // SAFETY: the name is a C string.
+    let table = format!("/sys/class/infiniband/{}/ports/1/gids", unsafe { text(party.domain.info.domain().name) });
+    let own = std::net::Ipv6Addr::from(*party.endpoint.name().bytes.first_chunk::<16>().unwrap());
+    let has_own = |index: &u8| std::fs::read_to_string(format!("{table}/{index}")).unwrap().trim().parse() == Ok(own);
+    // SAFETY: the process has one thread.
+    unsafe { std::env::set_var("FI_VERBS_GID_IDX", (0..16).find(has_own).unwrap().to_string()) };
+    let peer = Peer::with_party(THEIRS, || Party::open(THEIRS.info()));
     let (name, receive) = (party.endpoint.name(), party.receive(500));
     let (theirs, prefix) = peer.act(|peer| (peer.endpoint.name(), peer.domain.info.endpoint().msg_prefix_size));
     let (context, window) = peer.act(move |peer| peer.receive(prefix + 500));
