@@ -80,8 +80,7 @@ impl AddressVector {
 
     pub fn open_with(domain: &Arc<Domain>, attributes: &mut sys::fi_av_attr) -> Result<Self> {
         // SAFETY: the domain is open.
-        let object =
-            Fid::open(|out| unsafe { sys::fi_av_open(domain.object.raw(), attributes, out, null_mut()) })?;
+        let object = Fid::open(|out| unsafe { sys::fi_av_open(domain.object.raw(), attributes, out, null_mut()) })?;
         Ok(Self { object, _domain: domain.clone() })
     }
 

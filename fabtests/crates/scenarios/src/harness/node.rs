@@ -2,8 +2,8 @@
 
 use std::any::Any;
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -55,7 +55,8 @@ impl Node {
 
     pub fn prepare_with(domain: &Arc<Domain>, config: Config, addresses: AddressVector) -> Result<Self> {
         let (size, format, wait_obj, wait_set) = (config.queue_size, config.format, config.wait, config.wait_set as _);
-        let queue = Queue::open_with(domain, sys::fi_cq_attr { size, format, wait_obj, wait_set, ..Default::default() })?;
+        let queue =
+            Queue::open_with(domain, sys::fi_cq_attr { size, format, wait_obj, wait_set, ..Default::default() })?;
         let kinds = (0..64).map(|bit| config.counted & 1 << bit).filter(|&kind| kind != 0);
         let counters = kinds.map(|kind| Ok((kind, Counter::open(domain, config.wait)?))).collect::<Result<Vec<_>>>()?;
         let endpoint = Endpoint::open(domain, &domain.info)?;
@@ -152,7 +153,13 @@ impl Node {
     }
 
     /// Books an operation that `call` posts in its own way.
-    pub fn post_with(&self, op: Op, buffers: Vec<Buffer>, multi_recv: bool, call: impl FnOnce() -> Result<()>) -> Result<Op> {
+    pub fn post_with(
+        &self,
+        op: Op,
+        buffers: Vec<Buffer>,
+        multi_recv: bool,
+        call: impl FnOnce() -> Result<()>,
+    ) -> Result<Op> {
         self.ledger.lock().open(op, buffers, multi_recv);
         call().map(|()| op).inspect_err(|_| self.ledger.lock().refused(op))
     }

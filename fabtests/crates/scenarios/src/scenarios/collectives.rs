@@ -279,9 +279,7 @@ fn different_calls_end_in_an_error() {
 }
 
 fn a_dead_member_fails_the_operation_at_all_the_others() {
-    // Of six, some never talk to the last one, and have to hear of its death from others. A member that first
-    // calls it after the death cannot tell it from one that is late, and waits for the timeout.
-    set_parameter("connect_timeout", 200);
+    // Of six, some never talk to the last one, and have to hear of its death from others.
     let peers = team(6);
     let group = each(&peers, |node, _| join(node, &everyone(node)))[0];
     let (living, kinds) = (&peers[..5], [AllToAll, AllReduce, Barrier, AllGather, ReduceScatter]);

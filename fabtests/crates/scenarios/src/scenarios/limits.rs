@@ -213,7 +213,7 @@ fn five_thousand_clients_leave_nothing_behind() {
             Config::default().info().unwrap();
             (0..each).map(|n| first + lane * each + n).for_each(|number| {
                 let status = nix::sys::wait::waitpid(host::fork(|| client(number)), None).unwrap();
-                assert_eq!(matches!(status, nix::sys::wait::WaitStatus::Exited(_, 0)), number % 2 == 0);
+                assert_eq!(matches!(status, nix::sys::wait::WaitStatus::Exited(_, 0)), number & 1 == 0);
             })
         };
         let runs: Vec<_> = (0..).zip(&lanes).map(|(lane, peer)| peer.start_bare(move || job(lane))).collect();
@@ -272,9 +272,9 @@ fn more_than_four_gibibytes_arrive_exactly() {
 
 fn a_thousand_rounds_of_open_and_close_leak_nothing() {
     let round = |number: u64| {
-        let base = if number % 4 == 0 { Config::automatic() } else { Config::default() };
+        let base = if number & 3 == 0 { Config::automatic() } else { Config::default() };
         let node = Node::open(Config { wait: sys::fi_wait_obj_FI_WAIT_FD, counted: FI_RECV, ..base });
-        let peer = Peer::at(if number % 2 == 0 { Place::Neighbour } else { Place::Itself }, &node, Config::default());
+        let peer = Peer::at(if number & 1 == 0 { Place::Neighbour } else { Place::Itself }, &node, Config::default());
         let window = peer.run(|peer| peer.expose(Buffer::blank(8)));
         deliver(&node, &peer, mixed_size(number, 17));
         // It closes with a receive posted, a message unexpected, and operations in flight.

@@ -58,7 +58,7 @@ fn crossed_first_sends_arrive_once() {
         peer = peer.join(&node, Config::default());
         let (home, first) = (peer.home, 6 * round);
         // In even rounds both have sent before either polls; in odd ones they race.
-        if round % 2 == 0 {
+        if round & 1 == 0 {
             node.hold();
             peer.run(|peer| peer.hold());
         }

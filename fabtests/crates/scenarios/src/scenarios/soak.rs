@@ -206,8 +206,8 @@ fn introduce(peer: &Peer, member: Member) {
 /// Starts the next life of a slot, under the slot's name.
 fn start(team: &mut Vec<(Peer, Member)>, id: u64, slot: usize) {
     let (peer, port) = (Peer::spawn(), Config::named().port.map(|port| port + slot as u16));
-    peer.run_bare(move || set_parameter("disable_cma", id % 4 == 0));
-    peer.open(Config { port, ..if id % 3 == 0 { Config::automatic() } else { Config::default() } });
+    peer.run_bare(move || set_parameter("disable_cma", id.is_multiple_of(4)));
+    peer.open(Config { port, ..if id.is_multiple_of(3) { Config::automatic() } else { Config::default() } });
     let member = peer.run(move |node| become_worker(node, id, slot));
     for (other, other_member) in team.iter() {
         introduce(other, member);

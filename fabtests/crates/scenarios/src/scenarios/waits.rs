@@ -149,11 +149,11 @@ fn a_death_wakes_a_waiter(way: Way) {
 fn no_wake_up_is_missed(way: Way) {
     fn play(node: &Node, other: Address, way: Way, serves: bool) {
         for number in 0..1500 {
-            let len = mixed_size(number, if number % 16 == 0 { 19 } else { 8 });
+            let len = mixed_size(number, if number & 15 == 0 { 19 } else { 8 });
             // The pauses straddle the moment at which the other side goes to sleep.
             let (started, pause) = (Instant::now(), Duration::from_micros(fastrand::u64(..60)));
             while started.elapsed() < pause {}
-            if (number % 2 == 0) == serves {
+            if (number & 1 == 0) == serves {
                 way.wait(node, node.send(with(other), len, number), FI_SEND).ok();
             } else {
                 way.wait(node, node.receive(with(ANYONE), len), FI_RECV).holds(len, number);
