@@ -5,6 +5,8 @@ cd "$(dirname "$0")/../.." || exit
 
 # fabtests ARGUMENT...: upstream's fabtests on weft_verbs, within this guest.
 fabtests() {
+    # A server pins a gigabyte between a request and its accept, which takes long under emulation.
+    local -x FI_WEFT_VERBS_CONNECT_TIMEOUT=60000
     "$TOOLS/weft-runner" --provider weft_verbs --address "$VM_ADDR" --patience 30 "$@"
 }
 

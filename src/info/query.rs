@@ -93,6 +93,10 @@ impl Query<'_> {
                 Ends { format: Format::preferred(settings), any_format: true, source: None, destination: None }
             }
         };
+        // The utility providers know only socket addresses.
+        if ends.any_format && self.flags.bits() & compat::LAYERING_QUERY != 0 {
+            ends.format = Format::Socket;
+        }
         if self.node.is_some() || self.service.is_some() {
             let numeric = self.flags.contains(Flags::NUMERICHOST);
             let end = if self.flags.contains(Flags::SOURCE) { &mut ends.source } else { &mut ends.destination };
