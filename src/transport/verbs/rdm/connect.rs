@@ -72,7 +72,8 @@ impl Verbs {
     /// Ends a dial and its link, and tells the engine.
     fn give_up(&mut self, peer: PeerId, error: Error, sink: &mut impl Sink) {
         if let Some(dial) = self.forget(peer).filter(|_| error != Error::CANCELED) {
-            log::warn!("cannot connect to {}: {error}", dial.socket);
+            let variable = self.settings.flavor.variable("connect_timeout");
+            log::warn!("cannot connect to {}: {error} ({variable} sets how long that is tried)", dial.socket);
         }
         sink.closed(peer, error);
     }

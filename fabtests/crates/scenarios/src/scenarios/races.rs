@@ -30,14 +30,15 @@ fn a_send_can_come_before_its_peer_is_enabled() {
 }
 
 fn a_peer_that_never_appears_gives_an_error() {
+    let absent = if SETTINGS.uses_shared_memory() { FI_EHOSTUNREACH } else { Errno(libc::ECONNREFUSED) };
     set_parameter("connect_timeout", 200);
     let (node, config, started) = (Node::open(Config::default()), Config::named(), Instant::now());
     let at = node.insert(config.resolve());
     let (errors, warnings) = host::warnings(|| [8, MIB].map(|len| node.send(with(at), len, 1)).map(|op| node.wait(op)));
-    assert_eq!(errors.map(|done| done.error), [Some(FI_EHOSTUNREACH); 2]);
+    assert_eq!(errors.map(|done| done.error), [Some(absent); 2]);
     assert!(started.elapsed() > Duration::from_millis(180));
     assert!(warnings.iter().any(|warning| warning.contains("connect_timeout")), "{warnings:?}");
-    assert_eq!(node.await_refusal(at), FI_EHOSTUNREACH);
+    assert_eq!(node.await_refusal(at), absent);
 
     node.remove(at);
     converse(&node, &Peer::local(Node::open(config)).meet(&node), 8);
