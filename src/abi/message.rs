@@ -44,8 +44,8 @@ data_calls! {
     fn recv(
         start: *mut c_void, len: usize, desc: Desc, from: fi_addr_t, context: *mut c_void
     ) as Form::Plain => |call| {
-        // Other providers take a null buffer for an empty message, whatever its length, and programs rely on it.
-        call.with(desc).receive(request(buffer(start, if start.is_null() { 0 } else { len })?, from, context))
+        let len = if E::TAKES_NULL && start.is_null() { 0 } else { len };
+        call.with(desc).receive(request(buffer(start, len)?, from, context))
     };
 
     fn recvv(

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::native::DeviceReceives;
 use super::TransmitContext;
+use super::native::DeviceReceives;
 use crate::{
     base::{Flags, Result, refuse},
     domain::{AddressVector, CompletionQueue, Completions, Counter, Domain, EventQueue, Member, Side, Watch},

@@ -240,6 +240,7 @@ fn to_peer(envelope: &Envelope) -> Envelope {
 impl<C: Carrier> Endpoint for Connected<C> {
     const TRIGGER: Flags = C::Data::TRIGGER;
     const IS_NATIVE: bool = C::Data::IS_NATIVE;
+    const TAKES_NULL: bool = true;
 
     #[inline(always)]
     fn send_quickly(&self, envelope: &Envelope, data: View) -> bool {

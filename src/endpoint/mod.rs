@@ -38,6 +38,9 @@ pub trait Endpoint: Send + Sync + 'static {
     const TRIGGER: Flags = Flags::empty();
     /// Whether it is a queue pair of a device. If so, its operations come with their descriptors.
     const IS_NATIVE: bool = false;
+    /// Whether `fi_recv` takes a null buffer as an empty one. Programs post such a receive before a connection is up,
+    /// when they have no buffers yet, and other providers let them.
+    const TAKES_NULL: bool = false;
 
     /// Tries a contiguous send on the small-message path. After `false`, nothing has been done.
     #[inline(always)]

@@ -238,10 +238,13 @@ impl Endpoint for Reliable {
         bindings.leave(&member);
         let mut state = self.state.control();
         Side::BOTH.into_iter().for_each(|side| self.forget_held(&mut state, side));
+        let is_ours = self.owner == std::process::id();
+        if is_ours {
+            state.engine.stop_sharing();
+        }
         let leftovers: Vec<_> =
             bindings.queues().map(|(queue, side)| (queue, std::mem::take(state.engine.report().queue(side)))).collect();
-        state.engine.stop_sharing();
-        let (started, is_ours) = (Instant::now(), self.owner == std::process::id());
+        let started = Instant::now();
         while is_ours && state.engine.owes_replies() && started.elapsed() < LINGER {
             state.engine.progress_thoroughly();
             std::thread::yield_now();

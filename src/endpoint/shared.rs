@@ -29,6 +29,8 @@ fn only_receives() -> Error {
 }
 
 impl Endpoint for SharedContext {
+    const TAKES_NULL: bool = true;
+
     fn send_quickly(&self, _: &Envelope, _: View) -> bool {
         false
     }

@@ -6,6 +6,7 @@ use super::{
     operation::{Operation, Stage},
     outbox::Reply,
     peers::{Link, Traffic},
+    transfer::Purpose,
 };
 use crate::{
     base::{Error, PeerId, Result},
@@ -99,6 +100,18 @@ impl<T: Transport> Engine<T> {
                 let context = self.core.classes[class].posted.get_mut(place).context;
                 self.core.cancel_receive(context);
             }
+        }
+    }
+
+    /// Ends some of the peers' transfers now. Afterwards nothing touches their buffers.
+    pub(super) fn end_transfers(&mut self, wanted: impl Fn(&Purpose) -> bool, error: Error) {
+        for handle in self.core.transfers.select(|transfer| wanted(&transfer.purpose)) {
+            let Some(transfer) = self.core.transfers.get_mut(handle) else { continue };
+            let peer = transfer.peer;
+            if transfer.is_moving() && !self.transport.stop_move(peer, handle) {
+                self.reset(peer);
+            }
+            self.core.end_transfer(handle, Err(error), None);
         }
     }
 

@@ -79,7 +79,7 @@ struct Core {
     peers: Peers,
     classes: [Class; 2],
     report: Reporter,
-    /// The receives that a class may hold: none until the endpoint is enabled.
+    /// The receives that a class may hold: none until the first has found the endpoint ready for it.
     receive_size: usize,
     /// What we have initiated, and what peers have.
     operations: Handles<Operation>,
@@ -103,6 +103,7 @@ pub struct Engine<T> {
     pub transport: T,
     /// Whether the outbox has work that waits for its next turn, and not for room.
     unfinished: bool,
+    enabled: bool,
     ready_reads: u8,
 }
 
@@ -126,16 +127,16 @@ impl<T: Transport> Engine<T> {
             stats: Stats::default(),
             config,
         };
-        Self { core, transport, unfinished: false, ready_reads: 0 }
+        Self { core, transport, unfinished: false, enabled: false, ready_reads: 0 }
     }
 
     pub fn enable(&mut self, addresses: Arc<AddressVector>) {
         self.core.peers.enable(addresses);
-        self.core.receive_size = self.core.config.receive_size;
+        self.enabled = true;
     }
 
     pub fn is_enabled(&self) -> bool {
-        self.core.receive_size > 0
+        self.enabled
     }
 
     pub fn check_enabled(&self, side: Side) -> Result {

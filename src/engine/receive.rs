@@ -239,6 +239,7 @@ impl<T: Transport> Engine<T> {
             return Ok(());
         } else if self.core.receive_size == 0 {
             self.check_enabled(Side::Receive)?;
+            self.core.receive_size = self.core.config.receive_size;
         }
         if request.flags & (Flags::PEEK | Flags::CLAIM) == Flags::CLAIM {
             self.claim(request)?;

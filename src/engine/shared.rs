@@ -17,6 +17,7 @@ use super::{
     arrive::Arrival,
     matching::{Label, Pattern, Posted},
     receive::{MultiReceive, Slot, class_of},
+    transfer::Purpose,
 };
 use crate::{
     base::{Error, Flags, PeerId, Result, limits::DEFAULT_MIN_MULTI_RECV, refuse},
@@ -255,7 +256,11 @@ impl<T: Transport> Engine<T> {
         Ok(())
     }
 
+    /// The context outlives the endpoint, so its receives that are half filled here have to end.
     pub fn stop_sharing(&mut self) {
+        if self.core.sharing.is_some() {
+            self.end_transfers(|purpose| matches!(purpose, Purpose::Receive(_)), Error::CANCELED);
+        }
         self.core.sharing = None;
     }
 

@@ -167,16 +167,7 @@ impl<T: Transport> Engine<T> {
     pub fn forget_region(&mut self, key: u64) {
         self.core.regions.forget(key);
         let uses = |access: &Access| access.regions.iter().any(|piece| piece.key == key);
-        for handle in
-            self.core.transfers.select(|transfer| matches!(&transfer.purpose, Purpose::Access(access) if uses(access)))
-        {
-            let Some(transfer) = self.core.transfers.get_mut(handle) else { continue };
-            let peer = transfer.peer;
-            if transfer.is_moving() && !self.transport.stop_move(peer, handle) {
-                self.reset(peer);
-            }
-            self.core.end_transfer(handle, Err(Error::ACCESS), None);
-        }
+        self.end_transfers(|purpose| matches!(purpose, Purpose::Access(access) if uses(access)), Error::ACCESS);
         self.serve_if_due();
     }
 }

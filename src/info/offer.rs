@@ -59,7 +59,7 @@ fn datagram(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Info> {
 }
 
 fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Info> {
-    if port.is_some_and(|port| port.limits.shared_depth == 0) {
+    if port.is_some_and(|port| !Verbs::runs_on(port, settings)) {
         return None;
     }
     let domain = Domain {

@@ -89,9 +89,7 @@ impl Query<'_> {
             &Some(Hints { ref info, any_format, .. }) => {
                 Ends { format: info.format, any_format, source: info.source, destination: info.destination }
             }
-            None => {
-                Ends { format: Format::preferred(settings), any_format: true, source: None, destination: None }
-            }
+            None => Ends { format: Format::preferred(settings), any_format: true, source: None, destination: None },
         };
         // The utility providers know only socket addresses.
         if ends.any_format && self.flags.bits() & compat::LAYERING_QUERY != 0 {

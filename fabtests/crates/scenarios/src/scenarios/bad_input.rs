@@ -118,7 +118,7 @@ fn null_pointers_are_refused() {
         let calls: [&dyn Fn() -> isize; 12] = unsafe {
             [
                 &|| sys::fi_send(ep, null(), 8, none, at, none),
-                &|| sys::fi_trecv(ep, none, 8, none, ANYONE, 0, 0, none),
+                &|| sys::fi_recv(ep, none, 8, none, ANYONE, none),
                 &|| sys::fi_sendv(ep, null(), null_mut(), 1, at, none),
                 &|| sys::fi_sendmsg(ep, null(), 0),
                 &|| sys::fi_trecvmsg(ep, null(), 0),
@@ -169,6 +169,12 @@ fn enable_needs_its_bindings() {
     refused(&[FI_EINVAL], || second.bind(&queue.object, FI_SEND));
     second.bind(&addresses.object, 0).unwrap();
     second.enable().unwrap();
+
+    first.bind(&queue.object, FI_SEND).and(first.enable()).unwrap();
+    // SAFETY: the receive is empty.
+    refused(&[FI_ENOCQ], || {
+        status(unsafe { sys::fi_recv(first.object.raw(), null_mut(), 0, null_mut(), ANYONE, null_mut()) })
+    });
 }
 
 fn every_step_of_set_up_can_be_the_last() {

@@ -13,6 +13,7 @@ pub fn all() -> Vec<Scenario> {
         a_shared_context_matches_by_tag_and_source,
         a_shared_multi_recv_buffer_is_released_once: each_path,
         shared_receives_outlive_a_dead_sender_and_a_closed_endpoint,
+        a_close_ends_the_shared_receive_that_it_interrupts: shm,
         threads_post_to_a_shared_context_while_messages_arrive,
         each_context_has_a_thread_and_its_own_messages: each_path,
         a_context_closes_alone_and_opens_again,
@@ -132,6 +133,18 @@ fn shared_receives_outlive_a_dead_sender_and_a_closed_endpoint() {
     sharing.node.attached::<Others>().0.lock().take();
     peer.run(move |peer| peer.send(with(to_first).tag(2), 8, 2));
     sharing.node.wait(waiting).holds(8, 2);
+}
+
+fn a_close_ends_the_shared_receive_that_it_interrupts() {
+    let sharing = Sharing::open(Config::default());
+    let (peer, [_, to_second]) = sharing.peer();
+    peer.run(move |peer| peer.send(with(to_second).tag(1), 4 * MIB, 1));
+    sharing.await_arrival(with(ANYONE).tag(1));
+    // The data moves only during progress, and there is none before the close.
+    let landing = sharing.receive(with(ANYONE).tag(1).flags(FI_MULTI_RECV), 4 * MIB);
+    sharing.node.attached::<Others>().0.lock().take();
+    assert_eq!(sharing.node.wait(landing).error, Some(FI_ECANCELED));
+    assert_ne!(sharing.node.finish(landing).flags & FI_MULTI_RECV, 0);
 }
 
 fn threads_post_to_a_shared_context_while_messages_arrive() {
