@@ -6,7 +6,11 @@ use super::{Context, Domain, Endpoint, EndpointKind, Info, Refusal, native};
 use crate::{
     base::{Flags, Flavor, Order, Result, Settings, address::NATIVE_FORMAT, limits, refuse},
     sys,
-    transport::{line::Line, shm::handshake::ShmLine, verbs::device::Port},
+    transport::{
+        line::Line,
+        shm::handshake::ShmLine,
+        verbs::{device::Port, rdm::Verbs},
+    },
 };
 
 /// The name of the domain that has no RDMA device. The others have their device's name.
