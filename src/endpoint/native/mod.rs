@@ -177,7 +177,14 @@ impl Endpoint for Native {
             return self.state.data().transmit(request, descriptors);
         }
         let Some(mut state) = self.state.data_if_serial() else { return Err(Error::AGAIN) };
-        state.send_quickly(request, descriptors).ok_or(Error::AGAIN)
+        if !request.envelope.flags.contains(Flags::REPORTABLE) {
+            return state.send_quickly(request, descriptors).ok_or(Error::AGAIN);
+        }
+        match state.send_plainly(request, descriptors) {
+            None => Err(Error::AGAIN),
+            // One code for every failure, which spares the caller from keeping its arguments for a second try.
+            Some(posted) => posted.or(Err(Error::IO)),
+        }
     }
 
     #[inline(always)]

@@ -166,6 +166,23 @@ fn sink<'a>(sink: &'a mut Option<Block<SINK_LEN>>, domain: &Arc<ProtectionDomain
 }
 
 impl State {
+    /// The commonest send: on a connection, with a descriptor and a completion entry. After `None`, nothing has been done.
+    #[inline(always)]
+    pub(super) fn send_plainly(&mut self, request: &Transmit, descriptors: &Descriptors) -> Option<Result> {
+        const TOLD_APART: Flags = Flags::MSG.union(Flags::FENCE).union(Flags::INJECT).union(Flags::REMOTE_CQ_DATA);
+        let (Envelope { context, flags, .. }, buffer) = (request.envelope, &request.buffer);
+        let Some(Work { pair: Pair::Connected(wire), sends, .. }) = &mut self.work else { return None };
+        let plain = flags & TOLD_APART == Flags::MSG && self.report.earns_entry(Side::Transmit, flags);
+        if !plain || !buffer.is_contiguous() || buffer.len().wrapping_sub(1) >= self.bounds.largest || sends.room() == 0
+        {
+            return None;
+        }
+        let element = Element::lent(buffer, descriptors.key(0)?);
+        let how = if buffer.len() <= self.bounds.inject_size { PostFlags::INLINE } else { PostFlags::empty() };
+        self.stats.note(Path::VerbsSend, buffer.len());
+        Some(sends.post_plain(&wire.connection, (context, flags), element, how))
+    }
+
     /// The small-message path: a contiguous message that is not empty. After `None`, nothing has been done.
     #[inline(always)]
     pub(super) fn send_quickly(&mut self, request: &Transmit, descriptors: &Descriptors) -> Option<()> {

@@ -97,6 +97,26 @@ impl Sends {
         Ok(())
     }
 
+    /// As [`Self::post`] for a signalled send, but booked first, so that little has to outlive the driver's call.
+    #[inline(always)]
+    pub fn post_plain(
+        &mut self,
+        queue_pair: &QueuePair,
+        send: (u64, Flags),
+        element: Element,
+        how: PostFlags,
+    ) -> Result {
+        let number = self.next;
+        *self.place(number) = send;
+        self.next += 1;
+        queue_pair.post(number, Operation::Send { immediate: None }, &[element], how | PostFlags::SIGNALED).map_err(
+            |failure| {
+                self.next -= 1;
+                warned(failure)
+            },
+        )
+    }
+
     /// Those before the numbered one have succeeded, and nobody has asked to hear of it.
     #[inline]
     fn take(&mut self, number: u64) -> Option<(u64, Flags)> {
