@@ -3,6 +3,7 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 CACHE=${WEFT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/weft}
+# shellcheck disable=SC2034 # for the scripts that source this file
 TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
 LIBFABRIC_ARCHIVE=pool/main/libf/libfabric/libfabric_2.1.0.orig.tar.xz
 LIBFABRIC_SHA256=1a66369772d5bb151737214af1c478993e969cf298e8f9ed369e7a2ab8d8c6df
