@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Instructions, by callgrind: fi_send on a message endpoint beside upstream's, without the driver's share.
+# Instructions, by callgrind: fi_send on a message endpoint beside upstream's, without the caller's and the driver's shares.
 # Runs in: full rxe 1
 # Needs: valgrind
 
@@ -13,8 +13,9 @@ count() {
         --compress-strings=no --compress-pos=no "$TOOLS/msg_cost" "$1" "$VM_ADDR" $rounds || return
     # The line after "calls=" has the cost of a call, and "cob=" before it names the library that is called.
     awk -v rounds=$rounds '/^ob=/ { inside = /librxe/ } /^cob=/ { driver = /librxe/ } /^totals:/ { all = $2 }
-        /^calls=/ { getline; if (driver && !inside) theirs += $2; driver = 0 }
-        END { if (!theirs) exit 1; print int((all - theirs) / rounds), int(theirs / rounds) }' "$profile"
+        /^calls=/ { getline; if (driver && !inside) theirs += $2; driver = 0; next }
+        /^fn=/ { calling = /counted_send/ } /^[0-9]/ && calling { caller += $2 }
+        END { if (!theirs || !caller) exit 1; print int((all - theirs - caller) / rounds), int(theirs / rounds) }' "$profile"
 }
 
 read -r ours driver < <(count weft_verbs)

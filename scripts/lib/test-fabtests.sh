@@ -9,12 +9,16 @@ test_fabtests() {
         "$TOOLS/weft-runner" "$@"
         return
     fi
-    local status=0
+    need_newest_libfabric
+    # The cases sleep for much of their time, and each run has a network of its own, so two run at once.
+    local status=0 log=$TARGET/fabtests-no-cma.log other
+    "$TOOLS/weft-runner" --list standard,extra --variant no-cma --env "LD_LIBRARY_PATH=$NEWEST/lib" >"$log" 2>&1 &
+    other=$!
     "$TOOLS/weft-runner" --list multi-recv --variant default,sar,mmap || status=1
     "$TOOLS/weft-runner" --list standard,extra || status=1
-    # The rest of the cases run on libfabric 2.1, so these cover the newest release as well.
-    need_newest_libfabric
+    wait "$other" || status=1
+    # The other runs are on libfabric 2.1, so this one covers the newest release as well.
     say "without CMA, on libfabric 2.6"
-    "$TOOLS/weft-runner" --list standard,extra --variant no-cma --env "LD_LIBRARY_PATH=$NEWEST/lib" || status=1
+    cat "$log"
     return "$status"
 }
