@@ -162,6 +162,7 @@ impl Native {
 
 impl Endpoint for Native {
     const IS_NATIVE: bool = true;
+    const TAKES_NULL: bool = true;
 
     fn transmit(&self, request: &Transmit) -> Result {
         self.transmit_described(request, &Descriptors::NONE, false)
