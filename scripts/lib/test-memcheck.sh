@@ -4,7 +4,7 @@
 
 test_memcheck() {
     local scenario memcheck=(valgrind --quiet --error-exitcode=99 --leak-check=full --show-leak-kinds=definite
-        --errors-for-leak-kinds=definite)
+        --errors-for-leak-kinds=definite --suppressions=fabtests/cases/memcheck.supp)
     need_packages valgrind
     need_provider weft_shm
     need_runner

@@ -172,7 +172,9 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, entry: *mut fi_cq_err_entry, _: u6
         *data = sender.map_or(Vec::new(), |sender| address::encode(object.format, &sender, flavor));
         let has_size = object.api_version >= compat::version(1, 5);
         let mut len = data.len();
-        if has_size && (*entry).err_data_size > 0 && !(*entry).err_data.is_null() {
+        if has_size && len == 0 {
+            // Programs leave both fields uninitialised, so they are not looked at without need.
+        } else if has_size && (*entry).err_data_size > 0 && !(*entry).err_data.is_null() {
             len = len.min((*entry).err_data_size);
             ptr::copy_nonoverlapping(data.as_ptr(), (*entry).err_data.cast(), len);
         } else {

@@ -77,6 +77,24 @@ impl<const LEN: usize> Segment<LEN> {
         unsafe { AtomicU64::from_ptr(self.at(offset, 8).cast()) }
     }
 
+    /// Tells valgrind's memcheck, if it is running, that another process will write these bytes. It would otherwise take
+    /// them to be as uninitialised as the last payload that we put there.
+    #[inline(always)]
+    pub fn hand_over(&self, offset: usize, len: usize) {
+        const MAKE_DEFINED: usize = 0x4d43_0002;
+        let _request = [MAKE_DEFINED, self.at(offset, len).addr(), len, 0, 0, 0];
+        // SAFETY: the rotations add up to nothing, and valgrind takes them as a request that only reads the array.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!(
+                "rol rdi, 3; rol rdi, 13; rol rdi, 61; rol rdi, 51; xchg rbx, rbx",
+                in("rax") _request.as_ptr(),
+                out("rdx") _,
+                options(nostack, readonly),
+            );
+        }
+    }
+
     /// Starts to fetch a line. It is only a hint, so any offset will do.
     #[inline(always)]
     pub fn prepare_read(&self, offset: usize) {

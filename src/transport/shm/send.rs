@@ -9,6 +9,7 @@ use super::{
     hello,
     link::{Greeting, Link},
     pool::{INJECT_BUFFER, InjectPool, STAGING_BUFFER, Staging},
+    ring::LINE,
 };
 use crate::{
     base::{Path, PeerId, limits::INJECT_SIZE},
@@ -55,6 +56,7 @@ impl Link {
             record.payload.copy_to(channel.view_mut(channel::MAILBOX + frame.body(), frame.len));
             write_words(channel, channel::MAILBOX, record);
             remote.mailbox.publish(channel, self.writer.position(), frame.encode());
+            channel.hand_over(channel::MAILBOX, LINE);
             return Some(());
         }
         let start = self.writer.reserve::<Ring>(&self.channel, lines)?;
