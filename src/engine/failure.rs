@@ -68,7 +68,7 @@ impl Core {
 }
 
 impl<T: Transport> Engine<T> {
-    /// Ends a link, for want of a gentler way to get buffers back.
+    /// Ends a link, which tells the peer that what it has begun will not be answered.
     pub(super) fn reset(&mut self, peer: PeerId) {
         self.transport.disconnect(peer, Error::CANCELED);
         self.core.on_closed(peer, Error::CANCELED);
@@ -108,8 +108,8 @@ impl<T: Transport> Engine<T> {
         for handle in self.core.transfers.select(|transfer| wanted(&transfer.purpose)) {
             let Some(transfer) = self.core.transfers.get_mut(handle) else { continue };
             let peer = transfer.peer;
-            if transfer.is_moving() && !self.transport.stop_move(peer, handle) {
-                self.reset(peer);
+            if transfer.is_moving() {
+                self.transport.stop_move(peer, handle);
             }
             self.core.end_transfer(handle, Err(error), None);
         }
@@ -133,7 +133,6 @@ impl<T: Transport> Engine<T> {
     /// Ends all our operations to a peer now, and takes their buffers back.
     pub(super) fn cancel_all(&mut self, peer: PeerId) {
         let (operations, begun) = (self.core.operations_to(peer), self.core.peers[peer].traffic.begun > 0);
-        let mut taken_back = true;
         let mut exposes = false;
         for &handle in &operations {
             let Some(operation) = self.core.operations.get_mut(handle) else { continue };
@@ -143,18 +142,18 @@ impl<T: Transport> Engine<T> {
                 let unanswered = &mut self.core.peers[peer].traffic.unanswered;
                 operation.request.remote.iter().for_each(|piece| unanswered.add(piece.address, piece.len));
             }
-            taken_back &= operation.stage != Stage::Moving || self.transport.stop_move(peer, handle);
+            if operation.stage == Stage::Moving {
+                self.transport.stop_move(peer, handle);
+            }
         }
-        taken_back &= !exposes || self.transport.revoke(peer);
-        if !taken_back {
-            self.transport.disconnect(peer, Error::CANCELED);
+        if exposes {
+            self.transport.revoke(peer);
         }
         operations.into_iter().for_each(|handle| self.core.end_operation(handle, Err(Error::CANCELED)));
-        if !taken_back {
-            return self.core.on_closed(peer, Error::CANCELED);
-        }
         let traffic = self.core.peers.busy(peer);
-        traffic.concealing.clear();
+        if exposes {
+            traffic.concealing.clear();
+        }
         traffic.gets.clear();
         if begun {
             traffic.replies.push_back(Reply::Abort);

@@ -246,8 +246,8 @@ impl Transport for Hybrid {
         routed!(&mut self.shm, &mut self.verbs, conceal(peer, exposed), ());
     }
 
-    fn revoke(&mut self, peer: PeerId) -> bool {
-        routed!(&mut self.shm, &mut self.verbs, revoke(peer), true)
+    fn revoke(&mut self, peer: PeerId) {
+        routed!(&mut self.shm, &mut self.verbs, revoke(peer), ());
     }
 
     #[inline(always)]
@@ -260,8 +260,8 @@ impl Transport for Hybrid {
         routed!(&mut self.shm, &mut self.verbs, start_move(peer, work), false)
     }
 
-    fn stop_move(&mut self, peer: PeerId, token: u64) -> bool {
-        routed!(&mut self.shm, &mut self.verbs, stop_move(peer, token), true)
+    fn stop_move(&mut self, peer: PeerId, token: u64) {
+        routed!(&mut self.shm, &mut self.verbs, stop_move(peer, token), ());
     }
 
     #[inline(always)]

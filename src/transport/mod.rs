@@ -159,14 +159,14 @@ pub trait Transport {
     fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces>;
     /// Ends one exposure, which the peer has finished with or never heard of.
     fn conceal(&mut self, peer: PeerId, exposed: &Pieces);
-    /// Takes back all that is exposed to the peer, even in mid-move. `false` if only a disconnect can.
-    fn revoke(&mut self, peer: PeerId) -> bool;
+    /// Takes back all that is exposed to the peer, even in mid-move. The link goes on.
+    fn revoke(&mut self, peer: PeerId);
     /// Checks an RMA against what the peer has published. `access` is `REMOTE_READ`, `REMOTE_WRITE` or both.
     fn check(&mut self, peer: PeerId, piece: Piece, access: Flags) -> Verdict;
     /// Starts a move, which ends in [`Sink::moved`] during a later poll. `false` if it cannot be done.
     fn start_move(&mut self, peer: PeerId, work: &Move) -> bool;
-    /// Drops a move, after which nothing touches its buffer. `false` if only a disconnect can.
-    fn stop_move(&mut self, peer: PeerId, token: u64) -> bool;
+    /// Drops a move, after which nothing touches its buffer.
+    fn stop_move(&mut self, peer: PeerId, token: u64);
 
     /// Gives the sink what has arrived, and advances moves. It looks for new and dead peers at a limited rate.
     fn poll(&mut self, sink: &mut impl Sink);

@@ -44,8 +44,7 @@ const LARGE: usize = 3 * INJECT_SIZE;
 /// Runs a script on many networks, with an initiator that has a link to a target, and the target's region.
 fn with_direct_copies(script: impl Fn(&mut [Node; 2], &mut Arena, Buffer)) {
     for seed in 0..200 {
-        let character =
-            Character { room: 64, moves: true, publishes: true, confirms: false, rigid: false, patience: 3 };
+        let character = Character { room: 64, moves: true, publishes: true, confirms: false, patience: 3 };
         let (network, mut arena) = (Network::new(Rng::with_seed(seed), character), Arena::new());
         let (mut nodes, region) =
             ([0, 1].map(|number| Node::new(&network, number, config(Order::FREE))), arena.take(LARGE));

@@ -42,8 +42,6 @@ pub struct Character {
     pub publishes: bool,
     /// Whether a record is lost with its sender until it has arrived.
     pub confirms: bool,
-    /// Whether only a disconnect takes a buffer back.
-    pub rigid: bool,
     /// One step of a copy in this many is refused.
     pub patience: u8,
 }
@@ -51,14 +49,7 @@ pub struct Character {
 impl Character {
     pub fn random(rng: &mut Rng) -> Self {
         let room = [1, 2, 5, 64][rng.usize(..4)];
-        Self {
-            room,
-            patience: rng.u8(2..20),
-            moves: rng.u8(..4) > 0,
-            publishes: rng.u8(..4) > 0,
-            confirms: rng.bool(),
-            rigid: rng.u8(..4) == 0,
-        }
+        Self { room, patience: rng.u8(2..20), moves: rng.u8(..4) > 0, publishes: rng.u8(..4) > 0, confirms: rng.bool() }
     }
 }
 
@@ -361,11 +352,8 @@ impl Transport for Port {
         });
     }
 
-    fn revoke(&mut self, peer: PeerId) -> bool {
-        self.with(peer, |network, (ours, _)| {
-            network.ends[ours].exposed.retain(|_, _| network.character.rigid);
-            !network.character.rigid
-        })
+    fn revoke(&mut self, peer: PeerId) {
+        self.with(peer, |network, (ours, _)| network.ends[ours].exposed.clear());
     }
 
     fn check(&mut self, peer: PeerId, piece: Piece, access: Flags) -> Verdict {
@@ -389,11 +377,8 @@ impl Transport for Port {
         })
     }
 
-    fn stop_move(&mut self, peer: PeerId, token: u64) -> bool {
-        self.with(peer, |network, (ours, _)| {
-            network.ends[ours].moves.retain(|(work, _)| network.character.rigid || work.token != token);
-            !network.character.rigid
-        })
+    fn stop_move(&mut self, peer: PeerId, token: u64) {
+        self.with(peer, |network, (ours, _)| network.ends[ours].moves.retain(|(work, _)| work.token != token));
     }
 
     fn poll(&mut self, sink: &mut impl Sink) {

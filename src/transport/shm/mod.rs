@@ -318,9 +318,8 @@ impl Transport for Shm {
         self.links.get_mut(peer).into_iter().for_each(|link| link.conceal(exposed));
     }
 
-    fn revoke(&mut self, peer: PeerId) -> bool {
+    fn revoke(&mut self, peer: PeerId) {
         self.links.get_mut(peer).into_iter().for_each(Link::revoke);
-        true
     }
 
     #[inline(always)]
@@ -335,9 +334,8 @@ impl Transport for Shm {
         started
     }
 
-    fn stop_move(&mut self, peer: PeerId, token: u64) -> bool {
+    fn stop_move(&mut self, peer: PeerId, token: u64) {
         self.links.get_mut(peer).into_iter().for_each(|link| link.stop_move(token));
-        true
     }
 
     #[inline(always)]

@@ -12,6 +12,8 @@ use super::failure::{Failure, Result, check};
 use super::library::{load, loaded};
 use crate::sys::verbs as sys;
 
+const SOFT_IWARP_VENDOR: u32 = 0x62_6d74;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Link {
     InfiniBand,
@@ -54,6 +56,8 @@ pub struct Port {
     pub link: Link,
     pub limits: Limits,
     pub(super) lid: u16,
+    /// Soft-iWARP makes its TCP connection inside `rdma_connect`.
+    pub(super) connect_blocks: bool,
     /// librdmacm keeps a device open for as long as an id is bound to it.
     pub(super) anchor: CmId,
 }
@@ -115,7 +119,8 @@ impl Port {
             _ => Link::InfiniBand,
         };
         let limits = Limits::new(&device, &port, link);
-        Ok(Arc::new(Self { device: name, number, interface, address, link, limits, lid: port.lid, anchor }))
+        let (lid, connect_blocks) = (port.lid, device.vendor_id == SOFT_IWARP_VENDOR);
+        Ok(Arc::new(Self { device: name, number, interface, address, link, limits, lid, connect_blocks, anchor }))
     }
 
     pub(super) fn context(&self) -> *mut sys::ibv_context {

@@ -4,8 +4,9 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
     endpoint::{Dial, Verbs, listening_port, warn},
+    lanes::LANE,
     link::{Role, State},
-    wire::{Attempt, Hello, Refusal, VERSION, Welcome},
+    wire::{self, Attempt, Hello, Refusal, VERSION, Welcome},
 };
 use crate::{
     base::{Address, Error, PeerId, Result, refuse},
@@ -65,7 +66,7 @@ impl Verbs {
         let what = format!("connect to {socket}");
         let id = Arc::new(CmId::new(&self.events, 0).map_err(warn(&what))?);
         id.bind(self.port().address).map_err(warn(&what))?;
-        let index = self.add_link(id.clone(), peer, role)?;
+        let index = self.add_link(id.clone(), peer, socket, role)?;
         id.resolve_address(socket, self.settings.connect_timeout).map_err(warn(&what)).inspect_err(|_| self.kill(index))
     }
 
@@ -136,7 +137,8 @@ impl Verbs {
     pub(super) fn handle_event(&mut self, event: CmEvent, sink: &mut impl Sink) {
         let index = event.token as usize;
         let outcome = match event.kind {
-            CmEventKind::Request(id) => return self.answer(Arc::new(id), &event.data, sink),
+            CmEventKind::Request(id) => return self.answer(id, &event.data, sink),
+            _ if event.token & LANE != 0 => return self.handle_lane_event(PeerId(event.token as u32), &event.kind),
             _ if self.links.get(index).is_none_or(|link| matches!(link.state, State::Failed(_) | State::Dead(_))) => {
                 return;
             }
@@ -205,7 +207,11 @@ impl Verbs {
         }
     }
 
-    fn answer(&mut self, id: Arc<CmId>, data: &[u8], sink: &mut impl Sink) {
+    fn answer(&mut self, id: CmId, data: &[u8], sink: &mut impl Sink) {
+        if let Some(pass) = wire::read_lane_request(data) {
+            return self.serve_lane(id, pass);
+        }
+        let id = Arc::new(id);
         let accepted = match Hello::decode(data) {
             Some(hello) => {
                 self.make_way(&hello, sink).and_then(|(peer, role)| self.accept(&id, &hello, peer, role, sink))
@@ -270,7 +276,7 @@ impl Verbs {
         sink: &mut impl Sink,
     ) -> std::result::Result<(), Refusal> {
         let socket = self.destination(&hello.address).map_err(|_| Refusal::Version)?;
-        let index = self.add_link(id.clone(), peer, role).map_err(|_| Refusal::Limit)?;
+        let index = self.add_link(id.clone(), peer, socket, role).map_err(|_| Refusal::Limit)?;
         let link = &mut self.links[index];
         (link.state, link.remote) = (State::Accepted, hello.attempt);
         let welcome =

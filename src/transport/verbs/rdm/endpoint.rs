@@ -8,8 +8,9 @@ use slab::Slab;
 use super::{
     buffers::{ReceivePool, SEND_FRAMES, SendPool},
     credits::MIN_WINDOW,
-    link::{FRAMES_IN_FLIGHT, Link, Role, State, Work},
-    moves::{CHUNKS_IN_FLIGHT, Exposed},
+    lanes::{Lane, UNHEARD},
+    link::{FRAMES_IN_FLIGHT, Link, Role, State, Work, WorkKind},
+    moves::{CHUNKS_IN_FLIGHT, Exposed, Pass},
     wire::{Attempt, GOODBYE_FRAME},
 };
 use crate::{
@@ -25,10 +26,11 @@ use crate::{
     },
 };
 
-/// Besides frames and chunks, a link may have a probe and a goodbye on their way.
-const OTHER_WORK: usize = CHUNKS_IN_FLIGHT + 2;
+/// Besides frames, a link may have a probe and a goodbye on their way.
+const LINK_WORK: usize = 2;
+const OTHER_WORK: usize = LINK_WORK + CHUNKS_IN_FLIGHT;
 const DEPTHS: Depths = Depths {
-    sends: (FRAMES_IN_FLIGHT + OTHER_WORK) as u32,
+    sends: (FRAMES_IN_FLIGHT + LINK_WORK) as u32,
     receives: 0,
     send_elements: 1,
     receive_elements: 1,
@@ -68,6 +70,12 @@ pub struct Verbs {
     pub(super) dials: HashMap<PeerId, Dial>,
     /// Not part of a link, because one that is not up may be replaced unknown to the engine.
     pub(super) exposed: HashMap<PeerId, Exposed>,
+    /// The latest that was given out.
+    pub(super) pass: Pass,
+    pub(super) lanes: HashMap<PeerId, Lane>,
+    pub(super) dialling_lanes: usize,
+    /// Moves that have lost their lane, which the engine has yet to hear.
+    pub(super) refused: Vec<(PeerId, u64)>,
     /// Links that have failed or owe a control frame.
     pub(super) agenda: Vec<usize>,
     /// Completions that were taken from the queue outside a poll.
@@ -136,7 +144,7 @@ impl Verbs {
         let links = max_peers + SPARE_LINKS;
         let failed = warn("open an RDM endpoint on the RDMA device");
         let events = CmChannel::new().map_err(&failed)?;
-        let listener = CmId::new(&events, NO_LINK as u64).map_err(&failed)?;
+        let listener = CmId::new(&events, UNHEARD).map_err(&failed)?;
         let mut socket = port.address;
         socket.set_port(listening_port(service, context)?);
         listener.bind(socket).map_err(warn(&format!("bind {socket}")))?;
@@ -165,6 +173,10 @@ impl Verbs {
             by_queue_pair: HashMap::new(),
             dials: HashMap::new(),
             exposed: HashMap::new(),
+            pass: Pass((name >> 32) as u32),
+            lanes: HashMap::new(),
+            dialling_lanes: 0,
+            refused: Vec::new(),
             agenda: Vec::new(),
             stash: Vec::new(),
             sends: SendPool::default(),
@@ -219,7 +231,7 @@ impl Verbs {
         self.links.get_mut(*self.primaries.get(peer.index())?)
     }
 
-    /// Says once that memory could not be registered, and what follows from that.
+    /// Says once that the device has run out of something, and what follows from that.
     pub(super) fn warn_of_memory(&mut self, failure: Failure, consequence: &str) {
         if !std::mem::replace(&mut self.warned_of_memory, true) {
             log::warn!("{consequence}: {failure}");
@@ -246,8 +258,13 @@ impl Verbs {
         }
     }
 
+    pub(super) fn next_serial(&mut self) -> u32 {
+        self.attempt.serial = (self.attempt.serial + 1) % Attempt::SERIALS;
+        self.attempt.serial
+    }
+
     /// Makes a link on an id that is bound to our device.
-    pub(super) fn add_link(&mut self, id: Arc<CmId>, peer: PeerId, role: Role) -> Result<usize> {
+    pub(super) fn add_link(&mut self, id: Arc<CmId>, peer: PeerId, listener: SocketAddr, role: Role) -> Result<usize> {
         if self.links.len() >= self.max_peers + SPARE_LINKS {
             let (limit, variable) = (self.max_peers, self.settings.flavor.variable("max_peers"));
             return Err(refuse!(
@@ -260,9 +277,9 @@ impl Verbs {
         let connection = Connection::new(id, self.queues.clone(), DEPTHS, (&self.settings).into())
             .map_err(warn("make a queue pair"))?;
         let window = self.admit()?;
-        self.attempt.serial = (self.attempt.serial + 1) % Attempt::SERIALS;
+        let name = Work::new(WorkKind::Frame, index, self.next_serial());
         self.by_queue_pair.insert(connection.number(), index);
-        self.links.insert(Link::new(connection, peer, role, index, self.attempt.serial, window));
+        self.links.insert(Link::new(connection, (peer, listener), role, name, window));
         if role == Role::Primary {
             self.primaries.resize(self.primaries.len().max(peer.index() + 1), NO_LINK);
             self.primaries[peer.index()] = index;
@@ -308,10 +325,12 @@ impl Verbs {
             self.kill(index);
         }
         self.exposed.remove(&peer);
+        self.drop_lane(peer);
+        self.refused.retain(|refused| refused.0 != peer);
         self.dials.remove(&peer)
     }
 
-    /// Ends a link and its moves at once, with no word to the engine.
+    /// Ends a link at once, with no word to the engine.
     pub(super) fn kill(&mut self, index: usize) {
         let retirement = coarse_time() + LINGER;
         let link = &mut self.links[index];
@@ -320,7 +339,6 @@ impl Verbs {
         }
         link.state = State::Dead(retirement);
         link.connection.disconnect();
-        link.bulk = Default::default();
         let (peer, role, companion) = (link.peer, link.role, link.companion.take());
         if role == Role::Primary {
             self.primaries[peer.index()] = NO_LINK;

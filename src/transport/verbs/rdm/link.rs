@@ -1,11 +1,10 @@
 //! One connection to one peer, and the sending of frames on it.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
 use super::{
     buffers::SendPool,
     credits::Credits,
-    moves::Bulk,
     wire::{self, Attempt, Stamp},
 };
 use crate::{
@@ -19,7 +18,7 @@ use crate::{
 /// Frames on their way at once. Less than the pool has, so that a dead link cannot stop the others.
 pub const FRAMES_IN_FLIGHT: usize = 44;
 
-/// A work request's id: its kind, and a receive buffer or a link.
+/// A work request's id: its kind, and a receive buffer, a link, or the peer of a lane.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Work(pub u64);
 
@@ -35,6 +34,10 @@ pub enum WorkKind {
 impl Work {
     /// The most links, and receive buffers, that an id can tell apart.
     pub const INDICES: usize = 1 << 24;
+
+    pub fn new(kind: WorkKind, index: usize, serial: u32) -> Self {
+        Self(kind as u64 | (index as u64) << 8 | u64::from(serial) << 32)
+    }
 
     #[inline]
     pub fn receive(frame: usize) -> Self {
@@ -138,11 +141,13 @@ impl Sending {
 }
 
 pub struct Link {
-    /// First, so that the queue pair is gone before the regions are.
     pub connection: Connection,
     pub peer: PeerId,
+    /// Where the peer takes connections.
+    pub listener: SocketAddr,
     pub role: Role,
     pub state: State,
+    /// The id of its frames.
     name: Work,
     /// A primary link's mirror or knock.
     pub companion: Option<usize>,
@@ -156,7 +161,6 @@ pub struct Link {
     pub held: bool,
     pub errands: Errands,
     pub sending: Sending,
-    pub bulk: Bulk,
     pub probing: bool,
     pub activity: Activity,
     /// Watches in a row at which work was outstanding and none had completed.
@@ -165,13 +169,20 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(connection: Connection, peer: PeerId, role: Role, index: usize, serial: u32, window: u16) -> Self {
+    pub fn new(
+        connection: Connection,
+        (peer, listener): (PeerId, SocketAddr),
+        role: Role,
+        name: Work,
+        window: u16,
+    ) -> Self {
         Self {
             connection,
             peer,
+            listener,
             role,
             state: State::Resolving,
-            name: Work((index as u64) << 8 | u64::from(serial) << 32),
+            name,
             companion: None,
             remote: Attempt::default(),
             beacon: None,
@@ -179,8 +190,7 @@ impl Link {
             holding: false,
             held: false,
             errands: Errands::default(),
-            sending: Sending::after(u64::from(serial) << 40),
-            bulk: Bulk::default(),
+            sending: Sending::after(u64::from(name.serial()) << 40),
             probing: false,
             activity: Activity::default(),
             stalled: 0,
@@ -195,7 +205,7 @@ impl Link {
 
     #[inline]
     pub fn work(&self, kind: WorkKind) -> Work {
-        Work(self.name.0 | kind as u64)
+        Work::new(kind, self.name.index(), self.name.serial())
     }
 
     #[inline]
@@ -226,7 +236,6 @@ impl Link {
         );
         let mut flags = PostFlags::SIGNALED;
         flags.set(PostFlags::INLINE, len <= self.connection.inline_size());
-        let work = self.work(WorkKind::Frame);
-        self.connection.post(work.0, Operation::Send { immediate: None }, &[element], flags)
+        self.connection.post(self.name.0, Operation::Send { immediate: None }, &[element], flags)
     }
 }

@@ -2,10 +2,11 @@
 //!
 //! Records are copied to registered buffers and sent to a receive queue that all links share. Credits ensure that
 //! a buffer is waiting there, so nothing depends on receiver-not-ready retries, which iWARP lacks. Bulk data moves
-//! by RDMA. Only send, read and write are used, with one element each, so every device can do it.
+//! by RDMA, on lanes. Only send, read and write are used, with one element each, so every device can do it.
 
 mod connect;
 mod progress;
+mod lanes;
 mod endpoint;
 mod buffers;
 mod link;
@@ -23,8 +24,9 @@ use std::{
 
 use endpoint::GOODBYE_AT;
 pub use endpoint::Verbs;
+use lanes::WITHOUT_RDMA;
 use link::{Role, State, WorkKind};
-use moves::Exposed;
+use moves::{Exposed, Pass};
 
 use super::device::{Operation, PostFlags};
 use crate::{
@@ -36,7 +38,6 @@ use crate::{
 
 /// The coarse clock may lag the timer by this much.
 const CLOCK_LAG: Duration = Duration::from_millis(10);
-const WITHOUT_RDMA: &str = "large transfers are copied through buffers when their memory cannot be registered";
 
 impl Verbs {
     /// Whether the peer's link may have carried records.
@@ -63,13 +64,14 @@ impl Verbs {
     pub fn advance(&mut self, sink: &mut impl Sink) -> bool {
         let completions = self.take_completions(sink);
         // Reading events is a system call, so it waits for the clock to tick unless a link is being made.
-        if !self.dials.is_empty() || coarse_time() != self.looked {
+        let is_dialling = !self.dials.is_empty() || self.dialling_lanes > 0;
+        if is_dialling || coarse_time() != self.looked {
             self.look_around(sink);
         }
-        if !self.agenda.is_empty() {
+        if !self.agenda.is_empty() || self.urgent {
             self.attend(sink);
         }
-        completions > 0 || !self.dials.is_empty()
+        completions > 0 || is_dialling
     }
 
     /// Sends a record and gives its ticket, if there is room.
@@ -146,7 +148,11 @@ impl Transport for Verbs {
     }
 
     fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces> {
-        let exposed = self.exposed.entry(peer).or_default().add(&self.queues.domain, buffer, direction);
+        let all = self.exposed.entry(peer).or_insert_with(|| {
+            self.pass = Pass(self.pass.0.wrapping_add(1));
+            Exposed::new(self.pass)
+        });
+        let exposed = all.add(&self.queues.domain, buffer, direction);
         exposed.map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)).ok()?
     }
 
@@ -156,9 +162,8 @@ impl Transport for Verbs {
         }
     }
 
-    /// The peer's access to a region that is gone would break the queue pair, and look like a failure.
-    fn revoke(&mut self, peer: PeerId) -> bool {
-        self.exposed.get(&peer).is_none_or(Exposed::is_empty)
+    fn revoke(&mut self, peer: PeerId) {
+        self.exposed.remove(&peer);
     }
 
     #[inline]
@@ -167,24 +172,11 @@ impl Transport for Verbs {
     }
 
     fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {
-        let possible = !work.remote_is_regions && (1..=work.remote.len()).contains(&work.local.len());
-        let Some(index) = self.primary(peer).filter(|&index| possible && self.links[index].state == State::Up) else {
-            return false;
-        };
-        let added = self.links[index].bulk.add(&self.queues.domain, work);
-        added.map(|()| self.pump(index)).map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)).is_ok()
+        !work.remote_is_regions && (1..=work.remote.len()).contains(&work.local.len()) && self.add_move(peer, work)
     }
 
-    fn stop_move(&mut self, peer: PeerId, token: u64) -> bool {
-        let Some(index) = self.primary(peer) else { return true };
-        let link = &self.links[index];
-        let (chunks, work) = (link.bulk.in_flight(), link.work(WorkKind::Chunk));
-        let still =
-            !link.bulk.is_moving(token) || link.state == State::Up && self.await_work(chunks, |other| other == work);
-        if still {
-            self.links[index].bulk.stop(token);
-        }
-        still
+    fn stop_move(&mut self, peer: PeerId, token: u64) {
+        self.remove_move(peer, token);
     }
 
     #[inline]

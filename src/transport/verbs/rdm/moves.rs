@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use hashbrown::HashMap;
 
-use super::link::Work;
+use super::{lanes::LaneEnd, link::Work};
 use crate::{
     base::{Piece, Pieces},
     mem::Buffer,
@@ -15,9 +15,22 @@ use crate::{
     },
 };
 
-/// Frames queue behind chunks, so this bounds their delay.
 const CHUNK: usize = 1 << 20;
 pub const CHUNKS_IN_FLIGHT: usize = 2;
+
+/// Names all that is exposed to one peer, until it is taken back. It travels in the upper half of each key.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Pass(pub u32);
+
+impl Pass {
+    pub fn of(pieces: &Pieces) -> Option<Self> {
+        pieces.iter().next().map(|piece| Self((piece.key >> 32) as u32))
+    }
+
+    pub fn precedes(self, other: Self) -> bool {
+        self.0.wrapping_sub(other.0).cast_signed() < 0
+    }
+}
 
 /// Each span of a buffer, with its region.
 fn register(domain: &Arc<ProtectionDomain>, buffer: &Buffer, access: Access) -> Result<Vec<(Buffer, Region)>> {
@@ -30,14 +43,15 @@ fn register(domain: &Arc<ProtectionDomain>, buffer: &Buffer, access: Access) -> 
 }
 
 struct Transfer {
-    /// `None` once it has been stopped.
-    token: Option<u64>,
+    token: u64,
     direction: Direction,
     local: Vec<(Buffer, Region)>,
     /// What is still to be posted: from this byte of this span, and these pieces.
     span: usize,
     offset: usize,
     remote: Pieces,
+    /// A write's completion does not say that its data has landed. That of a read behind it does.
+    needs_probe: bool,
     in_flight: usize,
 }
 
@@ -60,32 +74,37 @@ impl Transfer {
     }
 }
 
-/// What one peer may move data from or to, by remote key.
-#[derive(Default)]
-pub struct Exposed(HashMap<u32, Region>);
+/// What one peer may move data from or to, and the lane that it does so through.
+pub struct Exposed {
+    /// First, so that the queue pair is gone before the regions are.
+    pub lane: Option<LaneEnd>,
+    pub pass: Pass,
+    /// By remote key.
+    regions: HashMap<u32, Region>,
+}
 
 impl Exposed {
+    pub fn new(pass: Pass) -> Self {
+        Self { lane: None, pass, regions: HashMap::new() }
+    }
+
     pub fn add(&mut self, domain: &Arc<ProtectionDomain>, buffer: &Buffer, way: Direction) -> Result<Option<Pieces>> {
         let access = if way == Direction::Pull { Access::REMOTE_READ } else { Access::REMOTE_WRITE };
         Ok(Pieces::collect(register(domain, buffer, access)?.into_iter().map(|(span, region)| {
             let Remote { address, key } = region.remote();
-            self.0.insert(key, region);
-            Piece { address, len: span.len() as u64, key: key.into() }
+            self.regions.insert(key, region);
+            Piece { address, len: span.len() as u64, key: u64::from(self.pass.0) << 32 | u64::from(key) }
         })))
     }
 
     pub fn remove(&mut self, pieces: &Pieces) {
         for piece in pieces.iter() {
-            self.0.remove(&(piece.key as u32));
+            self.regions.remove(&(piece.key as u32));
         }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
     }
 }
 
-/// One link's moves, which are posted and end in order.
+/// One lane's moves, which are posted and end in order.
 #[derive(Default)]
 pub struct Bulk {
     transfers: VecDeque<Transfer>,
@@ -93,33 +112,44 @@ pub struct Bulk {
 }
 
 impl Bulk {
-    pub fn in_flight(&self) -> usize {
-        self.in_flight
+    pub fn tokens(&self) -> impl Iterator<Item = u64> {
+        self.transfers.iter().map(|transfer| transfer.token)
     }
 
     /// The move must not be empty.
     pub fn add(&mut self, domain: &Arc<ProtectionDomain>, work: &Move) -> Result<()> {
         let access = if work.direction == Direction::Pull { Access::read_sink(domain.port()) } else { Access::empty() };
         self.transfers.push_back(Transfer {
-            token: Some(work.token),
+            token: work.token,
             direction: work.direction,
             local: register(domain, &work.local, access)?,
             span: 0,
             offset: 0,
             remote: work.remote.slice(0, work.local.len()),
+            needs_probe: work.direction == Direction::Push,
             in_flight: 0,
         });
         Ok(())
     }
 
-    /// Posts as many chunks as may be on their way.
-    pub fn pump(&mut self, queue_pair: &QueuePair, work: Work, message_size: usize) -> Result<()> {
+    /// Posts as many chunks as may be on their way. `probe` is a byte that may be read, and where to.
+    pub fn pump(
+        &mut self,
+        queue_pair: &QueuePair,
+        work: Work,
+        message_size: usize,
+        probe: (Remote, Element),
+    ) -> Result<()> {
         for transfer in &mut self.transfers {
             loop {
                 if self.in_flight == CHUNKS_IN_FLIGHT {
                     return Ok(());
                 }
-                let Some((operation, element)) = transfer.next_chunk(CHUNK.min(message_size)) else { break };
+                let (operation, element) = match transfer.next_chunk(CHUNK.min(message_size)) {
+                    Some(chunk) => chunk,
+                    None if std::mem::take(&mut transfer.needs_probe) => (Operation::Read { from: probe.0 }, probe.1),
+                    None => break,
+                };
                 queue_pair.post(work.0, operation, &[element], PostFlags::SIGNALED)?;
                 transfer.in_flight += 1;
                 self.in_flight += 1;
@@ -133,27 +163,15 @@ impl Bulk {
         let oldest = self.transfers.front_mut()?;
         oldest.in_flight -= 1;
         self.in_flight -= 1;
-        if oldest.in_flight > 0 || oldest.remote.len() > 0 {
+        if oldest.in_flight > 0 || oldest.remote.len() > 0 || oldest.needs_probe {
             return None;
         }
-        self.transfers.pop_front()?.token
+        self.transfers.pop_front().map(|transfer| transfer.token)
     }
 
-    fn position(&self, token: u64) -> Option<usize> {
-        self.transfers.iter().position(|transfer| transfer.token == Some(token))
-    }
-
-    /// Whether the device is working on a move.
-    pub fn is_moving(&self, token: u64) -> bool {
-        self.position(token).is_some_and(|at| self.transfers[at].in_flight > 0)
-    }
-
-    /// Forgets a move. The device must have finished its chunks, though their completions may be unread.
-    pub fn stop(&mut self, token: u64) {
-        let Some(at) = self.position(token) else { return };
-        match &mut self.transfers[at] {
-            Transfer { in_flight: 0, .. } => drop(self.transfers.remove(at)),
-            transfer => (transfer.token, transfer.local, transfer.remote) = (None, Vec::new(), Pieces::default()),
-        }
+    /// Forgets a move, unless the device is working on it.
+    pub fn remove_if_still(&mut self, token: u64) -> bool {
+        self.transfers.retain(|transfer| transfer.token != token || transfer.in_flight > 0);
+        self.tokens().all(|other| other != token)
     }
 }

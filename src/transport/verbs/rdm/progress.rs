@@ -9,7 +9,7 @@ use super::{
     wire::{self, Control, Frame},
 };
 use crate::{
-    base::{Error, Path},
+    base::Error,
     mem::Payload,
     os::process::coarse_time,
     transport::{
@@ -75,6 +75,8 @@ impl Verbs {
                 log::warn!("a receive buffer is lost: {failure}");
             }
             return;
+        } else if work.kind() == WorkKind::Chunk {
+            return self.finish_chunk(work, completion.status(), sink);
         }
         let Some(link) = self.links.get_mut(index).filter(|link| link.serial() == work.serial()) else { return };
         if work.kind() == WorkKind::Frame {
@@ -89,12 +91,6 @@ impl Verbs {
         link.activity.completed = true;
         match work.kind() {
             WorkKind::Frame if link.role == Role::Primary => sink.confirmed(link.peer, link.sending.ended),
-            WorkKind::Chunk => {
-                if let Some(token) = link.bulk.finish_chunk() {
-                    sink.moved(link.peer, token, Moved::Done(Path::VerbsRdma));
-                }
-                self.pump(index);
-            }
             WorkKind::Probe => link.probing = false,
             _ => {}
         }
@@ -110,15 +106,6 @@ impl Verbs {
             log::warn!("the link to {} has failed: {status}", socket.ip());
         }
         self.fail(index, if status.errno() == libc::ETIMEDOUT { Error::TIMED_OUT } else { Error::IO });
-    }
-
-    pub(super) fn pump(&mut self, index: usize) {
-        let message_size = self.port().limits.message_size;
-        let link = &mut self.links[index];
-        let work = link.work(WorkKind::Chunk);
-        if let Err(failure) = link.bulk.pump(&link.connection, work, message_size) {
-            self.fail_to_post(index, failure);
-        }
     }
 
     #[inline(always)]
@@ -190,7 +177,7 @@ impl Verbs {
         link.post(&mut self.sends, &frame).map_err(|failure| self.fail_to_post(index, failure)).is_ok()
     }
 
-    /// Goes through the agenda: reports failed links, and sends control frames.
+    /// Goes through the agenda: reports failed links and refused moves, and sends control frames.
     #[inline(never)]
     pub(super) fn attend(&mut self, sink: &mut impl Sink) {
         self.urgent = false;
@@ -209,6 +196,9 @@ impl Verbs {
             } else {
                 at += 1;
             }
+        }
+        for (peer, token) in self.refused.drain(..) {
+            sink.moved(peer, token, Moved::Refused);
         }
     }
 
@@ -254,7 +244,7 @@ impl Verbs {
         for index in up.collect::<Vec<_>>() {
             let link = &mut self.links[index];
             let activity = std::mem::take(&mut link.activity);
-            let waiting = link.probing || link.sending.count() > 0 || link.bulk.in_flight() > 0;
+            let waiting = link.probing || link.sending.count() > 0;
             self.receives.busy_links += usize::from(activity.received);
             link.stalled = if waiting && !activity.completed { link.stalled + 1 } else { 0 };
             link.errands.recall |= recall && !activity.received && link.credits.window() > MIN_WINDOW + 1;

@@ -1,6 +1,7 @@
 //! What travels between two RDM endpoints: connection data, and the frame around each message.
 //! Everything that a peer sent is checked here.
 
+use super::moves::Pass;
 use crate::{
     base::{Address, Path, address::NATIVE_LEN},
     mem::{View, ViewMut},
@@ -8,7 +9,7 @@ use crate::{
 };
 
 /// Frames are in the sender's byte order, so that is part of the version.
-pub const VERSION: u8 = 1 | (cfg!(target_endian = "big") as u8) << 7;
+pub const VERSION: u8 = 2 | (cfg!(target_endian = "big") as u8) << 7;
 pub const FRAGMENT: usize = 8192;
 const HEADER: usize = 24;
 /// The largest frame, in whole cache lines.
@@ -65,6 +66,15 @@ impl Hello {
 }
 
 const MAGIC: &[u8; 4] = b"Weft";
+
+/// The data of a request for a lane. Only a peer that has a link has a pass, so it needs no version.
+pub fn lane_request(pass: Pass) -> Vec<u8> {
+    [*MAGIC, pass.0.to_le_bytes()].concat()
+}
+
+pub fn read_lane_request(bytes: &[u8]) -> Option<Pass> {
+    Some(Pass(u32::from_le_bytes(*bytes.strip_prefix(MAGIC)?.first_chunk()?)))
+}
 
 /// An acceptance's data.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -186,6 +196,7 @@ pub fn read(from: View<'_>) -> Option<(Stamp, Frame<'_>)> {
 pub fn fuzz(bytes: &[u8]) {
     Hello::decode(bytes).inspect(|hello| assert_eq!(Hello::decode(&hello.encode()), Some(*hello)));
     Welcome::decode(bytes).inspect(|welcome| assert_eq!(Welcome::decode(&welcome.encode()), Some(*welcome)));
+    read_lane_request(bytes).inspect(|&pass| assert!(bytes.starts_with(&lane_request(pass))));
     Refusal::decode(bytes).inspect(|refusal| assert!(bytes.starts_with(&refusal.encode())));
     if let Some((_, Frame::Record(record))) = read(bytes.into()) {
         let mut rest = Vec::new();
@@ -218,6 +229,8 @@ mod tests {
         assert_eq!(Welcome::decode(&padded(welcome.encode())), Some(welcome));
         assert_eq!(Refusal::decode(&padded(Refusal::Limit.encode())), Some(Refusal::Limit));
         assert_eq!(Refusal::decode(&padded(Vec::new())), None);
+        assert_eq!(read_lane_request(&padded(lane_request(Pass(7)))), Some(Pass(7)));
+        assert_eq!(read_lane_request(&hello().encode()), None);
     }
 
     #[test]
