@@ -67,10 +67,8 @@ pub unsafe fn vectors<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T]>
 /// The application lends the memory until the operation ends.
 #[inline(always)]
 pub unsafe fn buffer(start: *const c_void, len: usize) -> Result<Buffer> {
-    if len > MESSAGE_SIZE {
-        Err(too_long())
-    } else if start.is_null() && len > 0 {
-        Err(null("the buffer"))
+    if len > if start.is_null() { 0 } else { MESSAGE_SIZE } {
+        Err(if len > MESSAGE_SIZE { too_long() } else { null("the buffer") })
     } else {
         // SAFETY: the caller's promise.
         Ok(unsafe { Buffer::new(start as usize, len) })

@@ -23,7 +23,7 @@ use super::{
     guard::guard,
     info, message, native,
     object::{self, Foreign, Object, table, unsupported},
-    passive, rma, tagged, tagged_device,
+    passive, rma, tagged,
 };
 use crate::{
     base::{Address, Error, Flags, Format, Result, Settings, limits, refuse},
@@ -99,14 +99,17 @@ impl<E: Endpoint> EndpointObject<E> {
     };
 
     fn new(shared: Arc<Shared<E>>, defaults: [Flags; 2]) -> (fid_ep, Self) {
-        let has_shm = shared.settings.flavor.has_shm();
+        let (msg, rma, tagged) = match !E::IS_NATIVE && shared.settings.flavor.has_shm() {
+            true => (message::ops::<E, true>(), rma::ops::<E, true>(), tagged::ops::<E, true>()),
+            false => (message::ops::<E, false>(), rma::ops::<E, false>(), tagged::ops::<E, false>()),
+        };
         let fid = fid_ep {
             fid: fid::default(),
             ops: table(Self::OPS),
             cm: table(connection::ops::<E>()),
-            msg: table(message::ops::<E>()),
-            rma: table(rma::ops::<E>()),
-            tagged: table(if has_shm { tagged::ops::<E>() } else { tagged_device::ops::<E>() }),
+            msg: table(msg),
+            rma: table(rma),
+            tagged: table(tagged),
             atomic: table(atomic::ops::<E>()),
             collective: table(collective::ops::<E>()),
         };

@@ -13,19 +13,19 @@ use crate::{
     sys::{fi_addr_t, fi_msg, fi_ops_msg, fid_ep, iovec},
 };
 
-pub fn ops<E: Endpoint>() -> &'static fi_ops_msg {
+pub fn ops<E: Endpoint, const HAS_SHM: bool>() -> &'static fi_ops_msg {
     const {
         &fi_ops_msg {
             size: size_of::<fi_ops_msg>(),
-            recv: Some(recv::<E>),
-            recvv: Some(recvv::<E>),
-            recvmsg: Some(recvmsg::<E>),
-            send: Some(send::<E>),
-            sendv: Some(sendv::<E>),
-            sendmsg: Some(sendmsg::<E>),
-            inject: Some(inject::<E>),
-            senddata: Some(senddata::<E>),
-            injectdata: Some(injectdata::<E>),
+            recv: Some(recv::<E, HAS_SHM>),
+            recvv: Some(recvv::<E, HAS_SHM>),
+            recvmsg: Some(recvmsg::<E, HAS_SHM>),
+            send: Some(send::<E, HAS_SHM>),
+            sendv: Some(sendv::<E, HAS_SHM>),
+            sendmsg: Some(sendmsg::<E, HAS_SHM>),
+            inject: Some(inject::<E, HAS_SHM>),
+            senddata: Some(senddata::<E, HAS_SHM>),
+            injectdata: Some(injectdata::<E, HAS_SHM>),
         }
     }
 }

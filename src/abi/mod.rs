@@ -32,7 +32,6 @@ mod region;
 mod rma;
 mod sets;
 mod tagged;
-mod tagged_device;
 mod trigger;
 mod wait;
 

@@ -6,7 +6,7 @@ use super::{arguments, endpoint::EndpointObject, guard::guard, object, trigger};
 use crate::{
     base::{Error, Flags, Piece, Pieces, Result, limits::INJECT_SIZE, refuse},
     domain::Side,
-    endpoint::{Descriptors, Endpoint, Envelope, Post, Receive, Transmit},
+    endpoint::{Descriptors, Endpoint, Envelope, Post, Receive, Shortcut, Transmit},
     mem::{Buffer, Payload},
     sys::{fid_ep, iovec},
 };
@@ -36,8 +36,8 @@ pub type Desc = *mut c_void;
 pub struct Call<'a, E: Endpoint> {
     object: &'a EndpointObject<E>,
     form: Form,
-    /// Whether only the small-message path is tried, with `Error::AGAIN` if that does not apply.
-    quick: bool,
+    /// The one small-message path that is tried, with `Error::AGAIN` if it does not apply. `Any` is the call in full.
+    shortcut: Shortcut,
     descriptors: Descriptors,
 }
 
@@ -49,14 +49,14 @@ pub struct Call<'a, E: Endpoint> {
 pub unsafe fn attempt<E: Endpoint>(
     ep: *mut fid_ep,
     form: Form,
-    quick: bool,
+    shortcut: Shortcut,
     body: impl FnOnce(Call<E>) -> Result,
 ) -> isize {
     // SAFETY: the caller's promise.
     let object = unsafe { object::get(ep) };
     guard(
         #[inline(always)]
-        || body(Call { object, form, quick, descriptors: Descriptors::NONE }).map(|()| 0),
+        || body(Call { object, form, shortcut, descriptors: Descriptors::NONE }).map(|()| 0),
     )
 }
 
@@ -66,23 +66,25 @@ pub unsafe fn attempt<E: Endpoint>(
 /// The table's contract.
 pub unsafe fn call<E: Endpoint>(ep: *mut fid_ep, form: Form, body: impl FnOnce(Call<E>) -> Result) -> isize {
     // SAFETY: the caller's promise.
-    unsafe { attempt(ep, form, false, body) }
+    unsafe { attempt(ep, form, Shortcut::Any, body) }
 }
 
 /// Defines the functions of a table, each compiled twice: for the small-message path alone, and in full. The first
 /// passes its own arguments to the second, so it never builds the structures that only the second needs.
 macro_rules! data_calls {
     ($(fn $name:ident($($argument:ident: $type:ty),*) as $form:expr => |$call:ident| $body:expr;)*) => {$(
-        unsafe extern "C" fn $name<E: Endpoint>(ep: *mut fid_ep, $($argument: $type),*) -> isize {
+        unsafe extern "C" fn $name<E: Endpoint, const HAS_SHM: bool>(ep: *mut fid_ep, $($argument: $type),*) -> isize {
+            use $crate::{abi::post::{AGAIN, attempt}, endpoint::Shortcut};
             #[inline(never)]
             unsafe extern "C" fn in_full<E: Endpoint>(ep: *mut fid_ep, $($argument: $type),*) -> isize {
                 // SAFETY: the table's contract.
-                unsafe { $crate::abi::post::attempt::<E>(ep, $form, false, #[inline(always)] |$call| $body) }
+                unsafe { attempt::<E>(ep, $form, Shortcut::Any, #[inline(always)] |$call| $body) }
             }
+            let shortcut = if HAS_SHM { Shortcut::Ring } else { Shortcut::Device };
             // SAFETY: the table's contract.
             unsafe {
-                match $crate::abi::post::attempt::<E>(ep, $form, true, #[inline(always)] |$call| $body) {
-                    $crate::abi::post::AGAIN => in_full::<E>(ep, $($argument),*),
+                match attempt::<E>(ep, $form, shortcut, #[inline(always)] |$call| $body) {
+                    AGAIN => in_full::<E>(ep, $($argument),*),
                     status => status,
                 }
             }
@@ -94,6 +96,11 @@ pub(super) use data_calls;
 pub const AGAIN: isize = -(Error::AGAIN.0 as isize);
 
 impl<E: Endpoint> Call<'_, E> {
+    #[inline(always)]
+    fn is_quick(&self) -> bool {
+        self.shortcut != Shortcut::Any
+    }
+
     /// Gives the call the descriptor of its one buffer.
     #[inline(always)]
     pub fn with(mut self, descriptor: Desc) -> Self {
@@ -144,18 +151,8 @@ impl<E: Endpoint> Call<'_, E> {
     pub fn send(&self, envelope: Envelope, buffer: Buffer) -> Result {
         let envelope = self.seal(envelope)?;
         match buffer.payload() {
-            Payload::Whole(data) if self.quick && self.object.endpoint.send_quickly(&envelope, data) => Ok(()),
-            Payload::Whole(data) if !self.quick && self.object.endpoint.send_whole(&envelope, data) => Ok(()),
+            Payload::Whole(data) if self.object.endpoint.send_quickly(&envelope, data, self.shortcut) => Ok(()),
             _ => self.transmit(&Transmit { envelope, buffer, remote: Pieces::NONE, operands: None }),
-        }
-    }
-
-    /// Sends a message as one record, or gives `Error::AGAIN`.
-    #[inline(always)]
-    pub fn send_whole(&self, envelope: Envelope, buffer: Buffer) -> Result {
-        match buffer.payload() {
-            Payload::Whole(data) if self.object.endpoint.send_whole(&self.seal(envelope)?, data) => Ok(()),
-            _ => Err(Error::AGAIN),
         }
     }
 
@@ -164,9 +161,10 @@ impl<E: Endpoint> Call<'_, E> {
     pub fn access(&self, envelope: Envelope, buffer: Buffer, address: u64, key: u64) -> Result {
         let envelope = self.seal(envelope)?;
         let plain_write = envelope.flags & (Flags::WRITE | Flags::REMOTE_CQ_DATA) == Flags::WRITE;
+        let may_be_short = plain_write && self.shortcut == Shortcut::Ring;
         match buffer.payload() {
             Payload::Whole(data)
-                if self.quick && plain_write && self.object.endpoint.write_quickly(&envelope, data, address, key) =>
+                if may_be_short && self.object.endpoint.write_quickly(&envelope, data, address, key) =>
             {
                 Ok(())
             }
@@ -199,8 +197,8 @@ impl<E: Endpoint> Call<'_, E> {
     pub fn transmit(&self, request: &Transmit) -> Result {
         let len = request.len();
         if E::IS_NATIVE {
-            return self.object.endpoint.transmit_described(request, &self.descriptors, self.quick);
-        } else if self.quick {
+            return self.object.endpoint.transmit_described(request, &self.descriptors, self.is_quick());
+        } else if self.is_quick() {
             return Err(Error::AGAIN);
         } else if len > INJECT_SIZE && request.envelope.flags.contains(Flags::INJECT) {
             return Err(refuse!(MESSAGE_SIZE, "an inject of {len} bytes is over inject_size, {INJECT_SIZE}"));
@@ -226,7 +224,7 @@ impl<E: Endpoint> Call<'_, E> {
             _ if tagged => self.object.defaults(Side::Receive) - Flags::MULTI_RECV,
             _ => self.object.defaults(Side::Receive),
         };
-        match self.quick {
+        match self.is_quick() {
             quick if E::IS_NATIVE => self.object.endpoint.receive_described(&request, &self.descriptors, quick),
             true if self.object.endpoint.receive_quickly(&request) => Ok(()),
             true => Err(Error::AGAIN),

@@ -12,19 +12,19 @@ use crate::{
     sys::{fi_addr_t, fi_msg_rma, fi_ops_rma, fid_ep, iovec},
 };
 
-pub fn ops<E: Endpoint>() -> &'static fi_ops_rma {
+pub fn ops<E: Endpoint, const HAS_SHM: bool>() -> &'static fi_ops_rma {
     const {
         &fi_ops_rma {
             size: size_of::<fi_ops_rma>(),
-            read: Some(read::<E>),
-            readv: Some(readv::<E>),
-            readmsg: Some(readmsg::<E>),
-            write: Some(write::<E>),
-            writev: Some(writev::<E>),
-            writemsg: Some(writemsg::<E>),
-            inject: Some(inject::<E>),
-            writedata: Some(writedata::<E>),
-            injectdata: Some(injectdata::<E>),
+            read: Some(read::<E, HAS_SHM>),
+            readv: Some(readv::<E, HAS_SHM>),
+            readmsg: Some(readmsg::<E, HAS_SHM>),
+            write: Some(write::<E, HAS_SHM>),
+            writev: Some(writev::<E, HAS_SHM>),
+            writemsg: Some(writemsg::<E, HAS_SHM>),
+            inject: Some(inject::<E, HAS_SHM>),
+            writedata: Some(writedata::<E, HAS_SHM>),
+            injectdata: Some(injectdata::<E, HAS_SHM>),
         }
     }
 }

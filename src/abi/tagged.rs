@@ -13,25 +13,25 @@ use crate::{
     sys::{fi_addr_t, fi_msg_tagged, fi_ops_tagged, fid_ep, iovec},
 };
 
-pub const fn ops<E: Endpoint>() -> &'static fi_ops_tagged {
+pub fn ops<E: Endpoint, const HAS_SHM: bool>() -> &'static fi_ops_tagged {
     const {
         &fi_ops_tagged {
             size: size_of::<fi_ops_tagged>(),
-            recv: Some(recv::<E>),
-            recvv: Some(recvv::<E>),
-            recvmsg: Some(recvmsg::<E>),
-            send: Some(send::<E>),
-            sendv: Some(sendv::<E>),
-            sendmsg: Some(sendmsg::<E>),
-            inject: Some(inject::<E>),
-            senddata: Some(senddata::<E>),
-            injectdata: Some(injectdata::<E>),
+            recv: Some(recv::<E, HAS_SHM>),
+            recvv: Some(recvv::<E, HAS_SHM>),
+            recvmsg: Some(recvmsg::<E, HAS_SHM>),
+            send: Some(send::<E, HAS_SHM>),
+            sendv: Some(sendv::<E, HAS_SHM>),
+            sendmsg: Some(sendmsg::<E, HAS_SHM>),
+            inject: Some(inject::<E, HAS_SHM>),
+            senddata: Some(senddata::<E, HAS_SHM>),
+            injectdata: Some(injectdata::<E, HAS_SHM>),
         }
     }
 }
 
 #[inline(always)]
-pub(super) fn envelope(destination: fi_addr_t, tag: u64, context: *mut c_void) -> Envelope {
+fn envelope(destination: fi_addr_t, tag: u64, context: *mut c_void) -> Envelope {
     Envelope { destination, context: context as u64, flags: Flags::TAGGED | Flags::SEND, tag, data: 0 }
 }
 

@@ -13,7 +13,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Binding, Descriptors, Endpoint, Envelope, FlushKind, Post, Receive, Transmit, Trigger};
+use super::{Binding, Descriptors, Endpoint, Envelope, FlushKind, Post, Receive, Shortcut, Transmit, Trigger};
 use crate::{
     base::{Address, Error, Flags, Result, refuse},
     domain::{Event, EventQueue, NO_ADDRESS, Side, Source, Subject},
@@ -243,13 +243,8 @@ impl<C: Carrier> Endpoint for Connected<C> {
     const TAKES_NULL: bool = true;
 
     #[inline(always)]
-    fn send_quickly(&self, envelope: &Envelope, data: View) -> bool {
-        self.is(Phase::Connected) && self.data.send_quickly(&to_peer(envelope), data)
-    }
-
-    #[inline(always)]
-    fn send_whole(&self, envelope: &Envelope, data: View) -> bool {
-        self.is(Phase::Connected) && self.data.send_whole(&to_peer(envelope), data)
+    fn send_quickly(&self, envelope: &Envelope, data: View, shortcut: Shortcut) -> bool {
+        self.is(Phase::Connected) && self.data.send_quickly(&to_peer(envelope), data, shortcut)
     }
 
     #[inline(always)]

@@ -32,6 +32,17 @@ use crate::{
     mem::View,
 };
 
+/// How a message may go without the cost of a [`Transmit`]. It is a constant at each call, so only one is compiled in.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Shortcut {
+    /// Inline in a ring of shared memory.
+    Ring,
+    /// As one frame of the device.
+    Device,
+    /// As one record of whichever transport has the peer.
+    Any,
+}
+
 /// The tables are generic over this, so each kind of endpoint gets its own, with no dispatch inside.
 pub trait Endpoint: Send + Sync + 'static {
     /// `FI_TRIGGER`, if it has [`Self::defer`].
@@ -44,17 +55,12 @@ pub trait Endpoint: Send + Sync + 'static {
 
     /// Tries a contiguous send on the small-message path. After `false`, nothing has been done.
     #[inline(always)]
-    fn send_quickly(&self, _: &Envelope, _: View) -> bool {
+    fn send_quickly(&self, _: &Envelope, _: View, _: Shortcut) -> bool {
         false
     }
     /// The same for a write to one region, without remote data.
     #[inline(always)]
     fn write_quickly(&self, _: &Envelope, _: View, _address: u64, _key: u64) -> bool {
-        false
-    }
-    /// Tries a message that needs no more than one record, without the cost of a [`Transmit`].
-    #[inline(always)]
-    fn send_whole(&self, _: &Envelope, _: View) -> bool {
         false
     }
     /// As [`Self::send_quickly`], for a receive.

@@ -8,7 +8,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    Binding, Config, Endpoint, Envelope, FlushKind, Post, Receive, Transmit, Trigger, bindings::Bindings,
+    Binding, Config, Endpoint, Envelope, FlushKind, Post, Receive, Shortcut, Transmit, Trigger, bindings::Bindings,
     extras::Extras,
 };
 use crate::{
@@ -140,15 +140,14 @@ impl Endpoint for Reliable {
     const TRIGGER: Flags = Flags::TRIGGER;
 
     #[inline(always)]
-    fn send_quickly(&self, envelope: &Envelope, data: View) -> bool {
+    fn send_quickly(&self, envelope: &Envelope, data: View, shortcut: Shortcut) -> bool {
         let Some(mut state) = self.unwatched() else { return false };
-        state.engine.send_quickly(envelope, data)
-    }
-
-    #[inline(always)]
-    fn send_whole(&self, envelope: &Envelope, data: View) -> bool {
-        let Some(mut state) = self.unwatched() else { return false };
-        data.len() <= self.setup.largest && state.engine.send_whole(envelope, Payload::Whole(data)).is_some()
+        let (engine, payload) = (&mut state.engine, Payload::Whole(data));
+        match shortcut {
+            Shortcut::Ring => engine.send_quickly(envelope, data),
+            Shortcut::Device => engine.send_whole(envelope, payload, Hybrid::device).is_some(),
+            Shortcut::Any => engine.send_whole(envelope, payload, |both| Some(both)).is_some(),
+        }
     }
 
     #[inline(always)]
@@ -286,7 +285,7 @@ impl Endpoint for Reliable {
     }
 
     fn path_counts(&self, path: usize) -> (u64, u64) {
-        self.state.control().engine.stats().paths[path]
+        self.state.control().engine.stats().path(path)
     }
 }
 

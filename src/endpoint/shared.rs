@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Binding, Endpoint, Envelope, FlushKind, Receive, Transmit};
+use super::{Binding, Endpoint, FlushKind, Receive, Transmit};
 use crate::{
     base::{Address, Error, Flags, Result, refuse},
     domain::{Domain, Side},
     engine::SharedReceives,
-    mem::View,
 };
 
 /// A shared transmit context. An endpoint's queue takes memory only while it is in use, so there is nothing to share.
@@ -30,18 +29,6 @@ fn only_receives() -> Error {
 
 impl Endpoint for SharedContext {
     const TAKES_NULL: bool = true;
-
-    fn send_quickly(&self, _: &Envelope, _: View) -> bool {
-        false
-    }
-
-    fn write_quickly(&self, _: &Envelope, _: View, _: u64, _: u64) -> bool {
-        false
-    }
-
-    fn receive_quickly(&self, _: &Receive) -> bool {
-        false
-    }
 
     fn transmit(&self, _: &Transmit) -> Result {
         Err(only_receives())

@@ -8,7 +8,7 @@
 use super::{Core, Envelope, Transmit, operation::Stage};
 use crate::base::{Flags, PeerId};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Departed {
     pub ticket: u64,
     pub context: u64,
@@ -19,7 +19,8 @@ impl Core {
     /// Makes operations of a peer's departed messages, for a later operation to wait for or an error to end.
     #[inline]
     pub(super) fn recall_departed(&mut self, peer: PeerId) {
-        while let Some(Departed { ticket, context, flags }) = self.peers[peer].traffic.departed.pop_front() {
+        while let Some(&Departed { ticket, context, flags }) = self.peers[peer].traffic.departed.first() {
+            self.peers[peer].traffic.departed.drop_first();
             self.await_ticket(peer, Envelope { context, flags, ..Envelope::default() }, ticket);
         }
     }
@@ -39,8 +40,8 @@ impl Core {
             self.end_operation(handle, Ok(()));
         }
         let departed = &mut self.peers[peer].traffic.departed;
-        while let Some(&message) = departed.front().filter(|front| front.ticket <= ticket) {
-            departed.pop_front();
+        while let Some(&message) = departed.first().filter(|front| front.ticket <= ticket) {
+            departed.drop_first();
             self.report.transmitted(message.context, message.flags);
         }
     }

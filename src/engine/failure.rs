@@ -23,6 +23,15 @@ impl Core {
         found.into_iter().map(|(_, handle)| handle).collect()
     }
 
+    pub(super) fn cancel_receives(&mut self) {
+        for class in 0..self.classes.len() {
+            while let Some(place) = self.classes[class].posted.search(|_| true) {
+                let context = self.classes[class].posted.get_mut(place).context;
+                self.cancel_receive(context);
+            }
+        }
+    }
+
     /// Ends what a peer has begun. With no `error` the peer has cancelled it, and the link goes on.
     pub(super) fn abandon_incoming(&mut self, peer: PeerId, error: Option<Error>) {
         let cause = error.unwrap_or(Error::CANCELED);
@@ -95,12 +104,7 @@ impl<T: Transport> Engine<T> {
                 self.core.on_closed(peer, Error::CONNECTION_RESET);
             }
         }
-        for class in 0..self.core.classes.len() {
-            while let Some(place) = self.core.classes[class].posted.search(|_| true) {
-                let context = self.core.classes[class].posted.get_mut(place).context;
-                self.core.cancel_receive(context);
-            }
-        }
+        self.core.cancel_receives();
     }
 
     /// Ends some of the peers' transfers now. Afterwards nothing touches their buffers.

@@ -25,11 +25,8 @@ impl<T: Transport> Engine<T> {
                 Side::Receive => {}
             }
         }
-        for class in (0..self.core.classes.len()).filter(|_| side == Side::Receive) {
-            while let Some(place) = self.core.classes[class].posted.search(|_| true) {
-                let context = self.core.classes[class].posted.get_mut(place).context;
-                self.core.cancel_receive(context);
-            }
+        if side == Side::Receive {
+            self.core.cancel_receives();
         }
     }
 }

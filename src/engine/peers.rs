@@ -6,7 +6,7 @@ use hashbrown::{HashMap, HashSet};
 
 use super::{departed::Departed, handles::Handle, outbox::Reply};
 use crate::{
-    base::{Address, Error, Identity, PeerId, Pieces, Place, Result, limits::TRANSMIT_QUEUE_SIZE},
+    base::{Address, Error, Fifo, Identity, PeerId, Pieces, Place, Result, limits::TRANSMIT_QUEUE_SIZE},
     domain::{AddressVector, NO_ADDRESS},
 };
 
@@ -77,7 +77,7 @@ pub struct Traffic {
     pub concealing: Vec<Pieces>,
     /// Our operations that wait for a ticket of the transport's.
     pub unconfirmed: VecDeque<(u64, Handle)>,
-    pub departed: VecDeque<Departed>,
+    pub departed: Fifo<Departed>,
     /// Our operations that have begun and not ended, and the RMA and atomics among them.
     pub begun: usize,
     pub begun_rma: usize,

@@ -146,6 +146,12 @@ impl Reporter {
             || self.counters[Counted::transmit(flags) as usize].is_some()
     }
 
+    /// Whether an operation whose records have all gone is complete only once the transport confirms them.
+    #[inline(always)]
+    pub(super) fn waits_for_ticket(&self, flags: Flags) -> bool {
+        self.is_observed(flags) && flags & Flags::COMPLETION_LEVELS != Flags::INJECT_COMPLETE
+    }
+
     #[inline(always)]
     pub fn count(&self, counted: Counted, failed: bool) {
         if let Some(counter) = &self.counters[counted as usize] {
@@ -202,8 +208,9 @@ impl Reporter {
 /// What the endpoint's own operations did.
 #[derive(Default)]
 pub struct Stats {
-    /// Messages and bytes, in the order of [`Path::NAMES`].
-    pub paths: [(u64, u64); Path::NAMES.len()],
+    /// In the order of [`Path::NAMES`]. As pairs they would be added in vector registers, which takes longer.
+    messages: [u64; Path::NAMES.len()],
+    bytes: [u64; Path::NAMES.len()],
     pub fallbacks: [u64; Fallback::REASONS.len()],
     /// These are among the messages of the paths too.
     pub atomics: u64,
@@ -212,7 +219,7 @@ pub struct Stats {
 impl Stats {
     pub fn print(&self, flavor: Flavor, address: Address) {
         let mut text = format!("weft: provider={} endpoint={address}\n", flavor.name());
-        for (path, (messages, bytes)) in Path::NAMES.iter().zip(self.paths) {
+        for ((path, messages), bytes) in Path::NAMES.iter().zip(self.messages).zip(self.bytes) {
             text += &format!("weft: path={path} messages={messages} bytes={bytes}\n");
         }
         text += &format!("weft: atomics={}\n", self.atomics);
@@ -225,9 +232,13 @@ impl Stats {
 
     #[inline(always)]
     pub fn note(&mut self, path: Path, len: usize) {
-        let (messages, bytes) = &mut self.paths[path as usize];
-        *messages += 1;
-        *bytes = bytes.wrapping_add(len as u64);
+        self.messages[path as usize] += 1;
+        self.bytes[path as usize] = self.bytes[path as usize].wrapping_add(len as u64);
+    }
+
+    /// The messages and bytes on a path, by its place in [`Path::NAMES`].
+    pub fn path(&self, path: usize) -> (u64, u64) {
+        (self.messages[path], self.bytes[path])
     }
 
     pub(super) fn note_fallback(&mut self, fallback: Fallback) {

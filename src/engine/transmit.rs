@@ -34,12 +34,6 @@ impl<T: Transport> Engine<T> {
         self.core.peers.clear_route(envelope.destination).filter(|_| !waits)
     }
 
-    /// Whether an operation whose records have all gone is complete only once the transport confirms them.
-    #[inline(always)]
-    fn waits_for_ticket(&self, flags: Flags) -> bool {
-        flags & Flags::COMPLETION_LEVELS != Flags::INJECT_COMPLETE && self.core.report.is_observed(flags)
-    }
-
     /// The small-message path. `false` means that nothing was done, and [`Self::transmit`] has to do it.
     #[inline(always)]
     pub fn send_quickly(&mut self, envelope: &Envelope, data: View) -> bool {
@@ -70,16 +64,23 @@ impl<T: Transport> Engine<T> {
         sent
     }
 
-    /// Sends a message as one record of any path, with no entry among the operations.
+    /// Sends a message as one record of any path, with no entry among the operations. `part` chooses the part of the
+    /// transport that is tried.
     #[inline(always)]
-    pub fn send_whole(&mut self, envelope: &Envelope, payload: Payload) -> Option<()> {
+    pub fn send_whole<P: Transport>(
+        &mut self,
+        envelope: &Envelope,
+        payload: Payload,
+        part: impl FnOnce(&mut T) -> Option<&mut P>,
+    ) -> Option<()> {
         let (&Envelope { context, flags, .. }, total) = (envelope, payload.len());
         let peer = self.quick_route(envelope).filter(|_| total <= INJECT_SIZE)?;
-        let (path, ticket) = self.transport.send_message(peer, wire::message(envelope), payload)?;
+        let departed = &mut self.core.peers[peer].traffic.departed;
+        let (path, ticket) = part(&mut self.transport)?.send_message(peer, wire::message(envelope), payload)?;
         self.core.stats.note(path, total);
         match ticket {
-            Some(ticket) if self.waits_for_ticket(flags) => {
-                self.core.peers[peer].traffic.departed.push_back(Departed { ticket, context, flags });
+            Some(ticket) if self.core.report.waits_for_ticket(flags) => {
+                departed.push(Departed { ticket, context, flags })
             }
             _ => self.core.report.transmitted(context, flags),
         }
@@ -91,7 +92,7 @@ impl<T: Transport> Engine<T> {
     #[inline(never)]
     pub fn transmit(&mut self, request: &Transmit) -> Result {
         let is_message = request.envelope.flags.contains(Flags::SEND);
-        if is_message && self.send_whole(&request.envelope, request.buffer.payload()).is_some()
+        if is_message && self.send_whole(&request.envelope, request.buffer.payload(), |all| Some(all)).is_some()
             || self.get(request).is_some()
         {
             return Ok(());
@@ -255,7 +256,7 @@ impl<T: Transport> Engine<T> {
     /// Follows the last record of an operation that gets no answer.
     fn sent(&mut self, peer: PeerId, handle: Handle) {
         let flags = self.core.operations.get_mut(handle).map_or(Flags::empty(), |operation| operation.flags());
-        let ticket = self.transport.unconfirmed(peer).filter(|_| self.waits_for_ticket(flags));
+        let ticket = self.transport.unconfirmed(peer).filter(|_| self.core.report.waits_for_ticket(flags));
         match (ticket, self.core.operations.get_mut(handle)) {
             (Some(ticket), Some(operation)) => {
                 operation.stage = Stage::Unconfirmed;

@@ -134,6 +134,11 @@ impl Hybrid {
         self.address
     }
 
+    #[inline(always)]
+    pub fn device(&mut self) -> Option<&mut Verbs> {
+        self.verbs.as_mut()
+    }
+
     /// Starts to take connections. The argument is that of [`Shm::enable`].
     pub fn enable(&mut self, counts_rma: bool) -> Result {
         // The device comes first: a peer that shared memory turns away tries it only once.

@@ -291,7 +291,7 @@ impl Endpoint for Native {
     }
 
     fn path_counts(&self, path: usize) -> (u64, u64) {
-        self.state.control().stats.paths[path]
+        self.state.control().stats.path(path)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -149,12 +150,6 @@ impl<const LEN: usize> Block<LEN> {
     }
 
     #[inline(always)]
-    pub fn view(&self, offset: usize, len: usize) -> View<'_> {
-        // SAFETY: the bytes are within the mapping.
-        unsafe { View::new(self.at(offset, len), len) }
-    }
-
-    #[inline(always)]
     pub fn view_mut(&mut self, offset: usize, len: usize) -> ViewMut<'_> {
         // SAFETY: the bytes are within the mapping, to which no reference exists.
         unsafe { ViewMut::new(self.at(offset, len), len) }
@@ -173,5 +168,49 @@ impl<const LEN: usize> Drop for Block<LEN> {
             ManuallyDrop::drop(&mut self.region);
             _ = munmap(self.start.cast(), LEN);
         }
+    }
+}
+
+/// Numbered buffers of `LEN` bytes, registered `BLOCK` bytes at a time.
+#[derive(Default)]
+pub struct Slots<const LEN: usize, const BLOCK: usize> {
+    /// Each buffer's address and local key, worked out once.
+    places: Vec<(usize, u32)>,
+    blocks: Vec<Block<BLOCK>>,
+}
+
+impl<const LEN: usize, const BLOCK: usize> Slots<LEN, BLOCK> {
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    /// Adds a block, and gives the numbers of its buffers.
+    pub fn grow(&mut self, domain: &Arc<ProtectionDomain>, access: Access) -> Result<Range<usize>> {
+        let (block, first) = (Block::new(domain, access)?, self.len());
+        self.places
+            .extend((0..BLOCK / LEN).map(|index| (block.at(index * LEN, LEN) as usize, block.region.local_key())));
+        self.blocks.push(block);
+        Ok(first..self.len())
+    }
+
+    #[inline(always)]
+    pub fn view(&self, slot: usize) -> View<'_> {
+        // SAFETY: a place is `LEN` bytes within one of our blocks.
+        unsafe { View::new(self.places[slot].0 as *const u8, LEN) }
+    }
+
+    #[inline(always)]
+    pub fn element(&self, slot: usize) -> Element<'_> {
+        let (address, key) = self.places[slot];
+        Element::new(address, LEN, key)
+    }
+
+    /// Has `write` fill a buffer, and gives the length that it reports and the element for that much.
+    #[inline(always)]
+    pub fn fill(&mut self, slot: usize, write: impl FnOnce(ViewMut) -> usize) -> (usize, Element<'_>) {
+        let (address, key) = self.places[slot];
+        // SAFETY: a place is `LEN` bytes within one of our blocks, to which no reference exists.
+        let len = write(unsafe { ViewMut::new(address as *mut u8, LEN) }).min(LEN);
+        (len, Element::new(address, len, key))
     }
 }

@@ -19,7 +19,7 @@ pub use completion::{CompletionChannel, CompletionQueue, Completions, Status, Wo
 pub use connection::{ConnectOptions, Connection};
 pub use datagram::{AddressHandle, DatagramQueuePair, PortAddress, ROUTING_HEADER};
 pub use failure::{Failure, Result, warned};
-pub use memory::{Access, Block, ProtectionDomain, Region};
+pub use memory::{Access, Block, ProtectionDomain, Region, Slots};
 pub use port::{Link, Port};
 pub use post::{Element, Operation, PostFlags, Remote};
 pub use queue_pair::{Depths, QueuePair, Queues, SharedReceiveQueue};

@@ -8,47 +8,14 @@ use super::{
     link::Work,
     wire::FRAME,
 };
-use crate::{
-    mem::{View, ViewMut},
-    transport::verbs::device::{Access, Block, Element, ProtectionDomain, Result, SharedReceiveQueue},
-};
+use crate::transport::verbs::device::{Access, ProtectionDomain, Result, SharedReceiveQueue, Slots};
 
 const BLOCK_FRAMES: usize = 16;
 pub const SEND_FRAMES: usize = 5 * BLOCK_FRAMES;
 /// Receive buffers that no credit stands for, since a goodbye is sent without one.
 const GOODBYE_FRAMES: usize = 4;
 
-#[derive(Default)]
-pub struct Frames(Vec<Block<{ BLOCK_FRAMES * FRAME }>>);
-
-impl Frames {
-    fn len(&self) -> usize {
-        self.0.len() * BLOCK_FRAMES
-    }
-
-    fn grow(&mut self, domain: &Arc<ProtectionDomain>, access: Access) -> Result<std::ops::Range<usize>> {
-        self.0.push(Block::new(domain, access)?);
-        Ok(self.len() - BLOCK_FRAMES..self.len())
-    }
-
-    #[inline(always)]
-    pub fn view(&self, frame: usize, len: usize) -> View<'_> {
-        self.0[frame / BLOCK_FRAMES].view(frame % BLOCK_FRAMES * FRAME, FRAME).slice(0, len)
-    }
-
-    /// Has `write` fill a buffer, and gives the length that it reports and the element for that much.
-    #[inline(always)]
-    pub fn fill(&mut self, frame: usize, write: impl FnOnce(ViewMut) -> usize) -> (usize, Element<'_>) {
-        let (block, offset) = (&mut self.0[frame / BLOCK_FRAMES], frame % BLOCK_FRAMES * FRAME);
-        let len = write(block.view_mut(offset, FRAME));
-        (len, block.element(offset, len.min(FRAME)))
-    }
-
-    #[inline(always)]
-    fn element(&self, frame: usize) -> Element<'_> {
-        self.0[frame / BLOCK_FRAMES].element(frame % BLOCK_FRAMES * FRAME, FRAME)
-    }
-}
+type Frames = Slots<FRAME, { BLOCK_FRAMES * FRAME }>;
 
 #[derive(Default)]
 pub struct SendPool {

@@ -126,9 +126,10 @@ impl Sending {
     }
 
     #[inline]
-    fn push(&mut self, buffer: u16) {
+    fn push(&mut self, buffer: u16) -> u64 {
         self.posted += 1;
         self.buffers[self.posted as usize % Self::SLOTS] = buffer;
+        self.posted
     }
 
     #[inline]
@@ -223,11 +224,12 @@ impl Link {
         self.credits.is_grant_due() || self.errands != Errands::default()
     }
 
-    /// Call it only if [`Self::can_post`] and the credits allow. After a failure the buffer is still the link's.
+    /// Gives the frame's ticket. Call it only if [`Self::can_post`] and the credits allow. After a failure the buffer
+    /// is still the link's.
     #[inline(always)]
-    pub fn post(&mut self, pool: &mut SendPool, record: &Outgoing) -> Result<()> {
-        let Some(frame) = pool.free.pop() else { return Ok(()) };
-        self.sending.push(frame);
+    pub fn post(&mut self, pool: &mut SendPool, record: &Outgoing) -> Result<u64> {
+        let frame = pool.free.pop().expect("`can_post` has seen a free buffer");
+        let ticket = self.sending.push(frame);
         let stamp = Stamp { grant: self.credits.spend(), hold: self.holding };
         let (len, element) = pool.frames.fill(
             frame.into(),
@@ -236,6 +238,6 @@ impl Link {
         );
         let mut flags = PostFlags::SIGNALED;
         flags.set(PostFlags::INLINE, len <= self.connection.inline_size());
-        self.connection.post(self.name.0, Operation::Send { immediate: None }, &[element], flags)
+        self.connection.post(self.name.0, Operation::Send { immediate: None }, &[element], flags).map(|()| ticket)
     }
 }

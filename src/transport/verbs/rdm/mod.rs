@@ -82,8 +82,7 @@ impl Verbs {
         if !link.can_post(&self.sends) || !link.credits.allow_record() || record.holdable && link.held {
             return None;
         }
-        let posted = link.post(&mut self.sends, record).map(|()| link.sending.posted);
-        posted.map_err(|failure| self.fail_to_post(index, failure)).ok()
+        link.post(&mut self.sends, record).map_err(|failure| self.fail_to_post(index, failure)).ok()
     }
 
     /// Tells the peer that the link is ending on purpose, and waits until it has been told.

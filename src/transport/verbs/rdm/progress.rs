@@ -118,7 +118,7 @@ impl Verbs {
         if !completion.status().is_success() {
             return self.fail_with_status(index, completion.status());
         }
-        let sound = match wire::read(self.receives.frames.view(frame, completion.length())) {
+        let sound = match wire::read(self.receives.frames.view(frame).slice(0, completion.length())) {
             Some((_, Frame::Goodbye)) => {
                 link.state = State::Failed(Error::CANCELED);
                 return self.note(index);

@@ -160,7 +160,9 @@ pub fn write(mut to: ViewMut, stamp: Stamp, record: &Outgoing) -> usize {
         | (record.extra.len() as u64) << 16
         | u64::from(stamp.hold) << 24
         | u64::from(stamp.grant) << 32;
-    View::from(&[first, words[0], words[1]][..]).copy_to(to.skip(0));
+    for (index, word) in [first, words[0], words[1]].into_iter().enumerate() {
+        View::from(&[word][..]).copy_to(to.skip(8 * index));
+    }
     let start = HEADER + View::from(record.extra).copy_to(to.skip(HEADER));
     record.payload.copy_to(to.skip(start));
     start + record.payload.len()
