@@ -11,7 +11,7 @@ use super::{
     endpoint::EndpointObject,
     guard::guard,
     object,
-    post::{Call, Form, call},
+    post::{Call, Desc, Form, calls},
 };
 use crate::{
     base::{Error, Flags, Piece, Result, limits::ATOMIC_SIZE, refuse},
@@ -144,231 +144,87 @@ unsafe fn post<E: Endpoint>(call: Call<E>, local: Local, message: &fi_msg_atomic
     call.transmit(&Transmit { envelope: call.seal(envelope)?, buffer, remote, operands })
 }
 
-unsafe extern "C" fn write<E: Endpoint>(
-    ep: *mut fid_ep,
-    values: *const c_void,
-    count: usize,
-    _: *mut c_void,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: u32,
-    op: u32,
-    context: *mut c_void,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(ep, Form::Plain, |call| {
-            post_one(call, Local::base((&one(values, count), 1)), Target { peer, address, key, datatype, op, context })
-        })
-    }
-}
+calls! {
+    fn write(
+        values: *const c_void, count: usize, _desc: Desc,
+        peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
+    ) as Form::Plain => |call| {
+        post_one(call, Local::base((&one(values, count), 1)), Target { peer, address, key, datatype, op, context })
+    };
 
-unsafe extern "C" fn writev<E: Endpoint>(
-    ep: *mut fid_ep,
-    values: *const fi_ioc,
-    _: *mut *mut c_void,
-    count: usize,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: u32,
-    op: u32,
-    context: *mut c_void,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(ep, Form::Plain, |call| {
-            post_one(call, Local::base((values, count)), Target { peer, address, key, datatype, op, context })
-        })
-    }
-}
+    fn writev(
+        values: *const fi_ioc, _desc: *mut Desc, count: usize,
+        peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
+    ) as Form::Plain => |call| {
+        post_one(call, Local::base((values, count)), Target { peer, address, key, datatype, op, context })
+    };
 
-unsafe extern "C" fn writemsg<E: Endpoint>(ep: *mut fid_ep, message: *const fi_msg_atomic, flags: u64) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(ep, Form::Flags(flags), |call| {
-            let message = required(message, "the message")?;
-            let values = (message.msg_iov, message.iov_count);
-            post(call, Local::base(values), message)
-        })
-    }
-}
+    fn writemsg(message: *const fi_msg_atomic, flags: u64) as Form::Flags(flags) => |call| {
+        let message = required(message, "the message")?;
+        post(call, Local::base((message.msg_iov, message.iov_count)), message)
+    };
 
-unsafe extern "C" fn inject<E: Endpoint>(
-    ep: *mut fid_ep,
-    values: *const c_void,
-    count: usize,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: u32,
-    op: u32,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(ep, Form::Inject, |call| {
-            post_one(
-                call,
-                Local::base((&one(values, count), 1)),
-                Target { peer, address, key, datatype, op, context: null_mut() },
-            )
-        })
-    }
-}
+    fn inject(
+        values: *const c_void, count: usize, peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32
+    ) as Form::Inject => |call| {
+        let target = Target { peer, address, key, datatype, op, context: null_mut() };
+        post_one(call, Local::base((&one(values, count), 1)), target)
+    };
 
-unsafe extern "C" fn readwrite<E: Endpoint>(
-    ep: *mut fid_ep,
-    values: *const c_void,
-    count: usize,
-    _: *mut c_void,
-    results: *mut c_void,
-    desc: *mut c_void,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: u32,
-    op: u32,
-    context: *mut c_void,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(ep, Form::Plain, |call| {
-            post_one(
-                call.with(desc),
-                Local::fetch((&one(values, count), 1), (&one(results, count), 1)),
-                Target { peer, address, key, datatype, op, context },
-            )
-        })
-    }
-}
+    fn readwrite(
+        values: *const c_void, count: usize, _desc: Desc, results: *mut c_void, desc: Desc,
+        peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
+    ) as Form::Plain => |call| {
+        let (values, results) = (one(values, count), one(results, count));
+        let local = Local::fetch((&values, 1), (&results, 1));
+        post_one(call.with(desc), local, Target { peer, address, key, datatype, op, context })
+    };
 
-unsafe extern "C" fn readwritev<E: Endpoint>(
-    ep: *mut fid_ep,
-    values: *const fi_ioc,
-    _: *mut *mut c_void,
-    count: usize,
-    results: *mut fi_ioc,
-    desc: *mut *mut c_void,
-    result_count: usize,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: u32,
-    op: u32,
-    context: *mut c_void,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(ep, Form::Plain, |call| {
-            post_one(
-                call.with_first(desc, result_count),
-                Local::fetch((values, count), (results, result_count)),
-                Target { peer, address, key, datatype, op, context },
-            )
-        })
-    }
-}
+    fn readwritev(
+        values: *const fi_ioc, _desc: *mut Desc, count: usize,
+        results: *mut fi_ioc, desc: *mut Desc, result_count: usize,
+        peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
+    ) as Form::Plain => |call| {
+        let local = Local::fetch((values, count), (results, result_count));
+        post_one(call.with_first(desc, result_count), local, Target { peer, address, key, datatype, op, context })
+    };
 
-unsafe extern "C" fn readwritemsg<E: Endpoint>(
-    ep: *mut fid_ep,
-    message: *const fi_msg_atomic,
-    results: *mut fi_ioc,
-    desc: *mut *mut c_void,
-    result_count: usize,
-    flags: u64,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(ep, Form::Flags(flags), |call| {
-            let message = required(message, "the message")?;
-            let values = (message.msg_iov, message.iov_count);
-            post(call.with_first(desc, result_count), Local::fetch(values, (results, result_count)), message)
-        })
-    }
-}
+    fn readwritemsg(
+        message: *const fi_msg_atomic, results: *mut fi_ioc, desc: *mut Desc, result_count: usize, flags: u64
+    ) as Form::Flags(flags) => |call| {
+        let message = required(message, "the message")?;
+        let local = Local::fetch((message.msg_iov, message.iov_count), (results, result_count));
+        post(call.with_first(desc, result_count), local, message)
+    };
 
-unsafe extern "C" fn compwrite<E: Endpoint>(
-    ep: *mut fid_ep,
-    values: *const c_void,
-    count: usize,
-    _: *mut c_void,
-    compare: *const c_void,
-    _: *mut c_void,
-    results: *mut c_void,
-    desc: *mut c_void,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: u32,
-    op: u32,
-    context: *mut c_void,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(ep, Form::Plain, |call| {
-            post_one(
-                call.with(desc),
-                Local::compare((&one(values, count), 1), (&one(compare, count), 1), (&one(results, count), 1)),
-                Target { peer, address, key, datatype, op, context },
-            )
-        })
-    }
-}
+    fn compwrite(
+        values: *const c_void, count: usize, _desc: Desc, compare: *const c_void, _compare_desc: Desc,
+        results: *mut c_void, desc: Desc,
+        peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
+    ) as Form::Plain => |call| {
+        let (values, compare, results) = (one(values, count), one(compare, count), one(results, count));
+        let local = Local::compare((&values, 1), (&compare, 1), (&results, 1));
+        post_one(call.with(desc), local, Target { peer, address, key, datatype, op, context })
+    };
 
-unsafe extern "C" fn compwritev<E: Endpoint>(
-    ep: *mut fid_ep,
-    values: *const fi_ioc,
-    _: *mut *mut c_void,
-    count: usize,
-    compare: *const fi_ioc,
-    _: *mut *mut c_void,
-    compare_count: usize,
-    results: *mut fi_ioc,
-    desc: *mut *mut c_void,
-    result_count: usize,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: u32,
-    op: u32,
-    context: *mut c_void,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(ep, Form::Plain, |call| {
-            post_one(
-                call.with_first(desc, result_count),
-                Local::compare((values, count), (compare, compare_count), (results, result_count)),
-                Target { peer, address, key, datatype, op, context },
-            )
-        })
-    }
-}
+    fn compwritev(
+        values: *const fi_ioc, _desc: *mut Desc, count: usize,
+        compare: *const fi_ioc, _compare_desc: *mut Desc, compare_count: usize,
+        results: *mut fi_ioc, desc: *mut Desc, result_count: usize,
+        peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
+    ) as Form::Plain => |call| {
+        let local = Local::compare((values, count), (compare, compare_count), (results, result_count));
+        post_one(call.with_first(desc, result_count), local, Target { peer, address, key, datatype, op, context })
+    };
 
-unsafe extern "C" fn compwritemsg<E: Endpoint>(
-    ep: *mut fid_ep,
-    message: *const fi_msg_atomic,
-    compare: *const fi_ioc,
-    _: *mut *mut c_void,
-    compare_count: usize,
-    results: *mut fi_ioc,
-    desc: *mut *mut c_void,
-    result_count: usize,
-    flags: u64,
-) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        call::<E>(ep, Form::Flags(flags), |call| {
-            let message = required(message, "the message")?;
-            let values = (message.msg_iov, message.iov_count);
-            post(
-                call.with_first(desc, result_count),
-                Local::compare(values, (compare, compare_count), (results, result_count)),
-                message,
-            )
-        })
-    }
+    fn compwritemsg(
+        message: *const fi_msg_atomic, compare: *const fi_ioc, _compare_desc: *mut Desc, compare_count: usize,
+        results: *mut fi_ioc, desc: *mut Desc, result_count: usize, flags: u64
+    ) as Form::Flags(flags) => |call| {
+        let message = required(message, "the message")?;
+        let local = Local::compare((message.msg_iov, message.iov_count), (compare, compare_count), (results, result_count));
+        post(call.with_first(desc, result_count), local, message)
+    };
 }
 
 fn offered(atomic: Option<Atomic>, is_native: bool) -> Result<fi_atomic_attr> {
@@ -385,7 +241,7 @@ unsafe extern "C" fn valid<E: Endpoint, const FAMILY: usize>(
 ) -> c_int {
     guard(|| {
         // SAFETY: the table's contract.
-        let has_atomics = unsafe { object::get::<EndpointObject<E>>(ep) }.offers(Flags::ATOMIC);
+        let has_atomics = unsafe { object::get::<EndpointObject<E>>(ep) }.offer().caps.contains(Flags::ATOMIC);
         let most = offered(Atomic::new(Family::ALL[FAMILY], datatype, op).filter(|_| has_atomics), E::IS_NATIVE)?.count;
         // SAFETY: the table's contract.
         *unsafe { required_mut(count, "the place for the count") }? = most;

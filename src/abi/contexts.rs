@@ -8,10 +8,12 @@ use std::{
 use super::{
     address,
     domain::DomainObject,
-    endpoint::{self, Opening},
+    endpoint,
     guard::guard,
     info, native,
     object::{self, Foreign, Object, table, unsupported},
+    opening::{Opening, queue_size, setup},
+    options::NO_CALLS,
 };
 use crate::{
     base::{Error, Flags, Result, limits, refuse},
@@ -56,17 +58,6 @@ impl Refusals {
     const TABLE: &Self = &Self(size_of::<Self>(), [unsupported(); Self::SLOTS]);
 }
 
-const NO_CALLS: fi_ops_ep = fi_ops_ep {
-    size: size_of::<fi_ops_ep>(),
-    cancel: unsupported(),
-    getopt: unsupported(),
-    setopt: unsupported(),
-    tx_ctx: unsupported(),
-    rx_ctx: unsupported(),
-    rx_size_left: unsupported(),
-    tx_size_left: unsupported(),
-};
-
 pub unsafe extern "C" fn open_scalable(
     domain: *mut fid_domain,
     info: *mut fi_info,
@@ -98,7 +89,7 @@ pub unsafe extern "C" fn open_scalable(
             fid_ep { fid: fid::default(), ops: table(&OPS), cm: table(&CM), msg, rma, tagged, atomic, collective };
         let counts = [info.endpoint.tx_ctx_cnt, info.endpoint.rx_ctx_cnt].map(|count| count.max(1));
         object::open(out, context, || {
-            let scalable = Scalable::open(&domain.domain, &endpoint::setup(domain, &info, &opening.offer)?, counts)?;
+            let scalable = Scalable::open(&domain.domain, &setup(domain, &info, &opening.offer)?, counts)?;
             Ok((fid, ScalableObject { scalable: Arc::new(scalable), opening, info }))
         })
     })
@@ -175,14 +166,6 @@ impl Object for SharedTransmits {
     }
 }
 
-fn check_size(size: usize, limit: usize) -> Result<usize> {
-    match size {
-        0 => Ok(limits::DEFAULT_QUEUE_SIZE),
-        size if size <= limit => Ok(size),
-        size => Err(refuse!(INVALID, "a shared context of {size} operations was asked for, and the limit is {limit}")),
-    }
-}
-
 pub unsafe extern "C" fn open_shared_transmits(
     domain: *mut fid_domain,
     attr: *mut fi_tx_attr,
@@ -191,7 +174,7 @@ pub unsafe extern "C" fn open_shared_transmits(
 ) -> c_int {
     // SAFETY: the table's contract.
     guard(|| unsafe {
-        check_size(attr.as_ref().map_or(0, |attr| attr.size), limits::TRANSMIT_QUEUE_SIZE)?;
+        queue_size(attr.as_ref().map_or(0, |attr| attr.size), limits::TRANSMIT_QUEUE_SIZE)?;
         let object = SharedTransmits(Arc::new(TransmitContext(object::get::<DomainObject>(domain).domain.clone())));
         object::open(out, context, || Ok((fid_stx { ops: table(&NO_CALLS), ..fid_stx::default() }, object)))
     })
@@ -214,7 +197,7 @@ pub unsafe extern "C" fn open_shared_receives(
             return native::open_shared_receives(domain, &info, Opening::new(domain, &info, out, context)?);
         }
         let caps = if caps == 0 { domain.info.caps } else { Flags::from_bits_retain(caps) };
-        let size = check_size(size, limits::RECEIVE_QUEUE_SIZE)?;
+        let size = queue_size(size, limits::RECEIVE_QUEUE_SIZE)?;
         let shared = SharedContext::new(domain.domain.clone(), size, caps.contains(Flags::DIRECTED_RECV));
         let mut opening = Opening::new(domain, &Info::default(), out, context)?;
         opening.set_defaults(Side::Receive, op_flags)?;

@@ -6,13 +6,13 @@ use std::{
 };
 
 use super::{
-    address_vector, arguments, atomic, collective, completion_queue, contexts, counter, endpoint,
+    address_vector, arguments, atomic, collective, completion_queue, contexts, counter,
     event_queue::EventsObject,
     fabric::{Fabric, FabricObject},
     guard::guard,
     info,
     object::{self, Foreign, Object, table},
-    provider, region, sets, trigger,
+    opening, provider, region, sets, trigger,
 };
 use crate::{
     base::{Flags, Result, refuse},
@@ -61,7 +61,7 @@ static OPS: fi_ops_domain = fi_ops_domain {
     size: size_of::<fi_ops_domain>(),
     av_open: Some(address_vector::open),
     cq_open: Some(completion_queue::open),
-    endpoint: Some(endpoint::open),
+    endpoint: Some(opening::open),
     scalable_ep: Some(contexts::open_scalable),
     cntr_open: Some(counter::open),
     poll_open: Some(sets::open_poll),
@@ -69,7 +69,7 @@ static OPS: fi_ops_domain = fi_ops_domain {
     srx_ctx: Some(contexts::open_shared_receives),
     query_atomic: Some(atomic::query),
     query_collective: Some(collective::query),
-    endpoint2: Some(endpoint::open_with_flags),
+    endpoint2: Some(opening::open_with_flags),
 };
 
 pub unsafe extern "C" fn open(

@@ -12,6 +12,7 @@ use super::{
     domain,
     event_queue::{self, EventsObject},
     guard::guard,
+    handles,
     object::{self, Foreign, Object, table},
     passive,
     sets::{self, WaitObject},
@@ -30,7 +31,7 @@ pub struct Fabric {
 
 impl Drop for Fabric {
     fn drop(&mut self) {
-        passive::drop_orphans();
+        handles::drop_orphans();
     }
 }
 

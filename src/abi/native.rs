@@ -4,8 +4,8 @@ use std::{ffi::c_int, sync::Arc};
 
 use super::{
     domain::DomainObject,
-    endpoint::{Opening, setup},
-    passive,
+    handles,
+    opening::{Opening, setup},
 };
 use crate::{
     base::{Flags, Result, refuse},
@@ -40,7 +40,7 @@ pub unsafe fn open(domain: &DomainObject, info: &Info, opening: Opening) -> Resu
         if info.endpoint.kind == EndpointKind::Dgram {
             return opening.finish(native.for_datagrams()?);
         }
-        let request = passive::inherit(info.handle, &mut name)?;
+        let request = handles::inherit(info.handle, &mut name)?;
         opening.finish(Connected::over_device(native, name, request)?)
     }
 }

@@ -60,14 +60,18 @@ pub unsafe fn attempt<E: Endpoint>(
     )
 }
 
-/// The same for a call that has no small-message path.
-///
-/// # Safety
-/// The table's contract.
-pub unsafe fn call<E: Endpoint>(ep: *mut fid_ep, form: Form, body: impl FnOnce(Call<E>) -> Result) -> isize {
-    // SAFETY: the caller's promise.
-    unsafe { attempt(ep, form, Shortcut::Any, body) }
+/// Defines functions of a table that have no small-message path.
+macro_rules! calls {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) as $form:expr => |$call:ident| $body:expr;)*) => {$(
+        #[inline(never)]
+        unsafe extern "C" fn $name<E: Endpoint>(ep: *mut fid_ep, $($argument: $type),*) -> isize {
+            use $crate::{abi::post::attempt, endpoint::Shortcut};
+            // SAFETY: the table's contract.
+            unsafe { attempt::<E>(ep, $form, Shortcut::Any, #[inline(always)] |$call| $body) }
+        }
+    )*};
 }
+pub(super) use calls;
 
 /// Defines the functions of a table, each compiled twice: for the small-message path alone, and in full. The first
 /// passes its own arguments to the second, so it never builds the structures that only the second needs.
@@ -75,11 +79,7 @@ macro_rules! data_calls {
     ($(fn $name:ident($($argument:ident: $type:ty),*) as $form:expr => |$call:ident| $body:expr;)*) => {$(
         unsafe extern "C" fn $name<E: Endpoint, const HAS_SHM: bool>(ep: *mut fid_ep, $($argument: $type),*) -> isize {
             use $crate::{abi::post::{AGAIN, attempt}, endpoint::Shortcut};
-            #[inline(never)]
-            unsafe extern "C" fn in_full<E: Endpoint>(ep: *mut fid_ep, $($argument: $type),*) -> isize {
-                // SAFETY: the table's contract.
-                unsafe { attempt::<E>(ep, $form, Shortcut::Any, #[inline(always)] |$call| $body) }
-            }
+            $crate::abi::post::calls! { fn in_full($($argument: $type),*) as $form => |$call| $body; }
             let shortcut = if HAS_SHM { Shortcut::Ring } else { Shortcut::Device };
             // SAFETY: the table's contract.
             unsafe {

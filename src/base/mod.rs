@@ -4,6 +4,7 @@ pub mod address;
 mod error;
 mod fifo;
 mod flags;
+mod flavor;
 mod format;
 pub mod limits;
 mod pieces;
@@ -14,9 +15,10 @@ pub(crate) use error::refuse;
 pub use error::{Error, Result};
 pub use fifo::Fifo;
 pub use flags::{Flags, Order};
+pub use flavor::Flavor;
 pub use format::Format;
 pub use pieces::{Piece, Pieces};
-pub use settings::{Flavor, Settings};
+pub use settings::Settings;
 
 /// An endpoint's number for one of its peers: small, dense, and reused once the peer is forgotten.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]

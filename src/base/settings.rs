@@ -1,59 +1,8 @@
-//! Which provider this copy of the library is, and the parameters that users set.
+//! The parameters that users set.
 
 use std::{path::PathBuf, time::Duration};
 
-/// The provider that a copy of the library registers, chosen by its file name.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Flavor {
-    Hybrid,
-    Shm,
-    Verbs,
-    DropInShm,
-    DropInVerbs,
-}
-
-impl Flavor {
-    pub fn from_file_name(name: &str) -> Self {
-        match name {
-            "libweft_shm-fi.so" => Self::Shm,
-            "libweft_verbs-fi.so" => Self::Verbs,
-            "libshm-fi.so" => Self::DropInShm,
-            "libverbs-fi.so" => Self::DropInVerbs,
-            _ => Self::Hybrid,
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Hybrid => "weft",
-            Self::Shm => "weft_shm",
-            Self::Verbs => "weft_verbs",
-            Self::DropInShm => "shm",
-            Self::DropInVerbs => "verbs",
-        }
-    }
-
-    pub fn has_shm(self) -> bool {
-        matches!(self, Self::Hybrid | Self::Shm | Self::DropInShm)
-    }
-
-    pub fn has_verbs(self) -> bool {
-        matches!(self, Self::Hybrid | Self::Verbs | Self::DropInVerbs)
-    }
-
-    pub fn is_drop_in(self) -> bool {
-        matches!(self, Self::DropInShm | Self::DropInVerbs)
-    }
-
-    /// The environment variable that holds a parameter.
-    pub fn variable(self, parameter: &str) -> String {
-        format!("FI_{}_{parameter}", self.name()).to_uppercase()
-    }
-
-    fn has_any(self) -> bool {
-        self.has_shm() || self.has_verbs()
-    }
-}
+use super::Flavor;
 
 /// A type that a parameter can have.
 trait Value: Sized {

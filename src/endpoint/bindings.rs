@@ -100,7 +100,12 @@ impl Bindings {
         self.queues[side as usize].take().map(|queue| (queue, report.unbind_queue(side)))
     }
 
-    pub fn queues(&self) -> impl Iterator<Item = (&CompletionQueue, Side)> {
+    /// Takes the unread completions of an endpoint that closes. Its queues inherit them once it has dropped its lock.
+    pub fn leftovers(&self, report: &mut Reporter) -> Vec<(&CompletionQueue, Completions)> {
+        self.queues().map(|(queue, side)| (queue, std::mem::take(report.queue(side)))).collect()
+    }
+
+    fn queues(&self) -> impl Iterator<Item = (&CompletionQueue, Side)> {
         SIDES.into_iter().filter_map(|(side, _)| Some((self.queues[side as usize].as_deref()?, side)))
     }
 
@@ -109,15 +114,25 @@ impl Bindings {
         queues.chain(self.counters.iter().map(|counter| (&*counter.watch, None)))
     }
 
-    pub fn can_report(&self) -> bool {
-        self.watches().next().is_some()
+    /// Whether the endpoint has what it needs to be enabled.
+    pub fn check(&self, needs_addresses: bool) -> Result {
+        if self.watches().next().is_none() {
+            Err(refuse!(NO_COMPLETION_QUEUE, "the endpoint needs a completion queue before fi_enable"))
+        } else if needs_addresses && self.addresses.is_none() {
+            Err(refuse!(NO_ADDRESS_VECTOR, "the endpoint needs an address vector before fi_enable"))
+        } else {
+            Ok(())
+        }
     }
 
-    /// The caller must not hold the endpoint's lock. After a failure, it has to leave.
-    pub fn join(&self, domain: &Domain, member: &Arc<dyn Member>) -> Result {
+    /// Joins all, then calls `start`, and leaves again if either fails. The caller must not hold the endpoint's lock.
+    pub fn join(&self, domain: &Domain, member: &Arc<dyn Member>, start: impl FnOnce() -> Result) -> Result {
         self.addresses.iter().for_each(|addresses| addresses.join(member));
-        domain.admit(member)?;
-        self.join_watches(member)
+        let started = domain.admit(member).and_then(|()| self.join_watches(member)).and_then(|()| start());
+        started.inspect_err(|_| {
+            domain.dismiss(member);
+            self.leave(member);
+        })
     }
 
     /// Joining again changes nothing.

@@ -12,7 +12,7 @@ use super::{
     extras::Extras,
 };
 use crate::{
-    base::{Address, Flags, Result, limits::MESSAGE_SIZE, refuse},
+    base::{Address, Error, Flags, Result, limits::MESSAGE_SIZE, refuse},
     domain::{Domain, Failure, Left, Member, Side, Waiter},
     engine::{Counted, Engine},
     mem::{Entries, Guard, Lock, Payload, View},
@@ -206,15 +206,11 @@ impl Endpoint for Reliable {
         let (bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Member>);
         if self.state.control().engine.is_enabled() {
             return bindings.join_watches(&member);
-        } else if !bindings.can_report() {
-            return Err(refuse!(NO_COMPLETION_QUEUE, "the endpoint needs a completion queue before fi_enable"));
         }
-        let Some(addresses) = bindings.addresses.clone() else {
-            return Err(refuse!(NO_ADDRESS_VECTOR, "the endpoint needs an address vector before fi_enable"));
-        };
-        let enabled = bindings.join(&self.domain, &member).and_then(|()| {
+        bindings.check(true)?;
+        let addresses = bindings.addresses.clone().ok_or(Error::NO_ADDRESS_VECTOR)?;
+        bindings.join(&self.domain, &member, || {
             let state = &mut *self.state.control();
-
             let counts =
                 [Counted::RemoteRead, Counted::RemoteWrite].map(|kind| state.engine.report().counter(kind).is_some());
             if let Some(receives) = bindings.receives.clone() {
@@ -225,10 +221,6 @@ impl Endpoint for Reliable {
             state.engine.enable(addresses);
             state.waiters.iter().for_each(|(waiter, _)| waiter.wake());
             Ok(())
-        });
-        enabled.inspect_err(|_| {
-            self.domain.dismiss(&member);
-            bindings.leave(&member);
         })
     }
 
@@ -241,8 +233,7 @@ impl Endpoint for Reliable {
         if is_ours {
             state.engine.stop_sharing();
         }
-        let leftovers: Vec<_> =
-            bindings.queues().map(|(queue, side)| (queue, std::mem::take(state.engine.report().queue(side)))).collect();
+        let leftovers = bindings.leftovers(state.engine.report());
         let started = Instant::now();
         while is_ours && state.engine.owes_replies() && started.elapsed() < LINGER {
             state.engine.progress_thoroughly();

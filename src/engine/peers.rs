@@ -192,9 +192,9 @@ impl Peers {
     fn slot(&self, address: u64) -> Option<PeerId> {
         let of_context = || {
             let context = address >> self.context_shift;
-            self.context_routes.get(context as usize)?.get((address ^ context << self.context_shift) as usize)
+            self.context_routes.get(context as usize)?.get((address ^ context << self.context_shift) as usize).copied()
         };
-        self.routes.get(address as usize).or_else(of_context).copied()
+        self.routes.get(address as usize).copied().or_else(of_context)
     }
 
     /// As [`Self::routed`], for an `fi_addr_t` that may name a receive context.

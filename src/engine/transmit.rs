@@ -29,9 +29,10 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     fn quick_route(&self, envelope: &Envelope) -> Option<PeerId> {
         let flags = envelope.flags;
-        let waits =
-            flags.intersects(ANSWERED | SPECIAL) && (flags.intersects(SPECIAL) || self.core.report.is_observed(flags));
-        self.core.peers.clear_route(envelope.destination).filter(|_| !waits)
+        if flags.intersects(ANSWERED | SPECIAL) && (flags.intersects(SPECIAL) || self.core.report.is_observed(flags)) {
+            return None;
+        }
+        self.core.peers.clear_route(envelope.destination)
     }
 
     /// The small-message path. `false` means that nothing was done, and [`Self::transmit`] has to do it.

@@ -32,7 +32,7 @@ impl Carrier for Remote {
     }
 
     fn enable(&mut self, data: &Arc<Native>) -> Result {
-        data.check_bindings(&data.bindings.lock())?;
+        data.bindings.lock().check(false)?;
         data.equip(|queues, depths| self.0.equip(queues, depths).map(Pair::Connected))?;
         data.enable()
     }

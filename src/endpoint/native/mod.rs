@@ -148,16 +148,6 @@ impl Native {
         state.work = Some(Work { pair, sends, receives, receive_size, shared, sink: None, completions, channel });
         Ok(())
     }
-
-    fn check_bindings(&self, bindings: &Bindings) -> Result {
-        if !bindings.can_report() {
-            Err(refuse!(NO_COMPLETION_QUEUE, "the endpoint needs a completion queue before fi_enable"))
-        } else if self.is_datagram && bindings.addresses.is_none() {
-            Err(refuse!(NO_ADDRESS_VECTOR, "the endpoint needs an address vector before fi_enable"))
-        } else {
-            Ok(())
-        }
-    }
 }
 
 impl Endpoint for Native {
@@ -235,15 +225,13 @@ impl Endpoint for Native {
         if self.state.control().enabled {
             return Ok(());
         }
-        self.check_bindings(&bindings)?;
-        bindings.join(&self.domain, &member).inspect_err(|_| {
-            self.domain.dismiss(&member);
-            bindings.leave(&member);
-        })?;
-        let state = &mut *self.state.control();
-        state.ready = [Side::Transmit, Side::Receive].map(|side| state.report.is_bound(side));
-        (state.enabled, state.addresses) = (true, bindings.addresses.clone());
-        Ok(())
+        bindings.check(self.is_datagram)?;
+        bindings.join(&self.domain, &member, || {
+            let state = &mut *self.state.control();
+            state.ready = Side::BOTH.map(|side| state.report.is_bound(side));
+            (state.enabled, state.addresses) = (true, bindings.addresses.clone());
+            Ok(())
+        })
     }
 
     fn users(&self) -> Option<&'static str> {
@@ -269,8 +257,7 @@ impl Endpoint for Native {
             state.stats.print(self.domain.settings.flavor, name);
         }
         (state.work, state.shared) = (None, None);
-        let leftovers: Vec<_> =
-            bindings.queues().map(|(queue, side)| (queue, std::mem::take(state.report.queue(side)))).collect();
+        let leftovers = bindings.leftovers(&mut state.report);
         drop(state);
         leftovers.into_iter().for_each(|(queue, completions)| queue.inherit(completions));
     }

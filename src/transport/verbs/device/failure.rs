@@ -19,7 +19,7 @@ impl Failure {
     }
 
     /// Whether the call may have run into `RLIMIT_MEMLOCK`.
-    pub fn is_memlock(&self) -> bool {
+    fn is_memlock(&self) -> bool {
         self.call == "ibv_reg_mr" && matches!(self.errno, libc::ENOMEM | libc::EPERM)
     }
 }
@@ -75,6 +75,14 @@ impl From<Failure> for crate::base::Error {
 pub fn warned(failure: Failure) -> crate::base::Error {
     log::warn!("{failure}");
     failure.into()
+}
+
+/// The same, saying what cannot be done.
+pub fn cannot(what: &str) -> impl Fn(Failure) -> crate::base::Error {
+    move |failure| {
+        log::warn!("cannot {what}: {failure}");
+        failure.into()
+    }
 }
 
 /// Lets a descriptor be drained without blocking.

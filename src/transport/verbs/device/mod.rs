@@ -18,7 +18,7 @@ pub use cm::{CmChannel, CmEvent, CmEventKind, CmId};
 pub use completion::{CompletionChannel, CompletionQueue, Completions, Status, WorkCompletion};
 pub use connection::{ConnectOptions, Connection};
 pub use datagram::{AddressHandle, DatagramQueuePair, PortAddress, ROUTING_HEADER};
-pub use failure::{Failure, Result, warned};
+pub use failure::{Failure, Result, cannot, warned};
 pub use memory::{Access, Block, ProtectionDomain, Region, Slots};
 pub use port::{Link, Port};
 pub use post::{Element, Operation, PostFlags, Remote};

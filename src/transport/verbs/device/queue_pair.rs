@@ -132,7 +132,7 @@ impl QueuePair {
         unsafe { (*self.raw.as_ptr()).qp_num }
     }
 
-    /// The most that `post_inline` takes.
+    /// The most that a request with `PostFlags::INLINE` takes.
     #[inline]
     pub fn inline_size(&self) -> usize {
         self.inline_size

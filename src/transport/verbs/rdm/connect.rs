@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
-    endpoint::{Dial, Verbs, listening_port, warn},
+    endpoint::{Dial, Verbs, listening_port},
     lanes::LANE,
     link::{Role, State},
     wire::{self, Attempt, Hello, Refusal, VERSION, Welcome},
@@ -13,7 +13,7 @@ use crate::{
     os::process::coarse_time,
     transport::{
         Sink,
-        verbs::device::{CmEvent, CmEventKind, CmId},
+        verbs::device::{CmEvent, CmEventKind, CmId, cannot},
     },
 };
 
@@ -64,10 +64,12 @@ impl Verbs {
 
     fn request(&mut self, peer: PeerId, socket: SocketAddr, role: Role) -> Result {
         let what = format!("connect to {socket}");
-        let id = Arc::new(CmId::new(&self.events, 0).map_err(warn(&what))?);
-        id.bind(self.port().address).map_err(warn(&what))?;
+        let id = Arc::new(CmId::new(&self.events, 0).map_err(cannot(&what))?);
+        id.bind(self.port().address).map_err(cannot(&what))?;
         let index = self.add_link(id.clone(), peer, socket, role)?;
-        id.resolve_address(socket, self.settings.connect_timeout).map_err(warn(&what)).inspect_err(|_| self.kill(index))
+        id.resolve_address(socket, self.settings.connect_timeout)
+            .map_err(cannot(&what))
+            .inspect_err(|_| self.kill(index))
     }
 
     /// Ends a dial and its link, and tells the engine.

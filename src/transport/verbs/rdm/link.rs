@@ -200,13 +200,18 @@ impl Link {
     }
 
     #[inline]
+    pub fn index(&self) -> usize {
+        self.name.index()
+    }
+
+    #[inline]
     pub fn serial(&self) -> u32 {
         self.name.serial()
     }
 
     #[inline]
     pub fn work(&self, kind: WorkKind) -> Work {
-        Work::new(kind, self.name.index(), self.name.serial())
+        Work::new(kind, self.index(), self.serial())
     }
 
     #[inline]

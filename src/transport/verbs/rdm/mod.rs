@@ -7,6 +7,7 @@
 mod connect;
 mod progress;
 mod lanes;
+mod roster;
 mod endpoint;
 mod buffers;
 mod link;
@@ -77,12 +78,12 @@ impl Verbs {
     /// Sends a record and gives its ticket, if there is room.
     #[inline(always)]
     fn post(&mut self, peer: PeerId, record: &Outgoing) -> Option<u64> {
-        let index = *self.primaries.get(peer.index())?;
-        let link = self.links.get_mut(index)?;
+        let link = self.links.get_mut(*self.primaries.get(peer.index())?)?;
         if !link.can_post(&self.sends) || !link.credits.allow_record() || record.holdable && link.held {
             return None;
         }
-        link.post(&mut self.sends, record).map_err(|failure| self.fail_to_post(index, failure)).ok()
+        let posted = link.post(&mut self.sends, record).map_err(|failure| (link.index(), failure));
+        posted.map_err(|(index, failure)| self.fail_to_post(index, failure)).ok()
     }
 
     /// Tells the peer that the link is ending on purpose, and waits until it has been told.

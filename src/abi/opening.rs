@@ -1,0 +1,144 @@
+//! `fi_endpoint`: from an `fi_info` to an endpoint of the right kind, and its object.
+
+use std::{
+    ffi::{c_int, c_void},
+    sync::Arc,
+};
+
+use super::{
+    arguments,
+    domain::DomainObject,
+    endpoint::{DEFAULTS, EndpointObject, Shared},
+    guard::guard,
+    handles, info, native, object,
+};
+use crate::{
+    base::{Address, Flags, Format, Result, Settings, limits, refuse},
+    domain::{Side, Subject},
+    endpoint::{self, Config, Connected, Endpoint, Reliable, Setup},
+    info::{EndpointKind, Info},
+    os::host,
+    sys::{fi_info, fid_domain, fid_ep},
+};
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    info: *mut fi_info,
+    out: *mut *mut fid_ep,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract.
+    unsafe { open_with_flags(domain, info, out, 0, context) }
+}
+
+pub unsafe extern "C" fn open_with_flags(
+    domain: *mut fid_domain,
+    info: *mut fi_info,
+    out: *mut *mut fid_ep,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe {
+        arguments::flags(flags, Flags::empty(), "fi_endpoint2")?;
+        let (domain, info) = (object::get::<DomainObject>(domain), info::read(info)?);
+        let opening = Opening::new(domain, &info, out, context)?;
+        if domain.port.is_some() && info.endpoint.kind != EndpointKind::Rdm {
+            return native::open(domain, &info, opening);
+        }
+        let mut setup = setup(domain, &info, &opening.offer)?;
+        match info.endpoint.kind {
+            EndpointKind::Rdm | EndpointKind::Dgram => opening.finish(Reliable::open(domain.domain.clone(), setup)?),
+            EndpointKind::Msg => {
+                let request = handles::inherit(info.handle, &mut setup.source)?;
+                opening.finish(Connected::over_shared_memory(&domain.domain, setup, request)?)
+            }
+        }
+    })
+}
+
+/// All of a new endpoint's object but the endpoint.
+#[derive(Clone)]
+pub struct Opening {
+    pub format: Format,
+    pub settings: Arc<Settings>,
+    pub offer: Info,
+    pub out: *mut *mut fid_ep,
+    pub context: *mut c_void,
+    destination: Option<Address>,
+    defaults: [Flags; 2],
+}
+
+impl Opening {
+    pub fn new(domain: &DomainObject, info: &Info, out: *mut *mut fid_ep, context: *mut c_void) -> Result<Self> {
+        if out.is_null() {
+            return Err(refuse!(INVALID, "the place for the new endpoint is a null pointer"));
+        }
+        let (format, settings) = (domain.info.format, domain.domain.settings.clone());
+        let offer = crate::info::offer(info.endpoint.kind, &settings, domain.port.as_ref())?;
+        let (destination, defaults) = (info.destination, Default::default());
+        let mut opening = Self { format, settings, offer, out, context, destination, defaults };
+        opening.set_defaults(Side::Transmit, info.transmit.op_flags.bits())?;
+        opening.set_defaults(Side::Receive, info.receive.op_flags.bits()).map(|()| opening)
+    }
+
+    pub fn set_defaults(&mut self, side: Side, op_flags: u64) -> Result {
+        let allowed = DEFAULTS[side as usize] | self.offer.caps & Flags::TRIGGER;
+        arguments::flags(op_flags, allowed, "op_flags").map(|flags| self.defaults[side as usize] = flags)
+    }
+
+    /// # Safety
+    /// `out` is null or writable.
+    pub unsafe fn finish<E: Endpoint>(self, endpoint: E) -> Result<c_int> {
+        // SAFETY: the caller's promise.
+        unsafe { self.finish_context(Arc::new(endpoint), None) }
+    }
+
+    /// # Safety
+    /// As for [`Self::finish`].
+    pub unsafe fn finish_context<E: Endpoint>(self, endpoint: Arc<E>, own: Option<endpoint::Context>) -> Result<c_int> {
+        let Self { format, settings, destination, offer, defaults, out, context } = self;
+        let connection = endpoint.connection();
+        let shared = Arc::new(Shared { endpoint, context: own, format, settings, destination, offer });
+        // SAFETY: the caller's promise.
+        let fid = unsafe { object::open(out, context, || Ok(EndpointObject::new(shared, defaults))).map(|_| *out) }?;
+        connection.inspect(|connection| connection.identify(Subject { fid: fid as usize, context: context as usize }));
+        Ok(0)
+    }
+}
+
+/// The size of a queue for which `asked` was given, or 0.
+pub fn queue_size(asked: usize, limit: usize) -> Result<usize> {
+    match asked {
+        0 => Ok(limits::DEFAULT_QUEUE_SIZE.min(limit)),
+        size if size <= limit => Ok(size),
+        size => Err(refuse!(INVALID, "a queue of {size} operations was asked for, and the limit is {limit}")),
+    }
+}
+
+pub fn setup(domain: &DomainObject, info: &Info, offer: &Info) -> Result<Setup> {
+    let (settings, caps) = (&domain.domain.settings, info.caps | info.receive.caps);
+    let config = Config {
+        transmit_size: queue_size(info.transmit.size, offer.transmit.size)?,
+        receive_size: queue_size(info.receive.size, offer.receive.size)?,
+        order: info.transmit.order,
+        directed: caps.contains(Flags::DIRECTED_RECV),
+        with_source: caps.contains(Flags::SOURCE),
+        source_errors: caps.contains(Flags::SOURCE | Flags::SOURCE_ERR),
+        unexpected_budget: settings.unexpected_budget,
+    };
+    let unnamed = Address { local: 0, ..domain.info.source.unwrap_or_default() };
+    let unnamed = Address { socket: unnamed.socket.map(|socket| (socket.ip(), 0).into()), ..unnamed };
+    let source = Address { place: host::place(settings.socket_dir.as_deref()), ..info.source.unwrap_or(unnamed) };
+    let (port, wants_port) = (domain.port.clone(), domain.info.format.is_socket());
+    let largest = offer.endpoint.max_msg_size;
+    Ok(Setup {
+        config,
+        largest,
+        port,
+        source,
+        wants_port,
+        is_context: false,
+        has_events: caps.contains(Flags::RMA_EVENT),
+    })
+}

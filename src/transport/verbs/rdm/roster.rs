@@ -1,0 +1,159 @@
+//! An endpoint's links: finding, adding and ending them, and the buffers that they stand for.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use super::{
+    endpoint::{Dial, LINK_WORK, SPARE_LINKS, Verbs},
+    link::{FRAMES_IN_FLIGHT, Link, Role, State, Work, WorkKind},
+    wire::Attempt,
+};
+use crate::{
+    base::{Error, PeerId, Result, refuse},
+    os::process::coarse_time,
+    transport::verbs::device::{CmId, Connection, Depths, Failure, cannot},
+};
+
+const DEPTHS: Depths = Depths {
+    sends: (FRAMES_IN_FLIGHT + LINK_WORK) as u32,
+    receives: 0,
+    send_elements: 1,
+    receive_elements: 1,
+    inline: 160,
+};
+/// How long a dead link's queue pair is kept for its flushed receives to show.
+const LINGER: Duration = Duration::from_millis(100);
+const NO_LINK: usize = usize::MAX;
+
+impl Verbs {
+    #[inline]
+    pub(super) fn primary(&self, peer: PeerId) -> Option<usize> {
+        self.primaries.get(peer.index()).copied().filter(|&index| index != NO_LINK)
+    }
+
+    #[inline]
+    pub(super) fn link(&mut self, peer: PeerId) -> Option<&mut Link> {
+        self.links.get_mut(*self.primaries.get(peer.index())?)
+    }
+
+    /// Grows the pools for one more link, in turns so that a low limit leaves some of each. Gives its window.
+    fn admit(&mut self) -> Result<u16> {
+        let (domain, links) = (self.queues.domain.clone(), self.links.len() + 1);
+        let mut grow = || {
+            while self.sends.grow(&domain)? | self.receives.grow(&domain, links)? {}
+            Ok(())
+        };
+        let grown = grow();
+        let window = if self.sends.exists() { self.receives.admit(links) } else { None };
+        match (window, grown) {
+            (Some(window), Ok(())) => Ok(window),
+            (Some(window), Err(failure)) => {
+                self.warn_of_memory(failure, "running with few buffers");
+                Ok(window)
+            }
+            (None, Err(failure)) => Err(cannot("register buffers for another peer")(failure)),
+            (None, Ok(())) => Err(refuse!(NO_BUFFERS, "no receive buffer is left for another peer")),
+        }
+    }
+
+    pub(super) fn next_serial(&mut self) -> u32 {
+        self.attempt.serial = (self.attempt.serial + 1) % Attempt::SERIALS;
+        self.attempt.serial
+    }
+
+    /// Makes a link on an id that is bound to our device.
+    pub(super) fn add_link(&mut self, id: Arc<CmId>, peer: PeerId, listener: SocketAddr, role: Role) -> Result<usize> {
+        if self.links.len() >= self.max_peers + SPARE_LINKS {
+            let (limit, variable) = (self.max_peers, self.settings.flavor.variable("max_peers"));
+            return Err(refuse!(
+                NO_BUFFERS,
+                "the endpoint has {limit} peers; {variable} and the device's queues limit that"
+            ));
+        }
+        let index = self.links.vacant_key();
+        id.set_token(index as u64);
+        let connection = Connection::new(id, self.queues.clone(), DEPTHS, (&self.settings).into())
+            .map_err(cannot("make a queue pair"))?;
+        let window = self.admit()?;
+        let name = Work::new(WorkKind::Frame, index, self.next_serial());
+        self.by_queue_pair.insert(connection.number(), index);
+        self.links.insert(Link::new(connection, (peer, listener), role, name, window));
+        if role == Role::Primary {
+            self.primaries.resize(self.primaries.len().max(peer.index() + 1), NO_LINK);
+            self.primaries[peer.index()] = index;
+        } else if let Some(primary) = self.link(peer) {
+            primary.companion = Some(index);
+        }
+        Ok(index)
+    }
+
+    pub(super) fn schedule(&mut self, time: Duration) {
+        self.next_chore = self.next_chore.min(time);
+        self.stirred = true;
+    }
+
+    /// Has the next poll look at a link.
+    pub(super) fn note(&mut self, index: usize) {
+        self.urgent = true;
+        if !std::mem::replace(&mut self.links[index].on_agenda, true) {
+            self.agenda.push(index);
+        }
+    }
+
+    /// Marks a link as broken. The engine hears of it once all its records are given.
+    #[cold]
+    pub(super) fn fail(&mut self, index: usize, error: Error) {
+        let link = &mut self.links[index];
+        if !matches!(link.state, State::Failed(_) | State::Dead(_)) {
+            link.state = State::Failed(error);
+            self.note(index);
+        }
+    }
+
+    #[cold]
+    pub(super) fn fail_to_post(&mut self, index: usize, failure: Failure) {
+        // A device may refuse work for a queue pair that the peer has just shut down.
+        log::info!("a link is lost: {failure}");
+        self.fail(index, Error::CONNECTION_RESET);
+    }
+
+    /// Drops all that concerns a peer. Nothing touches the application's memory on its behalf afterwards.
+    pub(super) fn forget(&mut self, peer: PeerId) -> Option<Dial> {
+        if let Some(index) = self.primary(peer) {
+            self.kill(index);
+        }
+        self.exposed.remove(&peer);
+        self.drop_lane(peer);
+        self.refused.retain(|refused| refused.0 != peer);
+        self.dials.remove(&peer)
+    }
+
+    /// Ends a link at once, with no word to the engine.
+    pub(super) fn kill(&mut self, index: usize) {
+        let retirement = coarse_time() + LINGER;
+        let link = &mut self.links[index];
+        if link.is_dead() {
+            return;
+        }
+        link.state = State::Dead(retirement);
+        link.connection.disconnect();
+        let (peer, role, companion) = (link.peer, link.role, link.companion.take());
+        if role == Role::Primary {
+            self.primaries[peer.index()] = NO_LINK;
+        } else if let Some(primary) = self.link(peer) {
+            primary.companion = None;
+        }
+        if let Some(companion) = companion {
+            self.kill(companion);
+        }
+        self.schedule(retirement);
+    }
+
+    /// Destroys a dead link, after the completion queue has been emptied.
+    pub(super) fn retire(&mut self, index: usize) {
+        let mut link = self.links.remove(index);
+        self.by_queue_pair.remove(&link.connection.number());
+        self.agenda.retain(|&other| other != index);
+        self.sends.free.extend(std::iter::from_fn(|| link.sending.pop()));
+        self.receives.spare += usize::from(link.credits.window());
+    }
+}
