@@ -32,7 +32,8 @@ impl<T: Copy + Default> Fifo<T> {
 
     #[inline(always)]
     pub fn push(&mut self, value: T) {
-        if self.len() == self.slots.len() {
+        // A loop, so that the compiler knows afterwards that there is a slot.
+        while self.len() >= self.slots.len() {
             self.grow();
         }
         let slot = self.slot(self.tail);

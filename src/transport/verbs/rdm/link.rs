@@ -232,7 +232,7 @@ impl Link {
     /// Gives the frame's ticket. Call it only if [`Self::can_post`] and the credits allow. After a failure the buffer
     /// is still the link's.
     #[inline(always)]
-    pub fn post(&mut self, pool: &mut SendPool, record: &Outgoing) -> Result<u64> {
+    pub fn post(&mut self, pool: &mut SendPool, record: &Outgoing) -> (u64, Result<()>) {
         let frame = pool.free.pop().expect("`can_post` has seen a free buffer");
         let ticket = self.sending.push(frame);
         let stamp = Stamp { grant: self.credits.spend(), hold: self.holding };
@@ -243,6 +243,6 @@ impl Link {
         );
         let mut flags = PostFlags::SIGNALED;
         flags.set(PostFlags::INLINE, len <= self.connection.inline_size());
-        self.connection.post(self.name.0, Operation::Send { immediate: None }, &[element], flags).map(|()| ticket)
+        (ticket, self.connection.post(self.name.0, Operation::Send { immediate: None }, &[element], flags))
     }
 }

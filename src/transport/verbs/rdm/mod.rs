@@ -82,8 +82,13 @@ impl Verbs {
         if !link.can_post(&self.sends) || !link.credits.allow_record() || record.holdable && link.held {
             return None;
         }
-        let posted = link.post(&mut self.sends, record).map_err(|failure| (link.index(), failure));
-        posted.map_err(|(index, failure)| self.fail_to_post(index, failure)).ok()
+        let (ticket, posted) = link.post(&mut self.sends, record);
+        if let Err(failure) = posted {
+            // The record is lost with the link, as if that had broken just after it.
+            let index = link.index();
+            self.fail_to_post(index, failure);
+        }
+        Some(ticket)
     }
 
     /// Tells the peer that the link is ending on purpose, and waits until it has been told.

@@ -174,7 +174,7 @@ impl Verbs {
         let surrendered = if surrender { link.credits.surrender() } else { 0 };
         let header = Control { beacon: self.beacon.remote(), recall, surrendered }.header();
         let frame = Outgoing { header, extra: &[], payload: Payload::bytes(&[]), total: 0, holdable: false };
-        link.post(&mut self.sends, &frame).map_err(|failure| self.fail_to_post(index, failure)).is_ok()
+        link.post(&mut self.sends, &frame).1.map_err(|failure| self.fail_to_post(index, failure)).is_ok()
     }
 
     /// Goes through the agenda: reports failed links and refused moves, and sends control frames.
