@@ -60,8 +60,13 @@ fn a_peer_that_never_polled_can_be_killed() {
 fn two_hundred_random_deaths_cost_a_third_process_nothing() {
     const LEN: usize = 600_000;
     let (node, third) = connected_pair(Config::default());
+    let longest_life = if SETTINGS.uses_shared_memory() { 1500 } else { 200_000 };
     for round in 0..200 {
         let victim = Peer::of(&node, Config::default());
+        // On a device, a peer that dies before its link is up is waited for, and no transfer would have begun.
+        if !SETTINGS.uses_shared_memory() {
+            converse(&node, &victim, 8);
+        }
         let (from, home, numbers) = (with(victim.at).any_tag(), third.home, 10 * round);
         let window = victim.run(|peer| peer.expose(Buffer::payload(LEN, 1)));
         let talker = third.start(move |peer| peer.send_stream(home, numbers..numbers + 10, 18));
@@ -70,7 +75,7 @@ fn two_hundred_random_deaths_cost_a_third_process_nothing() {
         node.write(with(victim.at), window, 1);
         let home = victim.home;
         victim.start(move |peer| [LEN, 50_000, LEN, 50_000].map(|len| peer.send(with(home).tag(len as u64), len, 2)));
-        let (started, life) = (Instant::now(), Duration::from_micros(fastrand::u64(..1500)));
+        let (started, life) = (Instant::now(), Duration::from_micros(fastrand::u64(..longest_life)));
         until("the moment", || (started.elapsed() > life).then_some(()));
         victim.kill();
 
