@@ -1,9 +1,12 @@
 /* A peer that knows only librdmacm, for the rdma_cm scenarios.
  *
  *     rdma_peer synchronous|event-driven|external client|server ADDRESS PORT
+ *     rdma_peer event-driven liar ADDRESS PORT DATA FRAME
  *
  * A server prints its port once it listens. Each side sends an offer, which names its region and has checked bytes,
- * writes into the other's region, says so, and checks what was written into its own. The client disconnects. */
+ * writes into the other's region, says so, and checks what was written into its own. The client disconnects.
+ *
+ * A liar connects with DATA, sends FRAME, and waits to be disconnected. Both are in hex. It exits with 2 if rejected. */
 
 #include <arpa/inet.h>
 #include <rdma/rdma_cma.h>
@@ -118,11 +121,35 @@ static struct rdma_conn_param prepare(struct rdma_cm_id *id) {
     };
 }
 
-static void connect_to(struct rdma_cm_id *id, struct sockaddr *address) {
+static void resolve(struct rdma_cm_id *id, struct sockaddr *address) {
     CHECK(!rdma_resolve_addr(id, NULL, address, 5000));
     expect(id, RDMA_CM_EVENT_ADDR_RESOLVED, false);
     CHECK(!rdma_resolve_route(id, 5000));
     expect(id, RDMA_CM_EVENT_ROUTE_RESOLVED, false);
+}
+
+static uint8_t unhex(const char *text, uint8_t *bytes) {
+    uint8_t count = 0;
+    while (count < UINT8_MAX && sscanf(text + 2 * count, "%2hhx", &bytes[count]) == 1) count++;
+    return count;
+}
+
+static int lie(struct rdma_cm_id *id, struct sockaddr *address, const char *data, const char *frame) {
+    resolve(id, address);
+    struct rdma_conn_param parameters = prepare(id);
+    parameters.private_data = memory.target;
+    parameters.private_data_len = unhex(data, memory.target);
+    struct rdma_cm_event *event;
+    CHECK(!rdma_connect(id, &parameters) && !rdma_get_cm_event(channel, &event));
+    if (event->event == RDMA_CM_EVENT_REJECTED) return 2;
+    CHECK(event->event == RDMA_CM_EVENT_ESTABLISHED && !rdma_ack_cm_event(event));
+    transmit(IBV_WR_SEND, memory.source, unhex(frame, memory.source));
+    expect(id, RDMA_CM_EVENT_DISCONNECTED, false);
+    return 0;
+}
+
+static void connect_to(struct rdma_cm_id *id, struct sockaddr *address) {
+    resolve(id, address);
     struct rdma_conn_param parameters = prepare(id);
     CHECK(!rdma_connect(id, &parameters));
     /* iWARP has no response step. */
@@ -147,7 +174,7 @@ static struct rdma_cm_id *accept_at(struct rdma_cm_id *id, struct sockaddr *addr
 }
 
 int main(int count, char **words) {
-    CHECK(count == 5);
+    CHECK(count >= 5 && count == (strcmp(words[2], "liar") ? 5 : 7));
     bool client = !strcmp(words[2], "client");
     external = !strcmp(words[1], "external");
     if (strcmp(words[1], "synchronous")) CHECK(channel = rdma_create_event_channel());
@@ -156,6 +183,7 @@ int main(int count, char **words) {
 
     struct rdma_cm_id *id;
     CHECK(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
+    if (count == 7) return lie(id, (struct sockaddr *)&address, words[5], words[6]);
     if (client) connect_to(id, (struct sockaddr *)&address);
     else id = accept_at(id, (struct sockaddr *)&address);
 

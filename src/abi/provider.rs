@@ -114,6 +114,8 @@ pub unsafe extern "C" fn fi_prov_ini() -> *mut fi_provider {
         }
         super::log::install();
         define_parameters();
+        // Reads the host's name while a descriptor is sure to be free: the loader has just given one back.
+        crate::os::host::place(None);
         Ok(0)
     });
     if status == 0 { raw() } else { ptr::null_mut() }

@@ -25,15 +25,15 @@ pub fn here(settings: &Settings) -> Place {
 }
 
 /// On this host, a port is also a shared-memory name.
-fn from_socket(socket: SocketAddr, settings: &Settings) -> Address {
+fn from_socket(socket: SocketAddr, settings: &Settings) -> Result<Address> {
     let far = Address { socket: Some(socket), rdma: true, ..Address::default() };
-    if !host::is_own(socket) {
-        return far;
+    if !host::is_own(socket)? {
+        return Ok(far);
     }
     let (flavor, ip) = (settings.flavor, socket.ip().to_canonical());
     let local = if flavor.has_shm() { socket.port().into() } else { 0 };
     let rdma = !flavor.has_shm() || flavor.has_verbs() && !ip.is_loopback() && !ip.is_unspecified();
-    Address { place: here(settings), local, rdma, ..far }
+    Ok(Address { place: here(settings), local, rdma, ..far })
 }
 
 /// A shared-memory endpoint that the application names as it likes.
@@ -46,7 +46,7 @@ fn from_text(text: &str, settings: &Settings) -> Result<Address> {
     if scheme.starts_with("fi_sockaddr") {
         let socket = rest.split(['/', '?']).next().and_then(|socket| socket.parse().ok());
         let socket = socket.ok_or_else(|| refuse!(INVALID, "{text:?} does not hold an IP address and a port"))?;
-        return Ok(from_socket(socket, settings));
+        return from_socket(socket, settings);
     }
     if rest.is_empty() {
         return Err(refuse!(INVALID, "the address {text:?} names nothing"));
@@ -67,14 +67,14 @@ fn decode_socket(format: Format, bytes: &[u8]) -> Option<SocketAddr> {
 }
 
 /// Without a queue pair's number, the GID and the port number are a socket address.
-fn decode_queue_pair(bytes: &[u8], settings: &Settings) -> Option<Address> {
+fn decode_queue_pair(bytes: &[u8], settings: &Settings) -> Option<Result<Address>> {
     let (gid, rest) = bytes.get(..QUEUE_PAIR_LEN)?.split_first_chunk::<16>()?;
     let (number, rest) = rest.split_first_chunk()?;
     let [lid, service] = [0, 4].map(|at| u16::from_ne_bytes([rest[at], rest[at + 1]]));
     let socket = (Ipv6Addr::from(*gid).to_canonical(), service).into();
     match u32::from_ne_bytes(*number) {
         0 => (service != 0 || *gid != [0; 16]).then(|| from_socket(socket, settings)),
-        number => Some(Address::of_queue_pair(Some(socket), number, lid)),
+        number => Some(Ok(Address::of_queue_pair(Some(socket), number, lid))),
     }
 }
 
@@ -82,14 +82,14 @@ pub fn decode(format: Format, bytes: &[u8], settings: &Settings) -> Result<Addre
     match format {
         Format::Native => Address::from_native(bytes),
         Format::QueuePair => decode_queue_pair(bytes, settings)
-            .ok_or_else(|| refuse!(INVALID, "the address is not one in the format FI_ADDR_IB_UD")),
+            .ok_or_else(|| refuse!(INVALID, "the address is not one in the format FI_ADDR_IB_UD"))?,
         Format::Text => {
             let text = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
             from_text(&String::from_utf8_lossy(text), settings)
         }
         _ => decode_socket(format, bytes)
             .map(|socket| from_socket(socket, settings))
-            .ok_or_else(|| refuse!(INVALID, "the address's family or length is not that of the format {format:?}")),
+            .ok_or_else(|| refuse!(INVALID, "the address's family or length is not that of the format {format:?}"))?,
     }
 }
 
@@ -173,9 +173,11 @@ pub(super) fn look_up(
     match (find_host(node, format, numeric), service.map_or(Ok(0), |service| service.parse().or(Err(service)))) {
         (Some(mut socket), Ok(port)) => {
             socket.set_port(port);
-            Ok(from_socket(socket, settings))
+            from_socket(socket, settings).map_err(|error| error.to_string())
         }
-        (Some(socket), Err(service)) if flavor.has_shm() && host::is_own(socket) => Ok(from_name(service, settings)),
+        (Some(socket), Err(service)) if flavor.has_shm() && host::is_own(socket) == Ok(true) => {
+            Ok(from_name(service, settings))
+        }
         (Some(_), Err(service)) => Err(format!("service: {service:?} is not a port number")),
         (None, _) => match service {
             // Other providers may know the node, so it is taken for a free name only where those are expected.

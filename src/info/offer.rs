@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use super::{Context, Domain, Endpoint, EndpointKind, Info, Refusal, native};
+use super::{Context, Domain, Endpoint, EndpointKind, Info, native};
 use crate::{
     base::{Flags, Flavor, Order, Result, Settings, address::NATIVE_FORMAT, limits, refuse},
     sys,
     transport::{
         line::Line,
         shm::handshake::ShmLine,
-        verbs::{device::Port, rdm::Verbs},
+        verbs::{
+            device::{NoPort, Port},
+            rdm::Verbs,
+        },
     },
 };
 
@@ -130,7 +133,7 @@ fn domain(settings: &Settings, port: Option<&Arc<Port>>) -> Domain {
 }
 
 /// The RDMA ports that the settings allow, as of now.
-pub(super) fn ports(settings: &Settings) -> std::result::Result<Vec<Arc<Port>>, Refusal> {
+pub(super) fn ports(settings: &Settings) -> std::result::Result<Vec<Arc<Port>>, NoPort> {
     if !settings.flavor.has_verbs() {
         return Ok(Vec::new());
     }
@@ -139,7 +142,7 @@ pub(super) fn ports(settings: &Settings) -> std::result::Result<Vec<Arc<Port>>, 
     ports.retain(|port| (begins(&port.interface, iface) || port.device == *iface) && begins(&port.device, device_name));
     if ports.is_empty() {
         let [first, second] = ["iface", "device_name"].map(|name| settings.flavor.variable(name));
-        return Err(format!("no RDMA port matches {first}={iface:?} and {second}={device_name:?}"));
+        return Err(format!("no RDMA port matches {first}={iface:?} and {second}={device_name:?}").into());
     }
     Ok(ports)
 }
@@ -152,7 +155,8 @@ pub fn port(info: &Info, settings: &Settings) -> Result<Option<Arc<Port>>> {
         return Ok(None);
     }
     let source = info.source.and_then(|source| source.socket).map(|socket| socket.ip().to_canonical());
-    let named = ports(settings).into_iter().flatten().filter(|port| name.is_empty() || port.device == *name);
+    let ports = ports(settings).or_else(|none| none.scarcity.map_or(Ok(Vec::new()), Err))?;
+    let named = ports.into_iter().filter(|port| name.is_empty() || port.device == *name);
     match named.min_by_key(|port| Some(port.address.ip()) != source) {
         None if !(has_shm && name.is_empty()) => {
             Err(refuse!(INVALID, "{} has no domain {name:?}; take the name from fi_getinfo", settings.flavor.name()))

@@ -43,7 +43,7 @@ impl Query<'_> {
         self.check_flags(settings)?;
         let ends = self.ends(settings)?;
         let mut ports =
-            ports(settings).inspect_err(|reason| log::info!("no RDMA domain: {reason}")).unwrap_or_default();
+            ports(settings).inspect_err(|none| log::info!("no RDMA domain: {}", none.reason)).unwrap_or_default();
         if let Some(peer) = ends.destination.and_then(|peer| peer.socket).filter(|_| ports.len() > 1) {
             let route = host::route_to(peer);
             ports.sort_by_key(|port| Some(port.address.ip()) != route);
@@ -101,7 +101,9 @@ impl Query<'_> {
             *end = Some(look_up(self.node, self.service, ends.format, numeric, settings)?);
         }
         match ends.source.and_then(|source| source.socket) {
-            Some(socket) if !host::is_own(socket) => Err(format!("src_addr: {socket} is not an address of this host")),
+            Some(socket) if !host::is_own(socket).map_err(|error| error.to_string())? => {
+                Err(format!("src_addr: {socket} is not an address of this host"))
+            }
             _ => Ok(ends),
         }
     }

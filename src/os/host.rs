@@ -8,7 +8,7 @@ use std::{
     sync::OnceLock,
 };
 
-use crate::base::{Place, address::stable_hash};
+use crate::base::{Error, Place, Result, address::stable_hash};
 
 /// Where this thread is. The boot id names the host, since clones share a host name and a machine id.
 pub fn place(socket_dir: Option<&Path>) -> Place {
@@ -23,10 +23,19 @@ pub fn place(socket_dir: Option<&Path>) -> Place {
 }
 
 /// Whether an address belongs to this host. Nothing is sent.
-pub fn is_own(mut address: SocketAddr) -> bool {
+pub fn is_own(mut address: SocketAddr) -> Result<bool> {
     address.set_port(0);
     let ip = address.ip().to_canonical();
-    ip.is_loopback() || ip.is_unspecified() || UdpSocket::bind(address).is_ok()
+    if ip.is_loopback() || ip.is_unspecified() {
+        return Ok(true);
+    }
+    match UdpSocket::bind(address).map_err(Error::from) {
+        Err(error) if error.is_scarcity() => {
+            log::warn!("cannot find out whether {ip} is an address of this host: {error}");
+            Err(error)
+        }
+        bound => Ok(bound.is_ok()),
+    }
 }
 
 /// The address of this host from which the routing table would reach `peer`. Nothing is sent.

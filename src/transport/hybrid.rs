@@ -189,7 +189,7 @@ impl Transport for Hybrid {
             (Some(shm), Some(verbs)) if near && address.rdma => {
                 // Virtual machines resumed from one snapshot share a boot id, and differ only in their addresses.
                 let is_shared_directory = verbs.settings().socket_dir.is_some();
-                if !is_shared_directory && address.socket.is_some_and(|socket| !host::is_own(socket)) {
+                if !is_shared_directory && !address.socket.map_or(Ok(true), host::is_own)? {
                     return verbs.connect(peer, address);
                 }
                 match shm.connect(peer, address) {

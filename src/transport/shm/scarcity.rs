@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub fn is_scarcity(error: Errno) -> bool {
-    matches!(error, Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM)
+    Error::from(error).is_scarcity()
 }
 
 impl Shm {

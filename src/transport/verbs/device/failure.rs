@@ -57,8 +57,10 @@ impl fmt::Display for Failure {
         match self.errno {
             libc::EMFILE => write_limit(f, "RLIMIT_NOFILE", libc::RLIMIT_NOFILE, 'n'),
             errno if self.is_memlock() || pins && errno == libc::ENOMEM => {
-                write_limit(f, "RLIMIT_MEMLOCK", libc::RLIMIT_MEMLOCK, 'l')
+                write_limit(f, "RLIMIT_MEMLOCK", libc::RLIMIT_MEMLOCK, 'l')?;
+                write_limit(f, "RLIMIT_AS", libc::RLIMIT_AS, 'v')
             }
+            libc::ENOMEM => write_limit(f, "RLIMIT_AS", libc::RLIMIT_AS, 'v'),
             _ => Ok(()),
         }
     }

@@ -4,13 +4,16 @@ use std::sync::OnceLock;
 
 use crate::sys::verbs::Rdma;
 
-/// The functions of both libraries, or why they cannot be had. They are never unloaded.
-pub fn load() -> Result<&'static Rdma, &'static str> {
-    static LIBRARY: OnceLock<Result<Rdma, String>> = OnceLock::new();
+/// The functions of both libraries, or why they cannot be had now. They are never unloaded.
+pub fn load() -> Result<&'static Rdma, String> {
+    static LIBRARY: OnceLock<Rdma> = OnceLock::new();
+    if let Some(library) = LIBRARY.get() {
+        return Ok(library);
+    }
     // SAFETY: the bindings come from this library's headers. Its handle also finds the symbols of libibverbs,
     // which it links.
-    let open = || unsafe { Rdma::new("librdmacm.so.1") }.map_err(|error| error.to_string());
-    LIBRARY.get_or_init(open).as_ref().map_err(String::as_str)
+    let library = unsafe { Rdma::new("librdmacm.so.1") }.map_err(|error| error.to_string())?;
+    Ok(LIBRARY.get_or_init(|| library))
 }
 
 /// For code that holds a verbs object, which proves that loading worked.

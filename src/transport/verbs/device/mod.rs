@@ -20,6 +20,6 @@ pub use connection::{ConnectOptions, Connection};
 pub use datagram::{AddressHandle, DatagramQueuePair, PortAddress, ROUTING_HEADER};
 pub use failure::{Failure, Result, cannot, warned};
 pub use memory::{Access, Block, ProtectionDomain, Region, Slots};
-pub use port::{Link, Port};
+pub use port::{Link, NoPort, Port};
 pub use post::{Element, Operation, PostFlags, Remote};
 pub use queue_pair::{Depths, QueuePair, Queues, SharedReceiveQueue};

@@ -1,6 +1,7 @@
 //! Finds the ports of RDMA devices through their IP addresses, and reads their limits.
 
 use std::ffi::CStr;
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -8,10 +9,12 @@ use std::sync::{Arc, OnceLock};
 use nix::net::if_::InterfaceFlags;
 
 use super::cm::{CmChannel, CmId, ip_address};
-use super::failure::{Failure, Result, check};
+use super::failure::{Failure, Result, cannot, check};
 use super::library::{load, loaded};
+use crate::base::Error;
 use crate::sys::verbs as sys;
 
+const DEVICES: &str = "/sys/class/infiniband";
 const SOFT_IWARP_VENDOR: u32 = 0x62_6d74;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,35 +65,62 @@ pub struct Port {
     pub(super) anchor: CmId,
 }
 
+/// Why there is no port.
+pub struct NoPort {
+    pub reason: String,
+    /// The error, if the ports could not be looked for. It has had its warning.
+    pub scarcity: Option<Error>,
+}
+
+impl From<String> for NoPort {
+    fn from(reason: String) -> Self {
+        Self { reason, scarcity: None }
+    }
+}
+
+impl From<Failure> for NoPort {
+    fn from(failure: Failure) -> Self {
+        let scarcity = Error::from(failure).is_scarcity().then(|| cannot("look for RDMA ports")(failure));
+        Self { reason: failure.to_string(), scarcity }
+    }
+}
+
 impl Port {
-    /// Every usable port and address as of now: IPv4 first and link-local last. The error says why there is none.
-    pub fn all() -> std::result::Result<Vec<Arc<Self>>, String> {
+    /// Every usable port and address as of now: IPv4 first and link-local last.
+    pub fn all() -> std::result::Result<Vec<Arc<Self>>, NoPort> {
         // This spares a machine with no device from loading the libraries.
-        if Path::new("/sys/class/infiniband").read_dir().is_ok_and(|mut devices| devices.next().is_some()) {
-            load().map_err(|reason| format!("librdmacm cannot be loaded: {reason}"))?;
-        } else {
-            return Err("/sys/class/infiniband lists no RDMA device".into());
-        }
+        match Path::new(DEVICES).read_dir().map(|mut devices| devices.next().is_some()) {
+            Ok(true) => load().map_err(|reason| format!("librdmacm cannot be loaded: {reason}"))?,
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                return Err(Failure { call: DEVICES, errno: Error::from(error).0 }.into());
+            }
+            _ => return Err(format!("{DEVICES} lists no RDMA device").into()),
+        };
         // librdmacm keeps its devices open for good, and they serve only the process that opened them.
         static OPENER: OnceLock<u32> = OnceLock::new();
         if *OPENER.get_or_init(std::process::id) != std::process::id() {
             let reason = "the RDMA devices were opened before a fork, and serve only the parent; fork first, or exec";
             log::warn!("{reason}");
-            return Err(reason.into());
+            return Err(reason.to_owned().into());
         }
-        let channel = CmChannel::new().map_err(|failure| failure.to_string())?;
-        let interfaces = nix::ifaddrs::getifaddrs().map_err(|errno| format!("getifaddrs: {errno}"))?;
-        let mut ports: Vec<_> = interfaces
-            .filter(|interface| interface.flags.contains(InterfaceFlags::IFF_UP))
-            .filter_map(|interface| {
-                Self::open(&channel, interface.interface_name, ip_address(&interface.address?)?).ok()
-            })
-            .collect();
+        let (channel, mut ports) = (CmChannel::new()?, Vec::new());
+        let interfaces =
+            nix::ifaddrs::getifaddrs().map_err(|errno| Failure { call: "getifaddrs", errno: errno as i32 })?;
+        for interface in interfaces.filter(|interface| interface.flags.contains(InterfaceFlags::IFF_UP)) {
+            let Some(address) = interface.address.as_ref().and_then(ip_address) else { continue };
+            match Self::open(&channel, interface.interface_name, address) {
+                Err(failure) if Error::from(failure).is_scarcity() => return Err(failure.into()),
+                opened => ports.extend(opened),
+            }
+        }
         ports.sort_by_key(|port| match port.address {
             SocketAddr::V4(_) => 0,
             SocketAddr::V6(address) => 1 + u8::from(address.ip().is_unicast_link_local()),
         });
-        if ports.is_empty() { Err("no active port of an RDMA device has an IP address".into()) } else { Ok(ports) }
+        if ports.is_empty() {
+            return Err("no active port of an RDMA device has an IP address".to_owned().into());
+        }
+        Ok(ports)
     }
 
     fn open(channel: &Arc<CmChannel>, interface: String, address: SocketAddr) -> Result<Arc<Self>> {

@@ -13,7 +13,7 @@ pub fn all() -> Vec<Scenario> {
         a_large_message_from_a_dead_peer_ends_its_receive: each_path local,
         posted_receives_outlive_a_peer: local,
         a_remote_flush_reports_writes_that_died_with_the_target: shm,
-        a_paused_peer_is_not_dead_and_holds_nobody_up: each_path shm,
+        a_paused_peer_is_not_dead_and_holds_nobody_up: each_path local,
         a_restarted_peer_is_reached_after_remove_and_insert: each_path local,
         a_restarted_peer_can_call_back: local,
         a_closed_endpoint_never_touches_its_buffers: each_path,
@@ -61,6 +61,7 @@ fn two_hundred_random_deaths_cost_a_third_process_nothing() {
     const LEN: usize = 600_000;
     let (node, third) = connected_pair(Config::default());
     let longest_life = if SETTINGS.uses_shared_memory() { 1500 } else { 200_000 };
+    let mut usage = None;
     for round in 0..200 {
         let victim = Peer::of(&node, Config::default());
         // On a device, a peer that dies before its link is up is waited for, and no transfer would have begun.
@@ -93,7 +94,12 @@ fn two_hundred_random_deaths_cost_a_third_process_nothing() {
         }
         node.settle();
         node.remove(victim.at);
+        usage = usage.or_else(|| (round == 100).then(|| (host::Usage::now(), host::memory("VmPin"))));
     }
+    // Each endpoint keeps up to 2 MiB of spare buffers. A peer on a device pins 25 KiB.
+    let (usage, pinned) = usage.unwrap();
+    usage.assert_level(4 * MIB);
+    assert!(host::memory("VmPin") < pinned + 512 * KIB, "dead peers have left pinned memory");
 }
 
 fn a_large_message_from_a_dead_peer_ends_its_receive() {
@@ -133,7 +139,7 @@ fn a_remote_flush_reports_writes_that_died_with_the_target() {
 }
 
 fn a_paused_peer_is_not_dead_and_holds_nobody_up() {
-    set_parameter("connect_timeout", 50);
+    set_parameter("connect_timeout", if SETTINGS.uses_shared_memory() { 50 } else { 2000 });
     let (node, paused) = connected_pair(Config::default());
     paused.pause();
     let send = |n| node.try_post(with(paused.at).tag(n), Transfer::Send(&[Buffer::payload(mixed_size(n, 17), n)]));

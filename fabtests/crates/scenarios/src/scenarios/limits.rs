@@ -10,15 +10,15 @@ use crate::harness::*;
 
 pub fn all() -> Vec<Scenario> {
     crate::scenarios![
-        one_endpoint_serves_1024_peers: shm heavy,
-        the_usual_descriptor_limit_allows_400_peers: shm heavy,
+        one_endpoint_serves_1024_peers: heavy,
+        the_usual_descriptor_limit_allows_400_peers: heavy,
         past_the_descriptor_limit_a_send_is_refused: shm,
         a_peer_waits_while_its_target_has_no_descriptors: shm,
         a_peer_waits_while_its_target_has_no_memory: shm,
         five_thousand_clients_leave_nothing_behind: shm heavy,
-        more_than_four_gibibytes_arrive_exactly: each_path shm heavy,
-        set_up_can_run_out_of_descriptors_at_every_step: shm,
-        set_up_can_run_out_of_memory_at_every_step: shm,
+        more_than_four_gibibytes_arrive_exactly: each_path heavy,
+        set_up_can_run_out_of_descriptors_at_every_step: local,
+        set_up_can_run_out_of_memory_at_every_step: local,
         a_thousand_rounds_of_open_and_close_leak_nothing,
     ]
 }
@@ -178,12 +178,14 @@ fn run_out(scarcity: Scarcity) {
     set_up().unwrap();
     let (usage, mut spare) = (host::Usage::now(), 0);
     while let (Err(error), warnings) = scarcity.during(spare, set_up) {
-        assert_eq!(error, scarcity.error, "with {spare} to spare");
+        // Looking for devices takes descriptors too, and libfabric has one code for every failure of fi_getinfo.
+        let found_no_device = error == FI_ENODATA && !SETTINGS.uses_shared_memory();
+        assert!(error == scarcity.error || found_no_device, "{error:?} with {spare} to spare: {warnings:?}");
         assert_named(scarcity.name, &warnings);
         usage.assert_level(16 * KIB);
         spare += 1;
     }
-    assert!(spare > 10, "set-up was not limited");
+    assert!(spare > 8, "set-up was not limited");
 }
 
 fn set_up_can_run_out_of_descriptors_at_every_step() {

@@ -1,4 +1,4 @@
-//! Message and datagram endpoints of a device with software that is not Weft: libfabric's own `verbs`, and a program
+//! The endpoints of a device with software that is not Weft: libfabric's own `verbs`, and a program
 //! that knows only librdmacm.
 
 use std::io::{BufRead, BufReader};
@@ -25,6 +25,9 @@ pub fn all() -> Vec<Scenario> {
         let scenario =
             |role, run: fn(&str)| Scenario::new(module_path!(), &format!("plain_{style}_{role}"), move || run(style));
         all.extend([scenario("client", serve_a_plain_client), scenario("server", call_a_plain_server)]);
+    }
+    if std::env::var_os(PROGRAM).is_some() {
+        all.extend(crate::scenarios![a_caller_that_talks_nonsense_is_cut_off: verbs local]);
     }
     all
 }
@@ -158,4 +161,38 @@ fn call_a_plain_server(style: &str) {
     let party = Party::calling(OURS, OURS.resolve(SETTINGS.host(), port), b"weft");
     party.expect_event(CONNECTED_EVENT, b"plain");
     talk_to_a_plain_peer(&party, peer, true);
+}
+
+/// Calls an RDM endpoint, and says whether the call was accepted. If so, the frame is sent.
+fn call_with(node: &Node, data: &[u8], frame: &[u8]) -> bool {
+    let [_, _, _, _, _, _, low, high, ..] = node.name().bytes;
+    let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+    let mut command = plain_peer("event-driven", "liar", u16::from_le_bytes([low, high]));
+    let mut liar = Guard::spawn(command.args([hex(data), hex(frame)])).unwrap();
+    let status = until("the caller's exit", || liar.status()).code();
+    assert!(matches!(status, Some(0 | 2)), "{status:?}");
+    status == Some(0)
+}
+
+fn a_caller_that_talks_nonsense_is_cut_off() {
+    const VERSION: u8 = 2;
+    let (node, other) = connected_pair(Config::default());
+    let hello = |version: u8| {
+        let name = Node::open(Config::default()).name();
+        [&[version, 1, 0, 0, 7, 7, 7, 7], &name.bytes[..name.len]].concat()
+    };
+    for data in [b"%s%n".to_vec(), hello(VERSION + 1), vec![0xFF; 56]] {
+        let (accepted, warnings) = host::warnings(|| call_with(&node, &data, &[]));
+        assert!(!accepted && matches!(&warnings[..], [only] if only.contains("version")), "{warnings:?}");
+    }
+    assert!(!call_with(&node, b"Weft1234", &[]), "a queue pair for RDMA was given to a stranger");
+    // Too short for a header, of no known kind, and granting more credits than there are.
+    let mut overpaid = [0; 24];
+    overpaid[..6].copy_from_slice(&[1, 0, 0, 0, 0xFF, 0xFF]);
+    for frame in [&[1; 5][..], &[0xFF; 200], &overpaid] {
+        let (accepted, warnings) = host::warnings(|| call_with(&node, &hello(VERSION), frame));
+        assert!(accepted && warnings.iter().filter(|text| text.contains("cutting off")).count() == 1, "{warnings:?}");
+    }
+    assert!(node.peek(with(ANYONE).any_tag()).is_none());
+    exercise(&node, &other);
 }
