@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The verbs side, in QEMU guests with soft RDMA devices. Arguments: quick (the default), full, siw, or names of checks.
+# The verbs side, in QEMU guests with soft RDMA devices. Arguments: quick (the default), full, heavy, siw, or names of checks.
 # Part of the default run.
 #
 # A check is a file in fabtests/guest; the README there has the format. WEFT_NO_GUEST=1 opts out.
@@ -54,7 +54,8 @@ test_verbs() {
         build_programs "${checks[@]}"
         say "${boot#* } guest(s) with ${boot% *}: ${checks[*]}"
         # Each guest gets a core for each polling process. Its memory is only reserved; fabtests maps gigabytes.
-        "$ROOT/scripts/vm" -d "${boot% *}" -n "${boot#* }" -c $((2 / ${boot#* })) -m $((10240 / ${boot#* } ** 2)) -t 3600 \
+        "$ROOT/scripts/vm" -d "${boot% *}" -n "${boot#* }" -c $((2 / ${boot#* })) -m $((10240 / ${boot#* } ** 2)) \
+            -t $((3600 * ${#checks[@]})) \
             env FABTESTS_BIN="$FABTESTS_BIN" UPSTREAM="$UPSTREAM" TOOLS="$TOOLS" \
             bash "$ROOT/scripts/lib/vm-checks.sh" "${checks[@]}" || status=1
     done

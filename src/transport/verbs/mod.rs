@@ -16,7 +16,6 @@ impl From<&Settings> for ConnectOptions {
             external_queue_pair: settings.external_qp,
             retry_count: settings.retry_count.min(7),
             ack_timeout: settings.ack_timeout.min(31),
-            patience: settings.connect_timeout,
         }
     }
 }

@@ -2,11 +2,8 @@
 //!
 //! Either librdmacm moves the queue pair through its states, or it is external and we do. The peer cannot tell.
 
-use std::io::ErrorKind;
-use std::net::TcpStream;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::cm::{CmId, private_length};
 use super::failure::{Failure, Result, check};
@@ -26,8 +23,6 @@ pub struct ConnectOptions {
     pub retry_count: u8,
     /// A packet counts as lost after 4.096 µs times two to this power.
     pub ack_timeout: u8,
-    /// The longest that [`Connection::connect`] blocks, on a device where it does.
-    pub patience: Duration,
 }
 
 pub struct Connection {
@@ -110,21 +105,9 @@ impl Connection {
         })
     }
 
-    /// Soft-iWARP would block for minutes on a host that is silent. A socket of ours finds that out within a limit.
-    fn check_host(&self) -> Result<()> {
-        let peer = self.id.peer_address().filter(|_| self.queues.domain.port().connect_blocks);
-        match peer.map(|peer| TcpStream::connect_timeout(&peer, self.options.patience)) {
-            Some(Err(error)) if error.kind() == ErrorKind::TimedOut => {
-                Err(Failure { call: "rdma_connect", errno: libc::EHOSTUNREACH })
-            }
-            _ => Ok(()),
-        }
-    }
-
     /// Call it after `RouteResolved`, with at most 56 bytes. It ends in `Established`, `Response`, `Rejected` or `Failed`.
     pub fn connect(&self, data: &[u8]) -> Result<()> {
         let mut parameters = self.parameters("rdma_connect", data)?;
-        self.check_host()?;
         // SAFETY: the id is alive, and the parameters point into `data`.
         check("rdma_connect", unsafe { loaded().rdma_connect(self.id.raw(), &mut parameters) })
     }

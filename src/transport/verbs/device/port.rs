@@ -15,7 +15,6 @@ use crate::base::Error;
 use crate::sys::verbs as sys;
 
 const DEVICES: &str = "/sys/class/infiniband";
-const SOFT_IWARP_VENDOR: u32 = 0x62_6d74;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Link {
@@ -59,8 +58,6 @@ pub struct Port {
     pub link: Link,
     pub limits: Limits,
     pub(super) lid: u16,
-    /// Soft-iWARP makes its TCP connection inside `rdma_connect`.
-    pub(super) connect_blocks: bool,
     /// librdmacm keeps a device open for as long as an id is bound to it.
     pub(super) anchor: CmId,
 }
@@ -149,8 +146,7 @@ impl Port {
             _ => Link::InfiniBand,
         };
         let limits = Limits::new(&device, &port, link);
-        let (lid, connect_blocks) = (port.lid, device.vendor_id == SOFT_IWARP_VENDOR);
-        Ok(Arc::new(Self { device: name, number, interface, address, link, limits, lid, connect_blocks, anchor }))
+        Ok(Arc::new(Self { device: name, number, interface, address, link, limits, lid: port.lid, anchor }))
     }
 
     pub(super) fn context(&self) -> *mut sys::ibv_context {
