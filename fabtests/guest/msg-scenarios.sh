@@ -6,6 +6,8 @@
 
 # Soft-iWARP has neither datagrams nor atomics, and ends a connection whose receives run out.
 status=0
+# It also connects by TCP inside rdma_connect, so only the kernel can limit the wait for a silent host.
+[[ $VM_DEVICE != siw* ]] || echo 1 >/proc/sys/net/ipv4/tcp_syn_retries
 for external in no yes; do
     export FI_WEFT_VERBS_EXTERNAL_QP=$external
     if [[ $VM_DEVICE == siw* ]]; then

@@ -2,4 +2,5 @@
 # The scenarios that take gigabytes or a thousand endpoints, over verbs.
 # Runs in: heavy rxe 1
 
-scenarios weft_verbs heavy
+# Under emulation, hundreds of connects at once take minutes.
+FI_WEFT_VERBS_CONNECT_TIMEOUT=600000 scenarios weft_verbs heavy

@@ -18,7 +18,7 @@ use crate::{
         atomic::{Atomic, Op},
     },
     transport::verbs::device::{
-        Access, Block, Element, Operation, PostFlags, ProtectionDomain, ROUTING_HEADER, Remote, warned,
+        Access, Block, Element, Link, Operation, PostFlags, ProtectionDomain, ROUTING_HEADER, Remote, warned,
     },
 };
 
@@ -269,6 +269,10 @@ impl State {
         self.check_ready(Side::Receive)?;
         self.bounds.check(request.flags, &request.buffer)?;
         let mut elements = descriptors.elements(&request.buffer.slice(0, self.bounds.largest), false)?;
+        if elements.is_empty() && self.protection.port().link == Link::Iwarp {
+            // Soft-iWARP refuses a receive with no element.
+            elements.push(Element::default());
+        }
         let work = match (&self.shared, &mut self.work) {
             (Some(shared), _) => return shared.post(posted(request), &elements),
             (_, Some(work)) if !work.is_stopped() => work,

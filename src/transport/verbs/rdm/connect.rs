@@ -119,7 +119,11 @@ impl Verbs {
                 }
                 dial.next = (now + half).min(dial.deadline);
                 match link {
-                    None => self.request(peer, socket, Role::Primary),
+                    None => {
+                        // The new attempt needs its knock answered before the deadline.
+                        dial.next = dial.next.min(now + (dial.deadline - now) / 2);
+                        self.request(peer, socket, Role::Primary)
+                    }
                     // A peer that is busy or stopped does not answer, and nor does a dead host. Nothing can listen
                     // on port 0, so a living host's kernel refuses that, and then we go on waiting.
                     Some((State::Requested | State::Accepted, None)) => {
@@ -151,7 +155,11 @@ impl Verbs {
                 let link = &mut self.links[index];
                 link.state = State::Requested;
                 let hello = Hello { attempt: Attempt { serial: link.serial(), ..self.attempt }, address: self.address };
-                link.connection.connect(&hello.encode()).map_err(Error::from)
+                match link.connection.connect(&hello.encode()).map_err(Error::from) {
+                    // Soft-iWARP refuses within the call.
+                    Err(Error::CONNECTION_REFUSED) => Err(self.rejected(index, &[])),
+                    asked => asked,
+                }
             }
             CmEventKind::Response => {
                 let established = self.links[index].connection.establish().map_err(|_| Error::CONNECTION_RESET);

@@ -186,7 +186,9 @@ fn descriptors_wake_for_requests_messages_and_endings() {
 
 /// Runs our part while the peer makes progress, until it has had a message from us.
 fn while_served(party: &Party, peer: &Peer, ours: impl FnOnce()) {
-    let serving = peer.start_bare(|| _ = own_party().expect(own_party().receive(1), 0));
+    // On iWARP a message that comes before its receive ends the connection.
+    let receive = peer.act(|peer| peer.receive(1));
+    let serving = peer.start_bare(move || _ = own_party().expect(receive, 0));
     ours();
     party.send(ANYONE, 1, 0);
     serving.join();
