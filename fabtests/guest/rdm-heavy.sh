@@ -3,4 +3,4 @@
 # Runs in: heavy rxe 1
 
 # Under emulation, hundreds of connects at once take minutes.
-FI_WEFT_VERBS_CONNECT_TIMEOUT=600000 scenarios weft_verbs heavy
+SLOWNESS=20 FI_WEFT_VERBS_CONNECT_TIMEOUT=600000 scenarios weft_verbs heavy

@@ -1,6 +1,5 @@
 # shellcheck shell=bash
 # Some of upstream's fabtests, and of our scenarios, under valgrind's memcheck. Arguments go to the runner.
-# Part of the default run.
 
 test_memcheck() {
     local scenario memcheck=(valgrind --quiet --error-exitcode=99 --leak-check=full --show-leak-kinds=definite

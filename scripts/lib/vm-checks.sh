@@ -11,9 +11,10 @@ fabtests() {
 }
 
 # scenarios PROVIDER ARGUMENT...: with two guests, the first runs them and the second hosts their peers.
-# ADDRESS chooses another address of this guest for the endpoints.
+# ADDRESS chooses another address of this guest for the endpoints, and SLOWNESS another factor on time limits.
 scenarios() {
-    local -x WEFT_TEST_PROVIDER=$1 WEFT_TEST_ADDRESS=${ADDRESS:-$VM_ADDR} WEFT_TEST_SLOWNESS=4 LD_LIBRARY_PATH=$UPSTREAM/lib
+    local -x WEFT_TEST_PROVIDER=$1 WEFT_TEST_ADDRESS=${ADDRESS:-$VM_ADDR} LD_LIBRARY_PATH=$UPSTREAM/lib
+    local -x WEFT_TEST_SLOWNESS=${SLOWNESS:-4}
     local status=0 agent port=$((7000 + ++meetings))
     shift
     if [ "$VM_GUESTS" = 1 ]; then
