@@ -126,7 +126,7 @@ impl Shm {
             return Ok(());
         };
         let (address, late) = (*address, process::coarse_time() >= *deadline);
-        match self.dial(peer, &address).and_then(|()| self.send_hello(peer)) {
+        match self.dial(peer, &address).and_then(|()| self.send_hello(peer)).and_then(|()| self.watch_process(peer)) {
             Ok(()) => return Ok(()),
             Err(Errno::ECONNREFUSED | Errno::ENOENT) if late => {
                 let (timeout, variable) =
@@ -139,6 +139,9 @@ impl Shm {
             // Not there yet, or there with a full backlog.
             Err(Errno::ECONNREFUSED | Errno::ENOENT | Errno::EAGAIN | Errno::EINTR) => {}
             Err(Errno::ETOOMANYREFS) => {
+                // The channel's descriptor stays open meanwhile, and a peer may cost no more than two.
+                let process = self.links.get_mut(peer).and_then(|link| link.ties.process.take());
+                process.iter().for_each(|process| self.poller.remove(process));
                 self.warn_starved("greeting a peer", "this user has RLIMIT_NOFILE descriptors in flight")
             }
             Err(Errno::EACCES) => return Err(refuse!(ACCESS, "the endpoint at {address} belongs to another user")),

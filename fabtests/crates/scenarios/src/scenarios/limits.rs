@@ -76,11 +76,11 @@ fn past_the_descriptor_limit_a_send_is_refused() {
         CROWD.with_borrow(|crowd| std::array::from_fn::<_, 40, _>(|index| crowd[index].name()))
     });
     node.addresses.insert_all(&names).unwrap();
-    let limit = host::limit(Resource::RLIMIT_NOFILE, host::Usage::now().descriptors as u64 + 40);
+    let limit = host::limit(Resource::RLIMIT_NOFILE, host::Usage::now().descriptors as u64 + 70);
     let send = |at| node.try_post(with(at).flags(FI_DELIVERY_COMPLETE), Transfer::Send(&[Buffer::payload(8, at)]));
     let ((reached, error), warnings) = host::warnings(|| (0..40).find_map(|at| Some((at, send(at).err()?))).unwrap());
-    // A peer takes a third descriptor while its greeting waits, which other processes of an ordinary user can cause.
-    assert!(reached >= 11 && error == FI_EMFILE, "{error:?} after {reached} peers");
+    // Two descriptors each, also for the greetings that an ordinary user cannot have in flight at once.
+    assert!(reached >= 32 && error == FI_EMFILE, "{error:?} after {reached} peers");
     assert_named("rlimit_nofile", &warnings);
 
     // What was accepted has the descriptors that it needs to end.
