@@ -115,7 +115,7 @@ pub unsafe extern "C" fn fi_prov_ini() -> *mut fi_provider {
         super::log::install();
         define_parameters();
         // Reads the host's name while a descriptor is sure to be free: the loader has just given one back.
-        crate::os::host::place(None);
+        crate::os::host::id();
         Ok(0)
     });
     if status == 0 { raw() } else { ptr::null_mut() }

@@ -54,11 +54,9 @@ codes! {
     TRUNCATED = FI_ETRUNC,
 }
 
-impl Error {
-    /// Whether the process has run out of descriptors or memory, so that a later try may succeed.
-    pub fn is_scarcity(self) -> bool {
-        matches!(self.0, libc::EMFILE | libc::ENFILE | libc::ENOMEM)
-    }
+/// Whether the process has run out of descriptors or memory, so that a later try may succeed.
+pub fn is_scarcity(error: impl Into<Error>) -> bool {
+    matches!(error.into().0, libc::EMFILE | libc::ENFILE | libc::ENOMEM)
 }
 
 impl From<nix::Error> for Error {

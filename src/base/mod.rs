@@ -12,7 +12,7 @@ pub mod settings;
 
 pub use address::{Address, Identity, Place};
 pub(crate) use error::refuse;
-pub use error::{Error, Result};
+pub use error::{Error, Result, is_scarcity};
 pub use fifo::Fifo;
 pub use flags::{Flags, Order};
 pub use flavor::Flavor;

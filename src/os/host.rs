@@ -8,18 +8,22 @@ use std::{
     sync::OnceLock,
 };
 
-use crate::base::{Error, Place, Result, address::stable_hash};
+use crate::base::{Error, Place, Result, address::stable_hash, is_scarcity};
 
-/// Where this thread is. The boot id names the host, since clones share a host name and a machine id.
-pub fn place(socket_dir: Option<&Path>) -> Place {
+/// The boot id names the host, since clones share a host name and a machine id.
+pub fn id() -> u64 {
     static HOST: OnceLock<u64> = OnceLock::new();
-    let host = match HOST.get() {
+    match HOST.get() {
         Some(&host) => host,
         // A failure, for want of a descriptor say, is not remembered.
         None => fs::read("/proc/sys/kernel/random/boot_id").map_or(0, |id| *HOST.get_or_init(|| stable_hash(&id))),
-    };
+    }
+}
+
+/// Where this thread is.
+pub fn place(socket_dir: Option<&Path>) -> Place {
     let space = fs::metadata(socket_dir.unwrap_or(Path::new("/proc/thread-self/ns/net")));
-    Place { host, space: space.map_or(0, |space| (space.ino() ^ space.ino() >> 32) as u32) }
+    Place { host: id(), space: space.map_or(0, |space| (space.ino() ^ space.ino() >> 32) as u32) }
 }
 
 /// Whether an address belongs to this host. Nothing is sent.
@@ -30,7 +34,7 @@ pub fn is_own(mut address: SocketAddr) -> Result<bool> {
         return Ok(true);
     }
     match UdpSocket::bind(address).map_err(Error::from) {
-        Err(error) if error.is_scarcity() => {
+        Err(error) if is_scarcity(error) => {
             log::warn!("cannot find out whether {ip} is an address of this host: {error}");
             Err(error)
         }

@@ -13,6 +13,8 @@ use nix::{
     sys::socket::{self, AddressFamily, Backlog, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, sockopt},
 };
 
+use crate::base::is_scarcity;
+
 const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
 /// The most descriptors in one packet.
 pub const DESCRIPTORS: usize = 4;
@@ -116,7 +118,7 @@ impl Socket {
             _ => Err(error),
         });
         match watched {
-            Err(error @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM)) => Err(error),
+            Err(error) if is_scarcity(error) => Err(error),
             other => Ok(other.ok()),
         }
     }

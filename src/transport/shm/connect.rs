@@ -15,11 +15,10 @@ use super::{
     Shm, channel,
     hello::{self, HELLO_LEN, Hello, Packet, Traits},
     link::{Greeting, Link, Remote},
-    scarcity::is_scarcity,
     socket_name,
 };
 use crate::{
-    base::{Address, Error, PeerId, Result, refuse},
+    base::{Address, Error, PeerId, Result, is_scarcity, refuse},
     mem::{ReadOnly, Words},
     os::{poll::Poller, process, socket::Socket},
     transport::Sink,
@@ -126,6 +125,7 @@ impl Shm {
             return Ok(());
         };
         let (address, late) = (*address, process::coarse_time() >= *deadline);
+        // The process is watched again after the greeting, in case its descriptor was given up below.
         match self.dial(peer, &address).and_then(|()| self.send_hello(peer)).and_then(|()| self.watch_process(peer)) {
             Ok(()) => return Ok(()),
             Err(Errno::ECONNREFUSED | Errno::ENOENT) if late => {

@@ -13,10 +13,6 @@ use crate::{
     os::socket::DESCRIPTORS,
 };
 
-pub fn is_scarcity(error: Errno) -> bool {
-    Error::from(error).is_scarcity()
-}
-
 impl Shm {
     /// Checks that a new link's two descriptors would leave room for a greeting's. Without that room the links
     /// that are already on their way could never be finished.

@@ -11,7 +11,7 @@ use nix::net::if_::InterfaceFlags;
 use super::cm::{CmChannel, CmId, ip_address};
 use super::failure::{Failure, Result, cannot, check};
 use super::library::{load, loaded};
-use crate::base::Error;
+use crate::base::{Error, is_scarcity};
 use crate::sys::verbs as sys;
 
 const DEVICES: &str = "/sys/class/infiniband";
@@ -77,7 +77,7 @@ impl From<String> for NoPort {
 
 impl From<Failure> for NoPort {
     fn from(failure: Failure) -> Self {
-        let scarcity = Error::from(failure).is_scarcity().then(|| cannot("look for RDMA ports")(failure));
+        let scarcity = is_scarcity(failure).then(|| cannot("look for RDMA ports")(failure));
         Self { reason: failure.to_string(), scarcity }
     }
 }
@@ -106,7 +106,7 @@ impl Port {
         for interface in interfaces.filter(|interface| interface.flags.contains(InterfaceFlags::IFF_UP)) {
             let Some(address) = interface.address.as_ref().and_then(ip_address) else { continue };
             match Self::open(&channel, interface.interface_name, address) {
-                Err(failure) if Error::from(failure).is_scarcity() => return Err(failure.into()),
+                Err(failure) if is_scarcity(failure) => return Err(failure.into()),
                 opened => ports.extend(opened),
             }
         }

@@ -70,7 +70,7 @@ impl Verbs {
         };
         id.set_token(UNHEARD);
         match self.lane_end(id).and_then(|end| end.0.accept(&[]).map(|()| end)) {
-            Ok(end) => self.exposed.get_mut(&peer).into_iter().zip([end]).for_each(|(all, end)| all.lane = Some(end)),
+            Ok(end) => _ = self.exposed.entry(peer).and_modify(|all| all.lane = Some(end)),
             Err(failure) => log::info!("cannot accept a queue pair for RDMA: {failure}"),
         }
     }

@@ -51,18 +51,17 @@ impl Verbs {
         !completions.is_empty()
     }
 
-    /// Waits, outside a poll, until `count` requests of those `wanted` have ended.
-    pub(super) fn await_work(&mut self, count: usize, wanted: impl Fn(Work) -> bool) -> bool {
+    /// Waits, outside a poll, until `count` requests of those `wanted` have ended, or [`PATIENCE`] has.
+    pub(super) fn await_work(&mut self, count: usize, wanted: impl Fn(Work) -> bool) {
         let deadline = Instant::now() + PATIENCE;
         while self.stash.iter().filter(|completion| wanted(Work(completion.id()))).count() < count {
             if !self.stash_completions() {
                 if Instant::now() > deadline {
-                    return false;
+                    return;
                 }
                 std::thread::sleep(Duration::from_micros(20));
             }
         }
-        true
     }
 
     fn complete(&mut self, completion: &WorkCompletion, sink: &mut impl Sink) {
