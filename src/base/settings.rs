@@ -167,6 +167,8 @@ parameters! {
         "The device waits 4.096 microseconds times two to this power for an acknowledgement, up to 31.";
     has_verbs peer_timeout: Duration = "6000",
         "Milliseconds for which a peer's device may stay silent before an RDM endpoint fails the peer.";
+    has_verbs keepalive: Duration = "2000",
+        "Milliseconds between the probes by which a MSG endpoint notices a cut link; 0 for none.";
     has_verbs rdma_threshold: usize = "64K",
         "Larger RDM transfers are registered and move by RDMA; smaller ones are copied through buffers.";
     has_verbs receive_buffers: usize = "128",

@@ -34,6 +34,10 @@ pub trait Carrier: Send + 'static {
     fn enable(&mut self, data: &Arc<Self::Data>) -> Result;
     /// Follows [`Signal::Established`].
     fn begin(&mut self, data: &Self::Data) -> Result;
+    /// Answers [`Signal::Check`]: whether the connection still works, as far as is known.
+    fn check(&mut self, _: &Self::Data) -> bool {
+        true
+    }
     /// Delivers what has arrived, and cancels all that is outstanding.
     fn end(&mut self, data: &Self::Data);
 }
@@ -138,7 +142,9 @@ impl<C: Carrier> Connected<C> {
                 },
                 Signal::Rejected(data) => (Error::CONNECTION_REFUSED, data),
                 Signal::Failed(error) => (error, Vec::new()),
-                Signal::Closed => (Error::CONNECTION_RESET, Vec::new()),
+                // The next check may be due already, and must not keep the reader here.
+                Signal::Check if control.carrier.check(&self.data) => return,
+                Signal::Check | Signal::Closed => (Error::CONNECTION_RESET, Vec::new()),
             };
             self.end(control, error, data);
         }

@@ -14,6 +14,8 @@ pub enum Signal {
     Failed(Error),
     /// The peer has shut down, closed or died.
     Closed,
+    /// It is time to check the connection, whose failure the peer may be past reporting.
+    Check,
 }
 
 /// One end of a connection. Its descriptor is readable while [`Self::next`] has work.

@@ -41,6 +41,12 @@ impl Carrier for Remote {
         Ok(())
     }
 
+    fn check(&mut self, data: &Native) -> bool {
+        let state = &mut *data.state.control();
+        state.progress();
+        state.work.as_mut().is_some_and(|work| work.probe(&state.report))
+    }
+
     fn end(&mut self, data: &Native) {
         let state = &mut *data.state.control();
         state.work.iter_mut().for_each(|work| work.stop(&mut state.report));

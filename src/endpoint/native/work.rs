@@ -17,7 +17,7 @@ use crate::{
     transport::verbs::{
         device::{
             self, Block, CompletionChannel, CompletionQueue, Completions, Element, Operation, PostFlags, QueuePair,
-            ROUTING_HEADER, Status, WorkCompletion, warned,
+            ROUTING_HEADER, Remote, Status, WorkCompletion, warned,
         },
         directory::Directory,
         line::Wire,
@@ -29,6 +29,8 @@ pub const RECEIVE: u64 = 1 << 63;
 /// Room for a routing header and the largest datagram.
 pub const SINK_LEN: usize = 8192;
 const BATCH: usize = 16;
+/// Stands for a request of our own among the sends. Each of the application's has a flag for its kind.
+const PROBE: (u64, Flags) = (0, Flags::empty());
 
 pub enum Pair {
     Connected(Arc<Wire>),
@@ -115,6 +117,10 @@ impl Sends {
                 warned(failure)
             },
         )
+    }
+
+    fn newest(&mut self) -> Option<(u64, Flags)> {
+        (!self.is_empty()).then(|| *self.place(self.next - 1))
     }
 
     /// Those before the numbered one have succeeded, and nobody has asked to hear of it.
@@ -211,9 +217,30 @@ impl Work {
     #[inline]
     fn sent(&mut self, completion: &WorkCompletion, report: &mut Reporter) {
         match self.sends.take(completion.id()) {
+            Some((_, flags)) if flags.is_empty() => self.probed(completion.status(), report),
             Some((context, flags)) if completion.status().is_success() => report.transmitted(context, flags),
             Some(send) => fail_send(report, send, error_of(completion.status())),
             None => {}
+        }
+    }
+
+    /// Says whether the queue pair works. If no transmit would show its failure, sends an empty write, which the
+    /// peer's device acknowledges without a word to its process.
+    pub fn probe(&mut self, report: &Reporter) -> bool {
+        let is_watched = self.sends.newest().is_some_and(|send| send == PROBE || report.is_observed(send.1));
+        if is_watched || self.sends.room() == 0 {
+            return !self.is_stopped();
+        }
+        let write = Operation::Write { to: Remote::default(), immediate: None };
+        self.sends.post(self.pair.queue_pair(), PROBE, (write, &[]), PostFlags::SIGNALED).map_err(warned).is_ok()
+    }
+
+    /// The transmit behind a failed probe gets the error that it would have met itself.
+    #[cold]
+    fn probed(&mut self, status: Status, report: &mut Reporter) {
+        if !status.is_success() {
+            let error = error_of(status);
+            self.sends.take(self.sends.first).into_iter().for_each(|send| fail_send(report, send, error));
         }
     }
 
@@ -258,7 +285,7 @@ impl Work {
         self.reap(report);
         // A send that wanted no completion may well have succeeded.
         while let Some(send) = self.sends.take(self.sends.first) {
-            if report.is_observed(send.1) {
+            if send != PROBE && report.is_observed(send.1) {
                 fail_send(report, send, Error::CANCELED);
             }
         }

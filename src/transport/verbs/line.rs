@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::device::{self, CmChannel, CmEvent, CmEventKind, CmId, Connection, Depths, Port, Queues, warned};
+use super::device::{self, CmChannel, CmEvent, CmEventKind, CmId, Connection, Depths, Link, Port, Queues, warned};
 use crate::{
     base::{Address, Error, Result, Settings, refuse},
     os::poll::{Poller, Timer, wait_readable},
@@ -89,12 +89,12 @@ impl AsFd for VerbsListener {
 /// A queue pair as the data path holds it.
 pub struct Wire {
     pub connection: Connection,
-    /// The deadline of the attempt, and later the news that the queue pair has failed.
+    /// The deadline of the attempt, and later the time of the next check.
     alarm: Arc<Timer>,
 }
 
 impl Wire {
-    /// Makes the line signal the end. The peer may be past telling us.
+    /// Makes the line ask for a check at once.
     pub fn report_failure(&self) {
         self.alarm.start(Duration::ZERO);
     }
@@ -164,9 +164,17 @@ impl VerbsLine {
             CmEventKind::Request(_) => return Ok(None),
         }
         connection.shorten_receiver_backoff();
-        self.alarm.stop();
+        self.plan_check();
         self.established = true;
         Ok(Some(Signal::Established(if self.is_caller { unframe(&event.data) } else { Vec::new() })))
+    }
+
+    /// On iWARP a write completes once TCP has taken it, so a probe would show nothing.
+    fn plan_check(&self) {
+        match self.settings.keepalive {
+            interval if interval.is_zero() || self.port.link == Link::Iwarp => self.alarm.stop(),
+            interval => self.alarm.start(interval),
+        }
     }
 
     fn failure(&self, error: Error) -> Signal {
@@ -225,7 +233,11 @@ impl Line for VerbsLine {
         }
         self.known.take().or_else(|| match wait_readable(self.alarm.as_fd(), Some(Duration::ZERO)) {
             false => None,
-            true if self.established => Some(Signal::Closed),
+            true if self.established => {
+                // Before the check, so that a failure which this overwrites is still found.
+                self.plan_check();
+                Some(Signal::Check)
+            }
             true => {
                 let (limit, variable) =
                     (self.settings.connect_timeout, self.settings.flavor.variable("connect_timeout"));

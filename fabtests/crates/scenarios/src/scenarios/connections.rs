@@ -32,7 +32,11 @@ pub fn all() -> Vec<Scenario> {
         a_device_refuses_what_it_cannot_do: verbs,
         an_unreachable_address_gives_an_error: verbs,
         a_listener_that_never_answers_gives_an_error: verbs,
+        probes_of_a_stopped_peer_show_nowhere: verbs local,
         a_cut_link_ends_the_connection: apart,
+        a_cut_link_ends_an_idle_connection: apart,
+        a_send_behind_a_probe_learns_of_the_cut: apart,
+        without_keepalive_an_idle_connection_outlasts_a_cut: apart,
     ]
 }
 
@@ -42,6 +46,10 @@ const NOTICE: Duration = Duration::from_secs(10);
 
 fn data_size(party: &Party) -> usize {
     party.endpoint.option(sys::FI_OPT_CM_DATA_SIZE).unwrap()
+}
+
+fn is_iwarp(party: &Party) -> bool {
+    party.domain.info.endpoint().protocol == sys::FI_PROTO_IWARP
 }
 
 fn private_data_goes_both_ways() {
@@ -116,7 +124,8 @@ fn a_killed_peer_gives_one_shutdown() {
     let since = Instant::now();
     party.expect_end();
     assert!(since.elapsed() < NOTICE);
-    assert!(party.wait(send).error.is_some());
+    // On iWARP a send is complete once TCP has taken it.
+    assert!(party.wait(send).error.is_some() || is_iwarp(&party));
     for (context, _) in receives.into_iter().chain([party.receive(8)]) {
         assert_eq!(party.wait(context).error, Some(FI_ECANCELED));
     }
@@ -302,8 +311,7 @@ fn a_wrong_key_gives_an_error() {
     peer.act(Party::linger);
     let error = party.wait(read).error;
     // iWARP ends the connection without saying why.
-    let is_iwarp = party.domain.info.endpoint().protocol == sys::FI_PROTO_IWARP;
-    assert!(error == Some(FI_EACCES) || is_iwarp && error.is_some(), "{error:?}");
+    assert!(error == Some(FI_EACCES) || is_iwarp(&party) && error.is_some(), "{error:?}");
     if party.is_on_device() {
         party.expect_end();
         peer.act(Party::expect_end);
@@ -408,4 +416,51 @@ fn a_cut_link_ends_the_connection() {
         party.expect_end();
         assert!(since.elapsed() < NOTICE);
     });
+}
+
+/// Reads the event queue, which lets probes go out, and finds nothing in it or in the completion queue.
+pub fn stay_idle(party: &Party, time: Duration) {
+    assert_eq!(party.events.read(time.as_millis() as i32, 0).err(), Some(FI_EAGAIN));
+    assert_eq!(party.queue.read().err(), Some(FI_EAGAIN));
+}
+
+fn probes_of_a_stopped_peer_show_nowhere() {
+    set_parameter("keepalive", 1);
+    let (party, peer) = connection(CONNECTED);
+    let receive = peer.act(|peer| peer.receive(8));
+    peer.pause();
+    stay_idle(&party, Duration::from_secs(2));
+    peer.resume();
+    party.send(ANYONE, 8, 1);
+    peer.act(move |peer| _ = peer.expect(receive, 1));
+    party.endpoint.shutdown(0).unwrap();
+    party.expect_end();
+}
+
+fn a_cut_link_ends_an_idle_connection() {
+    let (party, _peer) = connection(CONNECTED);
+    let (receive, _) = party.receive(8);
+    with_the_link_cut(|| {
+        let since = Instant::now();
+        party.expect_event(Ok(sys::FI_SHUTDOWN), &[]);
+        assert!(since.elapsed() < NOTICE);
+        assert_eq!(party.wait(receive).error, Some(FI_ECANCELED));
+    });
+}
+
+fn a_send_behind_a_probe_learns_of_the_cut() {
+    set_parameter("keepalive", 50);
+    let (party, _peer) = connection(CONNECTED);
+    with_the_link_cut(|| {
+        stay_idle(&party, Duration::from_millis(500));
+        assert_eq!(party.wait(party.post(Transfer::Send(&[party.payload(8, 0)]))).error, Some(FI_ETIMEDOUT));
+        party.expect_end();
+    });
+}
+
+fn without_keepalive_an_idle_connection_outlasts_a_cut() {
+    set_parameter("keepalive", 0);
+    let (party, peer) = connection(CONNECTED);
+    with_the_link_cut(|| stay_idle(&party, NOTICE));
+    while_served(&party, &peer, || {});
 }

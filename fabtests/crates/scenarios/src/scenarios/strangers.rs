@@ -3,10 +3,11 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use weft_process::Guard;
 
-use super::connections::transfer_everything;
+use super::connections::{stay_idle, transfer_everything};
 use super::datagrams::insert;
 use crate::fabric::*;
 use crate::harness::*;
@@ -35,10 +36,13 @@ pub fn all() -> Vec<Scenario> {
 const OURS: EndpointKind = EndpointKind { format: sys::FI_SOCKADDR_IN, ..CONNECTED };
 const THEIRS: EndpointKind = EndpointKind { provider: Some("verbs"), ..OURS };
 const CONNECTED_EVENT: Result<u32> = Ok(sys::FI_CONNECTED);
+/// Longer than the default `keepalive`, so that the stranger gets a probe.
+const PAUSE: Duration = Duration::from_millis(2500);
 
 fn talk_to_upstream(party: &Party, peer: &Peer) {
     let protocol = party.domain.info.endpoint().protocol;
     assert_eq!(peer.act(|peer| peer.domain.info.endpoint().protocol), protocol);
+    stay_idle(party, PAUSE);
     transfer_everything(party, peer);
     let (receive, window) = (party.receive(5000), party.window(&party.memory(5000)));
     peer.act(move |peer| {
@@ -132,6 +136,8 @@ fn talk_to_a_plain_peer(party: &Party, mut peer: Guard, is_client: bool) {
         party.finish(sent.unwrap_or_else(|| party.post(Transfer::Send(&[send]))));
     };
     exchange(ours, offered);
+    // The peer may have gone on, so only the event queue is sure to be quiet.
+    assert_eq!(party.events.read(PAUSE.as_millis() as i32, 0).err(), Some(FI_EAGAIN));
     let offer = party.exposed(offer);
     assert_eq!(offer.rest(16).to_vec(), pattern(1));
     let theirs = Window { address: offer.word(), key: offer.rest(8).word(), len: SIZE };
