@@ -10,6 +10,6 @@ test_aarch64() {
     mkdir -p "$headers"
     for folder in rdma infiniband; do ln -sfn "/usr/include/$folder" "$headers/$folder"; done
     env "PATH=$CACHE/rust-aarch64/bin:$PATH" "CARGO_TARGET_DIR=$TARGET/aarch64" PKG_CONFIG_ALLOW_CROSS=1 \
-        "BINDGEN_EXTRA_CLANG_ARGS=--sysroot=/usr/aarch64-linux-gnu -I$headers" \
+        "BINDGEN_EXTRA_CLANG_ARGS=--sysroot=/usr/aarch64-linux-gnu -I$headers" RUSTFLAGS=-Dwarnings \
         cargo check --workspace --target "$triple"
 }

@@ -85,6 +85,7 @@ impl<'a> View<'a> {
 
     /// As [`Self::copy_to`], but past the cache where the processor can do that and `to` is aligned.
     pub fn stream_to(self, mut to: ViewMut) {
+        #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
         let mut done = 0;
         #[cfg(target_arch = "x86_64")]
         if to.start.addr().is_multiple_of(64) {
