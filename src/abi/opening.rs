@@ -15,7 +15,7 @@ use super::{
 use crate::{
     base::{Address, Flags, Format, Result, Settings, limits, refuse},
     domain::{Side, Subject},
-    endpoint::{self, Config, Connected, Endpoint, Reliable, Setup},
+    endpoint::{self, Config, Connected, Endpoint, Reliable, Service, Setup},
     info::{EndpointKind, Info},
     os::host,
     sys::{fi_info, fid_domain, fid_ep},
@@ -119,6 +119,11 @@ pub fn queue_size(asked: usize, limit: usize) -> Result<usize> {
 pub fn setup(domain: &DomainObject, info: &Info, offer: &Info) -> Result<Setup> {
     let (settings, caps) = (&domain.domain.settings, info.caps | info.receive.caps);
     let config = Config {
+        service: match info.endpoint.kind {
+            EndpointKind::Rdm => Service::Reliable,
+            EndpointKind::Msg => Service::Connected,
+            EndpointKind::Dgram => Service::Datagram,
+        },
         transmit_size: queue_size(info.transmit.size, offer.transmit.size)?,
         receive_size: queue_size(info.receive.size, offer.receive.size)?,
         order: info.transmit.order,

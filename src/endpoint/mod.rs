@@ -25,7 +25,7 @@ pub use scalable::{Context, Scalable};
 pub use shared::{SharedContext, TransmitContext};
 pub use triggered::{Post, Trigger};
 
-pub use crate::engine::{Config, Envelope, FlushKind, Operands, Receive, Transmit};
+pub use crate::engine::{Config, Envelope, FlushKind, Operands, Receive, Service, Transmit};
 use crate::{
     base::{Address, Error, Flags, Result},
     domain::Side,

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     base::{Address, Error, Flags, Result, limits::MESSAGE_SIZE, refuse},
     domain::{Domain, Failure, Left, Member, Side, Waiter},
-    engine::{Counted, Engine},
+    engine::{Counted, Engine, WindDown},
     mem::{Entries, Guard, Lock, Payload, View},
     transport::{Transport, hybrid::Hybrid, verbs::device::Port},
 };
@@ -217,7 +217,11 @@ impl Endpoint for Reliable {
                 state.engine.share(receives, Arc::downgrade(self) as _, &addresses)?;
             }
             let counts = counts.contains(&true) || self.setup.is_context && self.setup.has_events;
-            state.engine.transport.enable(counts).inspect_err(|_| state.engine.stop_sharing())?;
+            state
+                .engine
+                .transport
+                .enable(counts, self.setup.config.transmit_size)
+                .inspect_err(|_| state.engine.stop_sharing())?;
             state.engine.enable(addresses);
             state.waiters.iter().for_each(|(waiter, _)| waiter.wake());
             Ok(())
@@ -234,10 +238,13 @@ impl Endpoint for Reliable {
             state.engine.stop_sharing();
         }
         let leftovers = bindings.leftovers(state.engine.report());
-        let started = Instant::now();
-        while is_ours && state.engine.owes_replies() && started.elapsed() < LINGER {
-            state.engine.progress_thoroughly();
-            std::thread::yield_now();
+        let mut since = Instant::now();
+        while is_ours && since.elapsed() < LINGER {
+            match state.engine.wind_down() {
+                WindDown::Finished => break,
+                WindDown::Advancing => since = Instant::now(),
+                WindDown::Waiting => std::thread::yield_now(),
+            }
         }
         if is_ours && self.domain.settings.stats {
             state.engine.stats().print(self.domain.settings.flavor, state.engine.transport.address());
@@ -323,7 +330,7 @@ impl Member for Reliable {
         if self.owner == std::process::id() {
             let mut state = self.state.control();
             state.engine.forget_region(key);
-            state.engine.transport.wait_for_visitors();
+            state.engine.transport.take_visits(key).wait();
             state.attend();
         }
     }

@@ -259,6 +259,14 @@ impl Sink for Core {
         self.on_closed(peer, error);
     }
 
+    fn is_idle(&self, peer: PeerId) -> bool {
+        self.peers[peer].outstanding + self.peers[peer].traffic.transfers == 0
+    }
+
+    fn retired(&mut self, peer: PeerId) {
+        self.on_closed(peer, Error::CANCELED);
+    }
+
     fn regions(&mut self, pieces: &Pieces, access: Flags) -> Option<Buffer> {
         self.regions.admit(pieces, access)
     }

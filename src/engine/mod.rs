@@ -38,6 +38,7 @@ use handles::Handles;
 use hashbrown::HashMap;
 use matching::{Posted, Unexpected};
 use operation::Operation;
+pub use outbox::WindDown;
 use peers::Peers;
 use receive::{MultiReceive, Slot};
 pub use report::{Counted, Ended, Reporter, Stats};
@@ -53,9 +54,21 @@ use crate::{
     transport::Transport,
 };
 
+/// The endpoint's type.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Service {
+    /// `FI_EP_RDM`.
+    Reliable,
+    /// `FI_EP_MSG`: messages complete in order, and the link's end is final.
+    Connected,
+    /// `FI_EP_DGRAM`: what nobody is there for is dropped.
+    Datagram,
+}
+
 /// What the endpoint was asked to be.
 #[derive(Clone, Copy)]
 pub struct Config {
+    pub service: Service,
     pub transmit_size: usize,
     pub receive_size: usize,
     pub order: Order,

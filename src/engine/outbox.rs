@@ -17,6 +17,14 @@ use crate::{
 /// Fragments that one peer's streams send in one turn, so that a huge transfer does not shut out the rest.
 const FRAGMENTS_PER_TURN: usize = 64;
 
+/// How a close stands.
+pub enum WindDown {
+    Finished,
+    Advancing,
+    /// For a peer to read.
+    Waiting,
+}
+
 pub enum Reply {
     /// With the path, if the data moved without records.
     Done {
@@ -80,11 +88,18 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    /// Whether a peer waits for an answer that we have yet to send.
-    pub fn owes_replies(&self) -> bool {
-        (0..)
-            .map_while(|turn| self.core.peers.nth_busy(turn))
-            .any(|peer| !self.core.peers[peer].traffic.replies.is_empty())
+    /// One step of a close: sends what peers would miss.
+    pub fn wind_down(&mut self) -> WindDown {
+        let owed = |engine: &Self| -> usize {
+            let busy = (0..).map_while(|turn| engine.core.peers.nth_busy(turn));
+            busy.map(|peer| engine.core.peers[peer].traffic.replies.len()).sum()
+        };
+        let before = owed(self);
+        if before == 0 {
+            return WindDown::Finished;
+        }
+        self.progress_thoroughly();
+        if owed(self) < before { WindDown::Advancing } else { WindDown::Waiting }
     }
 
     /// Says whether nothing is left to do for the peer.

@@ -16,7 +16,7 @@ use crate::{
     },
     domain::Side,
     mem::{Payload, View, ViewMut},
-    transport::{Direction, EXTRA_WORDS, Header, Move, Outgoing, Transport, Verdict},
+    transport::{Dial, Direction, EXTRA_WORDS, Header, Move, Outgoing, Transport, Urgency, Verdict},
 };
 
 /// The completion levels that need a word from the target.
@@ -165,7 +165,7 @@ impl<T: Transport> Engine<T> {
             Link::Made => Ok(()),
             Link::Failed(error) => Err(error),
             Link::None => {
-                self.transport.connect(peer, &self.core.peers[peer].address)?;
+                self.transport.connect(peer, &self.core.peers[peer].address, Dial::UntilTimeout)?;
                 self.core.peers.note_link(peer);
                 Ok(())
             }
@@ -301,7 +301,10 @@ fn send_opening(
         Opening::encode(&mut header, (handle, len), (&request.remote, exposed), &mut words)
     };
     let mut send = |payload: Payload| {
-        transport.send(peer, Outgoing { header, extra, payload, total: len, holdable: kind == wire::SEND })
+        transport.send(
+            peer,
+            Outgoing { header, extra, payload, total: len, holdable: kind == wire::SEND, urgency: Urgency::Normal },
+        )
     };
     let path = match &request.operands {
         None => send(request.buffer.slice(0, first).payload()),

@@ -7,7 +7,7 @@ use crate::{
         Payload,
         atomic::{Atomic, Family},
     },
-    transport::{EXTRA_WORDS, Header, Outgoing, Record},
+    transport::{EXTRA_WORDS, Header, Outgoing, Record, Urgency},
 };
 
 /// A whole message that wants no answer. Words: tag, data.
@@ -74,7 +74,14 @@ pub fn completion_flags(flags: u8) -> Flags {
 /// A record that is never held back.
 #[inline(always)]
 pub fn plain<'a>(kind: u8, flags: u8, words: [u64; 2], payload: Payload<'a>, total: usize) -> Outgoing<'a> {
-    Outgoing { header: Header { kind, flags, words }, extra: &[], payload, total, holdable: false }
+    Outgoing {
+        header: Header { kind, flags, words },
+        extra: &[],
+        payload,
+        total,
+        holdable: false,
+        urgency: Urgency::Normal,
+    }
 }
 
 pub fn encode_atomic(atomic: Atomic, family: Family) -> u64 {

@@ -12,8 +12,8 @@ use std::{
 use hashbrown::HashMap;
 
 use super::{
-    Direction, Flow, Glance, Header, Move, Moved, Outgoing, Record, Sink, Transport, Verdict,
-    shm::{self, RegionTable, Shm},
+    Dial, Direction, Flow, Glance, Header, Move, Moved, Outgoing, Record, Sink, Transport, Verdict,
+    shm::{self, RegionTable, Shm, Visits},
     verbs::{device::Port, rdm::Verbs},
 };
 use crate::{
@@ -139,16 +139,16 @@ impl Hybrid {
         self.verbs.as_mut()
     }
 
-    /// Starts to take connections. The argument is that of [`Shm::enable`].
-    pub fn enable(&mut self, counts_rma: bool) -> Result {
+    /// Starts to take connections. The arguments are those of [`Shm::enable`].
+    pub fn enable(&mut self, counts_rma: bool, transmit_size: usize) -> Result {
         // The device comes first: a peer that shared memory turns away tries it only once.
         self.verbs.as_mut().map_or(Ok(()), |verbs| verbs.listen(self.address))?;
-        self.shm.as_mut().map_or(Ok(()), |shm| shm.enable(counts_rma))
+        self.shm.as_mut().map_or(Ok(()), |shm| shm.enable(counts_rma, transmit_size))
     }
 
-    /// Waits until no peer can be in a region that has been taken out of the table.
-    pub fn wait_for_visitors(&self) {
-        self.shm.iter().for_each(Shm::wait_for_visitors);
+    /// The peers' copies that may still be in a region which has been taken out of the table.
+    pub fn take_visits(&mut self, key: u64) -> Visits {
+        self.shm.as_mut().map(|shm| shm.take_visits(key)).unwrap_or_default()
     }
 
     #[inline(never)]
@@ -183,23 +183,23 @@ impl Drop for Hybrid {
 }
 
 impl Transport for Hybrid {
-    fn connect(&mut self, peer: PeerId, address: &Address) -> Result {
+    fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
         let near = address.is_near(self.address.place);
         match (&mut self.shm, &mut self.verbs) {
             (Some(shm), Some(verbs)) if near && address.rdma => {
                 // Virtual machines resumed from one snapshot share a boot id, and differ only in their addresses.
                 let is_shared_directory = verbs.settings().socket_dir.is_some();
                 if !is_shared_directory && !address.socket.map_or(Ok(true), host::is_own)? {
-                    return verbs.connect(peer, address);
+                    return verbs.connect(peer, address, dial);
                 }
-                match shm.connect(peer, address) {
+                match shm.connect(peer, address, dial) {
                     Ok(()) => _ = self.junction.alternatives.insert(peer, *address),
                     Err(error) => try_instead(verbs, peer, address, error)?,
                 }
                 Ok(())
             }
-            (Some(shm), _) if near => shm.connect(peer, address),
-            (_, Some(verbs)) => verbs.connect(peer, address),
+            (Some(shm), _) if near => shm.connect(peer, address, dial),
+            (_, Some(verbs)) => verbs.connect(peer, address, dial),
             _ => Err(refuse!(HOST_UNREACHABLE, "shared memory cannot reach {address}, and there is no RDMA device")),
         }
     }
@@ -241,6 +241,34 @@ impl Transport for Hybrid {
 
     fn hold(&mut self, peer: PeerId, hold: bool) {
         routed!(&mut self.shm, &mut self.verbs, hold(peer, hold), ());
+    }
+
+    fn is_held(&self, peer: PeerId) -> bool {
+        routed!(&self.shm, &self.verbs, is_held(peer), false)
+    }
+
+    fn is_connecting(&self, peer: PeerId) -> bool {
+        routed!(&self.shm, &self.verbs, is_connecting(peer), false)
+    }
+
+    fn keeps_injects(&self, peer: PeerId) -> bool {
+        routed!(&self.shm, &self.verbs, keeps_injects(peer), false)
+    }
+
+    fn retire(&mut self, peer: PeerId) {
+        routed!(&mut self.shm, &mut self.verbs, retire(peer), ());
+    }
+
+    fn abandon_move(&mut self, peer: PeerId, token: u64) {
+        routed!(&mut self.shm, &mut self.verbs, abandon_move(peer, token), ());
+    }
+
+    #[inline(always)]
+    fn is_poll_due(&self) -> bool {
+        match &self.shm {
+            Some(shm) => shm.is_poll_due(),
+            None => self.verbs.as_ref().is_some_and(Verbs::is_poll_due),
+        }
     }
 
     fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces> {
@@ -322,7 +350,7 @@ fn try_instead(verbs: &mut Verbs, peer: PeerId, address: &Address, error: Error)
         return Err(error);
     }
     log::info!("shared memory cannot reach {address}; trying RDMA");
-    verbs.connect_once(peer, address)
+    verbs.connect(peer, address, Dial::Once)
 }
 
 /// The methods of [`Sink`] that have no bearing on routes.
@@ -344,6 +372,14 @@ macro_rules! pass_on {
 
         fn moved(&mut self, peer: PeerId, token: u64, outcome: Moved) {
             self.sink.moved(peer, token, outcome);
+        }
+
+        fn is_idle(&self, peer: PeerId) -> bool {
+            self.sink.is_idle(peer)
+        }
+
+        fn retired(&mut self, peer: PeerId) {
+            self.sink.retired(peer);
         }
 
         fn regions(&mut self, pieces: &Pieces, access: Flags) -> Option<Buffer> {

@@ -40,6 +40,28 @@ pub struct Outgoing<'a> {
     pub total: usize,
     /// Whether the record starts a message, and so has to wait while the peer holds new messages back.
     pub holdable: bool,
+    pub urgency: Urgency,
+}
+
+/// How much room a transport finds for a record while its peer does not read.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Urgency {
+    /// The engine can try again later.
+    Normal,
+    /// The application may never call again. See [`Transport::keeps_injects`].
+    Inject,
+    /// The peer's operation fails if this is still unsent when we close. A transport that keeps injects takes any
+    /// number of these, while memory lasts.
+    Final,
+}
+
+/// What a dial does about a peer that is not there.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Dial {
+    /// Tries until the connect timeout.
+    UntilTimeout,
+    /// Fails with `Error::HOST_UNREACHABLE`, within the call if that can be told at once, and with no warning.
+    Once,
 }
 
 /// A record as the peer sent it, valid for one call of [`Sink::record`].
@@ -57,6 +79,9 @@ pub enum Flow {
     Continue,
     /// The caller has what it came for. Further records may wait for the next poll, or be given anyway.
     Enough,
+    /// There is no memory for it. Give it again in a later poll, and nothing of that link before then. The link does
+    /// not end meanwhile, even if the peer has gone.
+    Later,
     /// The record is nonsense: end the link with `Error::IO`, and warn once.
     Reject,
 }
@@ -121,20 +146,36 @@ pub trait Sink {
     /// and nothing is exposed to it. `Error::CANCELED` means that the peer only reset it, and may be
     /// connected to again.
     fn closed(&mut self, peer: PeerId, error: Error);
+    /// Whether nothing is under way with the peer, in either direction.
+    fn is_idle(&self, peer: PeerId) -> bool;
+    /// The link is gone because one side had no more use for it. Every record that either side had sent is delivered.
+    /// Its moves have stopped, with no call of `moved`, and nothing is exposed to it.
+    fn retired(&mut self, peer: PeerId);
     /// Our memory behind pieces of regions, if peers may access it directly. Valid for this poll.
     fn regions(&mut self, pieces: &Pieces, access: Flags) -> Option<Buffer>;
 }
 
 pub trait Transport {
-    /// Starts a link without blocking. Until it is up, sends find no room. A peer that is not there yet is
-    /// tried until the connect timeout.
-    fn connect(&mut self, peer: PeerId, address: &Address) -> Result;
+    /// Starts a link without blocking. Until it is up, sends may find no room.
+    fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result;
+    /// Whether sends find no room only because the link is coming up, so that the caller should soon try again.
+    fn is_connecting(&self, _: PeerId) -> bool {
+        false
+    }
+    /// Lets go of a link that we have no more use for, in later polls, if [`Sink::is_idle`] still holds and neither side
+    /// sends meanwhile. Both sides then get [`Sink::retired`]. Otherwise the link stays. No record is lost either way.
+    fn retire(&mut self, _: PeerId) {}
     /// Ends a link. On return nothing touches the buffers of its moves or what was exposed to it. The peer sees
     /// `error` as `Error::CANCELED` if it is that, and as a failure otherwise.
     fn disconnect(&mut self, peer: PeerId, error: Error);
 
     /// Copies a record for sending, whole, or gives `None` if there is no room now.
     fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path>;
+    /// Whether the link takes a transmit queue's worth of injects that the peer does not read, and delivers them
+    /// without our help. If not, the engine keeps copies.
+    fn keeps_injects(&self, _: PeerId) -> bool {
+        false
+    }
     /// As [`Self::send`] for a record with no extra words, if it can go inline and no longer depends on us then.
     /// After `false`, nothing has been done.
     fn send_short(&mut self, _: PeerId, _: Header, _payload: View, _holdable: bool) -> bool {
@@ -143,7 +184,8 @@ pub trait Transport {
     /// Sends a record that is a whole message, and gives the ticket that [`Self::unconfirmed`] would.
     #[inline(always)]
     fn send_message(&mut self, peer: PeerId, header: Header, payload: Payload) -> Option<(Path, Option<u64>)> {
-        let path = self.send(peer, Outgoing { header, extra: &[], payload, total: payload.len(), holdable: true })?;
+        let (total, urgency) = (payload.len(), Urgency::Normal);
+        let path = self.send(peer, Outgoing { header, extra: &[], payload, total, holdable: true, urgency })?;
         Some((path, self.unconfirmed(peer)))
     }
     /// The payload to put in the next record of a transfer of `total` bytes: `limits::INJECT_SIZE` or more.
@@ -154,6 +196,8 @@ pub trait Transport {
     fn unconfirmed(&self, peer: PeerId) -> Option<u64>;
     /// Tells the peer to hold new messages back, or to go on.
     fn hold(&mut self, peer: PeerId, hold: bool);
+    /// Whether the peer has told us that.
+    fn is_held(&self, peer: PeerId) -> bool;
 
     /// Lets the peer move data from (`Pull`) or to (`Push`) a buffer. `None` if that cannot be done.
     fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces>;
@@ -167,9 +211,18 @@ pub trait Transport {
     fn start_move(&mut self, peer: PeerId, work: &Move) -> bool;
     /// Drops a move, after which nothing touches its buffer.
     fn stop_move(&mut self, peer: PeerId, token: u64);
+    /// The same for a move whose buffer is a region that is being closed. The close waits for a peer that is still
+    /// copying, so this need not.
+    fn abandon_move(&mut self, peer: PeerId, token: u64) {
+        self.stop_move(peer, token);
+    }
 
     /// Gives the sink what has arrived, and advances moves. It looks for new and dead peers at a limited rate.
     fn poll(&mut self, sink: &mut impl Sink);
+    /// Whether the clock has moved on since a poll last looked for new and dead peers. It makes no system call.
+    fn is_poll_due(&self) -> bool {
+        false
+    }
     /// Offers `take` the next record if it is inline and has no extra words. `take` says whether it has used it.
     fn glance(&mut self, _take: impl FnOnce(PeerId, Header, View) -> bool) -> Glance {
         Glance::Declined

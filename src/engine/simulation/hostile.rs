@@ -12,7 +12,7 @@ use crate::{
     domain::NO_ADDRESS,
     engine::{Envelope, FlushKind, Receive, Transmit},
     mem::{Buffer, Payload},
-    transport::{EXTRA_WORDS, Header, Outgoing, Transport},
+    transport::{Dial, EXTRA_WORDS, Header, Outgoing, Transport, Urgency},
 };
 
 const VICTIM: PeerId = PeerId(0);
@@ -53,7 +53,10 @@ impl Scene {
         let mut payload = [word(input)?.to_ne_bytes(), word(input)?.to_ne_bytes()].concat();
         payload.resize(word(input)? as usize % (8 * INJECT_SIZE), 1);
         let payload = Payload::bytes(&payload);
-        self.peer.send(VICTIM, Outgoing { header, extra: &extra, payload, total: 0, holdable: false });
+        self.peer.send(
+            VICTIM,
+            Outgoing { header, extra: &extra, payload, total: 0, holdable: false, urgency: Urgency::Normal },
+        );
         Ok(())
     }
 
@@ -103,7 +106,7 @@ pub fn records(input: &[u8]) {
     let mut scene = Scene { victim, peer, arena: Arena::new(), guards: Vec::new(), ended: Vec::new() };
     let memory = scene.buffer(4 * INJECT_SIZE);
     scene.victim.register(memory, 0);
-    scene.peer.connect(VICTIM, &address(0)).unwrap();
+    scene.peer.connect(VICTIM, &address(0), Dial::Once).unwrap();
     for _ in 0..64 {
         let acted = match input.arbitrary::<u8>() {
             _ if input.is_empty() => break,

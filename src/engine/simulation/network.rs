@@ -15,7 +15,9 @@ use crate::{
     base::{Address, Error, Flags, Path, PeerId, Piece, Pieces, Result, limits::INJECT_SIZE},
     domain::Region,
     mem::{Buffer, Payload, View},
-    transport::{Direction, Flow, Glance, Header, Move, Moved, Outgoing, Record, Sink, Transport, Verdict},
+    transport::{
+        Dial, Direction, Flow, Glance, Header, Move, Moved, Outgoing, Record, Sink, Transport, Urgency, Verdict,
+    },
 };
 
 pub const NODES: usize = 3;
@@ -257,7 +259,7 @@ impl Drop for Port {
 }
 
 impl Transport for Port {
-    fn connect(&mut self, peer: PeerId, address: &Address) -> Result {
+    fn connect(&mut self, peer: PeerId, address: &Address, _: Dial) -> Result {
         let (network, other) = (&mut *self.network.borrow_mut(), address.local as usize - 1);
         let crossed = network.backlogs[self.node].iter().position(|link| network.ends[link.1].node == other);
         let link = crossed.and_then(|index| network.backlogs[self.node].remove(index)).unwrap_or_else(|| {
@@ -296,7 +298,14 @@ impl Transport for Port {
     }
 
     fn send_short(&mut self, peer: PeerId, header: Header, data: View, holdable: bool) -> bool {
-        let record = Outgoing { header, extra: &[], payload: Payload::Whole(data), total: data.len(), holdable };
+        let record = Outgoing {
+            header,
+            extra: &[],
+            payload: Payload::Whole(data),
+            total: data.len(),
+            holdable,
+            urgency: Urgency::Normal,
+        };
         let confirms = self.network.borrow().character.confirms;
         !confirms && data.len() <= SHORT && self.send(peer, record).is_some()
     }
@@ -335,6 +344,10 @@ impl Transport for Port {
             network.ends[ours].holds = hold;
             network.stir(theirs);
         });
+    }
+
+    fn is_held(&self, peer: PeerId) -> bool {
+        self.with(peer, |network, (_, theirs)| network.ends[theirs].holds)
     }
 
     fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces> {

@@ -8,7 +8,7 @@ use super::network::{NODES, Network, Port, address};
 use crate::{
     base::{Flags, Flavor, Order, Place, Result, Settings},
     domain::{AddressVector, Completion, Domain, Left, Region, Side},
-    engine::{Config, Engine, Transmit},
+    engine::{Config, Engine, Service, Transmit},
     mem::{Buffer, Entries, Payload, Threading},
 };
 
@@ -21,6 +21,7 @@ pub fn poison(buffer: &Buffer) {
 
 pub fn config(order: Order) -> Config {
     Config {
+        service: Service::Reliable,
         transmit_size: 1024,
         receive_size: 1024,
         order,

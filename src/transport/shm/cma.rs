@@ -24,7 +24,7 @@ use crate::{
     base::{Flags, Path, PeerId, Piece, Pieces, limits},
     mem::{Buffer, Payload},
     os::{poll::Timer, process},
-    transport::{Direction, EXTRA_WORDS, Flow, Header, Move, Moved, Outgoing, PRIVATE_KINDS, Record, Sink},
+    transport::{Direction, EXTRA_WORDS, Flow, Header, Move, Moved, Outgoing, PRIVATE_KINDS, Record, Sink, Urgency},
 };
 
 /// Large enough to hide a system call, and small enough that waiting for one is short.
@@ -191,8 +191,14 @@ impl Link {
             | if work.direction == Direction::Push { PUSH } else { 0 }
             | if work.remote_is_regions { REGIONS } else { 0 };
         let header = Header { kind: INVITATION, flags, words: [counter as u64, generation.into()] };
-        let record =
-            Outgoing { header, extra: &extra[..count], payload: Payload::bytes(&[]), total: 0, holdable: false };
+        let record = Outgoing {
+            header,
+            extra: &extra[..count],
+            payload: Payload::bytes(&[]),
+            total: 0,
+            holdable: false,
+            urgency: Urgency::Normal,
+        };
         if self.write_inline(&record).is_some() {
             self.copies.invited[counter] = (self.writer.position(), generation);
             self.notify(own_timer);

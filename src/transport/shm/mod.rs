@@ -42,7 +42,7 @@ use pool::{InjectPool, Staging};
 use slab::Slab;
 pub use table::{Listing, RegionTable};
 
-use super::{Direction, Glance, Header, Move, Outgoing, Sink, Transport, Verdict};
+use super::{Dial, Direction, Glance, Header, Move, Outgoing, Sink, Transport, Verdict};
 use crate::{
     base::{
         Address, Error, Flags, Path, PeerId, Piece, Pieces, Result, Settings, address, limits::INJECT_SIZE, refuse,
@@ -223,7 +223,7 @@ impl Shm {
     }
 
     /// Says whether the endpoint counts remote accesses, and starts to listen.
-    pub fn enable(&mut self, counts_rma: bool) -> Result {
+    pub fn enable(&mut self, counts_rma: bool, _transmit_size: usize) -> Result {
         self.traits.set(Traits::COUNTS_RMA, counts_rma);
         self.listener
             .listen()
@@ -248,12 +248,22 @@ impl Shm {
         self.last_tick
     }
 
-    /// Waits until no peer can be in a region that has been taken out of the table.
-    pub fn wait_for_visitors(&self) {
+    /// The peers' copies that may still be in a region which has been taken out of the table.
+    pub fn take_visits(&mut self, _key: u64) -> Visits {
         if !self.poller.is_inherited() {
             self.links.peers().filter_map(|peer| self.links.get(peer)).for_each(Link::wait_for_visitor);
         }
+        Visits
     }
+}
+
+/// Copies that peers are making in this process. It borrows nothing, so it can be waited for with no lock held.
+#[derive(Default)]
+pub struct Visits;
+
+impl Visits {
+    /// Returns when each copy has ended, or its peer has.
+    pub fn wait(self) {}
 }
 
 impl Drop for Shm {
@@ -270,7 +280,7 @@ impl Drop for Shm {
 }
 
 impl Transport for Shm {
-    fn connect(&mut self, peer: PeerId, address: &Address) -> Result {
+    fn connect(&mut self, peer: PeerId, address: &Address, _: Dial) -> Result {
         self.start_link(peer, address)
     }
 
@@ -307,6 +317,19 @@ impl Transport for Shm {
             link.remote.iter_mut().for_each(|remote| remote.signal(channel::HOLD, hold));
             link.offer_room(&self.timer);
         }
+    }
+
+    fn is_held(&self, peer: PeerId) -> bool {
+        self.links.get(peer).is_some_and(|link| link.signals() & channel::HOLD != 0)
+    }
+
+    fn is_connecting(&self, peer: PeerId) -> bool {
+        self.links.get(peer).is_some_and(|link| !matches!(link.greeting, link::Greeting::Sent))
+    }
+
+    #[inline(always)]
+    fn is_poll_due(&self) -> bool {
+        process::coarse_time() != self.last_tick
     }
 
     fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces> {

@@ -15,7 +15,7 @@ use crate::{
     base::{Path, PeerId, limits::INJECT_SIZE},
     mem::{Payload, View, Words},
     os::socket::Socket,
-    transport::{EXTRA_WORDS, Header, Outgoing},
+    transport::{EXTRA_WORDS, Header, Outgoing, Urgency},
 };
 
 /// Larger payloads would leave the ring too few records.
@@ -77,8 +77,15 @@ impl Link {
     /// Apart, so that the code for the shortest records has no loop and no call.
     #[inline(never)]
     fn write_longer(&mut self, header: Header, data: View) -> bool {
-        self.write_inline(&Outgoing { header, extra: &[], payload: Payload::Whole(data), total: 0, holdable: false })
-            .is_some()
+        self.write_inline(&Outgoing {
+            header,
+            extra: &[],
+            payload: Payload::Whole(data),
+            total: 0,
+            holdable: false,
+            urgency: Urgency::Normal,
+        })
+        .is_some()
     }
 
     /// `fill` gets the position behind the record, and gives the offset of the buffer that it has leased.
@@ -128,7 +135,14 @@ impl Shm {
     #[inline(always)]
     pub(super) fn send_inline(&mut self, peer: PeerId, header: Header, data: View, holdable: bool) -> bool {
         let Some(link) = self.links.get_mut(peer).filter(|_| data.len() <= INLINE_LIMIT) else { return false };
-        let record = Outgoing { header, extra: &[], payload: Payload::Whole(data), total: data.len(), holdable };
+        let record = Outgoing {
+            header,
+            extra: &[],
+            payload: Payload::Whole(data),
+            total: data.len(),
+            holdable,
+            urgency: Urgency::Normal,
+        };
         let sent = link.accepts(link.signals(), holdable)
             && match data.len() <= View::SHORT {
                 true => link.write_inline(&record).is_some(),

@@ -6,7 +6,7 @@ use super::{RegionTable, Shm, bind, claims, hello};
 use crate::{
     base::{Address, Error, Flags, Flavor, Path, PeerId, Pieces, Settings},
     mem::{Buffer, Payload},
-    transport::{Flow, Header, Moved, Outgoing, Record, Sink, Transport},
+    transport::{Dial, Flow, Header, Moved, Outgoing, Record, Sink, Transport, Urgency},
 };
 
 #[derive(Debug, Eq, PartialEq)]
@@ -41,6 +41,11 @@ impl Sink for Log {
         self.events.push(Event::Closed(error));
     }
 
+    fn is_idle(&self, _: PeerId) -> bool {
+        true
+    }
+
+    fn retired(&mut self, _: PeerId) {}
     fn opened(&mut self, _: PeerId) {}
     fn confirmed(&mut self, _: PeerId, _: u64) {}
     fn moved(&mut self, _: PeerId, _: u64, _: Moved) {}
@@ -59,20 +64,30 @@ impl End {
         let (settings, mut address) = (Arc::new(Settings::read(Flavor::Shm, |_| None)), Address::default());
         let listener = bind(&settings, &mut address, false).unwrap();
         let mut shm = Shm::new(settings, Arc::new(RegionTable::new().unwrap()), listener, address).unwrap();
-        shm.enable(false).unwrap();
+        shm.enable(false, 1024).unwrap();
         Self { shm, log: Log::default() }
     }
 
     pub fn connect(&mut self, other: &Self) -> PeerId {
         let peer = self.log.identify(&other.shm.address);
-        self.shm.connect(peer, &other.shm.address).unwrap();
+        self.shm.connect(peer, &other.shm.address, Dial::UntilTimeout).unwrap();
         peer
     }
 
     pub fn send(&mut self, peer: PeerId, len: usize, byte: u8, total: usize) -> Option<Path> {
         let bytes = vec![byte; len];
         let payload = Payload::bytes(&bytes);
-        self.shm.send(peer, Outgoing { header: Header::default(), extra: &[], payload, total, holdable: true })
+        self.shm.send(
+            peer,
+            Outgoing {
+                header: Header::default(),
+                extra: &[],
+                payload,
+                total,
+                holdable: true,
+                urgency: Urgency::Normal,
+            },
+        )
     }
 
     /// What a few polls bring.

@@ -34,7 +34,7 @@ use crate::{
     base::{Address, Error, Flags, Path, PeerId, Piece, Pieces, Result, Settings},
     mem::{Buffer, Payload},
     os::process::coarse_time,
-    transport::{Direction, Header, Move, Outgoing, Sink, Transport, Verdict},
+    transport::{Dial, Direction, Header, Move, Outgoing, Sink, Transport, Urgency, Verdict},
 };
 
 /// The coarse clock may lag the timer by this much.
@@ -53,11 +53,6 @@ impl Verbs {
 
     pub fn settings(&self) -> &Settings {
         &self.settings
-    }
-
-    /// As [`Transport::connect`], for a peer that has had its time to appear.
-    pub fn connect_once(&mut self, peer: PeerId, address: &Address) -> Result {
-        self.dial(peer, address, false)
     }
 
     /// Polls, and says whether there was work or is some under way.
@@ -103,8 +98,8 @@ impl Verbs {
 }
 
 impl Transport for Verbs {
-    fn connect(&mut self, peer: PeerId, address: &Address) -> Result {
-        self.dial(peer, address, true)
+    fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
+        self.dial(peer, address, dial == Dial::UntilTimeout)
     }
 
     fn disconnect(&mut self, peer: PeerId, error: Error) {
@@ -123,7 +118,8 @@ impl Transport for Verbs {
 
     #[inline(always)]
     fn send_message(&mut self, peer: PeerId, header: Header, payload: Payload) -> Option<(Path, Option<u64>)> {
-        let record = Outgoing { header, extra: &[], payload, total: payload.len(), holdable: true };
+        let record =
+            Outgoing { header, extra: &[], payload, total: payload.len(), holdable: true, urgency: Urgency::Normal };
         self.post(peer, &record).map(|ticket| (Path::VerbsSend, Some(ticket)))
     }
 
@@ -150,6 +146,15 @@ impl Transport for Verbs {
         if !self.send_control(index) {
             self.note(index);
         }
+    }
+
+    fn is_held(&self, peer: PeerId) -> bool {
+        self.primary(peer).is_some_and(|index| self.links[index].held)
+    }
+
+    #[inline(always)]
+    fn is_poll_due(&self) -> bool {
+        coarse_time() != self.looked
     }
 
     fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces> {

@@ -13,7 +13,7 @@ use crate::{
     mem::Payload,
     os::process::coarse_time,
     transport::{
-        Flow, Moved, Outgoing, Sink,
+        Flow, Moved, Outgoing, Sink, Urgency,
         verbs::device::{Completions, Operation, PostFlags, Status, WorkCompletion},
     },
 };
@@ -172,7 +172,14 @@ impl Verbs {
         }
         let surrendered = if surrender { link.credits.surrender() } else { 0 };
         let header = Control { beacon: self.beacon.remote(), recall, surrendered }.header();
-        let frame = Outgoing { header, extra: &[], payload: Payload::bytes(&[]), total: 0, holdable: false };
+        let frame = Outgoing {
+            header,
+            extra: &[],
+            payload: Payload::bytes(&[]),
+            total: 0,
+            holdable: false,
+            urgency: Urgency::Normal,
+        };
         link.post(&mut self.sends, &frame).1.map_err(|failure| self.fail_to_post(index, failure)).is_ok()
     }
 

@@ -259,7 +259,7 @@ mod tests {
         ) {
             let (header, stamp) = (Header { kind, flags, words }, Stamp { grant, hold });
             let payload: Vec<u8> = (0..len).map(|index| index as u8).collect();
-            let sent = Outgoing { header, extra: &extra, payload: Payload::bytes(&payload), total: len, holdable: true };
+            let sent = Outgoing { header, extra: &extra, payload: Payload::bytes(&payload), total: len, holdable: true, urgency: crate::transport::Urgency::Normal };
             let mut frame = vec![0_u8; FRAME];
             let len = write(frame.as_mut_slice().into(), stamp, &sent);
             let Some((read_stamp, Frame::Record(record))) = read(frame[..len].into()) else { panic!("no record") };

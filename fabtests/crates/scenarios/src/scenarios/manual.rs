@@ -1,0 +1,5 @@
+use crate::harness::Scenario;
+
+pub fn all() -> Vec<Scenario> {
+    Vec::new()
+}
