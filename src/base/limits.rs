@@ -11,6 +11,11 @@ pub const MESSAGE_SIZE: usize = 1 << 40;
 pub const DEFAULT_QUEUE_SIZE: usize = 1024;
 pub const TRANSMIT_QUEUE_SIZE: usize = 1 << 16;
 pub const RECEIVE_QUEUE_SIZE: usize = 1 << 20;
+/// Receives of one class that may be posted, and sends to one peer that may wait for their match, whatever the size of
+/// their queue. MPI libraries repeat a refused call for ever, so a lower limit would be a deadlock.
+pub const WAITING_OPERATIONS: usize = 1 << 20;
+/// The entries that a table keeps memory for once it is empty.
+pub const IDLE_TABLE: usize = 1 << 16;
 pub const DEFAULT_MIN_MULTI_RECV: usize = 64;
 /// Insertions into a named address vector, over its whole life.
 pub const NAMED_ADDRESSES: usize = 1 << 20;

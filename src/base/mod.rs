@@ -7,6 +7,7 @@ mod flags;
 mod flavor;
 mod format;
 pub mod limits;
+mod list;
 mod pieces;
 pub mod settings;
 
@@ -17,6 +18,7 @@ pub use fifo::Fifo;
 pub use flags::{Flags, Order};
 pub use flavor::Flavor;
 pub use format::Format;
+pub use list::{Links, List, Lookup};
 pub use pieces::{Piece, Pieces};
 pub use settings::Settings;
 

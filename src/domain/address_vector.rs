@@ -33,6 +33,8 @@ struct Table {
     /// For a named vector, those that `indices` is sure to have.
     insertions: u64,
     user_ids: HashMap<u64, u64>,
+    /// Entries that have been removed, until the endpoints have heard of that.
+    leaving: HashMap<u64, Address>,
 }
 
 /// What `fi_av_attr` asks for.
@@ -56,13 +58,13 @@ fn missing(index: u64) -> Error {
 }
 
 impl Table {
-    fn remove(&mut self, index: u64, here: Place) -> bool {
-        let Some(entry) = self.entries.get_mut(index as usize).and_then(Option::take) else { return false };
+    fn remove(&mut self, index: u64, here: Place) -> Option<Address> {
+        let entry = self.entries.get_mut(index as usize)?.take()?;
         let identity = entry.address.identity(here);
         if self.indices.get_mut(&identity).is_some_and(|same| same.remove(&index) && same.is_empty()) {
             self.indices.remove(&identity);
         }
-        true
+        Some(entry.address)
     }
 
     /// Takes in what any process has inserted.
@@ -121,8 +123,13 @@ impl AddressVector {
         let (mut removed, mut outcome) = (Vec::new(), Ok(()));
         let mut table = self.table.write();
         for &index in indices {
-            if self.options.named.as_ref().map_or_else(|| table.remove(index, self.here), |named| named.remove(index)) {
+            let address = match &self.options.named {
+                Some(named) => named.get(index).filter(|_| named.remove(index)),
+                None => table.remove(index, self.here),
+            };
+            if let Some(address) = address {
                 table.user_ids.remove(&index);
+                table.leaving.insert(index, address);
                 removed.push(index);
             } else {
                 outcome = Err(missing(index));
@@ -131,18 +138,25 @@ impl AddressVector {
         drop(table);
         // No index is given out again while an endpoint may still take it for the old peer.
         self.tell_endpoints(&removed);
-        self.table.write().free.extend(removed.into_iter().filter(|_| self.options.named.is_none()).map(Reverse));
+        let table = &mut *self.table.write();
+        removed.iter().for_each(|index| _ = table.leaving.remove(index));
+        table.free.extend(removed.into_iter().filter(|_| self.options.named.is_none()).map(Reverse));
         outcome
     }
 
-    fn tell_endpoints(&self, removed: &[u64]) {
-        self.endpoints.lock().iter().for_each(|endpoint| endpoint.forget_addresses(removed));
+    /// The address in an entry, even while that is being removed.
+    pub fn last_address(&self, index: u64) -> Option<Address> {
+        self.entry(index).map(|entry| entry.address).or_else(|| self.table.read().leaving.get(&index).copied())
+    }
+
+    fn tell_endpoints(&self, changed: &[u64]) {
+        self.endpoints.lock().iter().for_each(|endpoint| endpoint.forget_addresses(changed));
     }
 
     pub fn set_user_id(&self, index: u64, id: u64) -> Result {
         self.entry(index).ok_or_else(|| missing(index))?;
         self.table.write().user_ids.insert(index, id);
-        self.tell_endpoints(&[]);
+        self.tell_endpoints(&[index]);
         Ok(())
     }
 

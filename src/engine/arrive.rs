@@ -2,14 +2,15 @@
 
 use super::{
     Core, Counted,
+    budget::Ceiling,
     handles::Handle,
     matching::Label,
-    peers::{Link, Partial},
+    peers::Link,
     transfer::{self, Purpose},
-    wire::{self, Opening},
+    wire::{self, Opening, Taken, Untaken},
 };
 use crate::{
-    base::{Address, Error, Flags, PeerId, Pieces},
+    base::{Address, Error, Flags, PeerId, Pieces, limits::WAITING_OPERATIONS},
     domain::{Completion, NO_ADDRESS, Side},
     mem::{Buffer, Entries, View},
     transport::{EXTRA_WORDS, Flow, Header, Moved, Record, Sink},
@@ -47,20 +48,11 @@ impl Arrival {
     pub fn is_offer(&self) -> bool {
         self.flags & wire::OFFER != 0
     }
-}
 
-/// An unexpected message.
-pub struct Kept {
-    pub arrival: Arrival,
-    /// As much as has come; for an offer, the words of what is exposed.
-    pub bytes: Vec<u8>,
-    /// Why the rest will never come.
-    pub lost: Option<Error>,
-}
-
-impl Kept {
-    pub fn is_whole(&self) -> bool {
-        !self.arrival.is_offer() && self.bytes.len() == self.arrival.len
+    /// Whether its answer waits for a receive.
+    #[inline]
+    pub fn awaits_match(&self) -> bool {
+        self.flags & (wire::OFFER | wire::ACKNOWLEDGE_MATCH) != 0
     }
 }
 
@@ -85,7 +77,10 @@ impl Core {
         let posted = &mut self.classes[arrival.class()].posted;
         let Some(slot) = posted.first_if(arrival.label(), || self.peers.origin(peer)) else { return false };
         let target = slot.buffer.first_span();
-        if slot.flags.intersects(Flags::MULTI_RECV | Flags::DIVERTED) || target.len() < data.len() {
+        if slot.flags.intersects(Flags::MULTI_RECV | Flags::DIVERTED)
+            || target.len() < data.len()
+            || !self.landing.is_empty()
+        {
             return false;
         }
         if self.report.earns_entry(Side::Receive, slot.flags) {
@@ -105,7 +100,7 @@ impl Core {
 
     /// `data` is the message's first bytes, or for an offer the words of what is exposed.
     #[inline(never)]
-    fn on_message(&mut self, arrival: &Arrival, data: View) -> Option<()> {
+    fn on_message(&mut self, arrival: &Arrival, data: View) -> Taken {
         let (class, label) = (arrival.class(), Label { source: self.peers.origin(arrival.peer), ..arrival.label() });
         if let Some(place) = self.classes[class].posted.find(label) {
             let posted = &mut self.classes[class].posted;
@@ -115,41 +110,15 @@ impl Core {
                 posted.remove(place);
             }
             self.deliver(arrival, data, (Purpose::Receive(receipt), buffer));
-            return Some(());
+            return Ok(());
         } else if self.sharing.is_some()
             && let Some(mut part) = self.match_shared(arrival)
         {
             let (receipt, buffer, _) = part.take(arrival, &mut self.multi_receives, self.min_multi_recv);
             self.deliver(arrival, data, (Purpose::Receive(receipt), buffer));
-            return Some(());
+            return Ok(());
         }
-        // The rest is allocated as it comes, so that a false length costs nothing.
-        let mut bytes =
-            self.budget.buffer(if arrival.is_offer() { data.len() } else { arrival.len.min(1 << 20).max(data.len()) });
-        data.append_to(&mut bytes);
-        let within_budget = self.charge(arrival.peer, bytes.capacity());
-        let slot = self.classes[class].unexpected.push(label, Kept { arrival: *arrival, bytes, lost: None });
-        if !arrival.is_offer() && (data.len() < arrival.len || arrival.answer.is_some()) {
-            self.peers[arrival.peer].traffic.partial = Some(Partial::Unexpected { class, slot });
-            self.extend_unexpected(class, slot, data.slice(0, 0))?;
-        }
-        within_budget.then_some(())
-    }
-
-    pub(super) fn extend_unexpected(&mut self, class: usize, slot: usize, data: View) -> Option<()> {
-        let kept = self.classes[class].unexpected.get_mut(slot);
-        let (peer, before) = (kept.arrival.peer, kept.bytes.capacity());
-        if data.len() > kept.arrival.len - kept.bytes.len() {
-            return None;
-        }
-        data.append_to(&mut kept.bytes);
-        let grown = kept.bytes.capacity() - before;
-        if kept.is_whole() {
-            let answer = kept.arrival.answer.take_if(|_| kept.arrival.flags & wire::ACKNOWLEDGE_MATCH == 0);
-            self.peers[peer].traffic.partial = None;
-            self.answer(peer, answer, Ok(()), None);
-        }
-        (grown == 0 || self.charge_more(peer, grown)).then_some(())
+        self.keep(arrival, label, data)
     }
 
     /// Gives a matched receive what there is of a message, and sees to the rest.
@@ -170,12 +139,18 @@ impl Core {
         }
     }
 
-    fn on_opening(&mut self, peer: PeerId, record: &Record) -> Option<()> {
-        let (opening, data) = (Opening::decode(record)?, record.payload);
+    fn on_opening(&mut self, peer: PeerId, record: &Record) -> Taken {
+        let (opening, data) = (Opening::decode(record).ok_or(Untaken::Nonsense)?, record.payload);
         let (kind, offer) = (opening.header.kind, opening.header.flags & wire::OFFER != 0);
-        let traffic = &self.peers[peer].traffic;
-        if traffic.is_flooded() || traffic.partial.is_some() || (kind != wire::ATOMIC && data.len() > opening.len) {
-            return None;
+        let state = &self.peers[peer];
+        if state.is_flooding() || state.traffic.partial.is_some() || (kind != wire::ATOMIC && data.len() > opening.len)
+        {
+            return Err(Untaken::Nonsense);
+        }
+        // No receive stands behind such a completion, so nothing else limits their number.
+        if kind != wire::SEND && opening.data().is_some() && self.report.unread(Side::Receive) >= WAITING_OPERATIONS {
+            self.ceilings.reach(Ceiling::UnreadCompletions, WAITING_OPERATIONS);
+            return Err(Untaken::NoMemory);
         }
         match kind {
             wire::SEND => {
@@ -183,31 +158,33 @@ impl Core {
                 self.on_message(&arrival, if offer { opening.exposed.words().into() } else { data })?;
             }
             wire::WRITE => self.on_write(peer, &opening, data),
-            wire::READ => self.on_read(peer, &opening),
+            wire::READ => self.on_read(peer, &opening)?,
             wire::ATOMIC => self.on_atomic(peer, &opening, data)?,
             _ => self.on_ping(peer, &opening),
         }
-        Some(())
+        Ok(())
     }
 
-    /// `None` for a record that makes no sense.
     #[inline(never)]
-    fn on_other(&mut self, peer: PeerId, record: &Record) -> Option<()> {
+    fn on_other(&mut self, peer: PeerId, record: &Record) -> Taken {
+        let understood = |handled: Option<()>| handled.ok_or(Untaken::Nonsense);
         match record.header.kind {
-            wire::SEND | wire::WRITE | wire::READ | wire::ATOMIC | wire::PING => self.on_opening(peer, record),
-            wire::GETS => self.on_gets(peer, record),
-            wire::GOTTEN => self.on_gotten(peer, record),
-            wire::MORE => self.on_more(peer, record),
-            wire::DONE => self.on_done(peer, record),
-            wire::REQUEST => self.on_request(peer, record),
-            wire::DATA => self.on_data(peer, record),
-            wire::RESULT => self.on_result(peer, record),
-            wire::ABORT => {
-                self.abandon_incoming(peer, None);
-                Some(())
-            }
-            _ => None,
+            wire::SEND | wire::WRITE | wire::READ | wire::ATOMIC | wire::PING => self.on_opening(peer, record)?,
+            wire::GETS => self.on_gets(peer, record)?,
+            wire::MORE => self.on_more(peer, record)?,
+            wire::FILL => self.on_fill(peer, record)?,
+            wire::GOTTEN => understood(self.on_gotten(peer, record))?,
+            wire::DONE => understood(self.on_done(peer, record))?,
+            wire::UNEXPECTED => understood(self.on_unexpected(peer, record))?,
+            wire::REQUEST => understood(self.on_request(peer, record))?,
+            wire::DATA => understood(self.on_data(peer, record))?,
+            wire::RESULT => understood(self.on_result(peer, record))?,
+            wire::CANCEL => self.on_cancel(peer, record.header.words[0]),
+            wire::REFUSED => self.on_refused(peer),
+            wire::ABORT => self.abandon_incoming(peer, None),
+            _ => return Err(Untaken::Nonsense),
         }
+        Ok(())
     }
 }
 
@@ -225,25 +202,25 @@ impl Sink for Core {
 
     #[inline(always)]
     fn record(&mut self, peer: PeerId, record: Record) -> Flow {
-        let understood = match record.header.kind {
+        let taken = match record.header.kind {
             wire::MESSAGE => {
                 let header = Header { flags: record.header.flags & (wire::TAGGED | wire::HAS_DATA), ..record.header };
-
-                self.deliver_quickly(peer, header, record.payload, None)
-                    || self
-                        .on_message(&Arrival::new(peer, header, record.payload.len(), None), record.payload)
-                        .is_some()
+                match self.deliver_quickly(peer, header, record.payload, None) {
+                    true => Ok(()),
+                    false => self.on_message(&Arrival::new(peer, header, record.payload.len(), None), record.payload),
+                }
             }
             wire::PUT => {
                 self.on_put(peer, record.header, record.payload);
                 return Flow::Continue;
             }
-            _ => self.on_other(peer, &{ record }).is_some(),
+            _ => self.on_other(peer, &{ record }),
         };
-        match understood {
-            false => Flow::Reject,
-            true if self.report.has_enough() => Flow::Enough,
-            true => Flow::Continue,
+        match taken {
+            Ok(()) if self.report.has_enough() => Flow::Enough,
+            Ok(()) => Flow::Continue,
+            Err(Untaken::NoMemory) => Flow::Later,
+            Err(Untaken::Nonsense) => Flow::Reject,
         }
     }
 
@@ -260,11 +237,11 @@ impl Sink for Core {
     }
 
     fn is_idle(&self, peer: PeerId) -> bool {
-        self.peers[peer].outstanding + self.peers[peer].traffic.transfers == 0
+        self.peers[peer].is_idle()
     }
 
     fn retired(&mut self, peer: PeerId) {
-        self.on_closed(peer, Error::CANCELED);
+        self.on_retired(peer);
     }
 
     fn regions(&mut self, pieces: &Pieces, access: Flags) -> Option<Buffer> {

@@ -5,8 +5,11 @@
 //!
 //! [`Operation`]: super::operation::Operation
 
-use super::{Core, Envelope, Transmit, operation::Stage};
-use crate::base::{Flags, PeerId};
+use super::{Core, Envelope, operation::Stage, ordering::Standing};
+use crate::{
+    base::{Flags, PeerId},
+    mem::Buffer,
+};
 
 #[derive(Clone, Copy, Default)]
 pub struct Departed {
@@ -28,9 +31,11 @@ impl Core {
     /// Adds an operation whose records have gone, and which ends when the transport confirms the ticket.
     #[inline(never)]
     pub(super) fn await_ticket(&mut self, peer: PeerId, envelope: Envelope, ticket: u64) {
-        let handle = self.add_operation(peer, &Transmit { envelope, ..Transmit::default() }, Stage::Unconfirmed);
+        let handle = self.add_operation(peer, envelope, Buffer::default(), Stage::Unconfirmed);
         let traffic = &mut self.peers[peer].traffic;
-        traffic.begun += 1;
+        if let Some(operation) = self.operations.get_mut(handle) {
+            traffic.in_flight.set(operation.kind, &mut operation.standing, Standing::Records);
+        }
         traffic.unconfirmed.push_back((ticket, handle));
     }
 

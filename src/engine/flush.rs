@@ -1,6 +1,9 @@
 //! Flush: a completion that comes once every earlier operation to a peer, or to all, has ended.
 
-use super::{Core, Engine, Envelope, Transmit, peers::Link};
+use super::{
+    Core, Engine, Envelope, Transmit,
+    peers::{Link, Peer},
+};
 use crate::{
     base::{Error, Flags, PeerId, Result, refuse},
     domain::{Completion, NO_ADDRESS, Side},
@@ -58,26 +61,29 @@ impl<T: Transport> Engine<T> {
             return Err(refuse!(NO_COMPLETION_QUEUE, "a flush needs a completion queue for transmit operations"));
         }
         let (scope, peers) = if destination == NO_ADDRESS {
-            (PeerId::ANY, self.core.peers.ids().collect())
+            let is_done = |peer, state: &Peer| match kind {
+                FlushKind::Remote => true,
+                _ => state.is_idle() && (state.link != Link::Made || self.transport.unconfirmed(peer).is_none()),
+            };
+            (PeerId::ANY, self.core.peers.take_unflushed(kind == FlushKind::Remote, is_done))
         } else {
             let peer = self.route(destination)?;
-            if let (Link::Failed(error), false) = (self.core.peers[peer].link, kind == FlushKind::Cancel) {
-                return Err(error);
+            if matches!(self.core.peers[peer].link, Link::Failed(_)) && kind != FlushKind::Cancel {
+                self.link(peer)?;
             }
-            (peer, Vec::new())
+            let has_work = kind != FlushKind::Remote || self.core.peers[peer].needs_remote_flush();
+            (peer, Vec::from_iter(has_work.then_some(peer)))
         };
         let mut outcome = Ok(());
-        for peer in peers.into_iter().chain((scope != PeerId::ANY).then_some(scope)) {
+        for peer in peers {
             if let Some(error) = self.core.peers[peer].lost_writes.take_if(|_| kind == FlushKind::Remote) {
                 outcome = Err(error);
             }
-            if self.core.peers[peer].traffic.used {
-                self.flush_peer(peer, kind);
-            }
+            self.flush_peer(peer, kind);
         }
         let core = &mut self.core;
-        let mut flush = Flush { context, kind, peer: scope, sequence: core.sequence, remaining: 0, outcome };
-        flush.remaining = core.operations.iter().filter(|(_, other)| flush.covers(other.peer, other.sequence)).count();
+        let remaining = if scope == PeerId::ANY { core.operations.len() } else { core.peers[scope].outstanding };
+        let flush = Flush { context, kind, peer: scope, sequence: core.sequence, remaining, outcome };
         core.flushes.push(flush);
         core.end_flushes();
         Ok(())
@@ -86,12 +92,16 @@ impl<T: Transport> Engine<T> {
     fn flush_peer(&mut self, peer: PeerId, kind: FlushKind) {
         let ping = Transmit { envelope: Envelope { tag: 1, ..Envelope::default() }, ..Transmit::default() };
         self.core.recall_departed(peer);
-        match (kind, self.transport.unconfirmed(peer)) {
-            (FlushKind::Cancel, _) => self.cancel_all(peer),
-            (FlushKind::Remote, _) => drop(self.enqueue(peer, &ping)),
+        let state = &self.core.peers[peer];
+        let is_linked = state.link == Link::Made;
+        // A link that was retired may have left its last writes unread.
+        let needs_ping = is_linked || state.outstanding > 0 || state.traffic.in_flight.has_unanswered_writes();
+        match (kind, is_linked.then(|| self.transport.unconfirmed(peer)).flatten()) {
+            (FlushKind::Cancel, _) => self.cancel_all(peer, |_| true),
+            (FlushKind::Remote, _) if needs_ping => drop(self.enqueue(peer, &ping, false)),
             // What has completed unobserved would still be lost with this process.
             (FlushKind::Local, Some(ticket)) => self.core.await_ticket(peer, Envelope::default(), ticket),
-            (FlushKind::Local, None) => {}
+            (FlushKind::Local | FlushKind::Remote, _) => {}
         }
     }
 }

@@ -3,7 +3,13 @@
 //! A read goes at once if nothing else is under way to its peer. Otherwise it waits for others, until the batch is
 //! full, another operation follows, or the application makes the progress that the read needs anyway.
 
-use super::{Core, Counted, Engine, Transmit, operation::Stage, outbox::Reply, wire};
+use super::{
+    Core, Counted, Engine, Transmit,
+    operation::Stage,
+    ordering::{Kind, Standing},
+    outbox::Reply,
+    wire::{self, Taken, Untaken},
+};
 use crate::{
     base::{Flags, PeerId, Piece, limits::INJECT_SIZE},
     mem::Payload,
@@ -26,17 +32,17 @@ impl<T: Transport> Engine<T> {
         let is_short = request.remote.count() == 1 && request.len() <= LONGEST;
         let peer = core.peers.routed(request.envelope.destination).filter(|_| is_plain && is_short)?;
         let state = &core.peers[peer];
-        let joins = (1..BATCH).contains(&state.traffic.gets.len()) && state.traffic.backlog.is_empty();
-        if !(state.clear || joins) || core.operations.len() >= core.config.transmit_size {
+        let joins =
+            (1..BATCH).contains(&state.traffic.gets.len()) && state.traffic.backlog.is_empty() && !state.is_flushed();
+        if !(state.clear || joins) || state.queued >= core.config.transmit_size {
             return None;
         }
-        let handle = core.add_operation(peer, request, Stage::Awaiting);
+        let handle = core.add_operation(peer, request.envelope, request.buffer, Stage::Awaiting);
         let (operation, traffic) = (core.operations.get_mut(handle)?, &mut core.peers[peer].traffic);
-        (operation.answered, operation.covers) = (true, traffic.unanswered.count);
-        traffic.begun += 1;
-        traffic.begun_rma += 1;
+        (operation.answered, operation.covers) = (true, traffic.in_flight.unanswered());
+        traffic.in_flight.set(Kind::Read, &mut operation.standing, Standing::Records);
         traffic.gets.push([handle, piece.address, piece.len, piece.key]);
-        let sent = (traffic.begun == 1 || traffic.gets.len() == BATCH) && self.send_gets(peer).is_some();
+        let sent = (traffic.in_flight.begun() == 1 || traffic.gets.len() == BATCH) && self.send_gets(peer).is_some();
         self.core.peers[peer].clear = sent;
         if !sent {
             self.core.peers.busy(peer);
@@ -59,13 +65,15 @@ impl<T: Transport> Engine<T> {
 }
 
 impl Core {
-    pub(super) fn on_gets(&mut self, peer: PeerId, record: &Record) -> Option<()> {
-        if record.payload.len() > BATCH * REQUEST || self.peers[peer].traffic.is_flooded() {
-            return None;
+    pub(super) fn on_gets(&mut self, peer: PeerId, record: &Record) -> Taken {
+        if record.payload.len() > BATCH * REQUEST || self.peers[peer].is_flooding() {
+            return Err(Untaken::Nonsense);
         }
-        let mut bytes = self.budget.buffer(record.payload.len());
+        let mut bytes =
+            self.budget.buffer(record.payload.len() / REQUEST * (ANSWER + LONGEST)).ok_or(Untaken::NoMemory)?;
         for offset in (0..record.payload.len()).step_by(REQUEST) {
-            let [to, address, len, key] = record.payload.words_at(offset).filter(|words| words[2] <= LONGEST as u64)?;
+            let request = record.payload.words_at(offset).filter(|words| words[2] <= LONGEST as u64);
+            let [to, address, len, key] = request.ok_or(Untaken::Nonsense)?;
             let piece = Piece { address, len, key };
             let Some(buffer) = self.regions.get(key).and_then(|region| region.admit(piece, Flags::REMOTE_READ)) else {
                 self.deny(peer, Some(to));
@@ -75,8 +83,8 @@ impl Core {
             buffer.append_to(&mut bytes);
             self.report.count(Counted::RemoteRead, false);
         }
-        self.peers.busy(peer).replies.push_back(Reply::Gotten { bytes });
-        Some(())
+        self.reply(peer, Reply::Gotten { bytes });
+        Ok(())
     }
 
     pub(super) fn on_gotten(&mut self, peer: PeerId, record: &Record) -> Option<()> {
@@ -86,10 +94,10 @@ impl Core {
             let data = record.payload.slice(offset + ANSWER, len as usize);
             offset += ANSWER + data.len();
             let Some(operation) = self.answered(peer, handle)? else { continue };
-            if !operation.flags().contains(Flags::READ) || data.len() != operation.request.buffer.len() {
+            if !operation.has(Flags::READ) || data.len() != operation.buffer.len() {
                 return None;
             }
-            operation.request.buffer.write(0, data);
+            operation.buffer.write(0, data);
             operation.path = Some(record.path);
             self.end_operation(handle, Ok(()));
         }

@@ -1,6 +1,12 @@
 //! A table whose entries peers may name: by slot and generation, so that a stale or false name finds nothing.
+//!
+//! Each entry is also in a list of its peer's, in the order of insertion, and can be found by a key.
+
+use std::hash::Hash;
 
 use slab::Slab;
+
+use crate::base::{Links, List, Lookup, limits::IDLE_TABLE};
 
 pub type Handle = u64;
 
@@ -9,16 +15,24 @@ fn slot(handle: Handle) -> usize {
     handle as usize % (1 << 31)
 }
 
-pub struct Handles<T> {
+pub trait Keyed {
+    type Key: Eq + Hash;
+    /// It must not change while the entry is in a table.
+    fn key(&self) -> Self::Key;
+}
+
+pub struct Handles<T: Keyed> {
     entries: Slab<(Handle, T)>,
+    links: Links,
+    lookup: Lookup<T::Key>,
     generation: u32,
     /// The top bit of each handle, which tells two tables apart.
     mark: u64,
 }
 
-impl<T> Handles<T> {
+impl<T: Keyed> Handles<T> {
     pub fn new(mark: u64) -> Self {
-        Self { entries: Slab::new(), generation: 1, mark }
+        Self { entries: Slab::new(), links: Links::default(), lookup: Lookup::default(), generation: 1, mark }
     }
 
     #[inline]
@@ -27,10 +41,13 @@ impl<T> Handles<T> {
     }
 
     #[inline(always)]
-    pub fn insert(&mut self, value: T) -> Handle {
-        let handle = self.mark | u64::from(self.generation) << 31 | self.entries.vacant_key() as u64;
+    pub fn insert(&mut self, list: &mut List, value: T) -> Handle {
+        let slot = self.entries.vacant_key();
+        let handle = self.mark | u64::from(self.generation) << 31 | slot as u64;
         self.generation = self.generation.wrapping_add(1);
+        self.lookup.add(value.key(), slot);
         self.entries.insert((handle, value));
+        self.links.push(list, slot);
         handle
     }
 
@@ -39,17 +56,37 @@ impl<T> Handles<T> {
         self.entries.get_mut(slot(handle)).filter(|entry| entry.0 == handle).map(|entry| &mut entry.1)
     }
 
-    /// Drops the entry that [`Self::get_mut`] has found.
-    #[inline]
-    pub fn remove(&mut self, handle: Handle) {
-        self.entries.remove(slot(handle));
+    /// Takes out the entry that [`Self::get_mut`] has found.
+    #[inline(always)]
+    pub fn remove(&mut self, list: &mut List, handle: Handle) -> T {
+        let (_, value) = self.entries.remove(slot(handle));
+        self.links.remove(list, slot(handle));
+        self.lookup.remove(value.key(), slot(handle));
+        if self.entries.is_empty() && self.entries.capacity() > IDLE_TABLE {
+            self.shrink();
+        }
+        value
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Handle, &T)> {
-        self.entries.iter().map(|(_, (handle, value))| (*handle, value))
+    #[cold]
+    fn shrink(&mut self) {
+        *self = Self { generation: self.generation, ..Self::new(self.mark) };
     }
 
+    /// The entries of one list, oldest first.
+    pub fn listed(&self, list: List) -> Vec<Handle> {
+        self.links.iter(list).map(|slot| self.entries[slot].0).collect()
+    }
+
+    pub fn find(&mut self, key: &T::Key, wanted: impl Fn(&T) -> bool) -> Option<Handle> {
+        let entries = &self.entries;
+        let all = entries.iter().take(entries.len()).map(|(slot, (_, value))| (value.key(), slot));
+        self.lookup.find(key, all).map(|slot| &entries[slot]).find(|(_, value)| wanted(value)).map(|entry| entry.0)
+    }
+
+    /// Looks at every entry.
     pub fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<Handle> {
-        self.iter().filter(|(_, value)| wanted(value)).map(|(handle, _)| handle).collect()
+        let all = self.entries.iter().take(self.entries.len());
+        all.filter(|(_, (_, value))| wanted(value)).map(|(_, (handle, _))| *handle).collect()
     }
 }

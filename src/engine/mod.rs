@@ -4,16 +4,21 @@
 //! An accepted operation ends exactly once. Receiving never waits on sending: while the transport polls, what
 //! has to be sent is only noted with its peer, and `outbox` sends it afterwards.
 
+mod answers;
 mod arrive;
 mod budget;
+mod cancel;
 mod departed;
-mod failure;
 mod flush;
 mod gets;
 mod handles;
+mod kept;
 mod layers;
+mod links;
 mod matching;
+mod opening;
 mod operation;
+mod ordering;
 mod outbox;
 mod peers;
 mod read;
@@ -28,19 +33,20 @@ mod transfer;
 mod transmit;
 mod wire;
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
-use arrive::Kept;
-use budget::Budget;
+use budget::{Budget, Ceilings};
+pub use cancel::WindDown;
 use flush::Flush;
 pub use flush::FlushKind;
 use handles::Handles;
 use hashbrown::HashMap;
+use kept::{Awaiting, Kept};
 use matching::{Posted, Unexpected};
-use operation::Operation;
-pub use outbox::WindDown;
+use operation::{Operation, Target};
+use ordering::Rules;
 use peers::Peers;
-use receive::{MultiReceive, Slot};
+use receive::{Landing, MultiReceive, Slot};
 pub use report::{Counted, Ended, Reporter, Stats};
 pub use request::{Envelope, Operands, Receive, Transmit};
 use shared::Sharing;
@@ -92,11 +98,20 @@ struct Core {
     peers: Peers,
     classes: [Class; 2],
     report: Reporter,
-    /// The receives that a class may hold: none until the first has found the endpoint ready for it.
+    /// The receives that a class may hold without a look at the limits: none until the first has found the endpoint
+    /// ready for it.
     receive_size: usize,
     /// What we have initiated, and what peers have.
     operations: Handles<Operation>,
     transfers: Handles<Transfer>,
+    /// The transfers that are RMA.
+    accesses: usize,
+    /// So that an RMA allocates nothing.
+    #[expect(clippy::vec_box)]
+    spare_targets: Vec<Box<Target>>,
+    awaiting: Awaiting,
+    /// On a connection, the receives from the oldest whose data has not all come.
+    landing: VecDeque<Landing>,
     multi_receives: Slab<MultiReceive>,
     min_multi_recv: usize,
     /// Messages that a peek has reserved, by its context: the class and the slot.
@@ -106,6 +121,10 @@ struct Core {
     /// The number of the latest operation.
     sequence: u64,
     budget: Budget,
+    ceilings: Ceilings,
+    rules: Rules,
+    /// Whether this is the last chance to send.
+    closing: bool,
     regions: RegionCache,
     stats: Stats,
     config: Config,
@@ -129,6 +148,10 @@ impl<T: Transport> Engine<T> {
             receive_size: 0,
             operations: Handles::new(0),
             transfers: Handles::new(transfer::MARK),
+            accesses: 0,
+            spare_targets: Vec::new(),
+            awaiting: Awaiting::default(),
+            landing: VecDeque::new(),
             multi_receives: Slab::new(),
             min_multi_recv: DEFAULT_MIN_MULTI_RECV,
             claimed: HashMap::new(),
@@ -136,6 +159,9 @@ impl<T: Transport> Engine<T> {
             sharing: None,
             sequence: 0,
             budget: Budget::new(config.unexpected_budget),
+            ceilings: Ceilings::default(),
+            rules: Rules::new(config.order),
+            closing: false,
             regions: RegionCache::new(regions),
             stats: Stats::default(),
             config,
@@ -215,9 +241,5 @@ impl<T: Transport> Engine<T> {
     #[inline]
     pub fn take_stirred(&mut self) -> bool {
         self.transport.take_stirred() | self.unfinished
-    }
-
-    pub fn forget_addresses(&mut self, indices: &[u64]) {
-        self.core.peers.unroute(indices);
     }
 }

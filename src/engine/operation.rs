@@ -1,9 +1,16 @@
 //! An operation of ours that could not end in the call that posted it: what it waits for, and how it ends.
 
-use super::{Core, Ended, Transmit, handles::Handle, wire};
+use smallvec::SmallVec;
+
+use super::{
+    Core, Ended, Envelope, Operands, Service, Transmit,
+    handles::{Handle, Keyed},
+    ordering::{Kind, Standing, Unanswered},
+    receive::class_of,
+};
 use crate::{
-    base::{Error, Fallback, Flags, Path, PeerId, Pieces, Result},
-    transport::{Moved, Record},
+    base::{Error, Fallback, Flags, Path, PeerId, Piece, Pieces, Result},
+    mem::{Buffer, Scratch},
 };
 
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -22,39 +29,77 @@ pub enum Stage {
     },
     /// A direct copy, of which the target does not hear.
     Moving,
+    /// It has succeeded, and its completion waits for those of earlier sends.
+    Succeeded,
+}
+
+/// What an RMA or an atomic has beyond a send. It is kept apart since a million sends may wait for their match.
+#[derive(Default)]
+pub struct Target {
+    pub regions: Pieces,
+    pub operands: Option<Operands>,
 }
 
 pub struct Operation {
-    pub request: Transmit,
+    pub envelope: Envelope,
+    pub buffer: Buffer,
+    pub target: Option<Box<Target>>,
     pub peer: PeerId,
+    pub kind: Kind,
     pub sequence: u64,
     pub stage: Stage,
+    pub standing: Standing,
     /// Bytes sent, or for a read, received.
     pub done: usize,
     pub path: Option<Path>,
     pub fallback: Option<Fallback>,
     /// Whether the target answers it.
     pub answered: bool,
-    pub exposed: Pieces,
-    /// The count of unanswered writes when it opened, all of which its answer covers.
-    pub covers: u64,
+    /// Whether it is among its peer's `queued`, and in one of its `in_order`.
+    pub is_queued: bool,
+    pub in_order: bool,
+    /// Whether the target has been asked to drop it.
+    pub cancelling: bool,
+    pub exposed: SmallVec<[Piece; 1]>,
+    /// Holds the data of an inject that could not go within its call.
+    pub copy: Scratch,
+    /// What its answer covers.
+    pub covers: Unanswered,
+}
+
+impl Keyed for Operation {
+    type Key = u64;
+
+    #[inline(always)]
+    fn key(&self) -> u64 {
+        self.envelope.context
+    }
 }
 
 impl Operation {
     #[inline]
-    pub fn flags(&self) -> Flags {
-        self.request.envelope.flags
+    pub fn has(&self, flags: Flags) -> bool {
+        self.envelope.flags.contains(flags)
     }
 
     #[inline]
-    pub fn is_rma(&self) -> bool {
-        self.flags().intersects(Flags::RMA | Flags::ATOMIC)
+    pub fn regions(&self) -> &Pieces {
+        self.target.as_ref().map_or(&Pieces::NONE, |target| &target.regions)
     }
 
-    /// Whether the engine made it, for a flush or a fence.
     #[inline]
-    pub fn is_internal(&self) -> bool {
-        !self.flags().intersects(Flags::SEND | Flags::READ | Flags::WRITE)
+    pub fn operands(&self) -> Option<&Operands> {
+        self.target.as_ref()?.operands.as_ref()
+    }
+
+    /// The bytes that it moves or works on.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.target.as_ref().map_or(self.buffer.len(), |target| target.regions.len())
+    }
+
+    pub fn exposed(&self) -> Pieces {
+        Pieces::collect(self.exposed.iter().copied()).unwrap_or_default()
     }
 
     /// The widest path that a fragment took is the operation's.
@@ -62,144 +107,145 @@ impl Operation {
     pub fn note_path(&mut self, path: Path) {
         self.path = self.path.filter(|&taken| taken as u8 > path as u8).or(Some(path));
     }
+
+    /// Lets go of the buffers that an inject sends from. Doing it again changes nothing.
+    pub fn take_copy(&mut self) -> Result {
+        if !self.copy.is_empty() {
+            return Ok(());
+        }
+        let mut copy = Scratch::default();
+        match self.target.as_mut().and_then(|target| target.operands.as_mut()) {
+            Some(operands) => {
+                (operands.values, operands.compare) = (copy.copy(&operands.values)?, copy.copy(&operands.compare)?)
+            }
+            None => self.buffer = copy.copy(&self.buffer)?,
+        }
+        self.copy = copy;
+        Ok(())
+    }
 }
 
 impl Core {
-    #[inline]
-    pub(super) fn add_operation(&mut self, peer: PeerId, request: &Transmit, stage: Stage) -> Handle {
+    /// An operation with no regions or operands.
+    #[inline(always)]
+    pub(super) fn add_operation(&mut self, peer: PeerId, envelope: Envelope, buffer: Buffer, stage: Stage) -> Handle {
         self.sequence += 1;
-        self.peers[peer].outstanding += 1;
-        self.operations.insert(Operation {
-            request: *request,
+        let state = &mut self.peers[peer];
+        state.outstanding += 1;
+        state.queued += 1;
+        let operation = Operation {
+            envelope,
+            buffer,
+            target: None,
             peer,
+            kind: Kind::of(envelope.flags),
             sequence: self.sequence,
             stage,
+            standing: Standing::None,
             done: 0,
             path: None,
             fallback: None,
             answered: false,
-            exposed: Pieces::default(),
-            covers: 0,
-        })
+            is_queued: true,
+            in_order: false,
+            cancelling: false,
+            exposed: SmallVec::new(),
+            copy: Scratch::default(),
+            covers: Unanswered::default(),
+        };
+        self.operations.insert(&mut state.operations, operation)
+    }
+
+    /// Puts an operation at the end of its peer's backlog.
+    #[inline]
+    pub(super) fn add_to_backlog(&mut self, peer: PeerId, request: &Transmit, awaits_match: bool) -> Handle {
+        self.recall_departed(peer);
+        let handle = self.add_operation(peer, request.envelope, request.buffer, Stage::Queued);
+        let state = &mut self.peers[peer];
+        state.traffic.backlog.push_back(handle);
+        let Some(operation) = self.operations.get_mut(handle) else { return handle };
+        if !matches!(operation.kind, Kind::Send | Kind::Ping) {
+            let mut target = self.spare_targets.pop().unwrap_or_default();
+            *target = Target { regions: request.remote, operands: request.operands };
+            operation.target = Some(target);
+        } else if operation.kind == Kind::Send && self.config.service == Service::Connected {
+            operation.in_order = true;
+            state.traffic.in_order[class_of(operation.envelope.flags)].push_back(handle);
+        }
+        operation.is_queued = !awaits_match;
+        state.queued -= usize::from(awaits_match);
+        handle
+    }
+
+    /// Takes an operation out of the tables, with no word to the application.
+    #[inline(always)]
+    pub(super) fn remove_operation(&mut self, peer: PeerId, handle: Handle) {
+        let state = &mut self.peers[peer];
+        let mut operation = self.operations.remove(&mut state.operations, handle);
+        state.outstanding -= 1;
+        state.queued -= usize::from(operation.is_queued);
+        let unblocks = operation.standing == Standing::Steps || operation.in_order || state.unwanted;
+        state.traffic.in_flight.set(operation.kind, &mut operation.standing, Standing::None);
+        if !operation.exposed.is_empty() {
+            self.peers.busy(peer).concealing.push(operation.exposed());
+        } else if unblocks {
+            self.peers.busy(peer);
+        }
+        if let Some(target) = operation.target.filter(|_| self.spare_targets.len() < self.config.transmit_size) {
+            self.spare_targets.push(target);
+        }
     }
 
     pub(super) fn end_operation(&mut self, handle: Handle, outcome: Result) {
         let Some(operation) = self.operations.get_mut(handle) else { return };
-        let (peer, sequence, envelope) = (operation.peer, operation.sequence, &operation.request.envelope);
+        if !operation.in_order {
+            return self.report_operation(handle, outcome);
+        }
+        let (peer, class) = (operation.peer, class_of(operation.envelope.flags));
+        if outcome.is_ok() {
+            operation.stage = Stage::Succeeded;
+            self.peers[peer].traffic.in_flight.set(operation.kind, &mut operation.standing, Standing::None);
+        } else if operation.stage != Stage::Succeeded {
+            self.report_operation(handle, outcome);
+        }
+        self.report_in_order(peer, class);
+    }
+
+    /// Reports the sends of a connection that no earlier one holds up any more.
+    pub(super) fn report_in_order(&mut self, peer: PeerId, class: usize) {
+        while let Some(&handle) = self.peers.busy(peer).in_order[class].front() {
+            match self.operations.get_mut(handle).filter(|operation| operation.in_order) {
+                Some(operation) if operation.stage != Stage::Succeeded => return,
+                Some(_) => self.report_operation(handle, Ok(())),
+                None => {}
+            }
+            self.peers[peer].traffic.in_order[class].pop_front();
+        }
+    }
+
+    fn report_operation(&mut self, handle: Handle, outcome: Result) {
+        let Some(operation) = self.operations.get_mut(handle) else { return };
+        let (peer, sequence, Envelope { context, flags, .. }) =
+            (operation.peer, operation.sequence, operation.envelope);
         match outcome {
-            _ if operation.is_internal() => {}
+            _ if operation.kind == Kind::Ping => {}
             Ok(()) => {
-                operation.path.into_iter().for_each(|path| self.stats.note(path, operation.request.len()));
+                operation.path.into_iter().for_each(|path| self.stats.note(path, operation.len()));
                 operation.fallback.into_iter().for_each(|fallback| self.stats.note_fallback(fallback));
-                self.stats.atomics += u64::from(envelope.flags.contains(Flags::ATOMIC));
-                if envelope.flags.contains(Flags::DIVERTED) {
-                    self.report.diverted.push(Ended::bare(envelope.context, envelope.flags, outcome));
+                self.stats.atomics += u64::from(operation.kind == Kind::Atomic);
+                if flags.contains(Flags::DIVERTED) {
+                    self.report.diverted.push(Ended::bare(context, flags, outcome));
                 } else {
-                    self.report.transmitted(envelope.context, envelope.flags);
+                    self.report.transmitted(context, flags);
                 }
             }
-            Err(_) => self.report.conclude(envelope.flags, &Ended::bare(envelope.context, envelope.flags, outcome)),
+            Err(_) => self.report.conclude(flags, &Ended::bare(context, flags, outcome)),
         }
-        let traffic = &mut self.peers[peer].traffic;
-        if operation.stage != Stage::Queued {
-            traffic.begun -= 1;
-            traffic.begun_rma -= usize::from(operation.is_rma());
-        }
-        let unblocks = traffic.barrier.take_if(|barrier| *barrier == handle).is_some();
-        if operation.exposed.count() > 0 {
-            self.peers.busy(peer).concealing.push(operation.exposed);
-        } else if unblocks {
-            self.peers.busy(peer);
-        }
-        let refused_write = operation.flags().contains(Flags::WRITE) || operation.is_internal();
-        self.operations.remove(handle);
-        self.peers[peer].outstanding -= 1;
+        let refused_write = flags.contains(Flags::WRITE) || operation.kind == Kind::Ping;
+        self.remove_operation(peer, handle);
         if !self.flushes.is_empty() {
-            self.advance_flushes(
-                peer,
-                sequence,
-                outcome.or_else(|error| match error {
-                    Error::ACCESS if !refused_write => Ok(()),
-                    error => Err(error),
-                }),
-            );
+            let outcome = if outcome == Err(Error::ACCESS) && !refused_write { Ok(()) } else { outcome };
+            self.advance_flushes(peer, sequence, outcome);
         }
-    }
-
-    /// The operation that an answer names: `Some(None)` if that has ended, and `None` if it cannot be meant.
-    #[inline]
-    pub(super) fn answered(&mut self, peer: PeerId, handle: Handle) -> Option<Option<&mut Operation>> {
-        let Some(operation) = self.operations.get_mut(handle) else { return Some(None) };
-        self.peers[peer].traffic.unanswered.answer(operation.covers);
-        (operation.peer == peer && operation.answered).then_some(Some(operation))
-    }
-
-    pub(super) fn on_done(&mut self, peer: PeerId, record: &Record) -> Option<()> {
-        let [handle, code] = record.header.words;
-        let Some(operation) = self.answered(peer, handle)? else { return Some(()) };
-        if let Some(index) = record.header.flags.checked_sub(1) {
-            operation.path = Some(*[Path::Cma, Path::VerbsRdma].iter().find(|&&path| path as u8 == index)?);
-        }
-        let outcome = match code {
-            0 => Ok(()),
-            _ if code == Error::ACCESS.0 as u64 => Err(super::target::refusal()),
-            _ => return None,
-        };
-        self.end_operation(handle, outcome);
-        Some(())
-    }
-
-    pub(super) fn on_request(&mut self, peer: PeerId, record: &Record) -> Option<()> {
-        let ([handle, to], mut extra) = (record.header.words, [0]);
-        let len = *record.extra.read_words(&mut extra)?.first()? as usize;
-        let Some(operation) = self.answered(peer, handle)? else { return Some(()) };
-        let is_offer =
-            operation.stage == Stage::Awaiting && operation.done == 0 && operation.request.operands.is_none();
-        if !is_offer || operation.flags().contains(Flags::READ) || len > operation.request.buffer.len() {
-            return None;
-        }
-        operation.stage = Stage::Streaming { to, len };
-        let fallback = if record.header.flags == 0 { Fallback::Unavailable } else { Fallback::Refused };
-        operation.fallback = operation.fallback.or(Some(fallback));
-        self.peers.busy(peer).streams.push_back(handle);
-        Some(())
-    }
-
-    pub(super) fn on_result(&mut self, peer: PeerId, record: &Record) -> Option<()> {
-        let ([handle, offset], len) = (record.header.words, record.payload.len());
-        let Some(operation) = self.answered(peer, handle)? else { return Some(()) };
-        let buffer = &operation.request.buffer;
-        let total = buffer.len();
-        if !operation.flags().contains(Flags::READ) || offset != operation.done as u64 || len > total - operation.done {
-            return None;
-        }
-        buffer.write(operation.done, record.payload);
-        operation.done += len;
-        operation.note_path(if record.path == Path::Inject && len < total { Path::Sar } else { record.path });
-        if record.header.flags & wire::OFFER != 0 {
-            operation.fallback = operation.fallback.or(Some(Fallback::Unavailable));
-        }
-        if operation.done == total {
-            self.end_operation(handle, Ok(()));
-        }
-        Some(())
-    }
-
-    /// A direct copy that fails is tried again through the target, which knows what the error is.
-    pub(super) fn on_moved_directly(&mut self, handle: Handle, outcome: Moved) {
-        let Some(operation) = self.operations.get_mut(handle) else { return };
-        if let Moved::Done(path) = outcome {
-            operation.path = Some(path);
-            return self.end_operation(handle, Ok(()));
-        }
-        (operation.stage, operation.fallback) = (Stage::Queued, Some(Fallback::Refused));
-        let peer = operation.peer;
-        self.peers[peer].clear = false;
-        let traffic = self.peers.busy(peer);
-        traffic.begun -= 1;
-        traffic.begun_rma -= 1;
-        traffic.barrier.take_if(|barrier| *barrier == handle);
-        let head = traffic.backlog.front().and_then(|&head| self.operations.get_mut(head));
-        traffic.backlog.insert(usize::from(head.is_some_and(|head| head.stage == Stage::Sending)), handle);
     }
 }

@@ -1,30 +1,25 @@
 //! Sending what has had to wait, and all else that a poll leaves to be done with the transport.
 
+use std::collections::VecDeque;
+
 use super::{
-    Engine, Transmit,
+    Core, Engine, Envelope,
     handles::Handle,
     operation::Stage,
-    peers::Link,
+    peers::{Link, Traffic},
     transfer,
     wire::{self, plain},
 };
 use crate::{
     base::{Flags, Path, PeerId, Result},
-    mem::Payload,
-    transport::{Outgoing, Transport},
+    mem::{Buffer, Payload},
+    transport::{Outgoing, Transport, Urgency},
 };
 
 /// Fragments that one peer's streams send in one turn, so that a huge transfer does not shut out the rest.
 const FRAGMENTS_PER_TURN: usize = 64;
 
-/// How a close stands.
-pub enum WindDown {
-    Finished,
-    Advancing,
-    /// For a peer to read.
-    Waiting,
-}
-
+/// A record that opens nothing. These go ahead of the backlog, in order.
 pub enum Reply {
     /// With the path, if the data moved without records.
     Done {
@@ -46,12 +41,35 @@ pub enum Reply {
     Gotten {
         bytes: Vec<u8>,
     },
+    Unexpected {
+        to: Handle,
+    },
+    Refused,
+    Cancel {
+        from: Handle,
+    },
+    Fill {
+        from: Handle,
+        bytes: Vec<u8>,
+    },
     Abort,
 }
 
-impl Reply {
+impl Core {
     #[inline]
-    fn send(&self, transport: &mut impl Transport, peer: PeerId) -> Option<Path> {
+    pub(super) fn reply(&mut self, peer: PeerId, reply: Reply) {
+        let traffic = self.peers.busy(peer);
+        if let Reply::Result { bytes, .. } | Reply::Gotten { bytes } = &reply {
+            traffic.reply_bytes += bytes.len();
+        }
+        traffic.replies.push_back(reply);
+    }
+}
+
+impl Reply {
+    /// The data of a read waits for room unless it is `urgent`. All else is small, or has no later chance.
+    #[inline]
+    fn send(&self, transport: &mut impl Transport, peer: PeerId, urgent: bool) -> Option<Path> {
         let (empty, extra) = (Payload::bytes(&[]), &mut [0]);
         let record = match *self {
             Self::Done { to, outcome, path } => {
@@ -65,8 +83,13 @@ impl Reply {
             Self::Result { to, ref bytes } => plain(wire::RESULT, 0, [to, 0], Payload::bytes(bytes), bytes.len()),
             Self::Gotten { ref bytes } => plain(wire::GOTTEN, 0, [0; 2], Payload::bytes(bytes), bytes.len()),
             Self::Abort => plain(wire::ABORT, 0, [0; 2], empty, 0),
+            Self::Unexpected { to } => plain(wire::UNEXPECTED, 0, [to, 0], empty, 0),
+            Self::Refused => plain(wire::REFUSED, 0, [0; 2], empty, 0),
+            Self::Cancel { from } => plain(wire::CANCEL, 0, [from, 0], empty, 0),
+            Self::Fill { from, ref bytes } => plain(wire::FILL, 0, [from, 0], Payload::bytes(bytes), bytes.len()),
         };
-        transport.send(peer, record)
+        let can_wait = matches!(self, Self::Result { .. } | Self::Gotten { .. }) && !urgent;
+        transport.send(peer, Outgoing { urgency: if can_wait { Urgency::Normal } else { Urgency::Final }, ..record })
     }
 }
 
@@ -88,29 +111,21 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    /// One step of a close: sends what peers would miss.
-    pub fn wind_down(&mut self) -> WindDown {
-        let owed = |engine: &Self| -> usize {
-            let busy = (0..).map_while(|turn| engine.core.peers.nth_busy(turn));
-            busy.map(|peer| engine.core.peers[peer].traffic.replies.len()).sum()
-        };
-        let before = owed(self);
-        if before == 0 {
-            return WindDown::Finished;
-        }
-        self.progress_thoroughly();
-        if owed(self) < before { WindDown::Advancing } else { WindDown::Waiting }
-    }
-
     /// Says whether nothing is left to do for the peer.
     pub(super) fn serve_peer(&mut self, peer: PeerId) -> bool {
-        let state = &mut self.core.peers[peer];
-        if state.link != Link::Made {
-            state.traffic = Default::default();
-            return true;
+        if self.core.peers[peer].link != Link::Made {
+            // Only a retired link leaves operations behind.
+            if self.core.peers[peer].outstanding == 0 {
+                return true;
+            } else if let Err(error) = self.link(peer) {
+                self.core.on_closed(peer, error);
+                return true;
+            }
         }
-        if std::mem::replace(&mut state.traffic.told_to_hold, state.held) != state.held {
-            self.transport.hold(peer, state.held);
+        let state = &mut self.core.peers[peer];
+        let held = state.held.is_some();
+        if std::mem::replace(&mut state.traffic.told_to_hold, held) != held {
+            self.transport.hold(peer, held);
         }
         if !state.traffic.beginning.is_empty() {
             let mut beginning = std::mem::take(&mut state.traffic.beginning);
@@ -125,17 +140,25 @@ impl<T: Transport> Engine<T> {
         while let Some(exposed) = state.traffic.concealing.pop() {
             self.transport.conceal(peer, &exposed);
         }
-        state.clear = opened && state.traffic.used && state.traffic.barrier.is_none();
+        let Traffic { in_flight, in_order, .. } = &state.traffic;
+        state.clear = opened && !state.is_flushed() && in_flight.is_open() && in_order.iter().all(VecDeque::is_empty);
+        if state.unwanted && state.is_idle() {
+            state.unwanted = false;
+            self.transport.retire(peer);
+        }
         opened && streamed
     }
 
     #[inline]
     fn send_replies(&mut self, peer: PeerId) -> Option<()> {
-        let replies = &mut self.core.peers[peer].traffic.replies;
-        while let Some(reply) = replies.front() {
-            reply.send(&mut self.transport, peer)?;
-            if let Some(Reply::Result { bytes, .. } | Reply::Gotten { bytes }) = replies.pop_front() {
-                self.core.budget.recycle(bytes);
+        let Core { peers, operations, budget, closing, .. } = &mut self.core;
+        let traffic = &mut peers[peer].traffic;
+        while let Some(reply) = traffic.replies.front() {
+            let next = traffic.backlog.front().and_then(|&handle| operations.get_mut(handle));
+            reply.send(&mut self.transport, peer, *closing || next.is_some_and(|next| next.has(Flags::INJECT)))?;
+            if let Some(Reply::Result { bytes, .. } | Reply::Gotten { bytes }) = traffic.replies.pop_front() {
+                traffic.reply_bytes -= bytes.len();
+                budget.recycle(bytes);
             }
         }
         Some(())
@@ -145,16 +168,17 @@ impl<T: Transport> Engine<T> {
     fn send_backlog(&mut self, peer: PeerId) -> Option<()> {
         while let Some(&handle) = self.core.peers[peer].traffic.backlog.front() {
             let traffic = &mut self.core.peers[peer].traffic;
-            match self.core.operations.get_mut(handle).map(|operation| (operation.stage, operation.flags())) {
+            match self.core.operations.get_mut(handle).map(|operation| (operation.stage, &*operation)) {
                 Some((Stage::Sending, _)) => self.send_rest(peer, handle)?,
-                Some((Stage::Queued, _)) if traffic.barrier.is_some() => return None,
-                Some((Stage::Queued, flags)) if flags.contains(Flags::FENCE) && traffic.begun > 0 => return None,
-                Some((Stage::Queued, flags)) if flags.contains(Flags::FENCE) && traffic.unanswered.any() => {
+                Some((Stage::Queued, operation)) if !traffic.holds_up(self.core.rules, operation) => {
+                    self.open(peer, handle)?
+                }
+                Some((Stage::Queued, operation)) if operation.has(Flags::FENCE) && traffic.in_flight.begun() == 0 => {
                     // Only an answer shows that the earlier writes have been executed.
-                    let ping = self.core.add_operation(peer, &Transmit::default(), Stage::Queued);
+                    let ping = self.core.add_operation(peer, Envelope::default(), Buffer::default(), Stage::Queued);
                     self.core.peers[peer].traffic.backlog.push_front(ping);
                 }
-                Some((Stage::Queued, _)) => self.open(peer, handle)?,
+                Some((Stage::Queued, _)) => return None,
                 _ => drop(traffic.backlog.pop_front()),
             }
         }
@@ -182,7 +206,7 @@ impl<T: Transport> Engine<T> {
         let Some(operation) = self.core.operations.get_mut(handle) else { return Some(false) };
         let Stage::Streaming { to, len } = operation.stage else { return Some(false) };
         let (offset, fragment) = (operation.done, self.transport.fragment(peer, len));
-        let part = operation.request.buffer.slice(offset, fragment.min(len - offset));
+        let part = operation.buffer.slice(offset, fragment.min(len - offset));
         let path = self.transport.send(peer, plain(wire::DATA, 0, [to, offset as u64], part.payload(), len))?;
         operation.note_path(path);
         operation.done += part.len();

@@ -1,17 +1,22 @@
 //! What the engine knows of each peer, and how an `fi_addr_t` or an address leads to one.
 
-use std::{collections::VecDeque, ops::Range, sync::Arc};
+use std::{collections::VecDeque, hash::BuildHasher, sync::Arc};
 
 use hashbrown::{HashMap, HashSet};
 
-use super::{departed::Departed, handles::Handle, outbox::Reply};
+use super::{departed::Departed, handles::Handle, ordering::InFlight, outbox::Reply};
 use crate::{
-    base::{Address, Error, Fifo, Identity, PeerId, Pieces, Place, Result, limits::TRANSMIT_QUEUE_SIZE},
+    base::{
+        Address, Error, Fifo, Identity, List, PeerId, Pieces, Place, Result,
+        limits::{INJECT_SIZE, TRANSMIT_QUEUE_SIZE, WAITING_OPERATIONS},
+    },
     domain::{AddressVector, NO_ADDRESS},
 };
 
 /// Peers below this number are never swept.
 const FIRST_SWEEP: usize = 64;
+/// Places in the table of peers that have been swept after their end.
+const REMEMBERED: usize = 4096;
 
 #[derive(Clone, Copy, Default, Eq, PartialEq)]
 pub enum Link {
@@ -19,6 +24,7 @@ pub enum Link {
     None,
     /// Up, or on its way.
     Made,
+    /// The next operation dials again.
     Failed(Error),
 }
 
@@ -29,47 +35,17 @@ pub enum Partial {
     Unexpected { class: usize, slot: usize },
 }
 
-/// Writes that have completed here and that the target may not have executed. A direct copy must not pass them.
-#[derive(Default)]
-pub struct Unanswered {
-    pub count: u64,
-    /// Covers all their RMA addresses.
-    span: Option<Range<u64>>,
-}
-
-impl Unanswered {
-    #[inline(always)]
-    pub fn add(&mut self, address: u64, len: u64) {
-        let end = address.saturating_add(len);
-        self.count += 1;
-        self.span = Some(self.span.as_ref().map_or(address..end, |span| span.start.min(address)..span.end.max(end)));
-    }
-
-    /// The target has executed the first `count`.
-    pub fn answer(&mut self, count: u64) {
-        self.span.take_if(|_| count == self.count);
-    }
-
-    pub fn any(&self) -> bool {
-        self.span.is_some()
-    }
-
-    pub fn may_overlap(&self, pieces: &Pieces) -> bool {
-        let overlaps = |span: &Range<u64>| {
-            pieces.iter().any(|piece| piece.address < span.end && span.start < piece.address.saturating_add(piece.len))
-        };
-        self.span.as_ref().is_some_and(overlaps)
-    }
-}
-
-/// All that ends with a link.
+/// All that ends when a link fails.
 #[derive(Default)]
 pub struct Traffic {
+    pub in_flight: InFlight,
     /// Our operations that have records left to open with, in order. Handles of ended ones are skipped.
     pub backlog: VecDeque<Handle>,
     /// Short reads that have yet to be asked for. They are older than all in the backlog.
     pub gets: Vec<[u64; 4]>,
     pub replies: VecDeque<Reply>,
+    /// The data in those that answer reads and atomics.
+    pub reply_bytes: usize,
     /// Operations and transfers whose data goes out in records.
     pub streams: VecDeque<Handle>,
     /// Transfers that have yet to try a move.
@@ -78,28 +54,15 @@ pub struct Traffic {
     /// Our operations that wait for a ticket of the transport's.
     pub unconfirmed: VecDeque<(u64, Handle)>,
     pub departed: Fifo<Departed>,
-    /// Our operations that have begun and not ended, and the RMA and atomics among them.
-    pub begun: usize,
-    pub begun_rma: usize,
-    /// An operation that later ones must not pass.
-    pub barrier: Option<Handle>,
-    pub unanswered: Unanswered,
+    /// On a connection, our untagged and our tagged sends, which complete in this order.
+    pub in_order: [VecDeque<Handle>; 2],
     pub partial: Option<Partial>,
-    /// The peer's transfers.
-    pub transfers: usize,
     /// We have refused a write that wanted no answer.
     pub refused: bool,
     /// Whether the peer has been told to hold new messages back.
     pub told_to_hold: bool,
-    /// Whether we have ever sent on the link, which a flush of all peers asks.
-    pub used: bool,
-}
-
-impl Traffic {
-    /// Whether the peer has more outstanding than an honest one can, even just after it has cancelled a full queue.
-    pub fn is_flooded(&self) -> bool {
-        self.replies.len() + self.transfers > 4 * TRANSMIT_QUEUE_SIZE
-    }
+    /// An inject has been turned away while the link was coming up, so no entry will tell of a failure.
+    pub deferred_inject: bool,
 }
 
 #[derive(Default)]
@@ -113,16 +76,63 @@ pub struct Peer {
     /// For a context of a scalable endpoint but the first, the first: receives name that one.
     origin: Option<PeerId>,
     pub traffic: Traffic,
-    /// Our operations to it that have not ended.
+
+    /// Our operations to it that have not ended, and how many they are.
+    pub operations: List,
     pub outstanding: usize,
-    /// The memory that its unexpected messages take, and whether that is too much.
+    /// Those of them that count against `tx_attr.size`: all that need only the peer's progress, and no match.
+    pub queued: usize,
+    /// Its transfers, and how many they are.
+    pub transfers: List,
+    pub transfer_count: usize,
+    /// Its unexpected messages for whose match it waits, and how many they are.
+    pub awaiting: List,
+    pub awaiting_count: usize,
+    /// The memory that its unexpected messages take.
     pub kept: usize,
-    pub held: bool,
-    /// Why writes that had completed may never have been executed, until a remote flush has said so.
+    /// While that is too much, what it has sent since it was told so.
+    pub held: Option<usize>,
+
+    /// Whether we have posted to it since the last local flush of all peers, and since the last remote one.
+    unflushed: [bool; 2],
+    /// Why writes that had completed may never have been executed, until a remote flush has said so, and until a
+    /// fenced operation has.
     pub lost_writes: Option<Error>,
+    pub lost_before_fence: Option<Error>,
+    /// The error that the next inject is refused with.
+    pub untold: Option<Error>,
+    /// Whether a link to it has been up. If so, it is not waited for when it is not there.
+    pub was_there: bool,
+    pub failures: u64,
+    /// Its address has been removed, so its link goes once that is idle.
+    pub unwanted: bool,
     pub address: Address,
     /// The address vector's count of insertions when the link began.
     linked_at: u64,
+}
+
+impl Peer {
+    /// Whether the peer has more outstanding than an honest one can, even just after it has cancelled a full queue.
+    pub fn is_flooding(&self) -> bool {
+        self.traffic.replies.len() + self.transfer_count + self.awaiting_count > 4 * WAITING_OPERATIONS
+            || self.traffic.reply_bytes > 4 * TRANSMIT_QUEUE_SIZE * INJECT_SIZE
+    }
+
+    pub fn is_idle(&self) -> bool {
+        let Traffic { replies, departed, partial, .. } = &self.traffic;
+        self.outstanding + self.transfer_count + self.awaiting_count + replies.len() + departed.len() == 0
+            && partial.is_none()
+    }
+
+    /// Whether an operation that takes a short cut would be missed by a flush of all peers.
+    #[inline]
+    pub fn is_flushed(&self) -> bool {
+        self.unflushed != [true; 2]
+    }
+
+    pub fn needs_remote_flush(&self) -> bool {
+        self.unflushed[1]
+    }
 }
 
 pub struct Peers {
@@ -134,7 +144,13 @@ pub struct Peers {
     all: Vec<Peer>,
     /// The peers that the outbox has work for.
     busy: Vec<PeerId>,
+    /// The peers with each of [`Peer::unflushed`].
+    unflushed: [Vec<PeerId>; 2],
     known: HashMap<Identity, PeerId>,
+    /// The highest context among them.
+    last_context: u8,
+    /// Hashes of swept peers that were there once. A later one may take the place of an earlier.
+    gone: Vec<u64>,
     free: Vec<PeerId>,
     sweep_at: usize,
     addresses: Arc<AddressVector>,
@@ -148,7 +164,10 @@ impl Default for Peers {
             context_shift: 63,
             all: Vec::new(),
             busy: Vec::new(),
+            unflushed: Default::default(),
             known: HashMap::new(),
+            last_context: 0,
+            gone: Vec::new(),
             free: Vec::new(),
             sweep_at: FIRST_SWEEP,
             addresses: Arc::new(AddressVector::new(Place::default())),
@@ -214,11 +233,11 @@ impl Peers {
         self.addresses.find_origin(&self[peer].address)
     }
 
-    /// The same, if an operation can go to it at once.
+    /// The peer behind an `fi_addr_t`, if an operation can go to it at once.
     #[inline(always)]
-    pub fn clear_route(&self, index: u64) -> Option<PeerId> {
+    pub fn clear_route(&mut self, index: u64) -> Option<(PeerId, &mut Traffic)> {
         let peer = self.slot(index)?;
-        self.all.get(peer.index())?.clear.then_some(peer)
+        self.all.get_mut(peer.index()).filter(|state| state.clear).map(|state| (peer, &mut state.traffic))
     }
 
     /// Finds the peer behind an entry, and says whether the entry is younger than its link, and so may mean
@@ -231,29 +250,67 @@ impl Peers {
         let routes = if at as u64 == index { &mut self.routes } else { &mut self.context_routes[context] };
         routes.resize(routes.len().max(at + 1), PeerId::ANY);
         routes[at] = peer;
-        self[peer].address = entry.address;
+        (self[peer].address, self[peer].unwanted) = (entry.address, false);
         Ok((peer, entry.insertion > self[peer].linked_at))
     }
 
-    pub fn unroute(&mut self, indices: &[u64]) {
+    /// Drops what is remembered of an entry that has changed or is being removed.
+    pub fn unroute(&mut self, index: u64) {
         for routes in self.context_routes.iter_mut().chain([&mut self.routes]) {
-            for &index in indices {
-                routes.get_mut(index as usize).into_iter().for_each(|route| *route = PeerId::ANY);
+            routes.get_mut(index as usize).into_iter().for_each(|route| *route = PeerId::ANY);
+        }
+        let Some(address) = self.addresses.last_address(index) else { return };
+        let is_removed = self.addresses.find_origin(&address).is_none();
+        for context in 0..=self.last_context {
+            let Some(&peer) = self.known.get(&Address { context, ..address }.identity(self.addresses.here)) else {
+                continue;
+            };
+            self[peer].source = None;
+            if is_removed && self[peer].link == Link::Made {
+                self[peer].unwanted = true;
+                self.busy(peer);
             }
         }
-        self.all.iter_mut().for_each(|peer| peer.source = None);
     }
 
     pub fn identify(&mut self, address: &Address) -> PeerId {
+        let identity = address.identity(self.addresses.here);
+        if let Some(&peer) = self.known.get(&identity) {
+            return peer;
+        }
         let origin = (address.context != 0).then(|| self.identify(&Address { context: 0, ..*address }));
-        *self.known.entry(address.identity(self.addresses.here)).or_insert_with(|| {
-            let peer = self.free.pop().unwrap_or_else(|| {
-                self.all.push(Peer::default());
-                PeerId(self.all.len() as u32 - 1)
-            });
-            (self.all[peer.index()].address, self.all[peer.index()].origin) = (*address, origin);
-            peer
-        })
+        let peer = self.free.pop().unwrap_or_else(|| {
+            self.all.push(Peer::default());
+            PeerId(self.all.len() as u32 - 1)
+        });
+        let hash = self.known.hasher().hash_one(identity);
+        self[peer].was_there = self.gone.get(hash as usize % REMEMBERED) == Some(&hash);
+        (self[peer].address, self[peer].origin) = (*address, origin);
+        self.last_context = self.last_context.max(address.context);
+        self.known.insert(identity, peer);
+        peer
+    }
+
+    /// Has the next local or remote flush of all peers look at this one.
+    #[inline]
+    pub fn note_unflushed(&mut self, peer: PeerId, remote: bool) {
+        if !std::mem::replace(&mut self[peer].unflushed[usize::from(remote)], true) {
+            self.unflushed[usize::from(remote)].push(peer);
+        }
+    }
+
+    /// The peers that a flush of all has to look at. Those that are `done` with are left out of the next of its kind.
+    pub fn take_unflushed(&mut self, remote: bool, done: impl Fn(PeerId, &Peer) -> bool) -> Vec<PeerId> {
+        let (list, all) = (&mut self.unflushed[usize::from(remote)], &mut self.all);
+        let taken = list.clone();
+        list.retain(|&peer| {
+            let state = &mut all[peer.index()];
+            let stays = !done(peer, state);
+            state.unflushed[usize::from(remote)] = stays;
+            state.clear &= stays;
+            stays
+        });
+        taken
     }
 
     pub fn note_link(&mut self, peer: PeerId) {
@@ -304,18 +361,27 @@ impl Peers {
     /// Forgets the peers that have no link and that nothing names, so that passing clients leave nothing behind.
     pub fn sweep(&mut self, awaited: impl Iterator<Item = PeerId>) {
         let routed = self.routes.iter().chain(self.context_routes.iter().flatten()).copied();
-        let named: HashSet<PeerId> =
-            awaited.chain(routed).chain(self.all.iter().filter_map(|peer| peer.origin)).collect();
+        let (origins, mut steps) = (self.all.iter().filter_map(|peer| peer.origin), 0);
+        let named: HashSet<PeerId> = awaited.chain(routed).chain(origins).inspect(|_| steps += 1).collect();
+        let hasher = self.known.hasher().clone();
         self.known.retain(|identity, id| {
             let peer = &mut self.all[id.index()];
             let in_use = peer.link == Link::Made || peer.busy || peer.kept > 0 || named.contains(id);
             let stays = in_use || self.addresses.find(identity).is_some();
             if !stays {
-                *peer = Peer::default();
+                if std::mem::take(peer).was_there {
+                    let hash = hasher.hash_one(identity);
+                    self.gone.resize(REMEMBERED, 0);
+                    self.gone[hash as usize % REMEMBERED] = hash;
+                }
                 self.free.push(*id);
             }
             stays
         });
-        self.sweep_at = FIRST_SWEEP.max(2 * self.known.len());
+        for (kind, list) in self.unflushed.iter_mut().enumerate() {
+            list.retain(|peer| self.all[peer.index()].unflushed[kind]);
+        }
+        // Enough new peers come before the next sweep for each to pay only a few of its steps.
+        self.sweep_at = FIRST_SWEEP.max(2 * self.known.len()).max(steps / 8);
     }
 }

@@ -7,7 +7,7 @@ use crate::{
     transport::{Glance, Transport},
 };
 
-/// Reads that find completions waiting still make progress this often, for the peers' sake.
+/// Reads that find completions waiting still make progress this often and at each tick of the clock, for the peers' sake.
 const READY_READS_PER_POLL: u8 = 32;
 
 impl<T: Transport> Engine<T> {
@@ -16,7 +16,8 @@ impl<T: Transport> Engine<T> {
     pub fn read(&mut self, side: Side, entries: &mut Entries) -> Left {
         if !self.core.report.queue(side).is_empty() {
             self.ready_reads = self.ready_reads.wrapping_add(1);
-            if !self.ready_reads.is_multiple_of(READY_READS_PER_POLL) && entries.room() > 0 {
+            let is_due = self.ready_reads.is_multiple_of(READY_READS_PER_POLL) || self.transport.is_poll_due();
+            if !is_due && entries.room() > 0 {
                 return self.core.report.queue(side).read(entries);
             }
         } else if !self.core.peers.any_busy() {

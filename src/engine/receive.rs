@@ -4,14 +4,16 @@ use slab::Slab;
 
 use super::{
     Core, Counted, Ended, Engine, Receive,
-    arrive::{Arrival, Kept},
-    matching::{Label, Pattern},
-    peers::Partial,
+    arrive::Arrival,
+    budget::{Ceiling, has_memory},
+    handles::Handle,
+    kept::Kept,
+    matching::{Cancellable, Label, Pattern},
     transfer::Purpose,
     wire,
 };
 use crate::{
-    base::{Error, Flags, PeerId, Result, refuse},
+    base::{Error, Flags, PeerId, Result, limits::WAITING_OPERATIONS, refuse},
     domain::{Completion, NO_ADDRESS, Side},
     mem::Buffer,
     transport::Transport,
@@ -25,6 +27,26 @@ pub struct Slot {
     pub context: u64,
     pub flags: Flags,
     pub multi: Option<u32>,
+}
+
+impl Cancellable for Slot {
+    #[inline]
+    fn context(&self) -> u64 {
+        self.context
+    }
+}
+
+/// The room for posted receives that comes after `room`, if there may be more. The queue doubles when it is full, and
+/// may then be indexed.
+pub fn more_room(room: usize) -> Result<usize> {
+    match room {
+        WAITING_OPERATIONS.. => Err(Error::AGAIN),
+        _ if has_memory(6 * room * size_of::<(Pattern, Slot)>()) => Ok(WAITING_OPERATIONS.min(2 * room)),
+        _ => Err(refuse!(
+            NO_MEMORY,
+            "there is no memory for more than {room} posted receives; see RLIMIT_AS (ulimit -v)"
+        )),
+    }
 }
 
 /// A multi-recv buffer is released when it takes no more messages and the last of them has landed.
@@ -61,6 +83,12 @@ pub struct Receipt {
     overflow: usize,
     posted_with: Flags,
     multi: Option<u32>,
+}
+
+/// A receive of a connection, whose completion waits for its data or for that of an earlier one.
+pub enum Landing {
+    Transfer(Handle),
+    Ended(Receipt, Result),
 }
 
 impl Slot {
@@ -107,8 +135,30 @@ fn unmatched(context: u64, flags: Flags) -> Completion {
 }
 
 impl Core {
+    /// Ends a receive that has needed no transfer.
     #[inline]
     pub(super) fn end_receive(&mut self, peer: PeerId, receipt: &Receipt, outcome: Result) {
+        match self.landing.is_empty() {
+            true => self.report_receive(peer, receipt, outcome),
+            false => self.landing.push_back(Landing::Ended(*receipt, outcome)),
+        }
+    }
+
+    /// Ends a transfer's receive, and those that have waited for it. A connection has only the one peer.
+    pub(super) fn land(&mut self, peer: PeerId, transfer: Handle, receipt: &Receipt, outcome: Result) {
+        let is_it = |landing: &&mut Landing| matches!(landing, Landing::Transfer(handle) if *handle == transfer);
+        let Some(landing) = self.landing.iter_mut().find(is_it) else {
+            return self.report_receive(peer, receipt, outcome);
+        };
+        *landing = Landing::Ended(*receipt, outcome);
+        while let Some(&Landing::Ended(receipt, outcome)) = self.landing.front() {
+            self.landing.pop_front();
+            self.report_receive(peer, &receipt, outcome);
+        }
+    }
+
+    #[inline]
+    fn report_receive(&mut self, peer: PeerId, receipt: &Receipt, outcome: Result) {
         let mut completion = Completion { source: self.source(peer), ..receipt.completion };
         let mut release = receipt.multi.and_then(|index| {
             let multi = &mut self.multi_receives[index as usize];
@@ -144,17 +194,6 @@ impl Core {
         self.report.write(Side::Receive, completion, Err(error), overflow);
     }
 
-    /// Takes a message out of the unexpected ones. Its bytes are still to be refunded.
-    #[inline]
-    pub(super) fn remove_kept(&mut self, class: usize, slot: usize) -> Kept {
-        let kept = self.classes[class].unexpected.remove(slot);
-        if !kept.is_whole() {
-            let this = |partial: &mut Partial| matches!(*partial, Partial::Unexpected { class: c, slot: s } if (c, s) == (class, slot));
-            self.peers[kept.arrival.peer].traffic.partial.take_if(this);
-        }
-        kept
-    }
-
     /// Gives an unexpected message to a receive, and says whether the receive is used up.
     #[inline]
     pub(super) fn meet(&mut self, class: usize, slot: usize, receive: &mut Slot) -> bool {
@@ -182,17 +221,23 @@ impl Core {
 
     /// Says whether there was such a receive.
     pub(super) fn cancel_receive(&mut self, context: u64) -> bool {
-        let take = |class: &mut super::Class| {
-            class.posted.search(|slot| slot.context == context).map(|place| class.posted.remove(place))
-        };
-        let Some(slot) = self.classes.iter_mut().find_map(take) else { return false };
+        let slot = self.classes.iter_mut().find_map(|class| class.posted.cancel(context));
+        slot.inspect(|slot| self.report_cancelled(slot)).is_some()
+    }
+
+    pub(super) fn cancel_receives(&mut self) {
+        for class in 0..self.classes.len() {
+            self.classes[class].posted.take_all().iter().for_each(|slot| self.report_cancelled(slot));
+        }
+    }
+
+    fn report_cancelled(&mut self, slot: &Slot) {
         if slot.multi.is_none_or(|index| MultiReceive::cancel(&mut self.multi_receives, index).is_some()) {
             let flags = slot.flags | Flags::RECV;
-            self.report.conclude(flags, &Ended::bare(context, flags, Err(Error::CANCELED)));
+            self.report.conclude(flags, &Ended::bare(slot.context, flags, Err(Error::CANCELED)));
         } else {
             self.report.count(Counted::Receive, true);
         }
-        true
     }
 }
 
@@ -263,9 +308,15 @@ impl<T: Transport> Engine<T> {
         let is_full =
             core.classes[class].posted.len() >= core.receive_size && !request.flags.contains(Flags::COLLECTIVE);
         if (found.is_none() || is_multi) && is_full {
-            core.report.aim(Side::Receive, 0);
-            self.progress();
-            return Err(Error::AGAIN);
+            match more_room(core.receive_size) {
+                Ok(room) => core.receive_size = room,
+                Err(Error::AGAIN) => {
+                    core.report.aim(Side::Receive, 0);
+                    self.progress();
+                    return Err(self.core.ceilings.reach(Ceiling::PostedReceives, WAITING_OPERATIONS));
+                }
+                Err(error) => return Err(error),
+            }
         }
         let multi = is_multi.then(|| core.multi_receives.insert(MultiReceive::default()) as u32);
         let mut receive = Slot { multi, ..Slot::new(request) };

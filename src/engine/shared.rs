@@ -15,12 +15,17 @@ use slab::Slab;
 use super::{
     Core, Ended, Engine, Receive,
     arrive::Arrival,
+    budget::{Ceiling, Ceilings},
     matching::{Label, Pattern, Posted},
-    receive::{MultiReceive, Slot, class_of},
+    receive::{MultiReceive, Slot, class_of, more_room},
     transfer::Purpose,
 };
 use crate::{
-    base::{Error, Flags, PeerId, Result, limits::DEFAULT_MIN_MULTI_RECV, refuse},
+    base::{
+        Error, Flags, PeerId, Result,
+        limits::{DEFAULT_MIN_MULTI_RECV, WAITING_OPERATIONS},
+        refuse,
+    },
     domain::{AddressVector, NO_ADDRESS},
     transport::Transport,
 };
@@ -46,6 +51,9 @@ pub trait Holder: Send + Sync {
 
 struct State {
     posted: [Posted<Slot>; 2],
+    /// The receives that a class may hold without a look at the limits.
+    room: usize,
+    ceilings: Ceilings,
     multi_receives: Slab<MultiReceive>,
     min_multi_recv: usize,
     endpoints: Vec<Weak<dyn Holder>>,
@@ -92,9 +100,19 @@ impl State {
 
 impl SharedReceives {
     pub fn new(size: usize, directed: bool) -> Self {
-        let (posted, multi_receives, endpoints, holders, numbered, addresses) = Default::default();
+        let (posted, ceilings, multi_receives, endpoints, holders, numbered, addresses) = Default::default();
         let min_multi_recv = DEFAULT_MIN_MULTI_RECV;
-        let state = State { posted, multi_receives, min_multi_recv, endpoints, holders, numbered, addresses };
+        let state = State {
+            posted,
+            room: size,
+            ceilings,
+            multi_receives,
+            min_multi_recv,
+            endpoints,
+            holders,
+            numbered,
+            addresses,
+        };
         Self { state: Mutex::new(state), size, directed }
     }
 
@@ -139,8 +157,11 @@ impl SharedReceives {
             return self.search(request);
         }
         let (mut state, class) = (self.state.lock(), class_of(request.flags));
-        if state.posted[class].len() >= self.size {
-            return Err(Error::AGAIN);
+        if state.posted[class].len() >= state.room {
+            state.room = more_room(state.room).map_err(|error| match error {
+                Error::AGAIN => state.ceilings.reach(Ceiling::PostedReceives, WAITING_OPERATIONS),
+                error => error,
+            })?;
         }
         let is_multi = request.flags.contains(Flags::MULTI_RECV);
         let multi = is_multi.then(|| state.multi_receives.insert(MultiReceive::default()) as u32);
@@ -172,9 +193,7 @@ impl SharedReceives {
 
     pub fn cancel(&self, context: u64) {
         let mut state = self.state.lock();
-        let take =
-            |posted: &mut Posted<Slot>| posted.search(|slot| slot.context == context).map(|at| posted.remove(at));
-        let Some(slot) = state.posted.iter_mut().find_map(take) else { return };
+        let Some(slot) = state.posted.iter_mut().find_map(|posted| posted.cancel(context)) else { return };
         let is_over = slot.multi.is_none_or(|index| MultiReceive::cancel(&mut state.multi_receives, index).is_some());
         drop(state);
         if is_over {
@@ -259,7 +278,7 @@ impl<T: Transport> Engine<T> {
     /// The context outlives the endpoint, so its receives that are half filled here have to end.
     pub fn stop_sharing(&mut self) {
         if self.core.sharing.is_some() {
-            self.end_transfers(|purpose| matches!(purpose, Purpose::Receive(_)), Error::CANCELED);
+            self.end_transfers(|purpose| matches!(purpose, Purpose::Receive(_)), T::stop_move, Error::CANCELED);
         }
         self.core.sharing = None;
     }

@@ -5,7 +5,7 @@ use super::{
     handles::Handle,
     outbox::Reply,
     transfer::Purpose,
-    wire::{self, Opening},
+    wire::{self, Opening, Taken, Untaken},
 };
 use crate::{
     base::{
@@ -52,7 +52,7 @@ fn atomic_access(op: Op, family: Family) -> Flags {
 
 /// The rights that an operation needs.
 #[inline]
-pub fn access_of(flags: Flags, operands: Option<Operands>) -> Flags {
+pub fn access_of(flags: Flags, operands: Option<&Operands>) -> Flags {
     match operands {
         Some(operands) => atomic_access(operands.atomic.op, operands.family),
         None if flags.contains(Flags::READ) => Flags::REMOTE_READ,
@@ -64,8 +64,19 @@ impl Core {
     #[inline]
     pub(super) fn answer(&mut self, peer: PeerId, to: Option<Handle>, outcome: Result, path: Option<Path>) {
         match to {
-            Some(to) => self.peers.busy(peer).replies.push_back(Reply::Done { to, outcome, path }),
-            None => self.peers[peer].traffic.refused |= outcome.is_err(),
+            Some(to) => self.reply(peer, Reply::Done { to, outcome, path }),
+            None if outcome.is_err() => self.report_refusal(peer),
+            None => {}
+        }
+    }
+
+    /// The initiator has reported the write as a success. It is told now, and again by its next remote flush.
+    #[cold]
+    fn report_refusal(&mut self, peer: PeerId) {
+        let traffic = &mut self.peers[peer].traffic;
+        traffic.refused = true;
+        if !matches!(traffic.replies.back(), Some(Reply::Refused)) {
+            self.reply(peer, Reply::Refused);
         }
     }
 
@@ -119,40 +130,44 @@ impl Core {
         self.answer(peer, opening.answer(), Ok(()), None);
     }
 
-    pub(super) fn on_read(&mut self, peer: PeerId, opening: &Opening) {
+    pub(super) fn on_read(&mut self, peer: PeerId, opening: &Opening) -> Taken {
         let Some(buffer) = self.regions.admit(&opening.regions, Flags::REMOTE_READ) else {
-            return self.deny(peer, Some(opening.handle));
+            self.deny(peer, Some(opening.handle));
+            return Ok(());
         };
         let access = Access::new(opening, Flags::REMOTE_READ, false);
         if opening.len > INJECT_SIZE {
-            return self.exchange(peer, (Purpose::Access(access), buffer), opening.handle, &opening.exposed);
+            self.exchange(peer, (Purpose::Access(access), buffer), opening.handle, &opening.exposed);
+            return Ok(());
         }
         // The bytes as they are now, whatever comes before the answer can go.
-        let mut bytes = self.budget.buffer(opening.len);
+        let mut bytes = self.budget.buffer(opening.len).ok_or(Untaken::NoMemory)?;
         buffer.append_to(&mut bytes);
-        self.peers.busy(peer).replies.push_back(Reply::Result { to: opening.handle, bytes });
+        self.reply(peer, Reply::Result { to: opening.handle, bytes });
         self.note_access(peer, &access);
+        Ok(())
     }
 
-    pub(super) fn on_atomic(&mut self, peer: PeerId, opening: &Opening, operands: View) -> Option<()> {
-        let (atomic, family) = wire::decode_atomic(opening.header.words[0])?;
+    pub(super) fn on_atomic(&mut self, peer: PeerId, opening: &Opening, operands: View) -> Taken {
+        let (atomic, family) = wire::decode_atomic(opening.header.words[0]).ok_or(Untaken::Nonsense)?;
         let whole = opening.regions.iter().all(|piece| (piece.len as usize).is_multiple_of(atomic.size()));
         if !whole || opening.len > ATOMIC_SIZE || operands.len() != atomic.operand_len(opening.len) {
-            return None;
+            return Err(Untaken::Nonsense);
         }
         let Some(buffer) = self.regions.admit(&opening.regions, atomic_access(atomic.op, family)) else {
             self.deny(peer, opening.answer());
-            return Some(());
+            return Ok(());
         };
-        let mut old = (family != Family::Base).then(|| self.budget.buffer(opening.len));
+        let mut old =
+            (family != Family::Base).then(|| self.budget.buffer(opening.len).ok_or(Untaken::NoMemory)).transpose()?;
         atomic.apply(&buffer, operands, old.as_mut());
         let kind = Flags::ATOMIC | if old.is_some() { Flags::REMOTE_READ } else { Flags::REMOTE_WRITE };
         self.note_access(peer, &Access::new(opening, kind, atomic.op != Op::Read));
         match old {
-            Some(bytes) => self.peers.busy(peer).replies.push_back(Reply::Result { to: opening.handle, bytes }),
+            Some(bytes) => self.reply(peer, Reply::Result { to: opening.handle, bytes }),
             None => self.answer(peer, opening.answer(), Ok(()), None),
         }
-        Some(())
+        Ok(())
     }
 
     /// Only a flush hears of refused writes; a fence's ping leaves the news for it.
@@ -167,7 +182,10 @@ impl<T: Transport> Engine<T> {
     pub fn forget_region(&mut self, key: u64) {
         self.core.regions.forget(key);
         let uses = |access: &Access| access.regions.iter().any(|piece| piece.key == key);
-        self.end_transfers(|purpose| matches!(purpose, Purpose::Access(access) if uses(access)), Error::ACCESS);
+        if self.core.accesses > 0 {
+            let wanted = |purpose: &Purpose| matches!(purpose, Purpose::Access(access) if uses(access));
+            self.end_transfers(wanted, T::abandon_move, Error::ACCESS);
+        }
         self.serve_if_due();
     }
 }

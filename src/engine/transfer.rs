@@ -1,7 +1,15 @@
 //! A peer's operation whose data takes more than one record: the rest of an eager send or write, an offer that
 //! we fetch, or a large read.
 
-use super::{Core, Engine, handles::Handle, outbox::Reply, peers::Partial, receive::Receipt, target::Access, wire};
+use super::{
+    Core, Engine, Service,
+    handles::{Handle, Keyed},
+    outbox::Reply,
+    peers::Partial,
+    receive::{Landing, Receipt},
+    target::Access,
+    wire::{self, Taken, Untaken},
+};
 use crate::{
     base::{Error, Flags, Path, PeerId, Pieces, Result},
     mem::{Buffer, View},
@@ -26,6 +34,8 @@ enum Stage {
     Moving {
         aborted: bool,
     },
+    /// A closing initiator has sent the data while a move was under way, so any end of that is a success.
+    Filled,
     /// The data comes, or for a read goes, in records that name the transfer.
     Streaming,
 }
@@ -40,12 +50,23 @@ pub struct Transfer {
     done: usize,
     /// The initiator's handle, if it waits for an answer.
     answer: Option<Handle>,
+    /// The same as it was at first.
+    origin: Option<Handle>,
     exposed: Pieces,
+}
+
+impl Keyed for Transfer {
+    type Key = (PeerId, Option<Handle>);
+
+    #[inline(always)]
+    fn key(&self) -> Self::Key {
+        (self.peer, self.origin)
+    }
 }
 
 impl Transfer {
     pub fn is_moving(&self) -> bool {
-        matches!(self.stage, Stage::Moving { .. })
+        matches!(self.stage, Stage::Moving { .. } | Stage::Filled)
     }
 
     fn is_read(&self) -> bool {
@@ -63,10 +84,21 @@ impl Core {
         answer: Option<Handle>,
     ) {
         let (stage, exposed) = (Stage::Following, Pieces::default());
-        let handle = self.transfers.insert(Transfer { peer, purpose, stage, buffer, len, done, answer, exposed });
-        let traffic = &mut self.peers[peer].traffic;
-        traffic.partial = Some(Partial::Transfer(handle));
-        traffic.transfers += 1;
+        let handle =
+            self.add_transfer(Transfer { peer, purpose, stage, buffer, len, done, answer, origin: answer, exposed });
+        self.peers[peer].traffic.partial = Some(Partial::Transfer(handle));
+    }
+
+    #[inline(always)]
+    fn add_transfer(&mut self, transfer: Transfer) -> Handle {
+        let (state, is_receive) = (&mut self.peers[transfer.peer], matches!(transfer.purpose, Purpose::Receive(_)));
+        state.transfer_count += 1;
+        self.accesses += usize::from(!is_receive);
+        let handle = self.transfers.insert(&mut state.transfers, transfer);
+        if is_receive && self.config.service == Service::Connected {
+            self.landing.push_back(Landing::Transfer(handle));
+        }
+        handle
     }
 
     /// Fills a buffer from what the peer has offered, or sends it to the peer for a read.
@@ -78,22 +110,26 @@ impl Core {
         exposed: &Pieces,
     ) {
         let (stage, len, exposed) = (Stage::Beginning, buffer.len(), exposed.slice(0, buffer.len()));
+        let (answer, origin) = (Some(to), Some(to));
         let handle =
-            self.transfers.insert(Transfer { peer, purpose, stage, buffer, len, done: 0, answer: Some(to), exposed });
-        let traffic = self.peers.busy(peer);
-        traffic.beginning.push(handle);
-        traffic.transfers += 1;
+            self.add_transfer(Transfer { peer, purpose, stage, buffer, len, done: 0, answer, origin, exposed });
+        self.peers.busy(peer).beginning.push(handle);
     }
 
     pub(super) fn end_transfer(&mut self, handle: Handle, outcome: Result, path: Option<Path>) {
         let Some(transfer) = self.transfers.get_mut(handle) else { return };
         let (peer, purpose, answer, stage) = (transfer.peer, transfer.purpose, transfer.answer, transfer.stage);
-        self.transfers.remove(handle);
-        let traffic = &mut self.peers[peer].traffic;
-        traffic.transfers -= 1;
-        traffic.partial.take_if(|_| stage == Stage::Following);
+        let outcome = if stage == Stage::Filled { Ok(()) } else { outcome };
+        let state = &mut self.peers[peer];
+        self.transfers.remove(&mut state.transfers, handle);
+        state.transfer_count -= 1;
+        state.traffic.partial.take_if(|_| stage == Stage::Following);
+        self.accesses -= usize::from(matches!(purpose, Purpose::Access(_)));
+        if state.unwanted {
+            self.peers.busy(peer);
+        }
         match (purpose, outcome) {
-            (Purpose::Receive(receipt), _) => self.end_receive(peer, &receipt, outcome),
+            (Purpose::Receive(receipt), _) => self.land(peer, handle, &receipt, outcome),
             (Purpose::Access(access), Ok(())) => self.note_access(peer, &access),
             (Purpose::Access(_), Err(_)) => {}
         }
@@ -106,6 +142,7 @@ impl Core {
     /// Ends a transfer that the initiator has cancelled, unless a move may still be writing.
     pub(super) fn abort_transfer(&mut self, handle: Handle) {
         match self.transfers.get_mut(handle) {
+            Some(transfer) if transfer.stage == Stage::Filled => {}
             Some(transfer) if transfer.is_moving() => {
                 (transfer.stage, transfer.answer) = (Stage::Moving { aborted: true }, None);
             }
@@ -123,12 +160,23 @@ impl Core {
         Some(())
     }
 
+    /// Gives the data of an offered inject to the receive that has met it, if that still waits.
+    pub(super) fn fill_transfer(&mut self, peer: PeerId, origin: Handle, data: View) {
+        let is_receive =
+            |transfer: &Transfer| matches!(transfer.purpose, Purpose::Receive(_)) && transfer.len <= data.len();
+        let Some(handle) = self.transfers.find(&(peer, Some(origin)), is_receive) else { return };
+        let Some(transfer) = self.transfers.get_mut(handle) else { return };
+        transfer.buffer.write(0, data);
+        transfer.answer = None;
+        if transfer.is_moving() { transfer.stage = Stage::Filled } else { self.end_transfer(handle, Ok(()), None) }
+    }
+
     /// Fragments of what has been refused or discarded are dropped.
-    pub(super) fn on_more(&mut self, peer: PeerId, record: &Record) -> Option<()> {
+    pub(super) fn on_more(&mut self, peer: PeerId, record: &Record) -> Taken {
         match self.peers[peer].traffic.partial {
-            Some(Partial::Transfer(handle)) => self.fill(handle, record.payload),
+            Some(Partial::Transfer(handle)) => self.fill(handle, record.payload).ok_or(Untaken::Nonsense),
             Some(Partial::Unexpected { class, slot }) => self.extend_unexpected(class, slot, record.payload),
-            None => Some(()),
+            None => Ok(()),
         }
     }
 
@@ -142,7 +190,9 @@ impl Core {
     pub(super) fn on_moved(&mut self, handle: Handle, outcome: Moved) {
         match (outcome, self.transfers.get_mut(handle).map(|transfer| transfer.stage)) {
             (Moved::Done(path), _) => self.end_transfer(handle, Ok(()), Some(path)),
-            (_, Some(Stage::Moving { aborted: true })) => self.end_transfer(handle, Err(Error::CANCELED), None),
+            (_, Some(Stage::Moving { aborted: true } | Stage::Filled)) => {
+                self.end_transfer(handle, Err(Error::CANCELED), None)
+            }
             // If the buffer was taken back, an abort or the link's end follows.
             _ => self.stream(handle, true),
         }

@@ -1,46 +1,44 @@
-//! Posting sends, RMA and atomics, and choosing how each one travels.
+//! Posting sends, RMA and atomics: the short cuts, and the limits on what may wait.
 
 use super::{
-    Engine, Envelope, Transmit,
-    departed::Departed,
-    handles::Handle,
-    operation::Stage,
-    peers::Link,
-    target::{access_of, refusal},
-    wire::{self, Opening},
+    Engine, Envelope, Service, Transmit, budget::Ceiling, departed::Departed, handles::Handle, operation::Stage,
+    peers::Traffic, wire,
 };
 use crate::{
     base::{
-        Error, Flags, Order, Path, PeerId, Piece, Pieces, Result,
-        limits::{ATOMIC_SIZE, INJECT_SIZE},
+        Error, Flags, Path, PeerId, Piece, Result,
+        limits::{INJECT_SIZE, WAITING_OPERATIONS},
     },
     domain::Side,
-    mem::{Payload, View, ViewMut},
-    transport::{Dial, Direction, EXTRA_WORDS, Header, Move, Outgoing, Transport, Urgency, Verdict},
+    mem::{Payload, View},
+    transport::{Header, Transport, Verdict},
 };
 
 /// The completion levels that need a word from the target.
-const ANSWERED: Flags = Flags::DELIVERY_COMPLETE.union(Flags::MATCH_COMPLETE);
+pub const ANSWERED: Flags = Flags::DELIVERY_COMPLETE.union(Flags::MATCH_COMPLETE);
 /// The flags that no short cut honours.
 const SPECIAL: Flags = Flags::FENCE.union(Flags::TRIGGER).union(Flags::DIVERTED);
 
-impl<T: Transport> Engine<T> {
+impl super::Core {
     /// The peer, if an operation can go to it as one record that wants no answer.
     #[inline(always)]
-    fn quick_route(&self, envelope: &Envelope) -> Option<PeerId> {
+    fn quick_route(&mut self, envelope: &Envelope) -> Option<(PeerId, &mut Traffic)> {
         let flags = envelope.flags;
-        if flags.intersects(ANSWERED | SPECIAL) && (flags.intersects(SPECIAL) || self.core.report.is_observed(flags)) {
+        if flags.intersects(ANSWERED | SPECIAL) && (flags.intersects(SPECIAL) || self.report.is_observed(flags)) {
             return None;
         }
-        self.core.peers.clear_route(envelope.destination)
+        self.peers.clear_route(envelope.destination)
     }
+}
 
+impl<T: Transport> Engine<T> {
     /// The small-message path. `false` means that nothing was done, and [`Self::transmit`] has to do it.
     #[inline(always)]
     pub fn send_quickly(&mut self, envelope: &Envelope, data: View) -> bool {
-        let Some(peer) = self.quick_route(envelope) else { return false };
+        let Some((peer, traffic)) = self.core.quick_route(envelope) else { return false };
         let sent = self.transport.send_short(peer, wire::message(envelope), data, true);
         if sent {
+            traffic.in_flight.note_message();
             self.core.stats.note(Path::Inline, data.len());
             self.core.report.transmitted(envelope.context, envelope.flags);
         }
@@ -50,7 +48,7 @@ impl<T: Transport> Engine<T> {
     /// The same for a write without remote data, if the target has published that it is allowed.
     #[inline(always)]
     pub fn write_quickly(&mut self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool {
-        let Some(peer) = self.quick_route(envelope) else { return false };
+        let Some((peer, traffic)) = self.core.quick_route(envelope) else { return false };
         let (piece, header) = (
             Piece { address, len: data.len() as u64, key },
             Header { kind: wire::PUT, flags: 0, words: [address, key] },
@@ -58,7 +56,7 @@ impl<T: Transport> Engine<T> {
         let sent = self.transport.check(peer, piece, Flags::REMOTE_WRITE) > Verdict::Unknown
             && self.transport.send_short(peer, header, data, false);
         if sent {
-            self.core.peers[peer].traffic.unanswered.add(address, piece.len);
+            traffic.in_flight.note_write(piece);
             self.core.stats.note(Path::Inline, data.len());
             self.core.report.transmitted(envelope.context, envelope.flags);
         }
@@ -75,246 +73,102 @@ impl<T: Transport> Engine<T> {
         part: impl FnOnce(&mut T) -> Option<&mut P>,
     ) -> Option<()> {
         let (&Envelope { context, flags, .. }, total) = (envelope, payload.len());
-        let peer = self.quick_route(envelope).filter(|_| total <= INJECT_SIZE)?;
-        let departed = &mut self.core.peers[peer].traffic.departed;
+        let (peer, traffic) = self.core.quick_route(envelope).filter(|_| total <= INJECT_SIZE)?;
         let (path, ticket) = part(&mut self.transport)?.send_message(peer, wire::message(envelope), payload)?;
+        traffic.in_flight.note_message();
         self.core.stats.note(path, total);
         match ticket {
             Some(ticket) if self.core.report.waits_for_ticket(flags) => {
-                departed.push(Departed { ticket, context, flags })
+                self.core.peers[peer].traffic.departed.push(Departed { ticket, context, flags })
             }
             _ => self.core.report.transmitted(context, flags),
         }
         Some(())
     }
 
-    /// Posts any operation. One with `FI_INJECT` is accepted only if it can go now: the application may never
-    /// call again, and would not know that it had to.
+    /// Posts any operation.
     #[inline(never)]
     pub fn transmit(&mut self, request: &Transmit) -> Result {
-        let is_message = request.envelope.flags.contains(Flags::SEND);
+        let Envelope { destination, context, flags, .. } = request.envelope;
+        let is_message = flags.contains(Flags::SEND);
         if is_message && self.send_whole(&request.envelope, request.buffer.payload(), |all| Some(all)).is_some()
             || self.get(request).is_some()
         {
             return Ok(());
         }
         self.check_enabled(Side::Transmit)?;
-        let peer = self.route(request.envelope.destination)?;
-        match self.try_transmit(peer, request) {
-            Err(Error::AGAIN) => {
-                self.core.report.aim(Side::Transmit, 0);
-                self.progress();
-                self.try_transmit(peer, request)
+        let peer = self.route(destination)?;
+        // An application may count on its posts to make progress once the queue is full.
+        let is_full = self.core.peers[peer].outstanding >= self.core.config.transmit_size;
+        let mut posted = if is_full { Err(Error::AGAIN) } else { self.try_transmit(peer, request) };
+        if posted == Err(Error::AGAIN) {
+            self.core.report.aim(Side::Transmit, 0);
+            self.progress();
+            posted = self.try_transmit(peer, request);
+        }
+        match posted {
+            Err(Error::HOST_UNREACHABLE) if self.core.config.service == Service::Datagram => {
+                self.core.report.conclude(flags, &super::Ended::bare(context, flags, Ok(())));
+                Ok(())
             }
             posted => posted,
         }
     }
 
     fn try_transmit(&mut self, peer: PeerId, request: &Transmit) -> Result {
+        let (flags, len) = (request.envelope.flags, request.len());
+        let is_inject = flags.contains(Flags::INJECT);
+        self.core.peers[peer].untold.take().filter(|_| is_inject).map_or(Ok(()), Err)?;
         self.link(peer)?;
+        let awaits_match = flags.contains(Flags::SEND)
+            && (len > INJECT_SIZE && len > self.transport.eager_limit(peer, len)
+                || flags.contains(Flags::MATCH_COMPLETE) && self.core.report.is_observed(flags));
         // Each peer has a queue of its own, so that one which has stopped does not shut out the others.
-        if self.core.peers[peer].outstanding >= self.core.config.transmit_size {
-            return Err(Error::AGAIN);
+        let (state, size) = (&self.core.peers[peer], self.core.config.transmit_size);
+        if state.outstanding - state.queued >= WAITING_OPERATIONS {
+            return Err(self.core.ceilings.reach(Ceiling::UnmatchedSends, WAITING_OPERATIONS));
+        } else if state.queued >= size && !awaits_match {
+            return Err(self.core.ceilings.reach(Ceiling::TransmitQueue, size));
         }
-        let handle = self.enqueue(peer, request);
-        let unsent = self.core.operations.get_mut(handle).is_some_and(|operation| operation.stage == Stage::Queued);
-        if unsent && request.envelope.flags.contains(Flags::INJECT) {
-            self.core.operations.remove(handle);
-            self.core.peers[peer].outstanding -= 1;
-            self.core.peers[peer].traffic.backlog.pop_back();
-            return Err(Error::AGAIN);
-        }
-        Ok(())
+        self.core.peers.note_unflushed(peer, true);
+        let handle = self.enqueue(peer, request, awaits_match);
+        if is_inject { self.release_inject(peer, handle) } else { Ok(()) }
     }
 
-    /// Adds an operation to a linked peer's backlog, and sends what can go.
-    pub(super) fn enqueue(&mut self, peer: PeerId, request: &Transmit) -> Handle {
-        self.core.recall_departed(peer);
-        let handle = self.core.add_operation(peer, request, Stage::Queued);
-        let traffic = &mut self.core.peers[peer].traffic;
-        traffic.used = true;
-        traffic.backlog.push_back(handle);
+    /// Adds an operation to a peer's backlog, and sends what can go.
+    pub(super) fn enqueue(&mut self, peer: PeerId, request: &Transmit, awaits_match: bool) -> Handle {
+        self.core.peers.note_unflushed(peer, false);
+        let handle = self.core.add_to_backlog(peer, request, awaits_match);
         if !self.serve_peer(peer) {
             self.core.peers.busy(peer);
         }
         handle
     }
 
-    #[inline(always)]
-    pub(super) fn route(&mut self, index: u64) -> Result<PeerId> {
-        self.core.peers.routed_with_context(index).map_or_else(|| self.route_anew(index), Ok)
-    }
-
-    #[cold]
-    fn route_anew(&mut self, index: u64) -> Result<PeerId> {
-        self.sweep_peers();
-        let (peer, younger) = self.core.peers.route(index)?;
-        if younger && self.core.peers[peer].link == Link::Made {
-            // The link may be to an earlier owner of the name, whose end has not been noticed.
-            self.progress_thoroughly();
-        }
-        if let (true, Link::Failed(_)) = (younger, self.core.peers[peer].link) {
-            self.core.peers[peer].link = Link::None;
-        }
-        Ok(peer)
-    }
-
-    #[inline]
-    pub(super) fn link(&mut self, peer: PeerId) -> Result {
-        match self.core.peers[peer].link {
-            Link::Made => Ok(()),
-            Link::Failed(error) => Err(error),
-            Link::None => {
-                self.transport.connect(peer, &self.core.peers[peer].address, Dial::UntilTimeout)?;
-                self.core.peers.note_link(peer);
-                Ok(())
-            }
-        }
-    }
-
-    /// Sends the first record of a queued operation, or starts its direct copy, or ends it. `None` for no room.
-    pub(super) fn open(&mut self, peer: PeerId, handle: Handle) -> Option<()> {
-        let (core, transport) = (&mut self.core, &mut self.transport);
-        let (operation, traffic) = (core.operations.get_mut(handle)?, &mut core.peers[peer].traffic);
-        let (request, flags) = (&operation.request, operation.request.envelope.flags);
-        let (len, is_rma, fetches) = (request.len(), operation.is_rma(), flags.contains(Flags::READ));
-
-        let checks =
-            request.remote.iter().map(|piece| transport.check(peer, piece, access_of(flags, request.operands)));
-        let verdict = checks.min().unwrap_or(Verdict::Allowed);
-        if verdict == Verdict::Denied {
-            core.end_operation(handle, Err(refusal()));
-            return Some(());
-        }
-        let large = len > INJECT_SIZE && len > transport.eager_limit(peer, len);
-        // A read has no eager form: its alternative to a direct copy is a round trip.
-        let in_steps = is_rma && (large || fetches && len > INJECT_SIZE);
-        let direction = if fetches { Direction::Pull } else { Direction::Push };
-        let ordered = !Order::FREE.contains(core.config.order);
-
-        let may_pass = match ordered {
-            true => !traffic.unanswered.any() && traffic.begun_rma == 0,
-            false => !traffic.unanswered.may_overlap(&request.remote),
+    /// Frees the buffer of an inject that has not gone, by a copy. A copy is sent only when the application calls again,
+    /// so the inject is taken back instead if its link is about to come up, or has taken all the injects that it should.
+    fn release_inject(&mut self, peer: PeerId, handle: Handle) -> Result {
+        let (core, transport) = (&mut self.core, &self.transport);
+        let traffic = &mut core.peers[peer].traffic;
+        traffic.deferred_inject = false;
+        let Some(operation) = core.operations.get_mut(handle).filter(|operation| operation.stage == Stage::Queued)
+        else {
+            return Ok(());
         };
-        let unheard = verdict == Verdict::Direct && !flags.contains(Flags::REMOTE_CQ_DATA);
-        let direct = in_steps && unheard && may_pass && operation.fallback.is_none() && {
-            let (local, remote) = (request.buffer, request.remote);
-            transport.start_move(peer, &Move { token: handle, direction, local, remote, remote_is_regions: true })
-        };
-        if direct {
-            operation.stage = Stage::Moving;
-        } else {
-            if large && operation.exposed.count() == 0 {
-                let direction = if fetches { Direction::Push } else { Direction::Pull };
-                operation.exposed = transport.expose(peer, &request.buffer, direction).unwrap_or_default();
-            }
-            let level = if core.report.is_observed(flags) { flags & ANSWERED } else { Flags::empty() };
-            let answer = match () {
-                _ if large => wire::OFFER,
-                _ if level.contains(Flags::MATCH_COMPLETE) && !is_rma => wire::ACKNOWLEDGE_MATCH,
-                _ if !level.is_empty() || fetches || verdict == Verdict::Unknown => wire::ACKNOWLEDGE,
-                // A second try may be behind the ping of a flush that covers it.
-                _ if operation.is_internal() || operation.fallback.is_some() => wire::ACKNOWLEDGE,
-                _ => 0,
-            };
-            let (path, sent) = send_opening(transport, peer, handle, request, &operation.exposed, answer)?;
-            if is_rma && answer == 0 {
-                request.remote.iter().for_each(|piece| traffic.unanswered.add(piece.address, piece.len));
-            }
-            (operation.answered, operation.covers, operation.done) = (answer != 0, traffic.unanswered.count, sent);
-            operation.path = Some(path).filter(|_| !large && !fetches);
-            let more = !large && !fetches && operation.request.operands.is_none();
-            operation.stage = if more { Stage::Sending } else { Stage::Awaiting };
+        let was_tried = traffic.backlog.front() == Some(&handle)
+            && traffic.gets.is_empty()
+            && !traffic.holds_up(core.rules, operation);
+        traffic.deferred_inject = transport.is_connecting(peer);
+        if was_tried && transport.keeps_injects(peer) {
+            core.ceilings.reach(Ceiling::TransmitQueue, core.config.transmit_size);
+        } else if !traffic.deferred_inject && operation.take_copy().is_ok() {
+            return Ok(());
         }
-        traffic.begun += 1;
-        traffic.begun_rma += usize::from(is_rma);
-        if ordered && in_steps {
-            traffic.barrier = Some(handle);
+        traffic.backlog.pop_back();
+        if operation.in_order {
+            traffic.in_order[super::receive::class_of(operation.envelope.flags)].pop_back();
         }
-        if !direct && !operation.answered && operation.stage == Stage::Awaiting {
-            self.sent(peer, handle);
-        }
-        Some(())
+        core.remove_operation(peer, handle);
+        Err(Error::AGAIN)
     }
-
-    /// Sends the fragments that follow an opening. `None` for no room.
-    pub(super) fn send_rest(&mut self, peer: PeerId, handle: Handle) -> Option<()> {
-        let operation = self.core.operations.get_mut(handle)?;
-        let total = operation.request.buffer.len();
-        while operation.done < total {
-            let part = operation.request.buffer.slice(operation.done, self.transport.fragment(peer, total));
-            let path = self.transport.send(peer, wire::plain(wire::MORE, 0, [0; 2], part.payload(), total))?;
-            operation.note_path(path);
-            operation.done += part.len();
-        }
-        operation.stage = Stage::Awaiting;
-        if !operation.answered {
-            self.sent(peer, handle);
-        }
-        Some(())
-    }
-
-    /// Follows the last record of an operation that gets no answer.
-    fn sent(&mut self, peer: PeerId, handle: Handle) {
-        let flags = self.core.operations.get_mut(handle).map_or(Flags::empty(), |operation| operation.flags());
-        let ticket = self.transport.unconfirmed(peer).filter(|_| self.core.report.waits_for_ticket(flags));
-        match (ticket, self.core.operations.get_mut(handle)) {
-            (Some(ticket), Some(operation)) => {
-                operation.stage = Stage::Unconfirmed;
-                self.core.peers[peer].traffic.unconfirmed.push_back((ticket, handle));
-            }
-            _ => self.core.end_operation(handle, Ok(())),
-        }
-    }
-}
-
-/// Gives the path, and how much of the buffer has gone.
-fn send_opening(
-    transport: &mut impl Transport,
-    peer: PeerId,
-    handle: Handle,
-    request: &Transmit,
-    exposed: &Pieces,
-    answer: u8,
-) -> Option<(Path, usize)> {
-    let (Envelope { flags, tag, data, .. }, len) = (request.envelope, request.len());
-    let kind = match () {
-        _ if flags.contains(Flags::SEND) => wire::SEND,
-        _ if flags.contains(Flags::ATOMIC) => wire::ATOMIC,
-        _ if flags.contains(Flags::WRITE) => wire::WRITE,
-        _ if flags.contains(Flags::READ) => wire::READ,
-        _ => wire::PING,
-    };
-    let tag = request.operands.map_or(tag, |operands| wire::encode_atomic(operands.atomic, operands.family));
-    let (mut header, mut words) =
-        (Header { kind, flags: wire::message_flags(flags) | answer, words: [tag, data] }, [0; EXTRA_WORDS]);
-    let first = match kind {
-        wire::SEND | wire::WRITE if answer == wire::OFFER => 0,
-        wire::SEND | wire::WRITE if len > INJECT_SIZE => transport.fragment(peer, len).min(len),
-        wire::SEND | wire::WRITE => len,
-        _ => 0,
-    };
-    let extra = if kind == wire::SEND && answer == 0 && first == len {
-        header.kind = wire::MESSAGE;
-        &[]
-    } else {
-        Opening::encode(&mut header, (handle, len), (&request.remote, exposed), &mut words)
-    };
-    let mut send = |payload: Payload| {
-        transport.send(
-            peer,
-            Outgoing { header, extra, payload, total: len, holdable: kind == wire::SEND, urgency: Urgency::Normal },
-        )
-    };
-    let path = match &request.operands {
-        None => send(request.buffer.slice(0, first).payload()),
-        Some(operands) if operands.compare.len() == 0 => send(operands.values.payload()),
-        Some(operands) => {
-            let (mut both, split) = ([0; ATOMIC_SIZE], operands.values.len());
-            operands.values.payload().copy_to(both.as_mut_slice().into());
-            operands.compare.payload().copy_to(ViewMut::from(both.as_mut_slice()).skip(split));
-            send(Payload::bytes(&both[..split + operands.compare.len()]))
-        }
-    };
-    Some((path?, first))
 }

@@ -2,7 +2,7 @@
 
 use super::{Envelope, handles::Handle};
 use crate::{
-    base::{Flags, Pieces, limits::MESSAGE_SIZE},
+    base::{Flags, Piece, Pieces, limits::MESSAGE_SIZE},
     mem::{
         Payload,
         atomic::{Atomic, Family},
@@ -27,7 +27,7 @@ pub const PING: u8 = 7;
 pub const MORE: u8 = 8;
 /// The initiator has cancelled all that it had begun.
 pub const ABORT: u8 = 9;
-/// The operation has ended. Words: the initiator's handle, an error code. Flags: 1 + the path of a move, or 0.
+/// The operation has ended, or has been cancelled as [`CANCEL`] asked. Words: the initiator's handle, an error code. Flags: 1 + the path of a move, or 0.
 pub const DONE: u8 = 10;
 /// Asks for an offer's data in records. Words: the initiator's handle, the target's. Extra: the length.
 /// Flags: whether a move was refused half way.
@@ -41,16 +41,35 @@ pub const RESULT: u8 = 13;
 pub const GETS: u8 = 14;
 pub const GOTTEN: u8 = 15;
 
+/// The message has met no receive, and is kept until it does. Words: the sender's handle.
+pub const UNEXPECTED: u8 = 16;
+/// Asks to drop a message unless a receive has met it. Words: the sender's handle.
+pub const CANCEL: u8 = 17;
+/// All the data of an offered inject, whose sender is closing and wants no answer. Words: the sender's handle.
+pub const FILL: u8 = 18;
+/// A write that wanted no answer has been refused.
+pub const REFUSED: u8 = 19;
+
 // The flags of a message and of an opening.
 pub const TAGGED: u8 = 1;
 pub const HAS_DATA: u8 = 2;
-/// Answer once the data is all here.
+/// Answer once the data is all here. With either of the next two: say [`UNEXPECTED`] if no receive is posted.
 pub const ACKNOWLEDGE: u8 = 4;
 /// Answer once the data is all here and a receive has matched.
 pub const ACKNOWLEDGE_MATCH: u8 = 8;
 /// The data stays with the initiator until the target fetches it, and then answers.
 pub const OFFER: u8 = 16;
 const REGIONS_SHIFT: u32 = 5;
+
+/// Why a record has not been taken.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Untaken {
+    Nonsense,
+    /// There is no memory for it now. Nothing has changed.
+    NoMemory,
+}
+
+pub type Taken = Result<(), Untaken>;
 
 #[inline(always)]
 pub fn message_flags(flags: Flags) -> u8 {
@@ -108,13 +127,13 @@ impl Opening {
     pub fn encode<'a>(
         header: &mut Header,
         (handle, len): (Handle, usize),
-        (regions, exposed): (&Pieces, &Pieces),
+        (regions, exposed): (&Pieces, &[Piece]),
         extra: &'a mut [u64; EXTRA_WORDS],
     ) -> &'a [u64] {
         header.flags |= (regions.count() as u8) << REGIONS_SHIFT;
         (extra[0], extra[1]) = (handle, len as u64);
-        let words = regions.words().iter().chain(exposed.words());
-        let count = extra[2..].iter_mut().zip(words).map(|(slot, word)| *slot = *word).count();
+        let words = regions.words().iter().copied().chain(exposed.iter().flat_map(|it| [it.address, it.len, it.key]));
+        let count = extra[2..].iter_mut().zip(words).map(|(slot, word)| *slot = word).count();
         &extra[..2 + count]
     }
 

@@ -1,13 +1,24 @@
 //! Memory of our own that is lent to operations, as the application's is.
 
+use smallvec::SmallVec;
+
 use super::Buffer;
 use crate::base::{Result, refuse};
 
 /// Its owner keeps it until the operations that it was lent to have ended.
 #[derive(Default)]
-pub struct Scratch(Vec<Vec<u8>>);
+pub struct Scratch(SmallVec<[Vec<u8>; 1]>);
 
 impl Scratch {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn copy(&mut self, from: &Buffer) -> Result<Buffer> {
+        self.lend(from.len()).inspect(|copy| copy.copy_from(from))
+    }
+
     /// The bytes are to be written before they are read.
     pub fn lend(&mut self, len: usize) -> Result<Buffer> {
         let mut bytes = Vec::<u8>::new();

@@ -7,7 +7,7 @@ mod index;
 mod posted;
 mod unexpected;
 
-pub use posted::Posted;
+pub use posted::{Cancellable, Posted};
 pub use unexpected::Unexpected;
 
 use crate::base::PeerId;
@@ -42,6 +42,12 @@ mod tests {
     use proptest::{collection::vec, prelude::*};
 
     use super::*;
+
+    impl Cancellable for usize {
+        fn context(&self) -> u64 {
+            *self as u64
+        }
+    }
 
     #[derive(Clone, Debug)]
     enum Step {
@@ -100,7 +106,7 @@ mod tests {
                         }
                     }
                     Step::Cancel(wanted) => {
-                        let found = posted.search(|&number| number == wanted).map(|place| posted.remove(place));
+                        let found = posted.cancel(wanted as u64);
                         prop_assert_eq!(found, take(&mut receives, |&(_, number)| number == wanted));
                     }
                 }

@@ -4,9 +4,9 @@ use slab::Slab;
 
 use super::{
     Label, Pattern, SCAN,
-    index::{Index, Links, Shape},
+    index::{Index, Shape},
 };
-use crate::base::{Fifo, PeerId};
+use crate::base::{Fifo, Links, Lookup, PeerId};
 
 /// Empty indices that are kept for their memory.
 const SPARE_INDICES: usize = 4;
@@ -18,6 +18,11 @@ pub enum Place {
     Indexed(usize),
 }
 
+/// A receive that `fi_cancel` can name.
+pub trait Cancellable: Copy + Default {
+    fn context(&self) -> u64;
+}
+
 pub struct Posted<T> {
     /// All younger than those in `indexed`.
     fresh: Fifo<(Pattern, T)>,
@@ -25,16 +30,18 @@ pub struct Posted<T> {
     indexed: Slab<(Pattern, T, u64)>,
     indices: Vec<Index>,
     links: Links,
+    by_context: Lookup<u64>,
     numbered: u64,
 }
 
 impl<T> Default for Posted<T> {
     fn default() -> Self {
-        Self { fresh: Fifo::default(), indexed: Slab::new(), indices: Vec::new(), links: Links::default(), numbered: 0 }
+        let (fresh, indexed, indices, links, by_context, numbered) = Default::default();
+        Self { fresh, indexed, indices, links, by_context, numbered }
     }
 }
 
-impl<T: Copy + Default> Posted<T> {
+impl<T: Cancellable> Posted<T> {
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.fresh.len() + self.indexed.len()
@@ -93,14 +100,27 @@ impl<T: Copy + Default> Posted<T> {
                 self.indices.len() - 1
             });
             self.indices[at].push(&mut self.links, pattern.label, slot);
+            self.by_context.add(receive.context(), slot);
         }
     }
 
-    /// Finds a receive by something other than its pattern, slowly.
-    pub fn search(&self, wanted: impl Fn(&T) -> bool) -> Option<Place> {
-        let indexed = self.indexed.iter().find(|(_, (_, receive, _))| wanted(receive));
-        let fresh = || self.fresh.iter().position(|(_, receive)| wanted(receive)).map(Place::Fresh);
-        indexed.map(|(slot, _)| Place::Indexed(slot)).or_else(fresh)
+    /// Takes out a receive that has this context.
+    pub fn cancel(&mut self, context: u64) -> Option<T> {
+        if self.fresh.len() > SCAN {
+            self.index_all();
+        }
+        let all = self.indexed.iter().take(self.indexed.len()).map(|(slot, entry)| (entry.1.context(), slot));
+        let fresh = || self.fresh.iter().position(|(_, receive)| receive.context() == context).map(Place::Fresh);
+        let place = self.by_context.find(&context, all).next().map(Place::Indexed).or_else(fresh)?;
+        Some(self.remove(place))
+    }
+
+    /// Takes out all the receives, oldest first.
+    pub fn take_all(&mut self) -> Vec<T> {
+        let Self { fresh, mut indexed, .. } = std::mem::take(self);
+        let mut older: Vec<_> = indexed.drain().collect();
+        older.sort_unstable_by_key(|entry| entry.2);
+        older.iter().map(|entry| entry.1).chain(fresh.iter().map(|entry| entry.1)).collect()
     }
 
     pub fn patterns(&self) -> impl Iterator<Item = &Pattern> {
@@ -122,6 +142,7 @@ impl<T: Copy + Default> Posted<T> {
             Place::Indexed(slot) => slot,
         };
         let (pattern, receive, _) = self.indexed.remove(slot);
+        self.by_context.remove(receive.context(), slot);
         if let Some(at) = self.indices.iter().position(|index| index.shape == Shape::of(&pattern)) {
             self.indices[at].remove(&mut self.links, pattern.label, slot);
             if self.indices[at].is_empty() && self.indices.len() > SPARE_INDICES {

@@ -4,8 +4,9 @@ use slab::Slab;
 
 use super::{
     Label, Pattern, SCAN,
-    index::{Index, Links, List, Shape},
+    index::{Index, Shape},
 };
+use crate::base::{Links, List, limits::IDLE_TABLE};
 
 /// Each index costs every message a hash. Receives of further shapes search one by one.
 const MOST_INDICES: usize = 8;
@@ -76,9 +77,14 @@ impl<T> Unexpected<T> {
         &mut self.messages[slot].1
     }
 
-    /// Every message with its slot, withdrawn ones too.
-    pub fn iter(&self) -> impl Iterator<Item = (usize, &T)> {
-        self.messages.iter().map(|(slot, (_, message))| (slot, message))
+    pub fn get(&self, slot: usize) -> &T {
+        &self.messages[slot].1
+    }
+
+    /// Withdrawn messages count too.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.messages.len()
     }
 
     pub fn is_withdrawn(&self, slot: usize) -> bool {
@@ -99,6 +105,10 @@ impl<T> Unexpected<T> {
     #[inline]
     pub fn remove(&mut self, slot: usize) -> T {
         self.withdraw(slot);
-        self.messages.remove(slot).1
+        let (_, message) = self.messages.remove(slot);
+        if self.messages.is_empty() && self.messages.capacity() > IDLE_TABLE {
+            *self = Self::default();
+        }
+        message
     }
 }

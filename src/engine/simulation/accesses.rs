@@ -1,19 +1,20 @@
 //! RMA and atomics, against a plain array to which the operations are applied in the order of posting.
 //!
-//! Each initiator has a region of its own at each target, and posts nothing whose outcome the manual leaves open.
+//! Each initiator has memory of its own at each target, behind two regions with different addresses. Receives lie in it
+//! too. It posts nothing whose outcome the manual leaves open.
 
 use std::{ops::Range, sync::Arc};
 
 use super::{
-    World,
+    LANDING, World,
     network::{NODES, bytes},
-    node::POISON,
+    node::{Entry, POISON},
     operations::Operation,
 };
 use crate::{
-    base::{Flags, Order, Piece, Pieces, limits::INJECT_SIZE},
+    base::{Error, Flags, Order, Piece, Pieces, Result, limits::INJECT_SIZE},
     domain::{Completion, Region},
-    engine::{Operands, Transmit},
+    engine::{Operands, Receive, Transmit},
     mem::{
         Buffer,
         atomic::{Atomic, Family, Op},
@@ -23,13 +24,17 @@ use crate::{
 
 /// The words in a region.
 const WORDS: usize = 4096;
+/// The RMA address of each of an area's regions, and what its key has on top of the initiator's number.
+const VIEWS: [(u64, u64); 2] = [(0, 0), (1 << 20, 10)];
+/// In the tag of a send into an area. No other receive matches it, but those at the end of a run.
+const INTO_AREA: u64 = 1 << 8;
 
 pub struct Area {
     from: usize,
     to: usize,
     memory: Buffer,
     /// `None` once it is closed.
-    region: Option<Arc<Region>>,
+    region: Option<[Arc<Region>; 2]>,
 }
 
 pub struct Access {
@@ -41,6 +46,7 @@ pub struct Access {
     /// `Op::Read` and `Op::Write` stand for RMA too.
     op: Op,
     fetched: Option<Vec<u64>>,
+    /// Whether the target has had its remote data, or for a send, the end of its receive.
     announced: bool,
 }
 
@@ -59,11 +65,29 @@ fn words(bytes: &[u8]) -> Vec<u64> {
     bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect()
 }
 
-impl World<'_> {
-    pub(super) fn is_ordered(&self) -> bool {
-        self.config.order != Order::FREE
-    }
+/// Whether the manual has an operation take effect after an earlier one, by the flags that they were posted with.
+fn is_ordered(order: Order, later: Flags, earlier: Flags) -> bool {
+    // Each is the generic bit, then RMA's, for a later send, write and read after an earlier send, write and read.
+    let none = Order::empty();
+    let bits = [
+        [(none, none), (Order::all(), none), (Order::SAR, none)],
+        [(Order::WAS, none), (Order::WAW, Order::RMA_WAW), (Order::WAR, Order::RMA_WAR)],
+        [(Order::RAS, none), (Order::RAW, Order::RMA_RAW), (Order::RAR, Order::RMA_RAR)],
+    ];
+    let kinds = |flags: Flags| match () {
+        _ if flags.contains(Flags::SEND) => 0..1,
+        _ if flags.contains(Flags::ATOMIC) => 1..3,
+        _ if flags.contains(Flags::WRITE) => 1..2,
+        _ => 2..3,
+    };
+    let both = later & earlier;
+    let is_kept = |(generic, rma): (Order, Order)| {
+        generic == Order::all() || order.intersects(generic) || both.contains(Flags::RMA) && order.intersects(rma)
+    };
+    both.contains(Flags::ATOMIC) || kinds(later).all(|row| kinds(earlier).all(|column| is_kept(bits[row][column])))
+}
 
+impl World<'_> {
     pub(super) fn is_allowed(&self, access: &Access) -> bool {
         access.valid && self.areas[access.area].region.is_some()
     }
@@ -75,15 +99,90 @@ impl World<'_> {
     pub(super) fn open_areas(&mut self, to: usize) {
         for from in 0..NODES {
             let memory = self.arena.take(8 * WORDS);
-            self.areas.push(Area { from, to, memory, region: Some(self.nodes[to].register(memory, from as u64)) });
+            let regions = VIEWS.map(|(base, key)| self.nodes[to].register(memory, base, key + from as u64));
+            self.areas.push(Area { from, to, memory, region: Some(regions) });
         }
     }
 
     pub(super) fn close_area(&mut self, from: usize, to: usize) {
         let area = self.area(from, to);
-        if let Some(region) = self.areas[area].region.take() {
-            self.nodes[to].close_region(&region);
-            self.give_back(self.areas[area].memory);
+        // A close executes what has arrived. A write that loses the race against it has to be reported instead.
+        let drains = self.rng.bool();
+        if drains {
+            self.nodes[to].engine.progress_thoroughly();
+            self.collect(to);
+        }
+        let mut is_landing = false;
+        for (number, operation) in self.operations.iter().enumerate() {
+            let Some(access) = operation.access.as_ref().filter(|access| access.area == area) else { continue };
+            if operation.has(Flags::SEND) {
+                is_landing |= !access.announced;
+            } else if operation.outcome == Some(Ok(()))
+                && operation.has(Flags::REPORTABLE)
+                && self.is_visible(number) == Some(false)
+            {
+                assert!(!drains || !self.is_sure(operation), "the close has not executed write {number:x}");
+                self.lost_writes.push(number);
+            }
+        }
+        if let Some(regions) = self.areas[area].region.take() {
+            regions.iter().for_each(|region| self.nodes[to].close_region(region));
+            if !is_landing {
+                self.give_back(self.areas[area].memory);
+            }
+        }
+    }
+
+    pub(super) fn on_write_lost(&mut self, node: usize, (completion, outcome, _): Entry) {
+        assert_eq!((completion.flags, outcome), (Flags::RMA | Flags::WRITE, Err(Error::ACCESS)));
+        assert!(self.areas.iter().any(|area| area.from == node && area.region.is_none()));
+        self.refusals[node] += 1;
+        self.note("completed write refused");
+    }
+
+    /// Whether the outcome would be open, since an earlier operation on the same words may not have taken effect.
+    fn races(&self, access: &Access, flags: Flags) -> bool {
+        let Area { from, to, .. } = self.areas[access.area];
+        let mut fenced = flags.contains(Flags::FENCE);
+        let earlier = self.operations.iter().rev().filter(|other| (other.from, other.to) == (from, to));
+        for other in earlier.take_while(|other| !std::mem::replace(&mut fenced, other.has(Flags::FENCE))) {
+            let Some(theirs) = &other.access else { continue };
+            let has_ended = if other.has(Flags::SEND) { theirs.announced } else { other.outcome.is_some() };
+            let conflicts = theirs.overlaps(access) && (theirs.op, access.op) != (Op::Read, Op::Read);
+            if conflicts && !has_ended && !is_ordered(self.config.order, flags, other.request.envelope.flags) {
+                return true;
+            }
+        }
+        false
+    }
+
+    pub(super) fn land(&mut self, from: usize, to: usize) {
+        let count = if self.rng.bool() { self.rng.usize(1..100) } else { self.rng.usize(500..2500) };
+        let (start, area, number) =
+            (self.rng.usize(..WORDS - count), self.area(from, to), self.operations.len() as u64);
+        let mut envelope = self.envelope(to, Flags::SEND | Flags::TAGGED, 8 * count);
+        envelope.tag = number << 32 | INTO_AREA;
+        let ranges = [start..start + count, 0..0];
+        let access = Access { area, valid: true, ranges, op: Op::Write, fetched: None, announced: false };
+        if self.areas[area].region.is_none() || self.races(&access, envelope.flags) {
+            return;
+        }
+        let (context, buffer) = (LANDING | number, self.areas[area].memory.slice(8 * start, 8 * count));
+        let (source, flags) = (from as u64, Flags::TAGGED | Flags::REPORTABLE);
+        self.receive_at(to, &Receive { source, context, flags, tag: envelope.tag, ignore: 0, buffer });
+        let request = Transmit { envelope, buffer: self.filled(8 * count), ..Transmit::default() };
+        if !self.post(from, request, Some(access)) {
+            self.cancel_at(to, context);
+            self.collect(to);
+        }
+    }
+
+    pub(super) fn on_landed(&mut self, number: usize, outcome: Result) {
+        // A send that was refused has no number.
+        let Some(operation) = self.operations.get_mut(number) else { return };
+        operation.access.as_mut().unwrap().announced = true;
+        if outcome.is_ok() && self.check_visible(number) {
+            self.note("send inside a region");
         }
     }
 
@@ -104,12 +203,17 @@ impl World<'_> {
             if family.is_some() || self.rng.bool() { self.rng.usize(1..100) } else { self.rng.usize(500..1800) };
         let (start, split) = (self.rng.usize(..WORDS - count - 8), self.rng.usize(1..=4 * count).min(count));
         let ranges = [start..start + split, start + split + 8..start + count + 8];
+        let (base, key) = VIEWS[usize::from(self.rng.u8(..4) == 0)];
         let mut pieces: Vec<_> = (ranges.iter().filter(|range| !range.is_empty()))
-            .map(|range| Piece { address: 8 * range.start as u64, len: 8 * range.len() as u64, key: from as u64 })
+            .map(|range| Piece {
+                address: base + 8 * range.start as u64,
+                len: 8 * range.len() as u64,
+                key: key + from as u64,
+            })
             .collect();
         match pieces.last_mut().filter(|_| !valid) {
             Some(piece) if self.rng.bool() => piece.key += 100,
-            Some(piece) => piece.address = 8 * WORDS as u64 + 1 - piece.len,
+            Some(piece) => piece.address = base + 8 * WORDS as u64 + 1 - piece.len,
             None => {}
         }
 
@@ -119,12 +223,7 @@ impl World<'_> {
         flags.set(Flags::REMOTE_CQ_DATA, !fetches && self.rng.u8(..8) == 0);
         let envelope = self.envelope(to, flags, len);
         let access = Access { area: self.area(from, to), valid, ranges, op, fetched: None, announced: false };
-        let races = |other: &Operation| {
-            let conflicts = |theirs: &Access| theirs.overlaps(&access) && (theirs.op, op) != (Op::Read, Op::Read);
-            let both_atomic = family.is_some() && other.has(Flags::ATOMIC);
-            other.outcome.is_none() && !both_atomic && other.access.as_ref().is_some_and(conflicts)
-        };
-        if !self.is_ordered() && !envelope.flags.contains(Flags::FENCE) && self.operations.iter().any(races) {
+        if self.races(&access, envelope.flags) {
             return;
         }
 
@@ -147,24 +246,28 @@ impl World<'_> {
 
     /// Checks that a write is in the target's memory. `false` if that cannot be told.
     pub(super) fn check_visible(&self, number: usize) -> bool {
+        self.is_visible(number).inspect(|&is_visible| assert!(is_visible, "write {number:x} is not visible")).is_some()
+    }
+
+    fn is_visible(&self, number: usize) -> Option<bool> {
         let operation = &self.operations[number];
-        let Some(access) = operation.access.as_ref().filter(|access| access.op == Op::Write) else { return false };
+        let access = operation.access.as_ref().filter(|access| access.op == Op::Write)?;
         let mut later = self.operations[number + 1..].iter().filter_map(|other| other.access.as_ref());
         if operation.outcome.is_some_and(|outcome| outcome.is_err())
             || !self.is_allowed(access)
             || later.any(|other| other.op != Op::Read && other.overlaps(access))
         {
-            return false;
+            return None;
         }
         let memory = self.areas[access.area].memory;
         let found = access.ranges.clone().map(|range| bytes(&memory.slice(8 * range.start, 8 * range.len()))).concat();
-        assert!(found == self.payload(number, found.len()), "write {number:x} is not visible");
-        true
+        Some(found == self.payload(number, found.len()))
     }
 
-    /// The same for the last few writes that an operation has to follow.
+    /// The same for the last few writes that a message has to follow.
     pub(super) fn check_writes_before(&self, number: usize) -> bool {
-        let earlier = self.before(number).rev().take(8);
+        let is_fenced = self.operations[number].has(Flags::FENCE);
+        let earlier = self.before(number).rev().filter(|(_, other)| is_fenced || !other.has(Flags::SEND)).take(8);
         earlier.filter(|&(index, other)| self.is_sure(other) && self.check_visible(index)).count() > 0
     }
 
@@ -187,6 +290,11 @@ impl World<'_> {
     }
 
     pub(super) fn check_areas(&mut self) {
+        for operation in self.lost_writes.iter().map(|&number| &self.operations[number]) {
+            let Operation { from, to, posted, .. } = *operation;
+            let could_hear = self.network.borrow().broken[from][to] < posted;
+            assert!(self.refusals[from] > 0 || !could_hear, "a write is lost with no error");
+        }
         let poison = u64::from_ne_bytes([POISON; 8]);
         // `None` is a word that a failed operation may have changed.
         let mut models = vec![vec![Some(poison); WORDS]; self.areas.len()];
@@ -199,8 +307,8 @@ impl World<'_> {
             }
             let (model, len) = (&mut models[access.area], operation.request.len());
             let sure = self.is_sure(operation);
-            let owed = sure && self.is_allowed(access) && operation.has(Flags::REMOTE_CQ_DATA);
-            assert!(access.announced || !owed, "the remote data of {number:x} is lost");
+            let owed = sure && self.is_allowed(access) && operation.has(Flags::REMOTE_CQ_DATA | Flags::SEND);
+            assert!(access.announced || !owed, "the target never hears of {number:x}");
             for (index, found) in access.words().zip(access.fetched.iter().flatten()) {
                 assert!(model[index].is_none_or(|word| word == *found), "{number:x} has fetched a wrong word {index}");
                 checked[usize::from(len > INJECT_SIZE)] |= model[index].is_some_and(|word| word != poison);

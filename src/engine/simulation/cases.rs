@@ -17,7 +17,7 @@ use crate::{
 #[test]
 fn a_context_of_a_scalable_endpoint_meets_the_oldest_receive() {
     let network = Network::new(Rng::with_seed(0), Character::random(&mut Rng::with_seed(0)));
-    let mut node = Node::new(&network, 0, config(Order::FREE));
+    let mut node = Node::new(&network, 0, config(Order::SAS));
     let sender = node.engine.core.identify(&Address { context: 1, ..address(1) });
     let post = |node: &mut Node, context, source, tag| {
         let (flags, buffer) = (Flags::TAGGED | Flags::REPORTABLE, Buffer::default());
@@ -44,11 +44,12 @@ const LARGE: usize = 3 * INJECT_SIZE;
 /// Runs a script on many networks, with an initiator that has a link to a target, and the target's region.
 fn with_direct_copies(script: impl Fn(&mut [Node; 2], &mut Arena, Buffer)) {
     for seed in 0..200 {
-        let character = Character { room: 64, moves: true, publishes: true, confirms: false, patience: 3 };
+        let character =
+            Character { room: 64, moves: true, publishes: true, confirms: false, keeps_injects: false, patience: 3 };
         let (network, mut arena) = (Network::new(Rng::with_seed(seed), character), Arena::new());
         let (mut nodes, region) =
-            ([0, 1].map(|number| Node::new(&network, number, config(Order::FREE))), arena.take(LARGE));
-        nodes[1].register(region, 0);
+            ([0, 1].map(|number| Node::new(&network, number, config(Order::SAS))), arena.take(LARGE));
+        nodes[1].register(region, 0, 0);
         nodes[0].engine.reach(1).unwrap();
         nodes[1].engine.progress_thoroughly();
         script(&mut nodes, &mut arena, region);

@@ -47,7 +47,7 @@ impl Scene {
     }
 
     fn send(&mut self, input: &mut Unstructured) -> Result<()> {
-        let (kind, flags) = (input.int_in_range(0..=20)?, input.arbitrary()?);
+        let (kind, flags) = (input.int_in_range(0..=22)?, input.arbitrary()?);
         let header = Header { kind, flags, words: [word(input)?, word(input)?] };
         let extra = (0..input.int_in_range(0..=EXTRA_WORDS)?).map(|_| word(input)).collect::<Result<Vec<_>>>()?;
         let mut payload = [word(input)?.to_ne_bytes(), word(input)?.to_ne_bytes()].concat();
@@ -105,7 +105,7 @@ pub fn records(input: &[u8]) {
     let (victim, peer) = (Node::new(&network, 0, config(Order::all())), Port::new(&network, 1));
     let mut scene = Scene { victim, peer, arena: Arena::new(), guards: Vec::new(), ended: Vec::new() };
     let memory = scene.buffer(4 * INJECT_SIZE);
-    scene.victim.register(memory, 0);
+    scene.victim.register(memory, 0, 0);
     scene.peer.connect(VICTIM, &address(0), Dial::Once).unwrap();
     for _ in 0..64 {
         let acted = match input.arbitrary::<u8>() {

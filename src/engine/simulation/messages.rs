@@ -7,6 +7,7 @@ use super::{
     network::{NODES, bytes},
     node::{Entry, POISON},
     operations::Operation,
+    sharing::Sharing,
 };
 use crate::{
     base::{
@@ -32,6 +33,8 @@ enum State {
 
 pub struct Posting {
     node: usize,
+    /// The nodes whose messages it can take.
+    takers: [bool; NODES],
     request: Receive,
     state: State,
     cancelled: bool,
@@ -46,7 +49,8 @@ impl Posting {
 
     fn matches(&self, message: &Operation) -> bool {
         let Receive { source, tag, ignore, .. } = self.request;
-        (message.to, message.has(Flags::TAGGED)) == (self.node, self.has(Flags::TAGGED))
+        self.takers[message.to]
+            && message.has(Flags::TAGGED) == self.has(Flags::TAGGED)
             && message.access.is_none()
             && (source == NO_ADDRESS || source == message.from as u64)
             && (tag ^ message.request.envelope.tag) & !ignore == 0
@@ -82,22 +86,21 @@ impl World<'_> {
     }
 
     fn post_receive(&mut self, node: usize, request: Receive) {
-        let posting = Posting { node, request, state: State::Posted, cancelled: false, parts: Vec::new() };
+        let takers = std::array::from_fn(|other| self.owner(other) == self.owner(node));
+        let posting = Posting { node, takers, request, state: State::Posted, cancelled: false, parts: Vec::new() };
         match self.receives.get_mut(request.context as u32 as usize) {
             Some(peek) => *peek = posting,
             None => self.receives.push(posting),
         }
         trace!("    {:x} {:?} of {} from {:x}", request.context, request.flags, request.buffer.len(), request.source);
-        let engine = &mut self.nodes[node].engine;
-        if !engine.receive_quickly(&request) {
-            engine.receive(&request).unwrap();
-        }
+        self.receive_at(node, &request);
         self.collect(node);
     }
 
     pub(super) fn receive(&mut self, node: usize, from: usize) {
         let mut flags = if self.rng.u8(..3) > 0 { Flags::TAGGED } else { Flags::MSG };
-        flags.set(Flags::MULTI_RECV, self.rng.u8(..6) == 0);
+        // Two queues do not say which of their entries came first, which the checks of a release need.
+        flags.set(Flags::MULTI_RECV, self.rng.u8(..6) == 0 && self.sharing != Sharing::Pair);
         let len = if self.rng.u8(..4) == 0 { self.length() } else { LONGEST };
         let buffer = match flags.contains(Flags::MULTI_RECV) {
             true => self.arena.take(len * 2),
@@ -138,7 +141,8 @@ impl World<'_> {
         let waits = |receive: &&mut Posting| receive.node == node && receive.state == State::Posted;
         if let Some(receive) = self.receives.iter_mut().filter(waits).nth(self.rng.usize(..4)) {
             receive.cancelled = true;
-            self.nodes[node].engine.cancel(receive.request.context);
+            let context = receive.request.context;
+            self.cancel_at(node, context);
         }
     }
 
@@ -197,7 +201,7 @@ impl World<'_> {
         if matches!(outcome, Ok(()) | Err(Error::TRUNCATED)) {
             assert_eq!((completion.len, overflow, outcome.is_ok()), (part.len(), len - part.len(), overflow == 0));
             assert!(bytes(&part) == self.payload(number, part.len()), "{number:x} is damaged");
-            if (message.has(Flags::FENCE) || self.is_ordered()) && self.check_writes_before(number) {
+            if self.check_writes_before(number) {
                 self.note("visible before a message");
             }
             self.note(if overflow == 0 { "received" } else { "truncated" });
@@ -242,6 +246,7 @@ impl World<'_> {
         for (number, message) in self.operations.iter().enumerate().filter(|(_, other)| other.access.is_none()) {
             let whole = message.taken.is_some() && !self.cut_short.contains(&number);
             assert!(whole || !self.is_sure(message), "{number:x} is lost");
+            assert!(!whole || !message.was_withdrawn(), "{number:x} is both cancelled and received");
             let Some(place @ (taker, _)) = message.taken else { continue };
             for (index, earlier) in self.before(number).filter(|(_, other)| self.receives[taker].matches(other)) {
                 assert!(earlier.taken <= Some(place), "{number:x} has passed {index:x}");
@@ -253,8 +258,8 @@ impl World<'_> {
             let receive = &mut self.receives[number];
             if receive.state == State::Posted {
                 receive.cancelled = true;
-                let node = receive.node;
-                self.nodes[node].engine.cancel(receive.request.context);
+                let (node, context) = (receive.node, receive.request.context);
+                self.cancel_at(node, context);
                 self.collect(node);
                 assert_eq!(self.receives[number].state, State::Ended, "receive {number:x} never ends");
             }

@@ -19,6 +19,7 @@ mod messages;
 mod network;
 mod node;
 mod operations;
+mod sharing;
 
 use std::{cell::RefCell, collections::BTreeMap, ops::Range, rc::Rc};
 
@@ -29,7 +30,9 @@ use network::{Character, NODES, Network, address, bytes};
 use node::{Arena, Node, POISON};
 use operations::{Flushing, Operation};
 
-use super::{Config, FlushKind};
+use sharing::Sharing;
+
+use super::{Config, FlushKind, WindDown};
 use crate::{base::Order, mem::Buffer};
 
 const STEPS: usize = 400;
@@ -38,6 +41,8 @@ const STEPS: usize = 400;
 const OPERATION: u64 = 1 << 32;
 const RECEIVE: u64 = 2 << 32;
 const FLUSH: u64 = 3 << 32;
+/// The receive inside a region for the operation of that number.
+const LANDING: u64 = 4 << 32;
 
 /// What a run may do at each step.
 #[derive(Clone, Copy, Debug)]
@@ -47,34 +52,46 @@ enum Step {
     Receive,
     Peek,
     Access,
+    /// A send into a receive buffer that lies in a region.
+    Land,
     Flush,
+    /// The second node stops making progress, or goes on.
+    Doze,
+    /// An address is removed and inserted again, which may retire its link.
+    Forget,
     // The rest make operations fail.
     Trespass,
     Cancel,
     CancelAll,
     CloseRegion,
     Restart,
+    /// The same after an orderly close.
+    Reopen,
 }
 
 /// Each step with the most weight that a run gives it. A run leaves some out, so that the others go deep.
-const WEIGHTS: [(Step, usize); 11] = [
+const WEIGHTS: [(Step, usize); 15] = [
     (Step::Progress, 200),
     (Step::Send, 100),
     (Step::Receive, 80),
     (Step::Peek, 10),
     (Step::Access, 100),
+    (Step::Land, 50),
     (Step::Flush, 12),
+    (Step::Doze, 6),
+    (Step::Forget, 20),
     (Step::Trespass, 4),
     (Step::Cancel, 12),
     (Step::CancelAll, 8),
     (Step::CloseRegion, 1),
     (Step::Restart, 2),
+    (Step::Reopen, 2),
 ];
 
 /// How often each thing worth testing has happened.
 type Tally = BTreeMap<&'static str, usize>;
 /// The places that call [`World::note`].
-const EVENTS: usize = 18;
+const EVENTS: usize = 24;
 
 struct World<'a> {
     rng: Rng,
@@ -82,6 +99,8 @@ struct World<'a> {
     config: Config,
     /// In eighths, how often the first node makes progress in place of another.
     bias: u8,
+    dozing: bool,
+    sharing: Sharing,
     nodes: Vec<Node>,
     arena: Arena,
     /// The source of all payloads.
@@ -94,6 +113,9 @@ struct World<'a> {
     returned: Vec<Buffer>,
     /// Messages whose receives have failed.
     cut_short: Vec<usize>,
+    /// Completed writes that a region's close has lost, and by node, how often it has heard of such a write.
+    lost_writes: Vec<usize>,
+    refusals: [usize; NODES],
     /// Whether anything has happened that could make an operation fail.
     troubled: bool,
     tally: &'a mut Tally,
@@ -114,7 +136,7 @@ impl World<'_> {
     }
 
     fn start(&mut self, node: usize) {
-        self.nodes.insert(node, Node::new(&self.network, node, self.config));
+        self.start_node(node);
         self.open_areas(node);
     }
 
@@ -127,18 +149,29 @@ impl World<'_> {
         self.start(node);
     }
 
-    /// What an application does when it is told that a peer has failed.
-    fn insert_again(&mut self, node: usize, peer: usize) {
-        let Node { engine, addresses, .. } = &mut self.nodes[node];
-        addresses.remove(&[peer as u64]).unwrap();
-        engine.forget_addresses(&[peer as u64]);
+    /// A close gets every accepted inject out, unless it has to wait for a peer.
+    fn reopen(&mut self, node: usize) {
+        let has_finished = matches!(self.nodes[node].engine.wind_down(), WindDown::Finished);
+        self.collect(node);
+        if has_finished {
+            self.note_injects_sent(node);
+        }
+        self.restart(node);
+    }
+
+    fn forget(&mut self, node: usize, peer: usize) {
+        let addresses = self.nodes[node].addresses.clone();
+        self.with_callbacks(|| addresses.remove(&[peer as u64])).unwrap();
         assert_eq!(addresses.insert(address(peer), None), Ok(peer as u64));
-        self.note("inserted again");
     }
 
     /// Checks each completion at the first moment that the application could see it.
     fn collect(&mut self, node: usize) {
-        self.read(node, false);
+        for other in 0..NODES {
+            if self.owner(other) == self.owner(node) {
+                self.read(other, false);
+            }
+        }
     }
 
     fn read(&mut self, node: usize, mut progress: bool) {
@@ -149,6 +182,8 @@ impl World<'_> {
                 OPERATION => self.on_transmitted(number, entry),
                 RECEIVE => self.on_received(number, entry),
                 FLUSH => self.on_flushed(number, outcome),
+                LANDING => self.on_landed(number, outcome),
+                _ if outcome.is_err() => self.on_write_lost(node, entry),
                 _ => self.on_remote_data(completion),
             }
         }
@@ -163,7 +198,10 @@ impl World<'_> {
         trace!("{}: {step:?}, with {node} and {peer}", self.now());
         let actor = match step {
             Step::Progress if self.rng.u8(..8) < self.bias => 0,
+            Step::Progress if self.dozing => 2 * self.rng.usize(..2),
             Step::Progress => self.rng.usize(..NODES),
+            // The receives of a pair would outlive either node.
+            Step::Restart | Step::Reopen if self.sharing == Sharing::Pair => 0,
             Step::Receive | Step::Peek | Step::CloseRegion => peer,
             _ => node,
         };
@@ -180,7 +218,11 @@ impl World<'_> {
             Step::Cancel if self.rng.bool() => self.cancel_receive(node),
             Step::Cancel => self.cancel_operation(node),
             Step::CloseRegion => self.close_area(node, peer),
-            Step::Restart => self.restart(node),
+            Step::Restart => self.restart(actor),
+            Step::Reopen => self.reopen(actor),
+            Step::Land => self.land(node, peer),
+            Step::Doze => self.dozing ^= true,
+            Step::Forget => self.forget(node, peer),
         }
         self.collect(actor);
     }
@@ -203,12 +245,15 @@ impl World<'_> {
         self.check_operations();
         self.check_messages();
         self.check_areas();
+        if self.network.borrow().retirements > 0 {
+            self.note("link retired");
+        }
         assert!(self.returned.iter().all(|buffer| bytes(buffer) == vec![POISON; buffer.len()]), "a late write");
         assert_eq!(self.network.borrow().exposures(), 0);
         for Node { engine, .. } in &self.nodes {
             let core = &engine.core;
             assert_eq!((core.operations.len(), core.transfers.len(), core.multi_receives.len()), (0, 0, 0));
-            assert!(core.peers.ids().all(|peer| core.peers[peer].kept == 0 && !core.peers[peer].held));
+            assert!(core.peers.ids().all(|peer| core.peers[peer].kept == 0 && core.peers[peer].held.is_none()));
         }
     }
 }
@@ -222,12 +267,13 @@ fn run(seed: u64, noise: &[u8], tally: &mut Tally) {
     let config = Config {
         transmit_size: [4, 32, 1024][rng.usize(..3)],
         unexpected_budget: if rng.bool() { 1 } else { 1 << 30 },
-        ..node::config(if rng.bool() { Order::FREE } else { Order::all() })
+        ..node::config([Order::SAS, Order::all(), Order::from_bits_truncate(rng.u64(..) & rng.u64(..))][rng.usize(..3)])
     };
     let mut steps = vec![Step::Progress; 20];
     for (step, most) in WEIGHTS {
         let weight = match step {
             Step::Access if racing => most,
+            Step::Land | Step::Doze if racing && rng.bool() => most,
             Step::Progress | Step::Flush | Step::CancelAll if racing => rng.usize(..=2 * most),
             _ if racing || rng.u8(..3) == 0 => 0,
             _ => rng.usize(1..=most),
@@ -238,7 +284,12 @@ fn run(seed: u64, noise: &[u8], tally: &mut Tally) {
     let network = Network::new(rng.fork(), character);
     let (nodes, operations, receives, flushes, areas, returned, cut_short) = Default::default();
     let (arena, troubled, bias) = (Arena::new(), false, rng.u8(..8));
+    let sharing = [Sharing::None, Sharing::None, Sharing::Each, Sharing::Pair][rng.usize(..4)];
     let mut world = World {
+        sharing,
+        dozing: false,
+        lost_writes: Vec::new(),
+        refusals: [0; NODES],
         rng,
         network,
         config,
@@ -259,7 +310,11 @@ fn run(seed: u64, noise: &[u8], tally: &mut Tally) {
     for _ in 0..STEPS {
         let step = steps[world.rng.usize(..steps.len())];
         world.step(step);
-        if world.nodes.iter().any(|node| node.engine.core.peers.ids().any(|peer| node.engine.core.peers[peer].held)) {
+        if world
+            .nodes
+            .iter()
+            .any(|node| node.engine.core.peers.ids().any(|peer| node.engine.core.peers[peer].held.is_some()))
+        {
             world.note("held");
         }
     }

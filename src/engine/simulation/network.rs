@@ -44,6 +44,8 @@ pub struct Character {
     pub publishes: bool,
     /// Whether a record is lost with its sender until it has arrived.
     pub confirms: bool,
+    /// Whether it finds room for injects that the peer does not read.
+    pub keeps_injects: bool,
     /// One step of a copy in this many is refused.
     pub patience: u8,
 }
@@ -51,7 +53,9 @@ pub struct Character {
 impl Character {
     pub fn random(rng: &mut Rng) -> Self {
         let room = [1, 2, 5, 64][rng.usize(..4)];
-        Self { room, patience: rng.u8(2..20), moves: rng.u8(..4) > 0, publishes: rng.u8(..4) > 0, confirms: rng.bool() }
+        let (patience, confirms) = (rng.u8(2..20), rng.bool());
+        let keeps_injects = !confirms && rng.bool();
+        Self { room, patience, moves: rng.u8(..4) > 0, publishes: rng.u8(..4) > 0, confirms, keeps_injects }
     }
 }
 
@@ -73,6 +77,9 @@ struct End {
     blocked: bool,
     holds: bool,
     ended: Option<Error>,
+    /// Its node wants to retire the link, and has done so.
+    retiring: bool,
+    retired: bool,
     exposed: BTreeMap<u64, (Buffer, Direction)>,
     /// Each with the bytes that it has copied.
     moves: Vec<(Move, usize)>,
@@ -98,14 +105,27 @@ pub struct Network {
     /// Whether a node's descriptor would be readable.
     news: [bool; NODES],
     last_key: u64,
+    pub retirements: usize,
 }
 
 impl Network {
     pub fn new(rng: Rng, character: Character) -> Rc<RefCell<Self>> {
         let (regions, backlogs, news, times) = Default::default();
         let (broken, lost, dropped, ends) = (times, times, times, Vec::new());
-        let network =
-            Self { rng, character, now: 1, regions, broken, lost, dropped, ends, backlogs, news, last_key: 0 };
+        let network = Self {
+            rng,
+            character,
+            now: 1,
+            regions,
+            broken,
+            lost,
+            dropped,
+            ends,
+            backlogs,
+            news,
+            last_key: 0,
+            retirements: 0,
+        };
         Rc::new(RefCell::new(network))
     }
 
@@ -136,9 +156,26 @@ impl Network {
         self.stir(theirs);
     }
 
+    /// Retires a link if that was asked for and nothing is on its way to us, and says whether it did.
+    fn retire(&mut self, peer: PeerId, (ours, theirs): Link, sink: &mut impl Sink) -> bool {
+        let is_drained = self.ends[theirs].sent.is_empty();
+        let is_asked = std::mem::take(&mut self.ends[ours].retiring) && sink.is_idle(peer);
+        let is_lossless = !self.character.confirms || self.ends[ours].sent.is_empty();
+        let retires =
+            is_drained && (self.ends[theirs].retired || is_asked && is_lossless && self.ends[theirs].ended.is_none());
+        if retires {
+            let end = &mut self.ends[ours];
+            (end.retired, end.exposed, end.moves) = (true, BTreeMap::new(), Vec::new());
+            self.retirements += 1;
+            self.stir(theirs);
+            sink.retired(peer);
+        }
+        retires
+    }
+
     /// The peer's memory behind a move, while it may be touched.
     fn far_side(&self, theirs: usize, work: &Move) -> Option<Buffer> {
-        let end = Some(&self.ends[theirs]).filter(|end| end.ended.is_none())?;
+        let end = Some(&self.ends[theirs]).filter(|end| end.ended.is_none() && !end.retired)?;
         let access = if work.direction == Direction::Pull { Flags::REMOTE_READ } else { Flags::REMOTE_WRITE };
         work.remote.iter().try_fold(Buffer::default(), |all, piece| {
             all.join(&match work.remote_is_regions {
@@ -192,6 +229,8 @@ impl Network {
         if let Some(error) = error {
             self.end(link, error);
             sink.closed(peer, error);
+        } else if self.retire(peer, link, sink) {
+            return false;
         } else if self.ends[theirs].ended.is_some() || !self.ends[theirs].sent.is_empty() {
             self.stir(ours);
         }
@@ -284,13 +323,19 @@ impl Transport for Port {
 
     fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
         self.with(peer, |network, (ours, theirs)| {
-            if network.ends[ours].sent.len() >= network.character.room || record.holdable && network.ends[theirs].holds
-            {
+            let room = match record.urgency {
+                Urgency::Inject if network.character.keeps_injects => network.character.room + 8,
+                Urgency::Final if network.character.keeps_injects => usize::MAX,
+                _ => network.character.room,
+            };
+            let far = &network.ends[theirs];
+            if network.ends[ours].sent.len() >= room || record.holdable && far.holds || far.retired {
                 network.ends[ours].blocked = true;
                 return None;
             }
             let mut payload = vec![0; record.payload.len()];
             record.payload.copy_to(payload.as_mut_slice().into());
+            network.ends[ours].retiring = false;
             network.ends[ours].sent.push_back(Packet { header: record.header, extra: record.extra.to_vec(), payload });
             network.stir(theirs);
             Some(Path::Inject)
@@ -343,6 +388,17 @@ impl Transport for Port {
         self.with(peer, |network, (ours, theirs)| {
             network.ends[ours].holds = hold;
             network.stir(theirs);
+        });
+    }
+
+    fn keeps_injects(&self, _: PeerId) -> bool {
+        self.network.borrow().character.keeps_injects
+    }
+
+    fn retire(&mut self, peer: PeerId) {
+        self.with(peer, |network, (ours, _)| {
+            network.ends[ours].retiring = true;
+            network.stir(ours);
         });
     }
 

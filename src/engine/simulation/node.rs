@@ -4,11 +4,14 @@ use std::{cell::RefCell, rc::Rc, sync::Arc};
 
 use fastrand::Rng;
 
-use super::network::{NODES, Network, Port, address};
+use super::{
+    network::{NODES, Network, Port, address},
+    sharing::Callback,
+};
 use crate::{
     base::{Flags, Flavor, Order, Place, Result, Settings},
     domain::{AddressVector, Completion, Domain, Left, Region, Side},
-    engine::{Config, Engine, Service, Transmit},
+    engine::{Config, Engine, Service, SharedReceives, Transmit},
     mem::{Buffer, Entries, Payload, Threading},
 };
 
@@ -64,6 +67,8 @@ pub struct Node {
     pub domain: Arc<Domain>,
     /// Each node's `fi_addr_t` is its number.
     pub addresses: Arc<AddressVector>,
+    pub context: Option<Arc<SharedReceives>>,
+    pub callback: Arc<Callback>,
     network: Rc<RefCell<Network>>,
     number: usize,
     pub born: u64,
@@ -71,18 +76,33 @@ pub struct Node {
 
 impl Node {
     pub fn new(network: &Rc<RefCell<Network>>, number: usize, config: Config) -> Self {
+        Self::sharing(network, number, config, None)
+    }
+
+    /// With another node's address vector, if one is given.
+    pub fn sharing(
+        network: &Rc<RefCell<Network>>,
+        number: usize,
+        config: Config,
+        addresses: Option<Arc<AddressVector>>,
+    ) -> Self {
         let settings = Arc::new(Settings::read(Flavor::Shm, |_| None));
         let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false).unwrap());
-        let addresses = Arc::new(AddressVector::new(Place::default()));
-        (0..NODES).for_each(|node| assert_eq!(addresses.insert(address(node), None), Ok(node as u64)));
+        let addresses = addresses.unwrap_or_else(|| {
+            let own = Arc::new(AddressVector::new(Place::default()));
+            (0..NODES).for_each(|node| assert_eq!(own.insert(address(node), None), Ok(node as u64)));
+            own
+        });
         let mut engine = Engine::new(Port::new(network, number), config, domain.regions.clone());
         [Side::Transmit, Side::Receive].into_iter().for_each(|side| engine.report().bind_queue(side, false, true));
         engine.enable(addresses.clone());
-        Self { engine, domain, addresses, network: network.clone(), number, born: network.borrow().now }
+        let (callback, born) = (Arc::new(Callback(number)), network.borrow().now);
+        Self { engine, domain, addresses, context: None, callback, network: network.clone(), number, born }
     }
 
-    pub fn register(&self, memory: Buffer, key: u64) -> Arc<Region> {
-        let region = self.domain.regions.add(memory, 0, Flags::REMOTE_READ | Flags::REMOTE_WRITE, Some(key)).unwrap();
+    pub fn register(&self, memory: Buffer, base: u64, key: u64) -> Arc<Region> {
+        let region =
+            self.domain.regions.add(memory, base, Flags::REMOTE_READ | Flags::REMOTE_WRITE, Some(key)).unwrap();
         self.network.borrow_mut().regions[self.number].insert(key, region.clone());
         region
     }

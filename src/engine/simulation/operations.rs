@@ -22,7 +22,9 @@ pub struct Operation {
     pub outcome: Option<Result>,
     /// Whether the application has been told that it no longer depends on the sender.
     durable: bool,
+    /// By `fi_cancel`, and by a flush.
     cancelled: bool,
+    flushed: bool,
     /// The receive that has taken the message, and where in its buffer.
     pub taken: Option<(usize, usize)>,
 }
@@ -30,6 +32,11 @@ pub struct Operation {
 impl Operation {
     pub fn has(&self, flags: Flags) -> bool {
         self.request.envelope.flags.intersects(flags)
+    }
+
+    /// Whether `fi_cancel` has ended it, which means that it has had no effect.
+    pub fn was_withdrawn(&self) -> bool {
+        self.outcome == Some(Err(Error::CANCELED)) && !self.flushed
     }
 }
 
@@ -66,12 +73,13 @@ impl World<'_> {
         let injects = len <= INJECT_SIZE && !flags.contains(Flags::READ) && self.rng.u8(..4) == 0;
         flags |= if injects { Flags::INJECT } else { Flags::REPORTABLE };
         flags |= levels.get(self.rng.usize(..8)).copied().unwrap_or(Flags::TRANSMIT_COMPLETE);
-        flags.set(Flags::FENCE, !injects && self.rng.u8(..16) == 0);
+        flags.set(Flags::FENCE, self.rng.u8(..16) == 0);
         let number = self.operations.len() as u64;
         Envelope { destination: to as u64, context: OPERATION | number, flags, tag: 0, data: number }
     }
 
-    pub(super) fn post(&mut self, from: usize, request: Transmit, access: Option<Access>) {
+    /// Says whether the operation was accepted.
+    pub(super) fn post(&mut self, from: usize, request: Transmit, access: Option<Access>) -> bool {
         let (to, flags) = (request.envelope.destination as usize, request.envelope.flags);
         let posted = self.nodes[from].transmit(&request);
         trace!(
@@ -92,6 +100,7 @@ impl World<'_> {
                     outcome,
                     durable,
                     cancelled,
+                    flushed: false,
                     taken,
                 });
                 if flags.contains(Flags::INJECT) {
@@ -99,13 +108,9 @@ impl World<'_> {
                 }
             }
             Err(Error::AGAIN) => self.note("no room"),
-            Err(error) => self.on_refused(from, to, error),
+            Err(error) => panic!("refused with {error:?}, though {to} is there"),
         }
-    }
-
-    fn on_refused(&mut self, from: usize, to: usize, error: Error) {
-        assert!(error == Error::CONNECTION_RESET && self.network.borrow().broken[from][to] > 0, "{error:?}");
-        self.insert_again(from, to);
+        posted.is_ok()
     }
 
     fn free_buffers(&mut self, request: &Transmit) {
@@ -137,8 +142,12 @@ impl World<'_> {
         assert!(request.envelope.flags.contains(completion.flags) && !completion.flags.is_empty());
         match outcome {
             Ok(()) => assert!(operation.has(Flags::REPORTABLE)),
-            Err(Error::CANCELED) => assert!(operation.cancelled),
+            Err(Error::CANCELED) => assert!(operation.cancelled || operation.flushed),
             Err(Error::ACCESS) => assert!(operation.access.as_ref().is_some_and(|access| !self.is_allowed(access))),
+            // A fence also fails for the writes that an earlier link may have lost.
+            Err(Error::CONNECTION_RESET) if operation.has(Flags::FENCE) => {
+                assert!(self.network.borrow().broken[from][to] > 0)
+            }
             Err(Error::CONNECTION_RESET) => assert!(self.network.borrow().broken[from][to] >= posted),
             Err(error) => panic!("{number:x} has failed with {error:?}"),
         }
@@ -147,6 +156,7 @@ impl World<'_> {
         }
         match (outcome, operation.access.is_some()) {
             (Ok(()), true) => self.on_accessed(number),
+            (Err(Error::CANCELED), false) if !operation.flushed => self.note("send cancelled"),
             (Ok(()), false) => assert!(!operation.has(Flags::MATCH_COMPLETE) || operation.taken.is_some()),
             (Err(Error::CANCELED), _) => self.note("operation cancelled"),
             (Err(Error::ACCESS), _) => self.note("access refused"),
@@ -156,8 +166,9 @@ impl World<'_> {
     }
 
     pub(super) fn cancel_operation(&mut self, node: usize) {
-        let mut waiting =
-            self.operations.iter_mut().rev().filter(|other| other.from == node && other.outcome.is_none());
+        // Later operations may count on a fence.
+        let waits = |other: &&mut Operation| other.from == node && other.outcome.is_none() && !other.has(Flags::FENCE);
+        let mut waiting = self.operations.iter_mut().rev().filter(waits);
         if let Some(operation) = waiting.nth(self.rng.usize(..4)) {
             operation.cancelled = true;
             self.nodes[node].engine.cancel(operation.request.envelope.context);
@@ -168,12 +179,10 @@ impl World<'_> {
         let (to, number) = (Some(peer).filter(|_| self.rng.u8(..4) > 0), self.flushes.len());
         let destination = to.map_or(NO_ADDRESS, |to| to as u64);
         trace!("    {number:x} {kind:?} to {to:?}");
-        if let Err(error) = self.nodes[from].engine.flush(destination, kind, FLUSH | number as u64) {
-            return self.on_refused(from, peer, error);
-        }
+        self.nodes[from].engine.flush(destination, kind, FLUSH | number as u64).unwrap();
         let flush = Flushing { from, to, kind, end: self.operations.len(), ended: false };
         for operation in self.operations.iter_mut().filter(|other| flush.covers(other.from, other.to)) {
-            operation.cancelled |= kind == FlushKind::Cancel;
+            operation.flushed |= kind == FlushKind::Cancel;
         }
         self.flushes.push(flush);
         self.collect(from);
@@ -197,6 +206,17 @@ impl World<'_> {
             });
             if kind == FlushKind::Remote && outcome.is_ok() && is_first && self.check_visible(index) {
                 *self.tally.entry("visible after a flush").or_default() += 1;
+            }
+        }
+    }
+
+    pub(super) fn note_injects_sent(&mut self, node: usize) {
+        for operation in
+            self.operations.iter_mut().filter(|it| it.from == node && it.has(Flags::INJECT) && it.access.is_none())
+        {
+            if operation.outcome.is_none() {
+                operation.outcome = Some(Ok(()));
+                *self.tally.entry("inject outlives its sender").or_default() += 1;
             }
         }
     }

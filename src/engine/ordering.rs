@@ -1,0 +1,201 @@
+//! Which operations to one peer may pass which.
+//!
+//! The target executes records in order, so only two things can break an order. A transfer that takes several steps
+//! (an offer, or a large read) can be passed by the records behind it. A direct copy can pass records that the target
+//! has not read. [`Rules`] says what the endpoint has promised, and [`InFlight`] what is there to pass.
+
+use std::ops::Range;
+
+use crate::base::{Flags, Order, Piece, Pieces};
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Kind {
+    Send,
+    Write,
+    Read,
+    Atomic,
+    /// The engine's own, for a flush or a fence.
+    Ping,
+}
+
+impl Kind {
+    const ORDERED: [Self; 4] = [Self::Send, Self::Write, Self::Read, Self::Atomic];
+
+    #[inline]
+    pub fn of(flags: Flags) -> Self {
+        match () {
+            _ if flags.contains(Flags::SEND) => Self::Send,
+            _ if flags.contains(Flags::ATOMIC) => Self::Atomic,
+            _ if flags.contains(Flags::WRITE) => Self::Write,
+            _ if flags.contains(Flags::READ) => Self::Read,
+            _ => Self::Ping,
+        }
+    }
+}
+
+/// The `msg_order` that was granted.
+#[derive(Clone, Copy)]
+pub struct Rules(Order);
+
+impl Rules {
+    /// A send follows a write whatever was asked for, since programs rely on that from other providers.
+    pub fn new(order: Order) -> Self {
+        Self(order | Order::SAW)
+    }
+
+    /// Whether one kind has to take effect after another. Sends among themselves are only matched in order, and atomics
+    /// are single records, so neither needs a rule. An atomic counts as a read and as a write.
+    pub fn follows(self, later: Kind, earlier: Kind) -> bool {
+        use Kind::{Atomic, Read, Send, Write};
+        self.0.intersects(match (later, earlier) {
+            (Send, Write) => Order::SAW,
+            (Send, Read) => Order::SAR,
+            (Write, Send) => Order::WAS,
+            (Write, Write) => Order::WAW | Order::RMA_WAW,
+            (Write, Read) => Order::WAR | Order::RMA_WAR,
+            (Write, Atomic) => Order::WAW | Order::WAR,
+            (Read, Send) => Order::RAS,
+            (Read, Write) => Order::RAW | Order::RMA_RAW,
+            (Read, Read) => Order::RAR | Order::RMA_RAR,
+            (Read, Atomic) => Order::RAW | Order::RAR,
+            (Atomic, Send) => Order::WAS | Order::RAS,
+            (Atomic, Write) => Order::WAW | Order::RAW,
+            (Atomic, Read) => Order::WAR | Order::RAR,
+            _ => Order::empty(),
+        })
+    }
+
+    /// Whether any kind has to wait for this one.
+    pub fn is_followed(self, earlier: Kind) -> bool {
+        Kind::ORDERED.into_iter().any(|later| self.follows(later, earlier))
+    }
+}
+
+/// How an operation that has begun holds later ones up.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub enum Standing {
+    /// It has not begun, or nothing waits for it any more.
+    #[default]
+    None,
+    /// The target has kept it as an unexpected message, so only a fence waits for it.
+    Unexpected,
+    /// The target executes it when it reads its records.
+    Records,
+    /// It takes several steps, which later records could pass.
+    Steps,
+}
+
+/// Counts of what has gone to the peer with no answer wanted. The answer to a later operation covers them.
+#[derive(Clone, Copy, Default)]
+pub struct Unanswered {
+    writes: u64,
+    messages: u64,
+}
+
+/// The memory of writes that have completed here, and that the target may not have executed.
+struct Written {
+    /// `None` for several regions. Two regions can be the same memory, even at different addresses.
+    key: Option<u64>,
+    span: Range<u64>,
+}
+
+/// What a later operation to one peer could pass.
+#[derive(Default)]
+pub struct InFlight {
+    /// Operations with any standing, and by kind those with at least `Records` and those with `Steps`.
+    begun: usize,
+    unexecuted: [usize; 5],
+    in_steps: [usize; 5],
+    sent: Unanswered,
+    /// How many of the messages are covered by an answer, and how many came before the latest fence.
+    answered_messages: u64,
+    fenced_messages: u64,
+    written: Option<Written>,
+}
+
+impl InFlight {
+    /// Changes an operation's standing.
+    #[inline(always)]
+    pub fn set(&mut self, kind: Kind, standing: &mut Standing, new: Standing) {
+        let old = std::mem::replace(standing, new);
+        let change = |count: &mut usize, least: Standing| {
+            *count = *count + usize::from(new as u8 >= least as u8) - usize::from(old as u8 >= least as u8);
+        };
+        change(&mut self.begun, Standing::Unexpected);
+        change(&mut self.unexecuted[kind as usize], Standing::Records);
+        change(&mut self.in_steps[kind as usize], Standing::Steps);
+    }
+
+    /// The operations that a fence waits for.
+    #[inline]
+    pub fn begun(&self) -> usize {
+        self.begun
+    }
+
+    /// Whether no record could have to wait.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.in_steps == [0; 5]
+    }
+
+    #[inline(always)]
+    pub fn note_message(&mut self) {
+        self.sent.messages += 1;
+    }
+
+    #[inline(always)]
+    pub fn note_write(&mut self, Piece { address, len, key }: Piece) {
+        let end = address.saturating_add(len);
+        self.sent.writes += 1;
+        match &mut self.written {
+            Some(written) => {
+                written.key.take_if(|earlier| *earlier != key);
+                written.span = written.span.start.min(address)..written.span.end.max(end);
+            }
+            None => self.written = Some(Written { key: Some(key), span: address..end }),
+        }
+    }
+
+    /// No direct copy passes the messages so far, whatever the rules.
+    pub fn note_fence(&mut self) {
+        self.fenced_messages = self.sent.messages;
+    }
+
+    /// What the answer to an operation that begins now will cover.
+    #[inline]
+    pub fn unanswered(&self) -> Unanswered {
+        self.sent
+    }
+
+    #[inline]
+    pub fn note_answer(&mut self, covered: Unanswered) {
+        self.written.take_if(|_| covered.writes == self.sent.writes);
+        self.answered_messages = self.answered_messages.max(covered.messages);
+    }
+
+    pub fn has_unanswered_writes(&self) -> bool {
+        self.written.is_some()
+    }
+
+    /// Whether an operation of this kind has to wait for a transfer to end.
+    #[inline]
+    pub fn holds_up(&self, rules: Rules, kind: Kind) -> bool {
+        Kind::ORDERED.into_iter().any(|earlier| self.in_steps[earlier as usize] > 0 && rules.follows(kind, earlier))
+    }
+
+    /// Whether a read or a write may be a direct copy now.
+    pub fn allows_direct(&self, rules: Rules, kind: Kind, regions: &Pieces) -> bool {
+        let is_pending = |earlier: Kind| {
+            self.unexecuted[earlier as usize] > 0
+                || earlier == Kind::Send && self.answered_messages < self.sent.messages
+                || matches!(earlier, Kind::Write | Kind::Atomic) && self.written.is_some()
+        };
+        let may_overlap = |Written { key, span }: &Written| {
+            let meets = |piece: Piece| piece.address < span.end && span.start < piece.address.saturating_add(piece.len);
+            regions.iter().any(|piece| *key != Some(piece.key) || meets(piece))
+        };
+        self.answered_messages >= self.fenced_messages
+            && !self.written.as_ref().is_some_and(may_overlap)
+            && !Kind::ORDERED.into_iter().any(|earlier| rules.follows(kind, earlier) && is_pending(earlier))
+    }
+}
