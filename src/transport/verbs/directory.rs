@@ -1,7 +1,8 @@
 //! A datagram queue pair, and how it finds those of its peers.
 //!
 //! A name from `fi_getname` has the peer's queue pair in it. One that is only an IP address and a port is looked up
-//! through rdma_cm, which the peer answers when it makes progress.
+//! through rdma_cm, which the peer answers when it makes progress. Nothing tells of that peer's restart, so while
+//! datagrams go to it, it is looked up again each second.
 
 use std::{
     net::{IpAddr, Ipv6Addr, SocketAddr},
@@ -21,10 +22,14 @@ use crate::{
 const BACKLOG: i32 = 4096;
 /// Between attempts to look up a peer that is not there yet.
 const PAUSE: Duration = Duration::from_millis(20);
+const LOOKUP_LIFE: Duration = Duration::from_secs(1);
 
 pub struct Route {
     pub handle: AddressHandle,
     pub queue_pair: u32,
+    port: PortAddress,
+    /// When a route that was looked up has to pass through [`Directory::find`] again.
+    expiry: Option<Duration>,
 }
 
 struct Lookup {
@@ -94,25 +99,36 @@ impl Directory {
 
     #[inline(always)]
     pub fn route(&self, index: u64) -> Option<&Route> {
-        self.routes.get(index as usize)?.as_ref()
+        let route = self.routes.get(index as usize)?.as_ref()?;
+        route.expiry.is_none_or(|expiry| process::coarse_time() < expiry).then_some(route)
     }
 
-    /// Gives an entry its route, or `Error::AGAIN` while the peer is being asked.
+    /// Gives an entry its route, or `Error::AGAIN` while the peer is being asked for the first time.
     pub fn find(&mut self, index: u64, address: Address) -> Result {
         let socket = address.socket.ok_or_else(|| refuse!(INVALID, "the address {address} has no RDMA part"))?;
         let gid = match socket.ip() {
             IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
             IpAddr::V6(ip) => ip.octets(),
         };
-        let (port, queue_pair) = match address.queue_pair() {
-            Some((number, lid)) => (PortAddress { gid, lid }, number),
-            None => self.look_up(index, socket)?,
+        let found = match address.queue_pair() {
+            Some((number, lid)) => Ok((PortAddress { gid, lid }, number)),
+            None => self.look_up(index, socket),
         };
+        let expiry = |life| address.queue_pair().is_none().then(|| process::coarse_time() + life);
+        // The old route serves until the peer gives another.
+        if let Some(Some(old)) = self.routes.get_mut(index as usize)
+            && found.ok().is_none_or(|found| found == (old.port, old.queue_pair))
+        {
+            old.expiry = expiry(if found == Err(Error::AGAIN) { PAUSE } else { LOOKUP_LIFE });
+            return Ok(());
+        }
+        let (port, queue_pair) = found?;
         let handle = self.queue_pair.address_handle(port).map_err(|failure| {
             refuse!(HOST_UNREACHABLE, "no route from {} to {}: {failure}", self.port.address.ip(), socket.ip())
         })?;
         self.routes.resize_with(self.routes.len().max(index as usize + 1), || None);
-        self.routes[index as usize] = Some(Route { handle, queue_pair });
+        let route = Route { handle, queue_pair, port, expiry: expiry(LOOKUP_LIFE) };
+        self.retired.extend(self.routes[index as usize].replace(route));
         Ok(())
     }
 
