@@ -171,11 +171,7 @@ impl Endpoint for Native {
         if !request.envelope.flags.contains(Flags::REPORTABLE) {
             return state.send_quickly(request, descriptors).ok_or(Error::AGAIN);
         }
-        match state.send_plainly(request, descriptors) {
-            None => Err(Error::AGAIN),
-            // One code for every failure, which spares the caller from keeping its arguments for a second try.
-            Some(posted) => posted.or(Err(Error::IO)),
-        }
+        state.send_plainly(request, descriptors).unwrap_or(Err(Error::AGAIN))
     }
 
     #[inline(always)]
@@ -187,7 +183,7 @@ impl Endpoint for Native {
         state.receive_quickly(request, descriptors).ok_or(Error::AGAIN)
     }
 
-    /// A device cannot give a request back.
+    /// A device cannot give a request back, so `fi_cancel` is refused before it gets here.
     fn cancel(&self, _: u64) {}
 
     fn flush(&self, _: u64, _: FlushKind, _: u64) -> Result {
@@ -209,6 +205,9 @@ impl Endpoint for Native {
         let (mut bindings, state) = (self.bindings.lock(), &mut *self.state.control());
         match binding {
             _ if state.enabled => Err(refuse!(BAD_STATE, "nothing can be bound to an endpoint that is enabled")),
+            Binding::SharedTransmits(_) | Binding::SharedReceives(..) => {
+                Err(refuse!(INVALID, "an endpoint of this type and device cannot use that shared context"))
+            }
             Binding::DeviceReceives(shared) if !Arc::ptr_eq(&shared.protection, &state.protection) => {
                 Err(refuse!(DOMAIN, "an endpoint can only be bound to objects of its own domain"))
             }

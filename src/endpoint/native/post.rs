@@ -40,6 +40,10 @@ impl Descriptors {
         if self.0[index] >> 32 == 1 { Some(self.0[index] as u32) } else { None }
     }
 
+    fn cover(&self, buffer: &Buffer) -> bool {
+        (0..buffer.spans().count()).all(|index| self.key(index).is_some())
+    }
+
     /// An inline request needs no keys.
     fn elements<'a>(&self, buffer: &Buffer, inline: bool) -> Result<SmallVec<[Element<'a>; VECTORS + 2]>> {
         let mut offset = 0;
@@ -224,7 +228,9 @@ impl State {
             return Err(Error::AGAIN);
         }
         let gives = flags.intersects(Flags::SEND | Flags::WRITE) && request.operands.is_none();
-        let inline = gives && request.len() <= self.bounds.inject_size;
+        // Inline data is copied at once, and a fenced operation has to see what earlier reads put into its buffer.
+        let waits = flags & (Flags::FENCE | Flags::INJECT) == Flags::FENCE && descriptors.cover(&request.buffer);
+        let inline = gives && !waits && request.len() <= self.bounds.inject_size;
         let mut elements = descriptors.elements(&request.buffer, inline)?;
         let operation = match &request.operands {
             Some(operands) => {
