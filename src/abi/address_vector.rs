@@ -105,7 +105,9 @@ impl AddressesObject {
         flags: u64,
         context: *mut c_void,
     ) -> Result<c_int> {
-        let flags = arguments::flags(flags, Flags::MORE | Flags::SYNC_ERR | Flags::AV_USER_ID, "fi_av_insert")?;
+        // A peer that is said to be behind a firewall is dialled all the same, which the manual allows.
+        let allowed = Flags::MORE | Flags::SYNC_ERR | Flags::AV_USER_ID | Flags::FIREWALL_ADDR;
+        let flags = arguments::flags(flags, allowed, "fi_av_insert")?;
         self.addresses.check_writable()?;
         let has_ids = flags.contains(Flags::AV_USER_ID);
         if has_ids && self.addresses.options.only_user_ids {

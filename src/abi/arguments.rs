@@ -104,6 +104,16 @@ pub fn pieces(pieces: impl IntoIterator<Item = Piece>) -> Result<Pieces> {
     Pieces::collect(pieces).ok_or_else(too_long)
 }
 
+/// The first `len` bytes of remote vectors, which may have room for more.
+#[inline]
+pub fn pieces_for(mut len: usize, vectors: impl Iterator<Item = Piece>) -> Result<Pieces> {
+    pieces(vectors.enumerate().map_while(|(index, piece)| {
+        let (is_needed, used) = (index == 0 || len > 0, piece.len.min(len as u64));
+        len -= used as usize;
+        is_needed.then_some(Piece { len: used, ..piece })
+    }))
+}
+
 #[inline(always)]
 pub fn flags(bits: u64, allowed: Flags, call: &str) -> Result<Flags> {
     match bits & !allowed.bits() {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    arguments::{self, gather, pieces, required, required_mut, vectors},
+    arguments::{self, gather, pieces_for, required, required_mut, vectors},
     domain::DomainObject,
     endpoint::EndpointObject,
     guard::guard,
@@ -126,16 +126,20 @@ unsafe fn post<E: Endpoint>(call: Call<E>, local: Local, message: &fi_msg_atomic
     let (compare, buffer) = (lend(local.compare)?, lend(local.results)?);
     // SAFETY: the caller's promise.
     let remote = unsafe { vectors(message.rma_iov, message.rma_iov_count) }?.iter();
-    let remote = pieces(remote.map(|part| Piece { address: part.addr, len: bytes(part.count) as u64, key: part.key }))?;
-
+    let has_target = remote.clone().any(|part| part.count > 0);
+    let remote = remote.map(|part| Piece { address: part.addr, len: bytes(part.count) as u64, key: part.key });
+    // The operands say how many elements there are. The other vectors may have room for more.
+    let remote = pieces_for(if atomic.op == Op::Read { buffer.len() } else { values.len() }, remote)?;
     let (len, most) = (remote.len(), most_elements(atomic));
+    let (compare, buffer) = (compare.slice(0, len), buffer.slice(0, len));
     if len > bytes(most) {
         return Err(refuse!(MESSAGE_SIZE, "an atomic has {} elements, and the limit is {most}", len / atomic.size()));
     }
     let expected =
         [atomic.op != Op::Read, local.compare.is_some(), local.results.is_some()].map(|has| len * usize::from(has));
-    if [values.len(), compare.len(), buffer.len()] != expected {
-        return Err(refuse!(INVALID, "an atomic's local and remote vectors differ in their numbers of elements"));
+    let lacks_results = len == 0 && atomic.op == Op::Read && has_target;
+    if [values.len(), compare.len(), buffer.len()] != expected || lacks_results {
+        return Err(refuse!(INVALID, "an atomic's remote, compare or result vectors have too few elements"));
     }
     let flags = Flags::ATOMIC | if family == Family::Base { Flags::WRITE } else { Flags::READ };
     let envelope =

@@ -12,14 +12,14 @@ use super::{
     guard::guard,
     info, native,
     object::{self, Foreign, Object, table, unsupported},
-    opening::{Opening, queue_size, setup},
-    options::NO_CALLS,
+    opening::{Opening, Role, queue_size, setup, unsupported_attributes},
+    options::{NO_CALLS, Options},
 };
 use crate::{
-    base::{Error, Flags, Result, limits, refuse},
+    base::{Error, Flags, Order, Result, limits, refuse},
     domain::Side,
-    endpoint::{Endpoint, Scalable, SharedContext, TransmitContext},
-    info::{EndpointKind, Info},
+    endpoint::{Endpoint, Reliable, Require, Scalable, Setup, SharedContext, TransmitContext},
+    info::{Context, EndpointKind, Info, address::open_at, check_context},
     sys::{self, fi_info, fi_ops_cm, fi_ops_ep, fi_rx_attr, fi_tx_attr, fid, fid_domain, fid_ep, fid_stx},
 };
 
@@ -27,7 +27,31 @@ struct ScalableObject {
     scalable: Arc<Scalable>,
     /// What each context is opened with.
     opening: Opening,
-    info: Info,
+    /// The attributes that a context of each side inherits.
+    attributes: Box<[Context; 2]>,
+}
+
+impl ScalableObject {
+    fn new(domain: &DomainObject, info: &Info, opening: Opening) -> Result<Self> {
+        let counts = [info.endpoint.tx_ctx_cnt, info.endpoint.rx_ctx_cnt].map(|count| count.max(1));
+        let setup = setup(domain, info, &opening.offer)?;
+        let open = |source| Scalable::open(&domain.domain, &Setup { source, ..setup.clone() }, counts);
+        let (scalable, config) = (Arc::new(open_at(setup.source, open)?), &setup.config);
+        let inherited = |own: &Context, offer: &Context, size| {
+            let caps = if own.caps.is_empty() { info.caps & offer.caps } else { own.caps };
+            Context { caps, order: config.order, size, ..*offer }
+        };
+        let attributes = Box::new([
+            inherited(&info.transmit, &opening.offer.transmit, config.transmit_size),
+            inherited(&info.receive, &opening.offer.receive, config.receive_size),
+        ]);
+        Ok(Self { scalable, opening, attributes })
+    }
+
+    fn options(&self) -> Options<'_, Reliable> {
+        let Opening { offer, sizes, settings, .. } = &self.opening;
+        Options { endpoints: &self.scalable.endpoints, offer, sizes, settings }
+    }
 }
 
 impl Object for ScalableObject {
@@ -64,7 +88,13 @@ pub unsafe extern "C" fn open_scalable(
     out: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> c_int {
-    static OPS: fi_ops_ep = fi_ops_ep { tx_ctx: Some(transmit_context), rx_ctx: Some(receive_context), ..NO_CALLS };
+    static OPS: fi_ops_ep = fi_ops_ep {
+        getopt: Some(getopt),
+        setopt: Some(setopt),
+        tx_ctx: Some(transmit_context),
+        rx_ctx: Some(receive_context),
+        ..NO_CALLS
+    };
     static CM: fi_ops_cm = fi_ops_cm {
         size: size_of::<fi_ops_cm>(),
         getname: Some(getname),
@@ -79,7 +109,7 @@ pub unsafe extern "C" fn open_scalable(
     };
     // SAFETY: the table's contract.
     guard(|| unsafe {
-        let (domain, info) = (object::get::<DomainObject>(domain), info::read(info)?);
+        let (domain, info) = (object::get::<DomainObject>(domain), info::read_boxed(info)?);
         if info.endpoint.kind != EndpointKind::Rdm {
             return Err(refuse!(NOT_IMPLEMENTED, "a scalable endpoint has the type FI_EP_RDM"));
         }
@@ -87,11 +117,8 @@ pub unsafe extern "C" fn open_scalable(
         let (msg, rma, tagged, atomic, collective) = (none.cast(), none.cast(), none.cast(), none.cast(), none.cast());
         let fid =
             fid_ep { fid: fid::default(), ops: table(&OPS), cm: table(&CM), msg, rma, tagged, atomic, collective };
-        let counts = [info.endpoint.tx_ctx_cnt, info.endpoint.rx_ctx_cnt].map(|count| count.max(1));
-        object::open(out, context, || {
-            let scalable = Scalable::open(&domain.domain, &setup(domain, &info, &opening.offer)?, counts)?;
-            Ok((fid, ScalableObject { scalable: Arc::new(scalable), opening, info }))
-        })
+        let object = ScalableObject::new(domain, &info, opening)?;
+        object::open(out, context, || Ok((fid, object)))
     })
 }
 
@@ -104,39 +131,66 @@ unsafe extern "C" fn getname(sep: *mut fid, to: *mut c_void, len: *mut usize) ->
     })
 }
 
-/// Of a context's own attributes, given as `op_flags` and `size`, only the first can differ from the endpoint's.
+unsafe extern "C" fn getopt(sep: *mut fid, level: c_int, option: c_int, to: *mut c_void, len: *mut usize) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe { object::get::<ScalableObject>(sep).options().get(level, option, to, len) })
+}
+
+unsafe extern "C" fn setopt(sep: *mut fid, level: c_int, option: c_int, from: *const c_void, len: usize) -> c_int {
+    // SAFETY: the table's contract.
+    guard(|| unsafe { object::get::<ScalableObject>(sep).options().set(level, option, from, len) })
+}
+
+/// Reads what `fi_tx_attr` and `fi_rx_attr` have in common.
+macro_rules! read_attributes {
+    ($attr:expr) => {
+        Context {
+            caps: Flags::from_bits_retain($attr.caps),
+            op_flags: Flags::from_bits_retain($attr.op_flags),
+            order: Order::from_bits_retain($attr.msg_order),
+            comp_order: $attr.comp_order,
+            size: $attr.size,
+            ..Context::default()
+        }
+    };
+}
+
+/// Gives the attributes that the context has got.
 ///
 /// # Safety
 /// The table's contract.
 unsafe fn open_context(
     (sep, side, index): (*mut fid_ep, Side, c_int),
-    attributes: Option<(u64, &mut usize)>,
+    asked: Option<Context>,
     out: *mut *mut fid_ep,
     context: *mut c_void,
-) -> c_int {
+) -> Result<Context> {
     // SAFETY: the caller's promise.
-    guard(|| unsafe {
-        let ScalableObject { scalable, opening, info } = object::get(sep);
-        let mut opening = opening.clone();
-        (opening.out, opening.context) = (out, context);
-        if let Some((op_flags, size)) = attributes {
-            let given = Some(side.of(info.transmit.size, info.receive.size)).filter(|&given| given > 0);
-            let given = given.unwrap_or(limits::DEFAULT_QUEUE_SIZE);
-            if *size > given {
-                return Err(refuse!(INVALID, "a context of {size} operations is larger than its endpoint's {given}"));
-            }
-            opening.set_defaults(side, op_flags)?;
-            *size = given;
+    let ScalableObject { scalable, opening, attributes } = unsafe { object::get(sep) };
+    let (mut opening, mut given) = (opening.clone(), attributes[side as usize]);
+    (opening.out, opening.context) = (out, context);
+    if let Some(asked) = asked {
+        let offer = side.of(&opening.offer.transmit, &opening.offer.receive);
+        check_context(offer, opening.caps, &asked).map_err(unsupported_attributes)?;
+        opening.set_defaults(side, asked.op_flags.bits())?;
+        if !asked.caps.is_empty() {
+            (opening.caps, given.caps) = (asked.caps, asked.caps);
         }
-        let own = scalable.context(side, index as usize)?;
-        opening.finish_context(own.endpoint().clone(), Some(own))?;
+        (given.order, given.size) = (given.order | asked.order, given.size.max(asked.size));
+    }
+    let own = scalable.context(side, index as usize)?;
+    own.endpoint().require(given.order, side.of(given.size, 0));
+    // SAFETY: the caller's promise, and `out` has the new object after a success.
+    unsafe {
+        opening.finish(own.endpoint().clone(), Role::Context(own))?;
         (**out).fid.fclass = side.of(sys::FI_CLASS_TX_CTX, sys::FI_CLASS_RX_CTX) as usize;
-        Ok(0)
-    })
+    }
+    Ok(given)
 }
 
+/// The fields are the numbers that are reported back through the attributes.
 macro_rules! context_call {
-    ($name:ident, $attributes:ty, $side:expr) => {
+    ($name:ident, $attributes:ty, $side:expr, $($field:ident)*) => {
         unsafe extern "C" fn $name(
             sep: *mut fid_ep,
             index: c_int,
@@ -145,24 +199,35 @@ macro_rules! context_call {
             context: *mut c_void,
         ) -> c_int {
             // SAFETY: the table's contract.
-            unsafe {
-                open_context((sep, $side, index), attr.as_mut().map(|it| (it.op_flags, &mut it.size)), out, context)
-            }
+            guard(|| unsafe {
+                let asked = attr.as_ref().map(|attr| read_attributes!(attr));
+                let given = open_context((sep, $side, index), asked, out, context)?;
+                if let Some(attr) = attr.as_mut() {
+                    (attr.caps, attr.msg_order) = (given.caps.bits(), given.order.bits());
+                    $(attr.$field = given.$field;)*
+                }
+                Ok(0)
+            })
         }
     };
 }
 
-context_call!(transmit_context, fi_tx_attr, Side::Transmit);
-context_call!(receive_context, fi_rx_attr, Side::Receive);
+context_call!(transmit_context, fi_tx_attr, Side::Transmit, size iov_limit rma_iov_limit inject_size);
+context_call!(receive_context, fi_rx_attr, Side::Receive, size iov_limit);
 
-pub struct SharedTransmits(pub Arc<TransmitContext>);
+pub struct SharedTransmits {
+    pub context: Arc<TransmitContext>,
+    /// What each endpoint that is bound to it has at least.
+    pub order: Order,
+    pub size: usize,
+}
 
 impl Object for SharedTransmits {
     type Fid = fid_stx;
     const CLASS: u32 = sys::FI_CLASS_STX_CTX;
 
     fn users(&self) -> Option<&'static str> {
-        (Arc::strong_count(&self.0) > 1).then_some("the endpoints that are bound to it")
+        (Arc::strong_count(&self.context) > 1).then_some("the endpoints that are bound to it")
     }
 }
 
@@ -174,9 +239,13 @@ pub unsafe extern "C" fn open_shared_transmits(
 ) -> c_int {
     // SAFETY: the table's contract.
     guard(|| unsafe {
-        queue_size(attr.as_ref().map_or(0, |attr| attr.size), limits::TRANSMIT_QUEUE_SIZE)?;
-        let object = SharedTransmits(Arc::new(TransmitContext(object::get::<DomainObject>(domain).domain.clone())));
-        object::open(out, context, || Ok((fid_stx { ops: table(&NO_CALLS), ..fid_stx::default() }, object)))
+        let domain = object::get::<DomainObject>(domain);
+        let asked = attr.as_ref().map_or_else(Context::default, |attr| read_attributes!(attr));
+        let offer = crate::info::offer(domain.info.endpoint.kind, &domain.domain.settings, domain.port.as_ref())?;
+        check_context(&offer.transmit, offer.caps, &asked).map_err(unsupported_attributes)?;
+        let (shared, order, size) = (Arc::new(TransmitContext(domain.domain.clone())), asked.order, asked.size);
+        let fid = fid_stx { ops: table(&NO_CALLS), ..fid_stx::default() };
+        object::open(out, context, || Ok((fid, SharedTransmits { context: shared, order, size })))
     })
 }
 
@@ -189,19 +258,16 @@ pub unsafe extern "C" fn open_shared_receives(
     // SAFETY: the table's contract.
     guard(|| unsafe {
         let domain = object::get::<DomainObject>(domain);
-        let (caps, op_flags, size) = attr.as_ref().map_or((0, 0, 0), |attr| (attr.caps, attr.op_flags, attr.size));
+        let receive = attr.as_ref().map_or_else(Context::default, |attr| read_attributes!(attr));
         if domain.protection.is_some() {
-            let receive =
-                crate::info::Context { size, op_flags: Flags::from_bits_retain(op_flags), ..domain.info.receive };
             let info = Info { receive, ..domain.info.clone() };
             return native::open_shared_receives(domain, &info, Opening::new(domain, &info, out, context)?);
         }
-        let caps = if caps == 0 { domain.info.caps } else { Flags::from_bits_retain(caps) };
-        let size = queue_size(size, limits::RECEIVE_QUEUE_SIZE)?;
-        let shared = SharedContext::new(domain.domain.clone(), size, caps.contains(Flags::DIRECTED_RECV));
-        let mut opening = Opening::new(domain, &Info::default(), out, context)?;
-        opening.set_defaults(Side::Receive, op_flags)?;
-        opening.finish(shared)?;
+        let caps = if receive.caps.is_empty() { domain.info.caps } else { receive.caps };
+        let opening = Opening::new(domain, &Info { caps, receive, ..Info::default() }, out, context)?;
+        let size = queue_size(receive.size, limits::RECEIVE_QUEUE_SIZE)?;
+        let shared = SharedContext::new(domain.domain.clone(), size, caps.intersects(Flags::DIRECTED));
+        opening.finish(Arc::new(shared), Role::Plain)?;
         (**out).fid.fclass = sys::FI_CLASS_SRX_CTX as usize;
         Ok(0)
     })

@@ -17,13 +17,16 @@ use super::{
     contexts::SharedTransmits,
     counter::CounterObject,
     event_queue::EventsObject,
-    extension, message,
+    extension,
+    handles::Lease,
+    message,
     object::{self, Foreign, Object, table},
-    options, rma, tagged,
+    options::{self, Sizes},
+    rma, tagged,
 };
 use crate::{
-    base::{Address, Error, Flags, Format, Result, Settings, refuse},
-    domain::Side,
+    base::{Address, Error, Flags, Format, Order, Result, Settings, refuse},
+    domain::{NO_ADDRESS, Side},
     endpoint::{self, Binding, Endpoint, Native, SharedContext},
     info::Info,
     sys::{self, fi_alias, fid, fid_ep},
@@ -38,7 +41,14 @@ pub struct Shared<E: Endpoint> {
     pub settings: Arc<Settings>,
     pub destination: Option<Address>,
     /// Its kind at its limits.
-    pub offer: Info,
+    pub offer: Arc<Info>,
+    /// The capabilities that it was opened with.
+    pub caps: Flags,
+    pub sizes: Sizes,
+    /// Only if it was opened for a connection request.
+    pub _request: Option<Lease>,
+    /// For a shared receive context, the order that its endpoints have to keep.
+    pub order: Order,
 }
 
 impl<E: Endpoint> Drop for Shared<E> {
@@ -53,6 +63,10 @@ pub struct EndpointObject<E: Endpoint> {
     pub endpoint: Arc<E>,
     /// The `op_flags` of each side.
     defaults: [AtomicU64; 2],
+    /// Those of tagged receives, which have `FI_MULTI_RECV` only with `FI_TAGGED_MULTI_RECV`.
+    tagged_defaults: AtomicU64,
+    /// For untagged and for tagged receives: `FI_ADDR_UNSPEC`, which has all bits set, if they are not directed, or 0.
+    ignored_sources: [u64; 2],
     shared: Arc<Shared<E>>,
 }
 
@@ -85,7 +99,28 @@ impl<E: Endpoint> EndpointObject<E> {
             atomic: table(atomic::ops::<E>()),
             collective: table(collective::ops::<E>()),
         };
-        (fid, Self { endpoint: shared.endpoint.clone(), defaults: defaults.map(|flags| flags.bits().into()), shared })
+        let (caps, endpoint) = (shared.caps, shared.endpoint.clone());
+        // Beside FI_TAGGED_DIRECTED_RECV, FI_EXACT_DIRECTED_RECV is only a modifier.
+        let untagged = caps.contains(Flags::DIRECTED_RECV) || caps & Flags::DIRECTED == Flags::EXACT_DIRECTED_RECV;
+        let ignored_sources = [untagged, caps.intersects(Flags::DIRECTED)].map(|is| if is { 0 } else { NO_ADDRESS });
+        let object =
+            Self { endpoint, defaults: Default::default(), tagged_defaults: 0.into(), ignored_sources, shared };
+        Side::BOTH.into_iter().for_each(|side| object.set_defaults(side, defaults[side as usize]));
+        (fid, object)
+    }
+
+    fn set_defaults(&self, side: Side, mut flags: Flags) {
+        self.defaults[side as usize].store(flags.bits(), Relaxed);
+        if side == Side::Receive {
+            if !self.shared.caps.contains(Flags::TAGGED_MULTI_RECV) {
+                flags -= Flags::MULTI_RECV;
+            }
+            self.tagged_defaults.store(flags.bits(), Relaxed);
+        }
+    }
+
+    pub fn sizes(&self) -> &Sizes {
+        &self.shared.sizes
     }
 
     /// What it takes to read and write the endpoint's addresses.
@@ -105,6 +140,17 @@ impl<E: Endpoint> EndpointObject<E> {
     pub fn defaults(&self, side: Side) -> Flags {
         Flags::from_bits_retain(self.defaults[side as usize].load(Relaxed))
     }
+
+    #[inline(always)]
+    pub fn tagged_defaults(&self) -> Flags {
+        Flags::from_bits_retain(self.tagged_defaults.load(Relaxed))
+    }
+
+    /// The bits to set in a receive's source address.
+    #[inline(always)]
+    pub fn ignored_source(&self, tagged: bool) -> u64 {
+        self.ignored_sources[usize::from(tagged)]
+    }
 }
 
 pub fn binding(other: Foreign) -> Result<Binding> {
@@ -115,7 +161,7 @@ pub fn binding(other: Foreign) -> Result<Binding> {
         .or_else(|| {
             other.get::<AddressesObject>().map(|it| Binding::Addresses(it.addresses.clone(), it.domain.clone()))
         })
-        .or_else(|| other.get::<SharedTransmits>().map(|object| Binding::SharedTransmits(object.0.clone())))
+        .or_else(|| other.get::<SharedTransmits>().map(|object| Binding::SharedTransmits(object.context.clone())))
         .or_else(|| shared.map(|it| Binding::SharedReceives(it.receives.clone(), it.domain.clone())))
         .or_else(|| other.get::<EndpointObject<Native>>()?.endpoint.context.clone().map(Binding::DeviceReceives))
         .ok_or_else(|| {
@@ -134,7 +180,13 @@ impl<E: Endpoint> Object for EndpointObject<E> {
         match &self.shared.context {
             Some(context) => context.bind(binding(other)?, flags),
             None => self.endpoint.bind(binding(other)?, flags),
+        }?;
+        if let Some(transmits) = other.get::<SharedTransmits>() {
+            self.endpoint.require(transmits.order, transmits.size);
+        } else if let Some(receives) = other.get::<EndpointObject<SharedContext>>() {
+            self.endpoint.require(receives.shared.order, 0);
         }
+        Ok(())
     }
 
     fn users(&self) -> Option<&'static str> {
@@ -152,7 +204,7 @@ impl<E: Endpoint> Object for EndpointObject<E> {
             }
             sys::FI_SETOPSFLAG => {
                 let (side, flags) = side_and_flags::<E>(*bits()?)?;
-                self.defaults[side as usize].store(flags.bits(), Relaxed);
+                self.set_defaults(side, flags);
             }
             // SAFETY: the caller's promise.
             sys::FI_ALIAS => unsafe {

@@ -1,8 +1,9 @@
 //! `fi_info.handle`: the passive endpoints and the connection requests that it may name.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     ffi::c_int,
+    ptr,
     sync::{Arc, Weak},
 };
 
@@ -18,31 +19,78 @@ use super::{
 use crate::{
     base::{Address, Result, refuse},
     domain::{Event, Subject},
-    endpoint::Passive,
+    endpoint::{Connect, Passive},
     info::Info,
     sys::{self, fi_ops, fid},
     transport::line::{Caller, Request},
 };
 
+/// How many later requests have to end before a request's handle is given to another.
+const QUARANTINE: usize = 256;
+
 /// What an `fi_info.handle` stands for.
 enum Handle {
     Listener(Weak<Passive>),
-    /// With the `fid` that the handle points to, and the fabric with which it goes if it is never answered.
-    Request {
-        request: Box<Request>,
-        _token: Box<Token>,
-        fabric: Weak<Fabric>,
-    },
+    /// With the fabric with which it goes if it is never answered.
+    Request(Box<Request>, Weak<Fabric>),
+    /// A request that an endpoint has been opened for. With `None` that has closed or failed to open, which has refused
+    /// the request.
+    Taken(Option<Weak<dyn Connect>>),
 }
 
-#[repr(transparent)]
-struct Token(fid);
+/// Programs keep a request's `fi_info` after they have answered it, print it, and pass its handle again. So handles are
+/// looked up and never followed, and the `fid` behind a request's is never freed, only reused much later.
+struct Handles {
+    known: BTreeMap<usize, Handle>,
+    /// The handles of requests that have ended, oldest first.
+    retired: VecDeque<usize>,
+}
 
-// SAFETY: it points only to a static table.
-unsafe impl Send for Token {}
+static HANDLES: Mutex<Handles> = Mutex::new(Handles { known: BTreeMap::new(), retired: VecDeque::new() });
 
-/// Handles are looked up and never followed: programs pass a request's again after it has been used.
-static HANDLES: Mutex<BTreeMap<usize, Handle>> = Mutex::new(BTreeMap::new());
+impl Handles {
+    fn new_handle(&mut self) -> usize {
+        if self.retired.len() > QUARANTINE
+            && let Some(handle) = self.retired.pop_front()
+        {
+            self.known.remove(&handle);
+            return handle;
+        }
+        let token = fid { fclass: sys::FI_CLASS_CONNREQ as usize, context: ptr::null_mut(), ops: table(&TOKEN_OPS) };
+        Box::into_raw(Box::new(token)).expose_provenance()
+    }
+
+    fn take_request(&mut self, handle: usize) -> Result<Request> {
+        let is_request = matches!(self.known.get(&handle), Some(Handle::Request(..)));
+        match is_request.then(|| self.known.remove(&handle)).flatten() {
+            Some(Handle::Request(request, _)) => Ok(*request),
+            _ => Err(refuse!(INVALID, "the handle is not that of a connection request, or that has been answered")),
+        }
+    }
+
+    fn retire(&mut self, handle: usize) {
+        self.known.remove(&handle);
+        self.retired.push_back(handle);
+    }
+}
+
+/// Keeps a request's handle for as long as the endpoint that was opened for it.
+pub struct Lease(usize);
+
+impl Lease {
+    /// Lets `fi_reject` reach the endpoint.
+    pub fn assign(&self, connection: &Arc<dyn Connect>) {
+        HANDLES.lock().known.insert(self.0, Handle::Taken(Some(Arc::downgrade(connection))));
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut handles = HANDLES.lock();
+        handles.known.entry(self.0).and_modify(|handle| *handle = Handle::Taken(None));
+        handles.retired.push_back(self.0);
+    }
+}
 
 static TOKEN_OPS: fi_ops = fi_ops {
     size: size_of::<fi_ops>(),
@@ -55,53 +103,69 @@ static TOKEN_OPS: fi_ops = fi_ops {
 };
 
 pub fn add_listener(handle: usize, passive: &Arc<Passive>) {
-    HANDLES.lock().insert(handle, Handle::Listener(Arc::downgrade(passive)));
+    HANDLES.lock().known.insert(handle, Handle::Listener(Arc::downgrade(passive)));
 }
 
 pub fn remove_listener(passive: &Arc<Passive>) {
     let own = Arc::downgrade(passive);
-    HANDLES.lock().retain(|_, handle| !matches!(handle, Handle::Listener(other) if other.ptr_eq(&own)));
+    HANDLES.lock().known.retain(|_, handle| !matches!(handle, Handle::Listener(other) if other.ptr_eq(&own)));
 }
 
-pub fn take_request(handle: usize) -> Result<Request> {
+/// Refuses a request that has not been accepted, whether or not an endpoint has been opened for it.
+pub fn reject(handle: usize, data: &[u8]) -> Result {
     let mut handles = HANDLES.lock();
-    let is_request = matches!(handles.get(&handle), Some(Handle::Request { .. }));
-    match is_request.then(|| handles.remove(&handle)).flatten() {
-        Some(Handle::Request { request, .. }) => Ok(*request),
-        _ => Err(refuse!(INVALID, "the handle is not that of a connection request, or that has been answered")),
+    if let Some(Handle::Taken(connection)) = handles.known.get(&handle) {
+        let connection = connection.as_ref().and_then(Weak::upgrade);
+        // A connection's lock comes before this one.
+        drop(handles);
+        connection.map_or(Ok(()), |connection| connection.reject(data))?;
+        HANDLES.lock().known.remove(&handle);
+    } else {
+        handles.take_request(handle)?.caller.reject(data);
+        handles.retire(handle);
     }
+    Ok(())
 }
 
 /// Refuses the requests of fabrics that have been closed.
 pub fn drop_orphans() {
-    HANDLES.lock().retain(|_, handle| !matches!(handle, Handle::Request { fabric, .. } if fabric.strong_count() == 0));
+    let Handles { known, retired } = &mut *HANDLES.lock();
+    known.retain(|&address, handle| {
+        let is_orphan = matches!(handle, Handle::Request(_, fabric) if fabric.strong_count() == 0);
+        retired.extend(is_orphan.then_some(address));
+        !is_orphan
+    });
 }
 
 /// Gives an active endpoint what its handle stands for: a request, or a passive endpoint's name in `name`.
-pub fn inherit(handle: usize, name: &mut Address) -> Result<Option<Request>> {
-    let passive = match HANDLES.lock().get(&handle) {
-        Some(Handle::Listener(passive)) => passive.upgrade(),
-        _ => None,
-    };
-    match passive {
-        Some(passive) => *name = passive.surrender()?,
-        None if handle != 0 => return take_request(handle).map(Some),
-        None => {}
+pub fn inherit(handle: usize, name: &mut Address) -> Result<Option<(Request, Lease)>> {
+    let mut handles = HANDLES.lock();
+    if let Some(Handle::Listener(passive)) = handles.known.get(&handle)
+        && let Some(passive) = passive.upgrade()
+    {
+        // A passive endpoint's lock comes before this one.
+        drop(handles);
+        *name = passive.surrender()?;
+    } else if handle != 0 {
+        let request = handles.take_request(handle)?;
+        handles.known.insert(handle, Handle::Taken(None));
+        return Ok(Some((request, Lease(handle))));
     }
     Ok(None)
 }
 
+/// Closing a request refuses it, unless an endpoint has taken it over.
 extern "C" fn close_request(handle: *mut fid) -> c_int {
-    guard(|| take_request(handle.addr()).map(|_| 0))
+    guard(|| {
+        let is_taken = matches!(HANDLES.lock().known.get(&handle.addr()), Some(Handle::Taken(_)));
+        if is_taken { Ok(0) } else { reject(handle.addr(), &[]).map(|()| 0) }
+    })
 }
 
 /// This info does not pass through the core, so it gets the provider's name and the versions here.
 pub fn announce(template: &Info, fabric: &Arc<Fabric>, request: Request, subject: Subject) -> Result<Event> {
-    let (flavor, class) = (provider::settings().flavor, sys::FI_CLASS_CONNREQ as usize);
-    let token = Box::new(Token(fid { fclass: class, context: std::ptr::null_mut(), ops: table(&TOKEN_OPS) }));
-    let handle = std::ptr::from_ref(&*token).expose_provenance();
-    let mut described =
-        Info { source: Some(request.name), destination: Some(request.peer), handle, ..template.clone() };
+    let flavor = provider::settings().flavor;
+    let mut described = Info { source: Some(request.name), destination: Some(request.peer), ..template.clone() };
     let [listener, asked] = [template.source, described.source].map(|name| Some(name?.socket?.ip()));
     if matches!(request.caller, Caller::Verbs(_)) && listener != asked {
         // A wildcard listener serves every device.
@@ -109,22 +173,23 @@ pub fn announce(template: &Info, fabric: &Arc<Fabric>, request: Request, subject
         let port = crate::info::port(&described, &provider::settings())?;
         described.domain.name = port.map_or(template.domain.name.clone(), |port| port.device.clone());
     }
-    let raw = info::write(&[described], flavor)?;
+    let raw = info::write(std::slice::from_ref(&described), flavor)?;
     // SAFETY: the info is fresh and has all its attributes, and the provider's version never changes once it is loaded.
     unsafe {
         let attr = (*raw).fabric_attr;
         ((*attr).api_version, (*attr).prov_version) = (fabric.api_version, (*provider::raw()).version);
         (*attr).prov_name = info::allocate_name(flavor.name()).inspect_err(|_| sys::fi_freeinfo(raw))?;
     }
+    let handle = HANDLES.lock().new_handle();
+    // SAFETY: the info is still ours.
+    unsafe { (*raw).handle = ptr::with_exposed_provenance_mut(handle) };
     let raw = raw.expose_provenance();
     let event = Event::of_connection(sys::FI_CONNREQ, subject, raw, &request.data);
-    HANDLES
-        .lock()
-        .insert(handle, Handle::Request { request: Box::new(request), _token: token, fabric: Arc::downgrade(fabric) });
+    HANDLES.lock().known.insert(handle, Handle::Request(Box::new(request), Arc::downgrade(fabric)));
     let discard = move || {
-        HANDLES.lock().remove(&handle);
+        HANDLES.lock().retire(handle);
         // SAFETY: the event is dropped unread, so the info is still ours.
-        unsafe { sys::fi_freeinfo(std::ptr::with_exposed_provenance_mut(raw)) };
+        unsafe { sys::fi_freeinfo(ptr::with_exposed_provenance_mut(raw)) };
     };
     Ok(Event { discard: Some(Arc::new(discard)), ..event })
 }

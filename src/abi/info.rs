@@ -9,10 +9,10 @@ use std::{
 
 use super::{address::encode, provider, string};
 use crate::{
-    base::{Error, Flags, Flavor, Format, Order, Result, Settings, refuse},
+    base::{Address, Error, Flags, Flavor, Format, Order, Result, Settings, refuse},
     info::{
         AvType, EndpointKind, Hints, Info, MrMode, Progress, Refusal, Threading,
-        address::{decode, guess_format},
+        address::{decode_source, guess_format},
     },
     sys::{self, compat, fi_info},
 };
@@ -35,20 +35,42 @@ macro_rules! numbers {
 /// `raw` is null or a valid `fi_info`, in which any pointer may be null.
 pub unsafe fn read(raw: *const fi_info) -> Result<Info> {
     // SAFETY: the caller's promise.
-    match unsafe { read_hints(raw, &provider::settings()) } {
+    unsafe { read_boxed(raw) }.map(|info| *info)
+}
+
+/// The same, for calls that need much of a small stack themselves.
+///
+/// # Safety
+/// As for [`read`].
+#[inline(never)]
+pub unsafe fn read_boxed(raw: *const fi_info) -> Result<Box<Info>> {
+    // SAFETY: the caller's promise.
+    match unsafe { read_hints(raw, compat::version(1, 17), &provider::settings()) } {
+        Ok(Some(Hints { info, .. })) if info.caps.contains(Flags::HMEM) => {
+            Err(refuse!(INVALID, "the fi_info has FI_HMEM, and device memory is not supported"))
+        }
+        Ok(Some(Hints { info, .. })) if info.domain.auth_key_size != 0 || info.endpoint.auth_key_size != 0 => {
+            Err(refuse!(INVALID, "the fi_info has an auth_key_size, and authorization keys are not supported"))
+        }
         Ok(Some(hints)) => Ok(hints.info),
         Ok(None) => Err(refuse!(INVALID, "the fi_info is null")),
         Err(refusal) => Err(refuse!(INVALID, "the fi_info is not one of this provider: {refusal}")),
     }
 }
 
+/// Reads the fields that the API `version` has.
+///
 /// # Safety
-/// As for [`read`].
-pub unsafe fn read_hints(raw: *const fi_info, settings: &Settings) -> std::result::Result<Option<Hints>, Refusal> {
+/// As for [`read`], with structures of that version or a later one.
+pub unsafe fn read_hints(
+    raw: *const fi_info,
+    version: u32,
+    settings: &Settings,
+) -> std::result::Result<Option<Hints>, Refusal> {
     if raw.is_null() {
         return Ok(None);
     }
-    let (mut info, mut any_kind) = (Info::default(), true);
+    let (mut info, mut any_kind) = (Box::<Info>::default(), true);
     // SAFETY: the caller's promise. Each pointer is checked before it is followed.
     unsafe {
         macro_rules! get {
@@ -90,6 +112,8 @@ pub unsafe fn read_hints(raw: *const fi_info, settings: &Settings) -> std::resul
             };
             info.domain.av_type = AvType::from_raw((*domain).av_type)?;
             info.domain.mr_mode = MrMode::from_bits_truncate((*domain).mr_mode);
+            info.domain.max_ep_auth_key = compat::MAX_EP_AUTH_KEY.of(domain, version).map_or(0, |field| *field);
+            info.domain.max_group_id = compat::MAX_GROUP_ID.of(domain, version).map_or(0, |field| *field);
         }
         if !fabric.is_null() {
             info.fabric = string((*fabric).name).unwrap_or_default().into();
@@ -111,14 +135,16 @@ fn read_addresses(
 ) -> std::result::Result<(), Refusal> {
     let known = match format {
         sys::FI_FORMAT_UNSPEC => Some(source.or(destination).map_or(Format::preferred(settings), guess_format)),
+        compat::FI_SOCKADDR_IP => Some(Format::Socket),
         _ => Format::ALL.into_iter().find(|&known| known as u32 == format),
     };
     let format = known.ok_or_else(|| format!("addr_format: asked for {format}, offered {:?}", Format::ALL))?;
     let read = |field, bytes: Option<&[u8]>| {
-        let address = bytes.map(|bytes| decode(format, bytes, settings)).transpose();
+        let address = bytes.map(|bytes| decode_source(format, bytes, settings)).transpose();
         address.map_err(|_| format!("{field} is not an address in the format {format:?}"))
     };
-    (info.format, info.source, info.destination) = (format, read("src_addr", source)?, read("dest_addr", destination)?);
+    (info.format, info.source) = (format, read("src_addr", source)?);
+    info.destination = read("dest_addr", destination)?.map(Address::fixed);
     Ok(())
 }
 
@@ -186,6 +212,10 @@ unsafe fn fill(raw: *mut fi_info, info: &Info, flavor: Flavor) -> Result {
         (*domain).resource_mgmt = sys::FI_RM_ENABLED;
         (*domain).av_type = info.domain.av_type as u32;
         (*domain).mr_mode = info.domain.mr_mode.bits();
+        // The running library has allocated the structure. Counters have all 64 bits.
+        for limit in [compat::MAX_CNTR_VALUE, compat::MAX_ERR_CNTR_VALUE] {
+            limit.of(domain, sys::fi_version()).into_iter().for_each(|field| *field = u64::MAX);
+        }
         let [source, destination] =
             [info.source, info.destination].map(|end| end.map(|address| encode(info.format, &address, flavor)));
         if let Some(bytes) = source {

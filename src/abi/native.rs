@@ -5,7 +5,7 @@ use std::{ffi::c_int, sync::Arc};
 use super::{
     domain::DomainObject,
     handles,
-    opening::{Opening, setup},
+    opening::{Opening, Role, setup},
 };
 use crate::{
     base::{Flags, Result, refuse},
@@ -32,16 +32,18 @@ fn bare(domain: &DomainObject, info: &Info, offer: &Info) -> Result<Native> {
 
 /// # Safety
 /// As for [`Opening::finish`].
+#[inline(never)]
 pub unsafe fn open(domain: &DomainObject, info: &Info, opening: Opening) -> Result<c_int> {
     let native = bare(domain, info, &opening.offer)?;
     let mut name = setup(domain, info, &opening.offer)?.source;
     // SAFETY: the caller's promise.
     unsafe {
         if info.endpoint.kind == EndpointKind::Dgram {
-            return opening.finish(native.for_datagrams()?);
+            return opening.finish(Arc::new(native.for_datagrams()?), Role::Plain);
         }
-        let request = handles::inherit(info.handle, &mut name)?;
-        opening.finish(Connected::over_device(native, name, request)?)
+        let (request, lease) = handles::inherit(info.handle, &mut name)?.unzip();
+        let endpoint = Arc::new(Connected::over_device(native, name, request)?);
+        opening.finish(endpoint, lease.map_or(Role::Plain, Role::Answering))
     }
 }
 
@@ -49,13 +51,16 @@ pub unsafe fn open(domain: &DomainObject, info: &Info, opening: Opening) -> Resu
 ///
 /// # Safety
 /// As for [`Opening::finish`].
+#[inline(never)]
 pub unsafe fn open_shared_receives(domain: &DomainObject, info: &Info, opening: Opening) -> Result<c_int> {
     if opening.offer.domain.max_ep_srx_ctx == 0 {
         return Err(refuse!(NOT_IMPLEMENTED, "endpoints of this type and device cannot share receives"));
     }
     let (shared, out) = (bare(domain, info, &opening.offer)?.for_shared_receives()?, opening.out);
     // SAFETY: the caller's promise.
-    unsafe { opening.finish(shared).inspect(|_| (**out).fid.fclass = sys::FI_CLASS_SRX_CTX as usize) }
+    unsafe {
+        opening.finish(Arc::new(shared), Role::Plain).inspect(|_| (**out).fid.fclass = sys::FI_CLASS_SRX_CTX as usize)
+    }
 }
 
 /// An atomic both reads and writes, so it needs both rights.

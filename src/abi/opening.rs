@@ -10,13 +10,15 @@ use super::{
     domain::DomainObject,
     endpoint::{DEFAULTS, EndpointObject, Shared},
     guard::guard,
-    handles, info, native, object,
+    handles::{self, Lease},
+    info, native, object,
+    options::Sizes,
 };
 use crate::{
-    base::{Address, Flags, Format, Result, Settings, limits, refuse},
+    base::{Address, Error, Flags, Format, Order, Result, Settings, limits, refuse},
     domain::{Side, Subject},
     endpoint::{self, Config, Connected, Endpoint, Reliable, Service, Setup},
-    info::{EndpointKind, Info},
+    info::{EndpointKind, Info, Refusal, address::open_at, check_endpoint},
     os::host,
     sys::{fi_info, fid_domain, fid_ep},
 };
@@ -41,20 +43,48 @@ pub unsafe extern "C" fn open_with_flags(
     // SAFETY: the table's contract.
     guard(|| unsafe {
         arguments::flags(flags, Flags::empty(), "fi_endpoint2")?;
-        let (domain, info) = (object::get::<DomainObject>(domain), info::read(info)?);
+        let (domain, info) = (object::get::<DomainObject>(domain), info::read_boxed(info)?);
         let opening = Opening::new(domain, &info, out, context)?;
-        if domain.port.is_some() && info.endpoint.kind != EndpointKind::Rdm {
-            return native::open(domain, &info, opening);
-        }
-        let mut setup = setup(domain, &info, &opening.offer)?;
         match info.endpoint.kind {
-            EndpointKind::Rdm | EndpointKind::Dgram => opening.finish(Reliable::open(domain.domain.clone(), setup)?),
-            EndpointKind::Msg => {
-                let request = handles::inherit(info.handle, &mut setup.source)?;
-                opening.finish(Connected::over_shared_memory(&domain.domain, setup, request)?)
-            }
+            EndpointKind::Msg | EndpointKind::Dgram if domain.port.is_some() => native::open(domain, &info, opening),
+            EndpointKind::Msg => open_connected(domain, &info, opening),
+            EndpointKind::Rdm | EndpointKind::Dgram => open_unconnected(domain, &info, opening),
         }
     })
+}
+
+/// Each kind of endpoint is opened out of line, so that a small stack has to hold only one kind.
+///
+/// # Safety
+/// As for [`Opening::finish`].
+#[inline(never)]
+unsafe fn open_unconnected(domain: &DomainObject, info: &Info, opening: Opening) -> Result<c_int> {
+    let setup = setup(domain, info, &opening.offer)?;
+    let open = |source| Reliable::open(domain.domain.clone(), Setup { source, ..setup.clone() }).map(Arc::new);
+    // SAFETY: the caller's promise.
+    unsafe { opening.finish(open_at(setup.source, open)?, Role::Plain) }
+}
+
+/// # Safety
+/// As for [`Opening::finish`].
+#[inline(never)]
+unsafe fn open_connected(domain: &DomainObject, info: &Info, opening: Opening) -> Result<c_int> {
+    let mut setup = setup(domain, info, &opening.offer)?;
+    let (mut request, lease) = handles::inherit(info.handle, &mut setup.source)?.unzip();
+    let open = |source| {
+        Connected::over_shared_memory(&domain.domain, Setup { source, ..setup.clone() }, request.take()).map(Arc::new)
+    };
+    // SAFETY: the caller's promise.
+    unsafe { opening.finish(open_at(setup.source, open)?, lease.map_or(Role::Plain, Role::Answering)) }
+}
+
+/// What an endpoint is opened as.
+pub enum Role {
+    Plain,
+    /// One side of an index of a scalable endpoint.
+    Context(endpoint::Context),
+    /// The answer to a connection request.
+    Answering(Lease),
 }
 
 /// All of a new endpoint's object but the endpoint.
@@ -62,7 +92,11 @@ pub unsafe extern "C" fn open_with_flags(
 pub struct Opening {
     pub format: Format,
     pub settings: Arc<Settings>,
-    pub offer: Info,
+    pub offer: Arc<Info>,
+    /// The capabilities that bear on receives.
+    pub caps: Flags,
+    pub order: Order,
+    pub sizes: Sizes,
     pub out: *mut *mut fid_ep,
     pub context: *mut c_void,
     destination: Option<Address>,
@@ -70,14 +104,17 @@ pub struct Opening {
 }
 
 impl Opening {
+    #[inline(never)]
     pub fn new(domain: &DomainObject, info: &Info, out: *mut *mut fid_ep, context: *mut c_void) -> Result<Self> {
         if out.is_null() {
             return Err(refuse!(INVALID, "the place for the new endpoint is a null pointer"));
         }
         let (format, settings) = (domain.info.format, domain.domain.settings.clone());
-        let offer = crate::info::offer(info.endpoint.kind, &settings, domain.port.as_ref())?;
+        let offer = Arc::<Info>::from(crate::info::offer(info.endpoint.kind, &settings, domain.port.as_ref())?);
+        check_endpoint(&offer, info).map_err(unsupported_attributes)?;
+        let (caps, order, sizes) = (info.caps | info.receive.caps, info.receive.order, Sizes::default());
         let (destination, defaults) = (info.destination, Default::default());
-        let mut opening = Self { format, settings, offer, out, context, destination, defaults };
+        let mut opening = Self { format, settings, offer, caps, order, sizes, out, context, destination, defaults };
         opening.set_defaults(Side::Transmit, info.transmit.op_flags.bits())?;
         opening.set_defaults(Side::Receive, info.receive.op_flags.bits()).map(|()| opening)
     }
@@ -89,22 +126,37 @@ impl Opening {
 
     /// # Safety
     /// `out` is null or writable.
-    pub unsafe fn finish<E: Endpoint>(self, endpoint: E) -> Result<c_int> {
-        // SAFETY: the caller's promise.
-        unsafe { self.finish_context(Arc::new(endpoint), None) }
-    }
-
-    /// # Safety
-    /// As for [`Self::finish`].
-    pub unsafe fn finish_context<E: Endpoint>(self, endpoint: Arc<E>, own: Option<endpoint::Context>) -> Result<c_int> {
-        let Self { format, settings, destination, offer, defaults, out, context } = self;
+    #[inline(never)]
+    pub unsafe fn finish<E: Endpoint>(self, endpoint: Arc<E>, role: Role) -> Result<c_int> {
+        let Self { format, settings, destination, offer, caps, order, sizes, defaults, out, context } = self;
+        let (own, request) = match role {
+            Role::Plain => (None, None),
+            Role::Context(own) => (Some(own), None),
+            Role::Answering(lease) => (None, Some(lease)),
+        };
         let connection = endpoint.connection();
-        let shared = Arc::new(Shared { endpoint, context: own, format, settings, destination, offer });
+        request.iter().zip(&connection).for_each(|(lease, connection)| lease.assign(connection));
+        let shared = Arc::new(Shared {
+            endpoint,
+            context: own,
+            format,
+            settings,
+            destination,
+            offer,
+            caps,
+            order,
+            sizes,
+            _request: request,
+        });
         // SAFETY: the caller's promise.
         let fid = unsafe { object::open(out, context, || Ok(EndpointObject::new(shared, defaults))).map(|_| *out) }?;
         connection.inspect(|connection| connection.identify(Subject { fid: fid as usize, context: context as usize }));
         Ok(0)
     }
+}
+
+pub fn unsupported_attributes(refusal: Refusal) -> Error {
+    refuse!(INVALID, "the attributes cannot be had: {refusal}")
 }
 
 /// The size of a queue for which `asked` was given, or 0.
@@ -126,8 +178,8 @@ pub fn setup(domain: &DomainObject, info: &Info, offer: &Info) -> Result<Setup> 
         },
         transmit_size: queue_size(info.transmit.size, offer.transmit.size)?,
         receive_size: queue_size(info.receive.size, offer.receive.size)?,
-        order: info.transmit.order,
-        directed: caps.contains(Flags::DIRECTED_RECV),
+        order: info.transmit.order | info.receive.order,
+        directed: caps.intersects(Flags::DIRECTED),
         with_source: caps.contains(Flags::SOURCE),
         source_errors: caps.contains(Flags::SOURCE | Flags::SOURCE_ERR),
         unexpected_budget: settings.unexpected_budget,

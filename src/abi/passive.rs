@@ -19,7 +19,7 @@ use super::{
 use crate::{
     base::{Address, Error, Flags, Format, Result, refuse},
     domain::Subject,
-    endpoint::Passive,
+    endpoint::{Passive, truncated},
     info::EndpointKind,
     sys::{self, fi_info, fi_ops_cm, fi_ops_ep, fid, fid_fabric, fid_pep},
 };
@@ -77,7 +77,7 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: the table's contract.
     guard(|| unsafe {
-        let (fabric, info) = (object::get::<FabricObject>(fabric).0.clone(), info::read(info)?);
+        let (fabric, info) = (object::get::<FabricObject>(fabric).0.clone(), info::read_boxed(info)?);
         if info.endpoint.kind != EndpointKind::Msg {
             return Err(refuse!(INVALID, "a passive endpoint is of type FI_EP_MSG, not {:?}", info.endpoint.kind));
         }
@@ -134,7 +134,7 @@ unsafe extern "C" fn listen(pep: *mut fid_pep) -> c_int {
 unsafe extern "C" fn reject(pep: *mut fid_pep, handle: *mut fid, data: *const c_void, len: usize) -> c_int {
     // SAFETY: the table's contract.
     guard(|| unsafe {
-        let data = array(data.cast(), len, "the private data")?;
-        object::get::<PassiveObject>(pep).passive.reject(data, || handles::take_request(handle.addr())).map(|()| 0)
+        let limit = object::get::<PassiveObject>(pep).passive.data_size();
+        handles::reject(handle.addr(), truncated(array(data.cast(), len, "the private data")?, limit)).map(|()| 0)
     })
 }

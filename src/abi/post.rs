@@ -15,6 +15,7 @@ const TRANSMIT_FLAGS: Flags =
     Flags::TRANSMIT_DEFAULTS.union(Flags::MORE).union(Flags::FENCE).union(Flags::REMOTE_CQ_DATA);
 const RECEIVE_FLAGS: Flags = Flags::RECEIVE_DEFAULTS.union(Flags::MORE);
 const SEARCH_FLAGS: Flags = Flags::PEEK.union(Flags::CLAIM).union(Flags::DISCARD);
+const ONE_SIDED: Flags = Flags::RMA.union(Flags::ATOMIC);
 /// Programs pass these to calls on which they mean nothing, and other providers let them.
 const HARMLESS_FLAGS: Flags = Flags::MSG.union(Flags::TAGGED).union(Flags::SEND).union(Flags::RECV);
 
@@ -139,6 +140,9 @@ impl<E: Endpoint> Call<'_, E> {
         let flags = match self.form {
             Form::Plain => self.object.defaults(Side::Transmit) | Flags::REPORTABLE,
             Form::Inject => (self.object.defaults(Side::Transmit) - Flags::COMPLETION - Flags::TRIGGER) | Flags::INJECT,
+            Form::Flags(bits) if envelope.flags.intersects(ONE_SIDED) && bits & Flags::TAGGED.bits() != 0 => {
+                return Err(refuse!(NOT_SUPPORTED, "an RMA or atomic cannot target a tagged receive (FI_TAGGED)"));
+            }
             Form::Flags(bits) => {
                 let flags = arguments::flags(bits, TRANSMIT_FLAGS | HARMLESS_FLAGS | E::TRIGGER, "a transmit call")?;
                 (flags - HARMLESS_FLAGS) | Flags::REPORTABLE
@@ -181,10 +185,7 @@ impl<E: Endpoint> Call<'_, E> {
     pub fn access_all(&self, mut envelope: Envelope, buffer: Buffer, remote: Pieces) -> Result {
         let (here, there) = (buffer.len(), remote.len());
         if here != there {
-            return Err(refuse!(
-                INVALID,
-                "an RMA has {here} bytes in its local vectors and {there} in its remote ones"
-            ));
+            return Err(refuse!(INVALID, "an RMA has {here} bytes, and its remote vectors have room for {there}"));
         }
         if envelope.flags.contains(Flags::READ) {
             envelope.flags -= Flags::INJECT | Flags::REMOTE_CQ_DATA;
@@ -218,10 +219,11 @@ impl<E: Endpoint> Call<'_, E> {
     #[inline(always)]
     pub fn receive(&self, mut request: Receive) -> Result {
         let tagged = request.flags.contains(Flags::TAGGED);
+        request.source |= self.object.ignored_source(tagged);
         request.flags |= Flags::REPORTABLE;
         request.flags |= match self.form {
             Form::Flags(bits) => receive_flags(bits, tagged, E::TRIGGER)?,
-            _ if tagged => self.object.defaults(Side::Receive) - Flags::MULTI_RECV,
+            _ if tagged => self.object.tagged_defaults(),
             _ => self.object.defaults(Side::Receive),
         };
         match self.is_quick() {

@@ -156,7 +156,7 @@ unsafe extern "C" fn getinfo(
         }
         let settings = settings();
         // SAFETY: as above.
-        let hints = unsafe { info::read_hints(hints, &settings) }.map_err(decline)?;
+        let hints = unsafe { info::read_hints(hints, version, &settings) }.map_err(decline)?;
         let [node, service] = [&node, &service].map(|text| text.as_deref().filter(|text| !text.is_empty()));
         let query = Query { version, node, service, flags: Flags::from_bits_retain(flags), hints };
         *answers = info::write(&query.answer(&settings).map_err(decline)?, settings.flavor)?;

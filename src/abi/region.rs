@@ -2,6 +2,7 @@
 
 use std::{
     ffi::{c_int, c_void},
+    ops::Range,
     sync::Arc,
 };
 
@@ -23,11 +24,15 @@ use crate::{
 };
 
 /// Hints that change nothing here. `ofi_rxm` sets bit 60.
-const FLAGS: Flags = Flags::RMA_EVENT.union(Flags::from_bits_retain(1 << 60 | compat::FI_MR_SINGLE_USE));
+const FLAGS: Flags = Flags::RMA_EVENT.union(Flags::from_bits_retain(1 << 60));
 
 pub struct RegionObject {
     pub region: Arc<Region>,
-    _pinned: Option<device::Region>,
+    pinned: Option<device::Region>,
+    memory: Range<usize>,
+    /// Each of its sub-regions holds a clone as its `_base`.
+    sub_regions: Arc<()>,
+    _base: Option<Arc<()>>,
     domain: Arc<Domain>,
 }
 
@@ -41,8 +46,15 @@ impl Object for RegionObject {
     type Fid = fid_mr;
     const CLASS: u32 = sys::FI_CLASS_MR;
 
+    fn users(&self) -> Option<&'static str> {
+        (Arc::strong_count(&self.sub_regions) > 1).then_some("the regions that have it as their base_mr")
+    }
+
     fn bind(&self, other: Foreign, flags: Flags) -> Result {
         match other.get::<CounterObject>() {
+            Some(_) if self.pinned.is_some() => {
+                Err(refuse!(NOT_IMPLEMENTED, "a device does not report accesses to a region; use FI_EP_RDM"))
+            }
             Some(CounterObject(counter, ..)) if Arc::ptr_eq(&counter.domain, &self.domain) => {
                 arguments::flags(flags.bits(), Flags::REMOTE_WRITE, "fi_mr_bind")?;
                 self.domain.follow(&counter.watch)?;
@@ -56,6 +68,9 @@ impl Object for RegionObject {
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
         match command {
+            sys::FI_REFRESH if self.pinned.is_some() => {
+                Err(refuse!(NOT_IMPLEMENTED, "a device keeps a region's first pages; register the memory again"))
+            }
             sys::FI_ENABLE | sys::FI_REFRESH => Ok(()),
             // SAFETY: the caller's promise.
             sys::FI_GET_RAW_MR => unsafe {
@@ -90,15 +105,31 @@ pub unsafe fn map_key(command: u32, argument: *mut c_void) -> Result {
 pub static OPS: fi_ops_mr =
     fi_ops_mr { size: size_of::<fi_ops_mr>(), reg: Some(reg), regv: Some(regv), regattr: Some(regattr) };
 
-fn register(
-    domain: &DomainObject,
-    buffer: Buffer,
+/// The arguments that all forms of registration have, apart from the memory.
+struct Registration {
     access: u64,
     offset: u64,
     key: u64,
+    flags: u64,
+    context: *mut c_void,
+}
+
+fn register(
+    domain: &DomainObject,
+    buffer: Buffer,
+    &Registration { access, offset, key, .. }: &Registration,
+    parent: Option<&RegionObject>,
 ) -> Result<(fid_mr, RegionObject)> {
+    let memory = buffer.address()..buffer.address() + buffer.len();
+    let holds = |parent: &RegionObject| {
+        Arc::ptr_eq(&parent.domain, &domain.domain)
+            && parent.memory.start <= memory.start
+            && memory.end <= parent.memory.end
+    };
     if offset != 0 {
         return Err(refuse!(INVALID, "a region's offset is reserved, and has to be 0"));
+    } else if !parent.is_none_or(holds) {
+        return Err(refuse!(INVALID, "a region has to lie within its base_mr, in the same domain"));
     }
     let mode = domain.info.domain.mr_mode;
     let base = if mode.has_virtual_addresses() { buffer.address() as u64 } else { 0 };
@@ -109,7 +140,8 @@ fn register(
     let region = domain.domain.regions.add(buffer, base, Flags::from_bits_retain(access), key)?;
     let descriptor = pinned.as_ref().map_or(Arc::as_ptr(&region).addr(), |pinned| Descriptors::of(pinned.local_key()));
     let fid = fid_mr { mem_desc: std::ptr::without_provenance_mut(descriptor), key: region.key(), ..fid_mr::default() };
-    Ok((fid, RegionObject { region, _pinned: pinned, domain: domain.domain.clone() }))
+    let (sub_regions, _base) = (Arc::default(), parent.map(|parent| parent.sub_regions.clone()));
+    Ok((fid, RegionObject { region, pinned, memory, sub_regions, _base, domain: domain.domain.clone() }))
 }
 
 unsafe extern "C" fn reg(
@@ -139,9 +171,22 @@ unsafe extern "C" fn regv(
     out: *mut *mut fid_mr,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the table's contract. The memory is lent until the region is closed.
-    guard(|| unsafe {
-        arguments::flags(flags, FLAGS, "fi_mr_reg")?;
+    // SAFETY: the table's contract.
+    guard(|| unsafe { open(domain, (iov, count), &Registration { access, offset, key, flags, context }, None, out) })
+}
+
+/// # Safety
+/// The table's contract. The memory is lent until the region is closed.
+unsafe fn open(
+    domain: *mut fid,
+    (iov, count): (*const iovec, usize),
+    asked: &Registration,
+    parent: Option<&RegionObject>,
+    out: *mut *mut fid_mr,
+) -> Result<c_int> {
+    arguments::flags(asked.flags, FLAGS, "fi_mr_reg")?;
+    // SAFETY: the caller's promise.
+    unsafe {
         let buffer = match arguments::array(iov, count, "the array of vectors")? {
             [] => Buffer::default(),
             // With virtual addresses, a region may start at zero and cover all memory.
@@ -152,19 +197,25 @@ unsafe extern "C" fn regv(
         if buffer.address() == 0 && (1..crate::base::limits::MESSAGE_SIZE).contains(&buffer.len()) {
             return Err(refuse!(INVALID, "the region's buffer is a null pointer"));
         }
-        object::open(out, context, || register(domain, buffer, access, offset, key))
-    })
+        object::open(out, asked.context, || register(domain, buffer, asked, parent))
+    }
 }
 
+/// `iface` and `device` mean nothing without `FI_HMEM`, which no domain has.
 unsafe extern "C" fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> c_int {
     // SAFETY: the table's contract. The structure has grown, so only the fields that the application has are read.
     guard(|| unsafe {
         let iov = *required(compat::mr_iov(attr), "the region's attributes")?;
         let version = object::get::<DomainObject>(domain).fabric.api_version;
-        if version >= compat::version(1, 10) && (*attr).iface != sys::FI_HMEM_SYSTEM {
-            return Err(refuse!(NOT_IMPLEMENTED, "device memory is not supported"));
+        if version >= compat::version(1, 5) && (*attr).auth_key_size != 0 {
+            return Err(refuse!(INVALID, "the region has an auth_key_size, and authorization keys are not supported"));
         }
-        let (count, access, offset, key) = ((*attr).iov_count, (*attr).access, (*attr).offset, (*attr).requested_key);
-        Ok(regv(domain, iov, count, access, offset, key, flags, out, (*attr).context))
+        let base = compat::BASE_MR.of(attr, version).map(|field| *field).filter(|base| !base.is_null());
+        let parent = base.map(|base| {
+            Foreign::new(base.cast()).get().ok_or_else(|| refuse!(INVALID, "base_mr is not a region of this provider"))
+        });
+        let (access, offset, key, context) = ((*attr).access, (*attr).offset, (*attr).requested_key, (*attr).context);
+        let asked = Registration { access, offset, key, flags, context };
+        open(domain, (iov, (*attr).iov_count), &asked, parent.transpose()?, out)
     })
 }

@@ -3,7 +3,7 @@
 use std::{ffi::c_void, ptr::null_mut};
 
 use super::{
-    arguments::{buffer, buffers, pieces, required, vectors},
+    arguments::{buffer, buffers, pieces_for, required, vectors},
     post::{Call, Desc, Form, data_calls},
 };
 use crate::{
@@ -47,10 +47,10 @@ unsafe fn described<E: Endpoint>(call: Call<E>, direction: Flags, message: *cons
     let call = unsafe { call.with_each(message.desc, message.msg_iov, message.iov_count) }?;
     let envelope = Envelope { data: message.data, ..envelope(direction, message.addr, message.context) };
     match remote {
-        [one] if one.len == buffer.len() => call.access(envelope, buffer, one.addr, one.key),
+        [one] if one.len >= buffer.len() => call.access(envelope, buffer, one.addr, one.key),
         all => {
-            let remote = pieces(all.iter().map(|iov| Piece { address: iov.addr, len: iov.len as u64, key: iov.key }))?;
-            call.access_all(call.seal(envelope)?, buffer, remote)
+            let remote = all.iter().map(|iov| Piece { address: iov.addr, len: iov.len as u64, key: iov.key });
+            call.access_all(call.seal(envelope)?, buffer, pieces_for(buffer.len(), remote)?)
         }
     }
 }

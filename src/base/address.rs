@@ -44,7 +44,12 @@ pub enum Identity {
 
 /// A hash that is the same in every process and release (FNV-1a), since names are made from it.
 pub fn stable_hash(bytes: &[u8]) -> u64 {
-    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+    extend_hash(0xcbf2_9ce4_8422_2325, bytes)
+}
+
+/// The hash of a longer text. Its low bits depend only on the low bits of `hash`.
+fn extend_hash(hash: u64, bytes: &[u8]) -> u64 {
+    bytes.iter().fold(hash, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
 /// A shared-memory name that cannot be taken for a port.
@@ -54,8 +59,37 @@ pub fn token(bits: u64) -> u64 {
 
 /// In `local`, marks the LID and the number of a datagram queue pair.
 const QUEUE_PAIR: u64 = 1 << 62;
+/// In `local`, marks a name prefix. The bits below it are those of the prefix's hash.
+const PREFIX: u64 = 1 << 61;
 
 impl Address {
+    /// A shared-memory endpoint that the application names as it likes.
+    pub fn named(place: Place, name: &str) -> Self {
+        Self::prefix(place, name).fixed()
+    }
+
+    /// A source address that stands for many names: each endpoint that is opened with it gets a suffix.
+    pub fn prefix(place: Place, name: &str) -> Self {
+        Self { place, local: PREFIX | (stable_hash(name.as_bytes()) % PREFIX), ..Self::default() }
+    }
+
+    pub fn is_prefix(&self) -> bool {
+        self.local / PREFIX == 1
+    }
+
+    /// The name that a prefix and a suffix spell. Any other address stays as it is.
+    pub fn with_suffix(self, suffix: &str) -> Self {
+        match self.is_prefix() {
+            true => Self { local: token(extend_hash(self.local, suffix.as_bytes()) % PREFIX), ..self },
+            false => self,
+        }
+    }
+
+    /// Takes a prefix for a whole name.
+    pub fn fixed(self) -> Self {
+        self.with_suffix("")
+    }
+
     /// A datagram endpoint of an RDMA device.
     pub fn of_queue_pair(socket: Option<SocketAddr>, number: u32, lid: u16) -> Self {
         Self { local: QUEUE_PAIR | u64::from(lid) << 32 | u64::from(number), socket, rdma: true, ..Self::default() }

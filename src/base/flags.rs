@@ -1,6 +1,6 @@
 //! libfabric's flag words.
 
-use crate::sys;
+use crate::sys::{self, compat};
 
 bitflags::bitflags! {
     /// Capabilities, operation flags and completion flags. As in libfabric, some high bits mean
@@ -32,6 +32,11 @@ bitflags::bitflags! {
         const AFFINITY = sys::FI_AFFINITY as u64;
         const MATCH_COMPLETE = sys::FI_MATCH_COMPLETE as u64;
         const AV_USER_ID = sys::FI_AV_USER_ID;
+        const FIREWALL_ADDR = compat::FI_FIREWALL_ADDR;
+        const TAGGED_DIRECTED_RECV = compat::FI_TAGGED_DIRECTED_RECV;
+        const TAGGED_MULTI_RECV = compat::FI_TAGGED_MULTI_RECV;
+        const HMEM = sys::FI_HMEM;
+        const EXACT_DIRECTED_RECV = compat::FI_EXACT_DIRECTED_RECV;
         const SOURCE_ERR = sys::FI_SOURCE_ERR;
         const LOCAL_COMM = sys::FI_LOCAL_COMM;
         const REMOTE_COMM = sys::FI_REMOTE_COMM;
@@ -80,6 +85,8 @@ bitflags::bitflags! {
 }
 
 impl Flags {
+    /// The capabilities with which some receives look at their source address.
+    pub const DIRECTED: Self = Self::DIRECTED_RECV.union(Self::TAGGED_DIRECTED_RECV).union(Self::EXACT_DIRECTED_RECV);
     pub const COMPLETION_LEVELS: Self =
         Self::INJECT_COMPLETE.union(Self::TRANSMIT_COMPLETE).union(Self::DELIVERY_COMPLETE).union(Self::MATCH_COMPLETE);
     /// What `tx_attr.op_flags` may hold.

@@ -13,9 +13,9 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Binding, Descriptors, Endpoint, Envelope, FlushKind, Post, Receive, Shortcut, Transmit, Trigger};
+use super::{Binding, Descriptors, Endpoint, Envelope, FlushKind, Post, Receive, Require, Shortcut, Transmit, Trigger};
 use crate::{
-    base::{Address, Error, Flags, Result, refuse},
+    base::{Address, Error, Flags, Order, Result, refuse},
     domain::{Event, EventQueue, NO_ADDRESS, Side, Source, Subject},
     mem::View,
     sys,
@@ -43,12 +43,14 @@ pub trait Carrier: Send + 'static {
 }
 
 /// The calls of `fi_ops_cm` that only a connected endpoint has.
-pub trait Connect {
+pub trait Connect: Send + Sync {
     /// Names the endpoint in its events.
     fn identify(&self, subject: Subject);
     fn data_size(&self) -> usize;
     fn connect(self: Arc<Self>, to: Address, data: &[u8]) -> Result;
     fn accept(self: Arc<Self>, data: &[u8]) -> Result;
+    /// Refuses the request that it was opened for, and ends with no event.
+    fn reject(&self, data: &[u8]) -> Result;
     fn shutdown(&self) -> Result;
     fn peer(&self) -> Result<Address>;
 }
@@ -78,14 +80,12 @@ pub struct Connected<C: Carrier> {
     control: Mutex<Control<C>>,
 }
 
-/// Refuses private data that a transport cannot carry.
-pub(super) fn check_size(data: &[u8], limit: usize) -> Result {
-    match data.len() {
-        len if len > limit => {
-            Err(refuse!(INVALID, "{len} bytes of private data are over FI_OPT_CM_DATA_SIZE, {limit}"))
-        }
-        _ => Ok(()),
+/// The private data that a transport can carry. fi_cm(3) has the rest dropped without an error.
+pub fn truncated(data: &[u8], limit: usize) -> &[u8] {
+    if data.len() > limit {
+        log::warn!("{} bytes of private data are cut to FI_OPT_CM_DATA_SIZE, {limit}", data.len());
     }
+    &data[..data.len().min(limit)]
 }
 
 impl<C: Carrier> Connected<C> {
@@ -112,8 +112,7 @@ impl<C: Carrier> Connected<C> {
     }
 
     /// Connects or accepts, from the one phase that allows it.
-    fn start(self: Arc<Self>, from: Phase, data: &[u8], step: impl FnOnce(&mut Control<C>) -> Result) -> Result {
-        check_size(data, C::Line::DATA_SIZE)?;
+    fn start(self: Arc<Self>, from: Phase, step: impl FnOnce(&mut Control<C>) -> Result) -> Result {
         let control = &mut *self.control.lock();
         if !self.is(from) {
             return Err(refuse!(BAD_STATE, "an endpoint connects once, or accepts the request that it was opened for"));
@@ -210,17 +209,31 @@ impl<C: Carrier> Connect for Connected<C> {
     }
 
     fn connect(self: Arc<Self>, to: Address, data: &[u8]) -> Result {
-        self.start(Phase::Idle, data, |control| {
+        self.start(Phase::Idle, |control| {
             control.peer = Some(to);
-            control.carrier.line().connect(to, data)
+            control.carrier.line().connect(to, truncated(data, C::Line::DATA_SIZE))
         })
     }
 
     fn accept(self: Arc<Self>, data: &[u8]) -> Result {
-        self.start(Phase::Asked, data, |control| {
-            control.carrier.line().accept(data);
+        self.start(Phase::Asked, |control| {
+            control.carrier.line().accept(truncated(data, C::Line::DATA_SIZE));
             Ok(())
         })
+    }
+
+    fn reject(&self, data: &[u8]) -> Result {
+        let control = &mut *self.control.lock();
+        if !self.is(Phase::Asked) {
+            return Err(refuse!(INVALID, "the connection request has been answered"));
+        }
+        control.carrier.line().reject(truncated(data, C::Line::DATA_SIZE));
+        self.phase.store(Phase::Ended as u8, Relaxed);
+        if control.enabled {
+            control.carrier.end(&self.data);
+        }
+        self.hang_up(control);
+        Ok(())
     }
 
     fn shutdown(&self) -> Result {
@@ -241,6 +254,12 @@ impl<C: Carrier> Connect for Connected<C> {
 #[inline(always)]
 fn to_peer(envelope: &Envelope) -> Envelope {
     Envelope { destination: PEER, ..*envelope }
+}
+
+impl<C: Carrier> Require for Connected<C> {
+    fn require(&self, order: Order, transmit_size: usize) {
+        self.data.require(order, transmit_size);
+    }
 }
 
 impl<C: Carrier> Endpoint for Connected<C> {

@@ -9,6 +9,7 @@ mod local;
 mod native;
 mod passive;
 mod reliable;
+mod require;
 mod scalable;
 mod shared;
 mod triggered;
@@ -17,10 +18,11 @@ use std::sync::Arc;
 
 pub use bindings::Binding;
 pub use collective::{Collective, Group, Kind};
-pub use connected::{Connect, Connected};
+pub use connected::{Connect, Connected, truncated};
 pub use native::{Bounds, Descriptors, Native, has_atomic};
 pub use passive::Passive;
 pub use reliable::{Reliable, Setup};
+pub use require::Require;
 pub use scalable::{Context, Scalable};
 pub use shared::{SharedContext, TransmitContext};
 pub use triggered::{Post, Trigger};
@@ -44,7 +46,7 @@ pub enum Shortcut {
 }
 
 /// The tables are generic over this, so each kind of endpoint gets its own, with no dispatch inside.
-pub trait Endpoint: Send + Sync + 'static {
+pub trait Endpoint: Require + Send + Sync + 'static {
     /// `FI_TRIGGER`, if it has [`Self::defer`].
     const TRIGGER: Flags = Flags::empty();
     /// Whether it is a queue pair of a device. If so, its operations come with their descriptors.

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::connected::check_size;
 use crate::{
     base::{Address, Result, Settings, refuse},
     domain::{Event, EventQueue, Source, Subject},
+    info::address::open_at,
     transport::{
         line::{Line, Listen, Request},
         shm::handshake::{ShmLine, ShmListener},
@@ -48,7 +48,7 @@ impl Passive {
         let state = Mutex::new(State { listener: None, listening: false, backlog, events: None, subject });
         let passive = Self { state, home, port, announce, settings };
         if home.local != 0 || home.socket.is_some_and(|socket| socket.port() != 0) {
-            passive.rename(home)?;
+            open_at(home, |name| passive.rename(name))?;
         }
         Ok(passive)
     }
@@ -127,12 +127,6 @@ impl Passive {
             state.listening = true;
         }
         Ok(())
-    }
-
-    /// `take` gives the request, and is not called if the data is refused.
-    pub fn reject(&self, data: &[u8], take: impl FnOnce() -> Result<Request>) -> Result {
-        check_size(data, self.data_size())?;
-        take().map(|request| request.caller.reject(data))
     }
 
     /// Refuses the requests that the application has not read.

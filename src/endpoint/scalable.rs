@@ -21,12 +21,18 @@ pub struct Scalable {
 }
 
 fn open_all(domain: &Arc<Domain>, setup: &Setup, count: usize) -> Result<Vec<Arc<Reliable>>> {
-    let open =
-        |source| Reliable::open(domain.clone(), Setup { source, is_context: true, ..setup.clone() }).map(Arc::new);
-    let first = open(Address { context: 0, ..setup.source })?;
-    let name = first.name();
-    let others = (1..count).map(|index| open(Address { context: index as u8, ..name }));
-    std::iter::once(Ok(first)).chain(others).collect()
+    let mut endpoints = vec![open_one(domain, setup, Address { context: 0, ..setup.source })?];
+    let name = endpoints[0].name();
+    for index in 1..count {
+        endpoints.push(open_one(domain, setup, Address { context: index as u8, ..name })?);
+    }
+    Ok(endpoints)
+}
+
+/// Out of line, so that a small stack holds one endpoint at a time.
+#[inline(never)]
+fn open_one(domain: &Arc<Domain>, setup: &Setup, source: Address) -> Result<Arc<Reliable>> {
+    Reliable::open(domain.clone(), Setup { source, is_context: true, ..setup.clone() }).map(Arc::new)
 }
 
 impl Scalable {

@@ -1,14 +1,13 @@
 //! Addresses as applications spell them: bytes in each format, and node and service.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, ToSocketAddrs};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, ToSocketAddrs},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use super::Refusal;
 use crate::{
-    base::{
-        Address, Flavor, Format, Place, Result, Settings,
-        address::{stable_hash, token},
-        refuse,
-    },
+    base::{Address, Error, Flavor, Format, Place, Result, Settings, refuse},
     os::host,
 };
 
@@ -16,6 +15,8 @@ pub const IPV4_LEN: usize = size_of::<libc::sockaddr_in>();
 pub const IPV6_LEN: usize = size_of::<libc::sockaddr_in6>();
 /// `FI_ADDR_IB_UD`: a GID, a queue pair's number, a LID, a partition key, a port number, a service level and padding.
 pub const QUEUE_PAIR_LEN: usize = 32;
+/// The suffixes that are tried for one endpoint. Other processes may have taken some.
+const SUFFIX_ATTEMPTS: usize = 1 << 16;
 const DEFAULT_PARTITION: u16 = 0xffff;
 pub const IPV4_FAMILY: [u8; 2] = (libc::AF_INET as u16).to_ne_bytes();
 pub const IPV6_FAMILY: [u8; 2] = (libc::AF_INET6 as u16).to_ne_bytes();
@@ -36,9 +37,24 @@ fn from_socket(socket: SocketAddr, settings: &Settings) -> Result<Address> {
     Ok(Address { place: here(settings), local, rdma, ..far })
 }
 
-/// A shared-memory endpoint that the application names as it likes.
 fn from_name(name: &str, settings: &Settings) -> Address {
-    Address { place: here(settings), local: token(stable_hash(name.as_bytes())), ..Address::default() }
+    Address::named(here(settings), name)
+}
+
+/// Opens something at a source address. A prefix gets `:UID:INDEX` after it, as in fi_shm(7), with the process's next
+/// index whose name is free.
+pub fn open_at<T>(source: Address, mut open: impl FnMut(Address) -> Result<T>) -> Result<T> {
+    static NEXT_INDEX: AtomicU64 = AtomicU64::new(0);
+    let mut attempts = if source.is_prefix() { SUFFIX_ATTEMPTS } else { 1 };
+    loop {
+        let suffix =
+            source.is_prefix().then(|| format!(":{}:{}", nix::unistd::getuid(), NEXT_INDEX.fetch_add(1, Relaxed)));
+        attempts -= 1;
+        match open(source.with_suffix(&suffix.unwrap_or_default())) {
+            Err(Error::ADDRESS_IN_USE) if attempts > 0 => {}
+            opened => return opened,
+        }
+    }
 }
 
 fn from_text(text: &str, settings: &Settings) -> Result<Address> {
@@ -51,7 +67,8 @@ fn from_text(text: &str, settings: &Settings) -> Result<Address> {
     if rest.is_empty() {
         return Err(refuse!(INVALID, "the address {text:?} names nothing"));
     }
-    Address::from_text(rest).unwrap_or_else(|| Ok(from_name(rest, settings)))
+    let free_name = if scheme == "fi_shm" { Address::prefix } else { Address::named };
+    Address::from_text(rest).unwrap_or_else(|| Ok(free_name(here(settings), rest)))
 }
 
 fn decode_socket(format: Format, bytes: &[u8]) -> Option<SocketAddr> {
@@ -79,6 +96,11 @@ fn decode_queue_pair(bytes: &[u8], settings: &Settings) -> Option<Result<Address
 }
 
 pub fn decode(format: Format, bytes: &[u8], settings: &Settings) -> Result<Address> {
+    decode_source(format, bytes, settings).map(Address::fixed)
+}
+
+/// As [`decode`], but the result may be a prefix.
+pub fn decode_source(format: Format, bytes: &[u8], settings: &Settings) -> Result<Address> {
     match format {
         Format::Native => Address::from_native(bytes),
         Format::QueuePair => decode_queue_pair(bytes, settings)
@@ -157,7 +179,7 @@ fn find_host(node: Option<&str>, format: Format, numeric: bool) -> Option<Socket
     (node, 0).to_socket_addrs().ok()?.min_by_key(|socket| socket.is_ipv6() != wants_ipv6)
 }
 
-/// With `numeric`, no name service is asked.
+/// With `numeric`, no name service is asked. The result may be a prefix.
 pub(super) fn look_up(
     node: Option<&str>,
     service: Option<&str>,
@@ -181,7 +203,7 @@ pub(super) fn look_up(
         (Some(_), Err(service)) => Err(format!("service: {service:?} is not a port number")),
         (None, _) => match service {
             // Other providers may know the node, so it is taken for a free name only where those are expected.
-            None if flavor.has_shm() && format == Format::Text => Ok(from_name(name, settings)),
+            None if flavor.has_shm() && format == Format::Text => Ok(Address::prefix(here(settings), name)),
             Some(service) if flavor == Flavor::DropInShm => Ok(from_name(&format!("{name}:{service}"), settings)),
             _ => Err(format!("node: {name:?} has no IP address")),
         },
@@ -194,6 +216,7 @@ pub fn resolve(node: Option<&str>, service: Option<&str>, settings: &Settings) -
         return Err(refuse!(INVALID, "an address needs a node or a service"));
     }
     look_up(node, service, Format::preferred(settings), false, settings)
+        .map(Address::fixed)
         .map_err(|refusal| refuse!(ADDRESS_NOT_AVAILABLE, "{refusal}"))
 }
 
@@ -236,7 +259,6 @@ pub fn fuzz(bytes: &[u8]) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::base::Error;
 
     fn settings() -> Settings {
         Settings::read(Flavor::Shm, |_| None)
@@ -257,7 +279,7 @@ mod tests {
     }
 
     #[test]
-    fn a_free_name_does_not_depend_on_its_prefix() {
+    fn a_free_name_does_not_depend_on_its_scheme() {
         let named = |text: &str| decode(Format::Text, text.as_bytes(), &settings()).unwrap();
         assert_eq!(named("fi_ns://server"), named("fi_shm://server\0rest"));
         assert_ne!(named("fi_ns://server"), named("fi_ns://client"));

@@ -14,6 +14,19 @@ const ONE_SIDED: Flags = Flags::RMA.union(Flags::ATOMIC);
 const ONE_SIDED_MODIFIERS: Flags = Flags::READ.union(Flags::WRITE).union(Flags::REMOTE_READ).union(Flags::REMOTE_WRITE);
 /// The secondary capabilities that cost nothing, and so come unasked.
 const FREE: Flags = Flags::MULTI_RECV.union(Flags::LOCAL_COMM).union(Flags::REMOTE_COMM);
+/// The capabilities that change what a call means, so that a program which takes all there is must not get them.
+const ONLY_IF_NAMED: Flags = Flags::SOURCE_ERR.union(Flags::TAGGED_MULTI_RECV).union(Flags::EXACT_DIRECTED_RECV);
+const SINCE_API_2: Flags =
+    Flags::TAGGED_DIRECTED_RECV.union(Flags::TAGGED_MULTI_RECV).union(Flags::EXACT_DIRECTED_RECV);
+/// The capabilities whose lack no call would report.
+const IMPLICIT: Flags = Flags::DIRECTED
+    .union(Flags::TAGGED_MULTI_RECV)
+    .union(Flags::SOURCE)
+    .union(Flags::SOURCE_ERR)
+    .union(Flags::RMA_EVENT)
+    .union(Flags::HMEM);
+/// The orders that come unasked. Programs count on a message following a write, as it does on other providers.
+const ALWAYS_KEPT: Order = Order::FREE.union(Order::SAW);
 const SHARED_CONTEXT: usize = usize::MAX;
 
 fn require(holds: bool, field: &str, asked: impl Debug, offered: impl Debug) -> Result<(), Refusal> {
@@ -58,7 +71,8 @@ fn check(offer: &Info, asked: &Info) -> Result<(), Refusal> {
         endpoint "ep_attr": protocol_version max_msg_size max_order_raw_size max_order_war_size max_order_waw_size
             auth_key_size;
         domain "domain_attr": mr_key_size mr_iov_limit mr_cnt cq_data_size cq_cnt cntr_cnt ep_cnt tx_ctx_cnt rx_ctx_cnt
-            max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx max_ep_srx_ctx max_err_data auth_key_size;
+            max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx max_ep_srx_ctx max_err_data auth_key_size
+            max_ep_auth_key max_group_id;
     );
     let (wanted, most) = (&asked.endpoint, &offer.domain);
     for (field, wanted, most, shared) in [
@@ -68,6 +82,20 @@ fn check(offer: &Info, asked: &Info) -> Result<(), Refusal> {
         require(wanted <= most || wanted == SHARED_CONTEXT && shared > 0, field, wanted, most)?;
     }
     Ok(())
+}
+
+/// Holds the attributes that a context is opened with against what it can have. `caps` are its endpoint's.
+pub fn check_context(offer: &Context, caps: Flags, asked: &Context) -> Result<(), Refusal> {
+    require(caps.contains(asked.caps & IMPLICIT), "caps", asked.caps & IMPLICIT, caps)?;
+    require(offer.order.contains(asked.order), "msg_order", asked.order, offer.order)?;
+    require(asked.comp_order & !offer.comp_order == 0, "comp_order", asked.comp_order, offer.comp_order)?;
+    require(asked.size <= offer.size, "size", asked.size, offer.size)
+}
+
+/// The same for an endpoint, whose `fi_info` the application may have changed since `fi_getinfo`.
+pub fn check_endpoint(offer: &Info, asked: &Info) -> Result<(), Refusal> {
+    check_context(&offer.transmit, offer.caps, &Context { caps: asked.caps | asked.transmit.caps, ..asked.transmit })?;
+    check_context(&offer.receive, offer.caps, &asked.receive)
 }
 
 /// The capabilities that `asked` comes to. Asking for none is asking for all.
@@ -97,29 +125,35 @@ fn mr_mode(asked: MrMode, version: u32) -> MrMode {
 }
 
 /// The answer that an offer gives to hints, apart from its addresses.
-pub fn narrow(mut offer: Info, hints: Option<&Info>, version: u32, settings: &Settings) -> Result<Info, Refusal> {
-    let mut open = Info::default();
+pub fn narrow(
+    mut offer: Box<Info>,
+    hints: Option<&Info>,
+    version: u32,
+    settings: &Settings,
+) -> Result<Box<Info>, Refusal> {
+    let mut open = Box::<Info>::default();
     if settings.auto_progress {
         open.domain.data_progress = Progress::Auto;
     }
     let asked = hints.unwrap_or(&open);
+    if version < compat::version(2, 0) {
+        offer.caps -= SINCE_API_2;
+    }
     check(&offer, asked)?;
     offer.handle = asked.handle;
 
     let named = asked.caps | asked.transmit.caps | asked.receive.caps | asked.domain.caps;
     if named.contains(Flags::SOURCE_ERR) {
         require(named.contains(Flags::SOURCE), "caps", Flags::SOURCE_ERR, "it only with FI_SOURCE")?;
-    } else {
-        // It turns completions into errors, so a program that takes all there is must not get it.
-        offer.caps -= Flags::SOURCE_ERR;
     }
+    offer.caps -= ONLY_IF_NAMED - named;
     if !asked.caps.is_empty() {
         offer.caps = grant(offer.caps, named);
     }
     offer.endpoint.tx_ctx_cnt = asked.endpoint.tx_ctx_cnt.max(1);
     offer.endpoint.rx_ctx_cnt = asked.endpoint.rx_ctx_cnt.max(1);
-    // Orders cost speed, so a program that gives hints gets those that it names.
-    let order = hints.map_or(Order::all(), |asked| asked.transmit.order | asked.receive.order | Order::SAS);
+    // The other orders cost speed, so a program that gives hints gets those that it names.
+    let order = hints.map_or(Order::all(), |asked| asked.transmit.order | asked.receive.order | ALWAYS_KEPT);
     for (given, asked, size) in
         [(&mut offer.transmit, asked.transmit, settings.tx_size), (&mut offer.receive, asked.receive, settings.rx_size)]
     {
@@ -161,7 +195,7 @@ mod tests {
 
     fn narrowed(hints: Option<&Info>) -> Result<Info, Refusal> {
         let settings = Settings::read(Flavor::Shm, |_| None);
-        narrow(OFFERS[0].1(&settings, None).unwrap(), hints, compat::version(1, 17), &settings)
+        narrow(OFFERS[0].1(&settings, None).unwrap(), hints, compat::version(1, 17), &settings).map(|info| *info)
     }
 
     fn answer(change: impl FnOnce(&mut Info)) -> Result<Info, Refusal> {
@@ -186,9 +220,9 @@ mod tests {
     }
 
     #[test]
-    fn hints_get_only_the_orders_that_they_name() {
+    fn hints_get_the_costly_orders_only_if_they_name_them() {
         assert_eq!(narrowed(None).unwrap().transmit.order, Order::all());
-        assert_eq!(answer(|hints| hints.receive.order = Order::RAW).unwrap().transmit.order, Order::RAW | Order::SAS);
+        assert_eq!(answer(|hints| hints.receive.order = Order::RAW).unwrap().transmit.order, Order::RAW | ALWAYS_KEPT);
     }
 
     #[test]

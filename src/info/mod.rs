@@ -7,6 +7,7 @@ mod offer;
 mod query;
 
 pub use address::resolve;
+pub use matching::{check_context, check_endpoint};
 pub use offer::{offer, port};
 pub use query::{Hints, Query, is_named};
 
@@ -89,6 +90,8 @@ pub struct Domain {
     pub max_ep_srx_ctx: usize,
     pub max_err_data: usize,
     pub auth_key_size: usize,
+    pub max_ep_auth_key: usize,
+    pub max_group_id: u32,
 }
 
 /// C enumerations. The first variant is what the `UNSPEC` value comes to.

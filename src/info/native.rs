@@ -20,7 +20,7 @@ const CONNECTED_ORDER: Order =
     Order::all().difference(Order::WAR.union(Order::SAR).union(Order::RMA_WAR).union(Order::ATOMIC_WAR));
 
 /// `domain` is what all kinds of endpoint have in common.
-pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: Domain, fabric: &str) -> Option<Info> {
+pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: Domain, fabric: &str) -> Option<Box<Info>> {
     let (limits, is_connected) = (&port.limits, kind == EndpointKind::Msg);
     // A datagram's receive has two elements of ours.
     let vectors =
@@ -85,7 +85,7 @@ pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: Domain, fabric
     };
     let (caps, data_takes_receive) =
         (transmit.caps | receive.caps | domain.caps, is_connected && limits.immediate_data);
-    Some(Info {
+    Some(Box::new(Info {
         caps,
         data_takes_receive,
         transmit,
@@ -94,5 +94,5 @@ pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: Domain, fabric
         domain,
         fabric: fabric.into(),
         ..Info::default()
-    })
+    }))
 }

@@ -23,21 +23,21 @@ const OBJECTS: usize = 1 << 16;
 /// 64 fields of one bit.
 const ANY_TAG: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 
-/// Describes one kind of endpoint in a domain, if the domain has that kind.
-type Offer = fn(&Settings, Option<&Arc<Port>>) -> Option<Info>;
+/// Describes one kind of endpoint in a domain, if the domain has that kind. Infos travel in boxes, to spare small stacks.
+type Offer = fn(&Settings, Option<&Arc<Port>>) -> Option<Box<Info>>;
 
 /// In the order in which `fi_getinfo` lists them.
 pub(super) const OFFERS: &[(EndpointKind, Offer)] =
     &[(EndpointKind::Rdm, reliable), (EndpointKind::Msg, connected), (EndpointKind::Dgram, datagram)];
 
 /// One kind of endpoint at its limits.
-pub fn offer(kind: EndpointKind, settings: &Settings, port: Option<&Arc<Port>>) -> Result<Info> {
+pub fn offer(kind: EndpointKind, settings: &Settings, port: Option<&Arc<Port>>) -> Result<Box<Info>> {
     let offer = OFFERS.iter().find(|offer| offer.0 == kind).and_then(|offer| offer.1(settings, port));
     offer.ok_or_else(|| refuse!(INVALID, "the domain has no endpoints of type {kind:?}"))
 }
 
 /// The engine on shared memory as another kind of endpoint, which lacks some capabilities.
-fn engine_as(kind: EndpointKind, settings: &Settings, lacks: Flags) -> Option<Info> {
+fn engine_as(kind: EndpointKind, settings: &Settings, lacks: Flags) -> Option<Box<Info>> {
     let mut info = reliable(settings, None)?;
     (info.endpoint.kind, info.domain.max_ep_tx_ctx, info.domain.max_ep_rx_ctx) = (kind, 1, 1);
     let lacks = lacks | Flags::COLLECTIVE | Flags::NAMED_RX_CTX;
@@ -45,17 +45,17 @@ fn engine_as(kind: EndpointKind, settings: &Settings, lacks: Flags) -> Option<In
     Some(info)
 }
 
-fn connected(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Info> {
+fn connected(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> {
     if let Some(port) = port {
         return native::offer(EndpointKind::Msg, port, domain(settings, Some(port)), settings.flavor.name());
     }
-    let mut info = engine_as(EndpointKind::Msg, settings, Flags::DIRECTED_RECV | Flags::SOURCE | Flags::SOURCE_ERR)?;
+    let mut info = engine_as(EndpointKind::Msg, settings, Flags::DIRECTED | Flags::SOURCE | Flags::SOURCE_ERR)?;
     info.domain.max_err_data = ShmLine::DATA_SIZE;
     Some(info)
 }
 
 /// On shared memory a datagram fits one record, so its send never waits for a receive.
-fn datagram(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Info> {
+fn datagram(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> {
     if let Some(port) = port {
         return native::offer(EndpointKind::Dgram, port, domain(settings, Some(port)), settings.flavor.name());
     }
@@ -65,7 +65,7 @@ fn datagram(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Info> {
     Some(info)
 }
 
-fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Info> {
+fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> {
     if port.is_some_and(|port| !Verbs::runs_on(port, settings)) {
         return None;
     }
@@ -88,9 +88,9 @@ fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Info> {
         ..both
     };
     let targets = Flags::REMOTE_READ | Flags::REMOTE_WRITE | Flags::RMA_EVENT;
-    let sources = Flags::DIRECTED_RECV | Flags::SOURCE | Flags::SOURCE_ERR;
+    let sources = Flags::DIRECTED | Flags::SOURCE | Flags::SOURCE_ERR;
     let receive = Context {
-        caps: transfers | targets | sources | Flags::RECV | Flags::MULTI_RECV,
+        caps: transfers | targets | sources | Flags::RECV | Flags::MULTI_RECV | Flags::TAGGED_MULTI_RECV,
         op_flags: Flags::RECEIVE_DEFAULTS | Flags::TRIGGER,
         size: limits::RECEIVE_QUEUE_SIZE,
         ..both
@@ -109,7 +109,7 @@ fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Info> {
         auth_key_size: 0,
     };
     let (caps, fabric) = (transmit.caps | receive.caps | domain.caps, settings.flavor.name().into());
-    Some(Info { caps, transmit, receive, endpoint, domain, fabric, ..Info::default() })
+    Some(Box::new(Info { caps, transmit, receive, endpoint, domain, fabric, ..Info::default() }))
 }
 
 fn domain(settings: &Settings, port: Option<&Arc<Port>>) -> Domain {

@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub struct Hints {
-    pub info: Info,
+    pub info: Box<Info>,
     /// The endpoint type was left open, so `info.endpoint.kind` means nothing.
     pub any_kind: bool,
     /// The same for the format, which is then a guess.
@@ -46,11 +46,13 @@ impl Query<'_> {
             ports(settings).inspect_err(|none| log::info!("no RDMA domain: {}", none.reason)).unwrap_or_default();
         if let Some(peer) = ends.destination.and_then(|peer| peer.socket).filter(|_| ports.len() > 1) {
             let route = host::route_to(peer);
-            ports.sort_by_key(|port| Some(port.address.ip()) != route);
+            let (routed, others): (Vec<_>, Vec<_>) =
+                ports.into_iter().partition(|port| Some(port.address.ip()) == route);
+            ports = [routed, others].concat();
         }
         let domains = ports.iter().map(Some).chain(settings.flavor.has_shm().then_some(None));
 
-        let hints = self.hints.as_ref().map(|hints| &hints.info);
+        let hints = self.hints.as_ref().map(|hints| &*hints.info);
         let wanted = self.hints.as_ref().filter(|hints| !hints.any_kind).map(|hints| hints.info.endpoint.kind);
         let mut answers = Vec::new();
         for (kind, offer) in OFFERS.iter().filter(|(kind, _)| wanted.is_none_or(|wanted| wanted == *kind)) {
@@ -58,7 +60,7 @@ impl Query<'_> {
                 let name = offer.domain.name.clone();
                 let narrowed = narrow(offer, hints, self.version, settings);
                 match narrowed.and_then(|info| ends.fit(info, port.map(|port| &**port), settings)) {
-                    Ok(info) => answers.push(info),
+                    Ok(info) => answers.push(*info),
                     Err(refusal) => log::info!("{kind:?} endpoints of domain {name} do not match: {refusal}"),
                 }
             }
@@ -97,8 +99,11 @@ impl Query<'_> {
         }
         if self.node.is_some() || self.service.is_some() {
             let numeric = self.flags.contains(Flags::NUMERICHOST);
-            let end = if self.flags.contains(Flags::SOURCE) { &mut ends.source } else { &mut ends.destination };
-            *end = Some(look_up(self.node, self.service, ends.format, numeric, settings)?);
+            let end = look_up(self.node, self.service, ends.format, numeric, settings)?;
+            match self.flags.contains(Flags::SOURCE) {
+                true => ends.source = Some(end),
+                false => ends.destination = Some(end.fixed()),
+            }
         }
         match ends.source.and_then(|source| source.socket) {
             Some(socket) if !host::is_own(socket).map_err(|error| error.to_string())? => {
@@ -124,7 +129,7 @@ fn chosen_ip(end: Option<Address>) -> Option<IpAddr> {
 
 impl Ends {
     /// Gives an answer its addresses, if its domain can have the one and reach the other.
-    fn fit(&self, info: Info, port: Option<&Port>, settings: &Settings) -> Result<Info, Refusal> {
+    fn fit(&self, mut info: Box<Info>, port: Option<&Port>, settings: &Settings) -> Result<Box<Info>, Refusal> {
         let place = here(settings);
         let (own, peer) = (chosen_ip(self.source), chosen_ip(self.destination));
         let home = match (port, own) {
@@ -176,7 +181,8 @@ impl Ends {
         if format.is_socket() && [Some(source), destination].iter().flatten().any(|end| end.local > u16::MAX.into()) {
             return Err("addr_format: a socket address needs a port number, and cannot hold a name".into());
         }
-        Ok(Info { format, source: Some(source), destination, ..info })
+        (info.format, info.source, info.destination) = (format, Some(source), destination);
+        Ok(info)
     }
 }
 
@@ -185,7 +191,8 @@ mod tests {
     use super::*;
 
     fn ask(node: Option<&str>, flags: Flags, format: Format) -> Result<Info, Refusal> {
-        let hints = Some(Hints { info: Info { format, ..Info::default() }, any_kind: true, any_format: false });
+        let hints =
+            Some(Hints { info: Box::new(Info { format, ..Info::default() }), any_kind: true, any_format: false });
         let query = Query { version: compat::version(1, 17), node, service: Some("4000"), flags, hints };
         query.answer(&Settings::read(Flavor::Shm, |_| None)).map(|mut answers| answers.remove(0))
     }

@@ -30,6 +30,8 @@ pub trait Line: AsFd + Send + 'static {
     fn connect(&mut self, to: Address, data: &[u8]) -> Result;
     /// Accepts the request that the line was made from. The outcome is a signal.
     fn accept(&mut self, data: &[u8]);
+    /// Refuses that request instead.
+    fn reject(&mut self, data: &[u8]);
     /// Tells the peer, in any state.
     fn hang_up(&mut self);
     fn next(&mut self) -> Option<Signal>;

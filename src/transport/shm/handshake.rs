@@ -102,6 +102,13 @@ struct Held {
     owner: u32,
 }
 
+impl Held {
+    fn reject(&self, data: &[u8]) {
+        // This fails only if the caller has given up.
+        _ = self.socket.send(&Packet::rejection(data).encode(), &[]);
+    }
+}
+
 impl From<Socket> for Held {
     fn from(socket: Socket) -> Self {
         Self { socket, owner: std::process::id() }
@@ -123,8 +130,7 @@ pub struct ShmCaller {
 
 impl ShmCaller {
     pub fn reject(self, data: &[u8]) {
-        // This fails only if the caller has given up.
-        _ = self.held.socket.send(&Packet::rejection(data).encode(), &[]);
+        self.held.reject(data);
     }
 }
 
@@ -309,6 +315,10 @@ impl Line for ShmLine {
             Err(Errno::EPIPE | Errno::ECONNRESET) => Signal::Closed,
             Err(error) => Signal::Failed(failed(error)),
         });
+    }
+
+    fn reject(&mut self, data: &[u8]) {
+        self.held.iter().for_each(|held| held.reject(data));
     }
 
     fn hang_up(&mut self) {

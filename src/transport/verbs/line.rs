@@ -221,6 +221,11 @@ impl Line for VerbsLine {
         });
     }
 
+    fn reject(&mut self, data: &[u8]) {
+        // This fails only if the caller has given up.
+        _ = self.id.reject(&frame(data));
+    }
+
     fn hang_up(&mut self) {
         self.wire.take().inspect(|wire| wire.connection.disconnect());
     }

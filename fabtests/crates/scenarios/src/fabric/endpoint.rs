@@ -85,7 +85,11 @@ impl Endpoint {
     }
 
     pub fn set_option(&self, option: u32, value: usize) -> Result<()> {
-        let (from, len) = ((&raw const value).cast(), size_of::<usize>());
+        self.set_option_as(option, value)
+    }
+
+    pub fn set_option_as<T>(&self, option: u32, value: T) -> Result<()> {
+        let (from, len) = ((&raw const value).cast(), size_of::<T>());
         // SAFETY: the value has that length.
         status(unsafe { sys::fi_setopt(self.object.fid(), LEVEL, option as c_int, from, len) })
     }

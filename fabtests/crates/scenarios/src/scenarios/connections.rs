@@ -1,5 +1,6 @@
 //! Message endpoints: making and ending connections, and what travels on them.
 
+use std::os::fd::AsRawFd;
 use std::slice::from_ref;
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,12 @@ pub fn all() -> Vec<Scenario> {
     crate::scenarios![
         private_data_goes_both_ways,
         a_rejection_carries_its_data,
+        private_data_that_is_too_long_is_cut,
+        a_request_can_be_rejected_after_its_endpoint_is_opened,
+        an_old_handle_names_no_other_request,
+        a_remote_vector_may_be_longer_than_the_data,
+        a_fenced_write_sends_what_an_earlier_read_has_fetched: verbs,
+        a_failed_post_gives_its_own_error: verbs,
         a_name_with_no_listener_refuses,
         closing_a_listener_refuses_its_unread_requests,
         an_endpoint_that_never_accepts_refuses,
@@ -70,14 +77,60 @@ fn a_rejection_carries_its_data() {
     let listener = Listener::open(CONNECTED);
     let caller = Party::calling(CONNECTED, listener.passive.name(), b"please");
     let (receive, request) = (caller.receive(8), listener.request(b"please"));
-    let reason = Buffer::payload(data_size(&caller) + 1, 1).to_vec();
-    assert_eq!(listener.passive.reject(&request, &reason), Err(FI_EINVAL));
-    listener.passive.reject(&request, &reason[1..]).unwrap();
+    let reason = Buffer::payload(data_size(&caller), 1).to_vec();
+    listener.passive.reject(&request, &reason).unwrap();
     assert_eq!(listener.passive.reject(&request, &[]), Err(FI_EINVAL));
     assert_eq!(Endpoint::open(&listener.domain, &request).err(), Some(FI_EINVAL));
-    caller.expect_event(Err(FI_ECONNREFUSED), &reason[1..]);
+    caller.expect_event(Err(FI_ECONNREFUSED), &reason);
     assert_eq!(caller.wait(receive.0).error, Some(FI_ECANCELED));
     caller.expect_no_event();
+}
+
+fn private_data_that_is_too_long_is_cut() {
+    let (listener, long) = (Listener::open(CONNECTED), Buffer::payload(DATA_ROOM, 1).to_vec());
+    let caller = Party::calling(CONNECTED, listener.passive.name(), &long);
+    let cut = &long[..data_size(&caller)];
+    let _party = Party::accepting(listener.request(cut), &long);
+    caller.expect_event(CONNECTED_EVENT, cut);
+    let caller = Party::calling(CONNECTED, listener.passive.name(), &[]);
+    listener.passive.reject(&listener.request(&[]), &long).unwrap();
+    caller.expect_event(Err(FI_ECONNREFUSED), cut);
+}
+
+fn a_request_can_be_rejected_after_its_endpoint_is_opened() {
+    let listener = Listener::open(CONNECTED);
+    for is_enabled in [false, true] {
+        let caller = Party::calling(CONNECTED, listener.passive.name(), &[]);
+        let party = if is_enabled { Party::open } else { Party::prepare }(listener.request(&[]));
+        let receive = is_enabled.then(|| party.receive(8).0);
+        listener.passive.reject(&party.domain.info, b"no").unwrap();
+        caller.expect_event(Err(FI_ECONNREFUSED), b"no");
+        assert!(receive.is_none_or(|receive| party.wait(receive).error == Some(FI_ECANCELED)));
+        assert_eq!(party.endpoint.accept(&[]), Err(FI_EOPBADSTATE));
+        party.expect_no_event();
+    }
+}
+
+fn an_old_handle_names_no_other_request() {
+    let listener = Listener::open(CONNECTED);
+    let call = || (Party::calling(CONNECTED, listener.passive.name(), &[]), listener.request(&[]));
+    let [(_first, closed), (_second, rejected), (third, accepted)] = [(); 3].map(|()| call());
+    drop(Endpoint::open(&listener.domain, &closed).unwrap());
+    listener.passive.reject(&rejected, &[]).unwrap();
+    let party = Party::accepting(accepted, &[]);
+    [&third, &party].iter().for_each(|side| side.expect_event(CONNECTED_EVENT, &[]));
+
+    let later = [(); 3].map(|()| call());
+    for (old, answer) in [(&closed, Ok(())), (&rejected, Err(FI_EINVAL)), (&party.domain.info, Err(FI_EINVAL))] {
+        assert!(later.iter().all(|(_, request)| request.handle != old.handle));
+        // SAFETY: the handle stays readable, and the core follows it to print the info.
+        unsafe {
+            assert_eq!((*old.handle).fclass, sys::FI_CLASS_CONNREQ as usize);
+            assert!(text(sys::fi_tostr(old.raw().cast(), sys::fi_type_FI_TYPE_INFO)).contains("FI_EP_MSG"));
+        }
+        assert_eq!(listener.passive.reject(old, &[]), answer);
+    }
+    later.iter().map(|(caller, _)| caller).chain([&third]).for_each(Party::expect_no_event);
 }
 
 fn a_name_with_no_listener_refuses() {
@@ -249,6 +302,56 @@ fn every_transfer_works() {
     transfer_everything(&party, &peer);
 }
 
+fn a_remote_vector_may_be_longer_than_the_data() {
+    let (party, peer) = connection(CONNECTED);
+    let (window, back) = (peer.act(|peer| peer.window(&peer.memory(2000))), [party.memory(1000)]);
+    while_served(&party, &peer, || {
+        let request = party.to(ANYONE).flags(FI_DELIVERY_COMPLETE);
+        party.finish(party.offer(request, Transfer::Write(&[party.payload(1000, 1)], &[window])).unwrap());
+        party.finish(party.offer(request, Transfer::Read(&back, &[window])).unwrap());
+    });
+    back[0].assert_holds(1);
+    assert!(peer.act(move |peer| peer.exposed(window).rest(1000).is_blank()));
+}
+
+/// The write is short enough to be inline.
+fn a_fenced_write_sends_what_an_earlier_read_has_fetched() {
+    let (party, peer) = connection(CONNECTED);
+    let [from, to] = peer.act(|peer| [peer.payload(16, 1), peer.memory(16)].map(|buffer| peer.window(&buffer)));
+    let between = [party.memory(16)];
+    while_served(&party, &peer, || {
+        let read = party.post(Transfer::Read(&between, &[from]));
+        let write = party.offer(party.to(ANYONE).flags(FI_FENCE), Transfer::Write(&between, &[to])).unwrap();
+        [read, write].into_iter().for_each(|context| _ = party.finish(context));
+    });
+    peer.act(move |peer| peer.exposed(to).assert_holds(1));
+}
+
+/// Soft-RoCE posts by writing to the device's descriptor, so a post fails while that is a file that cannot be written.
+fn a_failed_post_gives_its_own_error() {
+    let (listener, mut info) = (Listener::open(CONNECTED), CONNECTED.info());
+    info.domain_mut().threading = sys::fi_threading_FI_THREAD_DOMAIN;
+    let caller = Party::open(info);
+    caller.endpoint.connect(listener.passive.name(), &[]).unwrap();
+    let party = Party::accepting(listener.request(&[]), &[]);
+    [&caller, &party].iter().for_each(|side| side.expect_event(CONNECTED_EVENT, &[]));
+    let is_device = |number: &i32| {
+        std::fs::read_link(format!("/proc/self/fd/{number}"))
+            .is_ok_and(|path| path.to_string_lossy().contains("/uverbs"))
+    };
+    let (unwritable, payload) = (std::fs::File::open("/dev/null").unwrap(), [caller.payload(1000, 1)]);
+    // SAFETY: each of this process's descriptors is put back before anything else uses it.
+    let posted = unsafe {
+        let saved: Vec<_> =
+            (0..1024).filter(is_device).collect::<Vec<_>>().into_iter().map(|it| (it, libc::dup(it))).collect();
+        saved.iter().for_each(|&(number, _)| assert_eq!(libc::dup2(unwritable.as_raw_fd(), number), number));
+        let posted = caller.offer(caller.to(ANYONE), Transfer::Send(&payload));
+        saved.iter().for_each(|&(number, copy)| assert_eq!((libc::dup2(copy, number), libc::close(copy)), (number, 0)));
+        posted
+    };
+    assert!(posted == Err(Errno(libc::EBADF)) || is_iwarp(&caller) && posted != Err(FI_EIO), "{posted:?}");
+}
+
 fn unreported_sends_never_fill_the_queue() {
     let (party, peer) = connection(CONNECTED);
     let count = party.domain.info.tx().size as u64 + 100;
@@ -337,7 +440,6 @@ fn calls_out_of_turn_are_refused() {
     assert_eq!((endpoint.shutdown(0), endpoint.peer().err()), (Err(FI_ENOTCONN), Some(FI_ENOTCONN)));
     assert_eq!((endpoint.accept(&[]), endpoint.set_name(name)), (Err(FI_EOPBADSTATE), Err(FI_EOPBADSTATE)));
     assert_eq!(endpoint.connect(Name { bytes: [0; 128], ..name }, &[]), Err(FI_EINVAL));
-    assert_eq!(endpoint.connect(name, &[0; DATA_ROOM]), Err(FI_EINVAL));
     endpoint.connect(name, &[]).unwrap();
     assert_eq!((endpoint.connect(name, &[]), endpoint.shutdown(1)), (Err(FI_EOPBADSTATE), Err(FI_EBADFLAGS)));
 
@@ -384,6 +486,12 @@ fn a_device_refuses_what_it_cannot_do() {
         assert_eq!(party.offer(request, transfer), Err(error), "{request:?}");
     }
     assert_eq!(party.endpoint.atomic_limit(sys::fi_datatype_FI_UINT32, sys::fi_op_FI_SUM, 0), Err(FI_EOPNOTSUPP));
+    assert_eq!(party.endpoint.cancel(8), Err(FI_ENOSYS));
+    let counter = Counter::open(&party.domain, sys::fi_wait_obj_FI_WAIT_NONE).unwrap();
+    assert_eq!(party.arena.count_with(&counter, FI_REMOTE_WRITE), Err(FI_ENOSYS));
+    let mut reordered = CONNECTED.info();
+    reordered.tx_mut().msg_order |= FI_ORDER_WAR;
+    assert_eq!(Endpoint::open(&party.domain, &reordered).err(), Some(FI_EINVAL));
     while_served(&party, &peer, || {});
 
     let mut hints = CONNECTED.hints();

@@ -10,6 +10,8 @@ use crate::harness::*;
 pub fn all() -> Vec<Scenario> {
     crate::scenarios![
         a_range_of_ports_names_endpoints_of_either_family: shm,
+        endpoints_with_one_prefix_get_names_of_their_own: shm,
+        a_restarted_datagram_endpoint_is_found_again: verbs,
         an_unknown_sender_is_named_in_an_error: each_path,
         source_errors_come_only_when_asked_for,
         completions_carry_user_ids,
@@ -39,6 +41,59 @@ fn a_range_of_ports_names_endpoints_of_either_family() {
             nodes[0].send(with(address), 8, address);
             node.expect(with(ANYONE), 8, address);
         }
+    }
+}
+
+fn domain_at(mut hints: Info, source: &str) -> Arc<Domain> {
+    hints.addr_format = sys::FI_ADDR_STR;
+    Domain::open(Query { node: Some(source), flags: FI_SOURCE, ..Query::new(&hints) }.first().unwrap()).unwrap()
+}
+
+fn endpoints_with_one_prefix_get_names_of_their_own() {
+    let (config, job) = (Config::default(), format!("job{}", std::process::id()));
+    let domain = domain_at(config.hints(), &format!("fi_shm://{job}"));
+    let nodes = [(); 3].map(|()| Node::open_in(&domain, config));
+    for (index, node) in (0..).zip(&nodes) {
+        let spelled = format!("fi_shm://{job}:{}:{index}", nix::unistd::getuid());
+        let (mut name, len) = (Name { bytes: [0; 128], len: spelled.len() + 1 }, spelled.len());
+        name.bytes[..len].copy_from_slice(spelled.as_bytes());
+        let at = nodes[0].insert(name);
+        assert_eq!(nodes[0].addresses.lookup(at, 128), Ok(node.name()));
+        nodes[0].send(with(at), 8, index);
+        node.expect(with(ANYONE), 8, index);
+    }
+    // Another process starts at the same index.
+    let (peer, id) = (Peer::spawn(), std::process::id());
+    peer.open_with(move || Node::open_in(&domain_at(config.hints(), &format!("fi_shm://job{id}")), config));
+    assert!(nodes.iter().all(|node| node.name() != peer.name()));
+
+    let domain = domain_at(CONNECTED.hints(), &format!("fi_shm://{job}"));
+    let listeners = [(); 2].map(|()| Passive::open(&domain).unwrap());
+    let callers = [(); 2].map(|()| Endpoint::open(&domain, &domain.info).unwrap());
+    assert!(listeners[0].name() != listeners[1].name() && callers[0].name() != callers[1].name());
+
+    let domain = domain_at(config.hints(), &format!("fi_ns://{job}"));
+    let _owner = Node::open_in(&domain, config);
+    assert_eq!(Endpoint::open(&domain, &domain.info).err(), Some(FI_EADDRINUSE));
+}
+
+fn a_restarted_datagram_endpoint_is_found_again() {
+    let (kind, service) =
+        (EndpointKind { format: sys::FI_SOCKADDR, ..DATAGRAM }, Config::named().port.unwrap().to_string());
+    let (client, hints) = (Party::open(kind.info()), kind.hints());
+    let query = Query { node: Some(SETTINGS.host()), service: Some(&service), ..Query::new(&hints) };
+    let at = client.addresses.as_ref().unwrap().insert(Name::destination(&query.first().unwrap())).unwrap();
+    let ping = [client.payload(8, 1)];
+    for _ in 0..2 {
+        let server = Party::open(Query { flags: FI_SOURCE, ..query }.first().unwrap());
+        let (_, window) = server.receive(8);
+        until("a datagram", || {
+            // SAFETY: an inject is done with its buffer when it returns.
+            let sent = unsafe { client.endpoint.post(with(at).call(Call::Inject), Transfer::Send(&ping), 0) };
+            assert!(matches!(sent, Ok(()) | Err(FI_EAGAIN)), "{sent:?}");
+            [&client, &server].into_iter().for_each(Party::linger);
+            server.exposed(window).mismatch(1).is_none().then_some(())
+        });
     }
 }
 
