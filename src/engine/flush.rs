@@ -76,7 +76,7 @@ impl<T: Transport> Engine<T> {
         };
         let mut outcome = Ok(());
         for peer in peers {
-            if let Some(error) = self.core.peers[peer].lost_writes.take_if(|_| kind == FlushKind::Remote) {
+            if let Some(error) = self.core.peers[peer].lost_before_flush.take_if(|_| kind == FlushKind::Remote) {
                 outcome = Err(error);
             }
             self.flush_peer(peer, kind);
@@ -94,13 +94,20 @@ impl<T: Transport> Engine<T> {
         self.core.recall_departed(peer);
         let state = &self.core.peers[peer];
         let is_linked = state.link == Link::Made;
-        // A link that was retired may have left its last writes unread.
-        let needs_ping = is_linked || state.outstanding > 0 || state.traffic.in_flight.has_unanswered_writes();
+        // A link that was retired may have left its last records unread.
+        let in_flight = &state.traffic.in_flight;
+        let needs_ping = is_linked
+            || state.outstanding > 0
+            || in_flight.has_unanswered_writes()
+            || in_flight.has_unanswered_messages();
         match (kind, is_linked.then(|| self.transport.unconfirmed(peer)).flatten()) {
             (FlushKind::Cancel, _) => self.cancel_all(peer, |_| true),
             (FlushKind::Remote, _) if needs_ping => drop(self.enqueue(peer, &ping, false)),
             // What has completed unobserved would still be lost with this process.
-            (FlushKind::Local, Some(ticket)) => self.core.await_ticket(peer, Envelope::default(), ticket),
+            (FlushKind::Local, Some(ticket)) => {
+                self.core.peers.note_unflushed(peer, false);
+                self.core.await_ticket(peer, Envelope::default(), ticket);
+            }
             (FlushKind::Local | FlushKind::Remote, _) => {}
         }
     }

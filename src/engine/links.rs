@@ -3,6 +3,7 @@
 use super::{
     Core, Engine, Service,
     operation::Stage,
+    outbox::Reply,
     peers::{Link, Traffic},
 };
 use crate::{
@@ -90,8 +91,12 @@ impl Core {
         self.abandon_incoming(peer, Some(error));
 
         let state = &mut self.peers[peer];
-        if state.traffic.in_flight.has_unanswered_writes() {
-            (state.lost_writes, state.lost_before_fence) = (state.lost_writes.or(Some(cause)), Some(cause));
+        let in_flight = &state.traffic.in_flight;
+        if in_flight.has_unanswered_writes() {
+            state.lost_before_fence = Some(cause);
+        }
+        if in_flight.has_unanswered_writes() || in_flight.has_unanswered_messages() {
+            state.lost_before_flush.get_or_insert(cause);
         }
         state.untold = Some(cause).filter(|_| state.traffic.deferred_inject && !drops);
         state.was_there |= matches!(error, Error::CONNECTION_RESET | Error::IO);
@@ -111,9 +116,14 @@ impl Core {
             }
         }
         self.on_confirmed(peer, u64::MAX);
+        // The peer was idle, so it has cancelled whatever move of its data was still under way here.
+        self.abandon_incoming(peer, Some(Error::CANCELED));
         let state = &mut self.peers[peer];
         (state.link, state.was_there, state.clear, state.unwanted) = (Link::None, true, false, false);
         let traffic = self.peers.busy(peer);
+        // The peer waits for no answer, and its handles may mean something else on the next link.
+        traffic.replies.retain(|reply| matches!(reply, Reply::Refused));
+        traffic.reply_bytes = 0;
         traffic.concealing.clear();
         traffic.told_to_hold = false;
     }

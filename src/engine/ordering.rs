@@ -177,6 +177,10 @@ impl InFlight {
         self.written.is_some()
     }
 
+    pub fn has_unanswered_messages(&self) -> bool {
+        self.answered_messages < self.sent.messages
+    }
+
     /// Whether an operation of this kind has to wait for a transfer to end.
     #[inline]
     pub fn holds_up(&self, rules: Rules, kind: Kind) -> bool {
@@ -187,7 +191,7 @@ impl InFlight {
     pub fn allows_direct(&self, rules: Rules, kind: Kind, regions: &Pieces) -> bool {
         let is_pending = |earlier: Kind| {
             self.unexecuted[earlier as usize] > 0
-                || earlier == Kind::Send && self.answered_messages < self.sent.messages
+                || earlier == Kind::Send && self.has_unanswered_messages()
                 || matches!(earlier, Kind::Write | Kind::Atomic) && self.written.is_some()
         };
         let may_overlap = |Written { key, span }: &Written| {

@@ -95,9 +95,9 @@ pub struct Peer {
 
     /// Whether we have posted to it since the last local flush of all peers, and since the last remote one.
     unflushed: [bool; 2],
-    /// Why writes that had completed may never have been executed, until a remote flush has said so, and until a
-    /// fenced operation has.
-    pub lost_writes: Option<Error>,
+    /// Why sends or writes that had completed may never have arrived, until a remote flush has said so.
+    pub lost_before_flush: Option<Error>,
+    /// The same for writes, until a fenced operation has.
     pub lost_before_fence: Option<Error>,
     /// The error that the next inject is refused with.
     pub untold: Option<Error>,

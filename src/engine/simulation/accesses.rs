@@ -37,6 +37,12 @@ pub struct Area {
     region: Option<[Arc<Region>; 2]>,
 }
 
+impl Area {
+    fn joins(&self, operation: &Operation) -> bool {
+        (self.from, self.to) == (operation.from, operation.to)
+    }
+}
+
 pub struct Access {
     area: usize,
     /// Whether its key and its bounds are right.
@@ -107,7 +113,8 @@ impl World<'_> {
     pub(super) fn close_area(&mut self, from: usize, to: usize) {
         let area = self.area(from, to);
         // A close executes what has arrived. A write that loses the race against it has to be reported instead.
-        let drains = self.rng.bool();
+        let (drains, completed) =
+            (self.rng.bool(), Vec::from_iter(self.operations.iter().map(|it| it.outcome.is_some())));
         if drains {
             self.nodes[to].engine.progress_thoroughly();
             self.collect(to);
@@ -121,8 +128,7 @@ impl World<'_> {
                 && operation.has(Flags::REPORTABLE)
                 && self.is_visible(number) == Some(false)
             {
-                assert!(!drains || !self.is_sure(operation), "the close has not executed write {number:x}");
-                self.lost_writes.push(number);
+                self.lost_writes.push((number, drains && completed[number]));
             }
         }
         if let Some(regions) = self.areas[area].region.take() {
@@ -145,7 +151,8 @@ impl World<'_> {
         let Area { from, to, .. } = self.areas[access.area];
         let mut fenced = flags.contains(Flags::FENCE);
         let earlier = self.operations.iter().rev().filter(|other| (other.from, other.to) == (from, to));
-        for other in earlier.take_while(|other| !std::mem::replace(&mut fenced, other.has(Flags::FENCE))) {
+        let is_fence = |other: &Operation| other.has(Flags::FENCE) && other.outcome != Some(Err(Error::CANCELED));
+        for other in earlier.take_while(|other| !std::mem::replace(&mut fenced, is_fence(other))) {
             let Some(theirs) = &other.access else { continue };
             let has_ended = if other.has(Flags::SEND) { theirs.announced } else { other.outcome.is_some() };
             let conflicts = theirs.overlaps(access) && (theirs.op, access.op) != (Op::Read, Op::Read);
@@ -170,6 +177,7 @@ impl World<'_> {
         let (context, buffer) = (LANDING | number, self.areas[area].memory.slice(8 * start, 8 * count));
         let (source, flags) = (from as u64, Flags::TAGGED | Flags::REPORTABLE);
         self.receive_at(to, &Receive { source, context, flags, tag: envelope.tag, ignore: 0, buffer });
+        self.collect(to);
         let request = Transmit { envelope, buffer: self.filled(8 * count), ..Transmit::default() };
         if !self.post(from, request, Some(access)) {
             self.cancel_at(to, context);
@@ -290,8 +298,9 @@ impl World<'_> {
     }
 
     pub(super) fn check_areas(&mut self) {
-        for operation in self.lost_writes.iter().map(|&number| &self.operations[number]) {
-            let Operation { from, to, posted, .. } = *operation;
+        for &(number, drains) in &self.lost_writes {
+            let operation @ &Operation { from, to, posted, .. } = &self.operations[number];
+            assert!(!drains || !self.is_sure(operation), "the close has not executed write {number:x}");
             let could_hear = self.network.borrow().broken[from][to] < posted;
             assert!(self.refusals[from] > 0 || !could_hear, "a write is lost with no error");
         }
@@ -304,6 +313,11 @@ impl World<'_> {
             if !access.valid {
                 assert!(operation.outcome != Some(Ok(())), "{number:x} should have been refused");
                 continue;
+            }
+            if self.network.borrow().retirements > 0 {
+                // What had not begun when its link was retired goes to whoever has the name at the next dial.
+                let later = (access.area + 1..self.areas.len()).filter(|&area| self.areas[area].joins(operation));
+                later.for_each(|area| access.words().for_each(|index| models[area][index] = None));
             }
             let (model, len) = (&mut models[access.area], operation.request.len());
             let sure = self.is_sure(operation);

@@ -180,6 +180,11 @@ impl World<'_> {
         let number = if receive.has(Flags::TAGGED) { completion.tag >> 32 } else { completion.data } as usize;
         let (message, whole) = (&self.operations[number], receive.request.buffer);
         trace!("      which is message {number:x}");
+        if message.access.is_some() {
+            // Its own receive has gone with the name's last owner, before there was a link for it to begin on.
+            assert!(self.nodes[message.to].born >= message.posted && self.network.borrow().retirements > 0);
+            return super::node::poison(&whole);
+        }
         assert!(receive.matches(message) && completion.source == message.from as u64);
         assert_eq!(message.taken, None, "{number:x} is received twice");
         assert_eq!(completion.flags.contains(Flags::REMOTE_CQ_DATA), message.has(Flags::REMOTE_CQ_DATA));

@@ -113,8 +113,9 @@ struct World<'a> {
     returned: Vec<Buffer>,
     /// Messages whose receives have failed.
     cut_short: Vec<usize>,
-    /// Completed writes that a region's close has lost, and by node, how often it has heard of such a write.
-    lost_writes: Vec<usize>,
+    /// Completed writes that a region's close has lost, each with whether that drained first.
+    lost_writes: Vec<(usize, bool)>,
+    /// How often each node has been told of such a write.
     refusals: [usize; NODES],
     /// Whether anything has happened that could make an operation fail.
     troubled: bool,

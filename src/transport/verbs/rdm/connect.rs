@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use super::{
     endpoint::{Dial, Verbs, listening_port},
     lanes::LANE,
-    link::{Role, State},
+    link::{Link, Role, State},
     wire::{self, Attempt, Hello, Refusal, VERSION, Welcome},
 };
 use crate::{
@@ -19,6 +19,8 @@ use crate::{
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const LAST_BACKOFF: Duration = Duration::from_millis(320);
+/// A refused dial stands for this long, so that operations to a peer that has gone do not each cost a queue pair.
+const VACANCY: Duration = Duration::from_millis(20);
 
 impl Verbs {
     /// Where to connect to for an address. A link-local scope means something only on its own host, so ours is used.
@@ -43,6 +45,7 @@ impl Verbs {
         let (now, timeout) = (coarse_time(), self.settings.connect_timeout);
         let dial = Dial {
             socket,
+            began: now,
             deadline: now + timeout,
             next: now + timeout / 2,
             backoff,
@@ -56,6 +59,9 @@ impl Verbs {
     pub(super) fn dial(&mut self, peer: PeerId, address: &Address, patient: bool) -> Result {
         if self.primary(peer).is_none() {
             let socket = self.destination(address)?;
+            if !patient && self.vacant.get(&socket).is_some_and(|&until| coarse_time() < until) {
+                return Err(Error::HOST_UNREACHABLE);
+            }
             self.request(peer, socket, Role::Primary)?;
             self.add_dial(peer, socket, Some(FIRST_BACKOFF), patient);
         }
@@ -74,7 +80,12 @@ impl Verbs {
 
     /// Ends a dial and its link, and tells the engine.
     fn give_up(&mut self, peer: PeerId, error: Error, sink: &mut impl Sink) {
-        if let Some(dial) = self.forget(peer).filter(|_| error != Error::CANCELED) {
+        let dial = self.forget(peer).filter(|_| error != Error::CANCELED);
+        if let Some(dial) = dial.as_ref().filter(|dial| !dial.patient && error == Error::HOST_UNREACHABLE) {
+            let now = coarse_time();
+            self.vacant.retain(|_, until| now < *until);
+            self.vacant.insert(dial.socket, now + VACANCY);
+        } else if let Some(dial) = dial {
             let variable = self.settings.flavor.variable("connect_timeout");
             log::warn!("cannot connect to {}: {error} ({variable} sets how long that is tried)", dial.socket);
         }
@@ -83,10 +94,13 @@ impl Verbs {
 
     /// Ends a link whose records have all been given. If it never came up, its dial may go on.
     pub(super) fn end(&mut self, index: usize, error: Error, sink: &mut impl Sink) {
-        let (peer, role) = (self.links[index].peer, self.links[index].role);
+        let Link { peer, role, leaving, .. } = self.links[index];
         self.kill(index);
         if role != Role::Primary {
             return;
+        } else if leaving && error == Error::CANCELED {
+            self.forget(peer);
+            return sink.retired(peer);
         }
         // These mean that the peer is not listening yet, or that its own request is on its way.
         let passing = matches!(error, Error::CONNECTION_REFUSED | Error::CONNECTION_RESET | Error::TIMED_OUT);
@@ -145,7 +159,7 @@ impl Verbs {
         let outcome = match event.kind {
             CmEventKind::Request(id) => return self.answer(id, &event.data, sink),
             _ if event.token & LANE != 0 => return self.handle_lane_event(PeerId(event.token as u32), &event.kind),
-            _ if self.links.get(index).is_none_or(|link| matches!(link.state, State::Failed(_) | State::Dead(_))) => {
+            _ if self.links.get(index).is_none_or(|link| matches!(link.state, State::Failed(_) | State::Dead)) => {
                 return;
             }
             CmEventKind::AddressResolved => {

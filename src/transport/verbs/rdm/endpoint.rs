@@ -1,6 +1,6 @@
 //! The state of an RDM endpoint on a device, and its opening.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Duration};
 
 use hashbrown::HashMap;
 use slab::Slab;
@@ -41,6 +41,7 @@ pub const PROBE_AT: usize = 128;
 /// A link that is not up yet, over all its attempts.
 pub struct Dial {
     pub socket: SocketAddr,
+    pub began: Duration,
     pub deadline: Duration,
     /// When to try again, or to knock if an attempt is under way.
     pub next: Duration,
@@ -56,6 +57,10 @@ pub struct Verbs {
     pub(super) links: Slab<Link>,
     /// Each peer's primary link.
     pub(super) primaries: Vec<usize>,
+    /// Links that have ended, each with the time at which it can be destroyed.
+    pub(super) dead: VecDeque<(Duration, usize)>,
+    /// Where a peer has just been found gone, and until when that is believed.
+    pub(super) vacant: HashMap<SocketAddr, Duration>,
     pub(super) by_queue_pair: HashMap<u32, usize>,
     pub(super) dials: HashMap<PeerId, Dial>,
     /// Not part of a link, because one that is not up may be replaced unknown to the engine.
@@ -153,6 +158,8 @@ impl Verbs {
         Ok(Self {
             links: Slab::new(),
             primaries: Vec::new(),
+            dead: VecDeque::new(),
+            vacant: HashMap::new(),
             by_queue_pair: HashMap::new(),
             dials: HashMap::new(),
             exposed: HashMap::new(),

@@ -1,6 +1,6 @@
 //! One connection to one peer, and the sending of frames on it.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::VecDeque, net::SocketAddr};
 
 use super::{
     buffers::SendPool,
@@ -76,8 +76,8 @@ pub enum State {
     Up,
     /// Broken, with records perhaps still in the completion queue.
     Failed(Error),
-    /// Over for the engine. The queue pair stays until this time, while the device gives back our buffers.
-    Dead(Duration),
+    /// Over for the engine. The queue pair stays for a while, until the device has given back our buffers.
+    Dead,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -96,6 +96,8 @@ pub struct Errands {
     pub announce_hold: bool,
     pub recall: bool,
     pub surrender: bool,
+    pub leave: bool,
+    pub stay: bool,
 }
 
 /// What has happened since the last watch.
@@ -160,6 +162,11 @@ pub struct Link {
     pub holding: bool,
     /// The peer tells us to.
     pub held: bool,
+    /// We have asked to retire the link, and the peer has.
+    pub leaving: bool,
+    pub peer_leaving: bool,
+    /// The receive buffers and lengths of frames that the engine has had no memory for, and of all behind them.
+    pub deferred: VecDeque<(usize, usize)>,
     pub errands: Errands,
     pub sending: Sending,
     pub probing: bool,
@@ -190,6 +197,9 @@ impl Link {
             credits: Credits::new(window),
             holding: false,
             held: false,
+            leaving: false,
+            peer_leaving: false,
+            deferred: VecDeque::new(),
             errands: Errands::default(),
             sending: Sending::after(u64::from(name.serial()) << 40),
             probing: false,
@@ -216,7 +226,7 @@ impl Link {
 
     #[inline]
     pub fn is_dead(&self) -> bool {
-        matches!(self.state, State::Dead(_))
+        matches!(self.state, State::Dead)
     }
 
     #[inline]

@@ -39,6 +39,8 @@ use crate::{
 
 /// The coarse clock may lag the timer by this much.
 const CLOCK_LAG: Duration = Duration::from_millis(10);
+/// A link that takes longer to come up is waiting for a peer that computes.
+const USUAL_DIAL: Duration = Duration::from_millis(500);
 
 impl Verbs {
     /// Whether the peer's link may have carried records.
@@ -74,7 +76,7 @@ impl Verbs {
     #[inline(always)]
     fn post(&mut self, peer: PeerId, record: &Outgoing) -> Option<u64> {
         let link = self.links.get_mut(*self.primaries.get(peer.index())?)?;
-        if !link.can_post(&self.sends) || !link.credits.allow_record() || record.holdable && link.held {
+        if !link.can_post(&self.sends) || !link.credits.allow_record() || record.holdable && link.held || link.leaving {
             return None;
         }
         let (ticket, posted) = link.post(&mut self.sends, record);
@@ -86,20 +88,38 @@ impl Verbs {
         Some(ticket)
     }
 
-    /// Tells the peer that the link is ending on purpose, and waits until it has been told.
-    fn say_goodbye(&mut self, index: usize) {
+    /// Tells the peer that the link is ending on purpose, and says whether its device has taken that.
+    fn say_goodbye(&mut self, index: usize) -> bool {
         let link = &self.links[index];
         let (work, frame) =
             (link.work(WorkKind::Goodbye), self.beacon.element(GOODBYE_AT, size_of_val(&wire::GOODBYE_FRAME)));
+        let has_frames = link.sending.count() > 0;
         if link.connection.post(work.0, Operation::Send { immediate: None }, &[frame], PostFlags::SIGNALED).is_ok() {
             self.await_work(1, |other| other == work);
         }
+        // The peer may end the link before its device has acknowledged the goodbye itself.
+        !has_frames || self.stash.iter().any(|ended| ended.id() == work.0 && ended.status().is_success())
     }
 }
 
 impl Transport for Verbs {
     fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
         self.dial(peer, address, dial == Dial::UntilTimeout)
+    }
+
+    fn is_connecting(&self, peer: PeerId) -> bool {
+        self.dials.get(&peer).is_some_and(|dial| coarse_time() < dial.began + USUAL_DIAL)
+    }
+
+    fn retire(&mut self, peer: PeerId) {
+        let Some(index) = self.primary(peer) else { return };
+        let link = &mut self.links[index];
+        // A link to ourselves has a mirror.
+        if link.state == State::Up && link.companion.is_none() && !std::mem::replace(&mut link.leaving, true) {
+            link.errands.leave = true;
+            self.note(index);
+            self.send_control(index);
+        }
     }
 
     fn disconnect(&mut self, peer: PeerId, error: Error) {
@@ -158,6 +178,10 @@ impl Transport for Verbs {
     }
 
     fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces> {
+        // A message that is offered only because its receiver is short of memory is not worth a registration.
+        if buffer.len() <= self.settings.rdma_threshold {
+            return None;
+        }
         let all = self.exposed.entry(peer).or_insert_with(|| {
             self.pass = Pass(self.pass.0.wrapping_add(1));
             Exposed::new(self.pass)

@@ -17,6 +17,8 @@ use crate::{
 
 const CHUNK: usize = 1 << 20;
 pub const CHUNKS_IN_FLIGHT: usize = 2;
+/// Registrations for one peer. A million sends may wait for their match, and further ones go in records.
+const MOST_EXPOSED: usize = 1024;
 
 /// Names all that is exposed to one peer, until it is taken back. It travels in the upper half of each key.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -89,6 +91,9 @@ impl Exposed {
     }
 
     pub fn add(&mut self, domain: &Arc<ProtectionDomain>, buffer: &Buffer, way: Direction) -> Result<Option<Pieces>> {
+        if self.regions.len() >= MOST_EXPOSED {
+            return Ok(None);
+        }
         let access = if way == Direction::Pull { Access::REMOTE_READ } else { Access::REMOTE_WRITE };
         Ok(Pieces::collect(register(domain, buffer, access)?.into_iter().map(|(span, region)| {
             let Remote { address, key } = region.remote();

@@ -69,11 +69,7 @@ impl Verbs {
         let work = Work(completion.id());
         let index = work.index();
         if work.kind() == WorkKind::Receive {
-            self.receive(index, completion, sink);
-            if let Err(failure) = self.receives.post(index) {
-                log::warn!("a receive buffer is lost: {failure}");
-            }
-            return;
+            return self.receive(index, completion, sink);
         } else if work.kind() == WorkKind::Chunk {
             return self.finish_chunk(work, completion.status(), sink);
         }
@@ -109,22 +105,43 @@ impl Verbs {
 
     #[inline(always)]
     fn receive(&mut self, frame: usize, completion: &WorkCompletion, sink: &mut impl Sink) {
-        let Some(&index) = self.by_queue_pair.get(&completion.queue_pair()) else { return };
-        let link = &mut self.links[index];
-        if link.is_dead() {
-            return;
-        }
-        if !completion.status().is_success() {
-            return self.fail_with_status(index, completion.status());
-        }
-        let sound = match wire::read(self.receives.frames.view(frame).slice(0, completion.length())) {
-            Some((_, Frame::Goodbye)) => {
-                link.state = State::Failed(Error::CANCELED);
+        let index = self.by_queue_pair.get(&completion.queue_pair()).copied();
+        match index.filter(|&index| !self.links[index].is_dead()) {
+            None => {}
+            Some(index) if !completion.status().is_success() => self.fail_with_status(index, completion.status()),
+            Some(index)
+                if self.links[index].deferred.is_empty() && self.take(index, frame, completion.length(), sink) => {}
+            Some(index) => {
+                self.links[index].deferred.push_back((frame, completion.length()));
                 return self.note(index);
             }
-            Some((stamp, Frame::Record(record))) if link.credits.receive(stamp.grant) => {
+        }
+        self.repost(frame);
+    }
+
+    #[inline(always)]
+    pub(super) fn repost(&mut self, frame: usize) {
+        if let Err(failure) = self.receives.post(frame) {
+            log::warn!("a receive buffer is lost: {failure}");
+        }
+    }
+
+    /// `false` if the engine wants the frame later. Its credit is then not counted, since its buffer stays in use.
+    #[inline(always)]
+    fn take(&mut self, index: usize, frame: usize, len: usize, sink: &mut impl Sink) -> bool {
+        let link = &mut self.links[index];
+        let sound = match wire::read(self.receives.frames.view(frame).slice(0, len)) {
+            Some((_, Frame::Goodbye)) => {
+                link.state = State::Failed(Error::CANCELED);
+                self.note(index);
+                return true;
+            }
+            Some((stamp, Frame::Record(record))) => {
                 (link.held, link.activity.received) = (stamp.hold, true);
-                sink.record(link.peer, record) != Flow::Reject
+                match sink.record(link.peer, record) {
+                    Flow::Later => return false,
+                    flow => flow != Flow::Reject && link.credits.receive(stamp.grant),
+                }
             }
             Some((stamp, Frame::Control(control))) if link.credits.receive(stamp.grant) => {
                 link.held = stamp.hold;
@@ -136,6 +153,34 @@ impl Verbs {
             self.cut_off(index, sink);
         } else if self.links[index].needs_control() {
             self.note(index);
+        }
+        true
+    }
+
+    /// Offers the engine the frames that it has put off, and says whether it has taken them all.
+    #[cold]
+    fn take_deferred(&mut self, index: usize, sink: &mut impl Sink) -> bool {
+        while let Some((frame, len)) = self.links[index].deferred.pop_front() {
+            if !self.take(index, frame, len, sink) {
+                self.links[index].deferred.push_front((frame, len));
+                return false;
+            }
+            self.repost(frame);
+        }
+        true
+    }
+
+    /// Answers a peer that wants to retire the link.
+    #[cold]
+    fn answer_leave(&mut self, index: usize, sink: &mut impl Sink) {
+        let link = &mut self.links[index];
+        let peer = link.peer;
+        if link.state == State::Up && sink.is_idle(peer) {
+            let has_heard = self.say_goodbye(index);
+            self.forget(peer);
+            if has_heard { sink.retired(peer) } else { sink.closed(peer, Error::CONNECTION_RESET) }
+        } else {
+            link.errands.stay = true;
         }
     }
 
@@ -149,9 +194,13 @@ impl Verbs {
     fn obey(&mut self, index: usize, control: Control) -> bool {
         let link = &mut self.links[index];
         link.errands.surrender |= control.recall;
+        link.leaving &= !control.stay;
+        link.peer_leaving |= control.leave && link.role == Role::Primary;
         let honest = link.credits.take_back(control.surrendered, &mut self.receives.spare);
         if link.beacon.replace(control.beacon).is_none() && link.state != State::Requested {
             self.come_up(index);
+        } else if control.leave {
+            self.note(index);
         }
         honest
     }
@@ -166,12 +215,12 @@ impl Verbs {
         if !link.can_post(&self.sends) || !link.credits.allow_control() {
             return false;
         }
-        let Errands { recall, surrender, .. } = std::mem::take(&mut link.errands);
+        let Errands { recall, surrender, leave, stay, .. } = std::mem::take(&mut link.errands);
         if link.activity.received && !recall {
             self.receives.lend(&mut link.credits, links);
         }
         let surrendered = if surrender { link.credits.surrender() } else { 0 };
-        let header = Control { beacon: self.beacon.remote(), recall, surrendered }.header();
+        let header = Control { beacon: self.beacon.remote(), recall, surrendered, leave, stay }.header();
         let frame = Outgoing {
             header,
             extra: &[],
@@ -191,6 +240,14 @@ impl Verbs {
         while let Some(&index) = self.agenda.get(at) {
             if matches!(self.links[index].state, State::Failed(_)) {
                 self.drain(sink);
+            }
+            if !self.links[index].deferred.is_empty() && !self.take_deferred(index, sink) {
+                // No event will say that there is memory again.
+                (self.urgent, at) = (true, at + 1);
+                continue;
+            }
+            if std::mem::take(&mut self.links[index].peer_leaving) {
+                self.answer_leave(index, sink);
             }
             // Draining may have brought a goodbye, or ended the link.
             if let State::Failed(error) = self.links[index].state {
@@ -221,7 +278,7 @@ impl Verbs {
             (self.next_chore, self.stirred) = (Duration::MAX, true);
             self.drain(sink);
             self.attend(sink);
-            self.retire_links(now);
+            self.destroy_dead_links(now);
             self.tend_dials(now, sink);
         }
         if now >= self.next_watch && !self.links.is_empty() {
@@ -231,13 +288,13 @@ impl Verbs {
         }
     }
 
-    fn retire_links(&mut self, now: Duration) {
-        let dead = self.links.iter().filter_map(|(index, link)| match link.state {
-            State::Dead(time) => Some((index, time)),
-            _ => None,
-        });
-        for (index, time) in dead.collect::<Vec<_>>() {
-            if now >= time { self.retire(index) } else { self.schedule(time) }
+    fn destroy_dead_links(&mut self, now: Duration) {
+        while let Some(&(time, index)) = self.dead.front() {
+            if now < time {
+                return self.schedule(time);
+            }
+            self.dead.pop_front();
+            self.destroy(index);
         }
     }
 

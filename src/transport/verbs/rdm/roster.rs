@@ -103,7 +103,7 @@ impl Verbs {
     #[cold]
     pub(super) fn fail(&mut self, index: usize, error: Error) {
         let link = &mut self.links[index];
-        if !matches!(link.state, State::Failed(_) | State::Dead(_)) {
+        if !matches!(link.state, State::Failed(_) | State::Dead) {
             link.state = State::Failed(error);
             self.note(index);
         }
@@ -129,12 +129,14 @@ impl Verbs {
 
     /// Ends a link at once, with no word to the engine.
     pub(super) fn kill(&mut self, index: usize) {
-        let retirement = coarse_time() + LINGER;
+        let until = coarse_time() + LINGER;
         let link = &mut self.links[index];
         if link.is_dead() {
             return;
         }
-        link.state = State::Dead(retirement);
+        link.state = State::Dead;
+        self.dead.push_back((until, index));
+        let deferred = std::mem::take(&mut link.deferred);
         link.connection.disconnect();
         let (peer, role, companion) = (link.peer, link.role, link.companion.take());
         if role == Role::Primary {
@@ -145,14 +147,17 @@ impl Verbs {
         if let Some(companion) = companion {
             self.kill(companion);
         }
-        self.schedule(retirement);
+        deferred.into_iter().for_each(|(frame, _)| self.repost(frame));
+        self.schedule(until);
     }
 
     /// Destroys a dead link, after the completion queue has been emptied.
-    pub(super) fn retire(&mut self, index: usize) {
+    pub(super) fn destroy(&mut self, index: usize) {
         let mut link = self.links.remove(index);
         self.by_queue_pair.remove(&link.connection.number());
-        self.agenda.retain(|&other| other != index);
+        if link.on_agenda {
+            self.agenda.retain(|&other| other != index);
+        }
         self.sends.free.extend(std::iter::from_fn(|| link.sending.pop()));
         self.receives.spare += usize::from(link.credits.window());
     }

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// Frames are in the sender's byte order, so that is part of the version.
-pub const VERSION: u8 = 2 | (cfg!(target_endian = "big") as u8) << 7;
+pub const VERSION: u8 = 3 | (cfg!(target_endian = "big") as u8) << 7;
 pub const FRAGMENT: usize = 8192;
 const HEADER: usize = 24;
 /// The largest frame, in whole cache lines.
@@ -17,7 +17,7 @@ pub const FRAME: usize = (HEADER + 8 * EXTRA_WORDS + FRAGMENT).next_multiple_of(
 
 const CONTROL: u8 = PRIVATE_KINDS;
 const GOODBYE: u8 = PRIVATE_KINDS + 1;
-/// A whole frame that says that the link is being reset on purpose.
+/// A whole frame that says that the link is being reset or retired on purpose.
 pub const GOODBYE_FRAME: [u64; 3] = [GOODBYE as u64, 0, 0];
 
 /// One attempt to connect. `endpoint` is random, and `serial` grows with each link that it makes.
@@ -136,12 +136,19 @@ pub struct Control {
     /// Asks for unused credits back.
     pub recall: bool,
     pub surrendered: u16,
+    /// The sender has no more use for the link, and sends no record until it has a goodbye or a `stay`.
+    pub leave: bool,
+    pub stay: bool,
 }
 
 impl Control {
     pub fn header(self) -> Header {
         let words = [self.beacon.address, u64::from(self.beacon.key) | u64::from(self.surrendered) << 32];
-        Header { kind: CONTROL, flags: self.recall.into(), words }
+        Header {
+            kind: CONTROL,
+            flags: u8::from(self.recall) | u8::from(self.leave) << 1 | u8::from(self.stay) << 2,
+            words,
+        }
     }
 }
 
@@ -184,7 +191,9 @@ pub fn read(from: View<'_>) -> Option<(Stamp, Frame<'_>)> {
         }),
         CONTROL => Frame::Control(Control {
             beacon: Remote { address: second, key: third as u32 },
-            recall: header.flags != 0,
+            recall: header.flags & 1 != 0,
+            leave: header.flags & 2 != 0,
+            stay: header.flags & 4 != 0,
             surrendered: (third >> 32) as u16,
         }),
         GOODBYE => Frame::Goodbye,
