@@ -1,15 +1,20 @@
 //! Shared mappings of a fixed size. Their bytes are reached as atomics or views, with checked offsets.
 
 use std::{
-    num::NonZeroUsize,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr::NonNull,
-    sync::atomic::{self, AtomicU64, Ordering},
+    sync::{
+        Arc,
+        atomic::{self, AtomicU64, Ordering},
+    },
 };
 
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::{errno::Errno, sys::mman::ProtFlags};
 
-use super::{View, ViewMut};
+use super::{
+    View, ViewMut,
+    mapping::{Extension, Mapping, page_size},
+};
 use crate::os::memfd;
 
 /// Shared words, named by byte offset. Protocols are written against this so that loom can run them too.
@@ -27,8 +32,9 @@ pub trait Published {
     fn acquire(&self);
 }
 
-/// A writable mapping of `LEN` bytes.
-pub struct Segment<const LEN: usize>(NonNull<u8>);
+/// A writable mapping of `LEN` bytes. A clone is the same mapping.
+#[derive(Clone)]
+pub struct Segment<const LEN: usize>(NonNull<u8>, Arc<Mapping>);
 
 // SAFETY: the mapping belongs to no thread, and is reached only as atomics and raw copies.
 unsafe impl<const LEN: usize> Send for Segment<LEN> {}
@@ -53,11 +59,38 @@ impl<const LEN: usize> Segment<LEN> {
         Self::map(file, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)
     }
 
+    /// Maps the start of `span` bytes of a file, and gives the rest as an extension. The file may end sooner.
+    pub fn open_extensible(file: BorrowedFd, offset: u64, span: u64) -> nix::Result<(Self, Extension)> {
+        let (page, span) = (page_size(), span.min(memfd::sealed_len(file)?.saturating_sub(offset)) as usize);
+        let len = LEN.next_multiple_of(page);
+        if span < len + page {
+            return Err(Errno::EPROTO);
+        }
+        let mut mapping = Mapping::new(file, offset, len + page, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)?;
+        mapping.avoid_huge_pages();
+        let extension = mapping.split_extension((span - len) / page * page);
+        Ok((Self::of(mapping), extension))
+    }
+
+    /// Zeroed memory that is shared with nobody.
+    pub fn private() -> nix::Result<Self> {
+        Mapping::private(LEN).map(Self::of)
+    }
+
     fn map(file: BorrowedFd, access: ProtFlags) -> nix::Result<Self> {
-        memfd::check(file, LEN)?;
-        let len = const { NonZeroUsize::new(LEN).unwrap() };
-        // SAFETY: the kernel picks the address, so no existing memory changes.
-        unsafe { mmap(None, len, access, MapFlags::MAP_SHARED, file, 0) }.map(|start| Self(start.cast()))
+        if memfd::sealed_len(file)? < LEN as u64 {
+            return Err(Errno::EPROTO);
+        }
+        Mapping::new(file, 0, LEN, access).map(Self::of)
+    }
+
+    fn of(mapping: Mapping) -> Self {
+        Self(mapping.start(), Arc::new(mapping))
+    }
+
+    /// Gives the pages back to the system. They read as zero afterwards.
+    pub fn discard(&self) {
+        self.1.discard();
     }
 
     pub fn address(&self) -> usize {
@@ -153,13 +186,6 @@ impl<const LEN: usize> Words for Segment<LEN> {
     #[inline]
     fn fence(&self, order: Ordering) {
         atomic::fence(order);
-    }
-}
-
-impl<const LEN: usize> Drop for Segment<LEN> {
-    fn drop(&mut self) {
-        // SAFETY: every view borrows `self`, so none is left.
-        let _ = unsafe { munmap(self.0.cast(), LEN) };
     }
 }
 

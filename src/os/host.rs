@@ -8,7 +8,19 @@ use std::{
     sync::OnceLock,
 };
 
+use nix::errno::Errno;
+
 use crate::base::{Error, Place, Result, address::stable_hash, is_scarcity};
+
+/// For `map_err`: names a system call that this kernel lacks, or that a filter forbids.
+pub fn refused(call: &'static str) -> impl Fn(Errno) -> Errno {
+    move |error| {
+        if !is_scarcity(error) {
+            log::warn!("the system call {call} was refused ({error}); the kernel is too old, or a filter forbids it");
+        }
+        error
+    }
+}
 
 /// The boot id names the host, since clones share a host name and a machine id.
 pub fn id() -> u64 {

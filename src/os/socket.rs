@@ -1,10 +1,12 @@
 //! Non-blocking Unix packet sockets that carry descriptors and say who is at the other end.
 
 use std::{
+    collections::BTreeMap,
     fs,
     io::IoSlice,
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
     path::{Path, PathBuf},
+    sync::{Arc, Mutex, Weak},
 };
 
 use nix::{
@@ -13,6 +15,7 @@ use nix::{
     sys::socket::{self, AddressFamily, Backlog, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, sockopt},
 };
 
+use super::host::refused;
 use crate::base::is_scarcity;
 
 const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
@@ -20,7 +23,13 @@ const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
 pub const DESCRIPTORS: usize = 4;
 
 fn open() -> nix::Result<OwnedFd> {
-    socket::socket(AddressFamily::Unix, SockType::SeqPacket, FLAGS, None)
+    socket::socket(AddressFamily::Unix, SockType::SeqPacket, FLAGS, None).map_err(refused("socket"))
+}
+
+/// Whether a process is gone for good. It serves where the kernel has no descriptors for processes.
+pub fn has_no_process(pid: i32) -> bool {
+    // SAFETY: the call takes no pointer, and signal 0 is not delivered.
+    Errno::result(unsafe { libc::kill(pid, 0) }) == Err(Errno::ESRCH)
 }
 
 /// An abstract address, which leaves nothing behind, or a file in `directory`.
@@ -53,7 +62,7 @@ impl Listener {
     }
 
     pub fn listen(&self) -> nix::Result<()> {
-        socket::listen(&self.socket, Backlog::MAXALLOWABLE)
+        socket::listen(&self.socket, Backlog::MAXALLOWABLE).map_err(refused("listen"))
     }
 
     pub fn accept(&self) -> nix::Result<Socket> {
@@ -121,6 +130,28 @@ impl Socket {
             Err(error) if is_scarcity(error) => Err(error),
             other => Ok(other.ok()),
         }
+    }
+
+    /// As [`Self::watch_peer`], with one descriptor for all the sockets that lead to one process.
+    pub fn watch_peer_jointly(&self) -> nix::Result<Option<Arc<OwnedFd>>> {
+        /// By our own pid too, since a forked child may have closed what it inherited.
+        static WATCHED: Mutex<BTreeMap<(u32, i32), Weak<OwnedFd>>> = Mutex::new(BTreeMap::new());
+        let key = (std::process::id(), self.credentials()?.pid);
+        // In a forked child the lock may be held for ever, and sharing is only a saving.
+        let Some(mut watched) = WATCHED.try_lock().ok().filter(|_| key.1 > 0) else {
+            return Ok(self.watch_peer()?.map(Arc::new));
+        };
+        // The pid of a process that has ended may name another by now.
+        let is_alive = |process: &Arc<OwnedFd>| !super::poll::wait_readable(process.as_fd(), Some(Default::default()));
+        if let Some(process) = watched.get(&key).and_then(Weak::upgrade).filter(is_alive) {
+            return Ok(Some(process));
+        }
+        // The first unused entries behind this one are dropped, which keeps up with the insertions.
+        let neighbours = watched.range(key..).chain(watched.range(..key)).take(8);
+        let unused: Vec<_> =
+            neighbours.filter(|(_, process)| process.strong_count() == 0).map(|(&key, _)| key).collect();
+        unused.iter().for_each(|key| _ = watched.remove(key));
+        Ok(self.watch_peer()?.map(Arc::new).inspect(|process| _ = watched.insert(key, Arc::downgrade(process))))
     }
 
     pub fn send(&self, bytes: &[u8], descriptors: &[BorrowedFd]) -> nix::Result<()> {

@@ -69,8 +69,8 @@ struct Junction {
 
 pub struct Hybrid {
     shm: Option<Shm>,
-    verbs: Option<Verbs>,
-    junction: Junction,
+    verbs: Option<Box<Verbs>>,
+    junction: Box<Junction>,
     address: Address,
 }
 
@@ -83,6 +83,12 @@ macro_rules! routed {
             _ => $otherwise,
         }
     };
+}
+
+/// Apart, so that the device's state is on the stack for this call only.
+#[inline(never)]
+fn open_device(port: &Arc<Port>, service: u16, context: u8, settings: &Arc<Settings>) -> Result<Box<Verbs>> {
+    Verbs::open(port, service, context, settings).map(Box::new)
 }
 
 impl Hybrid {
@@ -100,12 +106,12 @@ impl Hybrid {
         // These keep their ports, so that the next attempt gets another.
         let mut rejected = Vec::new();
         loop {
-            let verbs = port.map(|port| Verbs::open(port, service, source.context, settings)).transpose()?;
+            let verbs = port.map(|port| open_device(port, service, source.context, settings)).transpose()?;
             let mut address = verbs.as_ref().map_or(Address { rdma: false, ..source }, |verbs| verbs.address(source));
             if !settings.flavor.has_shm() {
                 let verbs = verbs.ok_or_else(|| refuse!(NO_DATA, "the domain has no RDMA device"))?;
                 address.local = 0;
-                return Ok(Self { shm: None, verbs: Some(verbs), junction: Junction::default(), address });
+                return Ok(Self { shm: None, verbs: Some(verbs), junction: Box::default(), address });
             }
             if wants_port && address.local == 0 {
                 address.local = address.socket.map_or(0, |socket| socket.port().into());
@@ -120,14 +126,14 @@ impl Hybrid {
         }
     }
 
-    fn join(shm: Shm, verbs: Option<Verbs>, address: Address) -> Result<Self> {
+    fn join(shm: Shm, verbs: Option<Box<Verbs>>, address: Address) -> Result<Self> {
         let poller = verbs.as_ref().map(|verbs| {
             let poller = Poller::new()?;
             poller.add(shm.descriptor(), 0).and(poller.add(verbs.descriptor(), 0)).map(|()| poller)
         });
         let poller = poller.transpose().map_err(Error::from);
         let poller = poller.inspect_err(|error| log::warn!("cannot open an RDM endpoint: {error}"))?;
-        Ok(Self { shm: Some(shm), verbs, junction: Junction { poller, ..Junction::default() }, address })
+        Ok(Self { shm: Some(shm), verbs, junction: Box::new(Junction { poller, ..Junction::default() }), address })
     }
 
     pub fn address(&self) -> Address {
@@ -136,7 +142,7 @@ impl Hybrid {
 
     #[inline(always)]
     pub fn device(&mut self) -> Option<&mut Verbs> {
-        self.verbs.as_mut()
+        self.verbs.as_deref_mut()
     }
 
     /// Starts to take connections. The arguments are those of [`Shm::enable`].
@@ -267,7 +273,7 @@ impl Transport for Hybrid {
     fn is_poll_due(&self) -> bool {
         match &self.shm {
             Some(shm) => shm.is_poll_due(),
-            None => self.verbs.as_ref().is_some_and(Verbs::is_poll_due),
+            None => self.verbs.as_deref().is_some_and(Verbs::is_poll_due),
         }
     }
 
@@ -330,16 +336,16 @@ impl Transport for Hybrid {
     fn arm(&mut self) -> bool {
         // The first poll after a sleep has to find what ended it.
         self.junction.rest = 0;
-        self.shm.as_mut().is_none_or(Shm::arm) & self.verbs.as_mut().is_none_or(Verbs::arm)
+        self.shm.as_mut().is_none_or(Shm::arm) & self.verbs.as_deref_mut().is_none_or(Verbs::arm)
     }
 
     #[inline]
     fn take_stirred(&mut self) -> bool {
-        self.shm.as_mut().is_some_and(Shm::take_stirred) | self.verbs.as_mut().is_some_and(Verbs::take_stirred)
+        self.shm.as_mut().is_some_and(Shm::take_stirred) | self.verbs.as_deref_mut().is_some_and(Verbs::take_stirred)
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        let single = || self.shm.as_ref().map(Shm::descriptor).or(self.verbs.as_ref().map(Verbs::descriptor));
+        let single = || self.shm.as_ref().map(Shm::descriptor).or(self.verbs.as_deref().map(Verbs::descriptor));
         self.junction.poller.as_ref().map(Poller::as_fd).or_else(single).expect("`open` makes at least one transport")
     }
 }
@@ -378,10 +384,6 @@ macro_rules! pass_on {
             self.sink.is_idle(peer)
         }
 
-        fn retired(&mut self, peer: PeerId) {
-            self.sink.retired(peer);
-        }
-
         fn regions(&mut self, pieces: &Pieces, access: Flags) -> Option<Buffer> {
             self.sink.regions(pieces, access)
         }
@@ -408,6 +410,11 @@ impl<S: Sink> Sink for Near<'_, S> {
         self.sink.opened(peer);
     }
 
+    fn retired(&mut self, peer: PeerId) {
+        self.alternatives.remove(&peer);
+        self.sink.retired(peer);
+    }
+
     fn closed(&mut self, peer: PeerId, error: Error) {
         let alternative = self.alternatives.remove(&peer).ok_or(error);
         if let Err(error) = alternative.and_then(|address| try_instead(self.verbs, peer, &address, error)) {
@@ -432,6 +439,10 @@ impl<S: Sink> Sink for Far<'_, S> {
     fn opened(&mut self, peer: PeerId) {
         self.shm.disconnect(peer, Error::CANCELED);
         self.sink.opened(peer);
+    }
+
+    fn retired(&mut self, peer: PeerId) {
+        self.sink.retired(peer);
     }
 
     fn closed(&mut self, peer: PeerId, error: Error) {

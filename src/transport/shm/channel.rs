@@ -1,8 +1,14 @@
 //! The layout of the segment that an endpoint makes for each peer: its ring to that peer, and the words that
 //! steer it. Words that different sides write are two cache lines apart, since lines are fetched in pairs.
 
+use std::sync::atomic::Ordering::AcqRel;
+
 use super::ring::{Geometry, LINE};
-use crate::{base::limits::INJECT_SIZE, mem::Segment, transport::EXTRA_WORDS};
+use crate::{
+    base::limits::INJECT_SIZE,
+    mem::{Segment, Words},
+    transport::{EXTRA_WORDS, Header, Outgoing},
+};
 
 /// The reader's standing wishes, a set of the bits below.
 pub const SIGNALS: usize = 0;
@@ -10,9 +16,19 @@ pub const SIGNALS: usize = 0;
 pub const BELL_SLOT: usize = 8;
 /// Set by a reader that may be asleep.
 pub const WANTS_RECORDS: usize = 16;
-/// Zero until an endpoint takes the channel to read it, or the writer abandons it.
+/// Zero until an endpoint takes the channel to read it, or the writer retires it.
 pub const READER: usize = 24;
+/// The mark of the endpoint that made the channel.
+pub const WRITER: usize = 32;
+/// Two until either side leaves.
+pub const USERS: usize = 40;
+/// Whether the link stays, when the reader wants to retire it.
+pub const RETIREMENT: usize = 48;
+/// Which slot of its doorbell the writer has for the reader's visits.
+pub const VISIT_SLOT: usize = 56;
 const READ_POSITION: usize = 128;
+/// How many records of the overflow area are read.
+pub const OVERFLOW_READ: usize = 1152;
 /// Set by a writer that may be asleep with something to send.
 pub const WANTS_ROOM: usize = 256;
 /// Set for good by a writer that has begun to sleep.
@@ -33,13 +49,25 @@ pub const CLOSED: u64 = 2;
 pub const COLD: u64 = 4;
 /// The reader has begun to sleep, or has not said yet.
 pub const MAY_SLEEP: u64 = 8;
+/// The reader wants to retire the link, or has done so.
+pub const RETIRING: u64 = 16;
+/// The reader has mapped the writer's inject pool.
+pub const HAS_POOL: u64 = 32;
+/// The reader cannot map the writer's staging segment.
+pub const NO_STAGING: u64 = 64;
 
-/// In [`READER`]: the payloads of the records are gone, so nobody may start to read them.
-pub const ABANDONED: u64 = 2;
+/// In [`READER`]: the writer has retired the link, and its records are all that is left of it.
+pub const RETIRED_UNREAD: u64 = 2;
 
-/// In [`READER`]: the endpoint with this token reads the channel.
-pub fn reader_mark(token: u64) -> u64 {
+/// In [`READER`] or [`WRITER`]: the endpoint with this token.
+pub fn mark(token: u64) -> u64 {
     token | 1
+}
+
+/// Says that one side has finished with a channel, and whether the other had already, so that its pages can go.
+pub fn leave(channel: &Channel) -> bool {
+    // AcqRel: pairs with the other side's call.
+    !channel.replace(USERS, 2, 1, AcqRel)
 }
 
 pub const HEADER: usize = 24;
@@ -63,6 +91,8 @@ pub enum Carrier {
     Pool,
     /// Likewise, in its staging segment.
     Staging,
+    /// The record is a marker, which stands for a batch of records in the overflow area.
+    Overflow,
 }
 
 /// The first word of a record: a byte each for the stamp, kind, flags and shape, and then the payload's length.
@@ -76,6 +106,15 @@ pub struct Frame {
 }
 
 impl Frame {
+    pub const MARKER: Self = Self { kind: 0, flags: 0, extra_words: 0, carrier: Carrier::Overflow, len: 0 };
+
+    #[inline(always)]
+    pub fn of(record: &Outgoing, carrier: Carrier) -> Self {
+        assert!(record.extra.len() <= EXTRA_WORDS);
+        let Header { kind, flags, .. } = record.header;
+        Self { kind, flags, extra_words: record.extra.len(), carrier, len: record.payload.len() }
+    }
+
     #[inline(always)]
     pub fn encode(self) -> u64 {
         let shape = self.extra_words as u64 | (self.carrier as u64) << 6;
@@ -103,6 +142,7 @@ impl Frame {
             0 if len <= INJECT_SIZE => Carrier::Ring,
             1 => Carrier::Pool,
             2 => Carrier::Staging,
+            3 => Carrier::Overflow,
             _ => return None,
         };
         let frame = Self {

@@ -38,6 +38,7 @@ pub enum Help {
 }
 
 /// The driver's side of one copy.
+#[derive(Clone)]
 pub struct Driver {
     offset: usize,
     generation: u32,

@@ -6,6 +6,7 @@
 use std::{
     cell::Cell,
     collections::VecDeque,
+    sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
@@ -14,15 +15,17 @@ use slab::Slab;
 
 use super::{
     Shm,
-    channel::{CLAIMS, GATE, Ring},
+    channel::{CLAIMS, Channel, GATE, Ring, VISIT_SLOT},
     claims::{self, Driver, Help},
+    doorbell::{self, VISITS},
     gate,
     hello::Traits,
     link::Link,
+    visits::Abandoned,
 };
 use crate::{
     base::{Flags, Path, PeerId, Piece, Pieces, limits},
-    mem::{Buffer, Payload},
+    mem::{Buffer, Payload, Words},
     os::{poll::Timer, process},
     transport::{Direction, EXTRA_WORDS, Flow, Header, Move, Moved, Outgoing, PRIVATE_KINDS, Record, Sink, Urgency},
 };
@@ -80,6 +83,7 @@ pub struct Copies {
     /// Those that have begun, and those that wait.
     jobs: VecDeque<Job>,
     waiting: VecDeque<Move>,
+    pub abandoned: Vec<Abandoned>,
     generation: u32,
     /// For each counter, the ring position behind its last invitation, and that one's generation.
     invited: [(u64, u32); CLAIMS.len()],
@@ -95,7 +99,18 @@ pub struct Copies {
     pub direct: bool,
 }
 
+impl Copies {
+    pub fn publish_epoch(&self, channel: &Channel) {
+        gate::set_epoch(channel, GATE, self.epoch.into());
+    }
+}
+
 impl Link {
+    /// Whether we have moves in progress, or the peer has buffers of ours.
+    pub(super) fn is_copying(&self) -> bool {
+        !self.copies.jobs.is_empty() || !self.copies.waiting.is_empty() || !self.copies.exposed.is_empty()
+    }
+
     pub(super) fn expose(&mut self, buffer: &Buffer, direction: Direction) -> Pieces {
         let index = self.copies.exposed.insert((*buffer, direction));
         describe(buffer, u64::from(self.copies.epoch) << 32 | index as u64)
@@ -113,32 +128,34 @@ impl Link {
     pub(super) fn revoke(&mut self) {
         self.copies.exposed.clear();
         self.copies.epoch = self.copies.epoch.wrapping_add(1);
-        gate::set_epoch(&self.channel, GATE, self.copies.epoch.into());
-        self.wait_for_visitor();
+        self.copies.publish_epoch(&self.channel);
+        self.wait_for_buffers();
     }
 
-    /// Waits until the peer has seen that a permission is withdrawn.
-    pub(super) fn wait_for_visitor(&self) {
-        if let Some(visit) = gate::current_visit(&self.channel, GATE) {
-            self.ties.wait_until(|| gate::has_ended(&self.channel, GATE, visit));
-        }
-    }
-
-    /// Ends all copying in both directions, for good.
+    /// Ends all copying in both directions, for good. The peer may still be finishing a chunk in a region.
     pub(super) fn stop_copies(&mut self) {
         gate::set_epoch(&self.channel, GATE, gate::SHUT);
         self.copies.waiting.clear();
         while let Some(job) = self.copies.jobs.pop_front() {
             self.stop(job);
         }
-        self.wait_for_visitor();
+        self.wait_for_buffers();
+    }
+
+    fn take_job(&mut self, token: u64) -> Option<Job> {
+        self.copies.waiting.retain(|work| work.token != token);
+        self.copies.jobs.remove(self.copies.jobs.iter().position(|job| job.work.token == token)?)
     }
 
     pub(super) fn stop_move(&mut self, token: u64) {
-        self.copies.waiting.retain(|work| work.token != token);
-        let index = self.copies.jobs.iter().position(|job| job.work.token == token);
-        if let Some(job) = index.and_then(|index| self.copies.jobs.remove(index)) {
-            self.stop(job);
+        self.take_job(token).into_iter().for_each(|job| self.stop(job));
+    }
+
+    pub(super) fn abandon_move(&mut self, token: u64) {
+        if let Some(Job { share: Share::Shared(mut driver, counter), work, .. }) = self.take_job(token) {
+            driver.claim(&self.channel, u32::MAX);
+            let spans_regions = !work.local.is_contiguous();
+            self.copies.abandoned.push(Abandoned { driver, counter, awaited: true, spans_regions });
         }
     }
 
@@ -162,8 +179,11 @@ impl Link {
     fn share(&mut self, len: usize, taken: Option<usize>) -> Share {
         let copies = &mut self.copies;
         let chunks = len.div_ceil(chunk_len(len));
-        let in_use =
-            |counter| copies.jobs.iter().any(|job| matches!(job.share, Share::Shared(_, used) if used == counter));
+        copies.abandoned.retain(|dropped| dropped.driver.help(&self.channel) == Help::Copying);
+        let in_use = |counter| {
+            copies.jobs.iter().any(|job| matches!(job.share, Share::Shared(_, used) if used == counter))
+                || copies.abandoned.iter().any(|dropped| dropped.counter == counter)
+        };
         // Taking turns gives each counter's last invitation the longest time to be read.
         let mut turns = (0..CLAIMS.len()).map(|turn| (copies.generation as usize + turn) % CLAIMS.len());
         match turns.find(|&counter| !in_use(counter) && Some(counter) != taken) {
@@ -212,9 +232,16 @@ impl Link {
         };
         self.copies.visits = self.copies.visits.wrapping_add(1);
         let len = chunk_len(work.local.len());
+        let regions = if work.remote_is_regions { work.remote.slice(index * len, len) } else { Pieces::NONE };
+        gate::name_regions(&remote.channel, GATE, regions.iter().map(|piece| piece.key));
         let copied = gate::visit(&remote.channel, GATE, self.copies.visits, |epoch| {
             let permitted = match work.remote_is_regions {
-                true => remote.regions.locate(&work.remote, access(work.direction)).filter(|_| epoch != gate::SHUT),
+                true => remote.segments.as_ref().filter(|_| epoch != gate::SHUT).and_then(|segments| {
+                    VISITS.ring(&segments.bell, remote.channel.load(VISIT_SLOT, Relaxed) as usize);
+                    // Pairs with the fence in `take_visits`.
+                    doorbell::settle_requests(&segments.bell);
+                    segments.regions.locate(&work.remote, access(work.direction))
+                }),
                 false => Some(work.remote).filter(|pieces| pieces.iter().all(|piece| piece.key >> 32 == epoch)),
             };
             let pieces = permitted.ok_or(Errno::ESRCH)?.slice(index * len, len);
@@ -309,7 +336,10 @@ impl Link {
             if job.outcome.is_none() && budget > 0 {
                 self.drive(&mut job, &mut budget, own_timer);
             }
-            if let Some(outcome) = self.conclude(&mut job) {
+            // A peer that retires the link shuts its gate, which is no fault of the move's.
+            if let Some(outcome) =
+                self.conclude(&mut job).filter(|&outcome| outcome != Moved::Revoked || !self.is_retired())
+            {
                 sink.moved(peer, job.work.token, outcome);
                 // The peer should hear of it before we start on another.
                 budget = 0;
@@ -378,7 +408,9 @@ impl Shm {
         let Some(link) = self.links.get_mut(peer) else { return false };
         let Some(remote) = link.remote.as_ref().filter(|remote| remote.pid.is_some()) else { return false };
         let permitted = match work.remote_is_regions {
-            true => link.copies.direct && !remote.traits.contains(Traits::COUNTS_RMA),
+            true => {
+                link.copies.direct && remote.segments.is_some() && !remote.hello.traits.contains(Traits::COUNTS_RMA)
+            }
             false => link.copies.direct || work.direction == Direction::Pull,
         };
         if permitted {

@@ -5,35 +5,61 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release, SeqCst};
 
 use crate::mem::{Segment, Words};
 
-pub type Doorbell = Segment<4096>;
+pub const LEN: usize = 36 << 10;
+pub type Doorbell = Segment<LEN>;
 
-const ANY: usize = 0;
-const FIRST_SLOT: usize = 64;
+const GROUP: usize = 32;
+const GROUPS: usize = 64;
 /// Peers beyond this many share slots.
-pub const SLOTS: usize = (4096 - FIRST_SLOT) / 8;
+const SLOTS: usize = GROUP * GROUPS;
 
-/// Rings with plain stores, so a writer that dies half way blocks nobody.
-#[inline]
-pub fn ring(bell: &impl Words, slot: usize) {
-    // Release, twice: pairs with the exchanges in `answer`.
-    bell.store(FIRST_SLOT + slot % SLOTS * 8, 1, Release);
-    bell.store(ANY, 1, Release);
+/// A word for each slot, one for each group of slots and one for all, so that an answer reads few of them.
+#[derive(Clone, Copy)]
+pub struct Bell {
+    /// The word for all. Those of the groups follow it.
+    any: usize,
+    first_slot: usize,
 }
 
-#[inline(always)]
-pub fn is_ringing(bell: &impl Words) -> bool {
-    bell.load(ANY, Relaxed) != 0
-}
+/// Rung by the writer of a cold ring.
+pub const RECORDS: Bell = Bell { any: 0, first_slot: 1280 };
+/// Rung by a peer that is about to copy in a region.
+pub const VISITS: Bell = Bell { any: 640, first_slot: 1280 + 8 * SLOTS };
 
-/// Resets the bell, and visits each of the first `slots` slots that was rung.
-pub fn answer(bell: &impl Words, slots: usize, mut visit: impl FnMut(usize)) {
-    // An exchange, unlike a store, cannot wipe out a ring whose record we then fail to see.
-    let take = |offset| match bell.load(offset, Relaxed) {
-        0 => false,
-        rung => bell.replace(offset, rung, 0, AcqRel),
-    };
-    if take(ANY) {
-        (0..slots.min(SLOTS)).filter(|slot| take(FIRST_SLOT + slot * 8)).for_each(&mut visit);
+impl Bell {
+    /// The offsets of a slot's word, its group's and that for all.
+    #[inline(always)]
+    pub fn words(self, slot: usize) -> [usize; 3] {
+        [self.first_slot + slot % SLOTS * 8, self.any + 8 + slot % SLOTS / GROUP * 8, self.any]
+    }
+
+    /// Rings with plain stores, so a writer that dies half way blocks nobody.
+    #[inline]
+    pub fn ring(self, memory: &impl Words, slot: usize) {
+        // Release: pairs with the exchanges in `answer`.
+        self.words(slot).into_iter().for_each(|word| memory.store(word, 1, Release));
+    }
+
+    #[inline(always)]
+    pub fn is_ringing(self, memory: &impl Words) -> bool {
+        memory.load(self.any, Relaxed) != 0
+    }
+
+    /// Resets the bell, and visits each of the first `peers` peer numbers whose slot was rung.
+    pub fn answer(self, memory: &impl Words, peers: usize, mut visit: impl FnMut(usize)) {
+        // An exchange, unlike a store, cannot wipe out a ring whose record we then fail to see.
+        let take = |offset| match memory.load(offset, Relaxed) {
+            0 => false,
+            rung => memory.replace(offset, rung, 0, AcqRel),
+        };
+        if take(self.any) {
+            let groups = (0..peers.min(SLOTS)).step_by(GROUP).filter(|&first| take(self.words(first)[1]));
+            for slot in groups.flat_map(|first| first..peers.min(first + GROUP)) {
+                if take(self.words(slot)[0]) {
+                    (slot..peers).step_by(SLOTS).for_each(&mut visit);
+                }
+            }
+        }
     }
 }
 

@@ -5,15 +5,32 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use crate::mem::Words;
+use crate::{base::limits::VECTORS, mem::Words};
 
 /// Changes whenever the owner takes back the buffers that it has exposed.
 const EPOCH: usize = 0;
 const VISIT: usize = 64;
+/// How many regions the visit is in, and then their keys. A visit to an exposed buffer has none.
+pub const REGIONS: usize = 72;
 /// The epoch of a gate that is shut for good.
 pub const SHUT: u64 = u64::MAX;
 /// In the top half of a visit's mark, so that stray writes do not look like a visit and make the owner wait.
 const VISITING: u64 = 0x5649_5349 << 32;
+
+/// Says which regions the next visit is in.
+pub fn name_regions(memory: &impl Words, gate: usize, keys: impl ExactSizeIterator<Item = u64>) {
+    for (index, word) in std::iter::once(keys.len() as u64).chain(keys).enumerate() {
+        // Release: an owner that sees this word replace the last visit's takes that visit to be over.
+        memory.store(gate + REGIONS + 8 * index, word, Release);
+    }
+}
+
+/// After [`current_visit`]: the regions of that visit, unless it is over.
+pub fn regions(memory: &impl Words, gate: usize) -> impl Iterator<Item = u64> {
+    // Acquire: pairs with `name_regions`.
+    let word = move |index: usize| memory.load(gate + REGIONS + 8 * index, Acquire);
+    (1..=VECTORS.min(word(0) as usize)).map(word)
+}
 
 /// Runs `work`, which is given the epoch and checks its permission. `number` differs from visit to visit.
 pub fn visit<T>(memory: &impl Words, gate: usize, number: u32, work: impl FnOnce(u64) -> T) -> T {

@@ -1,12 +1,23 @@
-//! The packets on a link's socket. Each side sends one greeting, with the descriptors of its segments.
+//! The packets on a link's socket. Each side sends one greeting, which says where its segments are.
 
-use crate::base::{Address, address::NATIVE_LEN};
+use std::os::fd::OwnedFd;
+
+use nix::errno::Errno;
+
+use crate::{
+    base::{Address, Error, address::NATIVE_LEN, is_scarcity, refuse},
+    os::{memfd::FileId, socket::Socket},
+};
 
 /// Covers this packet, the segments' layouts and the engine's records.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 const MAGIC: &[u8; 4] = b"Weft";
-pub const HELLO_LEN: usize = 24 + NATIVE_LEN;
+const WORDS: usize = 10;
+const HELLO_LEN: usize = 8 + 8 * WORDS + NATIVE_LEN;
 
+/// From a peer that could not open our segments by itself, and the answer with their descriptors.
+pub const SEGMENTS_WANTED: &[u8] = b"?";
+pub const SEGMENTS: &[u8] = b"!";
 pub const WAKE: &[u8] = b"w";
 /// Carries the descriptor of the staging segment.
 pub const STAGING: &[u8] = b"s";
@@ -23,7 +34,6 @@ bitflags::bitflags! {
     }
 }
 
-/// The descriptors that go with it are the channel, doorbell, inject pool and region table, in that order.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Hello {
     pub traits: Traits,
@@ -31,6 +41,12 @@ pub struct Hello {
     pub token: u64,
     /// Where the sender keeps the token.
     pub token_address: u64,
+    /// Counts the sender's greetings.
+    pub serial: u64,
+    /// The part of the receiver's inbox that has the channel. If zero, its descriptor comes with the greeting.
+    pub part: u64,
+    /// The sender's inbox, inject pool and region table.
+    pub files: [FileId; 3],
     pub address: Address,
 }
 
@@ -40,14 +56,17 @@ pub enum Packet {
     OtherVersion(u8),
     Wake,
     Staging,
+    SegmentsWanted,
+    Segments,
     Nonsense,
 }
 
 impl Hello {
     pub fn encode(&self) -> Vec<u8> {
         let start = [VERSION, self.traits.bits(), 0, 0];
-        [MAGIC, &start[..], &self.token.to_le_bytes(), &self.token_address.to_le_bytes(), &self.address.to_native()]
-            .concat()
+        let files = self.files.into_iter().flat_map(|file| [file.descriptor, file.inode]);
+        let words = [self.token, self.token_address, self.serial, self.part].into_iter().chain(files);
+        [MAGIC, &start[..], &words.flat_map(u64::to_le_bytes).collect::<Vec<_>>(), &self.address.to_native()].concat()
     }
 }
 
@@ -55,24 +74,60 @@ impl Packet {
     pub fn decode(bytes: &[u8]) -> Self {
         let hello = |rest: &[u8]| {
             let (&[_, traits, ..], rest) = rest.split_first_chunk::<4>()?;
-            let (token, rest) = rest.split_first_chunk()?;
-            let (token_address, address) = rest.split_first_chunk()?;
+            let (words, address) = rest.split_at_checked(8 * WORDS)?;
+            let word = |index: usize| u64::from_le_bytes(words.as_chunks().0[index]);
             Some(Hello {
                 traits: Traits::from_bits_truncate(traits),
-                token: u64::from_le_bytes(*token),
-                token_address: u64::from_le_bytes(*token_address),
+                token: word(0),
+                token_address: word(1),
+                serial: word(2),
+                part: word(3),
+                files: [4, 6, 8].map(|index| FileId { descriptor: word(index), inode: word(index + 1) }),
                 address: Address::from_native(address).ok()?,
             })
         };
         match (bytes, bytes.strip_prefix(MAGIC)) {
             (WAKE, _) => Self::Wake,
             (STAGING, _) => Self::Staging,
+            (SEGMENTS_WANTED, _) => Self::SegmentsWanted,
+            (SEGMENTS, _) => Self::Segments,
             (_, Some(rest @ [VERSION, ..])) if bytes.len() == HELLO_LEN => {
                 hello(rest).map_or(Self::Nonsense, Self::Hello)
             }
             (_, Some(&[version, ..])) if version != VERSION => Self::OtherVersion(version),
             _ => Self::Nonsense,
         }
+    }
+
+    /// Says what is wrong with a packet that was not expected.
+    pub fn complain(&self) -> Error {
+        match self {
+            Self::OtherVersion(theirs) => refuse!(
+                CONNECTION_REFUSED,
+                "a peer speaks version {theirs} of the shared-memory protocol and this Weft {VERSION}; use one release on both sides"
+            ),
+            _ => refuse!(IO, "a shared-memory peer sent a packet that makes no sense, and is cut off"),
+        }
+    }
+}
+
+pub enum Heard {
+    Nothing,
+    Packet(Packet, Vec<OwnedFd>),
+    /// A packet waits until this process has descriptors for it.
+    Starved(Errno),
+    End,
+}
+
+/// The packet stays in the socket until it is skipped.
+pub fn hear(socket: &Socket) -> Heard {
+    let mut bytes = [0; HELLO_LEN + 1];
+    match socket.peek(&mut bytes) {
+        Ok((0, _)) => Heard::End,
+        Ok((len, files)) => Heard::Packet(Packet::decode(&bytes[..len]), files),
+        Err(Errno::EAGAIN | Errno::EINTR) => Heard::Nothing,
+        Err(error) if is_scarcity(error) => Heard::Starved(error),
+        Err(_) => Heard::End,
     }
 }
 
@@ -87,11 +142,19 @@ mod tests {
 
     #[test]
     fn a_greeting_of_another_version_is_told_from_nonsense() {
-        let hello = Hello { traits: Traits::all(), token: 7, token_address: 9, address: Address::default() };
+        let hello = Hello {
+            traits: Traits::all(),
+            token: 7,
+            token_address: 9,
+            serial: 3,
+            part: 4,
+            files: [1, 2, 3].map(|descriptor| FileId { descriptor, inode: 10 * descriptor }),
+            address: Address::default(),
+        };
         let mut bytes = hello.encode();
         assert_eq!(Packet::decode(&bytes), Packet::Hello(hello));
         assert_eq!(Packet::decode(&bytes[..HELLO_LEN - 1]), Packet::Nonsense);
-        bytes[4] = 2;
-        assert_eq!(Packet::decode(&bytes), Packet::OtherVersion(2));
+        bytes[4] = 1;
+        assert_eq!(Packet::decode(&bytes), Packet::OtherVersion(1));
     }
 }

@@ -19,7 +19,10 @@ fn misbehave(input: &mut Unstructured, (liar, victim): (&mut End, PeerId)) -> Re
     let channel = if input.ratio(1, 4)? { &remote.channel } else { &link.channel };
     match input.int_in_range(0..=5)? {
         0 => channel.store(8 * input.int_in_range(0..=Ring::FIRST_LINE / 8)?, input.arbitrary()?, Relaxed),
-        1 => remote.bell.store(8 * input.int_in_range(0..=15)?, input.arbitrary()?, Relaxed),
+        1 => {
+            let (offset, word) = (8 * input.int_in_range(0..=15)?, input.arbitrary()?);
+            remote.segments.iter().for_each(|segments| segments.bell.store(offset, word, Relaxed));
+        }
         2 => {
             let packet = input.arbitrary()?;
             link.ties.socket.iter().for_each(|socket| _ = socket.send(packet, &[]));

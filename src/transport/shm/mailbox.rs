@@ -32,6 +32,10 @@ impl<const OFFSET: usize> Mailbox<OFFSET> {
         Self { turn: if starts { Turn::Ours } else { Turn::Theirs }, count: 0 }
     }
 
+    pub fn count(&self) -> u8 {
+        self.count
+    }
+
     #[inline(always)]
     pub fn is_ours(&self) -> bool {
         self.turn == Turn::Ours

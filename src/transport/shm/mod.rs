@@ -1,25 +1,36 @@
 //! The shared-memory transport: one single-writer ring for each direction of each talking pair.
 //!
-//! Endpoints find each other through Unix sockets and pass their segments as descriptors, so nothing is left
+//! Endpoints find each other through Unix sockets, and their segments are anonymous files, so nothing is left
 //! behind. A peer is not trusted to be correct: whatever it writes is copied once, and the copy is checked.
 
+mod accept;
 mod channel;
 mod claims;
 mod cma;
-mod connect;
 mod copier;
+mod dial;
 mod doorbell;
+mod ending;
+mod events;
 mod gate;
 pub mod handshake;
 mod hello;
+mod inbox;
 mod link;
 mod mailbox;
+mod overflow;
+mod peers;
 mod pool;
 mod receive;
+mod remote;
+mod retire;
 mod ring;
 mod scarcity;
 mod send;
+mod sleep;
 mod table;
+mod ties;
+mod visits;
 #[cfg(test)]
 pub mod hostile;
 #[cfg(test)]
@@ -33,14 +44,17 @@ use std::{
     time::Duration,
 };
 
-use connect::Source;
 use doorbell::Doorbell;
+use events::Source;
 use hello::Traits;
-use link::Link;
+use link::{Greeting, Link};
 use nix::errno::Errno;
+use peers::{Agenda, Links};
 use pool::{InjectPool, Staging};
 use slab::Slab;
 pub use table::{Listing, RegionTable};
+use ties::Processes;
+pub use visits::Visits;
 
 use super::{Dial, Direction, Glance, Header, Move, Outgoing, Sink, Transport, Verdict};
 use crate::{
@@ -49,6 +63,7 @@ use crate::{
     },
     mem::{Buffer, View},
     os::{
+        host::refused,
         poll::{Poller, Timer},
         process,
         socket::{Listener, Socket},
@@ -59,54 +74,27 @@ fn socket_name(address: &Address) -> String {
     format!("weft-{:x}-{}", address.local, address.context)
 }
 
-/// Links by peer number.
-#[derive(Default)]
-struct Links(Vec<Option<Box<Link>>>);
-
-impl Links {
-    #[inline(always)]
-    fn get(&self, peer: PeerId) -> Option<&Link> {
-        self.0.get(peer.index())?.as_deref()
-    }
-
-    #[inline(always)]
-    fn get_mut(&mut self, peer: PeerId) -> Option<&mut Link> {
-        self.0.get_mut(peer.index())?.as_deref_mut()
-    }
-
-    fn insert(&mut self, peer: PeerId, link: Box<Link>) {
-        self.0.resize_with(self.0.len().max(peer.index() + 1), || None);
-        self.0[peer.index()] = Some(link);
-    }
-
-    fn remove(&mut self, peer: PeerId) -> Option<Box<Link>> {
-        self.0.get_mut(peer.index())?.take()
-    }
-
-    fn slots(&self) -> usize {
-        self.0.len()
-    }
-
-    /// Every number that may have a link.
-    fn peers(&self) -> impl Iterator<Item = PeerId> + use<> {
-        (0..self.0.len() as u32).map(PeerId)
-    }
-}
-
 pub struct Shm {
     links: Links,
     /// The rings that every poll reads.
     hot: Vec<PeerId>,
     /// The peers with moves in progress.
     copying: Vec<PeerId>,
-    /// Links that we have ended, whose peers may still read the buffers leased to them.
-    departed: Vec<Link>,
+    /// Links that we have ended, whose peers may still read the buffers leased to them or be copying in a region.
+    #[expect(clippy::vec_box, reason = "a link is too big to move over a small stack")]
+    departed: Vec<Box<Link>>,
+    /// Our own number, while we have a link to ourselves.
+    itself: Option<PeerId>,
+    agenda: Box<Agenda>,
     bell: Doorbell,
     pool: InjectPool,
     staging: Option<Staging>,
 
     idle_polls: u64,
     busy_polls: u64,
+    /// A poll that finds a record reads the clock if `busy_polls` has none of these bits.
+    clock_mask: u64,
+    busy_polls_at_tick: u64,
     last_tick: Duration,
     must_look: bool,
     stirred: bool,
@@ -115,24 +103,32 @@ pub struct Shm {
     /// The ring that was last swept.
     swept: usize,
     /// Scratch space for the doorbell's slots.
-    rung: Vec<usize>,
+    rung: Vec<PeerId>,
 
     poller: Poller,
     listener: Listener,
     strangers: Slab<Socket>,
+    processes: Processes,
     timer: Timer,
-    /// The timer's delay, and whether it runs for the sake of unsent greetings.
+    /// The timer's delay, and whether it runs for the sake of work that has to be tried again.
     retry: Duration,
     retrying: bool,
-    /// The descriptors that are not watched until the timer, for want of descriptors or memory.
-    starved: Vec<(Source, usize)>,
+    /// The descriptors that are not watched until the timer.
+    postponed: Vec<(Source, usize)>,
+    /// Since when some of them have lacked descriptors or memory.
+    starved_since: Option<Duration>,
+    /// Closed to make room for a connection when there is no other.
+    reserve: Option<OwnedFd>,
     warned_starved: bool,
 
     address: Address,
     traits: Traits,
     /// Boxed, since peers read it by its address.
     token: Box<u64>,
-    bell_file: OwnedFd,
+    greetings: u64,
+    /// How many injects a link takes beyond its ring.
+    transmit_size: usize,
+    inbox: OwnedFd,
     regions: Arc<RegionTable>,
     settings: Arc<Settings>,
 }
@@ -145,7 +141,7 @@ pub fn bind(settings: &Settings, address: &mut Address, wants_port: bool) -> Res
         bound = bind(address);
     } else {
         for _ in 0..4096 {
-            let bits = process::random()?;
+            let bits = process::random().map_err(refused("getrandom"))?;
             address.local = if wants_port { 32768 + bits % 32768 } else { address::token(bits) };
             bound = bind(address);
             if !matches!(bound, Err(Errno::EADDRINUSE)) {
@@ -183,7 +179,7 @@ impl Shm {
         address: Address,
     ) -> Result<Self> {
         let open = || {
-            let (bell, bell_file) = Doorbell::create("weft-doorbell")?;
+            let (bell, inbox) = inbox::create(&address)?;
             let mut traits = Traits::empty();
             traits.set(Traits::ALLOWS_CMA, !settings.disable_cma);
             traits.set(Traits::ALLOWS_DIRECT, !settings.disable_cma && !settings.disable_direct);
@@ -192,29 +188,38 @@ impl Shm {
                 hot: Vec::new(),
                 copying: Vec::new(),
                 departed: Vec::new(),
+                itself: None,
+                agenda: Box::default(),
                 bell,
                 pool: InjectPool::new("weft-pool")?,
                 staging: None,
                 idle_polls: 0,
                 busy_polls: 0,
+                clock_mask: 0,
+                busy_polls_at_tick: 0,
                 last_tick: Duration::ZERO,
                 must_look: false,
                 stirred: false,
                 sleeps: false,
                 swept: 0,
                 rung: Vec::new(),
-                poller: Poller::new()?,
+                poller: Poller::new().map_err(refused("epoll_create1"))?,
                 listener,
                 strangers: Slab::new(),
-                timer: Timer::new()?,
+                processes: Processes::default(),
+                timer: Timer::new().map_err(refused("timerfd_create"))?,
                 retry: Duration::from_millis(1),
                 retrying: false,
-                starved: Vec::new(),
+                postponed: Vec::new(),
+                starved_since: None,
+                reserve: Some(inbox.try_clone().map_err(|_| Errno::EMFILE)?),
                 warned_starved: false,
                 address,
                 traits,
-                token: Box::new(process::random()?),
-                bell_file,
+                token: Box::new(process::random().map_err(refused("getrandom"))?),
+                greetings: 0,
+                transmit_size: 0,
+                inbox,
                 regions,
                 settings,
             })
@@ -223,7 +228,8 @@ impl Shm {
     }
 
     /// Says whether the endpoint counts remote accesses, and starts to listen.
-    pub fn enable(&mut self, counts_rma: bool, _transmit_size: usize) -> Result {
+    pub fn enable(&mut self, counts_rma: bool, transmit_size: usize) -> Result {
+        self.transmit_size = transmit_size;
         self.traits.set(Traits::COUNTS_RMA, counts_rma);
         self.listener
             .listen()
@@ -239,7 +245,7 @@ impl Shm {
 
     /// Whether a greeting has gone either way, after which the link may carry records.
     pub fn has_met(&self, peer: PeerId) -> bool {
-        self.links.get(peer).is_some_and(|link| link.remote.is_some() || matches!(link.greeting, link::Greeting::Sent))
+        self.links.get(peer).is_some_and(|link| link.remote.is_some() || matches!(link.greeting, Greeting::Sent))
     }
 
     /// The coarse time, as of a recent poll.
@@ -247,41 +253,19 @@ impl Shm {
     pub fn last_tick(&self) -> Duration {
         self.last_tick
     }
-
-    /// The peers' copies that may still be in a region which has been taken out of the table.
-    pub fn take_visits(&mut self, _key: u64) -> Visits {
-        if !self.poller.is_inherited() {
-            self.links.peers().filter_map(|peer| self.links.get(peer)).for_each(Link::wait_for_visitor);
-        }
-        Visits
-    }
-}
-
-/// Copies that peers are making in this process. It borrows nothing, so it can be waited for with no lock held.
-#[derive(Default)]
-pub struct Visits;
-
-impl Visits {
-    /// Returns when each copy has ended, or its peer has.
-    pub fn wait(self) {}
-}
-
-impl Drop for Shm {
-    fn drop(&mut self) {
-        // A forked child only lets go of its copies; the links are still its parent's.
-        if !self.poller.is_inherited() {
-            self.listener.stop();
-            self.links.peers().for_each(|peer| self.remove_link(peer));
-            self.departed.iter().flat_map(|link| &link.ties.socket).for_each(Socket::hang_up);
-            self.strangers.iter().for_each(|(_, socket)| socket.hang_up());
-            std::iter::from_fn(|| self.listener.accept().ok()).for_each(|socket| socket.hang_up());
-        }
-    }
 }
 
 impl Transport for Shm {
-    fn connect(&mut self, peer: PeerId, address: &Address, _: Dial) -> Result {
-        self.start_link(peer, address)
+    fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
+        self.start_link(peer, address, dial)
+    }
+
+    fn retire(&mut self, peer: PeerId) {
+        self.start_retirement(peer);
+    }
+
+    fn keeps_injects(&self, peer: PeerId) -> bool {
+        self.links.get(peer).is_some_and(|link| matches!(link.greeting, Greeting::Sent))
     }
 
     fn disconnect(&mut self, peer: PeerId, _: Error) {
@@ -324,7 +308,7 @@ impl Transport for Shm {
     }
 
     fn is_connecting(&self, peer: PeerId) -> bool {
-        self.links.get(peer).is_some_and(|link| !matches!(link.greeting, link::Greeting::Sent))
+        self.links.get(peer).is_some_and(|link| !matches!(link.greeting, Greeting::Sent) || link.is_retired())
     }
 
     #[inline(always)]
@@ -348,7 +332,7 @@ impl Transport for Shm {
     #[inline(always)]
     fn check(&mut self, peer: PeerId, piece: Piece, access: Flags) -> Verdict {
         let Some(Link { remote: Some(remote), .. }) = self.links.get(peer) else { return Verdict::Unknown };
-        remote.regions.check(piece, access)
+        remote.segments.as_ref().map_or(Verdict::Unknown, |segments| segments.regions.check(piece, access))
     }
 
     fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {
@@ -359,6 +343,13 @@ impl Transport for Shm {
 
     fn stop_move(&mut self, peer: PeerId, token: u64) {
         self.links.get_mut(peer).into_iter().for_each(|link| link.stop_move(token));
+    }
+
+    fn abandon_move(&mut self, peer: PeerId, token: u64) {
+        if let Some(link) = self.links.get_mut(peer) {
+            link.abandon_move(token);
+            self.agenda.visitors.insert(peer);
+        }
     }
 
     #[inline(always)]

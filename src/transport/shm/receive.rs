@@ -1,14 +1,17 @@
 //! Reading rings: a few hot ones on every poll, the rest when their doorbell rings, and one more now and then
 //! in case a ring was missed.
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{os::fd::AsFd, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::{
     Shm,
     channel::{self, Carrier, Channel, Frame, Ring},
-    doorbell,
-    link::{Heat, Link, Remote},
-    pool::INJECT_BUFFER,
+    doorbell::RECORDS,
+    events::{PACKETS_PER_LOOK, SocketState},
+    link::Link,
+    overflow,
+    pool::{INJECT_BUFFER, STAGING_BUFFER},
+    remote::{Heat, PeerStaging, Remote},
     ring::Geometry,
 };
 use crate::{
@@ -23,11 +26,23 @@ const HOT_RINGS: usize = 8;
 const LINES_AHEAD: usize = 3;
 /// Polls without a record between looks at the sockets, if the clock has not ticked first.
 const IDLE_POLLS_PER_LOOK: u64 = 1024;
-/// Polls with records between readings of the clock.
-const BUSY_POLLS_PER_CLOCK: u64 = 64;
+/// Polls with records between looks at the doorbell.
+const BUSY_POLLS_PER_BELL: u64 = 64;
+/// Each poll reads the clock, except in a stream: there the clock would take a good part of a record's time, and one
+/// poll in this many reads it. A stream is so many polls with records between two ticks that are close together.
+const STREAM_POLLS_PER_CLOCK: u64 = 8;
+const STREAM_POLLS: u64 = 256;
+const CLOSE_TICKS: Duration = Duration::from_millis(20);
 
-/// Far longer than a store takes to become visible.
-const FIRST_SLEEP: Duration = Duration::from_millis(1);
+/// What is left after a ring was read.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Drained {
+    Wholly,
+    /// Records that came after the call, if any.
+    Mostly,
+    /// A record that cannot be taken now.
+    Deferred,
+}
 
 /// Why reading a ring stopped.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -39,6 +54,8 @@ enum Stop {
     Paused,
     /// The next record is in a staging segment whose descriptor waits in the socket.
     Unmapped,
+    /// There is no memory for the next record.
+    Deferred,
     Nonsense,
 }
 
@@ -98,21 +115,30 @@ impl Link {
     /// Gives the sink at most a ring's worth of records.
     #[inline(always)]
     fn read(&mut self, peer: PeerId, sink: &mut impl Sink, own_timer: &Timer, eager: bool) -> Stop {
-        for turn in 0..Ring::LINES {
+        for turn in 0..Ring::LINES + 2 {
             let Some(remote) = &self.remote else { return Stop::Nothing };
             let Some(next @ Next { channel, start, word }) = remote.next(&self.channel) else {
                 return if turn == 0 { Stop::Nothing } else { Stop::Empty };
             };
             let Some(frame) = Frame::decode(word) else { return Stop::Nonsense };
             let body = start + frame.body();
-            let (payload, path) = match (frame.carrier, &self.peer_staging) {
+            let offset = || channel.load(body, Relaxed) as usize;
+            let (payload, path) = match (frame.carrier, &remote.staging) {
                 (Carrier::Ring, _) => (Some(channel.view(body, frame.len)), Path::Inline),
                 (Carrier::Pool, _) if frame.len > INJECT_BUFFER => return Stop::Nonsense,
-                (Carrier::Pool, _) => (remote.pool.view(channel.load(body, Relaxed) as usize, frame.len), Path::Inject),
-                (Carrier::Staging, Some(staging)) => {
-                    (staging.view(channel.load(body, Relaxed) as usize, frame.len), Path::Mmap)
+                (Carrier::Pool, _) => (
+                    remote.segments.as_ref().and_then(|segments| segments.pool.view(offset(), frame.len)),
+                    Path::Inject,
+                ),
+                (Carrier::Staging, Some(PeerStaging::Mapped(staging))) => {
+                    (staging.view(offset(), frame.len), Path::Mmap)
                 }
-                (Carrier::Staging, None) => return Stop::Unmapped,
+                (Carrier::Staging | Carrier::Overflow, _) => {
+                    match self.read_elsewhere(peer, sink, own_timer, (start, frame), eager) {
+                        Some(stop) => return stop,
+                        None => continue,
+                    }
+                }
             };
             let Some(payload) = payload else { return Stop::Nonsense };
             let header = next.header(frame);
@@ -121,7 +147,9 @@ impl Link {
 
             let private = frame.kind >= PRIVATE_KINDS;
             let flow = if private { self.help(&record, sink, own_timer) } else { sink.record(peer, record) };
-            let Some(remote) = self.remote.as_mut().filter(|_| flow != Flow::Reject) else { return Stop::Nonsense };
+            let (Some(remote), Flow::Continue | Flow::Enough) = (&mut self.remote, flow) else {
+                return if flow == Flow::Later { Stop::Deferred } else { Stop::Nonsense };
+            };
             // The writer waits for leased buffers, and for invitations to be read, so it hears of those at once.
             if remote.pass(start, frame, frame.carrier != Carrier::Ring || private) {
                 self.offer_room(own_timer);
@@ -131,6 +159,87 @@ impl Link {
             }
         }
         Stop::Paused
+    }
+
+    #[inline(never)]
+    fn read_all(&mut self, peer: PeerId, sink: &mut impl Sink, own_timer: &Timer) -> Stop {
+        self.read(peer, sink, own_timer, true)
+    }
+
+    /// Reads a record whose content is in no mapping yet. `None` if it is passed, and reading can go on.
+    #[inline(never)]
+    fn read_elsewhere(
+        &mut self,
+        peer: PeerId,
+        sink: &mut impl Sink,
+        own_timer: &Timer,
+        (start, frame): (usize, Frame),
+        eager: bool,
+    ) -> Option<Stop> {
+        let Some(remote) = self.remote.as_mut().filter(|_| start != channel::MAILBOX) else {
+            return Some(Stop::Nonsense);
+        };
+        let stop = match frame.carrier {
+            Carrier::Overflow => remote.read_batch(peer, sink, start, eager),
+            _ => remote.read_from_file(peer, sink, start, frame),
+        };
+        if stop.is_none() {
+            remote.pass(start, frame, true);
+        }
+        self.offer_room(own_timer);
+        stop
+    }
+}
+
+/// `None` if the sink has taken the record.
+fn refusal(flow: Flow) -> Option<Stop> {
+    match flow {
+        Flow::Continue | Flow::Enough => None,
+        Flow::Later => Some(Stop::Deferred),
+        Flow::Reject => Some(Stop::Nonsense),
+    }
+}
+
+impl Remote {
+    /// Gives the sink the records of a marker, or unless `eager` a turn's worth. `None` if the batch has ended.
+    fn read_batch(&mut self, peer: PeerId, sink: &mut impl Sink, marker: usize, eager: bool) -> Option<Stop> {
+        self.reader.publish::<Ring>(&self.channel);
+        let Some(unread) = self.overflow.unread(&self.channel, marker) else { return Some(Stop::Nonsense) };
+        for turn in 1..=unread {
+            let (flow, end) = match self.overflow.next() {
+                overflow::Next::Record(record, end) => (sink.record(peer, record), end),
+                overflow::Next::Unmapped => return Some(Stop::Deferred),
+                overflow::Next::Nonsense => return Some(Stop::Nonsense),
+            };
+            if let Some(stop) = refusal(flow) {
+                return Some(stop);
+            }
+            self.overflow.pass(&self.channel, end);
+            if !eager && (flow == Flow::Enough || turn == Ring::LINES as u64) {
+                return Some(Stop::Paused);
+            }
+        }
+        (!self.overflow.finish(&self.channel, marker)).then_some(Stop::Paused)
+    }
+
+    /// Gives the sink a record whose payload is in a staging segment that could not be mapped.
+    fn read_from_file(&mut self, peer: PeerId, sink: &mut impl Sink, start: usize, frame: Frame) -> Option<Stop> {
+        let Some(PeerStaging::File(file)) = &self.staging else { return Some(Stop::Unmapped) };
+        let mut bytes = Vec::new();
+        if frame.len > STAGING_BUFFER {
+            return Some(Stop::Nonsense);
+        } else if bytes.try_reserve_exact(frame.len).is_err() {
+            return Some(Stop::Deferred);
+        }
+        bytes.resize(frame.len, 0);
+        if nix::sys::uio::pread(file, &mut bytes, self.channel.load(start + frame.body(), Relaxed) as _)
+            != Ok(frame.len)
+        {
+            return Some(Stop::Nonsense);
+        }
+        let header = Next { channel: &self.channel, start, word: 0 }.header(frame);
+        let extra = self.channel.view(start + channel::HEADER, 8 * frame.extra_words);
+        refusal(sink.record(peer, Record { header, extra, payload: View::from(&bytes[..]), path: Path::Mmap }))
     }
 }
 
@@ -144,7 +253,10 @@ impl Shm {
             let Some(next) = remote.next(&link.channel) else { continue };
             let Some(frame) = Frame::decode_short(next.word) else { return Glance::Declined };
             let (start, payload) = (next.start, next.channel.view(next.start + frame.body(), frame.len));
-            let is_routine = remote.heat == Heat::Busy && !(self.busy_polls + 1).is_multiple_of(BUSY_POLLS_PER_CLOCK);
+            let polls = self.busy_polls + 1;
+            let is_routine = remote.heat == Heat::Busy
+                && (polls & self.clock_mask != 0
+                    || !polls.is_multiple_of(BUSY_POLLS_PER_BELL) && process::coarse_time() == self.last_tick);
             if !is_routine || !take(peer, next.header(frame), payload) {
                 return Glance::Declined;
             }
@@ -164,7 +276,7 @@ impl Shm {
 
     #[inline(always)]
     fn has_errands(&self) -> bool {
-        self.must_look || !self.copying.is_empty() || doorbell::is_ringing(&self.bell)
+        self.must_look || !self.copying.is_empty() || RECORDS.is_ringing(&self.bell)
     }
 
     #[inline(always)]
@@ -189,7 +301,7 @@ impl Shm {
                     }
                     break;
                 }
-                stop => self.recover(peer, stop, sink),
+                stop => _ = self.recover(peer, stop, sink),
             }
         }
         if found {
@@ -199,7 +311,7 @@ impl Shm {
             self.idle_polls += 1;
         }
         let due = match found {
-            true => self.busy_polls.is_multiple_of(BUSY_POLLS_PER_CLOCK),
+            true => self.busy_polls & self.clock_mask == 0 && process::coarse_time() != self.last_tick,
             false => self.idle_polls.is_multiple_of(IDLE_POLLS_PER_LOOK) || process::coarse_time() != self.last_tick,
         };
         if due || self.has_errands() {
@@ -217,40 +329,55 @@ impl Shm {
             self.look(sink);
         }
         if ticked {
-            self.last_tick = now;
-            self.cool();
-            self.reclaim_departed();
+            self.on_tick(now);
         }
         self.answer_doorbell(sink);
-        if sweep && self.links.slots() > self.hot.len() {
+        if sweep && self.links.slots() > 0 {
             self.swept = (self.swept + 1) % self.links.slots();
-            self.visit_cold(PeerId(self.swept as u32), sink);
+            let peer = PeerId(self.swept as u32);
+            self.visit_cold(peer, sink);
+            // A kernel with no descriptors for processes does not show a death while a forked child has the socket.
+            if ticked && self.links.get(peer).is_some_and(|link| link.ties.process.is_none() && link.ties.pid > 0) {
+                self.check_alive(peer, sink);
+            }
         }
         self.advance_copies(sink);
     }
 
+    fn on_tick(&mut self, now: Duration) {
+        let streams = self.busy_polls - self.busy_polls_at_tick >= STREAM_POLLS && now - self.last_tick <= CLOSE_TICKS;
+        self.clock_mask = if streams { STREAM_POLLS_PER_CLOCK - 1 } else { 0 };
+        (self.last_tick, self.busy_polls_at_tick) = (now, self.busy_polls);
+        self.cool();
+        self.reclaim_departed();
+        self.agenda.overflowing.retain(|peer| {
+            self.links.get_mut(peer).is_some_and(|link| !link.overflow.trim(&link.channel, &link.writer, now))
+        });
+    }
+
     pub(super) fn poll_everything(&mut self, sink: &mut impl Sink) {
+        let now = process::coarse_time();
         self.look(sink);
         for turn in (0..self.hot.len()).rev() {
             if let Some(&peer) = self.hot.get(turn) {
                 self.drain(peer, sink);
             }
         }
+        self.agenda.deferred.to_vec().into_iter().for_each(|peer| _ = self.drain(peer, sink));
         self.answer_doorbell(sink);
         self.advance_copies(sink);
+        if now != self.last_tick {
+            self.on_tick(now);
+        }
     }
 
     fn answer_doorbell(&mut self, sink: &mut impl Sink) {
-        if !doorbell::is_ringing(&self.bell) {
+        if !RECORDS.is_ringing(&self.bell) {
             return;
         }
         let mut rung = std::mem::take(&mut self.rung);
-        doorbell::answer(&self.bell, self.links.slots(), |slot| rung.push(slot));
-        for slot in rung.drain(..) {
-            for index in (slot..self.links.slots()).step_by(doorbell::SLOTS) {
-                self.visit_cold(PeerId(index as u32), sink);
-            }
-        }
+        RECORDS.answer(&self.bell, self.links.slots(), |index| rung.push(PeerId(index as u32)));
+        rung.drain(..).for_each(|peer| self.visit_cold(peer, sink));
         self.rung = rung;
     }
 
@@ -258,34 +385,66 @@ impl Shm {
         let is_cold = |link: &Link| link.remote.as_ref().is_some_and(|remote| remote.heat == Heat::Cold);
         if self.links.get(peer).is_some_and(|link| is_cold(link) && link.has_record()) {
             self.warm(peer);
-            if self.drain(peer, sink) {
-                doorbell::ring(&self.bell, peer.index());
+            if self.drain(peer, sink) != Drained::Wholly {
+                RECORDS.ring(&self.bell, peer.index());
             }
         }
     }
 
-    /// Reads all that was in a ring at the call. `true` if more may have come.
+    /// Reads all that the peer had sent at the call.
     #[inline(never)]
-    pub(super) fn drain(&mut self, peer: PeerId, sink: &mut impl Sink) -> bool {
-        loop {
-            match self.links.get_mut(peer).map(|link| link.read(peer, sink, &self.timer, true)) {
-                None | Some(Stop::Nothing | Stop::Empty) => return false,
-                Some(Stop::Paused) => return true,
-                Some(stop) => self.recover(peer, stop, sink),
-            }
-            if self.links.get(peer).is_some_and(|link| link.peer_staging.is_none()) {
-                return true;
+    pub(super) fn drain(&mut self, peer: PeerId, sink: &mut impl Sink) -> Drained {
+        // One that is ending stays with the timer, which ends it.
+        if self.links.get(peer).is_some_and(|link| link.ending.is_none()) {
+            self.agenda.deferred.remove(peer);
+        }
+        while let Some(link) = self.links.get_mut(peer) {
+            let stop = link.earlier.as_deref_mut().map(|earlier| earlier.read_all(peer, sink, &self.timer));
+            let stop = match stop {
+                None => link.read_all(peer, sink, &self.timer),
+                Some(Stop::Deferred) => Stop::Deferred,
+                Some(_) => {
+                    link.earlier
+                        .take()
+                        .into_iter()
+                        .for_each(|mut earlier| earlier.leave_remotes(self.inbox.as_fd(), true));
+                    continue;
+                }
+            };
+            match stop {
+                Stop::Nothing | Stop::Empty => break,
+                Stop::Paused => return Drained::Mostly,
+                stop if self.recover(peer, stop, sink) => {}
+                _ if self.links.get(peer).is_some() => return Drained::Deferred,
+                _ => break,
             }
         }
+        Drained::Wholly
     }
 
+    /// Deals with a record that could not be read, and says whether it can be now.
     #[cold]
-    fn recover(&mut self, peer: PeerId, stop: Stop, sink: &mut impl Sink) {
-        if stop == Stop::Unmapped && self.fetch_staging(peer) {
-            return;
+    #[inline(never)]
+    fn recover(&mut self, peer: PeerId, stop: Stop, sink: &mut impl Sink) -> bool {
+        self.stirred |= stop == Stop::Unmapped;
+        let packets = (stop == Stop::Unmapped).then(|| self.read_socket(peer, PACKETS_PER_LOOK));
+        let has_staging = self.links.get(peer).and_then(|link| link.remote.as_ref()?.staging.as_ref()).is_some();
+        match (stop, packets) {
+            (_, Some(Ok(_))) if has_staging => return true,
+            (Stop::Deferred, _) | (_, Some(Ok(SocketState::Unfinished))) => self.defer(peer),
+            (_, Some(Err(error))) => self.end_link(peer, error, sink),
+            _ => {
+                log::warn!("a shared-memory peer wrote a record that makes no sense, and is cut off");
+                self.end_link(peer, Error::IO, sink);
+            }
         }
-        log::warn!("a shared-memory peer wrote a record that makes no sense, and is cut off");
-        self.end_link(peer, Error::IO, sink);
+        false
+    }
+
+    /// Has the timer come back to a link, in case nobody polls.
+    pub(super) fn defer(&mut self, peer: PeerId) {
+        self.agenda.deferred.insert(peer);
+        self.retry_later();
     }
 
     /// Polls a cold ring from now on, if there is room for that.
@@ -318,39 +477,5 @@ impl Shm {
             };
             remote.heat != Heat::Cold
         });
-    }
-
-    /// Asks every peer for a wake-up, and says whether it is safe to sleep.
-    pub(super) fn prepare_to_sleep(&mut self) -> bool {
-        if !std::mem::replace(&mut self.sleeps, true) {
-            self.links.0.iter_mut().flatten().for_each(|link| link.announce_sleeping());
-            // A peer in the middle of a send may miss this, and so not look for the request below.
-            self.timer.start(FIRST_SLEEP);
-        }
-        for link in self.links.peers().filter_map(|peer| self.links.get(peer)) {
-            if let Some(remote) = &link.remote {
-                doorbell::request_wake(&remote.channel, channel::WANTS_RECORDS);
-            }
-            if link.blocked.is_some() {
-                doorbell::request_wake(&link.channel, channel::WANTS_ROOM);
-            }
-        }
-        doorbell::settle_requests(&self.bell);
-        let mut quiet = !self.must_look;
-        for peer in self.links.peers() {
-            let Some(link) = self.links.get_mut(peer) else { continue };
-            if link.has_record() {
-                doorbell::ring(&self.bell, peer.index());
-                quiet = false;
-            }
-            if link.blocked.is_some_and(|then| {
-                then != (link.writer.refresh::<Ring>(&link.channel), link.signals() & channel::HOLD)
-            }) {
-                link.blocked = None;
-                quiet = false;
-            }
-            quiet &= !link.can_advance_copies();
-        }
-        quiet
     }
 }

@@ -35,13 +35,15 @@ pub struct Writer {
     position: u64,
     /// The reader's position when we last looked.
     read: u64,
+    /// The position behind the last marker.
+    marked: u64,
     /// Lines that do not begin with last lap's stamp, and so might by chance begin with this lap's.
     unstamped: [bool; MOST_LINES],
 }
 
 impl Default for Writer {
     fn default() -> Self {
-        Self { position: 0, read: 0, unstamped: [false; MOST_LINES] }
+        Self { position: 0, read: 0, marked: u64::MAX, unstamped: [false; MOST_LINES] }
     }
 }
 
@@ -53,6 +55,23 @@ impl Writer {
         let fits = |position: u64, read: u64| position + (lines as u64) < read + G::LINES as u64;
         (fits(self.position, self.read) || fits(self.position, self.refresh::<G>(memory)))
             .then(|| offset::<G>(self.position))
+    }
+
+    /// As [`Self::reserve`] for a marker, which may take the last free line. The line behind that starts a record
+    /// of the last lap, so it needs no clearing.
+    pub fn reserve_marker<G: Geometry>(&mut self, memory: &impl Words) -> Option<usize> {
+        (self.position < self.refresh::<G>(memory) + G::LINES as u64).then(|| offset::<G>(self.position))
+    }
+
+    pub fn publish_marker<G: Geometry>(&mut self, memory: &impl Words, word: u64) {
+        self.publish::<G>(memory, 1, word);
+        self.marked = self.position;
+    }
+
+    /// Whether the last record is a marker.
+    #[inline(always)]
+    pub fn is_behind_marker(&self) -> bool {
+        self.position == self.marked
     }
 
     /// Looks at the reader's position. One that cannot be true is ignored.

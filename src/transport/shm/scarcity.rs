@@ -1,24 +1,47 @@
 //! Running out of descriptors or memory while a link is made.
 //!
 //! A link that we ask for is refused. One that a peer asks for waits, since its ring may hold sends that have
-//! completed: the greeting stays in its socket, and the timer tries again.
+//! completed: the greeting stays in its socket, and the timer tries again. After half the connect timeout, such links
+//! are read and ended with a descriptor that was kept for that, so that their initiators get an error.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::errno::Errno;
 
-use super::{Shm, connect::Source};
+use super::{Shm, events::Source};
 use crate::{
     base::{Error, PeerId},
-    os::socket::DESCRIPTORS,
+    os::{process, socket::DESCRIPTORS},
+    transport::Sink,
 };
 
 impl Shm {
-    /// Checks that a new link's two descriptors would leave room for a greeting's. Without that room the links
-    /// that are already on their way could never be finished.
+    /// Checks that a link with its socket would leave room to watch its process and to take a packet's descriptors.
+    /// Without that room the links that are already on their way could never be finished.
     pub(super) fn check_headroom(&self) -> nix::Result<()> {
-        let copies = (0..2 + DESCRIPTORS).map(|_| self.bell_file.try_clone());
-        copies.collect::<Result<Vec<_>, _>>().map(drop).map_err(|_| Errno::EMFILE)
+        self.check_free(1 + DESCRIPTORS)
+    }
+
+    fn check_free(&self, count: usize) -> nix::Result<()> {
+        (0..count).map(|_| self.inbox.try_clone()).collect::<Result<Vec<_>, _>>().map(drop).map_err(|_| Errno::EMFILE)
+    }
+
+    /// Before a connection is accepted. It needs less than one that we make, since it may be the end of one of those.
+    pub(super) fn make_room(&mut self) -> nix::Result<()> {
+        if self.has_starved() {
+            self.reserve = None;
+            return Ok(());
+        }
+        self.check_free(1 + DESCRIPTORS)
+    }
+
+    pub(super) fn restore_reserve(&mut self) {
+        self.reserve = self.reserve.take().or_else(|| self.inbox.try_clone().ok());
+    }
+
+    /// Whether waiting has not helped.
+    pub(super) fn has_starved(&self) -> bool {
+        self.starved_since.is_some_and(|since| process::coarse_time() - since >= self.settings.connect_timeout / 2)
     }
 
     fn watched(&self, source: Source, index: usize) -> Option<BorrowedFd<'_>> {
@@ -29,22 +52,36 @@ impl Shm {
         }
     }
 
-    /// Leaves a readable descriptor alone for a while, so that it does not keep a sleeper awake.
     pub(super) fn starve(&mut self, source: Source, index: usize, error: Errno) {
-        self.warn_starved("taking in a peer", Error::from(error));
-        if self.watched(source, index).is_some_and(|watched| self.poller.mute(watched, source.token(index)).is_ok())
-            && !self.starved.contains(&(source, index))
-        {
-            self.starved.push((source, index));
+        if self.agenda.retiring.is_empty() {
+            self.warn_starved("taking in a peer", Error::from(error));
+        }
+        self.starved_since.get_or_insert_with(process::coarse_time);
+        self.postpone(source, index);
+    }
+
+    /// Leaves a readable descriptor alone until the timer, so that it does not keep a sleeper awake.
+    pub(super) fn postpone(&mut self, source: Source, index: usize) {
+        let _ = self.watched(source, index).map(|watched| self.poller.mute(watched, source.token(index)));
+        if !self.postponed.contains(&(source, index)) {
+            self.postponed.push((source, index));
         }
         self.retry_later();
     }
 
-    pub(super) fn retry_starved(&mut self) {
-        for (source, index) in std::mem::take(&mut self.starved) {
+    pub(super) fn retry_starved(&mut self, sink: &mut impl Sink) {
+        let mut postponed = std::mem::take(&mut self.postponed);
+        // Connections that were accepted come before those that wait.
+        postponed.sort_by_key(|&(source, _)| source == Source::Listener);
+        for (source, index) in postponed {
             // This fails only for a descriptor that has left the set.
             let _ = self.watched(source, index).map(|watched| self.poller.rename(watched, source.token(index)));
+            match self.links.get(PeerId(index as u32)).and_then(|link| link.ending) {
+                Some(error) if source == Source::Socket => self.finish_link(PeerId(index as u32), error, sink),
+                _ => self.handle(source, index, sink),
+            }
         }
+        self.starved_since.take_if(|_| self.postponed.is_empty());
     }
 
     pub(super) fn warn_starved(&mut self, doing: &str, cause: impl std::fmt::Display) {

@@ -1,21 +1,24 @@
 //! Writing records: inline in the ring, or with the payload in the inject pool (the inject and SAR paths) or
-//! the staging segment (the mmap path).
+//! the staging segment (the mmap path). What has to go although there is no room takes the overflow area.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
 
 use super::{
     Shm,
     channel::{self, Carrier, Channel, Frame, Ring},
     hello,
-    link::{Greeting, Link},
+    link::{Greeting, Link, ROOM_SIGNALS},
     pool::{INJECT_BUFFER, InjectPool, STAGING_BUFFER, Staging},
+    remote::PeerStaging,
     ring::LINE,
 };
 use crate::{
     base::{Path, PeerId, limits::INJECT_SIZE},
     mem::{Payload, View, Words},
-    os::socket::Socket,
-    transport::{EXTRA_WORDS, Header, Outgoing, Urgency},
+    transport::{Header, Outgoing, Urgency},
 };
 
 /// Larger payloads would leave the ring too few records.
@@ -24,14 +27,13 @@ const INLINE_LIMIT: usize = 960;
 /// How far ahead a writer of one-line records takes its lines out of the reader's cache.
 const LINES_AHEAD: usize = 8;
 
-impl Frame {
-    #[inline(always)]
-    fn of(record: &Outgoing, carrier: Carrier) -> Self {
-        assert!(record.extra.len() <= EXTRA_WORDS);
-        let Header { kind, flags, .. } = record.header;
-        Self { kind, flags, extra_words: record.extra.len(), carrier, len: record.payload.len() }
-    }
-}
+/// How long an inject waits for a reader that may be at work, and how often while it is. The ring is faster than the
+/// overflow area, so a stream should stay in it.
+const READER_PAUSE: Duration = Duration::from_micros(10);
+const READER_PAUSES: usize = 20;
+
+/// The records that stand in for the pool until the reader has mapped it: as many bytes as it would lend.
+const RECORDS_WITHOUT_POOL: usize = 128;
 
 /// The reader is polling the first line, so these stores come after those of the body.
 #[inline(always)]
@@ -51,6 +53,8 @@ impl Link {
         if let Some(remote) = &mut self.remote
             && remote.mailbox.is_ours()
             && lines == 1
+            // A later record could be added to the marker's batch, and so pass this one.
+            && !self.writer.is_behind_marker()
         {
             let channel = if remote.hosts { &self.channel } else { &remote.channel };
             record.payload.copy_to(channel.view_mut(channel::MAILBOX + frame.body(), frame.len));
@@ -110,24 +114,17 @@ impl Link {
         matches!(self.greeting, Greeting::Sent) && signals & stop == 0
     }
 
-    fn give_back(&mut self, read: u64, pool: &mut InjectPool, staging: &mut Option<Staging>) {
+    pub(super) fn give_back(&mut self, read: u64, pool: &mut InjectPool, staging: &mut Option<Staging>) {
         pool.reclaim(&mut self.pool_leases, read);
         staging.iter_mut().for_each(|staging| staging.reclaim(&mut self.staging_leases, read));
     }
 
-    /// Takes back what it can from a link that has ended, and says whether the peer may still read the rest.
-    pub(super) fn still_lends(&mut self, pool: &mut InjectPool, staging: &mut Option<Staging>) -> bool {
-        let read = self.writer.refresh::<Ring>(&self.channel);
-        self.give_back(read, pool, staging);
-        if self.has_leases() && (self.ties.socket.is_none() || self.ties.is_gone()) {
-            // After crossed connects our greeting may still wait in the peer's backlog.
-            self.channel.replace(channel::READER, 0, channel::ABANDONED, Relaxed);
-            self.give_back(u64::MAX, pool, staging);
+    /// Takes back the buffers that the peer has read.
+    pub(super) fn reclaim(&mut self, pool: &mut InjectPool, staging: &mut Option<Staging>) {
+        if self.has_leases() {
+            let read = self.writer.refresh::<Ring>(&self.channel);
+            self.give_back(read, pool, staging);
         }
-        if !self.has_leases() {
-            self.ties.socket.iter().for_each(Socket::hang_up);
-        }
-        self.has_leases()
     }
 }
 
@@ -143,41 +140,87 @@ impl Shm {
             holdable,
             urgency: Urgency::Normal,
         };
-        let sent = link.accepts(link.signals(), holdable)
+        link.accepts(link.signals(), holdable)
             && match data.len() <= View::SHORT {
                 true => link.write_inline(&record).is_some(),
                 false => link.write_longer(header, data),
-            };
-        if sent {
-            link.notify(&self.timer);
-        }
-        sent
+            }
+            && link.notify(&self.timer)
     }
 
     #[inline(always)]
     pub(super) fn send_record(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
-        if record.payload.len() > INLINE_LIMIT {
-            return self.send_large(peer, record);
+        if record.payload.len() <= INLINE_LIMIT {
+            let link = self.links.get_mut(peer)?;
+            if link.accepts(link.signals(), record.holdable) && link.write_inline(&record).is_some() {
+                return link.notify(&self.timer).then_some(Path::Inline);
+            }
         }
-        let link = self.links.get_mut(peer)?;
-        let signals = link.signals();
-        if !link.accepts(signals, record.holdable) || link.write_inline(&record).is_none() {
-            return self.note_blocked(peer, signals);
-        }
-        link.notify(&self.timer);
-        Some(Path::Inline)
+        self.send_otherwise(peer, record)
     }
 
     #[inline(never)]
-    fn send_large(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
+    fn send_otherwise(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
         let link = self.links.get(peer)?;
         let signals = link.signals();
-        let sent = link.accepts(signals, record.holdable).then(|| self.write_large(peer, &record)).flatten();
-        match sent {
-            Some(_) => self.links.get(peer)?.notify(&self.timer),
-            None => return self.note_blocked(peer, signals),
+        if link.accepts(signals, record.holdable)
+            && let Some(path) = self.write(peer, &record).or_else(|| self.write_without_room(peer, &record, signals))
+        {
+            return self.links.get(peer)?.notify(&self.timer).then_some(path);
         }
-        sent
+        self.note_blocked(peer, signals)
+    }
+
+    #[inline(always)]
+    fn write(&mut self, peer: PeerId, record: &Outgoing) -> Option<Path> {
+        if record.payload.len() > INLINE_LIMIT {
+            return self.write_large(peer, record);
+        }
+        self.links.get_mut(peer)?.write_inline(record).map(|()| Path::Inline)
+    }
+
+    #[cold]
+    fn write_without_room(&mut self, peer: PeerId, record: &Outgoing, signals: u64) -> Option<Path> {
+        let len = record.payload.len();
+        let limit = match record.urgency {
+            _ if len > INJECT_SIZE => return None,
+            Urgency::Normal if len <= INLINE_LIMIT || signals & channel::HAS_POOL != 0 => return None,
+            Urgency::Normal => RECORDS_WITHOUT_POOL,
+            Urgency::Inject | Urgency::Final => self.transmit_size,
+        };
+        if record.urgency == Urgency::Inject
+            && let Some(path) = self.wait_for_reader(peer, record)
+        {
+            return Some(path);
+        }
+        let link = self.links.get_mut(peer)?;
+        self.agenda.overflowing.insert(peer);
+        link.overflow.write(&link.channel, &mut link.writer, record, limit)?;
+        Some(match len {
+            ..=INLINE_LIMIT => Path::Inline,
+            _ if record.total > len => Path::Sar,
+            _ => Path::Inject,
+        })
+    }
+
+    /// Tries again for as long as the reader seems to be making room.
+    fn wait_for_reader(&mut self, peer: PeerId, record: &Outgoing) -> Option<Path> {
+        // It has been waited for already, or has not begun to read, or may be waiting for us in the same way.
+        let is_futile = |link: &Link| link.writer.is_behind_marker() || link.remote.is_none() || link.has_record();
+        let mut read = self.links.get_mut(peer).filter(|link| !is_futile(link))?.refresh();
+        for _ in 0..READER_PAUSES {
+            let started = Instant::now();
+            while started.elapsed() < READER_PAUSE {
+                if let Some(path) = self.write(peer, record) {
+                    return Some(path);
+                }
+                std::hint::spin_loop();
+            }
+            if std::mem::replace(&mut read, self.links.get_mut(peer)?.refresh()) == read {
+                break;
+            }
+        }
+        None
     }
 
     fn write_large(&mut self, peer: PeerId, record: &Outgoing) -> Option<Path> {
@@ -185,6 +228,7 @@ impl Shm {
         if len > INJECT_BUFFER || self.wants_staging(peer, record.total) {
             let (leased, link, staging) = (self.can_stage(peer), self.links.get_mut(peer)?, self.staging.as_mut()?);
             if leased {
+                self.agenda.leasing.insert(peer);
                 let fill = |link: &mut Link, end, payload: Payload| {
                     staging.fill(&mut link.staging_leases, &mut link.copier, end, payload)
                 };
@@ -196,13 +240,14 @@ impl Shm {
         }
         let (leased, link) = (self.can_pool(peer), self.links.get_mut(peer)?);
         if leased {
+            self.agenda.leasing.insert(peer);
             let fill = |link: &mut Link, end, payload: Payload| {
                 self.pool.fill(&mut link.pool_leases, &mut link.copier, end, payload)
             };
             link.write_leased(record, Carrier::Pool, fill)?;
             Some(if record.total > len { Path::Sar } else { Path::Inject })
         } else if link.pool_leases.is_empty() && len <= INJECT_SIZE {
-            // Other peers hold the whole pool, and this one must not wait for them.
+            // It has not mapped the pool, or other peers hold all of that and it must not wait for them.
             link.write_inline(record).map(|()| Path::Inline)
         } else {
             None
@@ -213,8 +258,10 @@ impl Shm {
     #[cold]
     fn note_blocked(&mut self, peer: PeerId, signals: u64) -> Option<Path> {
         let link = self.links.get_mut(peer)?;
-        self.stirred |= link.blocked.replace((link.writer.last_seen_read(), signals & channel::HOLD)).is_none();
-        self.must_look |= signals & channel::CLOSED != 0;
+        link.blocked = (link.writer.last_seen_read() + link.overflow.last_seen_read(), signals & ROOM_SIGNALS);
+        self.stirred |= !self.agenda.blocked.contains(peer);
+        self.agenda.blocked.insert(peer);
+        self.must_look |= signals & channel::CLOSED != 0 && link.ending.is_none();
         None
     }
 
@@ -241,15 +288,20 @@ impl Shm {
             self.staging = self.staging.take().or_else(|| Staging::new("weft-staging").ok());
             link.shares_staging = self.staging.as_ref().is_some_and(|staging| match &link.ties.socket {
                 Some(socket) => socket.send(hello::STAGING, &[staging.file()]).is_ok(),
-                None => crate::mem::ReadOnly::open(staging.file()).map(|own| link.peer_staging = Some(own)).is_ok(),
+                None => (link.remote.as_mut().zip(crate::mem::ReadOnly::open(staging.file()).ok()))
+                    .map(|(remote, own)| remote.staging = Some(PeerStaging::Mapped(own)))
+                    .is_some(),
             });
         }
-        link.shares_staging
+        link.shares_staging && link.signals() & channel::NO_STAGING == 0
     }
 
     #[inline]
     fn can_pool(&mut self, peer: PeerId) -> bool {
-        self.can_lease(peer, |shm, link| (shm.pool.can_lease(&link.pool_leases), shm.pool.is_short(&link.pool_leases)))
+        self.links.get(peer).is_some_and(|link| link.signals() & channel::HAS_POOL != 0)
+            && self.can_lease(peer, |shm, link| {
+                (shm.pool.can_lease(&link.pool_leases), shm.pool.is_short(&link.pool_leases))
+            })
     }
 
     fn can_stage(&mut self, peer: PeerId) -> bool {
@@ -267,22 +319,16 @@ impl Shm {
         if state(self).0 {
             return true;
         }
-        self.reclaim(peer);
+        self.links.get_mut(peer).into_iter().for_each(|link| link.reclaim(&mut self.pool, &mut self.staging));
         if state(self).1 {
-            self.links.peers().for_each(|other| self.reclaim(other));
+            self.agenda.leasing.retain(|other| {
+                self.links.get_mut(other).is_some_and(|link| {
+                    link.reclaim(&mut self.pool, &mut self.staging);
+                    link.has_leases()
+                })
+            });
             self.reclaim_departed();
         }
         state(self).0
-    }
-
-    fn reclaim(&mut self, peer: PeerId) {
-        if let Some(link) = self.links.get_mut(peer).filter(|link| link.has_leases()) {
-            let read = link.writer.refresh::<Ring>(&link.channel);
-            link.give_back(read, &mut self.pool, &mut self.staging);
-        }
-    }
-
-    pub(super) fn reclaim_departed(&mut self) {
-        self.departed.retain_mut(|link| link.still_lends(&mut self.pool, &mut self.staging));
     }
 }

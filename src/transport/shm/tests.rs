@@ -1,6 +1,6 @@
 //! The life of links between endpoints in one process, in orders that real processes meet only by chance.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{RegionTable, Shm, bind, claims, hello};
 use crate::{
@@ -13,12 +13,15 @@ use crate::{
 pub enum Event {
     Record(Vec<u8>),
     Closed(Error),
+    Retired,
 }
 
 #[derive(Default)]
 struct Log {
     peers: Vec<Address>,
     events: Vec<Event>,
+    /// How many more records there is memory for, if that is limited.
+    room: Option<usize>,
 }
 
 impl Sink for Log {
@@ -30,6 +33,10 @@ impl Sink for Log {
     }
 
     fn record(&mut self, _: PeerId, record: Record) -> Flow {
+        match &mut self.room {
+            Some(0) => return Flow::Later,
+            room => *room = room.map(|room| room - 1),
+        }
         let mut bytes = Vec::new();
         record.extra.append_to(&mut bytes);
         record.payload.append_to(&mut bytes);
@@ -45,7 +52,10 @@ impl Sink for Log {
         true
     }
 
-    fn retired(&mut self, _: PeerId) {}
+    fn retired(&mut self, _: PeerId) {
+        self.events.push(Event::Retired);
+    }
+
     fn opened(&mut self, _: PeerId) {}
     fn confirmed(&mut self, _: PeerId, _: u64) {}
     fn moved(&mut self, _: PeerId, _: u64, _: Moved) {}
@@ -61,7 +71,11 @@ pub struct End {
 
 impl End {
     pub fn open() -> Self {
-        let (settings, mut address) = (Arc::new(Settings::read(Flavor::Shm, |_| None)), Address::default());
+        Self::open_at(Address::default())
+    }
+
+    fn open_at(mut address: Address) -> Self {
+        let settings = Arc::new(Settings::read(Flavor::Shm, |_| None));
         let listener = bind(&settings, &mut address, false).unwrap();
         let mut shm = Shm::new(settings, Arc::new(RegionTable::new().unwrap()), listener, address).unwrap();
         shm.enable(false, 1024).unwrap();
@@ -75,19 +89,24 @@ impl End {
     }
 
     pub fn send(&mut self, peer: PeerId, len: usize, byte: u8, total: usize) -> Option<Path> {
-        let bytes = vec![byte; len];
-        let payload = Payload::bytes(&bytes);
-        self.shm.send(
-            peer,
-            Outgoing {
-                header: Header::default(),
-                extra: &[],
-                payload,
-                total,
-                holdable: true,
-                urgency: Urgency::Normal,
-            },
-        )
+        self.send_as(Urgency::Normal, peer, &vec![byte; len], total)
+    }
+
+    fn send_as(&mut self, urgency: Urgency, peer: PeerId, bytes: &[u8], total: usize) -> Option<Path> {
+        let payload = Payload::bytes(bytes);
+        self.shm.send(peer, Outgoing { header: Header::default(), extra: &[], payload, total, holdable: true, urgency })
+    }
+
+    /// Sends the records with these numbers, as far as there is room, and gives the first that is left.
+    fn send_numbered(&mut self, urgency: Urgency, peer: PeerId, numbers: std::ops::Range<usize>) -> usize {
+        let is_refused = |&number: &usize| self.send_as(urgency, peer, &numbered(number), 0).is_none();
+        numbers.clone().find(is_refused).unwrap_or(numbers.end)
+    }
+
+    /// What polls bring once the timer has run.
+    fn hear_later(&mut self) -> Vec<Event> {
+        std::thread::sleep(Duration::from_millis(40));
+        self.hear()
     }
 
     /// What a few polls bring.
@@ -97,6 +116,23 @@ impl End {
     }
 }
 
+fn numbered(number: usize) -> Vec<u8> {
+    vec![number as u8; [8, 900, 0, 4096, 33, 8, 2001][number % 7]]
+}
+
+fn records(numbers: std::ops::Range<usize>) -> Vec<Event> {
+    numbers.map(|number| Event::Record(numbered(number))).collect()
+}
+
+/// Two ends that have greeted each other. Each is the other's [`OTHER`].
+fn linked() -> (End, End) {
+    let (mut ours, mut theirs) = (End::open(), End::open());
+    ours.connect(&theirs);
+    assert_eq!((theirs.hear(), ours.hear()), (vec![], vec![]));
+    (ours, theirs)
+}
+
+const OTHER: PeerId = PeerId(0);
 const GONE: Event = Event::Closed(Error::CONNECTION_RESET);
 
 #[test]
@@ -115,8 +151,9 @@ fn a_crossed_peer_that_answers_and_leaves_is_heard_before_its_end() {
 
 #[test]
 fn payloads_outlast_the_link_that_they_were_sent_on() {
-    let (mut sender, mut first, second) = (End::open(), End::open(), End::open());
-    let (one, two) = (sender.connect(&first), sender.connect(&second));
+    let ((mut sender, mut first), mut second) = (linked(), End::open());
+    let (one, two) = (OTHER, sender.connect(&second));
+    second.hear();
     assert_eq!(sender.send(one, 2000, 1, 2000), Some(Path::Inject));
     sender.shm.disconnect(one, Error::CANCELED);
     assert_eq!(sender.send(two, 2000, 2, 2000), Some(Path::Inject));
@@ -127,8 +164,7 @@ fn payloads_outlast_the_link_that_they_were_sent_on() {
 
 #[test]
 fn a_peer_that_leaves_without_reading_gives_its_buffers_back() {
-    let (mut sender, receiver) = (End::open(), End::open());
-    let peer = sender.connect(&receiver);
+    let ((mut sender, receiver), peer) = (linked(), OTHER);
     sender.send(peer, 2000, 1, 2000).unwrap();
     sender.shm.disconnect(peer, Error::CANCELED);
     sender.shm.reclaim_departed();
@@ -159,5 +195,178 @@ fn an_unread_invitation_never_matches_a_later_copy() {
     for last in [invited + (1 << 20) - 1, invited - 1] {
         claims::Driver::start(memory, 0, claims::next_generation(last, invited), 2);
         claims::help(memory, 0, invited, 2, |_| panic!("helped with another copy"));
+    }
+}
+
+#[test]
+fn a_queue_of_injects_outlives_its_sender_on_first_contact_too() {
+    for has_met in [false, true] {
+        let (mut sender, mut receiver) = if has_met { linked() } else { (End::open(), End::open()) };
+        let peer = if has_met { OTHER } else { sender.connect(&receiver) };
+        let injects = sender.send_numbered(Urgency::Inject, peer, 0..10_000);
+        assert!((1024..2048).contains(&injects), "{injects}");
+        assert_eq!(sender.send_numbered(Urgency::Final, peer, injects..10_000), 10_000);
+        drop(sender);
+        assert!(receiver.hear() == records(0..10_000).into_iter().chain([GONE]).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn records_keep_their_order_between_mailbox_ring_and_overflow() {
+    let ((mut sender, mut receiver), mut random) = (linked(), fastrand::Rng::with_seed(1));
+    let mut sent = 0;
+    for _ in 0..3000 {
+        let urgency = [Urgency::Normal, Urgency::Inject, Urgency::Final][random.usize(..3)];
+        sent = sender.send_numbered(urgency, OTHER, sent..sent + random.usize(..60));
+        receiver.log.room = Some(random.usize(..70));
+        if random.bool() {
+            receiver.shm.poll(&mut receiver.log)
+        } else {
+            receiver.shm.poll_thoroughly(&mut receiver.log)
+        }
+        // An answer gives the sender the mailbox.
+        receiver.send(OTHER, 8, 0, 8);
+        sender.hear();
+    }
+    receiver.log.room = None;
+    assert!(receiver.hear() == records(0..sent));
+}
+
+/// The pages of an end's inbox, which has the channels to it.
+fn inbox_pages(end: &End) -> i64 {
+    nix::sys::stat::fstat(&end.shm.inbox).unwrap().st_blocks * 512 / 4096
+}
+
+#[test]
+fn pages_go_back_when_the_overflow_is_idle_and_when_the_link_ends() {
+    let (mut sender, mut receiver) = linked();
+    for _ in 0..2 {
+        sender.send_numbered(Urgency::Final, OTHER, 0..5000);
+        let full = inbox_pages(&receiver);
+        assert!(receiver.hear() == records(0..5000));
+        (0..5).for_each(|_| _ = sender.hear_later());
+        assert!(inbox_pages(&receiver) < full / 20, "{} of {full}", inbox_pages(&receiver));
+    }
+    let (before, used) = (inbox_pages(&End::open()), inbox_pages(&receiver));
+    receiver.shm.disconnect(OTHER, Error::CANCELED);
+    assert_eq!(sender.hear(), [GONE]);
+    assert!(inbox_pages(&receiver) < used && inbox_pages(&sender) <= before + 2);
+}
+
+#[test]
+fn a_record_that_has_to_wait_keeps_the_link_and_precedes_the_next() {
+    let (mut sender, mut receiver) = linked();
+    sender.send_numbered(Urgency::Inject, OTHER, 0..500);
+    sender.shm.disconnect(OTHER, Error::CANCELED);
+    sender.connect(&receiver);
+    sender.send_numbered(Urgency::Inject, OTHER, 500..501);
+    receiver.log.room = Some(300);
+    assert!(receiver.hear() == records(0..300));
+    assert_eq!(receiver.hear_later(), []);
+    assert!(receiver.shm.arm(), "a waiter would spin");
+    receiver.log.room = None;
+    let rest: Vec<_> = records(300..500).into_iter().chain([GONE]).chain(records(500..501)).collect();
+    assert!(receiver.hear_later() == rest);
+}
+
+#[test]
+fn a_single_dial_to_nobody_fails_within_the_call() {
+    let (mut ours, address) = (End::open(), End::open().shm.address);
+    assert_eq!(ours.shm.connect(OTHER, &address, Dial::Once), Err(Error::HOST_UNREACHABLE));
+    assert!(!ours.shm.has_link(OTHER));
+}
+
+#[test]
+fn the_records_of_a_names_last_owner_are_not_joined_to_a_link_to_its_next() {
+    let (mut ours, mut old) = (End::open(), End::open());
+    let peer = old.connect(&ours);
+    old.send_numbered(Urgency::Normal, peer, 0..1);
+    let address = old.shm.address;
+    drop(old);
+    let mut new = End::open_at(address);
+    ours.connect(&new);
+    assert_eq!(ours.hear(), [GONE, Event::Record(numbered(0)), GONE]);
+    assert_eq!(new.hear(), [GONE]);
+    ours.connect(&new);
+    ours.send_numbered(Urgency::Normal, OTHER, 1..2);
+    assert_eq!(new.hear(), records(1..2));
+}
+
+#[test]
+fn a_link_retires_without_its_peer_and_either_side_can_dial_again() {
+    for (has_met, redials) in [(true, true), (true, false), (false, true), (false, false)] {
+        let (mut leaver, mut other) = if has_met { linked() } else { (End::open(), End::open()) };
+        if !has_met {
+            leaver.connect(&other);
+        }
+        leaver.send_numbered(Urgency::Inject, OTHER, 0..100);
+        leaver.shm.retire(OTHER);
+        assert_eq!(leaver.hear_later(), [Event::Retired]);
+        let mut expected: Vec<_> = records(0..100).into_iter().chain([Event::Retired]).collect();
+        if redials {
+            leaver.connect(&other);
+            leaver.send_numbered(Urgency::Normal, OTHER, 100..101);
+            expected.extend(records(100..101));
+        } else if has_met {
+            assert_eq!(other.send(OTHER, 8, 1, 8), None);
+        }
+        assert!(other.hear() == expected);
+        if !redials {
+            other.connect(&leaver);
+        }
+        other.send_numbered(Urgency::Normal, OTHER, 0..1);
+        assert_eq!(leaver.hear(), records(0..1));
+    }
+}
+
+#[test]
+fn a_link_that_retired_unread_is_delivered_before_the_one_that_its_peer_made() {
+    let (mut leaver, mut other) = (End::open(), End::open());
+    leaver.connect(&other);
+    leaver.send_numbered(Urgency::Inject, OTHER, 0..100);
+    leaver.shm.retire(OTHER);
+    assert_eq!(leaver.hear_later(), [Event::Retired]);
+    other.connect(&leaver);
+    leaver.hear();
+    leaver.send_numbered(Urgency::Normal, OTHER, 100..101);
+    other.log.room = Some(50);
+    assert!(other.hear() == records(0..50));
+    other.log.room = None;
+    assert!(other.hear_later() == records(50..101));
+}
+
+#[test]
+fn a_send_from_either_side_keeps_a_retiring_link() {
+    for leaver_sends in [false, true] {
+        let (mut leaver, mut other) = linked();
+        leaver.shm.retire(OTHER);
+        let (sender, receiver) = if leaver_sends { (&mut leaver, &mut other) } else { (&mut other, &mut leaver) };
+        sender.send_numbered(Urgency::Normal, OTHER, 0..1);
+        assert_eq!((receiver.hear_later(), sender.hear_later()), (records(0..1), vec![]));
+    }
+}
+
+#[test]
+fn a_writer_that_loses_to_a_retirement_knows_whether_its_record_arrived() {
+    for (earlier, is_read) in (0..4).flat_map(|earlier| [(earlier, false), (earlier, true)]) {
+        let (mut leaver, mut writer) = linked();
+        // The record takes the mailbox in some rounds, and the ring in others.
+        for turn in 0..earlier {
+            [&mut leaver, &mut writer][turn % 2].send(OTHER, 8, 0, 8).unwrap();
+            _ = (leaver.hear(), writer.hear());
+        }
+        let (header, payload) = (Header::default(), Payload::bytes(&[]));
+        let record = Outgoing { header, extra: &[], payload, total: 0, holdable: true, urgency: Urgency::Normal };
+        let link = writer.shm.links.get_mut(OTHER).unwrap();
+        if is_read {
+            link.write_inline(&record).unwrap();
+            assert_eq!(leaver.hear().len(), 1);
+        }
+        leaver.shm.retire(OTHER);
+        assert_eq!(leaver.hear_later(), [Event::Retired]);
+        if !is_read {
+            link.write_inline(&record).unwrap();
+        }
+        assert_eq!(link.notify(&writer.shm.timer), is_read);
     }
 }

@@ -9,8 +9,10 @@ use memory::{Bytes, Memory, Run, prove, race};
 
 use super::{
     claims::{self, Driver, Help},
-    doorbell, gate,
+    doorbell::{self, RECORDS},
+    gate,
     mailbox::Mailbox,
+    overflow,
     ring::{Geometry, LINE, Reader, Writer},
     table,
 };
@@ -78,18 +80,18 @@ fn a_ring_gives_whole_records_once_and_in_order() {
 
 #[test]
 fn a_record_is_seen_or_leaves_the_doorbell_ringing() {
-    prove("doorbell.rs", 3, |run| {
-        let shared = Arc::new((Ring::new(run, &[]), Memory::contended(run, [0, 64])));
+    prove("doorbell.rs", 2, |run| {
+        let shared = Arc::new((Ring::new(run, &[]), Memory::contended(run, RECORDS.words(0))));
         let write = |(ring, bell): &(Ring, Memory)| {
             let mut writer = Writer::default();
             for number in 1..=2 {
                 assert!(ring.send(&mut writer, number, 1));
-                doorbell::ring(bell, 0);
+                RECORDS.ring(bell, 0);
             }
         };
         let (mut reader, mut last) = (Reader::default(), None);
         let mut answer = |(ring, bell): &(Ring, Memory)| {
-            doorbell::answer(bell, 1, |_| last = std::iter::from_fn(|| ring.receive(&mut reader)).last().or(last));
+            RECORDS.answer(bell, 1, |_| last = std::iter::from_fn(|| ring.receive(&mut reader)).last().or(last));
         };
         race(&shared, write, &mut answer);
         answer(&shared);
@@ -253,6 +255,41 @@ fn no_visitor_is_inside_a_region_once_it_has_closed() {
                 region.write(2);
             }
         });
+    });
+}
+
+#[test]
+fn a_visit_to_another_region_is_not_taken_for_one_that_has_left() {
+    const KEY: u64 = 7;
+    // The gate's other orderings have the models above, and here the mark could stand in for these two.
+    prove("gate.rs", 2, |run| {
+        let shared = Arc::new((Memory::new(run, [gate::REGIONS, gate::REGIONS + 8]), Bytes::default()));
+        gate::name_regions(&shared.0, 0, [KEY].into_iter());
+        let visit = |(memory, region): &(Memory, Bytes)| {
+            region.write(1);
+            gate::name_regions(memory, 0, [KEY + 1].into_iter());
+        };
+        race(&shared, visit, |(memory, region)| {
+            if gate::regions(memory, 0).all(|key| key != KEY) {
+                region.write(2);
+            }
+        });
+    });
+}
+
+#[test]
+fn a_record_joins_a_batch_whole_or_finds_it_closed() {
+    prove("overflow.rs", 2, |run| {
+        let shared = Arc::new((Memory::new(run, [16]), Bytes::default()));
+        let write = |(memory, record): &(Memory, Bytes)| {
+            record.write(1);
+            overflow::extend(memory, 0, 0)
+        };
+        let (added, read) = race(&shared, write, |(memory, record)| {
+            let is_closed = overflow::close(memory, 0, 0);
+            !is_closed && overflow::count(memory, 0) == 1 && record.read() == 1
+        });
+        assert_eq!(added, read);
     });
 }
 

@@ -1,0 +1,218 @@
+//! The peer's half of making a link: taking its connection and its greeting.
+//!
+//! Each side sends one greeting. When both connect at once, the socket made by the side with the higher
+//! token stays; the other side closes its own once it has accepted that one.
+
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    sync::{
+        Arc,
+        atomic::Ordering::{Relaxed, SeqCst},
+    },
+};
+
+use nix::errno::Errno;
+
+use super::{
+    Shm, channel,
+    events::Source,
+    hello::{self, Heard, Hello, Packet, Traits, hear},
+    inbox::Location,
+    link::{Greeting, Link},
+    remote::{Remote, Segments},
+};
+use crate::{
+    base::{Error, PeerId, is_scarcity},
+    mem::Words,
+    os::{poll, socket::Socket},
+    transport::{Dial, Sink},
+};
+
+/// What a greeting on a new socket is to the link that we have under its name.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Relation {
+    /// The link's other half, or its beginning.
+    Same,
+    /// They belong to different owners of the name, or one of them has been ended.
+    Rival,
+    /// The peer retired it unread, so its records come before the link's.
+    Earlier,
+}
+
+impl Link {
+    fn relation(&self, socket: &Socket, remote: &Remote, pid: i32) -> Relation {
+        let hello = &remote.hello;
+        let reply = self.ties.socket.as_deref().and_then(|own| match hear(own) {
+            Heard::Packet(Packet::Hello(reply), _) => Some(reply),
+            _ => None,
+        });
+        if self.remote.is_some() || reply.is_some_and(|reply| reply.token != hello.token || reply.serial < hello.serial)
+        {
+            return Relation::Rival;
+        } else if remote.was_retired_unread() {
+            return if self.ties.is_gone() && reply.is_none() { Relation::Rival } else { Relation::Earlier };
+        }
+        // A peer that has read our channel may have closed either socket, and its records may answer ours.
+        let has_ended = self.ties.is_gone() || poll::is_hung_up(socket.as_fd()) || self.ties.pid != pid;
+        let is_rival = matches!(self.greeting, Greeting::Sent) && has_ended && !self.is_read_by(hello.token);
+        if is_rival || reply.is_some() { Relation::Rival } else { Relation::Same }
+    }
+}
+
+impl Shm {
+    pub(super) fn accept(&mut self, sink: &mut impl Sink) {
+        while poll::wait_readable(self.listener.as_fd(), Some(std::time::Duration::ZERO)) {
+            let accepted = self.make_room().and_then(|()| self.listener.accept()).and_then(|socket| {
+                self.poller.add(&socket, Source::Stranger.token(self.strangers.vacant_key()))?;
+                Ok((socket.credentials()?, socket))
+            });
+            match accepted {
+                Ok((credentials, socket)) if credentials.is_same_user() => {
+                    let index = self.strangers.insert(socket);
+                    self.hear_stranger(index, sink);
+                }
+                Ok((credentials, socket)) => {
+                    log::warn!("refused a connection from user {}: shared memory is for one user", credentials.uid);
+                    self.poller.remove(&socket);
+                }
+                Err(Errno::EAGAIN | Errno::EINTR | Errno::ECONNABORTED | Errno::EINVAL) => break,
+                Err(error) => {
+                    self.starve(Source::Listener, 0, error);
+                    break;
+                }
+            }
+        }
+        self.restore_reserve();
+    }
+
+    pub(super) fn hear_stranger(&mut self, index: usize, sink: &mut impl Sink) {
+        let Some(socket) = self.strangers.get(index) else { return };
+        let pid = socket.credentials().map_or(0, |peer| peer.pid);
+        let greeted = match hear(socket) {
+            Heard::Nothing => return,
+            Heard::Starved(error) => Err(error),
+            Heard::End => Err(Errno::ECONNRESET),
+            Heard::Packet(Packet::Hello(hello), files) => self
+                .map_remote(&hello, files, pid)
+                .and_then(|remote| Ok((remote, self.new_link(&hello.address, Dial::Once)?))),
+            Heard::Packet(packet, _) => {
+                packet.complain();
+                let _ = socket.send(&hello::version_notice(), &[]);
+                Err(Errno::EPROTO)
+            }
+        };
+        let (remote, mut fresh) = match greeted {
+            Ok(greeted) => greeted,
+            Err(error) if is_scarcity(error) && !self.has_starved() => {
+                return self.starve(Source::Stranger, index, error);
+            }
+            Err(error) => {
+                if is_scarcity(error) {
+                    log::warn!("turned a peer away, with what it had sent: {}", Error::from(error));
+                }
+                return self.take_stranger(index).hang_up();
+            }
+        };
+
+        let peer = sink.identify(&remote.hello.address);
+        let is_stuck = |link: &Link| link.ending.is_some() || link.earlier.is_some();
+        let relation = self.links.get(peer).map(|link| (link.relation(socket, &remote, pid), is_stuck(link)));
+        if relation == Some((Relation::Rival, false)) {
+            self.peer_ended(peer, sink);
+        }
+        if self.links.get(peer).is_some_and(is_stuck) {
+            return self.postpone(Source::Stranger, index);
+        }
+        let socket = self.take_stranger(index);
+        match self.links.get_mut(peer) {
+            Some(link) if relation == Some((Relation::Earlier, false)) => {
+                fresh.remote = Some(remote);
+                link.earlier = Some(fresh);
+                self.drain(peer, sink);
+                return;
+            }
+            Some(_) => {}
+            None => self.links.insert(peer, fresh),
+        }
+        let (is_over, token) = (remote.was_retired_unread(), remote.hello.token);
+        let adopted = self.adopt(peer, socket, token, pid);
+        sink.opened(peer);
+        self.establish(peer, remote);
+        // A peer that cannot be kept is still heard out, since it was told that its sends had completed.
+        let kept = adopted.and_then(|()| if self.has_starved() { self.check_headroom() } else { Ok(()) });
+        let kept = kept.map_err(|error| {
+            log::warn!("cannot keep the link that a peer has made: {}", Error::from(error));
+            Error::from(error)
+        });
+        match kept.and_then(|()| if is_over { Err(Error::CONNECTION_RESET) } else { self.greet(peer) }) {
+            Ok(()) => _ = self.drain(peer, sink),
+            Err(error) => self.finish_link(peer, error, sink),
+        }
+        self.ask_for_segments(peer);
+    }
+
+    fn take_stranger(&mut self, index: usize) -> Socket {
+        let socket = self.strangers.remove(index);
+        socket.skip();
+        self.poller.remove(&socket);
+        socket
+    }
+
+    pub(super) fn map_remote(&self, hello: &Hello, mut files: Vec<OwnedFd>, pid: i32) -> nix::Result<Remote> {
+        let location = files.pop().map_or(Location::Inbox(hello.part), Location::File);
+        let mut remote =
+            Remote::map(hello, &location, pid, &self.hello(), self.inbox.as_fd()).inspect_err(|&error| {
+                if !is_scarcity(error) {
+                    log::warn!("cannot map the channel of the peer at {}: {}", hello.address, Error::from(error));
+                }
+            })?;
+        drop(location);
+        remote.segments = match Segments::fetch(hello, pid) {
+            Err(_) if self.has_starved() => None,
+            fetched => fetched?,
+        };
+        Ok(remote)
+    }
+
+    /// Joins an accepted socket to the peer's link.
+    fn adopt(&mut self, peer: PeerId, socket: Socket, token: u64, pid: i32) -> nix::Result<()> {
+        let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
+        if matches!(link.greeting, Greeting::Sent) && *self.token > token {
+            self.poller.add(&socket, Source::Spare.token(peer.index()))?;
+            link.ties.spare = Some(Arc::new(socket));
+            return Ok(());
+        }
+        self.poller.add(&socket, Source::Socket.token(peer.index()))?;
+        if let Some(ours) = link.ties.socket.replace(Arc::new(socket)) {
+            self.poller.remove(&ours);
+            ours.hang_up();
+        }
+        if std::mem::replace(&mut link.ties.pid, pid) != pid {
+            self.processes.forget(&self.poller, peer, &link.ties);
+            link.ties.process = None;
+        }
+        Ok(())
+    }
+
+    pub(super) fn establish(&mut self, peer: PeerId, mut remote: Remote) {
+        let Some(link) = self.links.get_mut(peer) else { return };
+        link.copies.direct = (remote.hello.traits & self.traits).contains(Traits::ALLOWS_DIRECT);
+        remote.channel.store(channel::BELL_SLOT, peer.index() as u64, Relaxed);
+        let sleeps = if self.sleeps { channel::MAY_SLEEP } else { 0 };
+        remote.signal(channel::COLD | sleeps | if remote.segments.is_some() { channel::HAS_POOL } else { 0 }, true);
+        // The writer may have read the old signals, so the ring is read once after they are visible.
+        remote.channel.fence(SeqCst);
+        link.remote = Some(remote);
+        self.agenda.unarmed.insert(peer);
+        self.warm(peer);
+    }
+
+    /// Asks for the descriptors of the peer's segments, if `/proc` did not give them.
+    pub(super) fn ask_for_segments(&self, peer: PeerId) {
+        if let Some(Link { remote: Some(Remote { segments: None, .. }), greeting: Greeting::Sent, ties, .. }) =
+            self.links.get(peer)
+        {
+            ties.socket.iter().for_each(|socket| _ = socket.send(hello::SEGMENTS_WANTED, &[]));
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Our half of making a link: connecting to the peer's socket, and sending the greeting with a new channel.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+};
+
+use nix::errno::Errno;
+
+use super::{
+    Shm,
+    events::{FIRST_RETRY, Source},
+    hello::Hello,
+    inbox::{self, Location},
+    link::{Greeting, Link},
+    remote::{Remote, Segments},
+    socket_name,
+};
+use crate::{
+    base::{Address, Error, PeerId, Result, is_scarcity, refuse},
+    os::{memfd::FileId, process, socket::Socket},
+    transport::Dial,
+};
+
+fn unconnected(address: &Address, error: Errno) -> Error {
+    log::warn!("cannot connect to {address}: {}", Error::from(error));
+    error.into()
+}
+
+impl Shm {
+    pub(super) fn start_link(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
+        if (address.local, address.context) == (self.address.local, self.address.context) {
+            return self.link_to_self(peer).map_err(|error| unconnected(address, error));
+        }
+        // This comes before anything costly, since each operation to a dead peer gets here.
+        let socket = match self.open_socket(address) {
+            Err(Errno::ECONNREFUSED | Errno::ENOENT) if dial == Dial::Once => return Err(Error::HOST_UNREACHABLE),
+            socket => socket,
+        };
+        let link = self.new_link(address, dial).map_err(|error| unconnected(address, error))?;
+        self.links.insert(peer, link);
+        (self.stirred, self.retry) = (true, FIRST_RETRY);
+        let greeted = socket.and_then(|socket| self.tie(peer, socket)).and_then(|()| self.send_hello(peer));
+        match greeted {
+            // Links that are about to retire will free what is lacking.
+            Err(error) if is_scarcity(error) && self.agenda.retiring.is_empty() => Err(unconnected(address, error)),
+            greeted => self.follow_up(peer, greeted),
+        }
+        .inspect_err(|_| self.remove_link(peer))
+    }
+
+    pub(super) fn new_link(&self, address: &Address, dial: Dial) -> nix::Result<Box<Link>> {
+        let deadline = process::coarse_time().saturating_add(self.settings.connect_timeout);
+        Link::new(Greeting::Unsent { address: *address, deadline, dial })
+    }
+
+    fn link_to_self(&mut self, peer: PeerId) -> nix::Result<()> {
+        let (mut link, hello) = (self.new_link(&self.address, Dial::Once)?, self.hello());
+        let (channel, overflow, location) = inbox::new_channel(None, hello.token)?;
+        link.prepare(&channel, peer, self.sleeps);
+        link.begin(channel, overflow);
+        let mut remote = Remote::map(&hello, &location, std::process::id() as i32, &hello, self.inbox.as_fd())?;
+        remote.segments = Some(Segments::map(self.files())?);
+        self.links.insert(peer, link);
+        (self.stirred, self.itself) = (true, Some(peer));
+        self.establish(peer, remote);
+        Ok(())
+    }
+
+    /// Our greeting, but for where things are.
+    pub(super) fn hello(&self) -> Hello {
+        Hello {
+            traits: self.traits,
+            token: *self.token,
+            token_address: std::ptr::from_ref::<u64>(&self.token).expose_provenance() as u64,
+            serial: self.greetings,
+            part: 0,
+            files: Default::default(),
+            address: self.address,
+        }
+    }
+
+    /// In the order of [`Segments::map`].
+    pub(super) fn files(&self) -> [BorrowedFd<'_>; 3] {
+        [self.inbox.as_fd(), self.pool.file(), self.regions.file()]
+    }
+
+    /// Connects and greets as far as is possible now, and leaves the rest to the timer.
+    pub(super) fn greet(&mut self, peer: PeerId) -> Result {
+        let Some(Link { greeting: Greeting::Unsent { address, .. }, ties, .. }) = self.links.get(peer) else {
+            return Ok(());
+        };
+        let tied = match ties.socket {
+            None => self.open_socket(address).and_then(|socket| self.tie(peer, socket)),
+            Some(_) => Ok(()),
+        };
+        let greeted = tied.and_then(|()| self.send_hello(peer));
+        self.follow_up(peer, greeted)
+    }
+
+    /// Decides whether a greeting that has not gone is tried again.
+    fn follow_up(&mut self, peer: PeerId, greeted: nix::Result<()>) -> Result {
+        self.agenda.ungreeted.remove(peer);
+        let (Err(error), Some(&Link { greeting: Greeting::Unsent { address, deadline, dial }, .. })) =
+            (greeted, self.links.get(peer))
+        else {
+            return Ok(());
+        };
+        let late = process::coarse_time() >= deadline;
+        match error {
+            Errno::ECONNREFUSED | Errno::ENOENT if dial == Dial::Once => return Err(Error::HOST_UNREACHABLE),
+            Errno::ECONNREFUSED | Errno::ENOENT if late => {
+                let (timeout, variable) =
+                    (self.settings.connect_timeout, self.settings.flavor.variable("connect_timeout"));
+                return Err(refuse!(
+                    HOST_UNREACHABLE,
+                    "no endpoint has appeared at {address} within {timeout:?} ({variable})"
+                ));
+            }
+            // Not there yet, or there with a full backlog.
+            Errno::ECONNREFUSED | Errno::ENOENT | Errno::EAGAIN | Errno::EINTR => {}
+            Errno::ETOOMANYREFS if late => {
+                log::warn!("cannot greet {address}: this user has RLIMIT_NOFILE descriptors in flight");
+                return Err(Errno::EMFILE.into());
+            }
+            Errno::ETOOMANYREFS => {
+                self.warn_starved("greeting a peer", "this user has RLIMIT_NOFILE descriptors in flight")
+            }
+            Errno::EACCES => return Err(refuse!(ACCESS, "the endpoint at {address} belongs to another user")),
+            // The socket's end is noticed in the usual way, after the peer's records are read.
+            Errno::EPIPE | Errno::ECONNRESET => return Ok(()),
+            error if is_scarcity(error) && !late => {
+                if self.agenda.retiring.is_empty() {
+                    self.warn_starved("greeting a peer", Error::from(error));
+                }
+            }
+            error => return Err(unconnected(&address, error)),
+        }
+        self.agenda.ungreeted.insert(peer);
+        self.retry_later();
+        Ok(())
+    }
+
+    fn open_socket(&self, address: &Address) -> nix::Result<Socket> {
+        Socket::connect(self.settings.socket_dir.as_deref(), &socket_name(address))
+    }
+
+    fn tie(&mut self, peer: PeerId, socket: Socket) -> nix::Result<()> {
+        let credentials = socket.credentials()?;
+        if !credentials.is_same_user() {
+            return Err(Errno::EACCES);
+        }
+        self.check_headroom()?;
+        self.poller.add(&socket, Source::Socket.token(peer.index()))?;
+        if let Some(link) = self.links.get_mut(peer) {
+            (link.ties.socket, link.ties.pid) = (Some(Arc::new(socket)), credentials.pid);
+        }
+        Ok(())
+    }
+
+    fn send_hello(&mut self, peer: PeerId) -> nix::Result<()> {
+        self.greetings += 1;
+        let [bell, pool, regions] = self.files().map(FileId::of);
+        let hello = Hello { files: [bell?, pool?, regions?], ..self.hello() };
+        let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
+        self.processes.watch(&self.poller, peer, &mut link.ties)?;
+        let (Greeting::Unsent { address, .. }, Some(socket)) = (&link.greeting, &link.ties.socket) else {
+            return Ok(());
+        };
+        let theirs = match &link.remote {
+            Some(remote) => Some(remote.hello.files[0]),
+            None => inbox::find(link.ties.pid, self.address.place, address),
+        };
+        let theirs = theirs.and_then(|file| file.open(link.ties.pid).ok());
+        let (channel, overflow, location) = inbox::new_channel(theirs, hello.token)?;
+        link.prepare(&channel, peer, self.sleeps);
+        match &location {
+            Location::Inbox(part) => socket.send(&Hello { part: *part, ..hello }.encode(), &[]),
+            Location::File(file) => socket.send(&hello.encode(), &[file.as_fd()]),
+        }
+        .inspect_err(|_| channel.discard())?;
+        link.begin(channel, overflow);
+        Ok(())
+    }
+}

@@ -1,0 +1,115 @@
+//! The end of a link: delivering what the peer left behind, and keeping what the peer may still use.
+
+use std::os::fd::AsFd;
+
+use super::{
+    Shm, channel,
+    events::SocketState,
+    link::{Greeting, Link},
+    pool::{InjectPool, Staging},
+    receive::Drained,
+};
+use crate::{
+    base::{Error, PeerId},
+    transport::Sink,
+};
+
+/// Packets taken from a peer that has gone: more than a socket holds, since a segment may come behind wake-ups.
+const LAST_PACKETS: usize = 1 << 16;
+
+impl Link {
+    /// For a link that has ended: takes back what it can, and says whether the peer may still read our buffers or be
+    /// copying in our memory. If not, the link is let go.
+    fn is_still_used(&mut self, pool: &mut InjectPool, staging: &mut Option<Staging>) -> bool {
+        self.reclaim(pool, staging);
+        if (self.has_leases() || self.is_visited()) && self.ties.socket.is_some() && !self.ties.is_gone() {
+            return true;
+        }
+        self.give_back(u64::MAX, pool, staging);
+        self.let_go();
+        false
+    }
+
+    fn let_go(&mut self) {
+        self.ties.socket.iter().for_each(|socket| socket.hang_up());
+        if matches!(self.greeting, Greeting::Sent) && channel::leave(&self.channel) {
+            self.channel.discard();
+            self.overflow.discard();
+        }
+    }
+}
+
+impl Shm {
+    pub(super) fn peer_ended(&mut self, peer: PeerId, sink: &mut impl Sink) {
+        self.finish_link(peer, Error::CONNECTION_RESET, sink);
+    }
+
+    /// Delivers all that a peer has sent, and ends its link. What cannot be delivered yet is left to the timer.
+    #[inline(never)]
+    pub(super) fn finish_link(&mut self, peer: PeerId, error: Error, sink: &mut impl Sink) {
+        let read = self.read_socket(peer, LAST_PACKETS);
+        let Some(link) = self.links.get_mut(peer) else { return };
+        let error = read.err().unwrap_or(error);
+        link.ending = Some(error);
+        link.refuse_sends();
+        link.remote.iter_mut().for_each(|remote| remote.signal(channel::CLOSED, true));
+        let is_unread = link.remote.is_none() && read == Ok(SocketState::Unfinished);
+        if self.drain(peer, sink) != Drained::Deferred && !is_unread {
+            return self.end_link(peer, error, sink);
+        }
+        self.unwatch(peer);
+        self.defer(peer);
+    }
+
+    pub(super) fn end_link(&mut self, peer: PeerId, error: Error, sink: &mut impl Sink) {
+        let Some(link) = self.links.get(peer) else { return };
+        let is_retired = error == Error::CONNECTION_RESET && link.is_retired();
+        self.remove_link(peer);
+        if is_retired { sink.retired(peer) } else { sink.closed(peer, error) }
+    }
+
+    fn unwatch(&mut self, peer: PeerId) {
+        let Some(link) = self.links.get(peer) else { return };
+        link.ties.socket.iter().chain(&link.ties.spare).for_each(|socket| self.poller.remove(socket));
+        self.processes.forget(&self.poller, peer, &link.ties);
+        self.agenda.ungreeted.remove(peer);
+    }
+
+    #[inline(never)]
+    pub(super) fn remove_link(&mut self, peer: PeerId) {
+        self.unwatch(peer);
+        let Some(mut link) = self.links.remove(peer) else { return };
+        self.hot.retain(|&hot| hot != peer);
+        self.agenda.forget(peer);
+        self.itself.take_if(|itself| *itself == peer);
+        link.stop_copies();
+        let is_gone = link.ties.is_gone();
+        link.ties.socket.iter().for_each(|socket| socket.take_leave());
+        link.ties.spare.take().iter().for_each(|spare| spare.hang_up());
+        link.leave_remotes(self.inbox.as_fd(), is_gone);
+        if link.is_still_used(&mut self.pool, &mut self.staging) {
+            self.departed.push(link);
+        }
+    }
+
+    pub(super) fn reclaim_departed(&mut self) {
+        self.departed.retain_mut(|link| link.is_still_used(&mut self.pool, &mut self.staging));
+    }
+}
+
+impl Drop for Shm {
+    fn drop(&mut self) {
+        // A forked child only lets go of its copies; the links are still its parent's.
+        if !self.poller.is_inherited() {
+            self.listener.stop();
+            self.links.peers().for_each(|peer| self.remove_link(peer));
+            for link in &mut self.departed {
+                // Nobody could tell a region's close of these copies afterwards.
+                link.ties.wait_until(|| !link.is_visited());
+                link.let_go();
+            }
+            self.strangers.iter().for_each(|(_, socket)| socket.hang_up());
+            std::iter::from_fn(|| self.listener.accept().ok()).for_each(|socket| socket.hang_up());
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! What the poller shows: connections, packets on a link's socket, the ends of processes, and the timer.
+
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    sync::atomic::Ordering::Relaxed,
+    time::Duration,
+};
+
+use nix::errno::Errno;
+
+use super::{
+    Shm, channel,
+    hello::{self, Heard, Packet, hear},
+    link::Link,
+    remote::{PeerStaging, Segments},
+};
+use crate::{
+    base::{Error, PeerId, Result, is_scarcity},
+    mem::{ReadOnly, Words},
+    os::{poll::Poller, socket::Socket},
+    transport::Sink,
+};
+
+pub const FIRST_RETRY: Duration = Duration::from_micros(500);
+const LONGEST_RETRY: Duration = Duration::from_millis(32);
+/// Packets taken from one socket in one look.
+pub const PACKETS_PER_LOOK: usize = 64;
+
+/// What a descriptor in the poller is. A token is one of these and an index.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Source {
+    Listener,
+    Timer,
+    /// Accepted, and not yet greeted.
+    Stranger,
+    Socket,
+    Spare,
+    Process,
+}
+
+impl Source {
+    const ALL: [Self; 6] = [Self::Listener, Self::Timer, Self::Stranger, Self::Socket, Self::Spare, Self::Process];
+
+    pub fn token(self, index: usize) -> u64 {
+        (self as u64) << 32 | index as u64
+    }
+}
+
+/// Why reading a socket stopped.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum SocketState {
+    Empty,
+    /// Packets are left, because there were many or because the next needs descriptors or memory.
+    Unfinished,
+    Ended,
+}
+
+impl Shm {
+    pub(super) fn retry_later(&mut self) {
+        if !std::mem::replace(&mut self.retrying, true) {
+            self.timer.start(self.retry);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn look(&mut self, sink: &mut impl Sink) {
+        self.must_look = false;
+        // Enough rounds to see each descriptor once, since ready ones take turns.
+        for _ in 0..=(self.links.slots() * 3 + self.strangers.len()) / Poller::BATCH {
+            let mut ready = self.poller.ready();
+            let more = ready.len() == Poller::BATCH;
+            for token in &mut ready {
+                self.stirred = true;
+                self.handle(Source::ALL[(token >> 32) as usize], token as u32 as usize, sink);
+            }
+            if !more {
+                break;
+            }
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn handle(&mut self, source: Source, index: usize, sink: &mut impl Sink) {
+        match source {
+            Source::Listener => self.accept(sink),
+            Source::Timer => self.on_timer(sink),
+            Source::Stranger => self.hear_stranger(index, sink),
+            Source::Socket => self.hear_peer(PeerId(index as u32), sink),
+            Source::Spare => self.hear_spare(PeerId(index as u32), sink),
+            Source::Process => self.processes.peers(index).into_iter().for_each(|peer| self.check_alive(peer, sink)),
+        }
+    }
+
+    /// Each step may free what a later one needs.
+    #[inline(never)]
+    fn on_timer(&mut self, sink: &mut impl Sink) {
+        self.timer.stop();
+        if !std::mem::take(&mut self.retrying) {
+            return;
+        }
+        self.retry = LONGEST_RETRY.min(self.retry * 2);
+        self.advance_retirements(sink);
+        for peer in self.agenda.deferred.to_vec() {
+            match self.links.get(peer).and_then(|link| link.ending) {
+                Some(error) => self.finish_link(peer, error, sink),
+                None => _ = self.drain(peer, sink),
+            }
+        }
+        self.retry_starved(sink);
+        for peer in self.agenda.ungreeted.to_vec() {
+            match self.greet(peer) {
+                Ok(()) => self.ask_for_segments(peer),
+                Err(error) => self.finish_link(peer, error, sink),
+            }
+        }
+    }
+
+    /// Until the peer's greeting is here, it or older records may wait on a connection of the peer's own.
+    fn accept_first(&mut self, peer: PeerId, sink: &mut impl Sink) {
+        if self.links.get(peer).is_some_and(|link| link.remote.is_none()) {
+            self.accept(sink);
+        }
+    }
+
+    fn hear_peer(&mut self, peer: PeerId, sink: &mut impl Sink) {
+        self.accept_first(peer, sink);
+        if self.links.get(peer).is_some_and(|link| link.ending.is_none()) {
+            match self.read_socket(peer, PACKETS_PER_LOOK) {
+                Ok(SocketState::Ended) => self.peer_ended(peer, sink),
+                Ok(_) => self.visit_cold(peer, sink),
+                Err(error) => self.end_link(peer, error, sink),
+            }
+        }
+    }
+
+    /// Takes the waiting packets of a link's socket.
+    #[inline(never)]
+    pub(super) fn read_socket(&mut self, peer: PeerId, most: usize) -> Result<SocketState> {
+        for _ in 0..most {
+            let Some(socket) = self.links.get(peer).and_then(|link| link.ties.socket.clone()) else {
+                return Ok(SocketState::Empty);
+            };
+            self.agenda.unarmed.insert(peer);
+            let taken = match hear(&socket) {
+                Heard::Nothing => return Ok(SocketState::Empty),
+                Heard::End => return Ok(SocketState::Ended),
+                Heard::Starved(error) => Err(error.into()),
+                Heard::Packet(packet, files) => self.take_packet(peer, &socket, packet, files),
+            };
+            match taken {
+                Ok(()) => socket.skip(),
+                // The peer has ended the link, and taken our greeting for the start of another.
+                Err(Error::CONNECTION_RESET) => return Ok(SocketState::Ended),
+                Err(Error::AGAIN) => {
+                    self.postpone(Source::Socket, peer.index());
+                    break;
+                }
+                Err(error) if is_scarcity(error) && !self.has_starved() => {
+                    self.starve(Source::Socket, peer.index(), Errno::from_raw(error.0));
+                    break;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(SocketState::Unfinished)
+    }
+
+    fn take_packet(&mut self, peer: PeerId, socket: &Socket, packet: Packet, mut files: Vec<OwnedFd>) -> Result {
+        let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
+        match (&packet, &mut link.remote, &files[..]) {
+            (Packet::Wake, ..) => {}
+            // Its records would pass those that wait.
+            (Packet::Hello(_), None, _) if link.earlier.is_some() => return Err(Error::AGAIN),
+            (Packet::Hello(hello), None, _) => {
+                let pid = link.ties.pid;
+                let remote = self.map_remote(hello, files, pid)?;
+                self.establish(peer, remote);
+                self.ask_for_segments(peer);
+            }
+            (Packet::Hello(_), Some(_), _) => return Err(Error::CONNECTION_RESET),
+            // If they cannot be sent or mapped, the link does without.
+            (Packet::SegmentsWanted, ..) => _ = socket.send(hello::SEGMENTS, &self.files()),
+            (Packet::Segments, Some(remote), [bell, pool, regions]) if remote.segments.is_none() => {
+                remote.segments = Segments::map([bell, pool, regions].map(AsFd::as_fd)).ok();
+                remote.signal(channel::HAS_POOL, remote.segments.is_some());
+            }
+            (Packet::Staging, Some(remote), [file]) => match ReadOnly::open(file.as_fd()) {
+                Ok(staging) => remote.staging = Some(PeerStaging::Mapped(staging)),
+                Err(error) if is_scarcity(error) => {
+                    log::info!("cannot map a peer's staging segment, so it uses SAR: {}", Error::from(error));
+                    remote.staging = files.pop().map(PeerStaging::File);
+                    remote.signal(channel::NO_STAGING, true);
+                }
+                Err(_) => return Err(packet.complain()),
+            },
+            _ => return Err(packet.complain()),
+        }
+        Ok(())
+    }
+
+    fn hear_spare(&mut self, peer: PeerId, sink: &mut impl Sink) {
+        let Some(link) = self.links.get_mut(peer) else { return };
+        let is_wake = |heard: &Heard| matches!(heard, Heard::Packet(Packet::Wake, _));
+        let ended = |spare: &Socket| {
+            (0..PACKETS_PER_LOOK)
+                .map(|_| hear(spare))
+                .inspect(|heard| _ = is_wake(heard).then(|| spare.skip()))
+                .find(|heard| !is_wake(heard))
+                .is_some_and(|heard| !matches!(heard, Heard::Nothing))
+        };
+        self.agenda.unarmed.insert(peer);
+        if link.ties.spare.as_deref().is_some_and(ended) {
+            // A peer that gives way to our socket has taken our channel first. This one has ended its link instead.
+            if link.channel.load(channel::READER, Relaxed) == 0 {
+                return self.peer_ended(peer, sink);
+            }
+            link.ties.spare.take().iter().for_each(|spare| self.poller.remove(spare));
+        }
+        self.visit_cold(peer, sink);
+    }
+
+    /// The event may be about a link that was replaced earlier in the same look.
+    pub(super) fn check_alive(&mut self, peer: PeerId, sink: &mut impl Sink) {
+        self.accept_first(peer, sink);
+        if self.links.get(peer).is_some_and(|link: &Link| link.ending.is_none() && link.ties.is_gone()) {
+            self.peer_ended(peer, sink);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Collections by peer number, with which no call has to walk over idle peers.
+
+use super::link::Link;
+use crate::base::PeerId;
+
+#[derive(Default)]
+pub struct Links(Vec<Option<Box<Link>>>);
+
+impl Links {
+    #[inline(always)]
+    pub fn get(&self, peer: PeerId) -> Option<&Link> {
+        self.0.get(peer.index())?.as_deref()
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut Link> {
+        self.0.get_mut(peer.index())?.as_deref_mut()
+    }
+
+    pub fn insert(&mut self, peer: PeerId, link: Box<Link>) {
+        self.0.resize_with(self.0.len().max(peer.index() + 1), || None);
+        self.0[peer.index()] = Some(link);
+    }
+
+    pub fn remove(&mut self, peer: PeerId) -> Option<Box<Link>> {
+        self.0.get_mut(peer.index())?.take()
+    }
+
+    pub fn slots(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Every number that may have a link.
+    pub fn peers(&self) -> impl Iterator<Item = PeerId> + use<> {
+        (0..self.0.len() as u32).map(PeerId)
+    }
+}
+
+/// A set that takes constant time to change, and time for its members alone to walk.
+#[derive(Default)]
+pub struct PeerSet {
+    members: Vec<PeerId>,
+    /// By peer number: one more than the index in `members`, or zero.
+    places: Vec<u32>,
+}
+
+impl PeerSet {
+    #[inline]
+    pub fn contains(&self, peer: PeerId) -> bool {
+        self.places.get(peer.index()).is_some_and(|&place| place != 0)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.members.is_empty()
+    }
+
+    #[inline]
+    pub fn insert(&mut self, peer: PeerId) {
+        if !self.contains(peer) {
+            self.places.resize(self.places.len().max(peer.index() + 1), 0);
+            self.members.push(peer);
+            self.places[peer.index()] = self.members.len() as u32;
+        }
+    }
+
+    pub fn remove(&mut self, peer: PeerId) {
+        if self.contains(peer) {
+            let place = std::mem::take(&mut self.places[peer.index()]);
+            self.members.swap_remove(place as usize - 1);
+            if let Some(moved) = self.members.get(place as usize - 1) {
+                self.places[moved.index()] = place;
+            }
+        }
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(PeerId) -> bool) {
+        for index in (0..self.members.len()).rev() {
+            if !keep(self.members[index]) {
+                self.remove(self.members[index]);
+            }
+        }
+    }
+
+    /// For a walk during which the set may change.
+    pub fn to_vec(&self) -> Vec<PeerId> {
+        self.members.clone()
+    }
+}
+
+/// The links that have each kind of work.
+#[derive(Default)]
+pub struct Agenda {
+    /// Our greeting has yet to go.
+    pub ungreeted: PeerSet,
+    /// The peer has no standing request to wake us, or may have used it.
+    pub unarmed: PeerSet,
+    /// A send has found no room.
+    pub blocked: PeerSet,
+    /// The next record cannot be taken yet, for want of memory or descriptors.
+    pub deferred: PeerSet,
+    /// They may hold buffers of our pools.
+    pub leasing: PeerSet,
+    /// Their overflow areas hold pages.
+    pub overflowing: PeerSet,
+    /// The peer may be copying in one of our regions.
+    pub visitors: PeerSet,
+    pub retiring: PeerSet,
+}
+
+impl Agenda {
+    pub fn forget(&mut self, peer: PeerId) {
+        let Self { ungreeted, unarmed, blocked, deferred, leasing, overflowing, visitors, retiring } = self;
+        for set in [ungreeted, unarmed, blocked, deferred, leasing, overflowing, visitors, retiring] {
+            set.remove(peer);
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! What a peer's greeting gives us: its channel to us, and its endpoint's segments.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::atomic::Ordering::Relaxed,
+};
+
+use nix::errno::Errno;
+
+use super::{
+    channel::{self, Channel},
+    doorbell::Doorbell,
+    hello::{Hello, Traits},
+    inbox::{self, Location},
+    mailbox::Mailbox,
+    overflow,
+    pool::{INJECT_POOL, STAGING},
+    ring::Reader,
+    table::PeerRegions,
+};
+use crate::{
+    base::is_scarcity,
+    mem::{ReadOnly, Words},
+    os::cma,
+};
+
+/// How closely we watch a peer's ring.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Heat {
+    /// Polled, and it has had records since the last tick.
+    Busy,
+    Idle,
+    /// Polled for one more tick, while the writer starts to ring the doorbell.
+    Cooling,
+    Cold,
+}
+
+/// What an endpoint shares with all its peers. A link works without them, only more slowly.
+pub struct Segments {
+    pub bell: Doorbell,
+    pub pool: ReadOnly<INJECT_POOL>,
+    pub regions: PeerRegions,
+}
+
+impl Segments {
+    pub fn map([bell, pool, regions]: [BorrowedFd; 3]) -> nix::Result<Self> {
+        Ok(Self { bell: Doorbell::open(bell)?, pool: ReadOnly::open(pool)?, regions: PeerRegions::open(regions)? })
+    }
+
+    /// Opens them through `/proc`. `None` if the peer has gone, or has to be asked for them.
+    pub fn fetch(hello: &Hello, pid: i32) -> nix::Result<Option<Self>> {
+        let fetch = || {
+            let [bell, pool, regions] = hello.files.map(|file| file.open(pid));
+            Self::map([bell?.as_fd(), pool?.as_fd(), regions?.as_fd()])
+        };
+        match fetch() {
+            Err(error) if is_scarcity(error) => Err(error),
+            fetched => Ok(fetched.ok()),
+        }
+    }
+}
+
+/// The peer's staging segment.
+pub enum PeerStaging {
+    Mapped(ReadOnly<STAGING>),
+    /// There was no address space for it. What the peer put there before it heard of that is read from the file.
+    File(OwnedFd),
+}
+
+pub struct Remote {
+    pub channel: Channel,
+    pub reader: Reader,
+    pub mailbox: Mailbox<{ channel::MAILBOX }>,
+    /// Whether the mailbox is in our channel.
+    pub hosts: bool,
+    pub heat: Heat,
+    /// Our copy of what we have put in the channel's signal word.
+    signals: u64,
+    pub segments: Option<Segments>,
+    pub staging: Option<PeerStaging>,
+    pub overflow: overflow::Reader,
+    pub hello: Hello,
+    /// The process as the kernel names it, while CMA reaches it.
+    pub pid: Option<i32>,
+}
+
+impl Remote {
+    /// Maps the peer's channel and marks it as ours to read. This may be repeated.
+    pub fn map(hello: &Hello, location: &Location, pid: i32, own: &Hello, inbox: BorrowedFd) -> nix::Result<Self> {
+        let (channel, overflow) = inbox::open_channel(inbox, location, hello.token)?;
+        let mark = channel::mark(own.token);
+        channel.replace(channel::READER, 0, mark, Relaxed);
+        if ![mark, channel::RETIRED_UNREAD].contains(&channel.load(channel::READER, Relaxed)) {
+            return Err(Errno::EPROTO);
+        }
+        let wanted = (hello.traits & own.traits).contains(Traits::ALLOWS_CMA);
+        let reached = wanted && pid > 0 && cma::peek(pid, hello.token_address) == Ok(hello.token);
+        if wanted && !reached {
+            log::info!("CMA cannot reach peer {}; large transfers take SAR or mmap (try `weft doctor`)", hello.address);
+        }
+        Ok(Self {
+            channel,
+            reader: Reader::default(),
+            mailbox: if own.token == hello.token { Mailbox::default() } else { Mailbox::new(own.token > hello.token) },
+            hosts: own.token > hello.token,
+            heat: Heat::Cold,
+            signals: 0,
+            segments: None,
+            staging: None,
+            overflow: overflow::Reader::new(overflow),
+            hello: *hello,
+            pid: reached.then_some(pid),
+        })
+    }
+
+    pub fn signal(&mut self, signal: u64, on: bool) {
+        self.signals = if on { self.signals | signal } else { self.signals & !signal };
+        self.channel.store(channel::SIGNALS, self.signals, Relaxed);
+    }
+
+    /// Whether the peer gave the link up before we came to it. Its records are still to be read.
+    pub fn was_retired_unread(&self) -> bool {
+        self.channel.load(channel::READER, Relaxed) == channel::RETIRED_UNREAD
+    }
+
+    /// Tells the writer that we read no more, and frees what it cannot need.
+    pub fn leave(mut self, inbox: BorrowedFd, writer_is_gone: bool) {
+        self.signal(channel::CLOSED, true);
+        inbox::discard(inbox, self.hello.part, channel::leave(&self.channel) || writer_is_gone);
+    }
+}

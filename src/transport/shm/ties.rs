@@ -1,0 +1,96 @@
+//! The descriptors that tie us to a peer, through which we wake it and learn of its end.
+
+use std::{
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
+};
+
+use hashbrown::{HashMap, HashSet};
+use nix::errno::Errno;
+
+use super::{events::Source, hello};
+use crate::{
+    base::PeerId,
+    os::{
+        poll::{self, Poller, Timer},
+        socket::{self, Socket},
+    },
+};
+
+/// A link to ourselves has none. A copy serves a wait that outlasts the endpoint's lock.
+#[derive(Clone, Default)]
+pub struct Ties {
+    pub socket: Option<Arc<Socket>>,
+    /// After crossed connects, the socket that the peer made, until the peer closes it.
+    pub spare: Option<Arc<Socket>>,
+    /// Shared by all links to that process.
+    pub process: Option<Arc<OwnedFd>>,
+    /// Zero if the process is outside our PID namespace.
+    pub pid: i32,
+}
+
+impl Ties {
+    #[cold]
+    pub fn wake(&self, own_timer: &Timer) {
+        match &self.socket {
+            // A full socket will wake it anyway, and a closed one needs no waking.
+            Some(socket) => drop(socket.send(hello::WAKE, &[])),
+            None => own_timer.start(Duration::ZERO),
+        }
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.socket.as_ref().is_some_and(|socket| poll::is_hung_up(socket.as_fd()))
+            || match &self.process {
+                Some(process) => poll::wait_readable(process.as_fd(), Some(Duration::ZERO)),
+                None => self.pid > 0 && socket::has_no_process(self.pid),
+            }
+    }
+
+    /// Waits for something that the peer does within one chunk's copy, or for its end.
+    pub fn wait_until(&self, done: impl Fn() -> bool) {
+        let backoff = crossbeam_utils::Backoff::new();
+        while !done() {
+            if !backoff.is_completed() {
+                backoff.snooze();
+            } else if self.socket.is_none() || self.is_gone() {
+                return;
+            } else {
+                std::thread::sleep(Duration::from_micros(50));
+            }
+        }
+    }
+}
+
+/// An endpoint's peers by the descriptor of their process, which its poller can hold only once.
+#[derive(Default)]
+pub struct Processes(HashMap<usize, HashSet<PeerId>>);
+
+impl Processes {
+    /// Watches the process at the other end of the socket, if the kernel can.
+    pub fn watch(&mut self, poller: &Poller, peer: PeerId, ties: &mut Ties) -> Result<(), Errno> {
+        let Some(socket) = ties.socket.as_ref().filter(|_| ties.process.is_none()) else { return Ok(()) };
+        let Some(process) = socket.watch_peer_jointly()? else { return Ok(()) };
+        let number = process.as_raw_fd() as usize;
+        if !self.0.contains_key(&number) {
+            poller.add(&process, Source::Process.token(number))?;
+        }
+        self.0.entry(number).or_default().insert(peer);
+        ties.process = Some(process);
+        Ok(())
+    }
+
+    pub fn forget(&mut self, poller: &Poller, peer: PeerId, ties: &Ties) {
+        let Some(process) = &ties.process else { return };
+        let number = process.as_raw_fd() as usize;
+        if self.0.get_mut(&number).is_some_and(|peers| peers.remove(&peer) && peers.is_empty()) {
+            self.0.remove(&number);
+            poller.remove(process);
+        }
+    }
+
+    pub fn peers(&self, number: usize) -> Vec<PeerId> {
+        self.0.get(&number).into_iter().flatten().copied().collect()
+    }
+}
