@@ -12,7 +12,7 @@ use super::{
     address,
     arguments::{self, required, required_mut},
     domain::DomainObject,
-    guard::guard,
+    guard::{blocking_slot, guard, guard_blocking},
     object::{self, Object, table},
     sets, wait,
 };
@@ -53,8 +53,10 @@ static OPS: fi_ops_cq = fi_ops_cq {
     read: Some(read),
     readfrom: Some(readfrom),
     readerr: Some(readerr),
-    sread: Some(sread),
-    sreadfrom: Some(sreadfrom),
+    sread: blocking_slot!(sread(*mut fid_cq, *mut c_void, usize, *const c_void, c_int) -> isize),
+    sreadfrom: blocking_slot!(
+        sreadfrom(*mut fid_cq, *mut c_void, usize, *mut fi_addr_t, *const c_void, c_int) -> isize
+    ),
     signal: Some(signal),
     strerror: Some(wait::strerror),
 };
@@ -98,25 +100,20 @@ pub unsafe extern "C" fn open(
 /// # Safety
 /// The table's contract.
 #[inline(always)]
-unsafe fn fill(
+unsafe fn destination<'a>(
     cq: *mut fid_cq,
-    (start, count, sources): (*mut c_void, usize, *mut fi_addr_t),
-    read: impl FnOnce(&CompletionQueue, &mut Entries) -> Result<usize>,
-) -> isize {
-    guard(
-        #[inline(always)]
-        || {
-            if start.is_null() && count > 0 {
-                return Err(refuse!(INVALID, "the array for completions is a null pointer"));
-            }
-            // SAFETY: the arrays have room for `count` entries.
-            let (object, mut entries) = unsafe {
-                let object = object::get::<QueueObject>(cq);
-                (object, Entries::new(start.cast(), object.words, count, sources))
-            };
-            read(&object.queue, &mut entries).map(|count| count as isize)
-        },
-    )
+    start: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+) -> Result<(&'a CompletionQueue, Entries<'a>)> {
+    if start.is_null() && count > 0 {
+        return Err(refuse!(INVALID, "the array for completions is a null pointer"));
+    }
+    // SAFETY: the arrays have room for `count` entries.
+    unsafe {
+        let object = object::get::<QueueObject>(cq);
+        Ok((&object.queue, Entries::new(start.cast(), object.words, count, sources)))
+    }
 }
 
 unsafe extern "C" fn read(cq: *mut fid_cq, start: *mut c_void, count: usize) -> isize {
@@ -125,18 +122,17 @@ unsafe extern "C" fn read(cq: *mut fid_cq, start: *mut c_void, count: usize) -> 
 }
 
 unsafe extern "C" fn readfrom(cq: *mut fid_cq, start: *mut c_void, count: usize, sources: *mut fi_addr_t) -> isize {
-    // SAFETY: the table's contract.
-    unsafe {
-        fill(
-            cq,
-            (start, count, sources),
-            #[inline(always)]
-            |queue, entries| queue.read(entries),
-        )
-    }
+    guard(
+        #[inline(always)]
+        || {
+            // SAFETY: the table's contract.
+            let (queue, mut entries) = unsafe { destination(cq, start, count, sources) }?;
+            queue.read(&mut entries).map(|count| count as isize)
+        },
+    )
 }
 
-unsafe extern "C" fn sread(
+unsafe extern "C-unwind" fn sread(
     cq: *mut fid_cq,
     start: *mut c_void,
     count: usize,
@@ -148,7 +144,7 @@ unsafe extern "C" fn sread(
 }
 
 /// The manual lets a provider take the condition as a hint, and return with fewer entries.
-unsafe extern "C" fn sreadfrom(
+unsafe extern "C-unwind" fn sreadfrom(
     cq: *mut fid_cq,
     start: *mut c_void,
     count: usize,
@@ -156,8 +152,11 @@ unsafe extern "C" fn sreadfrom(
     _: *const c_void,
     timeout: c_int,
 ) -> isize {
-    // SAFETY: the table's contract.
-    unsafe { fill(cq, (start, count, sources), |queue, entries| queue.wait(entries, arguments::timeout(timeout))) }
+    guard_blocking(timeout, |blocking| {
+        // SAFETY: the table's contract.
+        let (queue, mut entries) = unsafe { destination(cq, start, count, sources) }?;
+        queue.wait(&mut entries, blocking).map_ok(|count| count as isize)
+    })
 }
 
 unsafe extern "C" fn readerr(cq: *mut fid_cq, entry: *mut fi_cq_err_entry, _: u64) -> isize {
@@ -169,12 +168,17 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, entry: *mut fi_cq_err_entry, _: u6
         completion.write(&mut Entries::new(entry.cast(), 6, 1, ptr::null_mut()));
         ((*entry).olen, (*entry).err, (*entry).prov_errno) = (overflow, error.0, error.0);
         let (mut data, flavor) = (object.error_data.lock(), object.queue.domain.settings.flavor);
+        // An entry that is used again may still point to the last data.
+        let last = data.as_mut_ptr().cast();
         *data = sender.map_or(Vec::new(), |sender| address::encode(object.format, &sender, flavor));
         let has_size = object.api_version >= compat::version(1, 5);
         let mut len = data.len();
         if has_size && len == 0 {
-            // Programs leave both fields uninitialised, so they are not looked at without need.
-        } else if has_size && (*entry).err_data_size > 0 && !(*entry).err_data.is_null() {
+            // A buffer of the application's stays. Programs leave both fields uninitialised, so nothing branches on them.
+            let is_theirs = ((*entry).err_data_size > 0) & ((*entry).err_data != last);
+            let mask = std::hint::black_box(usize::from(is_theirs).wrapping_neg());
+            (*entry).err_data = (*entry).err_data.map_addr(|address| address & mask);
+        } else if has_size && (*entry).err_data_size > 0 && ![ptr::null_mut(), last].contains(&(*entry).err_data) {
             len = len.min((*entry).err_data_size);
             ptr::copy_nonoverlapping(data.as_ptr(), (*entry).err_data.cast(), len);
         } else {

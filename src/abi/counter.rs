@@ -8,7 +8,7 @@ use std::{
 use super::{
     arguments::{self, required},
     domain::DomainObject,
-    guard::guard,
+    guard::{blocking_slot, guard, guard_blocking, guard_data_call},
     object::{self, Object, table},
     sets, wait,
 };
@@ -42,7 +42,7 @@ static OPS: fi_ops_cntr = fi_ops_cntr {
     adderr: Some(add::<true>),
     set: Some(set::<false>),
     seterr: Some(set::<true>),
-    wait: Some(wait),
+    wait: blocking_slot!(wait(*mut fid_cntr, u64, c_int) -> c_int),
 };
 
 pub unsafe extern "C" fn open(
@@ -70,7 +70,7 @@ pub unsafe extern "C" fn open(
 /// The table's contract.
 #[inline(always)]
 unsafe fn with(cntr: *mut fid_cntr, work: impl FnOnce(&Counter)) -> c_int {
-    guard(|| {
+    guard_data_call(|| {
         // SAFETY: the caller's promise.
         work(unsafe { &object::get::<CounterObject>(cntr).0 });
         Ok(0)
@@ -94,7 +94,8 @@ unsafe extern "C" fn set<const ERRORS: bool>(cntr: *mut fid_cntr, value: u64) ->
     unsafe { with(cntr, |counter| counter.update(ERRORS, |_| value)) }
 }
 
-unsafe extern "C" fn wait(cntr: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
+unsafe extern "C-unwind" fn wait(cntr: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
     // SAFETY: the table's contract.
-    guard(|| unsafe { object::get::<CounterObject>(cntr) }.0.wait(threshold, arguments::timeout(timeout)).map(|()| 0))
+    let counter = unsafe { &object::get::<CounterObject>(cntr).0 };
+    guard_blocking(timeout, |blocking| counter.wait(threshold, blocking).map_ok(|()| 0))
 }

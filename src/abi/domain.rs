@@ -19,6 +19,7 @@ use crate::{
     domain::Domain,
     info::{EndpointKind, Info, Progress},
     mem::Threading,
+    os::fork,
     sys::{self, fi_info, fi_ops_domain, fid_domain, fid_fabric},
     transport::verbs::device::{Port, ProtectionDomain, warned},
 };
@@ -97,8 +98,10 @@ pub unsafe extern "C" fn open_with_flags(
         let port = crate::info::port(&info, &settings)?;
         let device = port.as_ref().filter(|_| info.endpoint.kind != EndpointKind::Rdm);
         let protection = device.map(ProtectionDomain::new).transpose().map_err(warned)?;
+        protection.as_ref().inspect(|_| fork::note_device_objects());
         let threading = match info.domain.threading {
-            // SAFETY: with this level the application serialises its data calls, and we add no thread.
+            // SAFETY: with this level the application serialises its data calls, and the domain makes its locks
+            // concurrent before it adds any.
             crate::info::Threading::Domain if !automatic => unsafe { Threading::serial() },
             _ => Threading::CONCURRENT,
         };

@@ -3,6 +3,7 @@
 use std::{
     ffi::{c_int, c_void},
     sync::Arc,
+    task::Poll,
 };
 
 use parking_lot::Mutex;
@@ -10,13 +11,14 @@ use parking_lot::Mutex;
 use super::{
     arguments::{self, array, required, required_mut},
     fabric::{Fabric, FabricObject},
-    guard::guard,
+    guard::{blocking_slot, guard, guard_blocking},
     object::{self, Object, table},
     sets, wait,
 };
 use crate::{
     base::{Error, Flags, Result, refuse},
-    domain::{Event, EventQueue, Membership},
+    domain::{Blocking, Event, EventQueue, Membership},
+    os::cancel::Uncancellable,
     sys::{self, compat, fi_eq_attr, fi_eq_err_entry, fi_ops_eq, fid_eq, fid_fabric},
 };
 
@@ -47,7 +49,7 @@ static OPS: fi_ops_eq = fi_ops_eq {
     read: Some(read),
     readerr: Some(readerr),
     write: Some(write),
-    sread: Some(sread),
+    sread: blocking_slot!(sread(*mut fid_eq, *mut u32, *mut c_void, usize, c_int, u64) -> isize),
     strerror: Some(wait::strerror),
 };
 
@@ -77,28 +79,37 @@ unsafe fn fill(
     eq: *mut fid_eq,
     (kind, to, room): (*mut u32, *mut c_void, usize),
     flags: u64,
-    read: impl FnOnce(&EventQueue, bool) -> Result<Event>,
-) -> isize {
-    // SAFETY: the caller's promise, and `read` gives no event that is longer than the room.
-    guard(|| unsafe {
+    blocking: Option<&mut Blocking>,
+) -> Poll<Result<isize>> {
+    // Connections are driven through other libraries.
+    let _uncancellable = Uncancellable::begin();
+    // SAFETY: the caller's promise, and the queue gives no event that is longer than the room.
+    unsafe {
         let peek = arguments::flags(flags, Flags::PEEK, "fi_eq_read")?.contains(Flags::PEEK);
         let kind = required_mut(kind, "the place for the event")?;
         if to.is_null() && room > 0 {
-            return Err(refuse!(INVALID, "the buffer for the event is a null pointer"));
+            return Poll::Ready(Err(refuse!(INVALID, "the buffer for the event is a null pointer")));
         }
-        let event = read(&object::get::<EventsObject>(eq).queue, peek)?;
+        let queue = &object::get::<EventsObject>(eq).queue;
+        let event = match blocking {
+            Some(blocking) => std::task::ready!(queue.wait(room, peek, blocking))?,
+            None => queue.read(room, peek)?,
+        };
         *kind = event.kind;
         event.bytes.iter().enumerate().for_each(|(index, &byte)| to.cast::<u8>().add(index).write(byte));
-        Ok(event.bytes.len() as isize)
-    })
+        Poll::Ready(Ok(event.bytes.len() as isize))
+    }
 }
 
 unsafe extern "C" fn read(eq: *mut fid_eq, kind: *mut u32, to: *mut c_void, room: usize, flags: u64) -> isize {
     // SAFETY: the table's contract.
-    unsafe { fill(eq, (kind, to, room), flags, |queue, peek| queue.read(room, peek)) }
+    guard(|| match unsafe { fill(eq, (kind, to, room), flags, None) } {
+        Poll::Ready(outcome) => outcome,
+        Poll::Pending => Err(Error::AGAIN),
+    })
 }
 
-unsafe extern "C" fn sread(
+unsafe extern "C-unwind" fn sread(
     eq: *mut fid_eq,
     kind: *mut u32,
     to: *mut c_void,
@@ -107,7 +118,7 @@ unsafe extern "C" fn sread(
     flags: u64,
 ) -> isize {
     // SAFETY: the table's contract.
-    unsafe { fill(eq, (kind, to, room), flags, |queue, peek| queue.wait(room, peek, arguments::timeout(timeout))) }
+    guard_blocking(timeout, |blocking| unsafe { fill(eq, (kind, to, room), flags, Some(blocking)) })
 }
 
 unsafe extern "C" fn readerr(eq: *mut fid_eq, entry: *mut fi_eq_err_entry, flags: u64) -> isize {
@@ -116,11 +127,13 @@ unsafe extern "C" fn readerr(eq: *mut fid_eq, entry: *mut fi_eq_err_entry, flags
         let peek = arguments::flags(flags, Flags::PEEK, "fi_eq_readerr")?.contains(Flags::PEEK);
         let (object, entry) = (object::get::<EventsObject>(eq), required_mut(entry, "the error entry")?);
         let Event { bytes, subject, failure, .. } = object.queue.read_failure(peek).ok_or(Error::AGAIN)?;
-        if object.fabric.api_version >= compat::version(1, 5) && entry.err_data_size > 0 && !entry.err_data.is_null() {
+        let mut kept = object.error_data.lock();
+        // An entry that is used again may still point to the last data.
+        let is_theirs = |buffer| ![std::ptr::null_mut(), kept.as_ptr().cast_mut().cast()].contains(&buffer);
+        if object.fabric.api_version >= compat::version(1, 5) && entry.err_data_size > 0 && is_theirs(entry.err_data) {
             entry.err_data_size = entry.err_data_size.min(bytes.len());
             std::ptr::copy_nonoverlapping(bytes.as_ptr(), entry.err_data.cast(), entry.err_data_size);
         } else {
-            let mut kept = object.error_data.lock();
             *kept = bytes;
             entry.err_data = if kept.is_empty() { std::ptr::null_mut() } else { kept.as_mut_ptr().cast() };
             entry.err_data_size = kept.len();

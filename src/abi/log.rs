@@ -5,7 +5,7 @@ use std::ffi::{CString, c_int};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use super::provider;
-use crate::sys;
+use crate::{os::cancel::Uncancellable, sys};
 
 struct Forward;
 
@@ -28,6 +28,7 @@ impl Log for Forward {
     }
 
     fn log(&self, record: &Record) {
+        let _uncancellable = Uncancellable::begin();
         if !self.enabled(record.metadata()) {
             return;
         }

@@ -8,6 +8,7 @@ use std::{
 use super::{arguments::required_mut, guard::guard};
 use crate::{
     base::{Error, Flags, Result, refuse},
+    os::fork::{self, Owner},
     sys::{self, fi_ops, fid},
 };
 
@@ -41,6 +42,7 @@ pub trait Object: Sized + 'static {
 struct Boxed<T: Object> {
     fid: T::Fid,
     value: T,
+    owner: Owner,
 }
 
 /// What `fid.ops` points at. [`Foreign`] tells ours from others by their `tostr`, and then reads the type.
@@ -77,7 +79,7 @@ pub unsafe fn open<T: Object>(
     // SAFETY: the caller's promise.
     let out = unsafe { required_mut(out, "the place for the new object") }?;
     let (fid, value) = make()?;
-    let boxed = Box::into_raw(Box::new(Boxed { fid, value }));
+    let boxed = Box::into_raw(Box::new(Boxed { fid, value, owner: Owner::current() }));
     // SAFETY: the box starts with a `fid`.
     unsafe {
         boxed.cast::<fid>().write(fid { fclass: T::CLASS as usize, context, ops: table(Boxed::<T>::TABLE).cast() })
@@ -149,8 +151,18 @@ unsafe extern "C" fn tostr(_: *const fid, _: *mut c_char, _: usize) -> c_int {
     -Error::NOT_IMPLEMENTED.0
 }
 
+/// A forked child leaves an object as it is if taking it apart could hang, or harm the parent. The close of a region is
+/// made for such a child, since the memory has to be closed to the peers that the child may yet have.
+fn can_drop_inherited<T: Object>() -> bool {
+    !fork::has_device_objects() && (fork::locks_are_free() || T::CLASS == sys::FI_CLASS_MR)
+}
+
 pub unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {
     guard(|| {
+        // SAFETY: the table's contract.
+        if unsafe { (*fid.cast::<Boxed<T>>()).owner }.is_inherited() && !can_drop_inherited::<T>() {
+            return Ok(0);
+        }
         // SAFETY: the table's contract.
         if let Some(users) = unsafe { get::<T>(fid) }.users() {
             return Err(refuse!(BUSY, "the object is still in use; close {users} first"));

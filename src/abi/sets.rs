@@ -11,13 +11,14 @@ use super::{
     counter::CounterObject,
     domain::DomainObject,
     fabric::{Fabric, FabricObject},
-    guard::guard,
+    guard::{blocking_slot, guard, guard_blocking, guard_data_call},
     object::{self, Foreign, Object, table},
     wait,
 };
 use crate::{
     base::{Flags, Result, refuse},
     domain::{Domain, Membership, PollSet, Polled, WaitKind, WaitSet, Waitable},
+    os::cancel::Uncancellable,
     sys::{
         self, fi_ops_poll, fi_ops_wait, fi_poll_attr, fi_wait_attr, fid, fid_domain, fid_fabric, fid_poll, fid_wait,
     },
@@ -38,7 +39,7 @@ impl Object for WaitObject {
 
     unsafe fn control(&self, _: *mut fid, command: u32, argument: *mut c_void) -> Result {
         // SAFETY: the caller's promise.
-        unsafe { wait::describe(self.set.kind, self.set.descriptor(), command, argument) }
+        unsafe { wait::describe(self.set.kind, &self.set.wait_fd, command, argument) }
     }
 }
 
@@ -49,16 +50,16 @@ impl Object for WaitObject {
 pub unsafe fn make_waitable<T: Waitable + 'static>(
     wait_object: u32,
     set: *mut fid_wait,
-    make: impl FnOnce(WaitKind) -> Result<T>,
+    make: impl FnOnce(WaitKind) -> T,
 ) -> Result<(Arc<T>, Option<Membership>)> {
     if wait_object != sys::FI_WAIT_SET {
-        return Ok((Arc::new(make(wait::kind(wait_object)?)?), None));
+        return Ok((Arc::new(make(wait::kind(wait_object)?)), None));
     }
     // SAFETY: the caller's promise.
     let object = unsafe { Foreign::new(set.cast()) }.get::<WaitObject>();
     let object = object.ok_or_else(|| refuse!(INVALID, "FI_WAIT_SET needs a wait set of this provider"))?;
-    let member = Arc::new(make(WaitKind::Sleep)?);
-    Ok((member.clone(), Some(object.set.add(member)?)))
+    let member = Arc::new(make(WaitKind::Sleep));
+    Ok((member.clone(), Some(object.set.add(member))))
 }
 
 /// Whether more than its own object and its wait set holds a queue or a counter.
@@ -67,7 +68,8 @@ pub fn is_used<T>(member: &Arc<T>, membership: &Option<Membership>) -> bool {
 }
 
 pub unsafe extern "C" fn open_wait(fabric: *mut fid_fabric, attr: *mut fi_wait_attr, out: *mut *mut fid_wait) -> c_int {
-    static OPS: fi_ops_wait = fi_ops_wait { size: size_of::<fi_ops_wait>(), wait: Some(wait) };
+    static OPS: fi_ops_wait =
+        fi_ops_wait { size: size_of::<fi_ops_wait>(), wait: blocking_slot!(wait(*mut fid_wait, c_int) -> c_int) };
     // SAFETY: the table's contract.
     guard(|| unsafe {
         let (fabric, attr) = (object::get::<FabricObject>(fabric), required(attr, "the wait set's attributes")?);
@@ -77,15 +79,19 @@ pub unsafe extern "C" fn open_wait(fabric: *mut fid_fabric, attr: *mut fi_wait_a
             return Err(refuse!(INVALID, "a wait set needs a wait object; use FI_WAIT_FD or FI_WAIT_UNSPEC"));
         }
         object::open(out, std::ptr::null_mut(), || {
-            let object = WaitObject { set: Arc::new(WaitSet::new(kind)?), _fabric: fabric.0.clone() };
+            let object = WaitObject { set: Arc::new(WaitSet::new(kind)), _fabric: fabric.0.clone() };
             Ok((fid_wait { ops: table(&OPS), ..fid_wait::default() }, object))
         })
     })
 }
 
-unsafe extern "C" fn wait(set: *mut fid_wait, timeout: c_int) -> c_int {
+unsafe extern "C-unwind" fn wait(set: *mut fid_wait, timeout: c_int) -> c_int {
     // SAFETY: the table's contract.
-    guard(|| unsafe { object::get::<WaitObject>(set) }.set.wait(arguments::timeout(timeout)).map(|()| 0))
+    let set = unsafe { &object::get::<WaitObject>(set).set };
+    guard_blocking(timeout, |blocking| {
+        let _uncancellable = Uncancellable::begin();
+        set.wait(blocking).map_ok(|()| 0)
+    })
 }
 
 struct PollObject {
@@ -133,7 +139,7 @@ unsafe extern "C" fn change<const ADD: bool>(set: *mut fid_poll, member: *mut fi
 }
 
 unsafe extern "C" fn poll(set: *mut fid_poll, contexts: *mut *mut c_void, count: c_int) -> c_int {
-    guard(|| {
+    guard_data_call(|| {
         if contexts.is_null() || count <= 0 {
             return Err(refuse!(INVALID, "fi_poll needs room for a context"));
         }

@@ -67,6 +67,8 @@ pub unsafe fn read(context: u64) -> Result<Trigger> {
 /// # Safety
 /// `work` is as the manual describes.
 unsafe fn queue(domain: &Arc<Domain>, work: &fi_deferred_work) -> Result {
+    // This is a control call, which goes on as a data call.
+    domain.make_concurrent();
     /// Calls a slot of the endpoint's with a copy of the operation's message, and then the further arguments.
     macro_rules! post {
         ($operation:ident => $table:ident.$slot:ident($($further:expr),*)) => {{

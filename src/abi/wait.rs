@@ -1,14 +1,11 @@
 //! What completion queues, counters and event queues share: wait objects, and the text of an error.
 
-use std::{
-    ffi::{CStr, c_char, c_int, c_void},
-    os::fd::{AsRawFd, BorrowedFd},
-};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use super::{address, arguments::required_mut};
 use crate::{
     base::{Error, Result, refuse},
-    domain::{WaitKind, Watch},
+    domain::{WaitFd, WaitKind, Watch},
     sys,
 };
 
@@ -27,14 +24,15 @@ pub fn kind(wait_object: u32) -> Result<WaitKind> {
 /// `argument` is null, or what the command takes.
 pub unsafe fn control(watch: &Watch, command: u32, argument: *mut c_void) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { describe(watch.kind(), watch.descriptor(), command, argument) }
+    unsafe { describe(watch.kind(), watch.wait_fd(), command, argument) }
 }
 
 /// # Safety
 /// As for [`control`].
-pub unsafe fn describe(kind: WaitKind, descriptor: Option<BorrowedFd>, command: u32, argument: *mut c_void) -> Result {
+pub unsafe fn describe(kind: WaitKind, wait_fd: &WaitFd, command: u32, argument: *mut c_void) -> Result {
     let value = match (command, kind) {
-        (sys::FI_GETWAIT, _) => descriptor.ok_or(Error::NO_DATA)?.as_raw_fd(),
+        (sys::FI_GETWAIT, WaitKind::Sleep) => wait_fd.descriptor()?,
+        (sys::FI_GETWAIT, _) => return Err(Error::NO_DATA),
         (sys::FI_GETWAITOBJ, WaitKind::None) => sys::FI_WAIT_NONE as c_int,
         (sys::FI_GETWAITOBJ, WaitKind::Yield) => sys::FI_WAIT_YIELD as c_int,
         (sys::FI_GETWAITOBJ, WaitKind::Sleep) => sys::FI_WAIT_FD as c_int,

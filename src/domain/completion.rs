@@ -7,13 +7,13 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::SeqCst},
     },
-    time::Duration,
+    task::Poll,
 };
 
 use parking_lot::Mutex;
 
 use super::{
-    Domain, Left, Member, NO_ADDRESS, Side, WaitKind, Watch,
+    Blocking, Domain, Left, Member, NO_ADDRESS, Side, WaitKind, Waitable, Watch,
     watch::{Roster, give_way},
 };
 use crate::{
@@ -133,8 +133,8 @@ pub struct CompletionQueue {
 }
 
 impl CompletionQueue {
-    pub fn new(domain: Arc<Domain>, wait: WaitKind) -> Result<Self> {
-        Ok(Self { watch: Watch::new(domain.threading, wait)?, signals: AtomicU64::new(0), domain })
+    pub fn new(domain: Arc<Domain>, wait: WaitKind) -> Self {
+        Self { watch: Watch::new(domain.threading, wait), signals: AtomicU64::new(0), domain }
     }
 
     /// Keeps a closing endpoint's completions readable.
@@ -168,15 +168,15 @@ impl CompletionQueue {
         self.watch.roster().members.iter().find_map(|(member, side)| member.take_failure((*side)?))
     }
 
-    /// Gives `Error::AGAIN` when the time is up or a signal has come.
-    pub fn wait(&self, entries: &mut Entries, timeout: Option<Duration>) -> Result<usize> {
+    /// One turn of a blocking read. Gives `Error::AGAIN` when the time is up, or a signal of either kind has come.
+    pub fn wait(&self, entries: &mut Entries, blocking: &mut Blocking) -> Poll<Result<usize>> {
         if self.watch.kind() == WaitKind::None {
-            return Err(refuse!(INVALID, "a blocking read needs a completion queue with a wait object"));
+            return Poll::Ready(Err(refuse!(INVALID, "a blocking read needs a completion queue with a wait object")));
         }
-        let before = self.signals.load(SeqCst) & !1;
+        let before = *blocking.baseline.get_or_insert_with(|| self.signals.load(SeqCst) & !1);
         let attempt =
             || Some(self.read(entries)).filter(|read| *read != Err(Error::AGAIN) || self.hear_signals() != before);
-        self.watch.wait(timeout, attempt).unwrap_or(Err(Error::AGAIN))
+        blocking.turn(&self.watch, attempt).map(|ended| ended.unwrap_or(Err(Error::AGAIN)))
     }
 
     fn hear_signals(&self) -> u64 {
@@ -189,10 +189,19 @@ impl CompletionQueue {
         let _ = self.signals.fetch_update(SeqCst, SeqCst, |signals| Some((signals + 2) | 1));
         self.watch.wake();
     }
+}
 
-    /// Whether the application may wait on the descriptor.
-    pub fn try_wait(&self) -> bool {
-        self.watch.try_wait() && self.hear_signals() & 1 == 0
+impl Waitable for CompletionQueue {
+    fn watch(&self) -> &Watch {
+        &self.watch
+    }
+
+    fn domain(&self) -> Option<&Domain> {
+        Some(&self.domain)
+    }
+
+    fn take_news(&self) -> bool {
+        self.hear_signals() & 1 != 0
     }
 }
 

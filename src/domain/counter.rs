@@ -8,49 +8,59 @@ use std::{
             Ordering::{Relaxed, Release, SeqCst},
         },
     },
-    time::Duration,
+    task::Poll,
 };
 
-use super::{Domain, WaitKind, Watch};
+use super::{Blocking, Domain, WaitKind, Waitable, Watch};
 use crate::base::{Error, Result, refuse};
 
+/// The value is the sum of two parts, so that a plain store never overwrites another thread's change.
 #[derive(Default)]
 struct Count {
-    value: AtomicU64,
+    /// Changed only by the data calls that the application serialises.
+    serial: AtomicU64,
+    /// Changed by any thread, with atomic operations.
+    shared: AtomicU64,
     /// The value that the application last read.
     seen: AtomicU64,
 }
 
 impl Count {
+    fn value(&self) -> u64 {
+        self.serial.load(SeqCst).wrapping_add(self.shared.load(SeqCst))
+    }
+
     fn read(&self) -> u64 {
-        let value = self.value.load(SeqCst);
+        let value = self.value();
         self.seen.store(value, Relaxed);
         value
     }
 
     fn has_changed(&self) -> bool {
-        self.value.load(SeqCst) != self.seen.load(Relaxed)
+        self.value() != self.seen.load(Relaxed)
     }
 }
 
 pub struct Counter {
     successes: Count,
     errors: Count,
-    /// Whether a success needs only a plain store: calls are serial, and no work has ever waited here.
+    /// The errors that the application knows of, because it has read them or made them itself.
+    known_errors: AtomicU64,
+    /// Whether a success may need only a plain store: no work has ever waited here.
     plain: AtomicBool,
     /// Whether it drives all the endpoints of its domain, for deferred work's sake.
     enlisted: AtomicBool,
     /// The lowest threshold that work waits for.
     due_at: AtomicU64,
-    pub watch: Arc<Watch>,
+    pub watch: Watch,
     pub domain: Arc<Domain>,
 }
 
 impl Counter {
-    pub fn new(domain: Arc<Domain>, wait: WaitKind) -> Result<Self> {
-        let (watch, plain) = (Arc::new(Watch::new(domain.threading, wait)?), domain.threading.is_serial().into());
-        let (enlisted, due_at) = (AtomicBool::new(false), AtomicU64::new(u64::MAX));
-        Ok(Self { successes: Count::default(), errors: Count::default(), plain, enlisted, due_at, watch, domain })
+    pub fn new(domain: Arc<Domain>, wait: WaitKind) -> Self {
+        let (successes, errors, known_errors, enlisted) = Default::default();
+        let (watch, plain, due_at) = (Watch::new(domain.threading, wait), true.into(), u64::MAX.into());
+        Self { successes, errors, known_errors, plain, enlisted, due_at, watch, domain }
     }
 
     fn count(&self, errors: bool) -> &Count {
@@ -60,8 +70,8 @@ impl Counter {
     /// Counts one operation.
     #[inline]
     pub fn note(&self, failed: bool) {
-        if self.plain.load(Relaxed) && !failed {
-            self.successes.value.store(self.successes.value.load(Relaxed).wrapping_add(1), Release);
+        if !failed && self.plain.load(Relaxed) && self.domain.is_serial_data_call() {
+            self.successes.serial.store(self.successes.serial.load(Relaxed).wrapping_add(1), Release);
             self.watch.wake();
         } else {
             self.note_slowly(failed);
@@ -70,15 +80,22 @@ impl Counter {
 
     #[inline(never)]
     fn note_slowly(&self, failed: bool) {
-        self.count(failed).value.fetch_add(1, SeqCst);
+        self.count(failed).shared.fetch_add(1, SeqCst);
         self.watch.wake();
         self.release_work();
     }
 
     /// Leaves deferred work to the caller.
     pub(super) fn change(&self, errors: bool, change: impl Fn(u64) -> u64) -> &Self {
-        // The closure never declines.
-        let _ = self.count(errors).value.fetch_update(SeqCst, SeqCst, |old| Some(change(old)));
+        let count = self.count(errors);
+        let serial = count.serial.load(SeqCst);
+        // The closures never decline.
+        let _ = count
+            .shared
+            .fetch_update(SeqCst, SeqCst, |shared| Some(change(shared.wrapping_add(serial)).wrapping_sub(serial)));
+        if errors {
+            let _ = self.known_errors.fetch_update(SeqCst, SeqCst, |known| Some(change(known)));
+        }
         self.watch.wake();
         self
     }
@@ -123,7 +140,7 @@ impl Counter {
 
     /// Successes and errors, without progress.
     pub fn values(&self) -> [u64; 2] {
-        [&self.successes, &self.errors].map(|count| count.value.load(SeqCst))
+        [&self.successes, &self.errors].map(Count::value)
     }
 
     pub fn progress(&self) {
@@ -132,34 +149,42 @@ impl Counter {
 
     pub fn read(&self, errors: bool) -> u64 {
         self.progress();
-        self.count(errors).read()
+        if errors { self.read_errors() } else { self.successes.read() }
     }
 
-    /// Ends with `Error::AVAILABLE` if there are errors that the application has not heard of.
-    pub fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result {
-        let errors = self.errors.seen.load(Relaxed);
+    fn read_errors(&self) -> u64 {
+        let errors = self.errors.read();
+        self.known_errors.store(errors, Relaxed);
+        errors
+    }
+
+    /// One turn of a wait. It ends with `Error::AVAILABLE` if the errors change, or some are new to the application.
+    pub fn wait(&self, threshold: u64, blocking: &mut Blocking) -> Poll<Result> {
+        let errors = *blocking.baseline.get_or_insert_with(|| self.known_errors.load(Relaxed));
         let attempt = || {
             self.progress();
             if self.successes.read() >= threshold {
                 Some(Ok(()))
             } else {
-                (self.errors.read() != errors).then_some(Err(Error::AVAILABLE))
+                (self.read_errors() != errors).then_some(Err(Error::AVAILABLE))
             }
         };
-        self.watch.wait(timeout, attempt).unwrap_or(Err(Error::TIMED_OUT))
-    }
-
-    /// Whether the application may wait on the descriptor. A change refuses that once.
-    pub fn try_wait(&self) -> bool {
-        let quiet = self.watch.try_wait() && !self.successes.has_changed() && !self.errors.has_changed();
-        self.successes.read();
-        self.errors.read();
-        quiet
+        blocking.turn(&self.watch, attempt).map(|ended| ended?)
     }
 }
 
-impl Drop for Counter {
-    fn drop(&mut self) {
-        self.domain.unfollow(&self.watch);
+impl Waitable for Counter {
+    fn watch(&self) -> &Watch {
+        &self.watch
+    }
+
+    fn domain(&self) -> Option<&Domain> {
+        Some(&self.domain)
+    }
+
+    /// A change is news once.
+    fn take_news(&self) -> bool {
+        let seen = [&self.successes, &self.errors].map(|count| count.seen.load(Relaxed));
+        seen != [self.successes.read(), self.read_errors()]
     }
 }

@@ -3,14 +3,14 @@
 use std::{
     collections::VecDeque,
     os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, OnceLock},
-    time::Duration,
+    sync::Arc,
+    task::Poll,
 };
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use super::{Member, Side, WaitKind, Waiter, Watch};
+use super::{Blocking, Member, Side, WaitKind, Waitable, Waiter, Watch};
 use crate::{
     base::{Error, Result, refuse},
     mem::Threading,
@@ -61,6 +61,9 @@ struct Sources {
 
 impl Member for Sources {
     fn progress(&self) {
+        if self.poller.is_inherited() {
+            return;
+        }
         for token in self.poller.ready() {
             // The lock is let go first, since a source may leave.
             let source = self.by_token.lock().get(&token).cloned();
@@ -79,7 +82,7 @@ impl Member for Sources {
 
 pub struct EventQueue {
     events: Mutex<VecDeque<Event>>,
-    sources: OnceLock<Arc<Sources>>,
+    sources: Mutex<Option<Arc<Sources>>>,
     pub watch: Watch,
 }
 
@@ -93,19 +96,30 @@ fn unwatched(error: nix::Error) -> Error {
 }
 
 impl EventQueue {
-    pub fn new(wait: WaitKind) -> Result<Self> {
-        Ok(Self { events: Mutex::default(), sources: OnceLock::new(), watch: Watch::new(Threading::CONCURRENT, wait)? })
+    pub fn new(wait: WaitKind) -> Self {
+        Self { events: Mutex::default(), sources: Mutex::default(), watch: Watch::new(Threading::CONCURRENT, wait) }
+    }
+
+    /// Those of a forked child's parent do not count.
+    fn sources(&self) -> Option<Arc<Sources>> {
+        self.sources.lock().clone().filter(|sources| !sources.poller.is_inherited())
     }
 
     /// Readies the queue for [`Self::add`]. The caller must not hold a source's lock.
     pub fn expect_sources(&self) -> Result {
-        let sources = Arc::new(Sources { poller: Poller::new().map_err(unwatched)?, by_token: Mutex::default() });
-        self.watch.join(&(self.sources.get_or_init(|| sources).clone() as _), None)
+        let mut slot = self.sources.lock();
+        let sources = match slot.clone() {
+            Some(sources) if !sources.poller.is_inherited() => sources,
+            _ => Arc::new(Sources { poller: Poller::new().map_err(unwatched)?, by_token: Mutex::default() }),
+        };
+        *slot = Some(sources.clone());
+        drop(slot);
+        self.watch.join(&(sources as _), None)
     }
 
     /// From now on, reads advance the source when the descriptor is readable.
     pub fn add(&self, source: Arc<dyn Source>, descriptor: BorrowedFd) -> Result {
-        let (sources, token) = (self.sources.get().ok_or(Error::NO_EVENT_QUEUE)?, token(&*source));
+        let (sources, token) = (self.sources().ok_or(Error::NO_EVENT_QUEUE)?, token(&*source));
         let mut by_token = sources.by_token.lock();
         sources.poller.add(descriptor, token).map_err(unwatched)?;
         by_token.insert(token, source);
@@ -113,7 +127,8 @@ impl EventQueue {
     }
 
     pub fn remove(&self, source: &dyn Source, descriptor: BorrowedFd) {
-        if let Some(sources) = self.sources.get() {
+        let sources = self.sources.lock().clone();
+        if let Some(sources) = sources {
             sources.poller.remove(descriptor);
             sources.by_token.lock().remove(&token(source));
         }
@@ -161,16 +176,22 @@ impl EventQueue {
         if peek { events.get(index).cloned() } else { events.remove(index) }
     }
 
-    pub fn wait(&self, room: usize, peek: bool, timeout: Option<Duration>) -> Result<Event> {
+    /// One turn of a blocking read. Gives `Error::AGAIN` when the time is up or a signal has come.
+    pub fn wait(&self, room: usize, peek: bool, blocking: &mut Blocking) -> Poll<Result<Event>> {
         if self.watch.kind() == WaitKind::None {
-            return Err(refuse!(INVALID, "a blocking read needs an event queue with a wait object"));
+            return Poll::Ready(Err(refuse!(INVALID, "a blocking read needs an event queue with a wait object")));
         }
         let attempt = || Some(self.read(room, peek)).filter(|read| !matches!(read, Err(Error::AGAIN)));
-        self.watch.wait(timeout, attempt).unwrap_or(Err(Error::AGAIN))
+        blocking.turn(&self.watch, attempt).map(|ended| ended.unwrap_or(Err(Error::AGAIN)))
+    }
+}
+
+impl Waitable for EventQueue {
+    fn watch(&self) -> &Watch {
+        &self.watch
     }
 
-    /// Whether the application may wait on the descriptor.
-    pub fn try_wait(&self) -> bool {
-        self.watch.try_wait() && self.events.lock().is_empty()
+    fn take_news(&self) -> bool {
+        !self.events.lock().is_empty()
     }
 }

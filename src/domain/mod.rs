@@ -3,6 +3,7 @@
 //! These objects reach endpoints only through [`Member`]. An object's lock is taken before an endpoint's.
 
 mod address_vector;
+mod blocking;
 mod completion;
 mod counter;
 mod deferred;
@@ -13,93 +14,180 @@ mod regions;
 mod sets;
 #[cfg(test)]
 mod tests;
+mod wait_fd;
 mod waiter;
 mod watch;
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{
+        AtomicUsize,
+        Ordering::{Relaxed, SeqCst},
+    },
+};
 
 pub use address_vector::{AddressOptions, AddressVector, NO_ADDRESS};
+pub use blocking::Blocking;
 pub use completion::{Completion, CompletionQueue, Completions, Failure};
 pub use counter::Counter;
 pub use deferred::{Action, Condition, Deferred};
 pub use event_queue::{Event, EventQueue, Source, Subject};
 pub use named::Named;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use progress::ProgressThread;
 pub use regions::{Region, RegionCache, Regions};
 pub use sets::{Membership, PollSet, Polled, WaitSet, Waitable};
+pub use wait_fd::WaitFd;
 pub use waiter::Waiter;
 pub use watch::{Left, Member, Side, WaitKind, Watch};
 
 use crate::{
-    base::{Result, Settings},
+    base::{Flags, Result, Settings},
     mem::Threading,
+    os::fork::Owner,
+    transport::shm::Visits,
 };
 
 #[derive(Default)]
-struct Roll {
-    endpoints: Vec<Arc<dyn Member>>,
-    /// The watches that every endpoint joins.
-    followers: Vec<Arc<Watch>>,
+struct Endpoints {
+    /// Those that are enabled, until their close has ended.
+    all: Vec<Arc<dyn Member>>,
+    /// Whether they are members of the domain's watch.
+    are_watched: bool,
+    /// Whether the domain has stopped relying on the application to serialise their data calls.
+    are_concurrent: bool,
+    progress: Option<ProgressThread>,
+    owner: Owner,
 }
 
 pub struct Domain {
     pub settings: Arc<Settings>,
+    /// As the application has promised. See [`Self::make_concurrent`].
     pub threading: Threading,
     pub regions: Arc<Regions>,
     pub deferred: Deferred,
-    roll: Mutex<Roll>,
-    _progress: Option<ProgressThread>,
+    endpoints: Mutex<Endpoints>,
+    /// Drives every endpoint, for the progress thread and for counters that any endpoint may change.
+    watch: Arc<Watch>,
+    /// The [`ControlCall`]s in progress, and one more for good once data calls are concurrent.
+    unserialised: AtomicUsize,
+    is_automatic: bool,
+}
+
+/// Marks a call that may count operations while another thread's data call does.
+pub struct ControlCall<'a>(&'a Domain);
+
+impl Drop for ControlCall<'_> {
+    fn drop(&mut self) {
+        self.0.unserialised.fetch_sub(1, SeqCst);
+    }
 }
 
 impl Domain {
-    /// With `automatic` progress, `threading` has to be concurrent.
-    pub fn new(settings: Arc<Settings>, threading: Threading, automatic: bool) -> Result<Self> {
-        let regions = Arc::new(Regions::new()?);
-        let progress = automatic.then(ProgressThread::start).transpose()?;
-        let roll = Roll { endpoints: Vec::new(), followers: progress.iter().map(ProgressThread::watch).collect() };
+    /// With automatic progress, `threading` has to be concurrent.
+    pub fn new(settings: Arc<Settings>, threading: Threading, is_automatic: bool) -> Result<Self> {
+        let (regions, watch) = (Arc::new(Regions::new()?), Arc::new(Watch::new(threading, WaitKind::Sleep)));
+        let progress = is_automatic.then(|| ProgressThread::start(watch.clone())).transpose()?;
+        let are_concurrent = !threading.is_serial();
+        let endpoints = Endpoints { are_watched: is_automatic, are_concurrent, progress, ..Endpoints::default() };
+        let (endpoints, unserialised) = (Mutex::new(endpoints), AtomicUsize::new(are_concurrent.into()));
         Ok(Self {
             settings,
             threading,
             regions,
             deferred: Deferred::default(),
-            roll: Mutex::new(roll),
-            _progress: progress,
+            endpoints,
+            watch,
+            unserialised,
+            is_automatic,
         })
+    }
+
+    /// A forked child that goes on with the domain leaves its parent's endpoints alone.
+    fn endpoints(&self) -> MutexGuard<'_, Endpoints> {
+        let mut endpoints = self.endpoints.lock();
+        if endpoints.owner.is_inherited() {
+            (endpoints.all, endpoints.progress, endpoints.owner) = (Vec::new(), None, Owner::current());
+        }
+        endpoints
     }
 
     /// Takes in an endpoint that is being enabled. After a failure, it is to be dismissed.
     pub fn admit(&self, endpoint: &Arc<dyn Member>) -> Result {
-        let mut roll = self.roll.lock();
-        roll.endpoints.push(endpoint.clone());
-        roll.followers.iter().try_for_each(|watch| watch.join(endpoint, None))
+        let mut endpoints = self.endpoints();
+        endpoints.all.push(endpoint.clone());
+        if endpoints.are_concurrent {
+            endpoint.make_concurrent();
+        }
+        if endpoints.are_watched {
+            self.watch.join(endpoint, None)?;
+        }
+        // After a fork. The join has dropped the parent's endpoints from the watch.
+        if self.is_automatic && endpoints.progress.is_none() {
+            endpoints.progress = Some(ProgressThread::start(self.watch.clone())?);
+        }
+        Ok(())
+    }
+
+    /// Stops driving an endpoint that has begun to close.
+    pub fn stop_driving(&self, endpoint: &Arc<dyn Member>) {
+        if self.endpoints().are_watched {
+            self.watch.leave(endpoint);
+        }
     }
 
     pub fn dismiss(&self, endpoint: &Arc<dyn Member>) {
-        let mut roll = self.roll.lock();
-        roll.endpoints.retain(|other| !Arc::ptr_eq(other, endpoint));
-        roll.followers.iter().for_each(|watch| watch.leave(endpoint));
+        self.endpoints().all.retain(|other| !Arc::ptr_eq(other, endpoint));
+        self.stop_driving(endpoint);
     }
 
     /// Makes a watch drive every endpoint, present and future.
-    pub fn follow(&self, watch: &Arc<Watch>) -> Result {
-        let mut roll = self.roll.lock();
-        if !roll.followers.iter().any(|other| Arc::ptr_eq(other, watch)) {
-            roll.followers.push(watch.clone());
+    pub fn follow(&self, watch: &Watch) -> Result {
+        let mut endpoints = self.endpoints();
+        if !endpoints.are_watched {
+            endpoints.all.iter().try_for_each(|endpoint| self.watch.join(endpoint, None))?;
+            endpoints.are_watched = true;
         }
-        roll.endpoints.iter().try_for_each(|endpoint| watch.join(endpoint, None))
+        watch.follow(&self.watch);
+        Ok(())
     }
 
-    pub fn unfollow(&self, watch: &Arc<Watch>) {
-        let mut roll = self.roll.lock();
-        roll.followers.retain(|other| !Arc::ptr_eq(other, watch));
-        roll.endpoints.iter().for_each(|endpoint| watch.leave(endpoint));
+    /// Stops relying on the application to serialise the endpoints' data calls. A wait set and the deferred work queue
+    /// need this: they make data calls, from threads that no threading level covers.
+    pub fn make_concurrent(&self) {
+        let mut endpoints = self.endpoints();
+        if !std::mem::replace(&mut endpoints.are_concurrent, true) {
+            self.unserialised.fetch_add(1, SeqCst);
+            self.watch.make_concurrent();
+            endpoints.all.iter().for_each(|endpoint| endpoint.make_concurrent());
+        }
     }
 
-    /// On return no peer touches the region's memory.
+    pub fn control_call(&self) -> ControlCall<'_> {
+        self.unserialised.fetch_add(1, SeqCst);
+        ControlCall(self)
+    }
+
+    /// `true` for at most one thread at a time: one in a data call that the application serialises. Any other thread
+    /// sees at least its own mark.
+    #[inline(always)]
+    fn is_serial_data_call(&self) -> bool {
+        self.unserialised.load(Relaxed) == 0
+    }
+
+    /// Executes the writes that have arrived for the region. On return nothing touches its memory.
     pub fn close_region(&self, region: &Region) {
-        if self.regions.remove(region) {
-            self.roll.lock().endpoints.iter().for_each(|endpoint| endpoint.forget_region(region.key()));
+        if region.remote_access().is_empty() || self.regions.remove_if_inherited(region) {
+            return;
         }
+        // The list is copied, so that an endpoint that is slow holds up only this call.
+        let endpoints = || self.endpoints().all.clone();
+        self.regions.unpublish(region);
+        if region.remote_access().contains(Flags::REMOTE_WRITE) {
+            endpoints().iter().for_each(|endpoint| endpoint.catch_up());
+        }
+        self.regions.remove(region);
+        let visits: Vec<_> = endpoints().into_iter().map(|endpoint| endpoint.forget_region(region.key())).collect();
+        visits.into_iter().for_each(Visits::wait);
     }
 }

@@ -8,53 +8,64 @@ use std::{
     thread::JoinHandle,
 };
 
-use super::{WaitKind, Watch};
+use super::{Blocking, Watch};
 use crate::{
     base::{Error, Result},
-    mem::Threading,
-    os::process,
+    os::{
+        fork::{OwnThread, Owner},
+        process,
+    },
 };
 
 pub struct ProgressThread {
     watch: Arc<Watch>,
     stop: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
-    owner: u32,
+    thread: Option<(JoinHandle<()>, OwnThread)>,
+    owner: Owner,
+}
+
+fn run(watch: &Watch, stop: &AtomicBool) {
+    let mut blocking = Blocking::new(None);
+    loop {
+        let working = OwnThread::hold_off_forks();
+        let turn = blocking.turn(watch, || {
+            watch.progress(|| false);
+            stop.load(SeqCst).then_some(())
+        });
+        if matches!(turn, std::task::Poll::Ready(Ok(()))) {
+            return;
+        } else if turn.is_ready() {
+            // It takes none of the application's signals, but libc has some of its own, as for `setuid`.
+            blocking = Blocking::new(None);
+        }
+        drop(working);
+        blocking.sleep();
+    }
 }
 
 impl ProgressThread {
-    pub fn start() -> Result<Self> {
-        let watch = Arc::new(Watch::new(Threading::CONCURRENT, WaitKind::Sleep)?);
+    pub fn start(watch: Arc<Watch>) -> Result<Self> {
         let stop = Arc::new(AtomicBool::new(false));
         let (driven, stopped) = (watch.clone(), stop.clone());
-        let thread = process::spawn_quietly("weft-progress", move || {
-            driven.wait(None, || {
-                driven.progress(|| false);
-                stopped.load(SeqCst).then_some(())
-            });
-        });
-        let thread = thread.map_err(|error| {
+        let thread = process::spawn_quietly("weft-progress", move || run(&driven, &stopped)).map_err(|error| {
             log::warn!("cannot start the thread for automatic progress: {error}; see RLIMIT_NPROC (ulimit -u)");
             Error::NO_MEMORY
         })?;
-        Ok(Self { watch, stop, thread: Some(thread), owner: std::process::id() })
-    }
-
-    pub fn watch(&self) -> Arc<Watch> {
-        self.watch.clone()
+        Ok(Self { watch, stop, thread: Some((thread, OwnThread::count())), owner: Owner::current() })
     }
 }
 
 impl Drop for ProgressThread {
     fn drop(&mut self) {
-        let thread = self.thread.take();
-        if self.owner != std::process::id() {
+        let Some((thread, counted)) = self.thread.take() else { return };
+        if self.owner.is_inherited() {
             // A forked child has no such thread.
-            return std::mem::forget(thread);
+            return std::mem::forget((thread, counted));
         }
+        drop(counted);
         self.stop.store(true, SeqCst);
         self.watch.wake();
-        if thread.is_some_and(|thread| thread.join().is_err()) {
+        if thread.join().is_err() {
             log::warn!("the thread for automatic progress had failed");
         }
     }

@@ -1,7 +1,11 @@
 //! A domain's memory regions: one key space for all its endpoints and transports.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
 
+use crossbeam_utils::atomic::AtomicCell;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
@@ -9,9 +13,12 @@ use super::Counter;
 use crate::{
     base::{Error, Flags, Piece, Pieces, Result, refuse},
     mem::Buffer,
-    os::process,
+    os::{fork::Owner, process},
     transport::shm::{Listing, RegionTable},
 };
+
+/// After this long, a forked child takes the registry's lock to be held by a thread that only its parent has.
+const ABANDONED_AFTER: Duration = Duration::from_millis(100);
 
 pub struct Region {
     listing: Listing,
@@ -29,6 +36,16 @@ impl Region {
         self.listing.base
     }
 
+    pub(super) fn remote_access(&self) -> Flags {
+        self.listing.access
+    }
+
+    /// What peers are told.
+    fn published(&self) -> Listing {
+        let events = if self.counter.get().is_some() { Flags::RMA_EVENT } else { Flags::empty() };
+        Listing { access: self.listing.access | events, ..self.listing }
+    }
+
     /// The memory behind a piece, if the access is allowed.
     #[inline(always)]
     pub fn admit(&self, piece: Piece, access: Flags) -> Option<Buffer> {
@@ -43,31 +60,46 @@ impl Region {
     }
 }
 
-#[derive(Default)]
 struct Registry {
     by_key: HashMap<u64, Arc<Region>>,
     last_key: u32,
+    table: Arc<RegionTable>,
 }
 
 pub struct Regions {
     registry: Mutex<Registry>,
-    pub table: Arc<RegionTable>,
+    /// The process that the table belongs to.
+    owner: AtomicCell<Owner>,
 }
 
 impl Regions {
     pub fn new() -> Result<Self> {
-        let made = RegionTable::new().and_then(|table| Ok((table, process::random()?))).map_err(Error::from);
+        let made = RegionTable::new().and_then(|table| Ok((Arc::new(table), process::random()?))).map_err(Error::from);
         let (table, seed) = made.inspect_err(|error| log::warn!("cannot open a domain: {error}"))?;
         // A random start keeps a key of an earlier process from fitting by chance.
-        let registry = Registry { last_key: seed as u32 >> 1, ..Registry::default() };
-        Ok(Self { registry: Mutex::new(registry), table: Arc::new(table) })
+        let last_key = seed as u32 >> 1;
+        let registry = Registry { by_key: HashMap::new(), last_key, table };
+        Ok(Self { registry: Mutex::new(registry), owner: AtomicCell::default() })
+    }
+
+    /// The table for a new endpoint to show its peers. A forked child gets its own here, with the regions that it has.
+    pub fn table(&self) -> Result<Arc<RegionTable>> {
+        let registry = &mut *self.registry.lock();
+        if registry.table.is_inherited() {
+            let table = RegionTable::new().map_err(Error::from);
+            let table = table.inspect_err(|error| log::warn!("cannot publish the regions after a fork: {error}"))?;
+            registry.by_key.values().for_each(|region| table.add(&region.published()));
+            registry.table = Arc::new(table);
+            self.owner.store(Owner::current());
+        }
+        Ok(registry.table.clone())
     }
 
     /// Registers contiguous memory whose first byte has the RMA address `base`. With no `key`, one is chosen.
     pub fn add(&self, buffer: Buffer, base: u64, access: Flags, key: Option<u64>) -> Result<Arc<Region>> {
         let access = access & (Flags::REMOTE_READ | Flags::REMOTE_WRITE);
         let mut registry = self.registry.lock();
-        let key = key.unwrap_or_else(|| self.choose_key(&mut registry));
+        let key = key.unwrap_or_else(|| Self::choose_key(&mut registry));
         let listing = Listing { key, base, len: buffer.len() as u64, address: buffer.address() as u64, access };
         let region = Arc::new(Region { listing, buffer, counter: OnceLock::new() });
         // The manual has the key of a region without remote access ignored.
@@ -75,42 +107,54 @@ impl Regions {
             if registry.by_key.try_insert(key, region.clone()).is_err() {
                 return Err(refuse!(KEY_IN_USE, "the key {key:#x} already belongs to a region of this domain"));
             }
-            self.table.add(&listing);
+            registry.table.add(&listing);
         }
         Ok(region)
     }
 
     /// Prefers a key that can be listed, since peers then check accesses by themselves.
-    fn choose_key(&self, registry: &mut Registry) -> u64 {
+    fn choose_key(registry: &mut Registry) -> u64 {
         let mut patience = 64;
         loop {
             registry.last_key = registry.last_key.wrapping_add(1);
             let key = registry.last_key.into();
             patience -= i32::from(patience > 0);
-            if !registry.by_key.contains_key(&key) && (patience == 0 || self.table.occupant(key).is_none()) {
+            if !registry.by_key.contains_key(&key) && (patience == 0 || registry.table.occupant(key).is_none()) {
                 return key;
             }
         }
     }
 
     pub fn bind(&self, region: &Region, counter: Arc<Counter>) -> Result {
-        let _one_writer = self.registry.lock();
+        let registry = self.registry.lock();
         region.counter.set(counter).map_err(|_| refuse!(INVALID, "the region already has a counter"))?;
         if !region.listing.access.is_empty() {
-            self.table.update(&Listing { access: region.listing.access | Flags::RMA_EVENT, ..region.listing });
+            registry.table.update(&region.published());
         }
         Ok(())
     }
 
-    /// Says whether peers had access to it.
-    pub(super) fn remove(&self, region: &Region) -> bool {
-        let shared = !region.listing.access.is_empty();
-        if shared {
-            let mut registry = self.registry.lock();
-            registry.by_key.remove(&region.key());
-            self.table.remove(region.key());
+    /// Stops peers from starting accesses on the table's word. Those that they have sent can still be executed.
+    pub(super) fn unpublish(&self, region: &Region) {
+        self.registry.lock().table.remove(region.key());
+    }
+
+    pub(super) fn remove(&self, region: &Region) {
+        self.registry.lock().by_key.remove(&region.key());
+    }
+
+    /// The whole of a close in a forked child that has opened no endpoint, and says whether this is one.
+    pub(super) fn remove_if_inherited(&self, region: &Region) -> bool {
+        let started = Instant::now();
+        while self.owner.load().is_inherited() {
+            if let Some(mut registry) = self.registry.try_lock() {
+                return registry.table.is_inherited() && registry.by_key.remove(&region.key()).is_some();
+            } else if started.elapsed() > ABANDONED_AFTER {
+                return true;
+            }
+            std::thread::yield_now();
         }
-        shared
+        false
     }
 }
 

@@ -1,89 +1,74 @@
 //! Wait sets and poll sets: several queues and counters, watched in one call.
 
-use std::{
-    os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, task::Poll};
 
+use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use super::{CompletionQueue, Counter, EventQueue, WaitKind, Watch};
+use super::{Blocking, CompletionQueue, Counter, Domain, WaitFd, WaitKind, Watch, blocking::Pause};
 use crate::{
     base::{Error, Result, refuse},
     mem::Entries,
-    os::poll::{self, Poller},
 };
 
 /// A queue or a counter.
 pub trait Waitable: Send + Sync {
     fn watch(&self) -> &Watch;
-    /// Whether the application may wait on the watch's descriptor.
-    fn is_quiet(&self) -> bool;
+    fn domain(&self) -> Option<&Domain> {
+        None
+    }
+    /// Whether it has news of its own, beside what its endpoints hold.
+    fn take_news(&self) -> bool;
+
+    /// Whether the application may sleep on the watch's descriptor.
+    fn try_wait(&self) -> Result<bool> {
+        let (watch, wait_fd) = (self.watch(), self.watch().wait_fd());
+        wait_fd.try_wait(|bell| watch.arm_wait_fd(wait_fd, bell) && !self.take_news())
+    }
 }
 
-macro_rules! waitable {
-    ($($type:ty),*) => {$(
-        impl Waitable for $type {
-            fn watch(&self) -> &Watch {
-                &self.watch
-            }
-
-            fn is_quiet(&self) -> bool {
-                self.try_wait()
-            }
-        }
-    )*};
-}
-
-waitable!(CompletionQueue, Counter, EventQueue);
-
-/// Each member has a descriptor of its own, and the set's is readable while any of those is.
+/// One descriptor for all the members, which need none of their own.
 pub struct WaitSet {
     pub kind: WaitKind,
-    poller: Poller,
-    members: Mutex<Vec<Arc<dyn Waitable>>>,
+    pub wait_fd: Arc<WaitFd>,
+    /// By their addresses.
+    members: Mutex<HashMap<usize, Arc<dyn Waitable>>>,
 }
 
 /// A member's place in a wait set, which holds one reference to the member.
 pub struct Membership(Arc<WaitSet>, Arc<dyn Waitable>);
 
 impl WaitSet {
-    pub fn new(kind: WaitKind) -> Result<Self> {
-        let poller = Poller::new().map_err(Error::from);
-        let poller = poller.inspect_err(|error| log::warn!("cannot make a wait set: {error}"))?;
-        Ok(Self { kind, poller, members: Mutex::default() })
+    pub fn new(kind: WaitKind) -> Self {
+        Self { kind, wait_fd: Arc::default(), members: Mutex::default() }
     }
 
-    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        (self.kind == WaitKind::Sleep).then(|| self.poller.as_fd())
-    }
-
-    pub fn add(self: &Arc<Self>, member: Arc<dyn Waitable>) -> Result<Membership> {
-        let added = member.watch().descriptor().map_or(Ok(()), |descriptor| self.poller.add(descriptor, 0));
-        added.map_err(Error::from).inspect_err(|error| log::warn!("cannot add to a wait set: {error}"))?;
-        self.members.lock().push(member.clone());
+    pub fn add(self: &Arc<Self>, member: Arc<dyn Waitable>) -> Membership {
+        // The set belongs to the fabric, so the domain's threading level does not cover its calls.
+        member.domain().inspect(|domain| domain.make_concurrent());
+        member.watch().make_concurrent();
+        self.members.lock().insert(Arc::as_ptr(&member).addr(), member.clone());
         // A thread that sleeps on the set has yet to arm the new member.
-        member.watch().alert();
-        Ok(Membership(self.clone(), member))
+        self.wait_fd.ring();
+        Membership(self.clone(), member)
     }
 
-    pub fn try_wait(&self) -> bool {
-        self.members.lock().iter().all(|member| member.is_quiet())
+    /// Whether the application may sleep on the descriptor.
+    pub fn try_wait(&self) -> Result<bool> {
+        self.wait_fd.try_wait(|bell| {
+            let members = self.members.lock();
+            members.values().all(|member| member.watch().arm_wait_fd(&self.wait_fd, bell) && !member.take_news())
+        })
     }
 
-    /// Ends when a member may have news.
-    pub fn wait(&self, timeout: Option<Duration>) -> Result {
-        let started = Instant::now();
-        while self.try_wait() {
-            let left = timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
-            match self.descriptor() {
-                _ if left == Some(Duration::ZERO) => return Err(Error::TIMED_OUT),
-                Some(descriptor) => drop(poll::wait_readable(descriptor, left)),
-                None => std::thread::yield_now(),
-            }
+    /// One turn of a wait, which ends when a member may have news.
+    pub fn wait(&self, blocking: &mut Blocking) -> Poll<Result> {
+        if !self.try_wait()? {
+            return Poll::Ready(Ok(()));
         }
-        Ok(())
+        let sleeps = self.kind == WaitKind::Sleep;
+        let pause = if sleeps { Pause::until_readable(self.wait_fd.descriptor()?) } else { Pause::Yield };
+        blocking.pause(pause).map_err(Error::from)
     }
 }
 
@@ -95,8 +80,8 @@ impl Membership {
 impl Drop for Membership {
     fn drop(&mut self) {
         let Self(set, member) = self;
-        set.members.lock().retain(|other| !Arc::ptr_eq(other, member));
-        member.watch().descriptor().into_iter().for_each(|descriptor| set.poller.remove(descriptor));
+        set.members.lock().remove(&Arc::as_ptr(member).addr());
+        member.watch().release_wait_fd(&set.wait_fd);
     }
 }
 

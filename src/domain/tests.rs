@@ -4,13 +4,14 @@ use std::{
     collections::HashSet,
     os::fd::AsFd,
     sync::{Arc, Barrier},
+    task::Poll,
     thread::{self, ThreadId},
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 
-use super::{CompletionQueue, Domain, EventQueue, Left, Member, Side, Source, WaitKind};
+use super::{Blocking, CompletionQueue, Domain, EventQueue, Left, Member, Side, Source, WaitKind, Waitable};
 use crate::{
     base::{Error, Flavor, Settings},
     mem::{Entries, Threading},
@@ -37,19 +38,27 @@ fn one_signal_ends_every_wait_and_no_later_one() {
     const FOR_EVER: Duration = Duration::from_secs(60);
     let settings = Arc::new(Settings::read(Flavor::Shm, |_| None));
     let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false).unwrap());
-    let (queue, member) = (CompletionQueue::new(domain, WaitKind::Sleep).unwrap(), Arc::new(Quiet::default()));
+    let (queue, member) = (CompletionQueue::new(domain, WaitKind::Sleep), Arc::new(Quiet::default()));
     queue.watch.join(&(member.clone() as _), Some(Side::Receive)).unwrap();
     let started = Instant::now();
     thread::scope(|scope| {
         for _ in 0..3 {
-            scope.spawn(|| assert_eq!(queue.wait(&mut Entries::none(), Some(FOR_EVER)), Err(Error::AGAIN)));
+            scope.spawn(|| {
+                let mut blocking = Blocking::new(Some(FOR_EVER));
+                loop {
+                    match queue.wait(&mut Entries::none(), &mut blocking) {
+                        Poll::Ready(read) => return assert_eq!(read, Err(Error::AGAIN)),
+                        Poll::Pending => blocking.sleep(),
+                    }
+                }
+            });
         }
         while member.0.lock().len() < 3 {
             thread::yield_now();
         }
         queue.signal();
     });
-    assert!(started.elapsed() < FOR_EVER && queue.try_wait());
+    assert!(started.elapsed() < FOR_EVER && queue.try_wait() == Ok(true));
 }
 
 /// A connection that keeps its reader for a while.
@@ -64,7 +73,7 @@ impl Source for Slow {
 
 #[test]
 fn no_reader_holds_a_connection_after_its_close() {
-    let (queue, source) = (EventQueue::new(WaitKind::None).unwrap(), Arc::new(Slow(Barrier::new(2))));
+    let (queue, source) = (EventQueue::new(WaitKind::None), Arc::new(Slow(Barrier::new(2))));
     let ready = poll::Event::new().unwrap();
     ready.set();
     queue.expect_sources().unwrap();

@@ -1,98 +1,167 @@
-//! A descriptor to sleep on: the endpoints' descriptors, and an event for news from this process.
+//! Who has to be woken when a queue or a counter has news, and the endpoints' descriptors that show news from peers.
 //!
-//! A sleeper arms, looks again, and sleeps. One thread at a time sleeps on the descriptor; the others wait for
-//! the end of its round, so that none can clear an event that another has yet to see.
+//! A sleeper listens, arms the endpoints, looks again, and sleeps. Each has a [`Bell`] of its own, so none can clear a
+//! wake-up that another has yet to see. A waiter itself owns no descriptor, and so costs none until it is slept on.
 
 use std::{
-    os::fd::{AsFd, BorrowedFd},
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
-    time::Duration,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
 };
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use hashbrown::{HashMap, HashSet};
+use parking_lot::{Mutex, MutexGuard};
 
+use super::wait_fd::{Bell, WaitFd};
 use crate::{
-    base::{Error, Result},
-    os::poll::{self, Event, Poller},
+    base::Result,
+    os::{fork::Owner, sleep::Descriptors},
 };
+
+/// The kernel limits the epoll sets that lead to one descriptor, to 50 at the depth that ours can reach. This leaves
+/// some for an endpoint's own queues and counters.
+const MOST_WAIT_FDS: usize = 32;
 
 #[derive(Default)]
-struct Round {
-    number: u64,
-    has_leader: bool,
+struct State {
+    descriptors: HashSet<RawFd>,
+    /// The bells that the next wake-up rings, by their addresses.
+    bells: HashMap<usize, Arc<Bell>>,
+    /// The application's descriptors that contain ours, each with the watches that have asked for that.
+    wait_fds: Vec<(Arc<WaitFd>, HashSet<usize>)>,
+    owner: Owner,
 }
 
+#[derive(Default)]
 pub struct Waiter {
+    /// Whether there may be bells to ring.
     armed: AtomicBool,
-    poller: Poller,
-    event: Event,
-    round: Mutex<Round>,
-    round_ended: Condvar,
+    state: Mutex<State>,
 }
 
 impl Waiter {
-    pub(super) fn new() -> nix::Result<Self> {
-        let (poller, event) = (Poller::new()?, Event::new()?);
-        poller.add(&event, 0)?;
-        Ok(Self { armed: AtomicBool::new(false), poller, event, round: Mutex::default(), round_ended: Condvar::new() })
+    /// A forked child starts afresh, since the endpoints and the sleepers are its parent's.
+    fn state(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        if state.owner.is_inherited() {
+            *state = State::default();
+        }
+        state
     }
 
+    /// The descriptor has to stay open until [`Self::remove`].
     pub fn add(&self, descriptor: BorrowedFd) -> Result {
-        let added = self.poller.add(descriptor, 0).map_err(Error::from);
-        added.inspect_err(|error| log::warn!("cannot join an endpoint to a wait object: {error}"))
+        let (mut state, descriptor) = (self.state(), descriptor.as_raw_fd());
+        if state.descriptors.insert(descriptor) {
+            state.wait_fds.iter().for_each(|(wait_fd, _)| wait_fd.add(descriptor));
+        }
+        Ok(())
     }
 
     pub fn remove(&self, descriptor: BorrowedFd) {
-        self.poller.remove(descriptor);
+        let (mut state, descriptor) = (self.state(), descriptor.as_raw_fd());
+        if state.descriptors.remove(&descriptor) {
+            state.wait_fds.iter().for_each(|(wait_fd, _)| wait_fd.remove(descriptor));
+            drop(state);
+            // A sleeper keeps the descriptors open that it sleeps on.
+            self.wake();
+        }
     }
 
-    /// The change that it follows was made under a lock that sleepers take after arming, or with `SeqCst`.
+    /// The change that it follows was made under a lock that sleepers take after listening, or with `SeqCst`.
     #[inline]
     pub fn wake(&self) {
-        if self.armed.load(SeqCst) && self.armed.swap(false, SeqCst) {
-            self.event.set();
+        if self.armed.load(SeqCst) {
+            self.ring_bells();
         }
     }
 
-    /// Gives the round to sleep in.
-    pub(super) fn arm(&self) -> u64 {
-        let number = self.round.lock().number;
-        self.armed.store(true, SeqCst);
-        number
+    #[inline(never)]
+    fn ring_bells(&self) {
+        if self.armed.swap(false, SeqCst) {
+            self.state().bells.drain().for_each(|(_, bell)| bell.ring());
+        }
     }
 
-    /// Arms for a sleeper outside the library.
-    pub(super) fn reset(&self) {
-        let mut round = self.round.lock();
-        if !round.has_leader {
-            self.end_round(&mut round);
-        }
+    /// Has the next wake-up ring the bell.
+    pub(super) fn listen(&self, bell: &Arc<Bell>) {
+        self.state().bells.insert(Arc::as_ptr(bell).addr(), bell.clone());
         self.armed.store(true, SeqCst);
     }
 
-    pub(super) fn sleep(&self, number: u64, timeout: Option<Duration>) {
-        let mut round = self.round.lock();
-        match timeout {
-            _ if round.number != number => {}
-            _ if !round.has_leader => {
-                round.has_leader = true;
-                MutexGuard::unlocked(&mut round, || poll::wait_readable(self.as_fd(), timeout));
-                self.end_round(&mut round);
-            }
-            Some(timeout) => drop(self.round_ended.wait_for(&mut round, timeout)),
-            None => self.round_ended.wait(&mut round),
+    /// Keeps the application's descriptor readable while an endpoint's is, until each `user` has called
+    /// [`Self::unshare`]. `false` if there are too many such.
+    pub(super) fn share(&self, wait_fd: &Arc<WaitFd>, user: usize) -> bool {
+        let state = &mut *self.state();
+        if let Some((_, users)) = state.wait_fds.iter_mut().find(|(other, _)| Arc::ptr_eq(other, wait_fd)) {
+            users.insert(user);
+        } else if state.wait_fds.len() < MOST_WAIT_FDS {
+            state.descriptors.iter().for_each(|&descriptor| wait_fd.add(descriptor));
+            state.wait_fds.push((wait_fd.clone(), HashSet::from_iter([user])));
+        } else {
+            return false;
         }
+        true
     }
 
-    fn end_round(&self, round: &mut Round) {
-        self.event.clear();
-        *round = Round { number: round.number + 1, has_leader: false };
-        self.round_ended.notify_all();
+    pub(super) fn unshare(&self, wait_fd: &Arc<WaitFd>, user: usize) {
+        let State { descriptors, wait_fds, bells, .. } = &mut *self.state();
+        let is_last = |(other, users): &mut (_, HashSet<_>)| {
+            Arc::ptr_eq(other, wait_fd) && users.remove(&user) && users.is_empty()
+        };
+        if wait_fds.extract_if(.., is_last).count() > 0 {
+            descriptors.iter().for_each(|&descriptor| wait_fd.remove(descriptor));
+        }
+        // Other users of the descriptor may be listening, so the bell is rung and not just dropped.
+        wait_fd.bell_address().and_then(|address| bells.remove(&address)).inspect(|bell| bell.ring());
     }
 }
 
-impl AsFd for Waiter {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
+/// The bells of sleeps that have ended, for the next ones.
+static SPARE_BELLS: Mutex<Vec<Arc<Bell>>> = Mutex::new(Vec::new());
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        // So that a process which has closed everything has no descriptor left.
+        drop(SPARE_BELLS.try_lock().map(|mut spares| std::mem::take(&mut *spares)));
+    }
+}
+
+/// One sleep of a thread in a blocking call.
+pub(super) struct Sleeper {
+    bell: Arc<Bell>,
+    waiters: [Option<Arc<Waiter>>; 2],
+}
+
+impl Sleeper {
+    /// Listens to the waiters. `None` if the process has no descriptor to spare.
+    pub fn listen(waiters: [Option<Arc<Waiter>>; 2]) -> Option<Self> {
+        // Never waited for, since a fork may have left it locked.
+        let spare = SPARE_BELLS.try_lock().and_then(|mut spares| spares.pop());
+        let bell = spare.filter(|bell| !bell.is_inherited()).or_else(|| Bell::new().ok())?;
+        waiters.iter().flatten().for_each(|waiter| waiter.listen(&bell));
+        Some(Self { bell, waiters })
+    }
+
+    pub fn descriptors(&self) -> Descriptors {
+        let mut all = Descriptors::default();
+        all.push(self.bell.as_fd().as_raw_fd());
+        for waiter in self.waiters.iter().flatten() {
+            waiter.state().descriptors.iter().for_each(|&descriptor| all.push(descriptor));
+        }
+        all
+    }
+}
+
+impl Drop for Sleeper {
+    fn drop(&mut self) {
+        let address = Arc::as_ptr(&self.bell).addr();
+        self.waiters.iter().flatten().for_each(|waiter| drop(waiter.state().bells.remove(&address)));
+        self.bell.clear();
+        if let Some(mut spares) = SPARE_BELLS.try_lock() {
+            spares.push(self.bell.clone());
+        }
     }
 }

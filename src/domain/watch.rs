@@ -2,19 +2,18 @@
 
 use std::{
     cell::Cell,
-    os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
-use super::{Failure, Waiter};
+use super::{Failure, WaitFd, Waiter, blocking::Pause, wait_fd::Bell, waiter::Sleeper};
 use crate::{
-    base::{Error, Flags, Result},
+    base::{Flags, Result},
     mem::{Entries, Guard, Lock, Threading},
+    os::fork::Owner,
+    transport::shm::Visits,
 };
 
-/// An answer often comes sooner than a sleep and a wake-up would take.
-const SPIN: Duration = Duration::from_micros(20);
 /// Fruitless reads after which the core is offered to others, in case the peer is waiting for it.
 const READS_PER_YIELD: u32 = 256;
 const SLOW_YIELD: Duration = Duration::from_micros(500);
@@ -73,8 +72,14 @@ pub trait Member: Send + Sync {
         Ok(())
     }
     fn detach(&self, _: &Arc<Waiter>) {}
-    /// Stops all access to a region that has been removed, by peers too.
-    fn forget_region(&self, _key: u64) {}
+    /// Executes all that has arrived, for a control call.
+    fn catch_up(&self) {}
+    /// Stops its own access to a region that has been removed, and gives the peers' copies that may still be in it.
+    fn forget_region(&self, _key: u64) -> Visits {
+        Visits::default()
+    }
+    /// From now on its data calls may come from several threads at once.
+    fn make_concurrent(&self) {}
     /// Drops what is remembered of entries of the address vector.
     fn forget_addresses(&self, _: &[u64]) {}
 }
@@ -92,9 +97,17 @@ pub(super) struct Roster {
     /// The member that the next read starts at.
     pub turn: usize,
     fruitless: u32,
+    owner: Owner,
 }
 
 impl Roster {
+    /// A forked child that goes on with a queue or a counter must not drive its parent's endpoints.
+    fn drop_inherited(&mut self) {
+        if self.owner.is_inherited() {
+            *self = Self::default();
+        }
+    }
+
     /// Says whether it is time to yield.
     #[inline]
     pub fn note(&mut self, found: bool) -> bool {
@@ -124,22 +137,45 @@ pub(super) fn give_way() {
 pub struct Watch {
     roster: Lock<Roster>,
     waiter: Option<Arc<Waiter>>,
+    wait_fd: Arc<WaitFd>,
+    /// The watch of all the domain's endpoints, if this one drives those. Any number of watches can follow it, and no
+    /// endpoint has to know them.
+    followed: OnceLock<Arc<Watch>>,
     kind: WaitKind,
 }
 
 impl Watch {
-    pub fn new(threading: Threading, kind: WaitKind) -> Result<Self> {
-        let waiter = (kind == WaitKind::Sleep).then(Waiter::new).transpose().map_err(Error::from);
-        let waiter = waiter.inspect_err(|error| log::warn!("cannot make a wait object: {error}"))?;
-        Ok(Self { roster: Lock::new(threading, Roster::default()), waiter: waiter.map(Arc::new), kind })
+    pub fn new(threading: Threading, kind: WaitKind) -> Self {
+        let (roster, waiter) = (Lock::new(threading, Roster::default()), (kind == WaitKind::Sleep).then(Arc::default));
+        Self { roster, waiter, wait_fd: Arc::default(), followed: OnceLock::new(), kind }
     }
 
     pub fn kind(&self) -> WaitKind {
         self.kind
     }
 
-    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.waiter.as_deref().map(Waiter::as_fd)
+    pub fn wait_fd(&self) -> &Arc<WaitFd> {
+        &self.wait_fd
+    }
+
+    pub(super) fn follow(&self, all: &Arc<Watch>) {
+        if self.followed.set(all.clone()).is_ok() {
+            self.wake();
+        }
+    }
+
+    pub(super) fn make_concurrent(&self) {
+        self.roster.make_concurrent();
+    }
+
+    /// The watch whose members this one drives.
+    #[inline]
+    fn driven(&self) -> &Self {
+        self.followed.get().map_or(self, Arc::as_ref)
+    }
+
+    fn waiters(&self) -> [Option<&Arc<Waiter>>; 2] {
+        [self.waiter.as_ref(), self.followed.get().and_then(|all| all.waiter.as_ref())]
     }
 
     #[inline(always)]
@@ -155,6 +191,7 @@ impl Watch {
     /// Joining again changes nothing.
     pub fn join(&self, member: &Arc<dyn Member>, side: Option<Side>) -> Result {
         let mut roster = self.roster.control();
+        roster.drop_inherited();
         if !roster.members.iter().any(|(other, _)| Arc::ptr_eq(other, member)) {
             self.waiter.as_ref().map_or(Ok(()), |waiter| member.attach(waiter, side))?;
             roster.members.push((member.clone(), side));
@@ -174,7 +211,7 @@ impl Watch {
     /// Drives every member once. `changed` then says whether that did the caller any good.
     #[inline]
     pub fn progress(&self, changed: impl FnOnce() -> bool) {
-        let mut roster = self.roster();
+        let mut roster = self.driven().roster();
         roster.members.iter().for_each(|(member, _)| member.progress());
         if roster.note(changed()) {
             drop(roster);
@@ -190,47 +227,52 @@ impl Watch {
         }
     }
 
-    /// Makes the descriptor readable, armed or not.
-    pub(super) fn alert(&self) {
-        self.waiter.iter().for_each(|waiter| waiter.reset());
-        self.wake();
-    }
-
-    /// Prepares for the application to wait on the descriptor. `false` if it should read instead.
-    pub fn try_wait(&self) -> bool {
-        self.waiter.as_ref().is_some_and(|waiter| self.arm(|| waiter.reset()).1)
-    }
-
-    fn arm<R>(&self, arm_waiter: impl FnOnce() -> R) -> (R, bool) {
-        let roster = self.roster();
+    /// Asks the members for a wake-up at their next news. `false` if there is some already.
+    fn arm(&self, listen: impl FnOnce()) -> bool {
+        let driven = self.driven();
+        let mut roster = driven.roster();
+        roster.drop_inherited();
         roster.members.iter().for_each(|(member, _)| member.settle());
-        (arm_waiter(), roster.members.iter().all(|(member, side)| member.arm(*side)))
+        listen();
+        // It may have begun to follow before anybody listened.
+        std::ptr::eq(driven, self.driven()) && roster.members.iter().all(|(member, side)| member.arm(*side))
     }
 
-    /// Repeats `attempt` until it gives something or the time is up, sleeping in between if there is a waiter.
-    pub fn wait<R>(&self, timeout: Option<Duration>, mut attempt: impl FnMut() -> Option<R>) -> Option<R> {
-        let mut started = None;
-        loop {
-            if let Some(outcome) = attempt() {
-                return Some(outcome);
-            }
-            let elapsed = started.get_or_insert_with(Instant::now).elapsed();
-            if timeout.is_some_and(|timeout| elapsed >= timeout) {
-                return None;
-            }
-            match &self.waiter {
-                _ if elapsed < SPIN => std::hint::spin_loop(),
-                None => std::thread::yield_now(),
-                Some(waiter) => {
-                    let (round, quiet) = self.arm(|| waiter.arm());
-                    if let Some(outcome) = attempt() {
-                        return Some(outcome);
-                    }
-                    if quiet {
-                        waiter.sleep(round, timeout.map(|timeout| timeout - elapsed));
-                    }
+    /// Arms for the application to sleep on a descriptor, this watch's or its wait set's. `false` if it should read.
+    pub(super) fn arm_wait_fd(&self, wait_fd: &Arc<WaitFd>, bell: &Arc<Bell>) -> bool {
+        self.arm(|| {
+            for waiter in self.waiters().into_iter().flatten() {
+                if !waiter.share(wait_fd, std::ptr::from_ref(self).addr()) {
+                    wait_fd.end_sleep_soon();
                 }
+                waiter.listen(bell);
             }
+        })
+    }
+
+    pub(super) fn release_wait_fd(&self, wait_fd: &Arc<WaitFd>) {
+        let user = std::ptr::from_ref(self).addr();
+        self.waiters().into_iter().flatten().for_each(|waiter| waiter.unshare(wait_fd, user));
+    }
+
+    /// Arms for a blocking call, which has to look once more before it pauses.
+    pub(super) fn prepare_to_sleep(&self) -> (Option<Sleeper>, Pause) {
+        if self.kind != WaitKind::Sleep {
+            return (None, Pause::Yield);
         }
+        let mut sleeper = None;
+        let is_quiet = self.arm(|| sleeper = Sleeper::listen(self.waiters().map(Option::<&_>::cloned)));
+        let pause = match &sleeper {
+            _ if !is_quiet => Pause::None,
+            Some(sleeper) => Pause::Until(sleeper.descriptors()),
+            None => Pause::Nap,
+        };
+        (sleeper, pause)
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.release_wait_fd(&self.wait_fd);
     }
 }

@@ -41,21 +41,23 @@ impl Reliable {
         self.bindings.lock().clone()
     }
 
-    pub(super) fn control_extras<R>(&self, work: impl FnOnce(&mut Extras, &mut Engine<Hybrid>) -> R) -> R {
-        let mut state = self.state.control();
-        let (extras, engine) = state.extras();
-        let outcome = work(extras, engine);
-        state.attend();
-        outcome
+    /// `None` after a close.
+    pub(super) fn control_extras<R>(&self, work: impl FnOnce(&mut Extras, &mut Engine<Hybrid>) -> R) -> Option<R> {
+        self.with_state(|state| {
+            let (extras, engine) = state.extras();
+            let outcome = work(extras, engine);
+            state.attend();
+            outcome
+        })
     }
 
     pub(super) fn arm_from_any_thread(&self) -> bool {
-        self.state.control().arm(None)
+        self.with_state(|state| state.arm(None)).unwrap_or(true)
     }
 
     /// `lend` gives the input and the output, for their numbers of blocks.
     pub fn collective(&self, request: &Collective, lend: impl FnOnce([usize; 2]) -> Result<[Buffer; 2]>) -> Result {
-        self.with(|state| state.extras().0.collectives.post(request, lend))
+        self.try_with(|state| state.extras().0.collectives.post(request, lend))
     }
 
     pub(super) fn hold_back(
@@ -75,7 +77,7 @@ impl Reliable {
         }
         [&condition.counter].into_iter().chain(&completion_counter).try_for_each(|it| it.enlist(&self.domain))?;
         let debt = Debt { context, flags, is_work, counter: completion_counter };
-        self.with(|state| {
+        self.try_with(|state| {
             let (extras, engine) = state.extras();
             engine.check_enabled(side)?;
             let mailbox = extras.released.mailbox.clone();
@@ -106,12 +108,16 @@ impl Reliable {
     pub(super) fn retire(self: &Arc<Self>, side: Side) {
         let (mut bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Member>);
         bindings.leave_watches(&member);
-        let mut state = self.state.control();
-        let leftovers = bindings.remove(state.engine.report(), side);
-        self.forget_held(&mut state, side);
-        state.engine.end_side(side);
-        let is_enabled = state.engine.is_enabled();
-        drop(state);
+        let retired = self.with_state(|state| {
+            let leftovers = bindings.remove(state.engine.report(), side);
+            self.forget_held(state, side);
+            // A forked child would take back what its parent has exposed.
+            (!self.is_inherited()).then(|| {
+                state.engine.end_side(side);
+                (leftovers, state.engine.is_enabled())
+            })
+        });
+        let Some((leftovers, is_enabled)) = retired.flatten() else { return };
         leftovers.into_iter().for_each(|(queue, completions)| queue.inherit(completions));
         if is_enabled && let Err(error) = bindings.join_watches(&member) {
             log::warn!("a context no longer makes progress, since its twin has closed: {error}");
@@ -121,6 +127,6 @@ impl Reliable {
 
 impl Holder for Reliable {
     fn run_errand(&self, errand: &mut Errand) -> bool {
-        self.with(|state| state.engine.run_errand(errand))
+        !self.is_inherited() && self.with(|state| state.engine.run_errand(errand)) == Some(true)
     }
 }

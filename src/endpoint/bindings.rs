@@ -111,7 +111,7 @@ impl Bindings {
 
     fn watches(&self) -> impl Iterator<Item = (&Watch, Option<Side>)> {
         let queues = self.queues().map(|(queue, side)| (&queue.watch, Some(side)));
-        queues.chain(self.counters.iter().map(|counter| (&*counter.watch, None)))
+        queues.chain(self.counters.iter().map(|counter| (&counter.watch, None)))
     }
 
     /// Whether the endpoint has what it needs to be enabled.

@@ -47,7 +47,7 @@ impl Carrier for Local {
 
     fn begin(&mut self, data: &Reliable) -> Result {
         self.addresses.insert(self.line.peer_engine.ok_or(Error::NOT_CONNECTED)?, None)?;
-        data.control(|engine| engine.reach(PEER))
+        data.control(|engine| engine.reach(PEER)).unwrap_or(Err(Error::NOT_CONNECTED))
     }
 
     fn end(&mut self, data: &Reliable) {

@@ -3,7 +3,7 @@
 //! A counter changes under some endpoint's lock, so it only leaves the operation in the mailbox of its own endpoint.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeSet, VecDeque},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst, fence},
@@ -106,6 +106,8 @@ pub struct Released {
     /// For each side, what the engine has had no room for.
     queues: [VecDeque<(Post, Debt)>; 2],
     posted: Slab<Debt>,
+    /// The context and the ticket of each of those.
+    tickets: BTreeSet<(u64, usize)>,
 }
 
 impl Released {
@@ -144,7 +146,7 @@ impl Released {
                     Post::Receive(request) => engine.receive(request),
                 };
                 match posted {
-                    Ok(()) if debt.is_work => drop(self.posted.insert(debt)),
+                    Ok(()) if debt.is_work => _ = self.tickets.insert((debt.context, self.posted.insert(debt))),
                     Ok(()) => {}
                     Err(Error::AGAIN) => {
                         queue.push_front((post, debt));
@@ -157,7 +159,9 @@ impl Released {
     }
 
     pub fn on_ended<T: Transport>(&mut self, engine: &mut Engine<T>, ticket: usize, ended: Ended) {
-        self.posted.remove(ticket).settle(engine, ended);
+        let debt = self.posted.remove(ticket);
+        self.tickets.remove(&(debt.context, ticket));
+        debt.settle(engine, ended);
     }
 
     /// Cancels an operation that has been released, and says whether there was one that only this layer knows.
@@ -169,7 +173,7 @@ impl Released {
             debt.fail(engine, Error::CANCELED);
             return true;
         }
-        let posted = self.posted.iter().find(|(_, debt)| debt.context == context);
-        posted.inspect(|(ticket, _)| engine.cancel(Owner::Deferred.context(*ticket))).is_some()
+        let posted = self.tickets.range((context, 0)..=(context, usize::MAX)).next();
+        posted.inspect(|(_, ticket)| engine.cancel(Owner::Deferred.context(*ticket))).is_some()
     }
 }

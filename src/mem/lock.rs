@@ -24,7 +24,8 @@ impl Threading {
     pub const CONCURRENT: Self = Self { serial: false };
 
     /// # Safety
-    /// No two threads are ever inside [`Lock::data`], or hold its guard, on a lock made with this value.
+    /// No two threads are ever inside [`Lock::data`], or hold its guard, on a lock made with this value, until
+    /// [`Lock::make_concurrent`].
     pub unsafe fn serial() -> Self {
         Self { serial: process::can_fence_all_threads() }
     }
@@ -40,7 +41,8 @@ pub struct Lock<T> {
     contended: AtomicBool,
     /// A data call is inside without the mutex.
     inside: AtomicBool,
-    threading: Threading,
+    /// Changed only under the mutex, and never back to `true`.
+    serial: AtomicBool,
     mutex: RawMutex,
     value: UnsafeCell<T>,
 }
@@ -58,13 +60,19 @@ pub struct Guard<'a, T> {
 impl<T> Lock<T> {
     pub fn new(threading: Threading, value: T) -> Self {
         let (contended, inside) = (AtomicBool::new(!threading.serial), AtomicBool::new(false));
-        Self { contended, inside, threading, mutex: RawMutex::INIT, value: UnsafeCell::new(value) }
+        Self {
+            contended,
+            inside,
+            serial: threading.serial.into(),
+            mutex: RawMutex::INIT,
+            value: UnsafeCell::new(value),
+        }
     }
 
     /// For calls that the threading level covers. It is not re-entrant.
     #[inline(always)]
     pub fn data(&self) -> Guard<'_, T> {
-        let serial = self.threading.serial.then(|| self.data_if_serial()).flatten();
+        let serial = self.serial.load(Ordering::Relaxed).then(|| self.data_if_serial()).flatten();
         serial.unwrap_or_else(|| self.lock_for_data())
     }
 
@@ -93,7 +101,7 @@ impl<T> Lock<T> {
     /// For calls that may come from any thread at any time.
     pub fn control(&self) -> Guard<'_, T> {
         self.mutex.lock();
-        if self.threading.serial {
+        if self.serial.load(Ordering::Relaxed) {
             self.contended.store(true, Ordering::SeqCst);
             process::fence_all_threads();
             let backoff = Backoff::new();
@@ -105,9 +113,15 @@ impl<T> Lock<T> {
         Guard { lock: self, holds_mutex: true, exclusive: std::marker::PhantomData }
     }
 
+    /// From now on data calls take the mutex, and so may come from several threads at once.
+    pub fn make_concurrent(&self) {
+        let _guard = self.control();
+        self.serial.store(false, Ordering::Relaxed);
+    }
+
     #[inline(never)]
     fn unlock(&self) {
-        if self.threading.serial {
+        if self.serial.load(Ordering::Relaxed) {
             self.contended.store(false, Ordering::Release);
         }
         // SAFETY: only a guard that holds the mutex calls this.
@@ -154,5 +168,18 @@ mod tests {
             (0..2_000).for_each(|_| bump(lock.control()));
         });
         assert_eq!(*lock.control(), 2_002_000);
+    }
+
+    #[test]
+    fn a_lock_made_concurrent_takes_a_second_data_thread() {
+        // SAFETY: the second thread calls `data` only after `make_concurrent`.
+        let lock = Lock::new(unsafe { Threading::serial() }, 0_u64);
+        let bump = |mut count: Guard<u64>| *count = std::hint::black_box(*count) + 1;
+        std::thread::scope(|scope| {
+            scope.spawn(|| (0..500_000).for_each(|_| bump(lock.data())));
+            lock.make_concurrent();
+            (0..500_000).for_each(|_| bump(lock.data()));
+        });
+        assert_eq!(*lock.control(), 1_000_000);
     }
 }

@@ -1,9 +1,11 @@
 //! The system calls that Weft makes, as safe functions. Every descriptor is close-on-exec.
 
+pub mod cancel;
 pub mod cma;
 pub mod fork;
 pub mod host;
 pub mod memfd;
 pub mod poll;
 pub mod process;
+pub mod sleep;
 pub mod socket;

@@ -1,7 +1,7 @@
 //! Waiting on descriptors: epoll sets, wake-up events and timers.
 
 use std::{
-    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
     time::Duration,
 };
 
@@ -14,19 +14,42 @@ use nix::{
     },
 };
 
+use super::fork::Owner;
+
 /// A level-triggered set of descriptors, itself a descriptor that is readable while any of them is.
 pub struct Poller {
     epoll: Epoll,
-    owner: u32,
+    owner: Owner,
 }
 
 impl Poller {
     pub fn new() -> nix::Result<Self> {
-        Ok(Self { epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, owner: std::process::id() })
+        Ok(Self { epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, owner: Owner::current() })
     }
 
     pub fn add(&self, descriptor: impl AsFd, token: u64) -> nix::Result<()> {
         self.epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, token))
+    }
+
+    /// For a descriptor that its owner keeps open until [`Self::remove_raw`].
+    pub fn add_raw(&self, descriptor: RawFd) -> nix::Result<()> {
+        // SAFETY: the number is only passed to the kernel, which checks it.
+        self.add(unsafe { BorrowedFd::borrow_raw(descriptor) }, 0)
+    }
+
+    pub fn remove_raw(&self, descriptor: RawFd) {
+        // SAFETY: as above.
+        self.remove(unsafe { BorrowedFd::borrow_raw(descriptor) });
+    }
+
+    /// Moves this set to the other's descriptor. The other is only fit to be dropped afterwards.
+    pub fn take_number_of(&mut self, other: &mut Self) -> nix::Result<()> {
+        // SAFETY: both descriptors are ours, and both stay open.
+        nix::Error::result(unsafe {
+            libc::dup3(self.epoll.0.as_raw_fd(), other.epoll.0.as_raw_fd(), libc::O_CLOEXEC)
+        })?;
+        std::mem::swap(&mut self.epoll, &mut other.epoll);
+        Ok(())
     }
 
     /// Gives a descriptor that is in the set another token.
@@ -49,7 +72,7 @@ impl Poller {
 
     /// Whether this is a forked child's copy, through which the parent's set must not be changed.
     pub fn is_inherited(&self) -> bool {
-        self.owner != std::process::id()
+        self.owner.is_inherited()
     }
 
     /// The tokens of some descriptors that are ready now.

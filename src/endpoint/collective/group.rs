@@ -36,7 +36,8 @@ impl Group {
 
     /// Starts the join, and gives the group's address.
     pub fn join(self: &Arc<Self>, addresses: &AddressVector, members: Vec<u64>, subject: Subject) -> Result<u64> {
-        let endpoint = self.endpoint.upgrade().ok_or_else(|| refuse!(BAD_STATE, "the endpoint has been closed"))?;
+        let closed = || refuse!(BAD_STATE, "the endpoint has been closed");
+        let endpoint = self.endpoint.upgrade().ok_or_else(closed)?;
         let names = members.iter().map(|&member| Ok(addresses.get(member)?.address)).collect::<Result<Vec<_>>>()?;
         let own = endpoint.name().identity(addresses.here);
         let rank = names.iter().position(|name| name.identity(addresses.here) == own);
@@ -60,20 +61,21 @@ impl Group {
         });
         let address = endpoint.control_extras(|extras, engine| {
             engine.check_enabled(Side::Transmit)?;
-            extras.collectives.join((members, rank), fingerprint, announce)
-        })?;
+            extras.collectives.join(engine, (members, rank), fingerprint, announce)
+        });
+        let address = address.ok_or_else(closed)??;
         self.address.get_or_init(|| address);
         self.joining.store(true, Relaxed);
         self.events.watch.join(&(self.clone() as _), None).map(|()| address)
     }
 
     fn parts(&self) -> Option<(Arc<Reliable>, u64)> {
-        Some((self.endpoint.upgrade()?, *self.address.get()?))
+        Some((self.endpoint.upgrade().filter(|endpoint| !endpoint.is_inherited())?, *self.address.get()?))
     }
 
     pub fn has_operations(&self) -> bool {
         self.parts().is_some_and(|(endpoint, address)| {
-            endpoint.control_extras(|extras, _| extras.collectives.has_operations(address))
+            endpoint.control_extras(|extras, _| extras.collectives.has_operations(address)) == Some(true)
         })
     }
 
@@ -94,7 +96,7 @@ impl Member for Group {
             engine.progress_thoroughly();
             extras.advance(engine);
             extras.collectives.is_joining(address)
-        });
+        }) == Some(true);
         if !joining {
             self.waiter.get().inspect(|waiter| self.detach(waiter));
         }
@@ -108,10 +110,7 @@ impl Member for Group {
     fn arm(&self, _: Option<Side>) -> bool {
         let (Some((endpoint, _)), Some(waiter)) = (self.parts(), self.waiter.get()) else { return true };
         // Attached anew each time, since the end of another join detaches the endpoint.
-        !self.joining.load(Relaxed) || {
-            endpoint.detach(waiter);
-            endpoint.attach(waiter, None).is_ok() && endpoint.arm_from_any_thread()
-        }
+        !self.joining.load(Relaxed) || endpoint.attach(waiter, None).is_ok() && endpoint.arm_from_any_thread()
     }
 
     fn attach(&self, waiter: &Arc<Waiter>, _: Option<Side>) -> Result {

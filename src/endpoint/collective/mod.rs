@@ -45,6 +45,8 @@ const JOINED: u64 = 1 << 62;
 struct Roster {
     /// By rank.
     members: Vec<u64>,
+    /// By rank, how many links to the member had failed before the join.
+    failures: Vec<u64>,
     rank: Option<usize>,
     /// Known once the join has succeeded.
     tag: Option<u64>,
@@ -98,16 +100,28 @@ fn unknown(group: u64) -> Error {
 
 impl Collectives {
     /// Starts to join, and gives the group's address. `fingerprint` is the same at all members.
-    pub fn join(
+    pub fn join<T: Transport>(
         &mut self,
+        engine: &mut Engine<T>,
         (members, rank): (Vec<u64>, Option<usize>),
         fingerprint: u64,
         announce: Box<dyn FnOnce(Result) + Send>,
     ) -> Result<u64> {
+        // So that the end of an earlier owner of a name is not taken for the member's.
+        engine.progress_thoroughly();
+        let failures = members.iter().map(|&member| engine.link_failures(member)).collect::<Result<_>>()?;
         self.numbered += 1;
         let (group, count) = (self.numbered, members.len());
-        let mut roster =
-            Roster { members, rank, tag: None, lost: HashMap::new(), announce: None, closed: false, meshed: false };
+        let mut roster = Roster {
+            members,
+            failures,
+            rank,
+            tag: None,
+            lost: HashMap::new(),
+            announce: None,
+            closed: false,
+            meshed: false,
+        };
         if let Some(rank) = rank {
             let mut memory = Scratch::default();
             let agreed = memory.lend(8)?;
@@ -216,7 +230,13 @@ impl Collectives {
 
 impl Roster {
     fn check<T: Transport>(&self, engine: &mut Engine<T>, rank: usize) -> Result {
-        self.lost.get(&rank).map_or_else(|| engine.keep_linked(self.members[rank]), |&error| Err(error))
+        let member = self.members[rank];
+        match self.lost.get(&rank) {
+            Some(&error) => Err(error),
+            // The engine would dial again, and reach whoever has the name now.
+            None if engine.link_failures(member)? != self.failures[rank] => Err(Error::CONNECTION_RESET),
+            None => engine.keep_linked(member),
+        }
     }
 }
 

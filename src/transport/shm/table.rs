@@ -11,6 +11,7 @@ use std::{
 use crate::{
     base::{Flags, Piece, Pieces},
     mem::{Published, ReadOnly, Segment, Words},
+    os::fork::Owner,
     transport::Verdict,
 };
 
@@ -70,12 +71,12 @@ impl Listing {
 pub struct RegionTable {
     memory: Segment<LEN>,
     file: OwnedFd,
-    owner: u32,
+    owner: Owner,
 }
 
 impl RegionTable {
     pub fn new() -> nix::Result<Self> {
-        Segment::publish("weft-regions").map(|(memory, file)| Self { memory, file, owner: std::process::id() })
+        Segment::publish("weft-regions").map(|(memory, file)| Self { memory, file, owner: Owner::current() })
     }
 
     pub fn file(&self) -> BorrowedFd<'_> {
@@ -106,18 +107,18 @@ impl RegionTable {
     }
 
     /// A forked child shares the mapping, and must not change what its parent has published.
-    fn is_ours(&self) -> bool {
-        self.owner == std::process::id()
+    pub fn is_inherited(&self) -> bool {
+        self.owner.is_inherited()
     }
 
     fn count_unlisted(&self, change: i64) {
-        if self.is_ours() {
+        if !self.is_inherited() {
             self.memory.store(UNLISTED, self.memory.load(UNLISTED, Relaxed).wrapping_add_signed(change), Release);
         }
     }
 
     fn write(&self, key: u64, fields: [u64; 5]) {
-        if self.is_ours() {
+        if !self.is_inherited() {
             write_slot(&self.memory, slot(key), fields);
         }
     }

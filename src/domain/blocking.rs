@@ -1,0 +1,141 @@
+//! A blocking call, as a series of turns with a sleep after each.
+//!
+//! A turn is ordinary work, under locks. The sleep is apart from it and holds nothing but this value, because that is
+//! where the thread may be cancelled.
+
+use std::{
+    os::fd::RawFd,
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use nix::errno::Errno;
+
+use super::{Watch, wait_fd::POLL_INTERVAL, waiter::Sleeper};
+use crate::{
+    base::Error,
+    os::{
+        cancel::Uncancellable,
+        sleep::{Descriptors, HeldSignals, sleep},
+    },
+};
+
+/// An answer often comes sooner than a sleep and a wake-up would take.
+const SPIN: Duration = Duration::from_micros(20);
+
+/// Why a blocking call ends without what it waits for.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Stop {
+    TimedOut,
+    /// A signal's handler has run.
+    Interrupted,
+}
+
+impl From<Stop> for Error {
+    fn from(stop: Stop) -> Self {
+        if stop == Stop::TimedOut { Self::TIMED_OUT } else { Errno::EINTR.into() }
+    }
+}
+
+/// What follows a turn.
+#[derive(Default)]
+pub(super) enum Pause {
+    /// There is work to do.
+    #[default]
+    None,
+    Yield,
+    /// There is nothing to sleep on.
+    Nap,
+    Until(Descriptors),
+}
+
+impl Pause {
+    pub fn until_readable(descriptor: RawFd) -> Self {
+        let mut descriptors = Descriptors::default();
+        descriptors.push(descriptor);
+        Self::Until(descriptors)
+    }
+}
+
+#[derive(Default)]
+pub struct Blocking {
+    timeout: Option<Duration>,
+    started: Option<Instant>,
+    /// The count of signals or errors that the call began with.
+    pub(super) baseline: Option<u64>,
+    pause: Pause,
+    sleeper: Option<Sleeper>,
+    /// From the first sleep on. A signal that comes sooner is like one that came just before the call.
+    signals: Option<HeldSignals>,
+    /// Whether the last sleep may have left a signal pending.
+    may_have_signal: bool,
+    is_interrupted: bool,
+}
+
+impl Blocking {
+    #[inline]
+    pub fn new(timeout: Option<Duration>) -> Self {
+        Self { timeout, ..Self::default() }
+    }
+
+    /// The time since a turn first found nothing, if the call goes on.
+    fn elapsed(&mut self) -> Result<Duration, Stop> {
+        let elapsed = self.started.get_or_insert_with(Instant::now).elapsed();
+        match self.timeout {
+            Some(timeout) if elapsed >= timeout => Err(Stop::TimedOut),
+            _ if self.is_interrupted => Err(Stop::Interrupted),
+            _ => Ok(elapsed),
+        }
+    }
+
+    /// Ends a turn that has found nothing.
+    pub(super) fn pause<R>(&mut self, pause: Pause) -> Poll<Result<R, Stop>> {
+        self.elapsed()?;
+        self.pause = pause;
+        Poll::Pending
+    }
+
+    /// Repeats `attempt` until it gives something, or it is time to sleep until the watch has news.
+    #[inline]
+    pub(super) fn turn<R>(&mut self, watch: &Watch, mut attempt: impl FnMut() -> Option<R>) -> Poll<Result<R, Stop>> {
+        // First, so that the attempt's own news need not ring the bell.
+        self.sleeper = None;
+        loop {
+            if let Some(outcome) = attempt() {
+                return Poll::Ready(Ok(outcome));
+            } else if self.elapsed()? >= SPIN {
+                break;
+            }
+            std::hint::spin_loop();
+        }
+        self.signals.get_or_insert_with(HeldSignals::begin);
+        let _uncancellable = Uncancellable::begin();
+        (self.sleeper, self.pause) = watch.prepare_to_sleep();
+        attempt().map_or(Poll::Pending, |outcome| Poll::Ready(Ok(outcome)))
+    }
+
+    /// Follows a turn that gave `Poll::Pending`. If the thread is cancelled, this unwinds.
+    pub fn sleep(&mut self) {
+        let signals = self.signals.get_or_insert_with(HeldSignals::begin);
+        let elapsed = self.started.map_or(Duration::ZERO, |started| started.elapsed());
+        let left = self.timeout.map(|timeout| timeout.saturating_sub(elapsed));
+        let nap = |time| sleep(&mut Descriptors::default(), Some(time), signals);
+        let slept = match std::mem::take(&mut self.pause) {
+            Pause::None => nap(Duration::ZERO),
+            Pause::Yield => {
+                std::thread::yield_now();
+                nap(Duration::ZERO)
+            }
+            Pause::Nap => nap(POLL_INTERVAL),
+            Pause::Until(mut descriptors) => {
+                let pending = if self.may_have_signal { nap(Duration::ZERO) } else { Ok(false) };
+                match pending.and_then(|_| sleep(&mut descriptors, left, signals)) {
+                    // The limit on descriptors has been lowered below their number, or the kernel has no memory.
+                    Err(Errno::EINVAL | Errno::ENOMEM) => nap(POLL_INTERVAL),
+                    slept => slept,
+                }
+            }
+        };
+        (self.may_have_signal, self.is_interrupted) = (slept == Ok(true), slept == Err(Errno::EINTR));
+    }
+}

@@ -1,0 +1,164 @@
+//! The descriptor that `FI_GETWAIT` gives: an epoll set of endpoints' descriptors, and a bell for news from this
+//! process. It is opened at first use.
+//!
+//! Only an `fi_trywait` clears the bell, and one that is refused rings it again. So the descriptor is either readable
+//! or fully armed, whatever other threads do while one of them sleeps on it.
+
+use std::{
+    os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
+    sync::Arc,
+    time::Duration,
+};
+
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+
+use crate::{
+    base::{Error, Result},
+    os::{
+        fork::Owner,
+        poll::{Event, Poller, Timer},
+    },
+};
+
+/// How often a sleeper looks for news that no descriptor would show it.
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// An event that makes a system call only when its state changes.
+pub(super) struct Bell {
+    event: Event,
+    is_rung: Mutex<bool>,
+    owner: Owner,
+}
+
+impl Bell {
+    pub fn new() -> nix::Result<Arc<Self>> {
+        Ok(Arc::new(Self { event: Event::new()?, is_rung: Mutex::new(false), owner: Owner::current() }))
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.owner.is_inherited()
+    }
+
+    pub fn ring(&self) {
+        self.turn(true, Event::set);
+    }
+
+    pub fn clear(&self) {
+        self.turn(false, Event::clear);
+    }
+
+    fn turn(&self, wanted: bool, change: fn(&Event)) {
+        if !self.is_inherited() {
+            let mut is_rung = self.is_rung.lock();
+            if std::mem::replace(&mut *is_rung, wanted) != wanted {
+                change(&self.event);
+            }
+        }
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.event.as_fd()
+    }
+}
+
+struct Open {
+    poller: Poller,
+    bell: Arc<Bell>,
+    /// How often each descriptor has been added.
+    added: HashMap<RawFd, usize>,
+    /// Whether the kernel has refused one of them.
+    is_incomplete: bool,
+    timer: Option<Timer>,
+}
+
+#[derive(Default)]
+pub struct WaitFd(Mutex<Option<Open>>);
+
+impl WaitFd {
+    /// A forked child gets a set of its own, under the number that the application knows.
+    fn with_open<R>(&self, work: impl FnOnce(&mut Open) -> R) -> Result<R> {
+        let mut slot = self.0.lock();
+        if let Some(open) = slot.as_mut().filter(|open| !open.poller.is_inherited()) {
+            return Ok(work(open));
+        }
+        let made = Bell::new().and_then(|bell| {
+            let mut poller = Poller::new()?;
+            poller.add(&*bell, 0)?;
+            slot.as_mut().map_or(Ok(()), |inherited| poller.take_number_of(&mut inherited.poller))?;
+            Ok(Open { poller, bell, added: HashMap::new(), is_incomplete: false, timer: None })
+        });
+        let open = made.map_err(Error::from).inspect_err(|error| log::warn!("cannot make a wait object: {error}"))?;
+        Ok(work(slot.insert(open)))
+    }
+
+    fn if_open<R>(&self, work: impl FnOnce(&mut Open) -> R) -> Option<R> {
+        self.0.lock().as_mut().filter(|open| !open.poller.is_inherited()).map(work)
+    }
+
+    pub fn descriptor(&self) -> Result<RawFd> {
+        self.with_open(|open| open.poller.as_fd().as_raw_fd())
+    }
+
+    /// An `fi_trywait`. `arm` has the bell listen to all that it stands for, and says whether that has no news.
+    pub(super) fn try_wait(&self, arm: impl FnOnce(&Arc<Bell>) -> bool) -> Result<bool> {
+        let (bell, is_incomplete) = self.with_open(|open| {
+            open.timer.iter().for_each(Timer::stop);
+            (open.bell.clone(), open.is_incomplete)
+        })?;
+        bell.clear();
+        if is_incomplete {
+            self.end_sleep_soon();
+        }
+        let is_quiet = arm(&bell);
+        if !is_quiet {
+            bell.ring();
+        }
+        Ok(is_quiet)
+    }
+
+    pub(super) fn ring(&self) {
+        self.if_open(|open| open.bell.ring());
+    }
+
+    pub(super) fn bell_address(&self) -> Option<usize> {
+        self.if_open(|open| Arc::as_ptr(&open.bell).addr())
+    }
+
+    /// Makes it readable after [`POLL_INTERVAL`], in place of descriptors that it cannot contain.
+    pub(super) fn end_sleep_soon(&self) {
+        self.if_open(|open| {
+            if open.timer.is_none() {
+                open.timer = Timer::new().ok().filter(|timer| open.poller.add(timer, 0).is_ok());
+            }
+            open.timer.as_ref().map_or_else(|| open.bell.ring(), |timer| timer.start(POLL_INTERVAL));
+        });
+    }
+
+    pub(super) fn add(&self, descriptor: RawFd) {
+        self.if_open(|open| {
+            let count = open.added.entry(descriptor).or_default();
+            *count += 1;
+            if *count == 1
+                && let Err(error) = open.poller.add_raw(descriptor)
+            {
+                log::warn!("a wait object cannot watch an endpoint, and will wake every {POLL_INTERVAL:?}: {error}");
+                open.is_incomplete = true;
+                open.bell.ring();
+            }
+        });
+    }
+
+    pub(super) fn remove(&self, descriptor: RawFd) {
+        self.if_open(|open| match open.added.get_mut(&descriptor) {
+            Some(count @ 2..) => *count -= 1,
+            Some(_) => {
+                open.added.remove(&descriptor);
+                open.poller.remove_raw(descriptor);
+            }
+            None => {}
+        });
+    }
+}

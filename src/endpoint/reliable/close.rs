@@ -1,0 +1,82 @@
+//! The close of a reliable endpoint. It takes the state away from all other callers first, so that it can wait for
+//! peers without holding them up, and so that nothing of the endpoint is live when it returns.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{Reliable, State};
+use crate::{
+    domain::{Member, Side},
+    engine::WindDown,
+    transport::Transport,
+};
+
+/// The first and the longest pause between attempts to send what peers would miss.
+const FIRST_PAUSE: Duration = Duration::from_micros(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(2);
+
+impl Reliable {
+    pub(super) fn tear_down(self: &Arc<Self>) {
+        let (bindings, member) = (std::mem::take(&mut *self.bindings.lock()), self.clone() as Arc<dyn Member>);
+        bindings.leave(&member);
+        self.domain.stop_driving(&member);
+        let control = self.domain.control_call();
+        let mut closing = self.closing.lock();
+        *closing = self.state.control().take();
+        let Some(state) = closing.as_deref_mut() else { return };
+        // Those of event queues, for joins that have not ended.
+        for (waiter, _) in std::mem::take(&mut state.waiters) {
+            waiter.remove(state.engine.transport.descriptor());
+        }
+        state.publish_waiters();
+        Side::BOTH.into_iter().for_each(|side| self.forget_held(state, side));
+        let is_ours = !self.owner.is_inherited();
+        if is_ours {
+            state.engine.stop_sharing();
+        }
+        let leftovers = bindings.leftovers(state.engine.report());
+        drop((closing, control));
+        if is_ours {
+            leftovers.into_iter().for_each(|(queue, completions)| queue.inherit(completions));
+            self.linger();
+        }
+        // This waits for the peers' copies. The lock stays, since a region's close has to wait for them too.
+        *self.closing.lock() = None;
+        self.domain.dismiss(&member);
+        // A read that drives a join may still hold the endpoint, and with it the domain.
+        bindings.events.inspect(|events| events.wait_for_readers());
+    }
+
+    pub(super) fn with_closing<R>(&self, work: impl FnOnce(&mut State) -> R) -> Option<R> {
+        let _control = self.domain.control_call();
+        self.closing.lock().as_deref_mut().map(work)
+    }
+
+    /// Sends the injects and the answers that peers would miss, for as long as they keep taking some.
+    fn linger(&self) {
+        let settings = &self.domain.settings;
+        let (mut since, mut pause) = (Instant::now(), FIRST_PAUSE);
+        loop {
+            match self.with_closing(|state| state.engine.wind_down()) {
+                Some(WindDown::Advancing) => (since, pause) = (Instant::now(), FIRST_PAUSE),
+                Some(WindDown::Waiting) if since.elapsed() < settings.connect_timeout => {
+                    std::thread::sleep(pause);
+                    pause = LONGEST_PAUSE.min(2 * pause);
+                }
+                Some(WindDown::Waiting) => {
+                    let (limit, name) = (settings.connect_timeout, settings.flavor.variable("connect_timeout"));
+                    log::warn!(
+                        "a close drops injects or answers, since a peer has taken none for {limit:?}; see {name}"
+                    );
+                    break;
+                }
+                Some(WindDown::Finished) | None => break,
+            }
+        }
+        if settings.stats {
+            self.with_closing(|state| state.engine.stats().print(settings.flavor, state.engine.transport.address()));
+        }
+    }
+}
