@@ -10,7 +10,7 @@ test_mpi_debian() {
     need_packages openmpi-bin libopenmpi-dev iproute2
     need_provider weft
     mkdir -p "$MPI_OUT"
-    for program in traffic atomics; do
+    for program in traffic atomics backlog; do
         mpicc.openmpi -O2 -Wall -Wextra -Werror -o "$MPI_OUT/debian-$program" "fabtests/mpi/$program.c"
     done
     export FI_WEFT_CLAIM_REMOTE_COMM=1
@@ -22,6 +22,10 @@ test_mpi_debian() {
     mpi_job debian-no-cma FI_WEFT_DISABLE_CMA=1 "${launch[@]}" "${OPEN_MPI_TAGGED[@]}" -n 2 "$MPI_OUT/debian-traffic"
     job_printed '^2 ranks passed'
     job_took sar mmap
+
+    mpi_job debian-backlog "${launch[@]}" "${OPEN_MPI_TAGGED[@]}" -n 2 "$MPI_OUT/debian-backlog" "$MPI_OUT/posted"
+    job_printed '^2 ranks passed'
+    job_counted 'path=[a-z]+ messages' 88000
 
     # Open MPI 4.1 crashes in its own btl/ofi on a compare-and-swap, over upstream's sockets provider too.
     mpi_job debian-one-sided "${launch[@]}" "${OPEN_MPI_ONE_SIDED[@]}" -n 2 "$MPI_OUT/debian-atomics" --no-swap

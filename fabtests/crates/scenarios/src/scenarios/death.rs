@@ -42,10 +42,14 @@ fn every_operation_to_a_killed_peer_ends_within_a_second() {
 
     let (local, remote) = ([Buffer::blank(8)], [window.part(0, 8)]);
     for transfer in [Transfer::Send(&local), Transfer::Write(&local, &remote), Transfer::Read(&local, &remote)] {
-        assert_eq!(node.try_post(with(peer.at), transfer), Err(FI_ECONNRESET));
+        // On a device, only an attempt to connect shows that the peer is still gone.
+        let refused = node.try_post(with(peer.at), transfer);
+        assert!(refused.is_err() || !SETTINGS.uses_shared_memory());
+        assert_eq!(refused.map_or_else(Some, |op| node.wait(op).error), Some(FI_ECONNRESET));
     }
-    assert_eq!(node.try_post(with(peer.at).call(Call::Inject), Transfer::Send(&local)), Err(FI_ECONNRESET));
-    assert_eq!(node.try_flush(peer.at, Flush::Remote), Err(FI_ECONNRESET));
+    assert_eq!(node.offer(with(peer.at).call(Call::Inject), Transfer::Send(&local)), Err(FI_ECONNRESET));
+    let flush = node.try_flush(peer.at, Flush::Remote);
+    assert_eq!(flush.map_or_else(Some, |op| node.wait(op).error), Some(FI_ECONNRESET));
 }
 
 fn a_peer_that_never_polled_can_be_killed() {

@@ -7,8 +7,9 @@ pub fn all() -> Vec<Scenario> {
     crate::scenarios![
         many_large_messages_can_be_received_in_reverse: each_path,
         the_wanted_tag_matches_behind_fifty_thousand_others,
-        an_endless_sender_is_held_at_the_budget: local,
+        a_flood_is_kept_within_the_budget: local,
         the_default_budget_is_256_mebibytes: local heavy,
+        an_endless_sender_is_stopped_at_a_million: local heavy,
         a_held_sender_still_answers: local,
     ]
 }
@@ -30,32 +31,29 @@ fn the_wanted_tag_matches_behind_fifty_thousand_others() {
     sender.join();
 }
 
-/// Sends until that stays refused, and gives the count. A pause of the receiver's is not taken for a refusal.
-fn flood(node: &Node, peer: &Peer, len: usize, budget: usize) -> u64 {
-    let (home, mut sent) = (peer.home, 0);
-    loop {
-        let more = peer.run(move |peer| {
-            let send = |n| peer.try_post(with(home).tag(sent + n), Transfer::Send(&[Buffer::payload(len, sent + n)]));
-            let more = peer.fill(20, send).len() as u64;
-            peer.take_all().into_iter().for_each(|done| drop(done.ok()));
-            more
-        });
-        sent += more;
-        assert!(sent as usize * len < budget + 128 * MIB, "the sender is not held");
-        if more == 0 {
-            return sent;
-        }
-        node.poll();
-    }
+/// What a message may cost each side once only its envelope is sent.
+const ENVELOPE: usize = 512;
+
+/// Sends messages that the node takes in and does not receive.
+fn flood(node: &Node, peer: &Peer, len: usize, count: u64) {
+    let home = peer.home;
+    peer.run(move |peer| {
+        (0..count).for_each(|number| _ = peer.send(with(home).tag(number), len, number));
+        peer.send(with(home), 0, 0)
+    });
+    node.expect(with(peer.at), 0, 0);
 }
 
-fn hold_at(budget: usize, len: usize) {
+fn hold_at(budget: usize, len: usize, sent: u64) {
     let (node, flooder) = connected_pair(Config::default());
     let (other, before) = (Peer::of(&node, Config::default()), host::Usage::now());
-    let (sent, warnings) = host::warnings(|| flood(&node, &flooder, len, budget));
+    let ((), warnings) = host::warnings(|| flood(&node, &flooder, len, sent));
     let grown = host::Usage::now().heap - before.heap;
-    assert!((budget / 2..budget + budget / 2 + 2 * MIB).contains(&grown), "{grown} bytes for {sent} messages");
-    assert!(matches!(&warnings[..], [only] if only.contains("unexpected_budget")), "{warnings:?}");
+    assert!(
+        (budget / 2..budget + 2 * MIB + sent as usize * ENVELOPE).contains(&grown),
+        "{grown} bytes for {sent} messages"
+    );
+    assert_eq!(warnings.iter().filter(|warning| warning.contains("unexpected_budget")).count(), 1, "{warnings:?}");
 
     exercise(&node, &other);
     other.run(move |node| drop(node.finish(node.send(with(other.home), 1000, 1))));
@@ -65,19 +63,48 @@ fn hold_at(budget: usize, len: usize) {
     converse(&node, &flooder, len);
 }
 
-fn an_endless_sender_is_held_at_the_budget() {
-    set_parameter("unexpected_budget", "8M");
-    [0, 700, 4096, 40_000].into_iter().for_each(|len| hold_at(8 * MIB, len));
+fn a_flood_is_kept_within_the_budget() {
+    set_parameter("unexpected_budget", "2M");
+    [(700, 12_000), (4096, 4000), (40_000, 500)].into_iter().for_each(|(len, sent)| hold_at(2 * MIB, len, sent));
 }
 
 fn the_default_budget_is_256_mebibytes() {
-    hold_at(256 * MIB, 4096);
+    hold_at(256 * MIB, 4096, 100_000);
+}
+
+fn an_endless_sender_is_stopped_at_a_million() {
+    const CEILING: usize = 1 << 20;
+    set_parameter("unexpected_budget", "8M");
+    let node = Node::open(Config::default());
+    let flooder = Peer::of(&node, Config { selective: true, ..Config::default() });
+    let (home, before) = (flooder.home, host::Usage::now());
+    let ((sent, used), warnings) = host::warnings(|| {
+        flooder.run(move |peer| {
+            let (before, message) = (host::Usage::now(), [Buffer::payload(4000, 1)]);
+            // SAFETY: the message is never freed. With no flag, no send has a completion.
+            let send = |_| {
+                unsafe { peer.endpoint.post(with(home).flags(0), Transfer::Send(&message), 0) }.map(|()| Op::REMOTE)
+            };
+            let sent = peer.fill(300, send).len();
+            std::mem::forget(message);
+            (sent, host::Usage::now().heap - before.heap)
+        })
+    });
+    let grown = host::Usage::now().heap - before.heap;
+    assert!((CEILING..CEILING + 10_000).contains(&sent), "{sent} sends");
+    assert!(
+        grown < CEILING * ENVELOPE && used < 2 * CEILING * ENVELOPE,
+        "{grown} bytes here, and {used} at the sender"
+    );
+    println!("{}{grown} bytes here, and {used} at the sender", host::REPORT);
+    assert_eq!(warnings.iter().filter(|warning| warning.contains("unmatched sends")).count(), 1, "{warnings:?}");
+    exercise(&node, &Peer::of(&node, Config::default()));
 }
 
 fn a_held_sender_still_answers() {
     set_parameter("unexpected_budget", "1M");
     let (node, flooder) = connected_pair(Config::default());
-    flood(&node, &flooder, 700, MIB);
+    flood(&node, &flooder, 700, 3000);
     for len in SAMPLE_SIZES {
         let receive = flooder.run(move |peer| peer.receive(with(ANYONE), len));
         node.finish(node.send(with(flooder.at).flags(FI_MATCH_COMPLETE), len, 1));
