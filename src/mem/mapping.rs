@@ -67,7 +67,10 @@ impl Mapping {
         assert!(self.len > page && self.len.is_multiple_of(page));
         self.len -= page;
         // SAFETY: the page was within the mapping.
-        Extension { mapping: Self { start: unsafe { self.start.add(self.len) }, len: page }, limit }
+        let mapping = Self { start: unsafe { self.start.add(self.len) }, len: page };
+        // It may grow large. This also makes it a mapping of its own now, so that growing takes no further one.
+        let _ = mapping.advise(0, page, libc::MADV_DONTDUMP);
+        Extension { mapping, limit }
     }
 }
 

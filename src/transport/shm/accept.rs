@@ -95,6 +95,11 @@ impl Shm {
             Heard::Packet(Packet::Hello(hello), files) => self
                 .map_remote(&hello, files, pid)
                 .and_then(|remote| Ok((remote, self.new_link(&hello.address, Dial::Once)?))),
+            Heard::Packet(Packet::Question, _) => {
+                socket.skip();
+                let _ = socket.send(hello::ANSWER, &[]);
+                return;
+            }
             Heard::Packet(packet, _) => {
                 packet.complain();
                 let _ = socket.send(&hello::version_notice(), &[]);
@@ -186,6 +191,7 @@ impl Shm {
         if let Some(ours) = link.ties.socket.replace(Arc::new(socket)) {
             self.poller.remove(&ours);
             ours.hang_up();
+            link.passing.forget_question();
         }
         if std::mem::replace(&mut link.ties.pid, pid) != pid {
             self.processes.forget(&self.poller, peer, &link.ties);
@@ -208,9 +214,10 @@ impl Shm {
     }
 
     /// Asks for the descriptors of the peer's segments, if `/proc` did not give them.
-    pub(super) fn ask_for_segments(&self, peer: PeerId) {
-        if let Some(Link { remote: Some(Remote { segments: None, .. }), greeting: Greeting::Sent, ties, .. }) =
-            self.links.get(peer)
+    pub(super) fn ask_for_segments(&mut self, peer: PeerId) {
+        if let Some(Link { remote: Some(remote), greeting: Greeting::Sent, ties, .. }) = self.links.get_mut(peer)
+            && remote.segments.is_none()
+            && !std::mem::replace(&mut remote.has_asked, true)
         {
             ties.socket.iter().for_each(|socket| _ = socket.send(hello::SEGMENTS_WANTED, &[]));
         }

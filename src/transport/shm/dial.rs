@@ -129,6 +129,8 @@ impl Shm {
             Errno::EACCES => return Err(refuse!(ACCESS, "the endpoint at {address} belongs to another user")),
             // The socket's end is noticed in the usual way, after the peer's records are read.
             Errno::EPIPE | Errno::ECONNRESET => return Ok(()),
+            // The peer's answer brings us back.
+            Errno::EINPROGRESS => return Ok(()),
             error if is_scarcity(error) && !late => {
                 if self.agenda.retiring.is_empty() {
                     self.warn_starved("greeting a peer", Error::from(error));
@@ -164,7 +166,7 @@ impl Shm {
         let hello = Hello { files: [bell?, pool?, regions?], ..self.hello() };
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
         self.processes.watch(&self.poller, peer, &mut link.ties)?;
-        let (Greeting::Unsent { address, .. }, Some(socket)) = (&link.greeting, &link.ties.socket) else {
+        let (Greeting::Unsent { address, .. }, Some(socket)) = (&link.greeting, link.ties.socket.clone()) else {
             return Ok(());
         };
         let theirs = match &link.remote {
@@ -176,7 +178,10 @@ impl Shm {
         link.prepare(&channel, peer, self.sleeps);
         match &location {
             Location::Inbox(part) => socket.send(&Hello { part: *part, ..hello }.encode(), &[]),
-            Location::File(file) => socket.send(&hello.encode(), &[file.as_fd()]),
+            Location::File(file) => {
+                self.agenda.passing.insert(peer);
+                link.clear_greeting().and_then(|()| socket.send(&hello.encode(), &[file.as_fd()]))
+            }
         }
         .inspect_err(|_| channel.discard())?;
         link.begin(channel, overflow);

@@ -83,6 +83,7 @@ impl Shm {
         self.agenda.forget(peer);
         self.itself.take_if(|itself| *itself == peer);
         link.stop_copies();
+        link.passing = Default::default();
         let is_gone = link.ties.is_gone();
         link.ties.socket.iter().for_each(|socket| socket.take_leave());
         link.ties.spare.take().iter().for_each(|spare| spare.hang_up());

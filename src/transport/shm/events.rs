@@ -108,6 +108,7 @@ impl Shm {
         }
         self.retry_starved(sink);
         for peer in self.agenda.ungreeted.to_vec() {
+            self.agenda.ungreeted.remove(peer);
             match self.greet(peer) {
                 Ok(()) => self.ask_for_segments(peer),
                 Err(error) => self.finish_link(peer, error, sink),
@@ -178,10 +179,18 @@ impl Shm {
                 self.ask_for_segments(peer);
             }
             (Packet::Hello(_), Some(_), _) => return Err(Error::CONNECTION_RESET),
-            // If they cannot be sent or mapped, the link does without.
-            (Packet::SegmentsWanted, ..) => _ = socket.send(hello::SEGMENTS, &self.files()),
+            (Packet::Question, ..) => _ = socket.send(hello::ANSWER, &[]),
+            (Packet::Answer, ..) => {
+                link.passing.take_answer();
+                self.agenda.ungreeted.insert(peer);
+                self.retry = FIRST_RETRY;
+                self.retry_later();
+            }
+            (Packet::SegmentsWanted, ..) => self.owe_segments(peer),
+            // If they cannot be mapped, the link does without.
             (Packet::Segments, Some(remote), [bell, pool, regions]) if remote.segments.is_none() => {
                 remote.segments = Segments::map([bell, pool, regions].map(AsFd::as_fd)).ok();
+                remote.signal(channel::GOT_SEGMENTS, true);
                 remote.signal(channel::HAS_POOL, remote.segments.is_some());
             }
             (Packet::Staging, Some(remote), [file]) => match ReadOnly::open(file.as_fd()) {

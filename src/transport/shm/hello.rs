@@ -18,6 +18,9 @@ const HELLO_LEN: usize = 8 + 8 * WORDS + NATIVE_LEN;
 /// From a peer that could not open our segments by itself, and the answer with their descriptors.
 pub const SEGMENTS_WANTED: &[u8] = b"?";
 pub const SEGMENTS: &[u8] = b"!";
+/// Asks whether the peer reads its socket, and says that we do.
+pub const QUESTION: &[u8] = b"q";
+pub const ANSWER: &[u8] = b"a";
 pub const WAKE: &[u8] = b"w";
 /// Carries the descriptor of the staging segment.
 pub const STAGING: &[u8] = b"s";
@@ -58,6 +61,8 @@ pub enum Packet {
     Staging,
     SegmentsWanted,
     Segments,
+    Question,
+    Answer,
     Nonsense,
 }
 
@@ -90,6 +95,8 @@ impl Packet {
             (WAKE, _) => Self::Wake,
             (STAGING, _) => Self::Staging,
             (SEGMENTS_WANTED, _) => Self::SegmentsWanted,
+            (QUESTION, _) => Self::Question,
+            (ANSWER, _) => Self::Answer,
             (SEGMENTS, _) => Self::Segments,
             (_, Some(rest @ [VERSION, ..])) if bytes.len() == HELLO_LEN => {
                 hello(rest).map_or(Self::Nonsense, Self::Hello)

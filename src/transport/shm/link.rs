@@ -8,6 +8,7 @@ use super::{
     copier::Copier,
     doorbell::{self, RECORDS},
     overflow,
+    passing::Passing,
     pool::Leases,
     remote::Remote,
     retire::Retirement,
@@ -41,6 +42,7 @@ pub struct Link {
     /// A link that the peer retired before this one began, until its records are delivered.
     pub earlier: Option<Box<Link>>,
     pub ties: Ties,
+    pub passing: Passing,
     pub copier: Copier,
     pub pool_leases: Leases,
     pub staging_leases: Leases,
@@ -68,6 +70,7 @@ impl Link {
             remote: None,
             earlier: None,
             ties: Ties::default(),
+            passing: Passing::default(),
             copier: Copier::default(),
             pool_leases: Leases::default(),
             staging_leases: Leases::default(),

@@ -19,6 +19,7 @@ mod inbox;
 mod link;
 mod mailbox;
 mod overflow;
+mod passing;
 mod peers;
 mod pool;
 mod receive;

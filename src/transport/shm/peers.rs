@@ -105,12 +105,14 @@ pub struct Agenda {
     /// The peer may be copying in one of our regions.
     pub visitors: PeerSet,
     pub retiring: PeerSet,
+    /// They hold permits to pass descriptors, or wait for one.
+    pub passing: PeerSet,
 }
 
 impl Agenda {
     pub fn forget(&mut self, peer: PeerId) {
-        let Self { ungreeted, unarmed, blocked, deferred, leasing, overflowing, visitors, retiring } = self;
-        for set in [ungreeted, unarmed, blocked, deferred, leasing, overflowing, visitors, retiring] {
+        let Self { ungreeted, unarmed, blocked, deferred, leasing, overflowing, visitors, retiring, passing } = self;
+        for set in [ungreeted, unarmed, blocked, deferred, leasing, overflowing, visitors, retiring, passing] {
             set.remove(peer);
         }
     }

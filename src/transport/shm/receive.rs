@@ -350,6 +350,9 @@ impl Shm {
         (self.last_tick, self.busy_polls_at_tick) = (now, self.busy_polls);
         self.cool();
         self.reclaim_departed();
+        if !self.agenda.passing.is_empty() {
+            self.advance_passing();
+        }
         self.agenda.overflowing.retain(|peer| {
             self.links.get_mut(peer).is_some_and(|link| !link.overflow.trim(&link.channel, &link.writer, now))
         });

@@ -77,6 +77,8 @@ pub struct Remote {
     /// Our copy of what we have put in the channel's signal word.
     signals: u64,
     pub segments: Option<Segments>,
+    /// Whether the peer has been asked for them.
+    pub has_asked: bool,
     pub staging: Option<PeerStaging>,
     pub overflow: overflow::Reader,
     pub hello: Hello,
@@ -106,6 +108,7 @@ impl Remote {
             heat: Heat::Cold,
             signals: 0,
             segments: None,
+            has_asked: false,
             staging: None,
             overflow: overflow::Reader::new(overflow),
             hello: *hello,

@@ -18,12 +18,14 @@ use crate::{
 impl Shm {
     /// Checks that a link with its socket would leave room to watch its process and to take a packet's descriptors.
     /// Without that room the links that are already on their way could never be finished.
-    pub(super) fn check_headroom(&self) -> nix::Result<()> {
-        self.check_free(1 + DESCRIPTORS)
-    }
-
-    fn check_free(&self, count: usize) -> nix::Result<()> {
-        (0..count).map(|_| self.inbox.try_clone()).collect::<Result<Vec<_>, _>>().map(drop).map_err(|_| Errno::EMFILE)
+    pub(super) fn check_headroom(&mut self) -> nix::Result<()> {
+        let has_room =
+            |shm: &Self| (0..=DESCRIPTORS).map(|_| shm.inbox.try_clone()).collect::<Result<Vec<_>, _>>().is_ok();
+        if has_room(self) {
+            return Ok(());
+        }
+        self.drop_permits();
+        if has_room(self) { Ok(()) } else { Err(Errno::EMFILE) }
     }
 
     /// Before a connection is accepted. It needs less than one that we make, since it may be the end of one of those.
@@ -32,7 +34,7 @@ impl Shm {
             self.reserve = None;
             return Ok(());
         }
-        self.check_free(1 + DESCRIPTORS)
+        self.check_headroom()
     }
 
     pub(super) fn restore_reserve(&mut self) {

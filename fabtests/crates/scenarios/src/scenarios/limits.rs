@@ -76,10 +76,10 @@ fn past_the_descriptor_limit_a_send_is_refused() {
         CROWD.with_borrow(|crowd| std::array::from_fn::<_, 40, _>(|index| crowd[index].name()))
     });
     node.addresses.insert_all(&names).unwrap();
-    let limit = host::limit(Resource::RLIMIT_NOFILE, host::Usage::now().descriptors as u64 + 70);
+    let limit = host::limit(Resource::RLIMIT_NOFILE, host::Usage::now().descriptors as u64 + 40);
     let send = |at| node.try_post(with(at).flags(FI_DELIVERY_COMPLETE), Transfer::Send(&[Buffer::payload(8, at)]));
     let ((reached, error), warnings) = host::warnings(|| (0..40).find_map(|at| Some((at, send(at).err()?))).unwrap());
-    // Two descriptors each, also for the greetings that an ordinary user cannot have in flight at once.
+    // One descriptor each, and one for their process.
     assert!(reached >= 32 && error == FI_EMFILE, "{error:?} after {reached} peers");
     assert_named("rlimit_nofile", &warnings);
 

@@ -30,6 +30,7 @@ pub fn all() -> Vec<Scenario> {
         links_that_retire_under_traffic_lose_nothing: shm,
         a_stopped_peer_delays_no_close_of_another_region: shm,
         unread_greetings_take_no_descriptors_in_flight: shm,
+        unread_greetings_of_hidden_processes_leave_room_for_others: shm,
         two_processes_with_22_endpoints_each_all_talk: shm,
         all_of_256_ranks_talk_while_half_compute: shm heavy,
         a_target_with_no_descriptors_gives_its_callers_an_error: shm,

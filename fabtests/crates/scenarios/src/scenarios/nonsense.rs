@@ -30,16 +30,18 @@ fn a_peer_that_writes_nonsense_is_cut_off_with_one_warning() {
     let bad = Peer::of(&node, Config::default());
     converse(&node, &bad, 8);
     bad.run(|peer| peer.hold());
+    let open = node.send(with(bad.at).flags(FI_DELIVERY_COMPLETE), 8, 1);
     let (error, warnings) = host::warnings(|| {
         // One of these has the low byte that makes a record look new.
         for low in 0..=255 {
             bad.run(move |_| shared_words().for_each(|word| word.store(!0xFF | low, Relaxed)));
             node.peek(with(ANYONE).any_tag());
         }
-        node.try_post(with(bad.at), Transfer::Send(&[Buffer::blank(8)])).err()
+        node.wait(open).error
     });
     assert_eq!(error, Some(FI_EIO));
-    assert!(matches!(&warnings[..], [only] if only.contains("cut off")), "{warnings:?}");
+    // The other warning is for the operation that has failed.
+    assert!(matches!(&warnings[..], [first, _] if first.contains("cut off")), "{warnings:?}");
     exercise(&node, &other);
     bad.kill();
 }

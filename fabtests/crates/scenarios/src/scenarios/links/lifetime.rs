@@ -22,8 +22,9 @@ pub fn a_heartbeat_notices_a_death() {
     assert!((0..beats).find(fails).is_some(), "{beats} heartbeats to a dead peer succeeded");
 }
 
-/// Each of its reads finds a message of an old peer's.
+/// Each of its reads is filled with an old peer's messages.
 pub fn a_busy_endpoint_that_seldom_reads_notices_a_newcomer() {
+    const BATCH: usize = 8;
     let (node, old) = connected_pair(Config::default());
     let new = Peer::of(&node, Config::default());
     let (old_home, new_home) = (old.home, new.home);
@@ -31,8 +32,8 @@ pub fn a_busy_endpoint_that_seldom_reads_notices_a_newcomer() {
     let greeting = new.run(move |peer| peer.send(with(new_home).tag(1).flags(FI_DELIVERY_COMPLETE), 8, 1));
     node.receive(with(ANYONE).tag(1), 8);
     let is_heard = |&number: &u64| {
-        old.run(move |peer| inject(peer, old_home, 8, number).unwrap());
-        node.receive(with(ANYONE), 8);
+        old.run(move |peer| (0..BATCH).for_each(|_| _ = inject(peer, old_home, 8, number).unwrap()));
+        (0..BATCH).for_each(|_| _ = node.receive(with(ANYONE), 8));
         assert!(node.record(node.queue.read()));
         sleep(BEAT);
         new.run(move |peer| peer.has_ended(greeting))

@@ -44,6 +44,33 @@ pub fn unread_greetings_take_no_descriptors_in_flight() {
     computing.run_bare(|| crowd().iter().for_each(|node| (0..35).for_each(|_| _ = node.expect(with(ANYONE), 2000, 1))));
 }
 
+/// They cannot open each other's files, so their greetings carry descriptors.
+pub fn unread_greetings_of_hidden_processes_leave_room_for_others() {
+    let peers = ordinary_peers(7);
+    become_ordinary();
+    let hide = || nix::sys::prctl::set_dumpable(false).unwrap();
+    peers.iter().for_each(|peer| peer.run_bare(hide));
+    hide();
+    let [other, computing, senders @ ..] = <[Peer; 7]>::try_from(peers).ok().unwrap();
+    computing.run_bare(|| host::limit(Resource::RLIMIT_NOFILE, 4096));
+    let names = computing.run_bare(open_crowd::<25>);
+    senders.iter().for_each(|sender| sender.run_bare(move || (open_crowd::<10>(), send_to_all(&names)).1));
+    host::limit(Resource::RLIMIT_NOFILE, 1024);
+    pass_a_descriptor();
+    let node = Node::open(Config::default());
+    exercise(&node, &other.join(&node, Config::default()));
+    fn finish() {
+        crowd().iter().for_each(|node| node.release());
+        crowd().iter().for_each(|node| assert_eq!(node.finish_all(), 25));
+    }
+    let finishing = senders.each_ref().map(|sender| sender.start_bare(finish));
+    computing.run_bare(|| {
+        crowd().iter().for_each(|node| node.release());
+        crowd().iter().for_each(|node| (0..50).for_each(|_| _ = node.expect(with(ANYONE), 8, 1)));
+    });
+    finishing.into_iter().for_each(|run| run.join());
+}
+
 fn send_to_all(names: &[Name]) {
     for node in crowd() {
         names.iter().for_each(|&name| _ = node.send(with(node.insert(name)), 8, 1));
@@ -131,7 +158,7 @@ pub fn a_process_that_hides_its_descriptors_is_reached() {
             deliver_back(&node, &peer, 8);
         }
         exercise(&node, &peer);
-        // Only a peer that has our table of regions, and we its, completes a write without its target.
+        // Only with the peer's table of regions does a write complete without it.
         let window = peer.run(|peer| (peer.expose(Buffer::blank(8)), peer.hold()).0);
         node.finish(node.write(with(peer.at), window, 1));
     }
