@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::{host_process, teardown};
 use crate::fabric::*;
 use crate::harness::*;
 
@@ -19,6 +20,9 @@ pub fn all() -> Vec<Scenario> {
         different_calls_end_in_an_error,
         a_dead_member_fails_the_operation_at_all_the_others: each_path,
         a_dead_member_fails_the_join,
+        a_restarted_member_fails_the_operation: local,
+        a_close_does_not_leave_its_work_to_the_reader_of_a_join: shm,
+        collectives_fit_a_small_stack,
         a_blocking_read_sleeps_through_a_slow_join: local,
     ]
 }
@@ -50,7 +54,11 @@ struct Groups {
 }
 
 fn open() -> Arc<Node> {
-    let config = Config { wait: sys::fi_wait_obj_FI_WAIT_UNSPEC, ..Config::default().and_caps(FI_COLLECTIVE) };
+    open_as(Config::default())
+}
+
+fn open_as(config: Config) -> Arc<Node> {
+    let config = Config { wait: sys::fi_wait_obj_FI_WAIT_UNSPEC, ..config.and_caps(FI_COLLECTIVE) };
     let node = Node::prepare(&config.domain().unwrap(), config).unwrap();
     let events = EventQueue::open(&node.domain).unwrap();
     node.endpoint.bind(&events.object, 0).unwrap();
@@ -321,4 +329,64 @@ fn a_blocking_read_sleeps_through_a_slow_join() {
     });
     let spent = early.join();
     assert!(spent < Duration::from_millis(100) * SETTINGS.slowness, "waiting took {spent:?} of a core");
+}
+
+/// This process and a peer, as ranks 0 and 1 of a group.
+fn joined_pair(config: Config) -> (Arc<Node>, Peer, Address) {
+    let (node, peer) = (open(), Peer::spawn());
+    peer.open_with(move || open_as(config));
+    for name in [node.name(), peer.name()] {
+        node.insert(name);
+        peer.run(move |peer| peer.insert(name));
+    }
+    let (other, set) = (peer.start(|peer| join(peer, &everyone(peer))), everyone(&node));
+    let group = finish_join(&node, host_process::on_small_stack("a join", || start_join(&node, &set)).unwrap());
+    assert_eq!(group, Ok(other.join()));
+    drop(set);
+    (node, peer, group.unwrap())
+}
+
+fn a_restarted_member_fails_the_operation() {
+    let config = Config::named();
+    let (node, peer, group) = joined_pair(config);
+    let op = Part::new(Barrier, group, [2, 0], 0).post(&node).unwrap();
+    linger(20);
+    // The death is seen only when the name has its new owner.
+    node.hold();
+    peer.kill();
+    let successor = Peer::spawn();
+    successor.open(config);
+    node.release();
+    within(Duration::from_secs(5), "the operation to end", || node.has_ended(op));
+    assert!(node.wait(op).error.is_some());
+}
+
+fn a_close_does_not_leave_its_work_to_the_reader_of_a_join() {
+    let domain = Config::thread_safe().and_caps(FI_COLLECTIVE).domain().unwrap();
+    let (node, events) = (Node::prepare(&domain, Config::thread_safe()).unwrap(), EventQueue::open(&domain).unwrap());
+    node.endpoint.bind(&events.object, 0).and(node.endpoint.enable()).unwrap();
+    node.insert(node.name());
+    let (peer, region) = (Peer::spawn().join(&node, Config::default()), teardown::large_region(&domain));
+    // The peer never joins, so each read of the event queue drives the endpoint.
+    let set = everyone(&node);
+    let _group = start_join(&node, &set).unwrap();
+    let (read, home, window) = (|| assert_eq!(events.read(0, 0), Err(FI_EAGAIN)), peer.home, region.window);
+    super::threads::beside(read, || {
+        teardown::while_stopped_in_a_write(&peer, home, window, || {
+            teardown::assert_only_the_close_waits(&peer, node.endpoint, read);
+        });
+    });
+}
+
+fn collectives_fit_a_small_stack() {
+    let (node, peer, group) = joined_pair(Config::default());
+    node.hold();
+    for (kind, count) in KINDS.into_iter().flat_map(|kind| [(kind, 1), (kind, 100_000)]) {
+        let other = peer.start(move |peer| Part::new(kind, group, [2, 1], count).run(peer));
+        let op = host_process::on_small_stack("a collective", || Part::new(kind, group, [2, 0], count).post(&node));
+        host_process::finish_on_small_stack("a collective's progress", &node, op.unwrap());
+        node.release();
+        other.join();
+        node.hold();
+    }
 }

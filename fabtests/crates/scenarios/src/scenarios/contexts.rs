@@ -4,6 +4,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::{host_process::on_small_stack, teardown};
 use crate::fabric::*;
 use crate::harness::*;
 
@@ -14,6 +15,8 @@ pub fn all() -> Vec<Scenario> {
         a_shared_multi_recv_buffer_is_released_once: each_path,
         shared_receives_outlive_a_dead_sender_and_a_closed_endpoint,
         a_close_ends_the_shared_receive_that_it_interrupts: shm,
+        a_close_does_not_leave_its_work_to_a_user_of_the_shared_context: shm,
+        contexts_fit_a_small_stack,
         threads_post_to_a_shared_context_while_messages_arrive,
         each_context_has_a_thread_and_its_own_messages: each_path,
         a_context_closes_alone_and_opens_again,
@@ -145,6 +148,17 @@ fn a_close_ends_the_shared_receive_that_it_interrupts() {
     sharing.node.attached::<Others>().0.lock().take();
     assert_eq!(sharing.node.wait(landing).error, Some(FI_ECANCELED));
     assert_ne!(sharing.node.finish(landing).flags & FI_MULTI_RECV, 0);
+}
+
+fn a_close_does_not_leave_its_work_to_a_user_of_the_shared_context() {
+    let sharing = Sharing::open(Config::thread_safe());
+    let ((peer, [_, to_second]), region) = (sharing.peer(), teardown::large_region(&sharing.node.domain));
+    teardown::while_stopped_in_a_write(&peer, to_second, region.window, || {
+        let second = sharing.node.attached::<Others>().0.lock().take();
+        // A peek visits every endpoint of the context.
+        let peek = || drop(sharing.node.wait(sharing.receive(with(ANYONE).tag(1).flags(FI_PEEK), 0)));
+        teardown::assert_only_the_close_waits(&peer, second, peek);
+    });
 }
 
 fn threads_post_to_a_shared_context_while_messages_arrive() {
@@ -302,4 +316,11 @@ fn a_dead_peer_fails_the_sends_of_every_context() {
         within(Duration::from_secs(2), "the failure", || queue.read().err() == Some(FI_EAVAIL));
         assert_eq!(queue.read_error().unwrap().context, 1);
     }
+}
+
+fn contexts_fit_a_small_stack() {
+    // The first call loads the providers.
+    Config::default().info().unwrap();
+    let scalable = on_small_stack("opening a scalable endpoint", Scalable::open);
+    on_small_stack("closing it", || drop(scalable));
 }

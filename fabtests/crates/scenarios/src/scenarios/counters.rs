@@ -8,6 +8,9 @@ pub fn all() -> Vec<Scenario> {
         each_kind_of_operation_is_counted_once: each_path,
         an_error_is_counted_apart_and_ends_a_wait,
         a_counter_can_be_set_and_added_to,
+        the_applications_own_errors_end_no_later_wait,
+        as_many_counters_as_advertised_can_be_waited_on,
+        hundreds_of_counters_wake_their_descriptors,
         a_region_counts_its_own_writes_once_they_have_landed: each_path,
     ]
 }
@@ -104,5 +107,62 @@ fn a_region_counts_its_own_writes_once_they_have_landed() {
         region.memory.part(0, len).assert_holds(count);
         writer.join();
         assert_eq!(counter.value(), count);
+    }
+}
+
+fn the_applications_own_errors_end_no_later_wait() {
+    let counter = Counter::open(&Config::thread_safe().domain().unwrap(), sys::fi_wait_obj_FI_WAIT_UNSPEC).unwrap();
+    counter.add_errors(2);
+    assert_eq!((counter.wait(1, 10), counter.errors()), (Err(FI_ETIMEDOUT), 2));
+    counter.set_errors(0);
+    assert_eq!(counter.wait(1, 10), Err(FI_ETIMEDOUT));
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(|| counter.wait(1, -1));
+        until("a change to end the wait", || (linger(10), counter.add_errors(1), waiter.is_finished()).2.then_some(()));
+        assert_eq!(waiter.join().unwrap(), Err(FI_EAVAIL));
+    });
+}
+
+/// Regions, each with a counter of its own that can be waited on.
+fn counted_regions(node: &Node, count: usize) -> Vec<(Region, Counter)> {
+    let memory = Buffer::blank(8);
+    let open = |key| {
+        let counter = Counter::open(&node.domain, sys::fi_wait_obj_FI_WAIT_FD).unwrap();
+        let region = Region::register(&node.domain, memory.clone(), FI_REMOTE_WRITE, key, FI_RMA_EVENT).unwrap();
+        region.count_with(&counter, FI_REMOTE_WRITE).unwrap();
+        (region, counter)
+    };
+    (0..count as u64).map(open).collect()
+}
+
+fn as_many_counters_as_advertised_can_be_waited_on() {
+    let (node, peer) = connected_pair(Config::default().and_caps(FI_RMA_EVENT));
+    let (all, home) = (counted_regions(&node, node.info().domain().cntr_cnt), peer.home);
+    for (region, counter) in all.iter().rev().step_by(all.len() / 20) {
+        let window = region.window;
+        let writer = peer.start(move |peer| (linger(2), peer.finish(peer.write(with(home), window, 1)).len));
+        assert_eq!(counter.wait(1, 10_000), Ok(()));
+        writer.join();
+    }
+}
+
+fn hundreds_of_counters_wake_their_descriptors() {
+    host::limit(nix::sys::resource::Resource::RLIMIT_NOFILE, 4096);
+    let (node, peer) = connected_pair(Config::default().and_caps(FI_RMA_EVENT));
+    let (all, home) = (counted_regions(&node, 600), peer.home);
+    node.hold();
+    let arm = |counter: &Counter| until("quiet", || node.domain.try_wait(&counter.object).ok());
+    all.iter().for_each(|(_, counter)| arm(counter));
+    for (region, counter) in [&all[0], &all[599]] {
+        let window = region.window;
+        arm(counter);
+        let write = peer.run(move |peer| peer.write(with(home), window, 1));
+        let mut watched =
+            libc::pollfd { fd: counter.object.wait_descriptor().unwrap(), events: libc::POLLIN, revents: 0 };
+        // SAFETY: one entry.
+        assert_eq!((unsafe { libc::poll(&mut watched, 1, 10_000) }, counter.wait(1, 10_000)), (1, Ok(())));
+        node.release();
+        peer.run(move |peer| drop(peer.finish(write)));
+        node.hold();
     }
 }

@@ -10,6 +10,7 @@ pub fn all() -> Vec<Scenario> {
         selective_completion_reports_only_what_asks_and_errors,
         a_full_queue_loses_nothing,
         an_error_entry_keeps_its_place,
+        an_error_entry_with_no_buffer_gets_no_garbage,
         an_event_queue_gives_back_what_is_written,
         an_object_in_use_does_not_close,
     ]
@@ -136,4 +137,20 @@ fn an_object_in_use_does_not_close() {
         assert_eq!(status(unsafe { sys::fi_close(object) }), Err(FI_EBUSY));
     }
     converse(&node, &peer, 10);
+}
+
+fn an_error_entry_with_no_buffer_gets_no_garbage() {
+    let (node, mut own) = (Node::open(Config::default()), [0_u8; 64]);
+    let (garbage, own) = (std::ptr::dangling_mut(), own.as_mut_ptr().cast());
+    for (err_data, err_data_size, expected) in [(garbage, 0, std::ptr::null_mut()), (own, 64, own)] {
+        let buffer = [Buffer::blank(8)];
+        // SAFETY: the buffer outlives the receive.
+        unsafe { node.endpoint.post(with(ANYONE), Transfer::Receive(&buffer), 1) }
+            .and(node.endpoint.cancel(1))
+            .unwrap();
+        let mut entry = sys::fi_cq_err_entry { err_data, err_data_size, ..Default::default() };
+        // SAFETY: the entry has a buffer of the size that it gives.
+        assert_eq!(unsafe { sys::fi_cq_readerr(node.queue.object.raw(), &mut entry, 0) }, 1);
+        assert_eq!((entry.err_data, entry.err_data_size), (expected, 0));
+    }
 }

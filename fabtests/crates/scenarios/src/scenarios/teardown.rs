@@ -1,5 +1,158 @@
-use crate::harness::Scenario;
+//! A close tears down, waits only for a copy that is in the object's memory, and holds up nobody else meanwhile.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::fabric::*;
+use crate::harness::*;
 
 pub fn all() -> Vec<Scenario> {
-    Vec::new()
+    crate::scenarios![
+        a_stopped_peer_delays_only_the_close_of_the_region_that_it_is_in: shm,
+        a_region_stays_open_until_a_closing_endpoints_peer_has_left_it: shm,
+        a_close_executes_the_writes_that_have_arrived: local,
+        a_close_delivers_injects_to_a_peer_that_computes: local,
+    ]
+}
+
+fn pause(milliseconds: u64) {
+    thread::sleep(Duration::from_millis(milliseconds) * SETTINGS.slowness);
+}
+
+/// Waits without calling libfabric.
+fn await_soon(what: &str, is_done: impl Fn() -> bool) {
+    let started = Instant::now();
+    while !is_done() {
+        assert!(started.elapsed() < Duration::from_secs(2) * SETTINGS.slowness, "waited in vain for {what}");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+fn close_in_thread(object: impl Send + 'static) -> JoinHandle<()> {
+    thread::spawn(move || drop(object))
+}
+
+pub fn large_region(domain: &std::sync::Arc<Domain>) -> Region {
+    Region::register(domain, Buffer::blank(8 * MIB), FI_REMOTE_WRITE, 77, 0).unwrap()
+}
+
+/// Stops a peer that writes again and again, at a moment when it is copying into this process.
+fn catch_copying(peer: &Peer, process: i32, mut progress: impl FnMut()) {
+    let copying = format!("{} ", libc::SYS_process_vm_writev);
+    for _ in 0..2000 {
+        progress();
+        thread::sleep(Duration::from_millis(2));
+        peer.pause();
+        if std::fs::read_to_string(format!("/proc/{process}/syscall")).unwrap().starts_with(&copying) {
+            return;
+        }
+        peer.resume();
+    }
+    panic!("the peer never copies");
+}
+
+/// Runs `stopped` while the peer is stopped in the middle of a write to the window. That has to resume the peer, and
+/// to close the window or the endpoint.
+pub fn while_stopped_in_a_write(peer: &Peer, to: Address, window: Window, stopped: impl FnOnce()) {
+    peer.run(move |peer| drop(peer.finish(peer.write(with(to).flags(FI_DELIVERY_COMPLETE), window, 1))));
+    let process = peer.run_bare(|| nix::unistd::getpid().as_raw());
+    let writer = peer.start(move |peer| {
+        let data = [Buffer::payload(window.len, 1)];
+        while peer.offer(with(to), Transfer::Write(&data, &[window])).is_ok_and(|op| peer.wait(op).error.is_none()) {}
+    });
+    catch_copying(peer, process, || ());
+    stopped();
+    writer.join();
+}
+
+/// Closes an endpoint that the stopped peer is copying through, while another thread repeats `call`. The close has to
+/// wait for the peer, and the other thread must not.
+pub fn assert_only_the_close_waits(peer: &Peer, endpoint: impl Send + 'static, call: impl Fn() + Sync) {
+    let (calls, done) = (AtomicU64::new(0), AtomicBool::new(false));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(SeqCst) {
+                call();
+                calls.fetch_add(1, SeqCst);
+            }
+        });
+        await_soon("the other thread", || calls.load(SeqCst) > 0);
+        let closer = close_in_thread(endpoint);
+        pause(100);
+        assert!(!closer.is_finished(), "the close has returned while a peer is copying");
+        let before = calls.load(SeqCst);
+        await_soon("the other thread's calls", || calls.load(SeqCst) > before + 1);
+        peer.resume();
+        await_soon("the close", || closer.is_finished());
+        done.store(true, SeqCst);
+    });
+}
+
+fn a_stopped_peer_delays_only_the_close_of_the_region_that_it_is_in() {
+    let (node, peer) = pair(Config::thread_safe());
+    let (other, region) = (Peer::of(&node, Config::default()), large_region(&node.domain));
+    let (window, memory) = (region.window, region.memory.clone());
+    let unused = || Region::register(&node.domain, Buffer::blank(8), FI_REMOTE_WRITE, 1, 0).unwrap();
+    while_stopped_in_a_write(&peer, peer.home, window, || {
+        let closer = close_in_thread(unused());
+        await_soon("the close of a region that no peer has used", || closer.is_finished());
+        let closer = close_in_thread(region);
+        pause(50);
+        let unrelated = close_in_thread((unused(), Node::open_in(&node.domain, Config::thread_safe())));
+        await_soon("other closes", || unrelated.is_finished());
+        converse(&node, &other, MIB);
+        assert!(!closer.is_finished(), "the close has returned while a peer is copying");
+        peer.resume();
+        closer.join().unwrap();
+        memory.clear();
+    });
+    assert!(memory.is_blank());
+}
+
+fn a_region_stays_open_until_a_closing_endpoints_peer_has_left_it() {
+    let (node, peer) = pair(Config::thread_safe());
+    let region = large_region(&node.domain);
+    let (window, memory) = (region.window, region.memory.clone());
+    while_stopped_in_a_write(&peer, peer.home, window, || {
+        let endpoint = close_in_thread(node);
+        pause(50);
+        let region = close_in_thread(region);
+        pause(50);
+        assert!(!endpoint.is_finished() && !region.is_finished(), "a close has returned while a peer is copying");
+        peer.resume();
+        region.join().unwrap();
+        memory.clear();
+        endpoint.join().unwrap();
+    });
+    assert!(memory.is_blank());
+}
+
+fn a_close_executes_the_writes_that_have_arrived() {
+    for config in [Config::default(), Config::thread_safe()] {
+        let (node, peer) = connected_pair(config);
+        let (window, home) = (node.expose(Buffer::blank(8)), peer.home);
+        node.hold();
+        let write = peer.run(move |peer| peer.write(with(home), window, 1));
+        pause(50);
+        node.withdraw(window).assert_holds(1);
+        node.release();
+        peer.run(move |peer| drop(peer.finish(write)));
+    }
+}
+
+fn a_close_delivers_injects_to_a_peer_that_computes() {
+    const COUNT: u64 = 500;
+    let (node, peer) = connected_pair(Config::default());
+    let receiver = peer.start(|peer| {
+        pause(500);
+        (0..COUNT).for_each(|seed| _ = peer.expect(with(ANYONE), 900, seed));
+    });
+    for seed in 0..COUNT {
+        node.try_post(with(peer.at).call(Call::Inject), Transfer::Send(&[Buffer::payload(900, seed)])).unwrap();
+    }
+    let before = host::processor_time();
+    drop(node);
+    assert!(host::processor_time() - before < Duration::from_millis(250) * SETTINGS.slowness, "the close spins");
+    receiver.join();
 }

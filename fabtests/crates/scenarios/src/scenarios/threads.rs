@@ -11,6 +11,8 @@ pub fn all() -> Vec<Scenario> {
         eight_threads_open_send_insert_and_close_on_one_domain,
         eight_threads_share_one_endpoint: each_path,
         control_calls_are_safe_beside_a_serial_data_path,
+        a_control_call_loses_no_count_of_a_serial_data_path: shm,
+        a_wait_set_is_safe_beside_a_serial_data_path,
         a_region_closes_while_another_thread_serves_it: each_path,
     ]
 }
@@ -69,7 +71,7 @@ fn eight_threads_share_one_endpoint() {
 }
 
 /// Runs `work` while another thread repeats `chore`.
-fn beside(chore: impl Fn() + Sync, work: impl FnOnce()) {
+pub fn beside(chore: impl Fn() + Sync, work: impl FnOnce()) {
     let done = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -120,4 +122,44 @@ fn a_region_closes_while_another_thread_serves_it() {
         node.withdraw(window).clear();
         assert_eq!(reader.join(), FI_EACCES);
     }
+}
+
+/// A region's close makes progress on an endpoint, and so counts while the data thread does too.
+fn a_control_call_loses_no_count_of_a_serial_data_path() {
+    const MESSAGES: u64 = 60_000;
+    let (node, peer) = connected_pair(Config { counted: FI_REMOTE_WRITE, ..Config::default().and_caps(FI_RMA_EVENT) });
+    let (window, home, counter) = (node.expose(Buffer::blank(8)), peer.home, node.counter(FI_REMOTE_WRITE));
+    node.hold();
+    let writer =
+        peer.start(move |peer| (0..MESSAGES).for_each(|_| _ = peer.write(with(home).call(Call::Inject), window, 1)));
+    let mut added = 0;
+    let close = || drop(Region::register(&node.domain, Buffer::blank(8), FI_REMOTE_WRITE, 1 << 33, 0).unwrap());
+    beside(close, || {
+        while !writer.is_done() {
+            (0..1000).for_each(|_| counter.add(1));
+            added += 1000;
+        }
+    });
+    writer.join();
+    within(std::time::Duration::from_secs(2), "every count", || counter.value() == MESSAGES + added);
+}
+
+/// A wait set belongs to the fabric, so the domain's threading level does not cover it.
+fn a_wait_set_is_safe_beside_a_serial_data_path() {
+    let domain = Config::default().domain().unwrap();
+    let mut attributes = sys::fi_wait_attr { wait_obj: sys::fi_wait_obj_FI_WAIT_FD, flags: 0 };
+    // SAFETY: the fabric is open.
+    let set = Fid::open(|out| unsafe { sys::fi_wait_open(domain.fabric.raw(), &mut attributes, out) }).unwrap();
+    let config = Config { wait: sys::fi_wait_obj_FI_WAIT_SET, wait_set: set.raw() as usize, ..Config::default() };
+    let node = Node::open_in(&domain, config);
+    let peer = Peer::of(&node, Config::default());
+    let home = peer.home;
+    let other = peer.start(move |peer| (peer.expect_stream(home, 0..8000, 15), peer.send_stream(home, 0..8000, 15)));
+    // SAFETY: the set is open.
+    let wait = || assert_ne!(status(unsafe { sys::fi_wait(set.raw(), 1) }), Err(Errno(sys::FI_EOTHER as i32)));
+    beside(wait, || {
+        node.send_stream(peer.at, 0..8000, 15);
+        node.expect_stream(peer.at, 0..8000, 15);
+    });
+    other.join();
 }

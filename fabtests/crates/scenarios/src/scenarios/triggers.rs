@@ -17,6 +17,9 @@ pub fn all() -> Vec<Scenario> {
         work_can_be_cancelled_and_flushed,
         work_for_a_dead_peer_fails_and_releases_what_follows,
         bad_work_is_refused,
+        work_can_be_queued_beside_a_serial_data_path,
+        thousands_of_counters_can_be_triggers,
+        a_cancel_costs_the_same_however_much_work_waits,
     ]
 }
 
@@ -290,4 +293,47 @@ fn bad_work_is_refused() {
     assert_eq!(work.queue(count(sys::fi_op_type_FI_OP_CNTR_ADD, &gate, 1), (&gate, 1), Some(&gate)), Err(FI_EINVAL));
     assert_eq!(work.queue(count(99, &gate, 1), (&gate, 1), None), Err(FI_ENOSYS));
     assert_eq!(work.control(sys::FI_QUEUE_WORK, std::ptr::null_mut()), Err(FI_EINVAL));
+}
+
+/// `fi_control` is thread safe at every level.
+fn work_can_be_queued_beside_a_serial_data_path() {
+    const WORKS: u64 = 5000;
+    let (node, peer) = connected_pair(config());
+    let ([gate, done], data, home) = ([(); 2].map(|()| counter(&node)), Buffer::payload(8, 1), peer.home);
+    let (work, window) = (Work::new(&node, peer.at), peer.run(|peer| peer.expose(Buffer::blank(8))));
+    let other = peer.start(move |peer| peer.expect_stream(home, 0..WORKS, 10));
+    std::thread::scope(|scope| {
+        let write = || work.queue(work.rma(sys::fi_op_type_FI_OP_WRITE, &data, window), (&gate, 0), Some(&done));
+        scope.spawn(move || (0..WORKS).for_each(|_| _ = write().unwrap()));
+        node.send_stream(peer.at, 0..WORKS, 10);
+    });
+    assert_eq!(done.wait(WORKS, 10_000), Ok(()));
+    other.join();
+}
+
+fn thousands_of_counters_can_be_triggers() {
+    let (node, peer) = connected_pair(config());
+    let gates: Vec<Counter> = (0..2000).map(|_| counter(&node)).collect();
+    (0..).zip(&gates).for_each(|(seed, gate)| _ = send_when(&node, peer.at, seed, when(gate, 1)));
+    let receiver = peer.start(|peer| (0..2000).for_each(|seed| _ = peer.expect(with(ANYONE), 8, seed)));
+    gates.iter().for_each(|gate| gate.add(1));
+    assert_eq!(node.finish_all(), gates.len());
+    receiver.join();
+}
+
+fn a_cancel_costs_the_same_however_much_work_waits() {
+    let node = Node::open(config());
+    let (work, [gate, total]) = (Work::new(&node, ANYONE), [(); 2].map(|()| counter(&node)));
+    let add = || work.queue(count(sys::fi_op_type_FI_OP_CNTR_ADD, &total, 1), (&gate, 1), None).unwrap();
+    let [few, many] = [1000, 30_000].map(|waiting| {
+        (0..waiting).for_each(|_| _ = add());
+        let time = |_| {
+            let started = host::processor_time();
+            (0..200).for_each(|_| work.control(sys::FI_CANCEL_WORK, add()).unwrap());
+            host::processor_time() - started
+        };
+        (0..5).map(time).min().unwrap()
+    });
+    work.control(sys::FI_FLUSH_WORK, std::ptr::null_mut()).unwrap();
+    assert!(many < 3 * few, "{few:?} grew to {many:?}");
 }

@@ -15,6 +15,8 @@ pub fn all() -> Vec<Scenario> {
         a_blocking_read_times_out,
         a_signal_wakes_every_reader,
         a_signal_makes_the_descriptor_readable,
+        a_refused_trywait_leaves_another_threads_sleep_safe,
+        a_blocking_read_leaves_another_threads_sleep_safe,
         a_post_wakes_another_threads_read,
         several_threads_wait_on_one_counter,
         there_is_no_thread_unless_progress_is_automatic,
@@ -54,7 +56,7 @@ enum Way {
 
 type Body = fn(Way);
 
-fn is_readable(node: &Node, milliseconds: u16) -> bool {
+pub fn is_readable(node: &Node, milliseconds: u16) -> bool {
     // SAFETY: the queue owns the descriptor, and outlives the call.
     let descriptor = unsafe { BorrowedFd::borrow_raw(node.queue.object.wait_descriptor().unwrap()) };
     poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], milliseconds) == Ok(1)
@@ -229,6 +231,60 @@ fn a_signal_makes_the_descriptor_readable() {
     until("quiet", || is_quiet().then_some(()));
     wake_sleepers(1, |_| assert!(is_readable(&node, u16::MAX)), || node.queue.signal().unwrap());
     until("quiet again", || is_quiet().then_some(()));
+}
+
+/// One thread has had its `fi_trywait`, and is about to sleep. Another takes a message by `take`, and one more comes.
+fn assert_the_second_message_wakes<T>(node: &Arc<Node>, object: &Fid<T>, take: impl Fn(Op)) {
+    let peer = Peer::of(node, Config::default());
+    let home = peer.home;
+    node.release();
+    converse(node, &peer, 8);
+    node.hold();
+    let mut watched = libc::pollfd { fd: object.wait_descriptor().unwrap(), events: libc::POLLIN, revents: 0 };
+    // SAFETY: one entry.
+    let mut is_ready = |timeout| unsafe { libc::poll(&mut watched, 1, timeout) } == 1;
+    let [first, second] = [(); 2].map(|()| node.receive(with(ANYONE), 8));
+    until("quiet", || (node.domain.try_wait(object).is_ok() && !is_ready(20)).then_some(()));
+    peer.run(move |peer| peer.send(with(home), 8, 1));
+    nap();
+    take(first);
+    peer.run(move |peer| peer.send(with(home), 8, 2));
+    assert!(is_ready(2000), "the sleeper has missed a message");
+    node.wait(second).holds(8, 2);
+}
+
+fn a_refused_trywait_leaves_another_threads_sleep_safe() {
+    fn check<T>(node: &Arc<Node>, object: &Fid<T>) {
+        assert_the_second_message_wakes(node, object, |op| {
+            until("a refusal", || node.domain.try_wait(object).err());
+            node.wait(op).holds(8, 1);
+        });
+    }
+    let node = shared(sys::fi_wait_obj_FI_WAIT_FD);
+    check(&node, &node.queue.object);
+    check(&node, &node.counter(FI_RECV).object);
+
+    let mut attributes = sys::fi_wait_attr { wait_obj: sys::fi_wait_obj_FI_WAIT_FD, flags: 0 };
+    // SAFETY: the fabric is open.
+    let set = Fid::open(|out| unsafe { sys::fi_wait_open(node.domain.fabric.raw(), &mut attributes, out) }).unwrap();
+    let config = Config { wait: sys::fi_wait_obj_FI_WAIT_SET, wait_set: set.raw() as usize, ..Config::thread_safe() };
+    check(&Node::open_in(&node.domain, config), &set);
+
+    // An event that the refused thread leaves unread still has to end the other's sleep.
+    let events = EventQueue::open(&node.domain).unwrap();
+    let mut watched = libc::pollfd { fd: events.object.wait_descriptor().unwrap(), events: libc::POLLIN, revents: 0 };
+    node.domain.try_wait(&events.object).and(events.notify(1)).unwrap();
+    assert_eq!(node.domain.try_wait(&events.object), Err(FI_EAGAIN));
+    // SAFETY: one entry.
+    assert_eq!(unsafe { libc::poll(&mut watched, 1, 0) }, 1);
+}
+
+fn a_blocking_read_leaves_another_threads_sleep_safe() {
+    let node = shared(sys::fi_wait_obj_FI_WAIT_FD);
+    assert_the_second_message_wakes(&node, &node.queue.object, |op| {
+        Way::Read.wait(&node, op, FI_RECV).holds(8, 1);
+        assert_eq!(node.queue.read_blocking(5).err(), Some(FI_EAGAIN));
+    });
 }
 
 fn a_post_wakes_another_threads_read() {
