@@ -15,7 +15,7 @@ use crate::{
     domain::{Domain, Failure, Left, Member, Side, Waiter},
     engine::{Counted, Engine},
     mem::{Entries, Lock, Payload, View},
-    os::fork::Owner,
+    os::fork::{self, Owner},
     transport::{Transport, hybrid::Hybrid, shm::Visits, verbs::device::Port},
 };
 
@@ -91,8 +91,9 @@ fn open_transport(domain: &Domain, setup: &Setup, source: Address) -> Result<Box
 #[inline(never)]
 #[allow(clippy::boxed_local)]
 fn new_state(domain: &Domain, setup: &Setup, transport: Box<Hybrid>) -> Box<State> {
+    let place = Box::new_uninit();
     let engine = Engine::new(*transport, setup.config, domain.regions.clone());
-    Box::new(State { engine, extras: None, waiters: Vec::new(), armed: false, watched: false })
+    Box::write(place, State { engine, extras: None, waiters: Vec::new(), armed: false, watched: false })
 }
 
 #[cold]
@@ -126,6 +127,10 @@ impl Reliable {
 
     #[inline(never)]
     fn read_watched(&self, side: Side, entries: &mut Entries) -> Left {
+        // A forked child may have closed it without being able to take it out of its queues.
+        if self.is_inherited() && !fork::locks_are_free() {
+            return Left::Nothing;
+        }
         self.with(|state| state.engine.read(side, entries)).unwrap_or(Left::Nothing)
     }
 

@@ -362,6 +362,11 @@ fn a_restarted_member_fails_the_operation() {
 }
 
 fn a_close_does_not_leave_its_work_to_the_reader_of_a_join() {
+    // The other thread holds the endpoint for only a part of the time.
+    (0..8).for_each(|_| close_beside_another_thread());
+}
+
+fn close_beside_another_thread() {
     let domain = Config::thread_safe().and_caps(FI_COLLECTIVE).domain().unwrap();
     let (node, events) = (Node::prepare(&domain, Config::thread_safe()).unwrap(), EventQueue::open(&domain).unwrap());
     node.endpoint.bind(&events.object, 0).and(node.endpoint.enable()).unwrap();

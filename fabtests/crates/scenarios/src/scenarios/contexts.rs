@@ -151,6 +151,11 @@ fn a_close_ends_the_shared_receive_that_it_interrupts() {
 }
 
 fn a_close_does_not_leave_its_work_to_a_user_of_the_shared_context() {
+    // The other thread holds the endpoint for only a part of the time.
+    (0..8).for_each(|_| close_beside_another_thread());
+}
+
+fn close_beside_another_thread() {
     let sharing = Sharing::open(Config::thread_safe());
     let ((peer, [_, to_second]), region) = (sharing.peer(), teardown::large_region(&sharing.node.domain));
     teardown::while_stopped_in_a_write(&peer, to_second, region.window, || {

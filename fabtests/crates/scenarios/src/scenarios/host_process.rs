@@ -335,15 +335,16 @@ fn assert_succeeds(child: Pid) {
 
 /// Forks again and again while a peer keeps the node busy. Each child closes everything, and then runs `check`.
 fn fork_and_close(node: &Arc<Node>, check: impl Fn()) {
-    let (peer, window) = (Peer::of(node, Config::default()), node.expose(Buffer::payload(60_000, 1)));
+    let (peer, window) = (Peer::of(node, Config::default()), node.expose(Buffer::blank(8)));
     let (listener, home) = (Listener::open(CONNECTED), peer.home);
-    let reader = peer.start(move |peer| {
-        let read = || [(); 16].map(|()| peer.read(with(home), window)).map(|op| peer.wait(op));
-        while read().iter().all(|done| done.error.is_none()) {}
+    let adder = peer.start(move |peer| {
+        let add =
+            || [(); 512].map(|()| peer.offer_add(with(home), window, 1, true).unwrap()).map(|op| peer.wait(op).error);
+        while add().iter().all(Option::is_none) {}
     });
     let mut others = Some((listener, super::teardown::large_region(&node.domain)));
-    for _ in 0..60 {
-        thread::sleep(Duration::from_millis(3));
+    for _ in 0..150 {
+        thread::sleep(Duration::from_micros(fastrand::u64(..2000)));
         assert_succeeds(host::fork(|| {
             drop(others.take());
             // SAFETY: the child uses none of them again, and never drops the node.
@@ -356,7 +357,7 @@ fn fork_and_close(node: &Arc<Node>, check: impl Fn()) {
         }));
     }
     node.withdraw(window);
-    reader.join();
+    adder.join();
     converse(node, &peer, MIB);
 }
 

@@ -297,7 +297,7 @@ fn bad_work_is_refused() {
 
 /// `fi_control` is thread safe at every level.
 fn work_can_be_queued_beside_a_serial_data_path() {
-    const WORKS: u64 = 5000;
+    const WORKS: u64 = 30_000;
     let (node, peer) = connected_pair(config());
     let ([gate, done], data, home) = ([(); 2].map(|()| counter(&node)), Buffer::payload(8, 1), peer.home);
     let (work, window) = (Work::new(&node, peer.at), peer.run(|peer| peer.expose(Buffer::blank(8))));
