@@ -228,6 +228,12 @@ impl Collectives {
     }
 }
 
+/// Out of line, so that its scratch space is not on the stack during the plan's sends too.
+#[inline(never)]
+fn reduce(atomic: Atomic, from: &Buffer, to: &Buffer) {
+    atomic.reduce(from, to);
+}
+
 impl Roster {
     fn check<T: Transport>(&self, engine: &mut Engine<T>, rank: usize) -> Result {
         let member = self.members[rank];
@@ -283,7 +289,7 @@ impl Run {
                     None
                 }
                 Step::Reduce { from, to, atomic } if self.outcome.is_ok() => {
-                    atomic.reduce(&from, &to);
+                    reduce(atomic, &from, &to);
                     None
                 }
                 _ => None,
