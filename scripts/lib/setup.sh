@@ -44,6 +44,12 @@ debian_mirror() {
     apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p
 }
 
+# download_from_debian PATH SHA256 FILE
+download_from_debian() {
+    [ -n "$(debian_mirror)" ] || logged apt as_root apt-get update
+    logged download /usr/lib/apt/apt-helper download-file "$(debian_mirror)$1" "$3" "SHA256:$2"
+}
+
 build_upstream() {
     local source=$1 prefix=$2
     cd "$source" && ./autogen.sh &&
@@ -62,9 +68,7 @@ need_upstream() {
     need_packages autoconf automake libtool xz-utils
     say "building libfabric 2.1.0 and fabtests in $UPSTREAM (about three minutes, once)"
     local archive=$CACHE/libfabric-2.1.0.tar.xz source=$CACHE/libfabric-2.1-source
-    [ -n "$(debian_mirror)" ] || logged apt as_root apt-get update
-    logged download /usr/lib/apt/apt-helper download-file "$(debian_mirror)$LIBFABRIC_ARCHIVE" "$archive" \
-        "SHA256:$LIBFABRIC_SHA256"
+    download_from_debian "$LIBFABRIC_ARCHIVE" "$LIBFABRIC_SHA256" "$archive"
     rm -rf "$source" && mkdir -p "$source"
     tar -xf "$archive" -C "$source" --strip-components=1
     (logged upstream build_upstream "$source" "$UPSTREAM")

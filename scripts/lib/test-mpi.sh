@@ -1,9 +1,11 @@
 # shellcheck shell=bash
-# MPICH 5, Open MPI 5 and Intel MPI over Weft. Arguments pick parts: mpich drop-in openmpi intel guests.
+# MPICH 5, Open MPI 5 and Intel MPI over Weft. Arguments pick parts: mpich mpich-suite drop-in openmpi intel guests.
 
 # shellcheck source=scripts/lib/mpi.sh
 . "$ROOT/scripts/lib/mpi.sh"
 
+MPICH_ARCHIVE=pool/main/m/mpich/mpich_4.3.0+really4.2.1.orig.tar.xz
+MPICH_SHA256=336c6609d6f9f5b6a668d9d8654f26eb381552de08ff853f41e6af27f5a99b9f
 MPI4PY=mpi4py-4.1.2
 ONE_SIDED_MODULES=(-i test_rma -i test_win)
 ALL_MODULES=(-i test_p2p -i test_cco -i test_msgzero "${ONE_SIDED_MODULES[@]}")
@@ -37,7 +39,7 @@ need_mpich_programs() {
     local program
     need_mpich
     mkdir -p "$MPI_OUT"
-    for program in traffic atomics; do mpich_cc "fabtests/mpi/$program.c" "$MPI_OUT/mpich-$program"; done
+    for program in traffic atomics backlog; do mpich_cc "fabtests/mpi/$program.c" "$MPI_OUT/mpich-$program"; done
 }
 
 # mpi4py_passed TESTS [SKIPPED]
@@ -61,8 +63,48 @@ mpi_mpich() {
     # MPICH emulates compare-and-swap with messages, over upstream's shm too.
     job_counted atomics 400
 
+    mpi_job mpich-backlog "${launch[@]}" "$MPI_OUT/mpich-backlog" "$MPI_OUT/posted"
+    job_printed '^2 ranks passed'
+    job_counted 'path=[a-z]+ messages' 88000
+
     mpi_job mpich-mpi4py "${launch[@]}" "${MPI4PY_TESTS[@]}" "${ALL_MODULES[@]}"
     mpi4py_passed 861
+}
+
+build_mpich_suite() {
+    cd "$1" && export MPICH_CC=cc &&
+        ./configure CC="$MPICH/bin/mpicc" MPIEXEC="$MPICH/bin/mpiexec" --disable-{fortran,cxx,dtpools} &&
+        make -C pt2pt sendrecv3 && make -C threads/pt2pt mt_issendirecv
+}
+
+# Sets MPICH_SUITE to the test folder of MPICH's source, with the programs that we run built.
+need_mpich_suite() {
+    MPICH_SUITE=$CACHE/mpich-suite
+    need_mpich
+    [ ! -e "$MPICH_SUITE/.complete" ] || return 0
+    say "building MPICH's tests in $MPICH_SUITE"
+    download_from_debian "$MPICH_ARCHIVE" "$MPICH_SHA256" "$CACHE/mpich.tar.xz"
+    rm -rf "$MPICH_SUITE" && mkdir -p "$MPICH_SUITE"
+    tar -xf "$CACHE/mpich.tar.xz" -C "$MPICH_SUITE" --strip-components=3 --wildcards '*/test/mpi'
+    (logged mpich-suite build_mpich_suite "$MPICH_SUITE")
+    touch "$MPICH_SUITE/.complete"
+}
+
+# The cases of MPICH's own suite that keep more operations waiting than a queue holds.
+mpi_mpich_suite() {
+    need_mpich_suite
+    local round launch=("${MPICH_SETTINGS[@]}" "LD_LIBRARY_PATH=$MPICH/lib" "$MPICH/bin/mpiexec" "${HYDRA_OPTIONS[@]}" -n 2)
+    suite_case sendrecv3 "${launch[@]}" "$MPICH_SUITE/pt2pt/sendrecv3"
+    suite_case isendrecv3 "${launch[@]}" "$MPICH_SUITE/pt2pt/sendrecv3" -isendrecv
+    for round in {1..20}; do
+        suite_case "mt_issendirecv-$round" "${launch[@]}" "$MPICH_SUITE/threads/pt2pt/mt_issendirecv" -iter=1024 -count=1
+    done
+}
+
+suite_case() {
+    mpi_job "$@"
+    job_printed '^ No Errors'
+    job_counted 'path=[a-z]+ messages' 1000
 }
 
 # Upstream's shm would print no statistics.
@@ -140,7 +182,7 @@ test_mpi() {
         "mpi_${1//-/_}"
         return
     fi
-    [ $# -gt 0 ] || set -- mpich drop-in openmpi intel guests
+    [ $# -gt 0 ] || set -- mpich mpich-suite drop-in openmpi intel guests
     for part in "$@"; do scripts/test mpi "$part" || failed+=("$part"); done
     [ ${#failed[@]} = 0 ] || die "failed: ${failed[*]}"
 }

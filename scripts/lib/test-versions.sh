@@ -13,4 +13,7 @@ test_versions() {
         LD_LIBRARY_PATH=$libraries pingpong weft_shm -m msg -I 10 -S all >/dev/null
         LD_LIBRARY_PATH=$libraries pingpong weft_shm -m tagged -I 10 -S all | tail -n 1
     done
+    # Only the newest release has all the attributes of 2.x.
+    need_scenarios
+    LD_LIBRARY_PATH=$NEWEST/lib "$TOOLS/weft-scenarios" newer_domain_attributes
 }
