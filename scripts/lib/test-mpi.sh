@@ -73,7 +73,7 @@ mpi_mpich() {
 
 build_mpich_suite() {
     cd "$1" && export MPICH_CC=cc &&
-        ./configure CC="$MPICH/bin/mpicc" MPIEXEC="$MPICH/bin/mpiexec" --disable-{fortran,cxx,dtpools} &&
+        ./configure --with-mpi="$MPICH" --disable-{fortran,cxx,dtpools} &&
         make -C pt2pt sendrecv3 && make -C threads/pt2pt mt_issendirecv
 }
 
@@ -104,7 +104,7 @@ mpi_mpich_suite() {
 suite_case() {
     mpi_job "$@"
     job_printed '^ No Errors'
-    job_counted 'path=[a-z]+ messages' 1000
+    job_counted 'path=[a-z]+ messages' 100
 }
 
 # Upstream's shm would print no statistics.

@@ -136,13 +136,14 @@ pub fn narrow(
         open.domain.data_progress = Progress::Auto;
     }
     let asked = hints.unwrap_or(&open);
+    let named = asked.caps | asked.transmit.caps | asked.receive.caps | asked.domain.caps;
+    // MPICH passes an answer of the newest API back as hints for an older one.
     if version < compat::version(2, 0) {
-        offer.caps -= SINCE_API_2;
+        offer.caps -= SINCE_API_2 - named;
     }
     check(&offer, asked)?;
     offer.handle = asked.handle;
 
-    let named = asked.caps | asked.transmit.caps | asked.receive.caps | asked.domain.caps;
     if named.contains(Flags::SOURCE_ERR) {
         require(named.contains(Flags::SOURCE), "caps", Flags::SOURCE_ERR, "it only with FI_SOURCE")?;
     }

@@ -25,7 +25,7 @@ pub fn all() -> Vec<Scenario> {
         switches_that_cannot_be_honoured_are_refused,
         only_tagged_receives_can_be_directed,
         tagged_receives_can_take_many_messages,
-        newer_capabilities_need_the_newer_interface,
+        newer_capabilities_come_unasked_only_with_the_newer_interface,
         a_peer_may_be_inserted_as_behind_a_firewall,
         the_format_for_either_ip_version_is_served,
         the_newer_domain_attributes_are_filled_and_checked,
@@ -373,7 +373,7 @@ fn tagged_receives_can_take_many_messages() {
     }
 }
 
-fn newer_capabilities_need_the_newer_interface() {
+fn newer_capabilities_come_unasked_only_with_the_newer_interface() {
     let caps = |caps, version| {
         let hints = Config { caps, ..Config::default() }.hints();
         Query { version, ..Query::new(&hints) }
@@ -382,7 +382,8 @@ fn newer_capabilities_need_the_newer_interface() {
     };
     // With FI_TAGGED_MULTI_RECV the default flags change what a tagged receive does, so it has to be named.
     assert_eq!([caps(0, version(2, 0)), caps(0, version(1, 18))], [Ok(TAGGED_DIRECTED_RECV), Ok(0)]);
-    assert_eq!(caps(FI_TAGGED | TAGGED_MULTI_RECV, version(1, 18)), Err(FI_ENODATA));
+    // MPICH passes an answer back as hints for an older API.
+    assert_eq!(caps(FI_TAGGED | TAGGED_DIRECTED_RECV, version(1, 18)), Ok(TAGGED_DIRECTED_RECV));
 }
 
 fn a_peer_may_be_inserted_as_behind_a_firewall() {
