@@ -18,8 +18,8 @@ use nix::{
 
 use super::host::refused;
 
-/// The descriptors that [`find`] tries one by one, before it lists them all.
-const LOW_DESCRIPTORS: u32 = 64;
+/// How many descriptors [`find`] tries at each likely place, before it lists them all.
+const GUESSES: u32 = 48;
 
 pub fn create(name: &str, len: usize) -> nix::Result<OwnedFd> {
     create_sparse(name, len as u64, len as u64)
@@ -89,12 +89,13 @@ impl FileId {
     }
 }
 
-/// Looks among another process's descriptors for the anonymous file with this name.
-pub fn find(pid: i32, name: &str) -> Option<FileId> {
+/// Looks among another process's descriptors for the anonymous file with this name. It starts at `likely`, since
+/// the process may have thousands.
+pub fn find(pid: i32, name: &str, likely: u32) -> Option<FileId> {
     let (folder, wanted) = (format!("/proc/{pid}/fd"), format!("/memfd:{name} (deleted)"));
     let has_name = |number: &u32| fs::read_link(format!("{folder}/{number}")).is_ok_and(|file| file == *wanted);
     let listed = fs::read_dir(&folder).ok()?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    let number = (0..LOW_DESCRIPTORS).chain(listed.filter(|&number| number >= LOW_DESCRIPTORS)).find(has_name)?;
+    let number = (likely..likely + GUESSES).chain(0..GUESSES).chain(listed).find(has_name)?;
     let inode = stat(&*format!("{folder}/{number}")).ok()?.st_ino;
     // The descriptor may have been closed and used again in between.
     has_name(&number).then_some(FileId { descriptor: number.into(), inode })

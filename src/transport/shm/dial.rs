@@ -171,7 +171,7 @@ impl Shm {
         };
         let theirs = match &link.remote {
             Some(remote) => Some(remote.hello.files[0]),
-            None => inbox::find(link.ties.pid, self.address.place, address),
+            None => self.finder.find(link.ties.pid, self.address.place, address),
         };
         let theirs = theirs.and_then(|file| file.open(link.ties.pid).ok());
         let (channel, overflow, location) = inbox::new_channel(theirs, hello.token)?;

@@ -45,9 +45,19 @@ pub fn create(address: &Address) -> nix::Result<(Doorbell, OwnedFd)> {
     Ok((Doorbell::open(file.as_fd())?, file))
 }
 
-/// The inbox of the endpoint at `address`, which is in this process and in our place.
-pub fn find(pid: i32, place: Place, address: &Address) -> Option<FileId> {
-    memfd::find(pid, &name(pid, place, address))
+/// Finds other endpoints' inboxes. One process's tend to follow each other among its descriptors, and like processes
+/// have theirs at the same numbers.
+#[derive(Default)]
+pub struct Finder {
+    last_descriptor: u32,
+}
+
+impl Finder {
+    /// The endpoint at `address` is in that process, and in our place.
+    pub fn find(&mut self, pid: i32, place: Place, address: &Address) -> Option<FileId> {
+        memfd::find(pid, &name(pid, place, address), self.last_descriptor)
+            .inspect(|file| self.last_descriptor = file.descriptor as u32)
+    }
 }
 
 /// Where a channel is.

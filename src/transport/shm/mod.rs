@@ -130,6 +130,7 @@ pub struct Shm {
     /// How many injects a link takes beyond its ring.
     transmit_size: usize,
     inbox: OwnedFd,
+    finder: inbox::Finder,
     regions: Arc<RegionTable>,
     settings: Arc<Settings>,
 }
@@ -221,6 +222,7 @@ impl Shm {
                 greetings: 0,
                 transmit_size: 0,
                 inbox,
+                finder: inbox::Finder::default(),
                 regions,
                 settings,
             })

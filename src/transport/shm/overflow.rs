@@ -31,7 +31,7 @@ const LONGEST_BATCH: u64 = 1 << 24;
 /// The low byte of an entry. A jump has the number of the next chunk above it.
 const RECORD: u64 = 1;
 const JUMP: u64 = 2;
-/// How long a writer keeps its pages after all was read, and how much a reader keeps mapped between batches.
+/// How long a writer that needs its pages again and again keeps them after all was read, and how much a reader keeps mapped between batches.
 const KEPT_FOR: Duration = Duration::from_millis(100);
 const KEPT_MAPPED: usize = 256 << 10;
 
@@ -70,6 +70,8 @@ pub struct Writer {
     batch: (usize, u64),
     /// Since when all has been read.
     drained: Option<Duration>,
+    /// When pages were last given back.
+    trimmed: Option<Duration>,
 }
 
 impl Writer {
@@ -157,9 +159,13 @@ impl Writer {
         Some(self.room.start - len)
     }
 
-    /// Gives the pages back if all has been read for a while, and says whether it has.
+    /// Gives the pages back if all has been read, and says whether it has.
     pub fn trim(&mut self, channel: &Channel, ring: &ring::Writer, now: Duration) -> bool {
-        if self.refresh(channel) != self.written || now - *self.drained.get_or_insert(now) < KEPT_FOR {
+        if self.refresh(channel) != self.written {
+            return false;
+        }
+        let drained = *self.drained.get_or_insert(now);
+        if self.trimmed.is_some_and(|trimmed| drained - trimmed < KEPT_FOR) && now - drained < KEPT_FOR {
             return false;
         }
         // A reader that has not closed the last batch would look for its next record where the last one ended.
@@ -167,6 +173,7 @@ impl Writer {
             return false;
         }
         self.discard();
+        self.trimmed = Some(now);
         true
     }
 

@@ -57,6 +57,8 @@ impl Link {
     /// For a writer that sees the signal: whether the record that it has just published is delivered.
     #[cold]
     pub(super) fn object_to_retirement(&self) -> bool {
+        // Pairs with the fence before the signal is set.
+        self.channel.fence(SeqCst);
         self.channel.replace(RETIREMENT, ASKED, STAYS, Relaxed);
         let word = self.channel.load(RETIREMENT, Relaxed);
         let (position, count) = ((word & !RETIRED) >> 8, word as u8);
@@ -87,11 +89,11 @@ impl Link {
         if asked.elapsed() < NOTICE {
             return Progress::Waiting;
         }
-        // This look comes after that at the clock.
         let verdict = RETIRED | remote.reader.position() << 8 | u64::from(remote.mailbox.count());
         let retires = |link: &Self| {
             link.remote.as_ref().is_some_and(|remote| remote.channel.replace(RETIREMENT, ASKED, verdict, Relaxed))
         };
+        // Only a look at the ring after the notice has run out counts.
         if !self.has_record() && retires(self) { Progress::Retired } else { Progress::Stays }
     }
 }

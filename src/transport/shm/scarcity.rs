@@ -28,7 +28,7 @@ impl Shm {
         if has_room(self) { Ok(()) } else { Err(Errno::EMFILE) }
     }
 
-    /// Before a connection is accepted. It needs less than one that we make, since it may be the end of one of those.
+    /// Before a connection is accepted.
     pub(super) fn make_room(&mut self) -> nix::Result<()> {
         if self.has_starved() {
             self.reserve = None;

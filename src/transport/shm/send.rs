@@ -206,7 +206,9 @@ impl Shm {
     /// Tries again for as long as the reader seems to be making room.
     fn wait_for_reader(&mut self, peer: PeerId, record: &Outgoing) -> Option<Path> {
         // It has been waited for already, or has not begun to read, or may be waiting for us in the same way.
-        let is_futile = |link: &Link| link.writer.is_behind_marker() || link.remote.is_none() || link.has_record();
+        let is_futile = |link: &Link| {
+            link.writer.is_behind_marker() || link.signals() & channel::HAS_POOL == 0 || link.has_record()
+        };
         let mut read = self.links.get_mut(peer).filter(|link| !is_futile(link))?.refresh();
         for _ in 0..READER_PAUSES {
             let started = Instant::now();
@@ -246,8 +248,8 @@ impl Shm {
             };
             link.write_leased(record, Carrier::Pool, fill)?;
             Some(if record.total > len { Path::Sar } else { Path::Inject })
-        } else if link.pool_leases.is_empty() && len <= INJECT_SIZE {
-            // It has not mapped the pool, or other peers hold all of that and it must not wait for them.
+        } else if link.pool_leases.is_empty() && len <= INJECT_SIZE && link.signals() & channel::HAS_POOL != 0 {
+            // Other peers hold the whole pool, and this one must not wait for them.
             link.write_inline(record).map(|()| Path::Inline)
         } else {
             None

@@ -39,6 +39,7 @@ pub fn all() -> Vec<Scenario> {
         a_limit_on_file_sizes_does_not_matter: shm,
         an_old_kernel_is_enough: shm,
         a_refused_system_call_is_named: shm,
+        a_burst_on_first_contact_leaves_only_its_ring_in_memory: shm,
         idle_peers_do_not_slow_trywait: shm,
         idle_peers_do_not_slow_the_close_of_a_region: shm,
     ]

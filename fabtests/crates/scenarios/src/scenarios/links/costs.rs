@@ -1,11 +1,27 @@
-//! Calls whose cost must not grow with idle peers.
+//! What idle peers cost.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{crowd, open_crowd};
+use super::{crowd, inject, open_crowd};
 use crate::fabric::*;
 use crate::harness::*;
+
+pub fn a_burst_on_first_contact_leaves_only_its_ring_in_memory() {
+    const PEERS: usize = 50;
+    let sizes = || [512; 32].into_iter().chain([4 * KIB; 9]);
+    let (node, host) = (Node::open(Config::default()), Peer::spawn());
+    let (names, before) = (host.run_bare(open_crowd::<PEERS>), host::memory("RssShmem:"));
+    for at in names.map(|name| node.insert(name)) {
+        sizes().for_each(|len| _ = inject(&node, at, len, 1).unwrap());
+    }
+    host.run_bare(move || {
+        crowd().iter().for_each(|peer| sizes().for_each(|len| _ = peer.expect(with(ANYONE), len, 1)))
+    });
+    // Five pages of our ring, and the first of the peer's.
+    let is_small = || host::memory("RssShmem:") - before <= PEERS * 25 * KIB;
+    within(Duration::from_secs(1), "the overflow's pages to go back", is_small);
+}
 
 /// A node that has talked with `20 * crowds` peers, which have gone quiet.
 fn with_idle_peers(crowds: usize) -> (Arc<Node>, Vec<Peer>) {

@@ -38,7 +38,7 @@ pub fn a_busy_endpoint_that_seldom_reads_notices_a_newcomer() {
         sleep(BEAT);
         new.run(move |peer| peer.has_ended(greeting))
     };
-    assert!((0..10).find(is_heard).is_some(), "the newcomer was not heard within a second");
+    assert!((0..5).find(is_heard).is_some(), "the newcomer was not heard within five reads");
 }
 
 const SERVERS: usize = 101;
