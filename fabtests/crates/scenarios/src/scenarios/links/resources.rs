@@ -158,9 +158,18 @@ pub fn a_process_that_hides_its_descriptors_is_reached() {
             deliver_back(&node, &peer, 8);
         }
         exercise(&node, &peer);
-        // Only with the peer's table of regions does a write complete without it.
-        let window = peer.run(|peer| (peer.expose(Buffer::blank(8)), peer.hold()).0);
-        node.finish(node.write(with(peer.at), window, 1));
+        // Only with the peer's table of regions does a write complete without it. That may have to wait its turn, while
+        // the user's other processes have descriptors in flight.
+        let window = peer.run(|peer| peer.expose(Buffer::blank(8)));
+        until("a write that needs no target", || {
+            peer.run(|peer| peer.hold());
+            let write = node.write(with(peer.at), window, 1);
+            linger(10);
+            let has_ended = node.has_ended(write);
+            peer.run(|peer| peer.release());
+            linger(10);
+            has_ended.then_some(())
+        });
     }
 }
 
