@@ -38,7 +38,8 @@ fn a_peer_that_never_appears_gives_an_error() {
     assert_eq!(errors.map(|done| done.error), [Some(absent); 2]);
     assert!(started.elapsed() > Duration::from_millis(180));
     assert!(warnings.iter().any(|warning| warning.contains("connect_timeout")), "{warnings:?}");
-    assert_eq!(node.await_refusal(at), absent);
+    // The next operation dials again, and waits as the first did.
+    assert_eq!(node.wait(node.send(with(at), 8, 1)).error, Some(absent));
 
     node.remove(at);
     converse(&node, &Peer::local(Node::open(config)).meet(&node), 8);
