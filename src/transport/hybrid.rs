@@ -68,7 +68,7 @@ struct Junction {
 }
 
 pub struct Hybrid {
-    shm: Option<Shm>,
+    shm: Option<Box<Shm>>,
     verbs: Option<Box<Verbs>>,
     junction: Box<Junction>,
     address: Address,
@@ -126,7 +126,7 @@ impl Hybrid {
         }
     }
 
-    fn join(shm: Shm, verbs: Option<Box<Verbs>>, address: Address) -> Result<Self> {
+    fn join(shm: Box<Shm>, verbs: Option<Box<Verbs>>, address: Address) -> Result<Self> {
         let poller = verbs.as_ref().map(|verbs| {
             let poller = Poller::new()?;
             poller.add(shm.descriptor(), 0).and(poller.add(verbs.descriptor(), 0)).map(|()| poller)
@@ -336,16 +336,17 @@ impl Transport for Hybrid {
     fn arm(&mut self) -> bool {
         // The first poll after a sleep has to find what ended it.
         self.junction.rest = 0;
-        self.shm.as_mut().is_none_or(Shm::arm) & self.verbs.as_deref_mut().is_none_or(Verbs::arm)
+        self.shm.as_deref_mut().is_none_or(Shm::arm) & self.verbs.as_deref_mut().is_none_or(Verbs::arm)
     }
 
     #[inline]
     fn take_stirred(&mut self) -> bool {
-        self.shm.as_mut().is_some_and(Shm::take_stirred) | self.verbs.as_deref_mut().is_some_and(Verbs::take_stirred)
+        self.shm.as_deref_mut().is_some_and(Shm::take_stirred)
+            | self.verbs.as_deref_mut().is_some_and(Verbs::take_stirred)
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        let single = || self.shm.as_ref().map(Shm::descriptor).or(self.verbs.as_deref().map(Verbs::descriptor));
+        let single = || self.shm.as_deref().map(Shm::descriptor).or(self.verbs.as_deref().map(Verbs::descriptor));
         self.junction.poller.as_ref().map(Poller::as_fd).or_else(single).expect("`open` makes at least one transport")
     }
 }

@@ -174,18 +174,19 @@ fn unopened(error: Errno) -> Error {
 
 impl Shm {
     /// `listener` is what [`bind`] gave for `address`. Peers can connect after [`Self::enable`].
+    #[inline(never)]
     pub fn new(
         settings: Arc<Settings>,
         regions: Arc<RegionTable>,
         listener: Listener,
         address: Address,
-    ) -> Result<Self> {
+    ) -> Result<Box<Self>> {
         let open = || {
             let (bell, inbox) = inbox::create(&address)?;
             let mut traits = Traits::empty();
             traits.set(Traits::ALLOWS_CMA, !settings.disable_cma);
             traits.set(Traits::ALLOWS_DIRECT, !settings.disable_cma && !settings.disable_direct);
-            Ok(Self {
+            Ok(Box::new(Self {
                 links: Links::default(),
                 hot: Vec::new(),
                 copying: Vec::new(),
@@ -225,7 +226,7 @@ impl Shm {
                 finder: inbox::Finder::default(),
                 regions,
                 settings,
-            })
+            }))
         };
         open().map_err(unopened)
     }

@@ -65,7 +65,7 @@ impl Sink for Log {
 }
 
 pub struct End {
-    pub shm: Shm,
+    pub shm: Box<Shm>,
     log: Log,
 }
 
