@@ -23,6 +23,11 @@ pub trait Object: Sized + 'static {
         None
     }
 
+    /// Whether a forked child takes its copy apart. It leaves the copy as it is if that could hang, or harm the parent.
+    fn can_drop_inherited(&self) -> bool {
+        fork::locks_are_free() && !fork::has_device_objects()
+    }
+
     fn bind(&self, _: Foreign, _: Flags) -> Result {
         Err(Error::NOT_IMPLEMENTED)
     }
@@ -151,16 +156,10 @@ unsafe extern "C" fn tostr(_: *const fid, _: *mut c_char, _: usize) -> c_int {
     -Error::NOT_IMPLEMENTED.0
 }
 
-/// A forked child leaves an object as it is if taking it apart could hang, or harm the parent. The close of a region is
-/// made for such a child, since the memory has to be closed to the peers that the child may yet have.
-fn can_drop_inherited<T: Object>() -> bool {
-    !fork::has_device_objects() && (fork::locks_are_free() || T::CLASS == sys::FI_CLASS_MR)
-}
-
 pub unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {
     guard(|| {
         // SAFETY: the table's contract.
-        if unsafe { (*fid.cast::<Boxed<T>>()).owner }.is_inherited() && !can_drop_inherited::<T>() {
+        if unsafe { (*fid.cast::<Boxed<T>>()).owner.is_inherited() && !get::<T>(fid).can_drop_inherited() } {
             return Ok(0);
         }
         // SAFETY: the table's contract.

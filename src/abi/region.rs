@@ -50,6 +50,11 @@ impl Object for RegionObject {
         (Arc::strong_count(&self.sub_regions) > 1).then_some("the regions that have it as their base_mr")
     }
 
+    /// The memory has to be closed to the peers that the child may yet have, and that waits for no lock.
+    fn can_drop_inherited(&self) -> bool {
+        self.pinned.is_none()
+    }
+
     fn bind(&self, other: Foreign, flags: Flags) -> Result {
         match other.get::<CounterObject>() {
             Some(_) if self.pinned.is_some() => {

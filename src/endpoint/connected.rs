@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{Binding, Descriptors, Endpoint, Envelope, FlushKind, Post, Receive, Require, Shortcut, Transmit, Trigger};
 use crate::{
@@ -359,7 +359,9 @@ impl<C: Carrier> Endpoint for Connected<C> {
     fn close(self: &Arc<Self>) {
         let mut control = self.control.lock();
         self.phase.store(Phase::Ended as u8, Relaxed);
-        self.data.close();
+        // The data's close may wait for the peer, and readers of the event queue must not wait with it.
+        control.events.clone().inspect(|events| events.remove(&**self, control.carrier.line().as_fd()));
+        MutexGuard::unlocked(&mut control, || self.data.close());
         self.hang_up(&mut control);
         let events = control.events.take().inspect(|events| events.forget(control.subject));
         drop(control);

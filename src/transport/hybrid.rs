@@ -152,6 +152,11 @@ impl Hybrid {
         self.shm.as_mut().map_or(Ok(()), |shm| shm.enable(counts_rma, transmit_size))
     }
 
+    /// See [`Shm::shut_out_peers`].
+    pub fn shut_out_peers(&mut self) -> bool {
+        self.shm.as_mut().is_some_and(|shm| shm.shut_out_peers())
+    }
+
     /// The peers' copies that may still be in a region which has been taken out of the table.
     pub fn take_visits(&mut self, key: u64) -> Visits {
         self.shm.as_mut().map(|shm| shm.take_visits(key)).unwrap_or_default()

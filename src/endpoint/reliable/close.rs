@@ -16,6 +16,8 @@ use crate::{
 /// The first and the longest pause between attempts to send what peers would miss.
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(2);
+/// The pause between looks at a peer that is in the middle of a chunk.
+const COPY_PAUSE: Duration = Duration::from_micros(200);
 
 impl Reliable {
     pub(super) fn tear_down(self: &Arc<Self>) {
@@ -41,8 +43,10 @@ impl Reliable {
         if is_ours {
             leftovers.into_iter().for_each(|(queue, completions)| queue.inherit(completions));
             self.linger();
+            while self.with_closing(|state| state.engine.transport.shut_out_peers()) == Some(true) {
+                std::thread::sleep(COPY_PAUSE);
+            }
         }
-        // This waits for the peers' copies. The lock stays, since a region's close has to wait for them too.
         *self.closing.lock() = None;
         self.domain.dismiss(&member);
         // A read that drives a join may still hold the endpoint, and with it the domain.

@@ -142,6 +142,19 @@ impl Link {
         self.wait_for_buffers();
     }
 
+    /// Lets the peer start no further chunk, and says whether it is still in the middle of one.
+    pub(super) fn shut_out(&mut self) -> bool {
+        gate::set_epoch(&self.channel, GATE, gate::SHUT);
+        let mut is_helping = false;
+        for job in &mut self.copies.jobs {
+            if let Share::Shared(driver, _) = &mut job.share {
+                driver.claim(&self.channel, u32::MAX);
+                is_helping |= driver.help(&self.channel) == Help::Copying;
+            }
+        }
+        (is_helping || self.is_visited()) && self.ties.socket.is_some() && !self.ties.is_gone()
+    }
+
     fn take_job(&mut self, token: u64) -> Option<Job> {
         self.copies.waiting.retain(|work| work.token != token);
         self.copies.jobs.remove(self.copies.jobs.iter().position(|job| job.work.token == token)?)

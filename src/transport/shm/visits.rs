@@ -75,6 +75,16 @@ impl Link {
 }
 
 impl Shm {
+    /// For a close: lets no peer start another chunk, and says whether any is still in the middle of one. After
+    /// `false`, a drop does not wait. No poll may follow.
+    pub fn shut_out_peers(&mut self) -> bool {
+        let mut is_visited = false;
+        for peer in self.links.peers() {
+            is_visited |= self.links.get_mut(peer).is_some_and(Link::shut_out);
+        }
+        self.departed.iter_mut().fold(is_visited, |is_visited, link| is_visited | link.shut_out())
+    }
+
     /// The peers' copies that may still be in a region which has been taken out of the table.
     pub fn take_visits(&mut self, key: u64) -> Visits {
         let mut visits = Visits::default();

@@ -197,6 +197,8 @@ impl CompletionQueue {
 
     /// Asks for one notification on the channel, at the next completion.
     pub fn arm(&self) -> Result<()> {
+        // A software device's driver writes to a descriptor here.
+        let _uncancellable = crate::os::cancel::Uncancellable::begin();
         // SAFETY: the port keeps its context alive, and the function is its driver's.
         let status = unsafe { (*self.port.context()).ops.req_notify_cq.map(|notify| notify(self.raw(), 0)) };
         check("ibv_req_notify_cq", status.unwrap_or(libc::ENOSYS))

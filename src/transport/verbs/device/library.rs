@@ -1,8 +1,8 @@
 //! librdmacm and libibverbs, opened at first use so that Weft loads where they are absent.
 
-use std::sync::OnceLock;
+use std::{ops::Deref, sync::OnceLock};
 
-use crate::sys::verbs::Rdma;
+use crate::{os::cancel::Uncancellable, sys::verbs::Rdma};
 
 /// The functions of both libraries, or why they cannot be had now. They are never unloaded.
 pub fn load() -> Result<&'static Rdma, String> {
@@ -16,7 +16,22 @@ pub fn load() -> Result<&'static Rdma, String> {
     Ok(LIBRARY.get_or_init(|| library))
 }
 
+/// The functions, for a call during which the thread cannot be cancelled: many have cancellation points.
+pub struct Loaded {
+    library: &'static Rdma,
+    _uncancellable: Uncancellable,
+}
+
+impl Deref for Loaded {
+    type Target = Rdma;
+
+    fn deref(&self) -> &Rdma {
+        self.library
+    }
+}
+
 /// For code that holds a verbs object, which proves that loading worked.
-pub fn loaded() -> &'static Rdma {
-    load().expect("a verbs object exists, so the library is loaded")
+pub fn loaded() -> Loaded {
+    let library = load().expect("a verbs object exists, so the library is loaded");
+    Loaded { library, _uncancellable: Uncancellable::begin() }
 }

@@ -13,6 +13,7 @@ pub fn all() -> Vec<Scenario> {
         a_region_stays_open_until_a_closing_endpoints_peer_has_left_it: shm,
         a_close_executes_the_writes_that_have_arrived: local,
         a_close_delivers_injects_to_a_peer_that_computes: local,
+        a_closing_connection_holds_up_no_reader_of_its_event_queue: shm,
     ]
 }
 
@@ -112,14 +113,16 @@ fn a_stopped_peer_delays_only_the_close_of_the_region_that_it_is_in() {
 
 fn a_region_stays_open_until_a_closing_endpoints_peer_has_left_it() {
     let (node, peer) = pair(Config::thread_safe());
-    let region = large_region(&node.domain);
+    let (domain, region) = (node.domain.clone(), large_region(&node.domain));
     let (window, memory) = (region.window, region.memory.clone());
     while_stopped_in_a_write(&peer, peer.home, window, || {
         let endpoint = close_in_thread(node);
         pause(50);
+        let unused = close_in_thread(Region::register(&domain, Buffer::blank(8), FI_REMOTE_WRITE, 1, 0).unwrap());
         let region = close_in_thread(region);
         pause(50);
         assert!(!endpoint.is_finished() && !region.is_finished(), "a close has returned while a peer is copying");
+        await_soon("the close of a region that no peer has used", || unused.is_finished());
         peer.resume();
         region.join().unwrap();
         memory.clear();
@@ -155,4 +158,18 @@ fn a_close_delivers_injects_to_a_peer_that_computes() {
     drop(node);
     assert!(host::processor_time() - before < Duration::from_millis(250) * SETTINGS.slowness, "the close spins");
     receiver.join();
+}
+
+fn a_closing_connection_holds_up_no_reader_of_its_event_queue() {
+    let (party, peer) = connection(CONNECTED);
+    let (window, process) = (party.window(&party.memory(MIB)), peer.run_bare(|| nix::unistd::getpid().as_raw()));
+    let writer = peer.start_bare(move || {
+        let party = own_party();
+        let data = [party.payload(window.len, 1)];
+        let write = || party.offer(party.to(ANYONE), Transfer::Write(&data, &[window]));
+        while write().is_ok_and(|context| party.wait(context).error.is_none()) {}
+    });
+    catch_copying(&peer, process, || party.poll());
+    assert_only_the_close_waits(&peer, party.endpoint, || _ = party.events.read(0, DATA_ROOM));
+    writer.join();
 }
