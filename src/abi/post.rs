@@ -172,6 +172,12 @@ impl<E: Endpoint> Call<'_, E> {
             {
                 Ok(())
             }
+            _ if self.is_quick()
+                && envelope.flags.contains(Flags::READ)
+                && self.object.endpoint.read_quickly(&envelope, &buffer, address, key) =>
+            {
+                Ok(())
+            }
             _ => self.access_all(
                 envelope,
                 buffer,

@@ -59,6 +59,12 @@ impl<T: Copy + Default> Fifo<T> {
         self.head += 1;
     }
 
+    /// There has to be one.
+    pub fn drop_last(&mut self) {
+        debug_assert!(!self.is_empty());
+        self.tail -= 1;
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &T> {
         (self.head..self.tail).map(|number| &self.slots[self.slot(number)])
     }

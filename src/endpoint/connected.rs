@@ -17,7 +17,7 @@ use super::{Binding, Descriptors, Endpoint, Envelope, FlushKind, Post, Receive, 
 use crate::{
     base::{Address, Error, Flags, Order, Result, refuse},
     domain::{Event, EventQueue, NO_ADDRESS, Side, Source, Subject},
-    mem::View,
+    mem::{Buffer, View},
     sys,
     transport::line::{Line, Signal},
 };
@@ -275,6 +275,11 @@ impl<C: Carrier> Endpoint for Connected<C> {
     #[inline(always)]
     fn write_quickly(&self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool {
         self.is(Phase::Connected) && self.data.write_quickly(&to_peer(envelope), data, address, key)
+    }
+
+    #[inline(always)]
+    fn read_quickly(&self, envelope: &Envelope, buffer: &Buffer, address: u64, key: u64) -> bool {
+        self.is(Phase::Connected) && self.data.read_quickly(&to_peer(envelope), buffer, address, key)
     }
 
     #[inline(always)]

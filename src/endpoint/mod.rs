@@ -31,7 +31,7 @@ pub use crate::engine::{Config, Envelope, FlushKind, Operands, Receive, Service,
 use crate::{
     base::{Address, Error, Flags, Result},
     domain::Side,
-    mem::View,
+    mem::{Buffer, View},
 };
 
 /// How a message may go without the cost of a [`Transmit`]. It is a constant at each call, so only one is compiled in.
@@ -63,6 +63,11 @@ pub trait Endpoint: Require + Send + Sync + 'static {
     /// The same for a write to one region, without remote data.
     #[inline(always)]
     fn write_quickly(&self, _: &Envelope, _: View, _address: u64, _key: u64) -> bool {
+        false
+    }
+    /// The same for a read of one region.
+    #[inline(always)]
+    fn read_quickly(&self, _: &Envelope, _: &Buffer, _address: u64, _key: u64) -> bool {
         false
     }
     /// As [`Self::send_quickly`], for a receive.

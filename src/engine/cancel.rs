@@ -205,7 +205,7 @@ impl<T: Transport> Engine<T> {
         });
         self.revoke(peer);
         operations.into_iter().for_each(|handle| self.core.end_operation(handle, Err(Error::CANCELED)));
-        self.core.peers.busy(peer).gets.clear();
+        self.core.peers.busy(peer).drop_gets();
         if begun {
             self.core.reply(peer, Reply::Abort);
         }

@@ -19,9 +19,12 @@ pub struct Departed {
 }
 
 impl Core {
-    /// Makes operations of a peer's departed messages, for a later operation to wait for or an error to end.
+    /// Makes operations of a peer's departed messages and short reads, for a later operation to wait for or an error to end.
     #[inline]
     pub(super) fn recall_departed(&mut self, peer: PeerId) {
+        if self.peers[peer].traffic.unlisted_reads() > 0 {
+            self.list_reads(peer);
+        }
         while let Some(&Departed { ticket, context, flags }) = self.peers[peer].traffic.departed.first() {
             self.peers[peer].traffic.departed.drop_first();
             self.await_ticket(peer, Envelope { context, flags, ..Envelope::default() }, ticket);

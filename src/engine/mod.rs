@@ -104,6 +104,8 @@ struct Core {
     /// What we have initiated, and what peers have.
     operations: Handles<Operation>,
     transfers: Handles<Transfer>,
+    /// The short reads that are not among the operations.
+    unlisted_reads: usize,
     /// The transfers that are RMA.
     accesses: usize,
     /// So that an RMA allocates nothing.
@@ -125,6 +127,8 @@ struct Core {
     rules: Rules,
     /// Whether this is the last chance to send.
     closing: bool,
+    /// Whether an inject is having its first try, which takes only the room that any record would find.
+    first_try: bool,
     regions: RegionCache,
     stats: Stats,
     config: Config,
@@ -148,6 +152,7 @@ impl<T: Transport> Engine<T> {
             receive_size: 0,
             operations: Handles::new(0),
             transfers: Handles::new(transfer::MARK),
+            unlisted_reads: 0,
             accesses: 0,
             spare_targets: Vec::new(),
             awaiting: Awaiting::default(),
@@ -162,6 +167,7 @@ impl<T: Transport> Engine<T> {
             ceilings: Ceilings::default(),
             rules: Rules::new(config.order),
             closing: false,
+            first_try: false,
             regions: RegionCache::new(regions),
             stats: Stats::default(),
             config,
@@ -204,9 +210,9 @@ impl<T: Transport> Engine<T> {
     /// How many more operations are sure to be accepted.
     pub fn room(&self, side: Side) -> Result<usize> {
         self.check_enabled(side)?;
-        let Core { config, operations, classes, .. } = &self.core;
+        let Core { config, operations, unlisted_reads, classes, .. } = &self.core;
         Ok(match side {
-            Side::Transmit => config.transmit_size.saturating_sub(operations.len()),
+            Side::Transmit => config.transmit_size.saturating_sub(operations.len() + unlisted_reads),
             Side::Receive => config.receive_size.saturating_sub(classes.iter().map(|class| class.posted.len()).sum()),
         })
     }

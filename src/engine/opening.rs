@@ -112,7 +112,7 @@ impl<T: Transport> Engine<T> {
         }
         let urgency = match () {
             _ if core.closing => Urgency::Final,
-            _ if is_inject => Urgency::Inject,
+            _ if is_inject && !(core.first_try && state.traffic.backlog.len() == 1) => Urgency::Inject,
             _ => Urgency::Normal,
         };
         let (path, sent) = send_opening(transport, handle, operation, answer, urgency)?;

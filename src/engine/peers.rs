@@ -4,7 +4,7 @@ use std::{collections::VecDeque, hash::BuildHasher, sync::Arc};
 
 use hashbrown::{HashMap, HashSet};
 
-use super::{departed::Departed, handles::Handle, ordering::InFlight, outbox::Reply};
+use super::{departed::Departed, gets::ShortRead, handles::Handle, ordering::InFlight, outbox::Reply};
 use crate::{
     base::{
         Address, Error, Fifo, Identity, List, PeerId, Pieces, Place, Result,
@@ -41,8 +41,11 @@ pub struct Traffic {
     pub in_flight: InFlight,
     /// Our operations that have records left to open with, in order. Handles of ended ones are skipped.
     pub backlog: VecDeque<Handle>,
-    /// Short reads that have yet to be asked for. They are older than all in the backlog.
-    pub gets: Vec<[u64; 4]>,
+    /// Short reads that have no answer yet. The first `listed_reads` are among the operations too.
+    pub reads: Fifo<ShortRead>,
+    pub listed_reads: usize,
+    /// The requests of the last of them, which have yet to go. They are older than all in the backlog.
+    pub gets: Vec<[u64; 3]>,
     pub replies: VecDeque<Reply>,
     /// The data in those that answer reads and atomics.
     pub reply_bytes: usize,
@@ -119,8 +122,8 @@ impl Peer {
     }
 
     pub fn is_idle(&self) -> bool {
-        let Traffic { replies, departed, partial, .. } = &self.traffic;
-        self.outstanding + self.transfer_count + self.awaiting_count + replies.len() + departed.len() == 0
+        let Traffic { replies, departed, reads, partial, .. } = &self.traffic;
+        self.outstanding + self.transfer_count + self.awaiting_count + replies.len() + departed.len() + reads.len() == 0
             && partial.is_none()
     }
 

@@ -4,7 +4,7 @@ use super::{Engine, wire};
 use crate::{
     domain::{Left, Side},
     mem::Entries,
-    transport::{Glance, Transport},
+    transport::{Glance, Take, Transport},
 };
 
 /// Reads that find completions waiting still make progress this often and at each tick of the clock, for the peers' sake.
@@ -24,31 +24,37 @@ impl<T: Transport> Engine<T> {
             return match self.glance(side, entries, false) {
                 Glance::Quiet => Left::Nothing,
                 Glance::Taken if entries.room() == 0 => Left::Nothing,
+                Glance::Declined if self.transport.is_poll_due() => self.read_after_poll(side, entries),
                 Glance::Taken | Glance::Declined => self.read_on(side, entries),
             };
         }
         self.read_after_poll(side, entries)
     }
 
+    /// The first glance of a read takes one record, so that its code has no loop.
     #[inline(always)]
-    fn glance(&mut self, side: Side, entries: &mut Entries, writes_too: bool) -> Glance {
-        let core = &mut self.core;
+    fn glance(&mut self, side: Side, entries: &mut Entries, again: bool) -> Glance {
+        let (core, wants_entries) = (&mut self.core, entries.room() > 0);
         self.transport.glance(
+            again,
             #[inline(always)]
-            |peer, header, data| match header.kind {
-                wire::MESSAGE if core.report.has_receives(side) && entries.room() > 0 => {
-                    core.deliver_quickly(peer, header, data, Some(entries))
+            |peer, header, data| {
+                match header.kind {
+                    wire::MESSAGE if core.report.has_receives(side) && entries.room() > 0 => {
+                        if !core.deliver_quickly(peer, header, data, Some(entries)) {
+                            return Take::Left;
+                        }
+                    }
+                    // A write is left to the second glance, which keeps the first one short.
+                    wire::PUT if again => core.on_put(peer, header, data),
+                    _ => return Take::Left,
                 }
-                wire::PUT if writes_too => {
-                    core.on_put(peer, header, data);
-                    true
-                }
-                _ => false,
+                if again && (entries.room() > 0 || !wants_entries) { Take::More } else { Take::Enough }
             },
         )
     }
 
-    /// The same for further messages, and for writes. Apart, so that a read of one entry has no loop.
+    /// The same for further messages, and for writes.
     #[inline(never)]
     fn read_on(&mut self, side: Side, entries: &mut Entries) -> Left {
         let wants_entries = entries.room() > 0;

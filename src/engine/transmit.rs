@@ -1,8 +1,13 @@
 //! Posting sends, RMA and atomics: the short cuts, and the limits on what may wait.
 
 use super::{
-    Engine, Envelope, Service, Transmit, budget::Ceiling, departed::Departed, handles::Handle, operation::Stage,
-    peers::Traffic, wire,
+    Engine, Envelope, Service, Transmit,
+    budget::Ceiling,
+    departed::Departed,
+    handles::Handle,
+    operation::Stage,
+    peers::{Link, Traffic},
+    wire,
 };
 use crate::{
     base::{
@@ -16,6 +21,8 @@ use crate::{
 
 /// The completion levels that need a word from the target.
 pub const ANSWERED: Flags = Flags::DELIVERY_COMPLETE.union(Flags::MATCH_COMPLETE);
+/// The polls for which an inject waits for room before it is copied: some round trips of a network.
+const POLLS_FOR_ROOM: usize = 2000;
 /// The flags that no short cut honours.
 const SPECIAL: Flags = Flags::FENCE.union(Flags::TRIGGER).union(Flags::DIVERTED);
 
@@ -90,21 +97,17 @@ impl<T: Transport> Engine<T> {
     #[inline(never)]
     pub fn transmit(&mut self, request: &Transmit) -> Result {
         let Envelope { destination, context, flags, .. } = request.envelope;
-        let is_message = flags.contains(Flags::SEND);
-        if is_message && self.send_whole(&request.envelope, request.buffer.payload(), |all| Some(all)).is_some()
-            || self.get(request).is_some()
-        {
+        if self.take_short_cut(request) {
             return Ok(());
         }
         self.check_enabled(Side::Transmit)?;
         let peer = self.route(destination)?;
         // An application may count on its posts to make progress once the queue is full.
-        let is_full = self.core.peers[peer].outstanding >= self.core.config.transmit_size;
-        let mut posted = if is_full { Err(Error::AGAIN) } else { self.try_transmit(peer, request) };
+        let state = &self.core.peers[peer];
+        let is_full = state.outstanding + state.traffic.unlisted_reads() >= self.core.config.transmit_size;
+        let mut posted = if is_full { Err(Error::AGAIN) } else { self.try_transmit(peer, request, true) };
         if posted == Err(Error::AGAIN) {
-            self.core.report.aim(Side::Transmit, 0);
-            self.progress();
-            posted = self.try_transmit(peer, request);
+            posted = self.retry_transmit(peer, request);
         }
         match posted {
             Err(Error::HOST_UNREACHABLE) if self.core.config.service == Service::Datagram => {
@@ -115,7 +118,36 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    fn try_transmit(&mut self, peer: PeerId, request: &Transmit) -> Result {
+    #[inline(always)]
+    fn take_short_cut(&mut self, Transmit { envelope, buffer, remote, .. }: &Transmit) -> bool {
+        match (envelope.flags & (Flags::SEND | Flags::RMA | Flags::READ), remote.words()) {
+            (Flags::SEND, _) => self.send_whole(envelope, buffer.payload(), |all| Some(all)).is_some(),
+            (kind, &[address, _, key]) if kind == Flags::RMA | Flags::READ => {
+                self.read_quickly(envelope, buffer, address, key)
+            }
+            _ => false,
+        }
+    }
+
+    /// Makes progress first, since the peer may be waiting for room as well.
+    #[inline(never)]
+    fn retry_transmit(&mut self, peer: PeerId, request: &Transmit) -> Result {
+        let (state, flags) = (&self.core.peers[peer], request.envelope.flags);
+        // Where we have to copy an inject, it goes only when the application calls again. A peer that polls makes room
+        // in moments, so that is worth waiting for. Behind a copy that waits, it is not.
+        let is_first_copy = flags.contains(Flags::INJECT | Flags::SEND) && state.link == Link::Made && state.clear;
+        let is_patient = is_first_copy && !self.transport.keeps_injects(peer) && !self.transport.is_held(peer);
+        for _ in 0..if is_patient { POLLS_FOR_ROOM } else { 1 } {
+            self.core.report.aim(Side::Transmit, 0);
+            self.progress();
+            if self.take_short_cut(request) {
+                return Ok(());
+            }
+        }
+        self.try_transmit(peer, request, false)
+    }
+
+    fn try_transmit(&mut self, peer: PeerId, request: &Transmit, is_first: bool) -> Result {
         let (flags, len) = (request.envelope.flags, request.len());
         let is_inject = flags.contains(Flags::INJECT);
         self.core.peers[peer].untold.take().filter(|_| is_inject).map_or(Ok(()), Err)?;
@@ -127,12 +159,14 @@ impl<T: Transport> Engine<T> {
         let (state, size) = (&self.core.peers[peer], self.core.config.transmit_size);
         if state.outstanding - state.queued >= WAITING_OPERATIONS {
             return Err(self.core.ceilings.reach(Ceiling::UnmatchedSends, WAITING_OPERATIONS));
-        } else if state.queued >= size && !awaits_match {
+        } else if state.queued + state.traffic.unlisted_reads() >= size && !awaits_match {
             return Err(self.core.ceilings.reach(Ceiling::TransmitQueue, size));
         }
         self.core.peers.note_unflushed(peer, true);
+        self.core.first_try = is_first && is_inject;
         let handle = self.enqueue(peer, request, awaits_match);
-        if is_inject { self.release_inject(peer, handle) } else { Ok(()) }
+        self.core.first_try = false;
+        if is_inject { self.release_inject(peer, handle, is_first) } else { Ok(()) }
     }
 
     /// Adds an operation to a peer's backlog, and sends what can go.
@@ -147,7 +181,7 @@ impl<T: Transport> Engine<T> {
 
     /// Frees the buffer of an inject that has not gone, by a copy. A copy is sent only when the application calls again,
     /// so the inject is taken back instead if its link is about to come up, or has taken all the injects that it should.
-    fn release_inject(&mut self, peer: PeerId, handle: Handle) -> Result {
+    fn release_inject(&mut self, peer: PeerId, handle: Handle, is_first: bool) -> Result {
         let (core, transport) = (&mut self.core, &self.transport);
         let traffic = &mut core.peers[peer].traffic;
         traffic.deferred_inject = false;
@@ -159,7 +193,9 @@ impl<T: Transport> Engine<T> {
             && traffic.gets.is_empty()
             && !traffic.holds_up(core.rules, operation);
         traffic.deferred_inject = transport.is_connecting(peer);
-        if was_tried && transport.keeps_injects(peer) {
+        if was_tried && is_first {
+            // It has a second try, after progress.
+        } else if was_tried && transport.keeps_injects(peer) {
             core.ceilings.reach(Ceiling::TransmitQueue, core.config.transmit_size);
         } else if !traffic.deferred_inject && operation.take_copy().is_ok() {
             return Ok(());
@@ -169,6 +205,10 @@ impl<T: Transport> Engine<T> {
             traffic.in_order[super::receive::class_of(operation.envelope.flags)].pop_back();
         }
         core.remove_operation(peer, handle);
+        // Nothing waits for the peer any more, so its short cuts are open again.
+        if was_tried {
+            self.serve_peer(peer);
+        }
         Err(Error::AGAIN)
     }
 }

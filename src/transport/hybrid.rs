@@ -12,7 +12,7 @@ use std::{
 use hashbrown::HashMap;
 
 use super::{
-    Dial, Direction, Flow, Glance, Header, Move, Moved, Outgoing, Record, Sink, Transport, Verdict,
+    Dial, Direction, Flow, Glance, Header, Move, Moved, Outgoing, Record, Sink, Take, Transport, Verdict,
     shm::{self, RegionTable, Shm, Visits},
     verbs::{device::Port, rdm::Verbs},
 };
@@ -318,13 +318,13 @@ impl Transport for Hybrid {
     }
 
     #[inline(always)]
-    fn glance(&mut self, take: impl FnOnce(PeerId, Header, View) -> bool) -> Glance {
+    fn glance(&mut self, again: bool, take: impl FnMut(PeerId, Header, View) -> Take) -> Glance {
         let Some(shm) = &mut self.shm else { return Glance::Declined };
         if self.verbs.is_some() {
             let Some(rest) = self.junction.rest.checked_sub(1) else { return Glance::Declined };
             self.junction.rest = rest;
         }
-        shm.glance(take)
+        shm.glance(again, take)
     }
 
     fn poll_thoroughly(&mut self, sink: &mut impl Sink) {

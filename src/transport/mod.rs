@@ -86,13 +86,21 @@ pub enum Flow {
     Reject,
 }
 
+/// What the engine has done with a record that it was offered in a glance.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Take {
+    Left,
+    Enough,
+    More,
+}
+
 /// What a glance has come to.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Glance {
     /// A poll would find nothing.
     Quiet,
     Taken,
-    /// Nothing was done, and a poll is due. This comes now and then even if records keep coming.
+    /// A poll is due. This comes now and then even if records keep coming.
     Declined,
 }
 
@@ -223,8 +231,9 @@ pub trait Transport {
     fn is_poll_due(&self) -> bool {
         false
     }
-    /// Offers `take` the next record if it is inline and has no extra words. `take` says whether it has used it.
-    fn glance(&mut self, _take: impl FnOnce(PeerId, Header, View) -> bool) -> Glance {
+    /// Offers `take` the next record if it is inline and has no extra words, and perhaps those behind it for as long as
+    /// it wants more. `again` says that it is not the first glance of a call.
+    fn glance(&mut self, _again: bool, _take: impl FnMut(PeerId, Header, View) -> Take) -> Glance {
         Glance::Declined
     }
     /// As [`Self::poll`], but misses nothing that a peer sent before the call, even on a new link.

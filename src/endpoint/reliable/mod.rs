@@ -14,7 +14,7 @@ use crate::{
     base::{Address, Error, Flags, Result, limits::MESSAGE_SIZE, refuse},
     domain::{Domain, Failure, Left, Member, Side, Waiter},
     engine::{Counted, Engine},
-    mem::{Entries, Lock, Payload, View},
+    mem::{Buffer, Entries, Lock, Payload, View},
     os::fork::{self, Owner},
     transport::{Transport, hybrid::Hybrid, shm::Visits, verbs::device::Port},
 };
@@ -189,6 +189,13 @@ impl Endpoint for Reliable {
         let Some(mut state) = self.state.data_if_serial() else { return false };
         let Some(State { engine, watched: false, .. }) = state.as_deref_mut() else { return false };
         engine.write_quickly(envelope, data, address, key)
+    }
+
+    #[inline(always)]
+    fn read_quickly(&self, envelope: &Envelope, buffer: &Buffer, address: u64, key: u64) -> bool {
+        let Some(mut state) = self.state.data_if_serial() else { return false };
+        let Some(State { engine, watched: false, .. }) = state.as_deref_mut() else { return false };
+        engine.read_quickly(envelope, buffer, address, key)
     }
 
     #[inline(always)]

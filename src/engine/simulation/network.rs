@@ -16,7 +16,7 @@ use crate::{
     domain::Region,
     mem::{Buffer, Payload, View},
     transport::{
-        Dial, Direction, Flow, Glance, Header, Move, Moved, Outgoing, Record, Sink, Transport, Urgency, Verdict,
+        Dial, Direction, Flow, Glance, Header, Move, Moved, Outgoing, Record, Sink, Take, Transport, Urgency, Verdict,
     },
 };
 
@@ -355,13 +355,13 @@ impl Transport for Port {
         !confirms && data.len() <= SHORT && self.send(peer, record).is_some()
     }
 
-    fn glance(&mut self, take: impl FnOnce(PeerId, Header, View) -> bool) -> Glance {
+    fn glance(&mut self, _: bool, mut take: impl FnMut(PeerId, Header, View) -> Take) -> Glance {
         let network = &mut *self.network.borrow_mut();
         let Some((&peer, &(_, theirs))) = network.rng.choice(&self.links) else { return Glance::Declined };
         let is_short = |packet: &&Packet| packet.extra.is_empty() && packet.payload.len() <= SHORT;
         match network.ends[theirs].sent.front().filter(is_short) {
             _ if !network.news[self.node] => Glance::Quiet,
-            Some(packet) if take(PeerId(peer), packet.header, packet.payload.as_slice().into()) => {
+            Some(packet) if take(PeerId(peer), packet.header, packet.payload.as_slice().into()) != Take::Left => {
                 network.take_packet(theirs);
                 Glance::Taken
             }

@@ -57,7 +57,7 @@ pub use table::{Listing, RegionTable};
 use ties::Processes;
 pub use visits::Visits;
 
-use super::{Dial, Direction, Glance, Header, Move, Outgoing, Sink, Transport, Verdict};
+use super::{Dial, Direction, Glance, Header, Move, Outgoing, Sink, Take, Transport, Verdict};
 use crate::{
     base::{
         Address, Error, Flags, Path, PeerId, Piece, Pieces, Result, Settings, address, limits::INJECT_SIZE, refuse,
@@ -93,6 +93,8 @@ pub struct Shm {
 
     idle_polls: u64,
     busy_polls: u64,
+    /// Whether the last read found its first record after idle polls, which have read the clock.
+    has_spun: bool,
     /// A poll that finds a record reads the clock if `busy_polls` has none of these bits.
     clock_mask: u64,
     busy_polls_at_tick: u64,
@@ -198,6 +200,7 @@ impl Shm {
                 staging: None,
                 idle_polls: 0,
                 busy_polls: 0,
+                has_spun: false,
                 clock_mask: 0,
                 busy_polls_at_tick: 0,
                 last_tick: Duration::ZERO,
@@ -336,7 +339,8 @@ impl Transport for Shm {
     #[inline(always)]
     fn check(&mut self, peer: PeerId, piece: Piece, access: Flags) -> Verdict {
         let Some(Link { remote: Some(remote), .. }) = self.links.get(peer) else { return Verdict::Unknown };
-        remote.segments.as_ref().map_or(Verdict::Unknown, |segments| segments.regions.check(piece, access))
+        let Some(segments) = &remote.segments else { return Verdict::Unknown };
+        segments.regions.check(piece, access)
     }
 
     fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {
@@ -362,8 +366,8 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn glance(&mut self, take: impl FnOnce(PeerId, Header, View) -> bool) -> Glance {
-        self.glance_at_rings(take)
+    fn glance(&mut self, again: bool, take: impl FnMut(PeerId, Header, View) -> Take) -> Glance {
+        self.glance_at_rings(again, take)
     }
 
     fn poll_thoroughly(&mut self, sink: &mut impl Sink) {

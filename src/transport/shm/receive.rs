@@ -18,7 +18,7 @@ use crate::{
     base::{Error, Path, PeerId},
     mem::{View, Words},
     os::{poll::Timer, process},
-    transport::{Flow, Glance, Header, PRIVATE_KINDS, Record, Sink},
+    transport::{Flow, Glance, Header, PRIVATE_KINDS, Record, Sink, Take},
 };
 
 const HOT_RINGS: usize = 8;
@@ -28,8 +28,8 @@ const LINES_AHEAD: usize = 3;
 const IDLE_POLLS_PER_LOOK: u64 = 1024;
 /// Polls with records between looks at the doorbell.
 const BUSY_POLLS_PER_BELL: u64 = 64;
-/// Each poll reads the clock, except in a stream: there the clock would take a good part of a record's time, and one
-/// poll in this many reads it. A stream is so many polls with records between two ticks that are close together.
+/// Each glance reads the clock, except in a stream: there the clock would take a good part of a record's time, and one
+/// in this many reads it. A stream is so many polls with records between two ticks that are close together.
 const STREAM_POLLS_PER_CLOCK: u64 = 8;
 const STREAM_POLLS: u64 = 256;
 const CLOSE_TICKS: Duration = Duration::from_millis(20);
@@ -246,28 +246,48 @@ impl Remote {
 impl Shm {
     /// Counts as a poll, but leaves to a real one each turn on which that would do more than read the hot rings.
     #[inline(always)]
-    pub(super) fn glance_at_rings(&mut self, take: impl FnOnce(PeerId, Header, View) -> bool) -> Glance {
+    pub(super) fn glance_at_rings(
+        &mut self,
+        again: bool,
+        mut take: impl FnMut(PeerId, Header, View) -> Take,
+    ) -> Glance {
         for &peer in &self.hot {
             let Some(link) = self.links.get_mut(peer) else { continue };
             let Some(remote) = &mut link.remote else { continue };
-            let Some(next) = remote.next(&link.channel) else { continue };
-            let Some(frame) = Frame::decode_short(next.word) else { return Glance::Declined };
-            let (start, payload) = (next.start, next.channel.view(next.start + frame.body(), frame.len));
-            let polls = self.busy_polls + 1;
-            let is_routine = remote.heat == Heat::Busy
-                && (polls & self.clock_mask != 0
-                    || !polls.is_multiple_of(BUSY_POLLS_PER_BELL) && process::coarse_time() == self.last_tick);
-            if !is_routine || !take(peer, next.header(frame), payload) {
+            let Some(mut next) = remote.next(&link.channel) else { continue };
+            if remote.heat != Heat::Busy {
                 return Glance::Declined;
             }
-            (self.busy_polls, self.idle_polls) = (self.busy_polls + 1, 0);
-            if remote.pass(start, frame, false) {
-                link.offer_room(&self.timer);
+            if !again {
+                self.has_spun = self.idle_polls > 0;
             }
-            return Glance::Taken;
+            loop {
+                let Some(frame) = Frame::decode_short(next.word) else { return Glance::Declined };
+                let (start, payload) = (next.start, next.channel.view(next.start + frame.body(), frame.len));
+                let polls = self.busy_polls + 1;
+                let is_routine = match again {
+                    true => !polls.is_multiple_of(BUSY_POLLS_PER_BELL),
+                    false => {
+                        polls & self.clock_mask != 0
+                            || !polls.is_multiple_of(BUSY_POLLS_PER_BELL) && process::coarse_time() == self.last_tick
+                    }
+                };
+                let taken = if is_routine { take(peer, next.header(frame), payload) } else { Take::Left };
+                if taken == Take::Left {
+                    return Glance::Declined;
+                }
+                (self.busy_polls, self.idle_polls) = (polls, 0);
+                if remote.pass(start, frame, false) {
+                    link.offer_room(&self.timer);
+                    return Glance::Taken;
+                }
+                let following = if taken == Take::More { remote.next(&link.channel) } else { None };
+                let Some(following) = following else { return Glance::Taken };
+                next = following;
+            }
         }
         let due = (self.idle_polls + 1).is_multiple_of(IDLE_POLLS_PER_LOOK) || self.has_errands();
-        if due || process::coarse_time() != self.last_tick {
+        if due || !(again && self.has_spun) && process::coarse_time() != self.last_tick {
             return Glance::Declined;
         }
         self.idle_polls += 1;
@@ -310,10 +330,8 @@ impl Shm {
         } else {
             self.idle_polls += 1;
         }
-        let due = match found {
-            true => self.busy_polls & self.clock_mask == 0 && process::coarse_time() != self.last_tick,
-            false => self.idle_polls.is_multiple_of(IDLE_POLLS_PER_LOOK) || process::coarse_time() != self.last_tick,
-        };
+        let due =
+            !found && self.idle_polls.is_multiple_of(IDLE_POLLS_PER_LOOK) || process::coarse_time() != self.last_tick;
         if due || self.has_errands() {
             self.poll_the_rest(sink);
         }
