@@ -194,6 +194,7 @@ impl Sink for Core {
     }
 
     fn opened(&mut self, peer: PeerId) {
+        self.peers[peer].untold = None;
         if self.peers[peer].link != Link::Made {
             self.peers.note_link(peer);
             self.peers.busy(peer);
@@ -238,6 +239,11 @@ impl Sink for Core {
 
     fn is_idle(&self, peer: PeerId) -> bool {
         self.peers[peer].is_idle()
+    }
+
+    fn stayed(&mut self, peer: PeerId) {
+        self.peers[peer].unwanted = self.peers.entry(peer).is_none();
+        self.peers.note_end(peer);
     }
 
     fn retired(&mut self, peer: PeerId) {

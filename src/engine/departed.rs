@@ -52,5 +52,6 @@ impl Core {
             departed.drop_first();
             self.report.transmitted(message.context, message.flags);
         }
+        self.peers.note_end(peer);
     }
 }

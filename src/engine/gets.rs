@@ -69,13 +69,8 @@ impl<T: Transport> Engine<T> {
             return false;
         }
         let traffic = &mut state.traffic;
-        traffic.reads.push(ShortRead {
-            buffer: *buffer,
-            context,
-            flags,
-            covers: traffic.in_flight.unanswered(),
-            handle: 0,
-        });
+        let covers = traffic.in_flight.unanswered();
+        traffic.reads.push(ShortRead { buffer: *buffer, context, flags, covers, handle: 0 });
         traffic.gets.push([address, buffer.len() as u64, key]);
         core.unlisted_reads += 1;
         let is_due = traffic.reads.len() == 1 && traffic.in_flight.begun() == 0 || traffic.gets.len() == BATCH;
@@ -179,9 +174,7 @@ impl Core {
                 self.report.conclude(flags, &Ended::bare(context, flags, outcome));
             }
         }
-        if self.peers[peer].unwanted {
-            self.peers.busy(peer);
-        }
+        self.peers.note_end(peer);
         Some(())
     }
 }

@@ -10,6 +10,9 @@ use crate::base::{Links, List, Lookup, limits::IDLE_TABLE};
 
 pub type Handle = u64;
 
+/// The slots that are quick to read through.
+const NEAR: usize = 64;
+
 #[inline]
 fn slot(handle: Handle) -> usize {
     handle as usize % (1 << 31)
@@ -62,15 +65,19 @@ impl<T: Keyed> Handles<T> {
         let (_, value) = self.entries.remove(slot(handle));
         self.links.remove(list, slot(handle));
         self.lookup.remove(value.key(), slot(handle));
-        if self.entries.is_empty() && self.entries.capacity() > IDLE_TABLE {
-            self.shrink();
+        if self.entries.is_empty() && (slot(handle) > NEAR || self.entries.capacity() > IDLE_TABLE) {
+            self.restart();
         }
         value
     }
 
-    #[cold]
-    fn shrink(&mut self) {
-        *self = Self { generation: self.generation, ..Self::new(self.mark) };
+    /// Has an empty table use its first slots again, since a search reads up to the highest in use.
+    #[inline(never)]
+    fn restart(&mut self) {
+        if self.entries.capacity() > IDLE_TABLE {
+            *self = Self { generation: self.generation, ..Self::new(self.mark) };
+        }
+        self.entries.clear();
     }
 
     /// The entries of one list, oldest first.

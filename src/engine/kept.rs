@@ -91,6 +91,7 @@ impl Core {
             let answer = kept.arrival.answer.take_if(|_| !awaits_match);
             self.peers[peer].traffic.partial = None;
             self.answer(peer, answer, Ok(()), None);
+            self.peers.note_end(peer);
         }
         Ok(())
     }
@@ -167,7 +168,8 @@ impl Core {
             self.fill_transfer(peer, handle, data);
             return Ok(());
         };
-        if self.classes[class].unexpected.get(slot).arrival.len != data.len() {
+        let arrival = &self.classes[class].unexpected.get(slot).arrival;
+        if arrival.len != data.len() || !arrival.is_offer() {
             return Err(Untaken::Nonsense);
         }
         self.grow_kept(class, slot, data.len())?;

@@ -204,6 +204,7 @@ impl Core {
         let (peer, class) = (operation.peer, class_of(operation.envelope.flags));
         if outcome.is_ok() {
             operation.stage = Stage::Succeeded;
+            self.peers[peer].queued -= usize::from(std::mem::take(&mut operation.is_queued));
             self.peers[peer].traffic.in_flight.set(operation.kind, &mut operation.standing, Standing::None);
         } else if operation.stage != Stage::Succeeded {
             self.report_operation(handle, outcome);

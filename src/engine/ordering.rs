@@ -85,7 +85,7 @@ pub enum Standing {
     Steps,
 }
 
-/// Counts of what has gone to the peer with no answer wanted. The answer to a later operation covers them.
+/// Marks how many writes and messages have gone to the peer with no answer wanted. The answer to a later operation covers them.
 #[derive(Clone, Copy, Default)]
 pub struct Unanswered {
     writes: u64,
@@ -107,6 +107,10 @@ pub struct InFlight {
     unexecuted: [usize; 5],
     in_steps: [usize; 5],
     sent: Unanswered,
+    /// Whether each count has grown since it was last read. It need not grow again until then, which saves the
+    /// small-message path a store.
+    has_new_writes: bool,
+    has_new_messages: bool,
     /// How many of the messages are covered by an answer, and how many came before the latest fence.
     answered_messages: u64,
     fenced_messages: u64,
@@ -140,17 +144,23 @@ impl InFlight {
 
     #[inline(always)]
     pub fn note_message(&mut self) {
-        self.sent.messages += 1;
+        if !self.has_new_messages {
+            (self.sent.messages, self.has_new_messages) = (self.sent.messages + 1, true);
+        }
     }
 
     #[inline(always)]
     pub fn note_write(&mut self, Piece { address, len, key }: Piece) {
         let end = address.saturating_add(len);
-        self.sent.writes += 1;
+        if !self.has_new_writes {
+            (self.sent.writes, self.has_new_writes) = (self.sent.writes + 1, true);
+        }
         match &mut self.written {
-            Some(written) => {
-                written.key.take_if(|earlier| *earlier != key);
-                written.span = written.span.start.min(address)..written.span.end.max(end);
+            Some(Written { key: earlier, span }) => {
+                if earlier.is_some_and(|earlier| earlier != key) || address < span.start || end > span.end {
+                    (*earlier, *span) =
+                        (earlier.filter(|&earlier| earlier == key), span.start.min(address)..span.end.max(end));
+                }
             }
             None => self.written = Some(Written { key: Some(key), span: address..end }),
         }
@@ -163,7 +173,8 @@ impl InFlight {
 
     /// What the answer to an operation that begins now will cover.
     #[inline]
-    pub fn unanswered(&self) -> Unanswered {
+    pub fn unanswered(&mut self) -> Unanswered {
+        (self.has_new_writes, self.has_new_messages) = (false, false);
         self.sent
     }
 

@@ -140,13 +140,16 @@ impl<T: Transport> Engine<T> {
         while let Some(exposed) = state.traffic.concealing.pop() {
             self.transport.conceal(peer, &exposed);
         }
+        // The peer stays busy until it is known that an inject which was turned away has its link.
+        let is_awaited = state.traffic.deferred_inject && self.transport.is_connecting(peer);
+        state.traffic.deferred_inject = is_awaited;
         let Traffic { in_flight, in_order, .. } = &state.traffic;
         state.clear = opened && !state.is_flushed() && in_flight.is_open() && in_order.iter().all(VecDeque::is_empty);
         if state.unwanted && state.is_idle() {
             state.unwanted = false;
             self.transport.retire(peer);
         }
-        opened && streamed
+        opened && streamed && !is_awaited
     }
 
     #[inline]

@@ -340,6 +340,14 @@ impl Peers {
         &mut self[peer].traffic
     }
 
+    /// Follows the end of something that may have kept an unwanted link from being retired.
+    #[inline]
+    pub fn note_end(&mut self, peer: PeerId) {
+        if self[peer].unwanted {
+            self.busy(peer);
+        }
+    }
+
     #[inline(always)]
     pub fn any_busy(&self) -> bool {
         !self.busy.is_empty()

@@ -22,7 +22,7 @@ impl<T: Transport> Engine<T> {
             }
         } else if !self.core.peers.any_busy() {
             return match self.glance(side, entries, false) {
-                Glance::Quiet => Left::Nothing,
+                Glance::Quiet | Glance::Awaited => Left::Nothing,
                 Glance::Taken if entries.room() == 0 => Left::Nothing,
                 Glance::Declined if self.transport.is_poll_due() => self.read_after_poll(side, entries),
                 Glance::Taken | Glance::Declined => self.read_on(side, entries),
@@ -62,7 +62,7 @@ impl<T: Transport> Engine<T> {
             match self.glance(side, entries, true) {
                 Glance::Declined => return self.read_after_poll(side, entries),
                 Glance::Taken if entries.room() > 0 || !wants_entries => {}
-                Glance::Taken | Glance::Quiet => return Left::Nothing,
+                Glance::Taken | Glance::Awaited | Glance::Quiet => return Left::Nothing,
             }
         }
     }

@@ -125,9 +125,7 @@ impl Core {
         state.transfer_count -= 1;
         state.traffic.partial.take_if(|_| stage == Stage::Following);
         self.accesses -= usize::from(matches!(purpose, Purpose::Access(_)));
-        if state.unwanted {
-            self.peers.busy(peer);
-        }
+        self.peers.note_end(peer);
         match (purpose, outcome) {
             (Purpose::Receive(receipt), _) => self.land(peer, handle, &receipt, outcome),
             (Purpose::Access(access), Ok(())) => self.note_access(peer, &access),

@@ -206,8 +206,8 @@ impl<T: Transport> Engine<T> {
         }
         core.remove_operation(peer, handle);
         // Nothing waits for the peer any more, so its short cuts are open again.
-        if was_tried {
-            self.serve_peer(peer);
+        if was_tried && !self.serve_peer(peer) {
+            self.core.peers.busy(peer);
         }
         Err(Error::AGAIN)
     }

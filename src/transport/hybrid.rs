@@ -386,6 +386,10 @@ macro_rules! pass_on {
             self.sink.moved(peer, token, outcome);
         }
 
+        fn stayed(&mut self, peer: PeerId) {
+            self.sink.stayed(peer);
+        }
+
         fn is_idle(&self, peer: PeerId) -> bool {
             self.sink.is_idle(peer)
         }

@@ -100,6 +100,8 @@ pub enum Glance {
     /// A poll would find nothing.
     Quiet,
     Taken,
+    /// The same for an answer that the caller has been polling for. It should have that at once.
+    Awaited,
     /// A poll is due. This comes now and then even if records keep coming.
     Declined,
 }
@@ -159,6 +161,8 @@ pub trait Sink {
     /// The link is gone because one side had no more use for it. Every record that either side had sent is delivered.
     /// Its moves have stopped, with no call of `moved`, and nothing is exposed to it.
     fn retired(&mut self, peer: PeerId);
+    /// A link that we wanted to retire was in use. The sink may ask again.
+    fn stayed(&mut self, _: PeerId) {}
     /// Our memory behind pieces of regions, if peers may access it directly. Valid for this poll.
     fn regions(&mut self, pieces: &Pieces, access: Flags) -> Option<Buffer>;
 }
@@ -171,7 +175,7 @@ pub trait Transport {
         false
     }
     /// Lets go of a link that we have no more use for, in later polls, if [`Sink::is_idle`] still holds and neither side
-    /// sends meanwhile. Both sides then get [`Sink::retired`]. Otherwise the link stays. No record is lost either way.
+    /// sends meanwhile. Both sides then get [`Sink::retired`]. Otherwise we get [`Sink::stayed`]. No record is lost either way.
     fn retire(&mut self, _: PeerId) {}
     /// Ends a link. On return nothing touches the buffers of its moves or what was exposed to it. The peer sees
     /// `error` as `Error::CANCELED` if it is that, and as a failure otherwise.

@@ -57,8 +57,12 @@ impl<T: Cancellable> Posted<T> {
     #[inline(always)]
     pub fn first_if(&self, label: Label, origin: impl FnOnce() -> PeerId) -> Option<&T> {
         let (pattern, receive) = self.fresh.first()?;
-        let is_oldest = || self.indexed.is_empty() || self.misses_indexed(Label { source: origin(), ..label });
-        (pattern.matches(label) && is_oldest()).then_some(receive)
+        if !pattern.matches(label)
+            || !self.indexed.is_empty() && !self.misses_indexed(Label { source: origin(), ..label })
+        {
+            return None;
+        }
+        Some(receive)
     }
 
     #[inline(never)]
@@ -148,6 +152,10 @@ impl<T: Cancellable> Posted<T> {
             if self.indices[at].is_empty() && self.indices.len() > SPARE_INDICES {
                 self.indices.swap_remove(at);
             }
+        }
+        if self.indexed.is_empty() {
+            // A search reads the slots up to the highest in use.
+            self.indexed.clear();
         }
         receive
     }

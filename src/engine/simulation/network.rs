@@ -159,7 +159,8 @@ impl Network {
     /// Retires a link if that was asked for and nothing is on its way to us, and says whether it did.
     fn retire(&mut self, peer: PeerId, (ours, theirs): Link, sink: &mut impl Sink) -> bool {
         let is_drained = self.ends[theirs].sent.is_empty();
-        let is_asked = std::mem::take(&mut self.ends[ours].retiring) && sink.is_idle(peer);
+        let was_asked = std::mem::take(&mut self.ends[ours].retiring);
+        let is_asked = was_asked && sink.is_idle(peer);
         let is_lossless = !self.character.confirms || self.ends[ours].sent.is_empty();
         let retires =
             is_drained && (self.ends[theirs].retired || is_asked && is_lossless && self.ends[theirs].ended.is_none());
@@ -169,6 +170,8 @@ impl Network {
             self.retirements += 1;
             self.stir(theirs);
             sink.retired(peer);
+        } else if was_asked {
+            sink.stayed(peer);
         }
         retires
     }

@@ -93,8 +93,6 @@ pub struct Shm {
 
     idle_polls: u64,
     busy_polls: u64,
-    /// Whether the last read found its first record after idle polls, which have read the clock.
-    has_spun: bool,
     /// A poll that finds a record reads the clock if `busy_polls` has none of these bits.
     clock_mask: u64,
     busy_polls_at_tick: u64,
@@ -200,7 +198,6 @@ impl Shm {
                 staging: None,
                 idle_polls: 0,
                 busy_polls: 0,
-                has_spun: false,
                 clock_mask: 0,
                 busy_polls_at_tick: 0,
                 last_tick: Duration::ZERO,

@@ -258,9 +258,6 @@ impl Shm {
             if remote.heat != Heat::Busy {
                 return Glance::Declined;
             }
-            if !again {
-                self.has_spun = self.idle_polls > 0;
-            }
             loop {
                 let Some(frame) = Frame::decode_short(next.word) else { return Glance::Declined };
                 let (start, payload) = (next.start, next.channel.view(next.start + frame.body(), frame.len));
@@ -276,10 +273,14 @@ impl Shm {
                 if taken == Take::Left {
                     return Glance::Declined;
                 }
+                let was_awaited = !again && start == channel::MAILBOX && self.idle_polls > 0;
                 (self.busy_polls, self.idle_polls) = (polls, 0);
                 if remote.pass(start, frame, false) {
                     link.offer_room(&self.timer);
                     return Glance::Taken;
+                }
+                if was_awaited {
+                    return Glance::Awaited;
                 }
                 let following = if taken == Take::More { remote.next(&link.channel) } else { None };
                 let Some(following) = following else { return Glance::Taken };
@@ -287,7 +288,7 @@ impl Shm {
             }
         }
         let due = (self.idle_polls + 1).is_multiple_of(IDLE_POLLS_PER_LOOK) || self.has_errands();
-        if due || !(again && self.has_spun) && process::coarse_time() != self.last_tick {
+        if due || process::coarse_time() != self.last_tick {
             return Glance::Declined;
         }
         self.idle_polls += 1;

@@ -120,6 +120,7 @@ impl Shm {
                     link.retirement = None;
                     link.remote.iter_mut().for_each(|remote| remote.signal(channel::RETIRING, false));
                     self.agenda.retiring.remove(peer);
+                    sink.stayed(peer);
                 }
                 Progress::Retired => {
                     self.remove_link(peer);

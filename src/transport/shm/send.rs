@@ -78,9 +78,11 @@ impl Link {
         Some(())
     }
 
-    /// Apart, so that the code for the shortest records has no loop and no call.
+    /// Apart, so that the code for the shortest records has no loop and no call. The header comes in registers, since each
+    /// store that the caller saves lets it run further ahead of a cache miss.
     #[inline(never)]
-    fn write_longer(&mut self, header: Header, data: View) -> bool {
+    fn write_longer(&mut self, [kind, flags]: [u8; 2], first: u64, second: u64, data: View) -> bool {
+        let header = Header { kind, flags, words: [first, second] };
         self.write_inline(&Outgoing {
             header,
             extra: &[],
@@ -143,7 +145,7 @@ impl Shm {
         link.accepts(link.signals(), holdable)
             && match data.len() <= View::SHORT {
                 true => link.write_inline(&record).is_some(),
-                false => link.write_longer(header, data),
+                false => link.write_longer([header.kind, header.flags], header.words[0], header.words[1], data),
             }
             && link.notify(&self.timer)
     }

@@ -23,6 +23,9 @@ pub enum Link {
     Iwarp,
 }
 
+/// The `vendor_id` of rxe in old kernels and in new ones, of siw, and of the adapters on the kernel's rdmavt.
+const SYSTEM_CALL_VENDORS: [u32; 4] = [0, 0xff_ffff, 0x62_6d74, 0x1175];
+
 /// What the device and the port report.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -58,6 +61,8 @@ pub struct Port {
     pub link: Link,
     pub limits: Limits,
     pub(super) lid: u16,
+    /// Whether its driver posts a send by a system call, as those of the kernel's software devices do.
+    pub(super) posts_by_system_call: bool,
     /// librdmacm keeps a device open for as long as an id is bound to it.
     pub(super) anchor: CmId,
 }
@@ -146,7 +151,8 @@ impl Port {
             _ => Link::InfiniBand,
         };
         let limits = Limits::new(&device, &port, link);
-        Ok(Arc::new(Self { device: name, number, interface, address, link, limits, lid: port.lid, anchor }))
+        let (lid, posts_by_system_call) = (port.lid, SYSTEM_CALL_VENDORS.contains(&device.vendor_id));
+        Ok(Arc::new(Self { device: name, number, interface, address, link, limits, lid, posts_by_system_call, anchor }))
     }
 
     pub(super) fn context(&self) -> *mut sys::ibv_context {

@@ -85,11 +85,23 @@ unsafe impl Send for QueuePair {}
 // SAFETY: as above.
 unsafe impl Sync for QueuePair {}
 
+/// A driver's `write` is a cancellation point, at which a thread must not end with our locks held.
+unsafe extern "C" fn post_uncancellably(
+    raw: *mut sys::ibv_qp,
+    request: *mut sys::ibv_send_wr,
+    refused: *mut *mut sys::ibv_send_wr,
+) -> std::ffi::c_int {
+    let _uncancellable = crate::os::cancel::Uncancellable::begin();
+    // SAFETY: the caller has the contract of `ibv_post_send`, which this is.
+    unsafe { (*(*raw).context).ops.post_send.map_or(libc::ENOSYS, |post| post(raw, request, refused)) }
+}
+
 impl QueuePair {
     pub(super) fn new(kind: u32, queues: Queues, depths: Depths, manager: Option<Arc<CmId>>) -> Result<Self> {
         // SAFETY: the domain keeps its context alive.
         let driver = unsafe { &(*queues.domain.port().context()).ops };
         let (post_send, post_receive) = driver.post_send.zip(driver.post_recv).ok_or(NO_POSTING)?;
+        let post_send = if queues.domain.port().posts_by_system_call { post_uncancellably } else { post_send };
         let mut inline = depths.inline;
         loop {
             let mut attributes = sys::ibv_qp_init_attr {

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use super::{
     endpoint::{Dial, Verbs, listening_port},
     lanes::LANE,
-    link::{Link, Role, State},
+    link::{Link, Retirement, Role, State},
     wire::{self, Attempt, Hello, Refusal, VERSION, Welcome},
 };
 use crate::{
@@ -94,11 +94,14 @@ impl Verbs {
 
     /// Ends a link whose records have all been given. If it never came up, its dial may go on.
     pub(super) fn end(&mut self, index: usize, error: Error, sink: &mut impl Sink) {
-        let Link { peer, role, leaving, .. } = self.links[index];
+        let Link { peer, role, retirement, ref sending, .. } = self.links[index];
+        // The peer may end the link before its device has acknowledged the goodbye itself.
+        let is_retired = retirement.stops_records() && error == Error::CANCELED
+            || retirement == Retirement::Agreed && error == Error::CONNECTION_RESET && sending.count() == 0;
         self.kill(index);
         if role != Role::Primary {
             return;
-        } else if leaving && error == Error::CANCELED {
+        } else if is_retired {
             self.forget(peer);
             return sink.retired(peer);
         }
@@ -281,6 +284,8 @@ impl Verbs {
             // It lost to ours, and has been slow to arrive.
             _ if hello.attempt.precedes(link.remote) => return Err(Refusal::Crossed),
             State::Accepted => self.kill(index),
+            // The old link's last records come first.
+            _ if !link.deferred.is_empty() => return Err(Refusal::Crossed),
             // The peer has dropped the old link, or is a new process under the old name.
             _ => {
                 let same = hello.attempt.endpoint == link.remote.endpoint;

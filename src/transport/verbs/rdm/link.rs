@@ -90,6 +90,25 @@ pub enum Role {
     Knock,
 }
 
+/// How far a link is on its way to being given up with no loss.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Retirement {
+    None,
+    /// It could not be done. The engine hears of that at the next watch, so that it does not ask all the time.
+    Declined,
+    /// We wait for the peer's answer.
+    Asked,
+    /// The peer has asked, and our goodbye is on its way.
+    Agreed,
+}
+
+impl Retirement {
+    #[inline(always)]
+    pub fn stops_records(self) -> bool {
+        matches!(self, Self::Asked | Self::Agreed)
+    }
+}
+
 /// What the next control frame is needed for.
 #[derive(Clone, Copy, Default, Eq, PartialEq)]
 pub struct Errands {
@@ -162,8 +181,8 @@ pub struct Link {
     pub holding: bool,
     /// The peer tells us to.
     pub held: bool,
-    /// We have asked to retire the link, and the peer has.
-    pub leaving: bool,
+    pub retirement: Retirement,
+    /// The peer has asked to retire the link, and has no answer yet.
     pub peer_leaving: bool,
     /// The receive buffers and lengths of frames that the engine has had no memory for, and of all behind them.
     pub deferred: VecDeque<(usize, usize)>,
@@ -197,7 +216,7 @@ impl Link {
             credits: Credits::new(window),
             holding: false,
             held: false,
-            leaving: false,
+            retirement: Retirement::None,
             peer_leaving: false,
             deferred: VecDeque::new(),
             errands: Errands::default(),

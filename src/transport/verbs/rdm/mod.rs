@@ -26,7 +26,7 @@ use std::{
 use endpoint::GOODBYE_AT;
 pub use endpoint::Verbs;
 use lanes::WITHOUT_RDMA;
-use link::{Role, State, WorkKind};
+use link::{Retirement, Role, State, Work, WorkKind};
 use moves::{Exposed, Pass};
 
 use super::device::{Operation, PostFlags};
@@ -76,7 +76,11 @@ impl Verbs {
     #[inline(always)]
     fn post(&mut self, peer: PeerId, record: &Outgoing) -> Option<u64> {
         let link = self.links.get_mut(*self.primaries.get(peer.index())?)?;
-        if !link.can_post(&self.sends) || !link.credits.allow_record() || record.holdable && link.held || link.leaving {
+        if !link.can_post(&self.sends)
+            || !link.credits.allow_record()
+            || record.holdable && link.held
+            || link.retirement.stops_records()
+        {
             return None;
         }
         let (ticket, posted) = link.post(&mut self.sends, record);
@@ -88,17 +92,13 @@ impl Verbs {
         Some(ticket)
     }
 
-    /// Tells the peer that the link is ending on purpose, and says whether its device has taken that.
-    fn say_goodbye(&mut self, index: usize) -> bool {
+    /// Tells the peer that the link is ending on purpose. Gives the request's id, if it could be posted.
+    fn post_goodbye(&mut self, index: usize) -> Option<Work> {
         let link = &self.links[index];
         let (work, frame) =
             (link.work(WorkKind::Goodbye), self.beacon.element(GOODBYE_AT, size_of_val(&wire::GOODBYE_FRAME)));
-        let has_frames = link.sending.count() > 0;
-        if link.connection.post(work.0, Operation::Send { immediate: None }, &[frame], PostFlags::SIGNALED).is_ok() {
-            self.await_work(1, |other| other == work);
-        }
-        // The peer may end the link before its device has acknowledged the goodbye itself.
-        !has_frames || self.stash.iter().any(|ended| ended.id() == work.0 && ended.status().is_success())
+        let posted = link.connection.post(work.0, Operation::Send { immediate: None }, &[frame], PostFlags::SIGNALED);
+        posted.map_err(|failure| self.fail_to_post(index, failure)).ok().map(|()| work)
     }
 }
 
@@ -115,17 +115,22 @@ impl Transport for Verbs {
         let Some(index) = self.primary(peer) else { return };
         let link = &mut self.links[index];
         // A link to ourselves has a mirror.
-        if link.state == State::Up && link.companion.is_none() && !std::mem::replace(&mut link.leaving, true) {
-            link.errands.leave = true;
+        if link.companion.is_some() || link.retirement.stops_records() {
+            return;
+        }
+        if link.state == State::Up {
+            (link.retirement, link.errands.leave) = (Retirement::Asked, true);
             self.note(index);
             self.send_control(index);
+        } else {
+            link.retirement = Retirement::Declined;
         }
     }
 
     fn disconnect(&mut self, peer: PeerId, error: Error) {
         let up = self.primary(peer).filter(|&index| self.links[index].state == State::Up);
-        if let Some(index) = up.filter(|_| error == Error::CANCELED) {
-            self.say_goodbye(index);
+        if let Some(work) = up.filter(|_| error == Error::CANCELED).and_then(|index| self.post_goodbye(index)) {
+            self.await_work(1, |other| other == work);
         }
         self.forget(peer);
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{
     credits::MIN_WINDOW,
     endpoint::{PROBE_AT, Verbs},
-    link::{Errands, Role, State, Work, WorkKind},
+    link::{Errands, Retirement, Role, State, Work, WorkKind},
     wire::{self, Control, Frame},
 };
 use crate::{
@@ -87,6 +87,8 @@ impl Verbs {
         match work.kind() {
             WorkKind::Frame if link.role == Role::Primary => sink.confirmed(link.peer, link.sending.ended),
             WorkKind::Probe => link.probing = false,
+            // All our frames are with the peer, which may not be polling.
+            WorkKind::Goodbye if link.retirement == Retirement::Agreed => self.fail(index, Error::CANCELED),
             _ => {}
         }
     }
@@ -170,15 +172,13 @@ impl Verbs {
         true
     }
 
-    /// Answers a peer that wants to retire the link.
+    /// Answers a peer that wants to retire the link. The peer ends the link when it reads the goodbye.
     #[cold]
     fn answer_leave(&mut self, index: usize, sink: &mut impl Sink) {
         let link = &mut self.links[index];
-        let peer = link.peer;
-        if link.state == State::Up && sink.is_idle(peer) {
-            let has_heard = self.say_goodbye(index);
-            self.forget(peer);
-            if has_heard { sink.retired(peer) } else { sink.closed(peer, Error::CONNECTION_RESET) }
+        if link.state == State::Up && sink.is_idle(link.peer) {
+            link.retirement = Retirement::Agreed;
+            self.post_goodbye(index);
         } else {
             link.errands.stay = true;
         }
@@ -194,7 +194,9 @@ impl Verbs {
     fn obey(&mut self, index: usize, control: Control) -> bool {
         let link = &mut self.links[index];
         link.errands.surrender |= control.recall;
-        link.leaving &= !control.stay;
+        if control.stay && link.retirement == Retirement::Asked {
+            link.retirement = Retirement::Declined;
+        }
         link.peer_leaving |= control.leave && link.role == Role::Primary;
         let honest = link.credits.take_back(control.surrendered, &mut self.receives.spare);
         if link.beacon.replace(control.beacon).is_none() && link.state != State::Requested {
@@ -284,7 +286,7 @@ impl Verbs {
         if now >= self.next_watch && !self.links.is_empty() {
             (self.next_watch, self.stirred) = (now + WATCH_INTERVAL, true);
             self.drain(sink);
-            self.watch();
+            self.watch(sink);
         }
     }
 
@@ -300,12 +302,16 @@ impl Verbs {
 
     /// Probes silent links, since a side with nothing outstanding never hears of a cut one. The peer's device
     /// answers a probe, so a stopped process stays alive. Also takes credits back from idle links.
-    fn watch(&mut self) {
+    fn watch(&mut self, sink: &mut impl Sink) {
         let recall = std::mem::take(&mut self.receives.is_short);
         self.receives.busy_links = 0;
         let up = self.links.iter().filter(|(_, link)| link.state == State::Up).map(|(index, _)| index);
         for index in up.collect::<Vec<_>>() {
             let link = &mut self.links[index];
+            if link.retirement == Retirement::Declined {
+                link.retirement = Retirement::None;
+                sink.stayed(link.peer);
+            }
             let activity = std::mem::take(&mut link.activity);
             let waiting = link.probing || link.sending.count() > 0;
             self.receives.busy_links += usize::from(activity.received);

@@ -11,6 +11,7 @@ pub fn all() -> Vec<Scenario> {
     crate::scenarios![
         receives_are_taken_beyond_the_queue_size,
         a_connection_takes_receives_beyond_the_queue_size: shm,
+        a_connection_takes_small_sends_behind_an_unmatched_one: shm,
         receives_end_at_a_million_with_one_warning: local heavy,
         unmatched_sends_hold_no_later_one_up: each_path,
         the_awaited_message_passes_the_budget: each_path local,
@@ -47,6 +48,21 @@ fn a_connection_takes_receives_beyond_the_queue_size() {
     let sending = peer.start_bare(move || (0..count).for_each(|number| own_party().send(ANYONE, 8, number)));
     (0..).zip(receives).for_each(|(number, receive)| _ = party.expect(receive, number));
     sending.join();
+}
+
+fn a_connection_takes_small_sends_behind_an_unmatched_one() {
+    let (party, peer) = connection(CONNECTED);
+    let count = party.domain.info.tx().size as u64 + 100;
+    let sending = peer.start_bare(move || {
+        let party = own_party();
+        let send = |len, seed| party.post(Transfer::Send(&[party.payload(len, seed)]));
+        Vec::from_iter([(200_000, 0)].into_iter().chain((1..count).map(|seed| (8, seed))).map(|it| send(it.0, it.1)))[0]
+    });
+    until("the sends", || (party.poll(), sending.is_done().then_some(())).1);
+    let first = sending.join();
+    let finishing = peer.start_bare(move || _ = own_party().finish(first));
+    (0..count).for_each(|seed| _ = party.expect(party.receive(if seed == 0 { 200_000 } else { 8 }), seed));
+    finishing.join();
 }
 
 fn receives_end_at_a_million_with_one_warning() {

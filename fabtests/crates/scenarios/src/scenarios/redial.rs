@@ -14,6 +14,7 @@ pub fn all() -> Vec<Scenario> {
         an_answer_to_a_dead_client_fails_at_once: local,
         a_fence_reports_the_writes_that_died_with_a_server: shm,
         datagrams_to_nobody_are_dropped: shm,
+        a_link_goes_with_its_address_after_a_late_answer: shm,
         a_removed_peer_loses_nothing_and_can_be_used_again: local,
     ]
 }
@@ -122,6 +123,19 @@ fn datagrams_to_nobody_are_dropped() {
         party.linger();
     }
     assert!(started.elapsed() < Duration::from_secs(5));
+}
+
+fn a_link_goes_with_its_address_after_a_late_answer() {
+    let node = Node::open(Config::default());
+    let (usage, peer) = (host::Usage::now(), Peer::of(&node, Config::default()));
+    converse(&node, &peer, 8);
+    node.hold();
+    peer.run(move |node| _ = node.finish(node.send(with(peer.home), 8, 1)));
+    node.remove(peer.at);
+    node.release();
+    node.expect(with(ANYONE), 8, 1);
+    // The one more is the harness's channel to the peer.
+    host::Usage { descriptors: usage.descriptors + 1, ..usage }.assert_level(MIB);
 }
 
 /// Each removal starts to retire the link, at any moment of the peer's traffic.
