@@ -55,7 +55,7 @@ struct fi_weft_ops_v1 {
 	 * refused. Selective completion does not suppress it, and no counter counts it.
 	 *
 	 * Returns 0, -FI_EINVAL, -FI_EOPBADSTATE, -FI_ENOCQ, or the error of a peer
-	 * that is known to have failed. A full transmit queue does not refuse it.
+	 * that is known to be gone. A full transmit queue does not refuse it.
 	 */
 	ssize_t (*flush)(struct fid_ep *ep, fi_addr_t dest_addr,
 			 enum fi_weft_flush kind, void *context);

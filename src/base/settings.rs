@@ -184,7 +184,7 @@ parameters! {
     has_any rx_size: usize = "1024",
         "The receive queue size that fi_getinfo gives when the hints name none, up to what is offered.";
     has_any unexpected_budget: usize = "256M",
-        "Memory for each endpoint's unexpected messages; past it, their senders are held back.";
+        "Memory for each endpoint's unexpected messages; past it, senders keep their data until it is received.";
     has_any connect_timeout: Duration = "9000",
         "Milliseconds to wait for a peer to appear before operations to it fail.";
     has_any allow_layering: bool = "no",
