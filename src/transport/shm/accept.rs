@@ -24,9 +24,15 @@ use super::{
 use crate::{
     base::{Error, PeerId, is_scarcity},
     mem::Words,
-    os::{poll, socket::Socket},
+    os::{
+        poll,
+        socket::{Socket, has_no_process},
+    },
     transport::{Dial, Sink},
 };
+
+/// Other users' connections that one call refuses: a full backlog, so that it still comes to all that were waiting.
+const MOST_REFUSALS: usize = 4097;
 
 /// What a greeting on a new socket is to the link that we have under its name.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -35,7 +41,7 @@ enum Relation {
     Same,
     /// They belong to different owners of the name, or one of them has been ended.
     Rival,
-    /// The peer retired it unread, so its records come before the link's.
+    /// It was retired or ended unread, so its records come before the link's.
     Earlier,
 }
 
@@ -46,14 +52,20 @@ impl Link {
             Heard::Packet(Packet::Hello(reply), _) => Some(reply),
             _ => None,
         });
-        if self.remote.is_some() || reply.is_some_and(|reply| reply.token != hello.token || reply.serial < hello.serial)
+        // In this order, since a peer that gives way to our socket takes our channel before it hangs up.
+        let has_left = poll::is_hung_up(socket.as_fd()) || pid > 0 && has_no_process(pid);
+        let is_live = reply.is_some() || self.ties.socket.is_some() && !self.ties.is_gone();
+        if self.remote.is_none() && has_left && is_live && !self.is_read_by(hello.token) {
+            return Relation::Earlier;
+        } else if self.remote.is_some()
+            || reply.is_some_and(|reply| reply.token != hello.token || reply.serial < hello.serial)
         {
             return Relation::Rival;
         } else if remote.was_retired_unread() {
             return if self.ties.is_gone() && reply.is_none() { Relation::Rival } else { Relation::Earlier };
         }
         // A peer that has read our channel may have closed either socket, and its records may answer ours.
-        let has_ended = self.ties.is_gone() || poll::is_hung_up(socket.as_fd()) || self.ties.pid != pid;
+        let has_ended = self.ties.is_gone() || has_left || self.ties.pid != pid;
         let is_rival = matches!(self.greeting, Greeting::Sent) && has_ended && !self.is_read_by(hello.token);
         if is_rival || reply.is_some() { Relation::Rival } else { Relation::Same }
     }
@@ -61,7 +73,8 @@ impl Link {
 
 impl Shm {
     pub(super) fn accept(&mut self, sink: &mut impl Sink) {
-        while poll::wait_readable(self.listener.as_fd(), Some(std::time::Duration::ZERO)) {
+        let mut refusals = 0;
+        while refusals < MOST_REFUSALS && poll::wait_readable(self.listener.as_fd(), Some(std::time::Duration::ZERO)) {
             let accepted = self.make_room().and_then(|()| self.listener.accept()).and_then(|socket| {
                 self.poller.add(&socket, Source::Stranger.token(self.strangers.vacant_key()))?;
                 Ok((socket.credentials()?, socket))
@@ -72,7 +85,10 @@ impl Shm {
                     self.hear_stranger(index, sink);
                 }
                 Ok((credentials, socket)) => {
-                    log::warn!("refused a connection from user {}: shared memory is for one user", credentials.uid);
+                    if !std::mem::replace(&mut self.warned_refused, true) {
+                        log::warn!("refused a connection from user {}: shared memory is for one user", credentials.uid);
+                    }
+                    refusals += 1;
                     self.poller.remove(&socket);
                 }
                 Err(Errno::EAGAIN | Errno::EINTR | Errno::ECONNABORTED | Errno::EINVAL) => break,
@@ -96,9 +112,11 @@ impl Shm {
                 .map_remote(&hello, files, pid)
                 .and_then(|remote| Ok((remote, self.new_link(&hello.address, Dial::Once)?))),
             Heard::Packet(Packet::Question, _) => {
-                socket.skip();
-                let _ = socket.send(hello::ANSWER, &[]);
-                return;
+                return if hello::send_word(socket, hello::ANSWER) {
+                    socket.skip()
+                } else {
+                    self.postpone(Source::Stranger, index)
+                };
             }
             Heard::Packet(packet, _) => {
                 packet.complain();
@@ -111,12 +129,7 @@ impl Shm {
             Err(error) if is_scarcity(error) && !self.has_starved() => {
                 return self.starve(Source::Stranger, index, error);
             }
-            Err(error) => {
-                if is_scarcity(error) {
-                    log::warn!("turned a peer away, with what it had sent: {}", Error::from(error));
-                }
-                return self.take_stranger(index).hang_up();
-            }
+            Err(error) => return self.turn_away(index, error),
         };
 
         let peer = sink.identify(&remote.hello.address);
@@ -125,12 +138,14 @@ impl Shm {
         if relation == Some((Relation::Rival, false)) {
             self.peer_ended(peer, sink);
         }
-        if self.links.get(peer).is_some_and(is_stuck) {
+        let is_earlier = matches!(relation, Some((Relation::Earlier, _)));
+        let is_in_the_way = |link: &Link| if is_earlier { link.earlier.is_some() } else { is_stuck(link) };
+        if self.links.get(peer).is_some_and(is_in_the_way) || self.follows_postponed(&remote.hello) {
             return self.postpone(Source::Stranger, index);
         }
         let socket = self.take_stranger(index);
         match self.links.get_mut(peer) {
-            Some(link) if relation == Some((Relation::Earlier, false)) => {
+            Some(link) if is_earlier => {
                 fresh.remote = Some(remote);
                 link.earlier = Some(fresh);
                 self.drain(peer, sink);
@@ -153,7 +168,31 @@ impl Shm {
             Ok(()) => _ = self.drain(peer, sink),
             Err(error) => self.finish_link(peer, error, sink),
         }
-        self.ask_for_segments(peer);
+        self.send_owed(peer);
+    }
+
+    /// Ends a connection whose greeting cannot be taken. If only memory is lacking, the peer sees the end now, and its
+    /// records are delivered once there is room.
+    pub(super) fn turn_away(&mut self, index: usize, error: Errno) {
+        if error == Errno::ENOMEM && self.check_headroom().is_ok() {
+            self.strangers[index].take_leave();
+            return self.starve(Source::Stranger, index, error);
+        } else if is_scarcity(error) {
+            log::warn!("turned a peer away, with what it had sent: {}", Error::from(error));
+        }
+        let socket = self.strangers.remove(index);
+        self.poller.remove(&socket);
+        let pid = socket.credentials().map_or(0, |peer| peer.pid);
+        self.remains.refuse_greetings(self.inbox.as_fd(), &socket, pid);
+    }
+
+    /// Whether an older greeting of the same endpoint still waits.
+    fn follows_postponed(&self, hello: &Hello) -> bool {
+        let strangers = self.postponed.iter().filter(|(source, _)| *source == Source::Stranger);
+        strangers.filter_map(|&(_, index)| self.strangers.get(index)).any(|socket| {
+            matches!(hear(socket), Heard::Packet(Packet::Hello(other), _)
+                if other.token == hello.token && other.serial < hello.serial)
+        })
     }
 
     fn take_stranger(&mut self, index: usize) -> Socket {
@@ -211,15 +250,5 @@ impl Shm {
         link.remote = Some(remote);
         self.agenda.unarmed.insert(peer);
         self.warm(peer);
-    }
-
-    /// Asks for the descriptors of the peer's segments, if `/proc` did not give them.
-    pub(super) fn ask_for_segments(&mut self, peer: PeerId) {
-        if let Some(Link { remote: Some(remote), greeting: Greeting::Sent, ties, .. }) = self.links.get_mut(peer)
-            && remote.segments.is_none()
-            && !std::mem::replace(&mut remote.has_asked, true)
-        {
-            ties.socket.iter().for_each(|socket| _ = socket.send(hello::SEGMENTS_WANTED, &[]));
-        }
     }
 }

@@ -57,6 +57,8 @@ pub const HAS_POOL: u64 = 32;
 pub const NO_STAGING: u64 = 64;
 /// The reader has taken the descriptors of the writer's segments out of its socket.
 pub const GOT_SEGMENTS: u64 = 128;
+/// Likewise for the staging segment.
+pub const GOT_STAGING: u64 = 256;
 
 /// In [`READER`]: the writer has retired the link, and its records are all that is left of it.
 pub const RETIRED_UNREAD: u64 = 2;

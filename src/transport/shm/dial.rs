@@ -101,6 +101,11 @@ impl Shm {
     /// Decides whether a greeting that has not gone is tried again.
     fn follow_up(&mut self, peer: PeerId, greeted: nix::Result<()>) -> Result {
         self.agenda.ungreeted.remove(peer);
+        self.agenda.unpermitted.remove(peer);
+        if self.links.get(peer).is_some_and(|link| link.ties.lacks_process()) {
+            self.agenda.unwatched.insert(peer);
+            self.retry_later();
+        }
         let (Err(error), Some(&Link { greeting: Greeting::Unsent { address, deadline, dial }, .. })) =
             (greeted, self.links.get(peer))
         else {
@@ -129,8 +134,11 @@ impl Shm {
             Errno::EACCES => return Err(refuse!(ACCESS, "the endpoint at {address} belongs to another user")),
             // The socket's end is noticed in the usual way, after the peer's records are read.
             Errno::EPIPE | Errno::ECONNRESET => return Ok(()),
-            // The peer's answer brings us back.
-            Errno::EINPROGRESS => return Ok(()),
+            Errno::EINPROGRESS => {
+                self.agenda.unpermitted.insert(peer);
+                self.retry_later();
+                return Ok(());
+            }
             error if is_scarcity(error) && !late => {
                 if self.agenda.retiring.is_empty() {
                     self.warn_starved("greeting a peer", Error::from(error));

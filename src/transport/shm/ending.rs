@@ -1,37 +1,44 @@
 //! The end of a link: delivering what the peer left behind, and keeping what the peer may still use.
 
-use std::os::fd::AsFd;
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    sync::atomic::Ordering::Relaxed,
+};
 
 use super::{
     Shm, channel,
     events::SocketState,
+    hello::Traits,
     link::{Greeting, Link},
     pool::{InjectPool, Staging},
     receive::Drained,
+    remains::Remains,
 };
 use crate::{
     base::{Error, PeerId},
+    mem::Words,
     transport::Sink,
 };
 
 /// Packets taken from a peer that has gone: more than a socket holds, since a segment may come behind wake-ups.
-const LAST_PACKETS: usize = 1 << 16;
+pub const LAST_PACKETS: usize = 1 << 16;
 
 impl Link {
-    /// For a link that has ended: takes back what it can, and says whether the peer may still read our buffers or be
-    /// copying in our memory. If not, the link is let go.
+    /// For a link that has ended: takes back what it can, and says whether the peer may still read our buffers, be
+    /// copying in our memory, or have descriptors of ours in its socket.
     fn is_still_used(&mut self, pool: &mut InjectPool, staging: &mut Option<Staging>) -> bool {
         self.reclaim(pool, staging);
-        if (self.has_leases() || self.is_visited()) && self.ties.socket.is_some() && !self.ties.is_gone() {
+        let has_permits = self.passing.release(&self.channel);
+        if (has_permits || self.has_leases() || self.is_visited()) && self.ties.socket.is_some() && !self.ties.is_gone()
+        {
             return true;
         }
         self.give_back(u64::MAX, pool, staging);
-        self.let_go();
         false
     }
 
-    fn let_go(&mut self) {
-        self.ties.socket.iter().for_each(|socket| socket.hang_up());
+    fn let_go(&mut self, inbox: BorrowedFd, remains: &mut Remains) {
+        self.ties.socket.iter().for_each(|socket| remains.refuse_greetings(inbox, socket, self.ties.pid));
         if matches!(self.greeting, Greeting::Sent) && channel::leave(&self.channel) {
             self.channel.discard();
             self.overflow.discard();
@@ -57,6 +64,8 @@ impl Shm {
         if self.drain(peer, sink) != Drained::Deferred && !is_unread {
             return self.end_link(peer, error, sink);
         }
+        // Nothing watches the process from here on, and its pid may pass to another.
+        self.links.get_mut(peer).and_then(|link| link.remote.as_mut()).into_iter().for_each(|remote| remote.pid = None);
         self.unwatch(peer);
         self.defer(peer);
     }
@@ -73,6 +82,7 @@ impl Shm {
         link.ties.socket.iter().chain(&link.ties.spare).for_each(|socket| self.poller.remove(socket));
         self.processes.forget(&self.poller, peer, &link.ties);
         self.agenda.ungreeted.remove(peer);
+        self.agenda.unpermitted.remove(peer);
     }
 
     #[inline(never)]
@@ -83,18 +93,27 @@ impl Shm {
         self.agenda.forget(peer);
         self.itself.take_if(|itself| *itself == peer);
         link.stop_copies();
-        link.passing = Default::default();
+        if !matches!(link.greeting, Greeting::Sent) {
+            link.passing.drop_permits();
+        } else if [0, channel::RETIRED_UNREAD].contains(&link.channel.load(channel::READER, Relaxed)) {
+            self.traits |= Traits::HAS_LEFT_UNREAD;
+        }
         let is_gone = link.ties.is_gone();
         link.ties.socket.iter().for_each(|socket| socket.take_leave());
         link.ties.spare.take().iter().for_each(|spare| spare.hang_up());
+        link.remote.iter().filter(|_| !is_gone).for_each(|remote| self.remains.add(&remote.hello, link.ties.pid));
         link.leave_remotes(self.inbox.as_fd(), is_gone);
         if link.is_still_used(&mut self.pool, &mut self.staging) {
             self.departed.push(link);
+        } else {
+            link.let_go(self.inbox.as_fd(), &mut self.remains);
         }
     }
 
     pub(super) fn reclaim_departed(&mut self) {
-        self.departed.retain_mut(|link| link.is_still_used(&mut self.pool, &mut self.staging));
+        for mut link in self.departed.extract_if(.., |link| !link.is_still_used(&mut self.pool, &mut self.staging)) {
+            link.let_go(self.inbox.as_fd(), &mut self.remains);
+        }
     }
 }
 
@@ -107,7 +126,7 @@ impl Drop for Shm {
             for link in &mut self.departed {
                 // Nobody could tell a region's close of these copies afterwards.
                 link.ties.wait_until(|| !link.is_visited());
-                link.let_go();
+                link.let_go(self.inbox.as_fd(), &mut self.remains);
             }
             self.strangers.iter().for_each(|(_, socket)| socket.hang_up());
             std::iter::from_fn(|| self.listener.accept().ok()).for_each(|socket| socket.hang_up());

@@ -10,19 +10,21 @@ use nix::errno::Errno;
 
 use super::{
     Shm, channel,
-    hello::{self, Heard, Packet, hear},
+    hello::{Heard, Packet, Traits, hear},
     link::Link,
     remote::{PeerStaging, Segments},
 };
 use crate::{
     base::{Error, PeerId, Result, is_scarcity},
     mem::{ReadOnly, Words},
-    os::{poll::Poller, socket::Socket},
+    os::{poll::Poller, process, socket::Socket},
     transport::Sink,
 };
 
 pub const FIRST_RETRY: Duration = Duration::from_micros(500);
 const LONGEST_RETRY: Duration = Duration::from_millis(32);
+/// How often we ask after the processes that have no descriptor.
+const PROCESS_CHECK: Duration = Duration::from_secs(1);
 /// Packets taken from one socket in one look.
 pub const PACKETS_PER_LOOK: usize = 64;
 
@@ -95,6 +97,7 @@ impl Shm {
     #[inline(never)]
     fn on_timer(&mut self, sink: &mut impl Sink) {
         self.timer.stop();
+        self.check_unwatched(sink);
         if !std::mem::take(&mut self.retrying) {
             return;
         }
@@ -107,17 +110,33 @@ impl Shm {
             }
         }
         self.retry_starved(sink);
+        self.retry_permits();
+        self.agenda.owing.to_vec().into_iter().for_each(|peer| self.send_owed(peer));
         for peer in self.agenda.ungreeted.to_vec() {
             self.agenda.ungreeted.remove(peer);
             match self.greet(peer) {
-                Ok(()) => self.ask_for_segments(peer),
+                Ok(()) => self.send_owed(peer),
                 Err(error) => self.finish_link(peer, error, sink),
             }
         }
     }
 
+    /// It comes first in the timer's work, so that any shorter delay replaces the one that it sets.
+    fn check_unwatched(&mut self, sink: &mut impl Sink) {
+        self.agenda.unwatched.retain(|peer| self.links.get(peer).is_some_and(|link| link.ties.lacks_process()));
+        if self.agenda.unwatched.is_empty() {
+            return;
+        }
+        let now = process::coarse_time();
+        self.timer.start(PROCESS_CHECK);
+        if now - self.processes_checked >= PROCESS_CHECK / 2 {
+            self.processes_checked = now;
+            self.agenda.unwatched.to_vec().into_iter().for_each(|peer| self.check_alive(peer, sink));
+        }
+    }
+
     /// Until the peer's greeting is here, it or older records may wait on a connection of the peer's own.
-    fn accept_first(&mut self, peer: PeerId, sink: &mut impl Sink) {
+    pub(super) fn accept_first(&mut self, peer: PeerId, sink: &mut impl Sink) {
         if self.links.get(peer).is_some_and(|link| link.remote.is_none()) {
             self.accept(sink);
         }
@@ -146,7 +165,7 @@ impl Shm {
                 Heard::Nothing => return Ok(SocketState::Empty),
                 Heard::End => return Ok(SocketState::Ended),
                 Heard::Starved(error) => Err(error.into()),
-                Heard::Packet(packet, files) => self.take_packet(peer, &socket, packet, files),
+                Heard::Packet(packet, files) => self.take_packet(peer, packet, files),
             };
             match taken {
                 Ok(()) => socket.skip(),
@@ -166,20 +185,25 @@ impl Shm {
         Ok(SocketState::Unfinished)
     }
 
-    fn take_packet(&mut self, peer: PeerId, socket: &Socket, packet: Packet, mut files: Vec<OwnedFd>) -> Result {
+    fn take_packet(&mut self, peer: PeerId, packet: Packet, mut files: Vec<OwnedFd>) -> Result {
+        let may_pass = matches!(packet, Packet::Hello(hello) if hello.traits.contains(Traits::HAS_LEFT_UNREAD))
+            && self.waits_for_newcomers(peer);
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
         match (&packet, &mut link.remote, &files[..]) {
             (Packet::Wake, ..) => {}
             // Its records would pass those that wait.
-            (Packet::Hello(_), None, _) if link.earlier.is_some() => return Err(Error::AGAIN),
+            (Packet::Hello(_), None, _) if link.earlier.is_some() || may_pass => return Err(Error::AGAIN),
             (Packet::Hello(hello), None, _) => {
                 let pid = link.ties.pid;
                 let remote = self.map_remote(hello, files, pid)?;
                 self.establish(peer, remote);
-                self.ask_for_segments(peer);
+                self.send_owed(peer);
             }
             (Packet::Hello(_), Some(_), _) => return Err(Error::CONNECTION_RESET),
-            (Packet::Question, ..) => _ = socket.send(hello::ANSWER, &[]),
+            (Packet::Question, ..) => {
+                link.passing.owes_answer = true;
+                self.send_owed(peer);
+            }
             (Packet::Answer, ..) => {
                 link.passing.take_answer();
                 self.agenda.ungreeted.insert(peer);
@@ -193,15 +217,18 @@ impl Shm {
                 remote.signal(channel::GOT_SEGMENTS, true);
                 remote.signal(channel::HAS_POOL, remote.segments.is_some());
             }
-            (Packet::Staging, Some(remote), [file]) => match ReadOnly::open(file.as_fd()) {
-                Ok(staging) => remote.staging = Some(PeerStaging::Mapped(staging)),
-                Err(error) if is_scarcity(error) => {
-                    log::info!("cannot map a peer's staging segment, so it uses SAR: {}", Error::from(error));
-                    remote.staging = files.pop().map(PeerStaging::File);
-                    remote.signal(channel::NO_STAGING, true);
+            (Packet::Staging, Some(remote), [file]) => {
+                remote.signal(channel::GOT_STAGING, true);
+                match ReadOnly::open(file.as_fd()) {
+                    Ok(staging) => remote.staging = Some(PeerStaging::Mapped(staging)),
+                    Err(error) if is_scarcity(error) => {
+                        log::info!("cannot map a peer's staging segment, so it uses SAR: {}", Error::from(error));
+                        remote.staging = files.pop().map(PeerStaging::File);
+                        remote.signal(channel::NO_STAGING, true);
+                    }
+                    Err(_) => return Err(packet.complain()),
                 }
-                Err(_) => return Err(packet.complain()),
-            },
+            }
             _ => return Err(packet.complain()),
         }
         Ok(())

@@ -34,6 +34,8 @@ bitflags::bitflags! {
         const ALLOWS_DIRECT = 4;
         /// It counts remote reads or writes, so none may bypass it.
         const COUNTS_RMA = 8;
+        /// It has left a link unread, so older records of its may wait behind the receiver's listener.
+        const HAS_LEFT_UNREAD = 16;
     }
 }
 
@@ -136,6 +138,11 @@ pub fn hear(socket: &Socket) -> Heard {
         Err(error) if is_scarcity(error) => Heard::Starved(error),
         Err(_) => Heard::End,
     }
+}
+
+/// Sends a packet that has no descriptors. `false` if that has to be tried again.
+pub fn send_word(socket: &Socket, word: &[u8]) -> bool {
+    matches!(socket.send(word, &[]), Ok(()) | Err(Errno::EPIPE | Errno::ECONNRESET))
 }
 
 /// The start of a greeting, which tells a peer of another version ours.

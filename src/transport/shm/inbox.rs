@@ -100,6 +100,14 @@ pub fn open_channel(inbox: BorrowedFd, location: &Location, token: u64) -> nix::
     }
 }
 
+/// Whether a part still has the channel that a greeting named. This needs no address space, and takes no page.
+pub fn has_channel(inbox: BorrowedFd, part: u64, token: u64) -> bool {
+    let mut writer = [0; 8];
+    (1..PARTS).contains(&part)
+        && nix::sys::uio::pread(inbox, &mut writer, (part * PART + channel::WRITER as u64) as _) == Ok(8)
+        && u64::from_ne_bytes(writer) == channel::mark(token)
+}
+
 /// Frees a part whose reader has left. A writer that is still there has yet to see that, in the start of the channel.
 pub fn discard(inbox: BorrowedFd, part: u64, writer_has_left: bool) {
     let kept = if writer_has_left { 0 } else { CONTROL_PAGES };

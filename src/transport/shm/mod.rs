@@ -23,6 +23,7 @@ mod passing;
 mod peers;
 mod pool;
 mod receive;
+mod remains;
 mod remote;
 mod retire;
 mod ring;
@@ -121,6 +122,9 @@ pub struct Shm {
     /// Closed to make room for a connection when there is no other.
     reserve: Option<OwnedFd>,
     warned_starved: bool,
+    warned_refused: bool,
+    /// When we last asked after the processes that have no descriptor.
+    processes_checked: Duration,
 
     address: Address,
     traits: Traits,
@@ -131,6 +135,7 @@ pub struct Shm {
     transmit_size: usize,
     inbox: OwnedFd,
     finder: inbox::Finder,
+    remains: remains::Remains,
     regions: Arc<RegionTable>,
     settings: Arc<Settings>,
 }
@@ -217,6 +222,8 @@ impl Shm {
                 starved_since: None,
                 reserve: Some(inbox.try_clone().map_err(|_| Errno::EMFILE)?),
                 warned_starved: false,
+                warned_refused: false,
+                processes_checked: Duration::ZERO,
                 address,
                 traits,
                 token: Box::new(process::random().map_err(refused("getrandom"))?),
@@ -224,6 +231,7 @@ impl Shm {
                 transmit_size: 0,
                 inbox,
                 finder: inbox::Finder::default(),
+                remains: remains::Remains::default(),
                 regions,
                 settings,
             }))

@@ -2,26 +2,36 @@
 //!
 //! Until it is read, a descriptor counts against a limit that all of the user's processes share, 1,024 as a rule. So
 //! each takes a permit, which is one of a fixed set of abstract socket names. With no permit to be had, a greeting goes
-//! only to a peer that has just shown that it is reading, and the segments wait.
+//! only to a peer that has just shown that it is reading, the segments wait, and SAR stands in for
+//! the staging segment.
 
 use std::{
-    os::fd::AsFd,
+    os::fd::{AsFd, BorrowedFd},
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use nix::errno::Errno;
 
-use super::{Shm, channel, hello, link::Link};
+use super::{
+    Shm,
+    channel::{self, Channel},
+    hello,
+    link::{Greeting, Link},
+};
 use crate::{
     base::PeerId,
     mem::Words,
-    os::{process, socket::Listener},
+    os::{
+        process,
+        socket::{Listener, Socket},
+    },
 };
 
-/// The permits of a user: for greetings, with one descriptor each, and for segments, with three.
+/// The permits of a user: for segments, with three descriptors each, and for greetings and staging segments, with one.
 const GREETINGS: std::ops::Range<u64> = 0..512;
 const SEGMENTS: std::ops::Range<u64> = 512..576;
+const STAGING: std::ops::Range<u64> = 576..704;
 /// A permit is a descriptor too, so a process holds no more than this many.
 const MOST_HELD: usize = 320;
 /// A peer that answers within this time is taken to be reading. So is one that has answered this often.
@@ -67,12 +77,38 @@ enum Attention {
 pub struct Passing {
     greeting: Option<Permit>,
     segments: Option<Permit>,
+    staging: Option<Permit>,
+    /// The coarse time at which the staging segment last could not be sent.
+    staging_tried: Duration,
     owes_segments: bool,
+    pub owes_answer: bool,
     attention: Attention,
     questions: u8,
 }
 
 impl Passing {
+    /// Gives back the permits for what the reader of our channel has taken, and says whether any is left.
+    pub fn release(&mut self, channel: &Channel) -> bool {
+        let signals = channel.load(channel::SIGNALS, Relaxed);
+        self.greeting.take_if(|_| ![0, channel::RETIRED_UNREAD].contains(&channel.load(channel::READER, Relaxed)));
+        self.segments.take_if(|_| signals & channel::GOT_SEGMENTS != 0);
+        self.staging.take_if(|_| signals & channel::GOT_STAGING != 0);
+        self.greeting.is_some() || self.segments.is_some() || self.staging.is_some()
+    }
+
+    pub fn drop_permits(&mut self) {
+        (self.greeting, self.segments, self.staging) = (None, None, None);
+    }
+
+    /// Says whether the staging segment has gone. Each fragment asks, so this tries only once in a tick.
+    pub fn send_staging(&mut self, socket: &Socket, file: BorrowedFd) -> bool {
+        let now = process::coarse_time();
+        if std::mem::replace(&mut self.staging_tried, now) != now {
+            self.staging = Permit::take(STAGING).filter(|_| socket.send(hello::STAGING, &[file]).is_ok());
+        }
+        self.staging.is_some()
+    }
+
     /// A question on the link's last socket will not be answered.
     pub fn forget_question(&mut self) {
         self.attention = Attention::Unknown;
@@ -106,6 +142,41 @@ impl Link {
 }
 
 impl Shm {
+    /// Answers the peer's question, and asks for its segments if `/proc` did not give them. What finds the socket full
+    /// is left to the timer.
+    pub(super) fn send_owed(&mut self, peer: PeerId) {
+        self.agenda.owing.remove(peer);
+        let Some(link) = self.links.get_mut(peer) else { return };
+        let Some(socket) = &link.ties.socket else { return };
+        link.passing.owes_answer = link.passing.owes_answer && !hello::send_word(socket, hello::ANSWER);
+        let mut owes = link.passing.owes_answer;
+        if let (Some(remote), Greeting::Sent) = (&mut link.remote, &link.greeting)
+            && remote.segments.is_none()
+            && !remote.has_asked
+        {
+            remote.has_asked = hello::send_word(socket, hello::SEGMENTS_WANTED);
+            owes |= !remote.has_asked;
+        }
+        if owes {
+            self.agenda.owing.insert(peer);
+            self.retry_later();
+        }
+    }
+
+    /// Gives permits that have come free to the greetings that wait.
+    pub(super) fn retry_permits(&mut self) {
+        for peer in self.agenda.unpermitted.to_vec() {
+            let Some(link) = self.links.get_mut(peer) else { continue };
+            link.passing.greeting = Permit::take(GREETINGS);
+            if link.passing.greeting.is_none() {
+                return self.retry_later();
+            }
+            self.agenda.unpermitted.remove(peer);
+            self.agenda.passing.insert(peer);
+            self.agenda.ungreeted.insert(peer);
+        }
+    }
+
     pub(super) fn owe_segments(&mut self, peer: PeerId) {
         self.links.get_mut(peer).into_iter().for_each(|link| link.passing.owes_segments = true);
         self.agenda.passing.insert(peer);
@@ -118,25 +189,22 @@ impl Shm {
         let (files, mut has_permits) = ([self.inbox.as_fd(), self.pool.file(), self.regions.file()], true);
         self.agenda.passing.retain(|peer| {
             let Some(link) = self.links.get_mut(peer) else { return false };
-            let (is_taken, signals) = (link.channel.load(channel::READER, Relaxed) != 0, link.signals());
             let passing = &mut link.passing;
-            passing.greeting.take_if(|_| is_taken);
-            passing.segments.take_if(|_| signals & channel::GOT_SEGMENTS != 0);
             if let Some(socket) = link.ties.socket.as_ref().filter(|_| passing.owes_segments && has_permits) {
                 passing.segments = Permit::take(SEGMENTS).filter(|_| socket.send(hello::SEGMENTS, &files).is_ok());
                 has_permits = passing.segments.is_some();
                 passing.owes_segments = !has_permits;
             }
-            passing.greeting.is_some() || passing.segments.is_some() || passing.owes_segments
+            passing.release(&link.channel) || passing.owes_segments
         });
     }
 
     /// A link needs their descriptors more.
     pub(super) fn drop_permits(&mut self) {
         for peer in self.agenda.passing.to_vec() {
-            if let Some(link) = self.links.get_mut(peer) {
-                (link.passing.greeting, link.passing.segments) = (None, None);
-            }
+            self.links.get_mut(peer).into_iter().for_each(|link| link.passing.drop_permits());
         }
+        self.departed.iter_mut().for_each(|link| link.passing.drop_permits());
+        self.reclaim_departed();
     }
 }

@@ -107,12 +107,44 @@ pub struct Agenda {
     pub retiring: PeerSet,
     /// They hold permits to pass descriptors, or wait for one.
     pub passing: PeerSet,
+    /// Our greeting waits for a permit, or for the peer's answer.
+    pub unpermitted: PeerSet,
+    /// An answer or a request found the socket full.
+    pub owing: PeerSet,
+    /// The kernel has no descriptor for the peer's process.
+    pub unwatched: PeerSet,
 }
 
 impl Agenda {
     pub fn forget(&mut self, peer: PeerId) {
-        let Self { ungreeted, unarmed, blocked, deferred, leasing, overflowing, visitors, retiring, passing } = self;
-        for set in [ungreeted, unarmed, blocked, deferred, leasing, overflowing, visitors, retiring, passing] {
+        let Self {
+            ungreeted,
+            unarmed,
+            blocked,
+            deferred,
+            leasing,
+            overflowing,
+            visitors,
+            retiring,
+            passing,
+            unpermitted,
+            owing,
+            unwatched,
+        } = self;
+        for set in [
+            ungreeted,
+            unarmed,
+            blocked,
+            deferred,
+            leasing,
+            overflowing,
+            visitors,
+            retiring,
+            passing,
+            unpermitted,
+            owing,
+            unwatched,
+        ] {
             set.remove(peer);
         }
     }

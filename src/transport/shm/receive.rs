@@ -356,7 +356,7 @@ impl Shm {
             let peer = PeerId(self.swept as u32);
             self.visit_cold(peer, sink);
             // A kernel with no descriptors for processes does not show a death while a forked child has the socket.
-            if ticked && self.links.get(peer).is_some_and(|link| link.ties.process.is_none() && link.ties.pid > 0) {
+            if ticked && self.links.get(peer).is_some_and(|link| link.ties.lacks_process()) {
                 self.check_alive(peer, sink);
             }
         }
@@ -369,6 +369,7 @@ impl Shm {
         (self.last_tick, self.busy_polls_at_tick) = (now, self.busy_polls);
         self.cool();
         self.reclaim_departed();
+        self.remains.sweep(self.inbox.as_fd());
         if !self.agenda.passing.is_empty() {
             self.advance_passing();
         }
@@ -422,6 +423,13 @@ impl Shm {
         }
         while let Some(link) = self.links.get_mut(peer) {
             let stop = link.earlier.as_deref_mut().map(|earlier| earlier.read_all(peer, sink, &self.timer));
+            // Unlike a retired link, one that was ended may have left work half done, which the engine would go on
+            // with over ours. Only the end of the link makes it drop that.
+            let was_ended = |earlier: &Link| stop != Some(Stop::Nothing) && !earlier.is_retired();
+            if link.ending.is_none() && link.earlier.as_deref().is_some_and(was_ended) && !sink.is_idle(peer) {
+                self.peer_ended(peer, sink);
+                return if self.has_link(peer) { Drained::Deferred } else { Drained::Wholly };
+            }
             let stop = match stop {
                 None => link.read_all(peer, sink, &self.timer),
                 Some(Stop::Deferred) => Stop::Deferred,

@@ -2,7 +2,8 @@
 //!
 //! A link that we ask for is refused. One that a peer asks for waits, since its ring may hold sends that have
 //! completed: the greeting stays in its socket, and the timer tries again. After half the connect timeout, such links
-//! are read and ended with a descriptor that was kept for that, so that their initiators get an error.
+//! are read and ended with a descriptor that was kept for that, so that their initiators get an error. One that
+//! cannot even be mapped is ended at once, and read when there is room.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -46,6 +47,13 @@ impl Shm {
         self.starved_since.is_some_and(|since| process::coarse_time() - since >= self.settings.connect_timeout / 2)
     }
 
+    /// Whether the peer's greeting on our socket has to wait for connections that may hold older records.
+    pub(super) fn waits_for_newcomers(&self, peer: PeerId) -> bool {
+        // Unless something is scarce, a connection may itself be waiting for this link to end.
+        let is_awaited = self.starved_since.is_none() && self.links.get(peer).is_some_and(|link| link.ending.is_some());
+        !is_awaited && !self.has_starved() && self.postponed.iter().any(|&(source, _)| source != Source::Socket)
+    }
+
     fn watched(&self, source: Source, index: usize) -> Option<BorrowedFd<'_>> {
         match source {
             Source::Listener => Some(self.listener.as_fd()),
@@ -64,8 +72,9 @@ impl Shm {
 
     /// Leaves a readable descriptor alone until the timer, so that it does not keep a sleeper awake.
     pub(super) fn postpone(&mut self, source: Source, index: usize) {
-        let _ = self.watched(source, index).map(|watched| self.poller.mute(watched, source.token(index)));
+        // Muting it again would report a hang-up again.
         if !self.postponed.contains(&(source, index)) {
+            let _ = self.watched(source, index).map(|watched| self.poller.mute(watched, source.token(index)));
             self.postponed.push((source, index));
         }
         self.retry_later();
@@ -73,13 +82,16 @@ impl Shm {
 
     pub(super) fn retry_starved(&mut self, sink: &mut impl Sink) {
         let mut postponed = std::mem::take(&mut self.postponed);
-        // Connections that were accepted come before those that wait.
-        postponed.sort_by_key(|&(source, _)| source == Source::Listener);
+        // Connections that were accepted come before those that wait, and may hold older records than a link's socket.
+        postponed.sort_by_key(|&(source, _)| (source != Source::Stranger, source == Source::Listener));
         for (source, index) in postponed {
             // This fails only for a descriptor that has left the set.
             let _ = self.watched(source, index).map(|watched| self.poller.rename(watched, source.token(index)));
             match self.links.get(PeerId(index as u32)).and_then(|link| link.ending) {
-                Some(error) if source == Source::Socket => self.finish_link(PeerId(index as u32), error, sink),
+                Some(error) if source == Source::Socket => {
+                    self.accept_first(PeerId(index as u32), sink);
+                    self.finish_link(PeerId(index as u32), error, sink);
+                }
                 _ => self.handle(source, index, sink),
             }
         }

@@ -9,7 +9,6 @@ use std::{
 use super::{
     Shm,
     channel::{self, Carrier, Channel, Frame, Ring},
-    hello,
     link::{Greeting, Link, ROOM_SIGNALS},
     pool::{INJECT_BUFFER, InjectPool, STAGING_BUFFER, Staging},
     remote::PeerStaging,
@@ -291,7 +290,10 @@ impl Shm {
         if !link.shares_staging && link.remote.is_some() && matches!(link.greeting, Greeting::Sent) {
             self.staging = self.staging.take().or_else(|| Staging::new("weft-staging").ok());
             link.shares_staging = self.staging.as_ref().is_some_and(|staging| match &link.ties.socket {
-                Some(socket) => socket.send(hello::STAGING, &[staging.file()]).is_ok(),
+                Some(socket) => {
+                    self.agenda.passing.insert(peer);
+                    link.passing.send_staging(socket, staging.file())
+                }
                 None => (link.remote.as_mut().zip(crate::mem::ReadOnly::open(staging.file()).ok()))
                     .map(|(remote, own)| remote.staging = Some(PeerStaging::Mapped(own)))
                     .is_some(),

@@ -1,11 +1,14 @@
 //! The life of links between endpoints in one process, in orders that real processes meet only by chance.
 
-use std::{sync::Arc, time::Duration};
+use std::{os::fd::AsFd, sync::Arc, time::Duration};
 
-use super::{RegionTable, Shm, bind, claims, hello};
+use nix::errno::Errno;
+
+use super::{RegionTable, Shm, bind, claims, events::Source, hello};
 use crate::{
     base::{Address, Error, Flags, Flavor, Path, PeerId, Pieces, Settings},
     mem::{Buffer, Payload},
+    os::poll,
     transport::{Dial, Flow, Header, Moved, Outgoing, Record, Sink, Transport, Urgency},
 };
 
@@ -22,6 +25,7 @@ struct Log {
     events: Vec<Event>,
     /// How many more records there is memory for, if that is limited.
     room: Option<usize>,
+    is_busy: bool,
 }
 
 impl Sink for Log {
@@ -49,7 +53,7 @@ impl Sink for Log {
     }
 
     fn is_idle(&self, _: PeerId) -> bool {
-        true
+        !self.is_busy
     }
 
     fn retired(&mut self, _: PeerId) {
@@ -277,19 +281,29 @@ fn a_single_dial_to_nobody_fails_within_the_call() {
 }
 
 #[test]
-fn the_records_of_a_names_last_owner_are_not_joined_to_a_link_to_its_next() {
-    let (mut ours, mut old) = (End::open(), End::open());
-    let peer = old.connect(&ours);
-    old.send_numbered(Urgency::Normal, peer, 0..1);
-    let address = old.shm.address;
-    drop(old);
-    let mut new = End::open_at(address);
-    ours.connect(&new);
-    assert_eq!(ours.hear(), [GONE, Event::Record(numbered(0)), GONE]);
-    assert_eq!(new.hear(), [GONE]);
-    ours.connect(&new);
-    ours.send_numbered(Urgency::Normal, OTHER, 1..2);
-    assert_eq!(new.hear(), records(1..2));
+fn a_names_last_owner_ends_the_link_to_its_next_only_if_work_is_under_way() {
+    for (has_replied, is_busy) in [(false, false), (true, false), (false, true), (true, true)] {
+        let (mut ours, mut old) = (End::open(), End::open());
+        old.connect(&ours);
+        old.send_numbered(Urgency::Normal, OTHER, 0..1);
+        let address = old.shm.address;
+        drop(old);
+        let mut new = End::open_at(address);
+        ours.connect(&new);
+        if has_replied {
+            new.hear();
+        }
+        ours.log.is_busy = is_busy;
+        if is_busy {
+            let heard: Vec<_> = (0..2).flat_map(|_| ours.hear_later()).collect();
+            assert_eq!((heard, new.hear()), (vec![Event::Record(numbered(0)), GONE], vec![GONE]));
+            ours.connect(&new);
+        } else {
+            assert_eq!(ours.hear(), records(0..1));
+        }
+        ours.send_numbered(Urgency::Normal, OTHER, 1..2);
+        assert_eq!(new.hear(), records(1..2));
+    }
 }
 
 #[test]
@@ -369,4 +383,140 @@ fn a_writer_that_loses_to_a_retirement_knows_whether_its_record_arrived() {
         }
         assert_eq!(link.notify(&writer.shm.timer), is_read);
     }
+}
+
+#[test]
+fn a_link_that_outlasts_its_peer_forgets_the_pid() {
+    let (mut sender, mut receiver) = linked();
+    sender.send_numbered(Urgency::Normal, OTHER, 0..1);
+    drop(sender);
+    receiver.log.room = Some(0);
+    assert_eq!(receiver.hear(), []);
+    assert_eq!(receiver.shm.links.get(OTHER).unwrap().remote.as_ref().unwrap().pid, None);
+}
+
+#[test]
+fn an_answer_and_a_request_outlast_a_full_socket() {
+    let (mut ours, theirs) = linked();
+    let [near, far] = [&ours, &theirs].map(|end| end.shm.links.get(OTHER).unwrap().ties.socket.clone().unwrap());
+    while near.send(hello::WAKE, &[]).is_ok() {}
+    ours.shm.links.get_mut(OTHER).unwrap().remote.as_mut().unwrap().segments = None;
+    far.send(hello::QUESTION, &[]).unwrap();
+    ours.hear();
+    let take = || {
+        let mut word = [0];
+        far.receive(&mut word).ok().map(|_| word)
+    };
+    assert!(std::iter::from_fn(take).all(|word| word == hello::WAKE));
+    ours.hear_later();
+    assert_eq!(
+        std::iter::from_fn(take).flatten().collect::<Vec<_>>(),
+        [hello::ANSWER, hello::SEGMENTS_WANTED].concat()
+    );
+}
+
+#[test]
+fn a_staging_segment_holds_a_permit_until_it_is_read_even_if_the_link_ends() {
+    for ends in [false, true] {
+        let (mut sender, mut receiver) = linked();
+        sender.hear();
+        sender.shm.next_fragment(OTHER, 1 << 20);
+        let holds = |end: &mut End| {
+            end.shm.reclaim_departed();
+            let link = end.shm.links.get_mut(OTHER).or(end.shm.departed.first_mut().map(|link| &mut **link));
+            link.is_some_and(|link| link.passing.release(&link.channel))
+        };
+        if ends {
+            sender.shm.disconnect(OTHER, Error::CANCELED);
+        }
+        assert!(holds(&mut sender));
+        receiver.hear();
+        assert!(!holds(&mut sender));
+    }
+}
+
+#[test]
+fn a_reply_waits_for_a_postponed_connection_with_older_records() {
+    for leaves in [false, true] {
+        let (mut leaver, mut other) = (End::open(), End::open());
+        leaver.connect(&other);
+        leaver.send_numbered(Urgency::Normal, OTHER, 0..1);
+        leaver.shm.retire(OTHER);
+        assert_eq!(leaver.hear_later(), [Event::Retired]);
+        other.connect(&leaver);
+        leaver.hear();
+        leaver.send_numbered(Urgency::Normal, OTHER, 1..2);
+        other.shm.starve(Source::Listener, 0, Errno::EMFILE);
+        if leaves {
+            drop(leaver);
+            other.shm.peer_ended(OTHER, &mut other.log);
+        } else {
+            other.shm.read_socket(OTHER, 1).unwrap();
+        }
+        let heard: Vec<_> = (0..2).flat_map(|_| other.hear_later()).collect();
+        assert_eq!(heard, records(0..2).into_iter().chain(leaves.then_some(GONE)).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_peer_that_cannot_be_mapped_is_told_at_once_and_heard_later_or_leaves_no_pages() {
+    for error in [Errno::ENOMEM, Errno::EMFILE] {
+        let (mut sender, mut receiver) = (End::open(), End::open());
+        let before = inbox_pages(&receiver);
+        sender.connect(&receiver);
+        sender.send_numbered(Urgency::Inject, OTHER, 0..500);
+        let index = receiver.shm.strangers.insert(receiver.shm.listener.accept().unwrap());
+        receiver.shm.turn_away(index, error);
+        assert_eq!(sender.hear(), [GONE]);
+        if error == Errno::ENOMEM {
+            assert!(receiver.hear_later() == records(0..500).into_iter().chain([GONE]).collect::<Vec<_>>());
+        }
+        assert!(inbox_pages(&receiver) <= before + 1);
+    }
+}
+
+#[test]
+fn an_unread_reply_leaves_no_pages() {
+    let (mut ours, mut theirs) = (End::open(), End::open());
+    let before = inbox_pages(&ours);
+    ours.connect(&theirs);
+    theirs.hear();
+    theirs.send_numbered(Urgency::Inject, OTHER, 0..500);
+    ours.shm.disconnect(OTHER, Error::CANCELED);
+    assert_eq!(theirs.hear(), [GONE]);
+    assert!(inbox_pages(&ours) <= before + 1);
+}
+
+/// Makes a link look as if its peer had died behind a forked child, on a kernel with no descriptors for processes.
+fn lose_process(end: &mut End) {
+    let ties = &mut end.shm.links.get_mut(OTHER).unwrap().ties;
+    end.shm.processes.forget(&end.shm.poller, OTHER, ties);
+    (ties.process, ties.pid) = (None, i32::MAX);
+}
+
+#[test]
+fn the_pages_of_a_peer_that_dies_after_we_left_go_back() {
+    let (mut ours, mut theirs) = linked();
+    theirs.send_numbered(Urgency::Normal, OTHER, 0..100);
+    ours.hear();
+    // The link's own watch still shows a live process.
+    ours.shm.links.get_mut(OTHER).unwrap().ties.pid = i32::MAX;
+    ours.shm.disconnect(OTHER, Error::CANCELED);
+    let kept = inbox_pages(&ours);
+    ours.hear_later();
+    assert!(inbox_pages(&ours) < kept && inbox_pages(&ours) <= 2);
+}
+
+#[test]
+fn a_sleeper_learns_of_a_death_that_no_descriptor_shows() {
+    let (mut ours, _theirs) = linked();
+    lose_process(&mut ours);
+    ours.shm.agenda.unwatched.insert(OTHER);
+    ours.shm.processes_checked = crate::os::process::coarse_time();
+    let mut heard = Vec::new();
+    while heard.is_empty() {
+        assert!(ours.shm.arm() && poll::wait_readable(ours.shm.poller.as_fd(), Some(Duration::from_secs(5))));
+        heard = ours.hear();
+    }
+    assert_eq!(heard, [GONE]);
 }

@@ -40,6 +40,11 @@ impl Ties {
         }
     }
 
+    /// Whether the peer's death would go unreported while a forked child of its holds the socket.
+    pub fn lacks_process(&self) -> bool {
+        self.process.is_none() && self.pid > 0
+    }
+
     pub fn is_gone(&self) -> bool {
         self.socket.as_ref().is_some_and(|socket| poll::is_hung_up(socket.as_fd()))
             || match &self.process {
