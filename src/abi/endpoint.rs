@@ -176,6 +176,10 @@ impl<E: Endpoint> Object for EndpointObject<E> {
     type Fid = fid_ep;
     const CLASS: u32 = sys::FI_CLASS_EP;
 
+    fn disown(&self) {
+        self.endpoint.disown();
+    }
+
     fn bind(&self, other: Foreign, flags: Flags) -> Result {
         match &self.shared.context {
             Some(context) => context.bind(binding(other)?, flags),

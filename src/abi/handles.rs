@@ -31,8 +31,8 @@ const QUARANTINE: usize = 256;
 /// What an `fi_info.handle` stands for.
 enum Handle {
     Listener(Weak<Passive>),
-    /// With the fabric with which it goes if it is never answered.
-    Request(Box<Request>, Weak<Fabric>),
+    /// With the fabric with which it goes if it is never answered, and the address of its event's info.
+    Request(Box<Request>, Weak<Fabric>, usize),
     /// A request that an endpoint has been opened for. With `None` that has closed or failed to open, which has refused
     /// the request.
     Taken(Option<Weak<dyn Connect>>),
@@ -63,7 +63,7 @@ impl Handles {
     fn take_request(&mut self, handle: usize) -> Result<Request> {
         let is_request = matches!(self.known.get(&handle), Some(Handle::Request(..)));
         match is_request.then(|| self.known.remove(&handle)).flatten() {
-            Some(Handle::Request(request, _)) => Ok(*request),
+            Some(Handle::Request(request, ..)) => Ok(*request),
             _ => Err(refuse!(INVALID, "the handle is not that of a connection request, or that has been answered")),
         }
     }
@@ -131,7 +131,7 @@ pub fn reject(handle: usize, data: &[u8]) -> Result {
 pub fn drop_orphans() {
     let Handles { known, retired } = &mut *HANDLES.lock();
     known.retain(|&address, handle| {
-        let is_orphan = matches!(handle, Handle::Request(_, fabric) if fabric.strong_count() == 0);
+        let is_orphan = matches!(handle, Handle::Request(_, fabric, _) if fabric.strong_count() == 0);
         retired.extend(is_orphan.then_some(address));
         !is_orphan
     });
@@ -185,9 +185,14 @@ pub fn announce(template: &Info, fabric: &Arc<Fabric>, request: Request, subject
     unsafe { (*raw).handle = ptr::with_exposed_provenance_mut(handle) };
     let raw = raw.expose_provenance();
     let event = Event::of_connection(sys::FI_CONNREQ, subject, raw, &request.data);
-    HANDLES.lock().known.insert(handle, Handle::Request(Box::new(request), Arc::downgrade(fabric)));
+    HANDLES.lock().known.insert(handle, Handle::Request(Box::new(request), Arc::downgrade(fabric), raw));
     let discard = move || {
-        HANDLES.lock().retire(handle);
+        // After a peek the request may have been answered, and its handle may even be another's by now.
+        let mut handles = HANDLES.lock();
+        if matches!(handles.known.get(&handle), Some(Handle::Request(.., info)) if *info == raw) {
+            handles.retire(handle);
+        }
+        drop(handles);
         // SAFETY: the event is dropped unread, so the info is still ours.
         unsafe { sys::fi_freeinfo(ptr::with_exposed_provenance_mut(raw)) };
     };

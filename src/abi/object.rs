@@ -28,6 +28,9 @@ pub trait Object: Sized + 'static {
         fork::locks_are_free() && !fork::has_device_objects()
     }
 
+    /// Stands for the close of a copy that is left as it is. It must take no lock.
+    fn disown(&self) {}
+
     fn bind(&self, _: Foreign, _: Flags) -> Result {
         Err(Error::NOT_IMPLEMENTED)
     }
@@ -160,6 +163,8 @@ pub unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {
     guard(|| {
         // SAFETY: the table's contract.
         if unsafe { (*fid.cast::<Boxed<T>>()).owner.is_inherited() && !get::<T>(fid).can_drop_inherited() } {
+            // SAFETY: as above.
+            unsafe { get::<T>(fid) }.disown();
             return Ok(0);
         }
         // SAFETY: the table's contract.

@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use super::{address, arguments::required_mut};
 use crate::{
     base::{Error, Result, refuse},
-    domain::{WaitFd, WaitKind, Watch},
+    domain::{WaitKind, Watch},
     sys,
 };
 
@@ -24,14 +24,19 @@ pub fn kind(wait_object: u32) -> Result<WaitKind> {
 /// `argument` is null, or what the command takes.
 pub unsafe fn control(watch: &Watch, command: u32, argument: *mut c_void) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { describe(watch.kind(), watch.wait_fd(), command, argument) }
+    unsafe { describe(watch.kind(), || watch.hand_out(), command, argument) }
 }
 
 /// # Safety
 /// As for [`control`].
-pub unsafe fn describe(kind: WaitKind, wait_fd: &WaitFd, command: u32, argument: *mut c_void) -> Result {
+pub unsafe fn describe(
+    kind: WaitKind,
+    descriptor: impl FnOnce() -> Result<c_int>,
+    command: u32,
+    argument: *mut c_void,
+) -> Result {
     let value = match (command, kind) {
-        (sys::FI_GETWAIT, WaitKind::Sleep) => wait_fd.descriptor()?,
+        (sys::FI_GETWAIT, WaitKind::Sleep) => descriptor()?,
         (sys::FI_GETWAIT, _) => return Err(Error::NO_DATA),
         (sys::FI_GETWAITOBJ, WaitKind::None) => sys::FI_WAIT_NONE as c_int,
         (sys::FI_GETWAITOBJ, WaitKind::Yield) => sys::FI_WAIT_YIELD as c_int,

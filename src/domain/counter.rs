@@ -182,9 +182,9 @@ impl Waitable for Counter {
         Some(&self.domain)
     }
 
-    /// A change is news once.
+    /// A change is news once. The application has yet to learn that it was an error.
     fn take_news(&self) -> bool {
         let seen = [&self.successes, &self.errors].map(|count| count.seen.load(Relaxed));
-        seen != [self.successes.read(), self.read_errors()]
+        seen != [self.successes.read(), self.errors.read()]
     }
 }

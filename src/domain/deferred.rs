@@ -88,6 +88,7 @@ struct Lists {
     /// By each name of an entry, and its number.
     places: BTreeMap<(Name, u64), Place>,
     len: usize,
+    has_warned: bool,
     numbered: u64,
 }
 
@@ -152,6 +153,12 @@ impl Deferred {
     pub fn add(&self, Condition { counter, threshold, work }: Condition, action: Action) -> Result {
         let lists = &mut *self.0.lock();
         if lists.len >= DEFERRED_WORK {
+            if !std::mem::replace(&mut lists.has_warned, true) {
+                log::warn!(
+                    "{DEFERRED_WORK} triggered operations and deferred work wait in one domain, which is the ceiling on \
+                     deferred work; further ones get -FI_EAGAIN"
+                );
+            }
             return Err(Error::AGAIN);
         }
         (lists.len, lists.numbered) = (lists.len + 1, lists.numbered + 1);

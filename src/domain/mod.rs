@@ -83,6 +83,22 @@ impl Drop for ControlCall<'_> {
     }
 }
 
+/// While this lives, control calls on these endpoints share one fence of all threads.
+struct ControlBatch(Vec<Arc<dyn Member>>);
+
+impl ControlBatch {
+    fn begin(endpoints: Vec<Arc<dyn Member>>) -> Self {
+        endpoints.iter().for_each(|endpoint| endpoint.expect_control_calls(true));
+        Self(endpoints)
+    }
+}
+
+impl Drop for ControlBatch {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|endpoint| endpoint.expect_control_calls(false));
+    }
+}
+
 impl Domain {
     /// With automatic progress, `threading` has to be concurrent.
     pub fn new(settings: Arc<Settings>, threading: Threading, is_automatic: bool) -> Result<Self> {
@@ -182,12 +198,14 @@ impl Domain {
         }
         // The list is copied, so that an endpoint that is slow holds up only this call.
         let endpoints = || self.endpoints().all.clone();
+        let batch = ControlBatch::begin(endpoints());
         self.regions.unpublish(region);
         if region.remote_access().contains(Flags::REMOTE_WRITE) {
             endpoints().iter().for_each(|endpoint| endpoint.catch_up());
         }
         self.regions.remove(region);
         let visits: Vec<_> = endpoints().into_iter().map(|endpoint| endpoint.forget_region(region.key())).collect();
+        drop(batch);
         visits.into_iter().for_each(Visits::wait);
     }
 }

@@ -1,6 +1,6 @@
 //! Wait sets and poll sets: several queues and counters, watched in one call.
 
-use std::{sync::Arc, task::Poll};
+use std::{os::fd::RawFd, sync::Arc, task::Poll};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -51,6 +51,13 @@ impl WaitSet {
         // A thread that sleeps on the set has yet to arm the new member.
         self.wait_fd.ring();
         Membership(self.clone(), member)
+    }
+
+    /// The descriptor for `FI_GETWAIT`.
+    pub fn hand_out(&self) -> Result<RawFd> {
+        self.wait_fd.hand_out(|bell| {
+            self.members.lock().values().for_each(|member| member.watch().share_with(&self.wait_fd, bell));
+        })
     }
 
     /// Whether the application may sleep on the descriptor.

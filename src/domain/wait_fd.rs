@@ -102,6 +102,12 @@ impl WaitFd {
         self.with_open(|open| open.poller.as_fd().as_raw_fd())
     }
 
+    /// The descriptor for the application, which may poll it before any `fi_trywait`. `share` fills it.
+    pub(super) fn hand_out(&self, share: impl FnOnce(&Arc<Bell>)) -> Result<RawFd> {
+        share(&self.with_open(|open| open.bell.clone())?);
+        self.descriptor()
+    }
+
     /// An `fi_trywait`. `arm` has the bell listen to all that it stands for, and says whether that has no news.
     pub(super) fn try_wait(&self, arm: impl FnOnce(&Arc<Bell>) -> bool) -> Result<bool> {
         let (bell, is_incomplete) = self.with_open(|open| {

@@ -2,6 +2,7 @@
 
 use std::{
     cell::Cell,
+    os::fd::RawFd,
     sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
@@ -72,6 +73,8 @@ pub trait Member: Send + Sync {
         Ok(())
     }
     fn detach(&self, _: &Arc<Waiter>) {}
+    /// Brackets control calls on many members, so that they share one fence of all threads.
+    fn expect_control_calls(&self, _are_coming: bool) {}
     /// Executes all that has arrived, for a control call.
     fn catch_up(&self) {}
     /// Stops its own access to a region that has been removed, and gives the peers' copies that may still be in it.
@@ -240,14 +243,22 @@ impl Watch {
 
     /// Arms for the application to sleep on a descriptor, this watch's or its wait set's. `false` if it should read.
     pub(super) fn arm_wait_fd(&self, wait_fd: &Arc<WaitFd>, bell: &Arc<Bell>) -> bool {
-        self.arm(|| {
-            for waiter in self.waiters().into_iter().flatten() {
-                if !waiter.share(wait_fd, std::ptr::from_ref(self).addr()) {
-                    wait_fd.end_sleep_soon();
-                }
-                waiter.listen(bell);
+        self.arm(|| self.share_with(wait_fd, bell))
+    }
+
+    /// Has the descriptor show the members' descriptors, and the next wake-up.
+    pub(super) fn share_with(&self, wait_fd: &Arc<WaitFd>, bell: &Arc<Bell>) {
+        for waiter in self.waiters().into_iter().flatten() {
+            if !waiter.share(wait_fd, std::ptr::from_ref(self).addr()) {
+                wait_fd.end_sleep_soon();
             }
-        })
+            waiter.listen(bell);
+        }
+    }
+
+    /// The descriptor for `FI_GETWAIT`.
+    pub fn hand_out(&self) -> Result<RawFd> {
+        self.wait_fd.hand_out(|bell| self.share_with(&self.wait_fd, bell))
     }
 
     pub(super) fn release_wait_fd(&self, wait_fd: &Arc<WaitFd>) {

@@ -6,6 +6,7 @@ use super::{
     Collective, Post, Trigger,
     bindings::Bindings,
     extras::Extras,
+    pause_for_copy,
     reliable::{Reliable, State},
     triggered::Debt,
 };
@@ -106,22 +107,39 @@ impl Reliable {
 
     /// Closes one side of a context: it lets go of its queue and counters, and its operations are dropped silently.
     pub(super) fn retire(self: &Arc<Self>, side: Side) {
+        // The first look spares the twin from leaving its queues for each attempt.
+        while self.with_state(|state| self.withdraw(state, side)) == Some(true) || !self.try_retire(side) {
+            pause_for_copy();
+        }
+    }
+
+    /// Says whether a peer is still copying in the side's buffers.
+    fn withdraw(&self, state: &mut State, side: Side) -> bool {
+        !self.is_inherited() && state.engine.withdraw_side(side)
+    }
+
+    fn try_retire(self: &Arc<Self>, side: Side) -> bool {
         let (mut bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Member>);
         bindings.leave_watches(&member);
         let retired = self.with_state(|state| {
+            if self.withdraw(state, side) {
+                return Some((None, true));
+            }
             let leftovers = bindings.remove(state.engine.report(), side);
             self.forget_held(state, side);
             // A forked child would take back what its parent has exposed.
             (!self.is_inherited()).then(|| {
                 state.engine.end_side(side);
-                (leftovers, state.engine.is_enabled())
+                (Some(leftovers), state.engine.is_enabled())
             })
         });
-        let Some((leftovers, is_enabled)) = retired.flatten() else { return };
-        leftovers.into_iter().for_each(|(queue, completions)| queue.inherit(completions));
+        let Some((leftovers, is_enabled)) = retired.flatten() else { return true };
+        let is_retired = leftovers.is_some();
+        leftovers.into_iter().flatten().for_each(|(queue, completions)| queue.inherit(completions));
         if is_enabled && let Err(error) = bindings.join_watches(&member) {
             log::warn!("a context no longer makes progress, since its twin has closed: {error}");
         }
+        is_retired
     }
 }
 

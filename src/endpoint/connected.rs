@@ -13,7 +13,10 @@ use std::{
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Binding, Descriptors, Endpoint, Envelope, FlushKind, Post, Receive, Require, Shortcut, Transmit, Trigger};
+use super::{
+    Binding, Descriptors, Endpoint, Envelope, FlushKind, Post, Receive, Require, Shortcut, Transmit, Trigger,
+    pause_for_copy,
+};
 use crate::{
     base::{Address, Error, Flags, Order, Result, refuse},
     domain::{Event, EventQueue, NO_ADDRESS, Side, Source, Subject},
@@ -38,8 +41,9 @@ pub trait Carrier: Send + 'static {
     fn check(&mut self, _: &Self::Data) -> bool {
         true
     }
-    /// Delivers what has arrived, and cancels all that is outstanding.
-    fn end(&mut self, data: &Self::Data);
+    /// Delivers what has arrived, and cancels all that is outstanding. `false` if it has to be repeated, since the
+    /// peer is still copying in a buffer.
+    fn end(&mut self, data: &Self::Data) -> bool;
 }
 
 /// The calls of `fi_ops_cm` that only a connected endpoint has.
@@ -113,7 +117,7 @@ impl<C: Carrier> Connected<C> {
 
     /// Connects or accepts, from the one phase that allows it.
     fn start(self: Arc<Self>, from: Phase, step: impl FnOnce(&mut Control<C>) -> Result) -> Result {
-        let control = &mut *self.control.lock();
+        let control = &mut self.control.lock();
         if !self.is(from) {
             return Err(refuse!(BAD_STATE, "an endpoint connects once, or accepts the request that it was opened for"));
         }
@@ -125,7 +129,7 @@ impl<C: Carrier> Connected<C> {
         Ok(())
     }
 
-    fn hear(&self, control: &mut Control<C>) {
+    fn hear(&self, control: &mut MutexGuard<Control<C>>) {
         while (self.is(Phase::Connecting) || self.is(Phase::Connected))
             && let Some(signal) = control.carrier.line().next()
         {
@@ -150,15 +154,23 @@ impl<C: Carrier> Connected<C> {
     }
 
     /// `error` and `data` are what an unfinished attempt reports.
-    fn end(&self, control: &mut Control<C>, error: Error, data: Vec<u8>) {
+    fn end(&self, control: &mut MutexGuard<Control<C>>, error: Error, data: Vec<u8>) {
         let event = match self.is(Phase::Connected) {
             true => Event::of_connection(sys::FI_SHUTDOWN, control.subject, 0, &[]),
             false => Event { bytes: data, subject: control.subject, failure: Some(error), ..Event::default() },
         };
         self.phase.store(Phase::Ended as u8, Relaxed);
-        control.carrier.end(&self.data);
+        self.end_data(control);
         self.hang_up(control);
         control.report(event);
+    }
+
+    /// Follows the change to [`Phase::Ended`], so that other callers leave the connection alone while it pauses.
+    fn end_data(&self, control: &mut MutexGuard<Control<C>>) {
+        control.events.clone().inspect(|events| events.remove(self, control.carrier.line().as_fd()));
+        while !control.carrier.end(&self.data) {
+            MutexGuard::unlocked(control, pause_for_copy);
+        }
     }
 
     fn hang_up(&self, control: &mut Control<C>) {
@@ -223,21 +235,21 @@ impl<C: Carrier> Connect for Connected<C> {
     }
 
     fn reject(&self, data: &[u8]) -> Result {
-        let control = &mut *self.control.lock();
+        let control = &mut self.control.lock();
         if !self.is(Phase::Asked) {
             return Err(refuse!(INVALID, "the connection request has been answered"));
         }
         control.carrier.line().reject(truncated(data, C::Line::DATA_SIZE));
         self.phase.store(Phase::Ended as u8, Relaxed);
         if control.enabled {
-            control.carrier.end(&self.data);
+            self.end_data(control);
         }
         self.hang_up(control);
         Ok(())
     }
 
     fn shutdown(&self) -> Result {
-        let control = &mut *self.control.lock();
+        let control = &mut self.control.lock();
         if self.is(Phase::Idle) || self.is(Phase::Asked) {
             return Err(refuse!(NOT_CONNECTED, "the endpoint has no connection to shut down"));
         } else if !self.is(Phase::Ended) {
@@ -371,6 +383,10 @@ impl<C: Carrier> Endpoint for Connected<C> {
         let events = control.events.take().inspect(|events| events.forget(control.subject));
         drop(control);
         events.inspect(|events| events.wait_for_readers());
+    }
+
+    fn disown(&self) {
+        self.data.disown();
     }
 
     fn name(&self) -> Address {

@@ -50,7 +50,7 @@ impl Carrier for Local {
         data.control(|engine| engine.reach(PEER)).unwrap_or(Err(Error::NOT_CONNECTED))
     }
 
-    fn end(&mut self, data: &Reliable) {
-        data.control(|engine| engine.sever());
+    fn end(&mut self, data: &Reliable) -> bool {
+        data.control(|engine| engine.try_sever()).unwrap_or(true)
     }
 }

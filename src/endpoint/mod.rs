@@ -14,7 +14,7 @@ mod scalable;
 mod shared;
 mod triggered;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 pub use bindings::Binding;
 pub use collective::{Collective, Group, Kind};
@@ -32,7 +32,14 @@ use crate::{
     base::{Address, Error, Flags, Result},
     domain::Side,
     mem::{Buffer, View},
+    os::cancel::Uncancellable,
 };
+
+/// The pause between looks at a peer that is in the middle of a chunk. No lock may be held.
+fn pause_for_copy() {
+    let _uncancellable = Uncancellable::begin();
+    std::thread::sleep(Duration::from_micros(200));
+}
 
 /// How a message may go without the cost of a [`Transmit`]. It is a constant at each call, so only one is compiled in.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -101,6 +108,9 @@ pub trait Endpoint: Require + Send + Sync + 'static {
     }
     /// Lets go of all that it is bound to. Its operations are dropped silently.
     fn close(self: &Arc<Self>);
+    /// Stands for the close in a forked child that cannot take its copy apart: queues and counters drive it no more.
+    /// It takes no lock.
+    fn disown(&self) {}
     fn name(&self) -> Address;
     fn rename(&self, name: Address) -> Result;
     /// Reads `FI_OPT_MIN_MULTI_RECV`, after setting it if a value is given.

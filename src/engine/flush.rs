@@ -81,6 +81,9 @@ impl<T: Transport> Engine<T> {
             }
             self.flush_peer(peer, kind);
         }
+        if kind == FlushKind::Cancel {
+            self.serve();
+        }
         let core = &mut self.core;
         let remaining = if scope == PeerId::ANY { core.operations.len() } else { core.peers[scope].outstanding };
         let flush = Flush { context, kind, peer: scope, sequence: core.sequence, remaining, outcome };

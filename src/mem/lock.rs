@@ -6,13 +6,17 @@
 use std::{
     cell::UnsafeCell,
     ops::{Deref, DerefMut},
-    sync::atomic::{AtomicBool, Ordering, compiler_fence},
+    sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, compiler_fence},
 };
 
 use crossbeam_utils::Backoff;
 use parking_lot::{RawMutex, lock_api::RawMutex as _};
 
 use crate::os::process;
+
+/// The number of the latest fence of all threads to begin, and the highest of those that have ended.
+static FENCES_BEGUN: AtomicU64 = AtomicU64::new(0);
+static FENCES_ENDED: AtomicU64 = AtomicU64::new(0);
 
 /// Whether data calls can come from several threads at once.
 #[derive(Clone, Copy)]
@@ -43,6 +47,10 @@ pub struct Lock<T> {
     inside: AtomicBool,
     /// Changed only under the mutex, and never back to `true`.
     serial: AtomicBool,
+    /// The callers that expect control calls, for whom `contended` stays set, and the last fence that began before it
+    /// was. Both are used only under the mutex.
+    expecting: AtomicU32,
+    contended_since: AtomicU64,
     mutex: RawMutex,
     value: UnsafeCell<T>,
 }
@@ -64,6 +72,8 @@ impl<T> Lock<T> {
             contended,
             inside,
             serial: threading.serial.into(),
+            expecting: 0.into(),
+            contended_since: 0.into(),
             mutex: RawMutex::INIT,
             value: UnsafeCell::new(value),
         }
@@ -103,7 +113,14 @@ impl<T> Lock<T> {
         self.mutex.lock();
         if self.serial.load(Ordering::Relaxed) {
             self.contended.store(true, Ordering::SeqCst);
-            process::fence_all_threads();
+            // Any fence will do that began after `contended` was set.
+            if self.expecting.load(Ordering::Relaxed) == 0
+                || FENCES_ENDED.load(Ordering::SeqCst) <= self.contended_since.load(Ordering::Relaxed)
+            {
+                let number = FENCES_BEGUN.fetch_add(1, Ordering::SeqCst) + 1;
+                process::fence_all_threads();
+                FENCES_ENDED.fetch_max(number, Ordering::SeqCst);
+            }
             let backoff = Backoff::new();
             // Acquire: pairs with the release in `Guard::drop`.
             while self.inside.load(Ordering::Acquire) {
@@ -111,6 +128,24 @@ impl<T> Lock<T> {
             }
         }
         Guard { lock: self, holds_mutex: true, exclusive: std::marker::PhantomData }
+    }
+
+    /// Between `true` and `false`, data calls take the mutex. Control calls on any number of such locks share one fence.
+    pub fn expect_control_calls(&self, are_coming: bool) {
+        self.mutex.lock();
+        if !are_coming {
+            self.expecting.fetch_sub(1, Ordering::Relaxed);
+        } else if self.expecting.fetch_add(1, Ordering::Relaxed) == 0 {
+            self.contended.store(true, Ordering::SeqCst);
+            self.contended_since.store(FENCES_BEGUN.load(Ordering::SeqCst), Ordering::Relaxed);
+        }
+        self.unlock();
+    }
+
+    /// Makes [`Self::data_if_serial`] fail until the mutex is next taken. It waits for nothing, so a forked child can
+    /// call it whatever its parent's threads held.
+    pub fn bar_serial_path(&self) {
+        self.contended.store(true, Ordering::Relaxed);
     }
 
     /// From now on data calls take the mutex, and so may come from several threads at once.
@@ -121,10 +156,10 @@ impl<T> Lock<T> {
 
     #[inline(never)]
     fn unlock(&self) {
-        if self.serial.load(Ordering::Relaxed) {
+        if self.serial.load(Ordering::Relaxed) && self.expecting.load(Ordering::Relaxed) == 0 {
             self.contended.store(false, Ordering::Release);
         }
-        // SAFETY: only a guard that holds the mutex calls this.
+        // SAFETY: only the holder of the mutex calls this.
         unsafe { self.mutex.unlock() };
     }
 }
@@ -168,6 +203,22 @@ mod tests {
             (0..2_000).for_each(|_| bump(lock.control()));
         });
         assert_eq!(*lock.control(), 2_002_000);
+    }
+
+    #[test]
+    fn control_calls_that_share_a_fence_exclude_a_serial_data_thread() {
+        // SAFETY: one thread calls `data`.
+        let locks = [(); 3].map(|()| Lock::new(unsafe { Threading::serial() }, 0_u64));
+        let bump = |mut count: Guard<u64>| *count = std::hint::black_box(*count) + 1;
+        std::thread::scope(|scope| {
+            scope.spawn(|| (0..300_000).for_each(|_| locks.iter().for_each(|lock| bump(lock.data()))));
+            for _ in 0..2_000 {
+                locks.iter().for_each(|lock| lock.expect_control_calls(true));
+                locks.iter().for_each(|lock| bump(lock.control()));
+                locks.iter().for_each(|lock| lock.expect_control_calls(false));
+            }
+        });
+        assert_eq!(locks.each_ref().map(|lock| *lock.control()), [302_000; 3]);
     }
 
     #[test]

@@ -152,6 +152,16 @@ impl Hybrid {
         self.shm.as_mut().map_or(Ok(()), |shm| shm.enable(counts_rma, transmit_size))
     }
 
+    /// See [`Shm::withdraw_exposed`].
+    pub fn withdraw_exposed(&mut self, peer: PeerId) -> bool {
+        self.shm.as_mut().is_some_and(|shm| shm.withdraw_exposed(peer))
+    }
+
+    /// See [`Shm::withdraw_help`].
+    pub fn withdraw_help(&mut self, peer: PeerId, wanted: impl Fn(u64) -> bool) -> bool {
+        self.shm.as_mut().is_some_and(|shm| shm.withdraw_help(peer, wanted))
+    }
+
     /// See [`Shm::shut_out_peers`].
     pub fn shut_out_peers(&mut self) -> bool {
         self.shm.as_mut().is_some_and(|shm| shm.shut_out_peers())

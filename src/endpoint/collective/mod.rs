@@ -88,6 +88,8 @@ struct Transfer {
 
 #[derive(Default)]
 pub struct Collectives {
+    /// Whether a group has reached the ceiling on queued collectives.
+    has_warned: bool,
     groups: HashMap<u64, Roster>,
     numbered: u64,
     lanes: HashMap<u64, VecDeque<Run>>,
@@ -172,6 +174,12 @@ impl Collectives {
         let root =
             root.ok_or_else(|| refuse!(INVALID, "root_addr {:#x} is not a member of the group", request.root))?;
         if self.lanes.get(&tag).is_some_and(|lane| lane.len() >= QUEUED_COLLECTIVES) {
+            if !std::mem::replace(&mut self.has_warned, true) {
+                log::warn!(
+                    "{QUEUED_COLLECTIVES} collective operations are outstanding in one group, which is the ceiling on \
+                     queued collectives; further ones get -FI_EAGAIN"
+                );
+            }
             return Err(Error::AGAIN);
         }
         let buffers = lend(kind.blocks(roster.members.len(), rank == root))?;

@@ -47,9 +47,10 @@ impl Carrier for Remote {
         state.work.as_mut().is_some_and(|work| work.probe(&state.report))
     }
 
-    fn end(&mut self, data: &Native) {
+    fn end(&mut self, data: &Native) -> bool {
         let state = &mut *data.state.control();
         state.work.iter_mut().for_each(|work| work.stop(&mut state.report));
         state.wake_waiters();
+        true
     }
 }

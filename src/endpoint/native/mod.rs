@@ -6,7 +6,10 @@ mod post;
 mod shared;
 mod work;
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Once},
+};
 
 use parking_lot::Mutex;
 pub use post::{Bounds, Descriptors, has_atomic};
@@ -18,7 +21,8 @@ use crate::{
     base::{Address, Error, Flags, Result, refuse},
     domain::{AddressVector, Domain, Failure, Left, Member, Side, Waiter},
     engine::{Reporter, Stats},
-    mem::{Entries, Lock},
+    mem::{Entries, Guard, Lock},
+    os::fork::Owner,
     transport::verbs::{
         device::{CompletionChannel, CompletionQueue, DatagramQueuePair, Depths, ProtectionDomain, Queues, warned},
         directory::Directory,
@@ -78,9 +82,41 @@ pub struct Native {
     /// The queue that a shared receive context stands for.
     pub context: Option<Arc<DeviceReceives>>,
     domain: Arc<Domain>,
+    owner: Owner,
+}
+
+/// A queue of fixed size, which warns the first time that one of its kind is full.
+#[derive(Clone, Copy)]
+enum Ceiling {
+    Sends,
+    Receives,
+    SharedReceives,
+}
+
+impl Ceiling {
+    #[cold]
+    #[inline(never)]
+    fn reach(self) -> Error {
+        static WARNED: [Once; 3] = [const { Once::new() }; 3];
+        let (queue, name) = match self {
+            Self::Sends => ("transmit queue", "tx_attr.size"),
+            Self::Receives => ("receive queue", "rx_attr.size"),
+            Self::SharedReceives => ("shared receive context", "its rx_attr.size"),
+        };
+        WARNED[self as usize].call_once(|| {
+            log::warn!("a device's {queue} is full, at {name}; further operations get -FI_EAGAIN until some complete");
+        });
+        Error::AGAIN
+    }
 }
 
 impl Native {
+    /// The state, for a queue or a counter. `None` in a forked child that has closed it, whose device is its parent's.
+    #[inline(always)]
+    fn driven(&self) -> Option<Guard<'_, State>> {
+        self.state.data_if_serial().or_else(|| (!self.owner.is_inherited()).then(|| self.state.data()))
+    }
+
     /// One that has no queue pair yet.
     pub fn new(domain: &Arc<Domain>, protection: &Arc<ProtectionDomain>, setup: Setup, bounds: Bounds) -> Self {
         let state = State {
@@ -96,7 +132,15 @@ impl Native {
             protection: protection.clone(),
         };
         let (state, bindings) = (Lock::new(domain.threading, state), Mutex::default());
-        Self { state, bindings, setup, is_datagram: false, context: None, domain: domain.clone() }
+        Self {
+            state,
+            bindings,
+            setup,
+            is_datagram: false,
+            context: None,
+            domain: domain.clone(),
+            owner: Owner::current(),
+        }
     }
 
     pub fn for_datagrams(mut self) -> Result<Self> {
@@ -261,6 +305,10 @@ impl Endpoint for Native {
         leftovers.into_iter().for_each(|(queue, completions)| queue.inherit(completions));
     }
 
+    fn disown(&self) {
+        self.state.bar_serial_path();
+    }
+
     fn name(&self) -> Address {
         self.state.control().directory().map_or(self.setup.source, |directory| directory.name(self.setup.wants_port))
     }
@@ -283,7 +331,7 @@ impl Endpoint for Native {
 
 impl Member for Native {
     fn read(&self, side: Side, entries: &mut Entries) -> Left {
-        let mut state = self.state.data();
+        let Some(mut state) = self.driven() else { return Left::Nothing };
         if state.report.queue(side).len() < entries.room().max(1) {
             state.progress();
         }
@@ -291,11 +339,13 @@ impl Member for Native {
     }
 
     fn take_failure(&self, side: Side) -> Option<Failure> {
-        self.state.data().report.queue(side).take_failure()
+        self.driven()?.report.queue(side).take_failure()
     }
 
     fn progress(&self) {
-        self.state.data().progress();
+        if let Some(mut state) = self.driven() {
+            state.progress();
+        }
     }
 
     fn settle(&self) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{
-    State,
+    Ceiling, State,
     work::{Pair, Posted, RECEIVE, SINK_LEN, Work, fail_receive},
 };
 use crate::{
@@ -225,7 +225,7 @@ impl State {
             directory.find(envelope.destination, addresses.get(envelope.destination)?.address)?;
         }
         if work.sends.room() == 0 {
-            return Err(Error::AGAIN);
+            return Err(Ceiling::Sends.reach());
         }
         let gives = flags.intersects(Flags::SEND | Flags::WRITE) && request.operands.is_none();
         // Inline data is copied at once, and a fenced operation has to see what earlier reads put into its buffer.
@@ -289,7 +289,7 @@ impl State {
             }
         };
         if work.receives.len() >= work.receive_size {
-            return Err(Error::AGAIN);
+            return Err(Ceiling::Receives.reach());
         } else if let Pair::Datagram(_) = work.pair {
             // The sink takes the header, and the excess that would otherwise stop the queue pair.
             let sink = sink(&mut work.sink, &self.protection)?;

@@ -8,7 +8,7 @@ use slab::Slab;
 
 use super::work::{Posted, RECEIVE};
 use crate::{
-    base::{Error, Result, limits::VECTORS, refuse},
+    base::{Result, limits::VECTORS, refuse},
     transport::verbs::device::{Element, ProtectionDomain, SharedReceiveQueue, warned},
 };
 
@@ -37,7 +37,7 @@ impl DeviceReceives {
     pub(super) fn post(&self, receive: Posted, elements: &[Element]) -> Result {
         let mut posted = self.posted.lock();
         if posted.len() == self.size {
-            return Err(Error::AGAIN);
+            return Err(super::Ceiling::SharedReceives.reach());
         }
         self.queue.receive(RECEIVE | posted.vacant_key() as u64, elements).map_err(warned)?;
         posted.insert(receive);

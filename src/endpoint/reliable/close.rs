@@ -9,15 +9,14 @@ use std::{
 use super::{Reliable, State};
 use crate::{
     domain::{Member, Side},
-    engine::WindDown,
-    transport::Transport,
+    endpoint::pause_for_copy,
+    engine::{Engine, WindDown},
+    transport::{Transport, hybrid::Hybrid},
 };
 
 /// The first and the longest pause between attempts to send what peers would miss.
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(2);
-/// The pause between looks at a peer that is in the middle of a chunk.
-const COPY_PAUSE: Duration = Duration::from_micros(200);
 
 impl Reliable {
     pub(super) fn tear_down(self: &Arc<Self>) {
@@ -34,18 +33,27 @@ impl Reliable {
         }
         state.publish_waiters();
         Side::BOTH.into_iter().for_each(|side| self.forget_held(state, side));
-        let is_ours = !self.owner.is_inherited();
-        if is_ours {
-            state.engine.stop_sharing();
-        }
-        let leftovers = bindings.leftovers(state.engine.report());
         drop((closing, control));
-        if is_ours {
-            leftovers.into_iter().for_each(|(queue, completions)| queue.inherit(completions));
+        if !self.owner.is_inherited() {
+            self.while_copying(|engine| {
+                let is_copying = engine.withdraw_shared_receives();
+                if !is_copying {
+                    engine.stop_sharing();
+                }
+                is_copying
+            });
+            let leftovers = self.with_closing(|state| bindings.leftovers(state.engine.report()));
+            leftovers.into_iter().flatten().for_each(|(queue, completions)| queue.inherit(completions));
+            self.while_copying(|engine| {
+                let is_copying = engine.withdraw_injects();
+                // Other peers get their injects meanwhile.
+                if is_copying {
+                    engine.wind_down();
+                }
+                is_copying
+            });
             self.linger();
-            while self.with_closing(|state| state.engine.transport.shut_out_peers()) == Some(true) {
-                std::thread::sleep(COPY_PAUSE);
-            }
+            self.while_copying(|engine| engine.transport.shut_out_peers());
         }
         *self.closing.lock() = None;
         self.domain.dismiss(&member);
@@ -56,6 +64,13 @@ impl Reliable {
     pub(super) fn with_closing<R>(&self, work: impl FnOnce(&mut State) -> R) -> Option<R> {
         let _control = self.domain.control_call();
         self.closing.lock().as_deref_mut().map(work)
+    }
+
+    /// Repeats a step for as long as it finds a peer in the middle of a chunk.
+    fn while_copying(&self, step: impl Fn(&mut Engine<Hybrid>) -> bool) {
+        while self.with_closing(|state| step(&mut state.engine)) == Some(true) {
+            pause_for_copy();
+        }
     }
 
     /// Sends the injects and the answers that peers would miss, for as long as they keep taking some.

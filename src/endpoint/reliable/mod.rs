@@ -8,14 +8,14 @@ use parking_lot::Mutex;
 
 use super::{
     Binding, Config, Endpoint, Envelope, FlushKind, Post, Receive, Shortcut, Transmit, Trigger, bindings::Bindings,
-    extras::Extras,
+    extras::Extras, pause_for_copy,
 };
 use crate::{
     base::{Address, Error, Flags, Result, limits::MESSAGE_SIZE, refuse},
     domain::{Domain, Failure, Left, Member, Side, Waiter},
     engine::{Counted, Engine},
     mem::{Buffer, Entries, Lock, Payload, View},
-    os::fork::{self, Owner},
+    os::fork::Owner,
     transport::{Transport, hybrid::Hybrid, shm::Visits, verbs::device::Port},
 };
 
@@ -128,7 +128,7 @@ impl Reliable {
     #[inline(never)]
     fn read_watched(&self, side: Side, entries: &mut Entries) -> Left {
         // A forked child may have closed it without being able to take it out of its queues.
-        if self.is_inherited() && !fork::locks_are_free() {
+        if self.is_inherited() {
             return Left::Nothing;
         }
         self.with(|state| state.engine.read(side, entries)).unwrap_or(Left::Nothing)
@@ -230,7 +230,14 @@ impl Endpoint for Reliable {
     }
 
     fn flush(&self, destination: u64, kind: FlushKind, context: u64) -> Result {
-        self.try_with(|state| state.engine.flush(destination, kind, context))
+        let attempt = |State { engine, .. }: &mut State| match kind {
+            FlushKind::Cancel if engine.withdraw_destination(destination) => Ok(false),
+            _ => engine.flush(destination, kind, context).map(|()| true),
+        };
+        while !self.try_with(attempt)? {
+            pause_for_copy();
+        }
+        Ok(())
     }
 
     fn room(&self, side: Side) -> Result<usize> {
@@ -276,6 +283,10 @@ impl Endpoint for Reliable {
 
     fn close(self: &Arc<Self>) {
         self.tear_down();
+    }
+
+    fn disown(&self) {
+        self.state.bar_serial_path();
     }
 
     fn name(&self) -> Address {
@@ -326,6 +337,9 @@ impl Member for Reliable {
     }
 
     fn take_failure(&self, side: Side) -> Option<Failure> {
+        if self.is_inherited() {
+            return None;
+        }
         self.state.data().as_mut()?.engine.report().queue(side).take_failure()
     }
 
@@ -360,6 +374,10 @@ impl Member for Reliable {
             state.publish_waiters();
             waiter.remove(state.engine.transport.descriptor());
         });
+    }
+
+    fn expect_control_calls(&self, are_coming: bool) {
+        self.state.expect_control_calls(are_coming);
     }
 
     fn catch_up(&self) {

@@ -93,6 +93,8 @@ pub struct Copies {
     /// What the peer may copy, and which way. A key is the epoch and then the index here.
     exposed: Slab<(Buffer, Direction)>,
     epoch: u32,
+    /// Whether anything has been exposed since the peer was last seen to have left all that was.
+    pub may_be_entered: bool,
     /// Set when help has failed, in either role.
     alone: Cell<bool>,
     /// Whether both sides allow help and direct writes.
@@ -112,6 +114,7 @@ impl Link {
     }
 
     pub(super) fn expose(&mut self, buffer: &Buffer, direction: Direction) -> Pieces {
+        self.copies.may_be_entered = true;
         let index = self.copies.exposed.insert((*buffer, direction));
         describe(buffer, u64::from(self.copies.epoch) << 32 | index as u64)
     }
@@ -125,11 +128,43 @@ impl Link {
         self.exposure(exposed).map(|index| self.copies.exposed.try_remove(index));
     }
 
-    pub(super) fn revoke(&mut self) {
+    fn begin_epoch(&mut self) {
         self.copies.exposed.clear();
         self.copies.epoch = self.copies.epoch.wrapping_add(1);
         self.copies.publish_epoch(&self.channel);
+    }
+
+    pub(super) fn revoke(&mut self) {
+        self.begin_epoch();
         self.wait_for_buffers();
+    }
+
+    /// See [`Shm::withdraw_exposed`].
+    pub(super) fn withdraw_exposed(&mut self) -> bool {
+        if self.copies.may_be_entered {
+            self.begin_epoch();
+            self.copies.may_be_entered = self.visit_to_buffers().is_some() && self.is_there();
+        }
+        self.copies.may_be_entered
+    }
+
+    /// See [`Shm::withdraw_help`].
+    pub(super) fn withdraw_help(&mut self, wanted: impl Fn(u64) -> bool) -> bool {
+        let mut is_helping = false;
+        for job in self.copies.jobs.iter_mut().filter(|job| wanted(job.work.token)) {
+            if let Share::Shared(driver, _) = &mut job.share {
+                driver.claim(&self.channel, u32::MAX);
+                // Nobody copies the chunks that were just claimed.
+                job.outcome.get_or_insert(Moved::Refused);
+                is_helping |= driver.help(&self.channel) == Help::Copying;
+            }
+        }
+        is_helping && self.is_there()
+    }
+
+    /// Whether the peer is another endpoint, and one that may yet finish a chunk.
+    fn is_there(&self) -> bool {
+        self.ties.socket.is_some() && !self.ties.is_gone()
     }
 
     /// Ends all copying in both directions, for good. The peer may still be finishing a chunk in a region.
@@ -145,14 +180,7 @@ impl Link {
     /// Lets the peer start no further chunk, and says whether it is still in the middle of one.
     pub(super) fn shut_out(&mut self) -> bool {
         gate::set_epoch(&self.channel, GATE, gate::SHUT);
-        let mut is_helping = false;
-        for job in &mut self.copies.jobs {
-            if let Share::Shared(driver, _) = &mut job.share {
-                driver.claim(&self.channel, u32::MAX);
-                is_helping |= driver.help(&self.channel) == Help::Copying;
-            }
-        }
-        (is_helping || self.is_visited()) && self.ties.socket.is_some() && !self.ties.is_gone()
+        self.withdraw_help(|_| true) || self.is_visited() && self.is_there()
     }
 
     fn take_job(&mut self, token: u64) -> Option<Job> {

@@ -49,11 +49,15 @@ impl Link {
             || self.copies.abandoned.iter().any(|dropped| dropped.driver.help(&self.channel) == Help::Copying)
     }
 
+    /// After taking exposed buffers back: the visit that may still be in one of them.
+    pub(super) fn visit_to_buffers(&self) -> Option<u64> {
+        gate::current_visit(&self.channel, GATE)
+            .filter(|_| self.copies.may_be_entered && gate::regions(&self.channel, GATE).next().is_none())
+    }
+
     /// After taking exposed buffers back: waits for a peer that is copying in one of them.
     pub(super) fn wait_for_buffers(&self) {
-        if let Some(mark) = gate::current_visit(&self.channel, GATE)
-            && gate::regions(&self.channel, GATE).next().is_none()
-        {
+        if let Some(mark) = self.visit_to_buffers() {
             self.ties.wait_until(|| gate::has_ended(&self.channel, GATE, mark));
         }
     }
@@ -75,6 +79,18 @@ impl Link {
 }
 
 impl Shm {
+    /// Lets the peer start no further chunk in what is exposed to it, and says whether it is still in the middle of
+    /// one. After `false`, a revocation or the link's end does not wait for those buffers. Transfers that are left to
+    /// go on do so in records.
+    pub fn withdraw_exposed(&mut self, peer: PeerId) -> bool {
+        self.links.get_mut(peer).is_some_and(Link::withdraw_exposed)
+    }
+
+    /// The same for the peer's help with the moves whose tokens are `wanted`, until the next poll.
+    pub fn withdraw_help(&mut self, peer: PeerId, wanted: impl Fn(u64) -> bool) -> bool {
+        self.links.get_mut(peer).is_some_and(|link| link.withdraw_help(wanted))
+    }
+
     /// For a close: lets no peer start another chunk, and says whether any is still in the middle of one. After
     /// `false`, a drop does not wait. No poll may follow.
     pub fn shut_out_peers(&mut self) -> bool {

@@ -29,6 +29,8 @@ pub fn all() -> Vec<Scenario> {
         a_message_sent_before_a_close_arrives,
         a_close_drops_its_unread_events,
         descriptors_wake_for_requests_messages_and_endings,
+        a_descriptor_shows_a_request_before_any_trywait,
+        a_request_that_is_peeked_at_and_rejected_ends_once: shm,
         every_transfer_works,
         unreported_sends_never_fill_the_queue,
         atomics_on_a_word_work,
@@ -230,6 +232,39 @@ pub fn assert_wakes<T>(domain: &Domain, object: &Fid<T>, action: impl FnOnce()) 
     until("a quiet descriptor", || (domain.try_wait(object).is_ok() && !is_readable(20)).then_some(()));
     action();
     assert!(is_readable(30_000));
+}
+
+fn a_descriptor_shows_a_request_before_any_trywait() {
+    let listener = Listener::open(CONNECTED);
+    // SAFETY: it is open for as long as the queue.
+    let descriptor = unsafe { std::os::fd::BorrowedFd::borrow_raw(listener.events.object.wait_descriptor().unwrap()) };
+    let caller = Party::calling(CONNECTED, listener.passive.name(), &[]);
+    caller.expect_no_event();
+    assert_eq!(poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], 10_000_u16), Ok(1));
+    listener.request(&[]);
+}
+
+fn a_request_that_is_peeked_at_and_rejected_ends_once() {
+    let Listener { passive, events, domain: _domain } = Listener::open(CONNECTED);
+    let _caller = Party::calling(CONNECTED, passive.name(), &[]);
+    let (mut kind, mut entry) = (0, sys::fi_eq_cm_entry::default());
+    // SAFETY: there is room for the entry, whose info lives as long as the event.
+    unsafe {
+        let (to, room) = ((&raw mut entry).cast(), size_of_val(&entry));
+        check(sys::fi_eq_sread(events.object.raw(), &mut kind, to, room, 30_000, FI_PEEK)).unwrap();
+        status(sys::fi_reject(passive.object.raw(), (*entry.info).handle, std::ptr::null(), 0)).unwrap();
+    }
+    drop(passive);
+    // Enough requests for handles to be used again, of which the last few are always unanswered.
+    let (listener, mut open) = (Listener::open(CONNECTED), Vec::<(Party, Info)>::new());
+    for _ in 0..300 {
+        let (caller, request) = (Party::calling(CONNECTED, listener.passive.name(), &[]), listener.request(&[]));
+        assert!(open.iter().all(|(_, other)| other.handle != request.handle), "two requests share a handle");
+        open.push((caller, request));
+        if open.len() > 3 {
+            listener.passive.reject(&open.remove(0).1, &[]).unwrap();
+        }
+    }
 }
 
 fn descriptors_wake_for_requests_messages_and_endings() {

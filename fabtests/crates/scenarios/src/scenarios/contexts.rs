@@ -20,6 +20,7 @@ pub fn all() -> Vec<Scenario> {
         threads_post_to_a_shared_context_while_messages_arrive,
         each_context_has_a_thread_and_its_own_messages: each_path,
         a_context_closes_alone_and_opens_again,
+        a_closing_context_holds_up_no_other_call: shm,
         a_dead_peer_fails_the_sends_of_every_context,
     ]
 }
@@ -287,6 +288,16 @@ fn each_context_has_a_thread_and_its_own_messages() {
         (0..CONTEXTS).for_each(|index| _ = scope.spawn(move || SAMPLE_SIZES.map(|len| echo(index, len))));
     });
     partner.join();
+}
+
+fn a_closing_context_holds_up_no_other_call() {
+    let (data, mut scalable) = ([Buffer::folded(MIB, teardown::LONG / MIB)], Scalable::open());
+    let (peer, at) = scalable.peer();
+    scalable.run(0, with(at).tag(1), Transfer::Send(&[Buffer::blank(8)]));
+    // SAFETY: the buffer outlives the context.
+    teardown::catch_receiving(&peer, || unsafe { scalable.post(0, with(at), Transfer::Send(&data)) });
+    let (context, (_, twin)) = (scalable.lanes[0][0].take(), scalable.lanes[0][1].as_ref().unwrap());
+    teardown::assert_only_the_close_waits(&peer, context, || (twin.read(), teardown::cycle_region(&scalable.domain)).1);
 }
 
 fn a_context_closes_alone_and_opens_again() {

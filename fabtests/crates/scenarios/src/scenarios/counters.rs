@@ -7,6 +7,7 @@ pub fn all() -> Vec<Scenario> {
     crate::scenarios![
         each_kind_of_operation_is_counted_once: each_path,
         an_error_is_counted_apart_and_ends_a_wait,
+        a_trywait_hides_no_error_from_a_wait,
         a_counter_can_be_set_and_added_to,
         the_applications_own_errors_end_no_later_wait,
         as_many_counters_as_advertised_can_be_waited_on,
@@ -65,6 +66,14 @@ fn an_error_is_counted_apart_and_ends_a_wait() {
     let nowhere = Window { address: 0, len: 8, key: 12345 };
     assert_eq!(node.wait(node.write(with(peer.at), nowhere, 1)).error, Some(FI_EACCES));
     assert_eq!((writes.value(), writes.errors()), (0, 1));
+}
+
+fn a_trywait_hides_no_error_from_a_wait() {
+    let (node, peer) = connected_pair(counting());
+    let (writes, nowhere) = (node.counter(FI_WRITE), Window { address: 0, len: 8, key: 12345 });
+    assert_eq!(node.wait(node.write(with(peer.at), nowhere, 1)).error, Some(FI_EACCES));
+    until("quiet", || node.domain.try_wait(&writes.object).ok());
+    assert_eq!(writes.wait(1, 1000), Err(FI_EAVAIL));
 }
 
 fn a_counter_can_be_set_and_added_to() {

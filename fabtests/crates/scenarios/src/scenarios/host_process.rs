@@ -25,6 +25,7 @@ pub fn all() -> Vec<Scenario> {
         every_call_fits_a_small_stack,
         a_child_closes_what_it_inherited_from_a_progress_thread: local,
         a_child_closes_what_it_inherited_from_busy_threads: local,
+        a_child_that_has_closed_an_endpoint_takes_no_message: local,
         a_daemon_goes_on_with_its_domain: shm,
         a_child_goes_on_beside_its_parent: shm,
     ]
@@ -387,6 +388,24 @@ fn a_child_closes_what_it_inherited_from_busy_threads() {
         fork_and_close(&node, || ());
         done.store(true, SeqCst);
     });
+}
+
+fn a_child_that_has_closed_an_endpoint_takes_no_message() {
+    let (node, peer) = connected_pair(Config::default());
+    let (receive, home, (done, ended)) = (node.receive(with(ANYONE), 8), peer.home, std::sync::mpsc::channel::<()>());
+    // With a second thread at the fork, the child cannot trust its locks.
+    let other = thread::spawn(move || ended.recv());
+    node.hold();
+    peer.run(move |peer| peer.send(with(home), 8, 1));
+    let child = host::fork(|| {
+        // SAFETY: the child never uses the endpoint again.
+        status(unsafe { sys::fi_close(node.endpoint.object.fid()) }).unwrap();
+        (0..1000).for_each(|_| assert_eq!(node.queue.read().err(), Some(FI_EAGAIN)));
+    });
+    assert_eq!(host::reap(child), WaitStatus::Exited(child, 0));
+    node.release();
+    node.wait(receive).holds(8, 1);
+    drop((done, other));
 }
 
 /// What a process has opened before it forks.

@@ -14,6 +14,9 @@ pub fn all() -> Vec<Scenario> {
         a_close_executes_the_writes_that_have_arrived: local,
         a_close_delivers_injects_to_a_peer_that_computes: local,
         a_closing_connection_holds_up_no_reader_of_its_event_queue: shm,
+        a_cancelling_flush_holds_up_no_other_call: shm,
+        a_shutdown_holds_up_no_other_call: shm,
+        a_close_delivers_an_inject_behind_a_fence_and_an_unmatched_send: local,
     ]
 }
 
@@ -39,8 +42,13 @@ pub fn large_region(domain: &std::sync::Arc<Domain>) -> Region {
 }
 
 /// Stops a peer that writes again and again, at a moment when it is copying into this process.
-fn catch_copying(peer: &Peer, process: i32, mut progress: impl FnMut()) {
-    let copying = format!("{} ", libc::SYS_process_vm_writev);
+fn catch_copying(peer: &Peer, process: i32, progress: impl FnMut()) {
+    catch_in_call(peer, process, libc::SYS_process_vm_writev, progress);
+}
+
+/// Stops a peer at a moment when it is in this system call.
+pub fn catch_in_call(peer: &Peer, process: i32, call: libc::c_long, mut progress: impl FnMut()) {
+    let copying = format!("{call} ");
     for _ in 0..2000 {
         progress();
         thread::sleep(Duration::from_millis(2));
@@ -70,6 +78,11 @@ pub fn while_stopped_in_a_write(peer: &Peer, to: Address, window: Window, stoppe
 /// Closes an endpoint that the stopped peer is copying through, while another thread repeats `call`. The close has to
 /// wait for the peer, and the other thread must not.
 pub fn assert_only_the_close_waits(peer: &Peer, endpoint: impl Send + 'static, call: impl Fn() + Sync) {
+    assert_only_the_ending_waits(peer, move || drop(endpoint), call);
+}
+
+/// The same for any call that ends operations.
+fn assert_only_the_ending_waits(peer: &Peer, end: impl FnOnce() + Send, call: impl Fn() + Sync) {
     let (calls, done) = (AtomicU64::new(0), AtomicBool::new(false));
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -79,7 +92,7 @@ pub fn assert_only_the_close_waits(peer: &Peer, endpoint: impl Send + 'static, c
             }
         });
         await_soon("the other thread", || calls.load(SeqCst) > 0);
-        let closer = close_in_thread(endpoint);
+        let closer = scope.spawn(end);
         pause(100);
         assert!(!closer.is_finished(), "the close has returned while a peer is copying");
         let before = calls.load(SeqCst);
@@ -172,4 +185,72 @@ fn a_closing_connection_holds_up_no_reader_of_its_event_queue() {
     catch_copying(&peer, process, || party.poll());
     assert_only_the_close_waits(&peer, party.endpoint, || _ = party.events.read(0, DATA_ROOM));
     writer.join();
+}
+
+/// Opens and closes a region, which takes the lock of each endpoint in the domain.
+pub fn cycle_region(domain: &std::sync::Arc<Domain>) {
+    drop(Region::register(domain, Buffer::blank(8), FI_REMOTE_WRITE, 4321, 0).unwrap());
+}
+
+/// The length of the messages that a peer is stopped in, which takes many chunks, and how many it may get.
+pub const LONG: usize = 64 * MIB;
+const ATTEMPTS: usize = 200;
+
+/// Has the peer receive long messages, one for each call of `send`, and stops it while it reads one of them.
+pub fn catch_receiving(peer: &Peer, mut send: impl FnMut()) {
+    let process = peer.run_bare(|| nix::unistd::getpid().as_raw());
+    peer.run(|peer| {
+        let memory = [Buffer::folded(MIB, LONG / MIB)];
+        (0..ATTEMPTS).for_each(|_| _ = peer.post(with(ANYONE), Transfer::Receive(&memory)));
+    });
+    let mut sent = 0..ATTEMPTS;
+    catch_in_call(peer, process, libc::SYS_process_vm_readv, || sent.next().into_iter().for_each(|_| send()));
+}
+
+fn a_cancelling_flush_holds_up_no_other_call() {
+    let (node, peer) = connected_pair(Config::thread_safe());
+    let (data, at, mut sends) = ([Buffer::folded(MIB, LONG / MIB)], peer.at, Vec::new());
+    node.hold();
+    catch_receiving(&peer, || sends.push(node.post(with(at), Transfer::Send(&data))));
+    let cancel = || _ = node.try_flush(at, Flush::Cancel).unwrap();
+    assert_only_the_ending_waits(&peer, cancel, || (node.poll(), cycle_region(&node.domain)).1);
+    node.release();
+    for send in sends {
+        assert!(matches!(node.wait(send).error, None | Some(FI_ECANCELED)));
+    }
+}
+
+fn a_shutdown_holds_up_no_other_call() {
+    let (party, peer) = connection(CONNECTED);
+    let process = peer.run_bare(|| nix::unistd::getpid().as_raw());
+    let receiver = peer.start_bare(|| {
+        let party = own_party();
+        let memory = [party.memory(MIB)];
+        while party.wait(party.post(Transfer::Receive(&memory))).error.is_none() {}
+    });
+    let data = [party.payload(MIB, 1)];
+    let send = || (0..100).for_each(|_| _ = party.offer(party.to(ANYONE), Transfer::Send(&data)));
+    catch_in_call(&peer, process, libc::SYS_process_vm_readv, send);
+    let Party { endpoint, events, domain, .. } = &party;
+    let others = || {
+        assert!(endpoint.peer().is_ok());
+        _ = events.read(0, DATA_ROOM);
+        cycle_region(domain);
+    };
+    assert_only_the_ending_waits(&peer, || endpoint.shutdown(0).unwrap(), others);
+    while !receiver.is_done() {
+        party.poll();
+    }
+    receiver.join();
+}
+
+fn a_close_delivers_an_inject_behind_a_fence_and_an_unmatched_send() {
+    let (node, peer) = connected_pair(Config::default().and_caps(FI_FENCE));
+    node.send(with(peer.at).tag(1), MIB, 1);
+    node.send(with(peer.at).tag(2).flags(FI_FENCE), 8, 2);
+    node.send(with(peer.at).tag(3).call(Call::Inject), 8, 3);
+    let started = Instant::now();
+    drop(node);
+    assert!(started.elapsed() < Duration::from_secs(2) * SETTINGS.slowness, "the close waits for the match");
+    peer.run(|peer| _ = peer.expect(with(ANYONE).tag(3), 8, 3));
 }

@@ -1,10 +1,12 @@
 //! Ending operations before their time: cancelling one or all, a peer's abort, and the endpoint's close.
 
+mod withdraw;
+
 use super::{
     Core, Engine,
     handles::Handle,
     operation::{Operation, Stage},
-    ordering::Kind,
+    ordering::{Kind, Standing},
     outbox::Reply,
     peers::Link,
     transfer::Purpose,
@@ -24,6 +26,10 @@ pub enum WindDown {
 }
 
 impl Operation {
+    fn awaits_match(&self) -> bool {
+        self.kind == Kind::Send && self.stage == Stage::Awaiting && !self.is_queued
+    }
+
     /// Whether it is an inject that we have accepted and not sent.
     fn is_unsent_inject(&self) -> bool {
         self.stage == Stage::Queued && self.has(Flags::INJECT)
@@ -41,6 +47,20 @@ impl Core {
     pub(super) fn operations_to(&mut self, peer: PeerId) -> Vec<Handle> {
         self.recall_departed(peer);
         self.operations.listed(self.peers[peer].operations)
+    }
+
+    /// For a close, which drops the sends that wait for their match: no fence or order waits for them any more.
+    fn pass_unmatched_sends(&mut self) {
+        for peer in Vec::from_iter((0..).map_while(|turn| self.peers.nth_busy(turn))) {
+            if self.peers[peer].traffic.in_flight.begun() == 0 {
+                continue;
+            }
+            for handle in self.operations_to(peer) {
+                if let Some(operation) = self.operations.get_mut(handle).filter(|it| it.awaits_match()) {
+                    self.peers[peer].traffic.in_flight.set(Kind::Send, &mut operation.standing, Standing::None);
+                }
+            }
+        }
     }
 
     /// Ends what a peer has begun. With no `error` the peer has cancelled it, and the link goes on.
@@ -63,6 +83,7 @@ impl<T: Transport> Engine<T> {
         if before == 0 {
             return WindDown::Finished;
         }
+        self.core.pass_unmatched_sends();
         self.progress_thoroughly();
         match self.owed() {
             0 => WindDown::Finished,
@@ -106,10 +127,8 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    /// Ends every link and cancels all that is outstanding, after an exchange of what needs no waiting.
-    pub fn sever(&mut self) {
-        self.progress_thoroughly();
-        self.wind_down();
+    /// Ends every link and cancels all that is outstanding.
+    pub(super) fn sever(&mut self) {
         for peer in self.core.peers.ids() {
             if self.core.peers[peer].link == Link::Made {
                 self.transport.disconnect(peer, Error::CONNECTION_RESET);
@@ -143,6 +162,7 @@ impl<T: Transport> Engine<T> {
         if side == Side::Receive {
             self.core.cancel_receives();
         }
+        self.serve();
     }
 
     /// Ends some of the peers' transfers now. Afterwards `stop` is all that may keep a peer from their buffers.
@@ -171,8 +191,7 @@ impl<T: Transport> Engine<T> {
             (Kind::Ping, _) => false,
             _ if operation.has(Flags::INJECT) && !operation.has(Flags::REPORTABLE) => false,
             (_, Stage::Queued) => true,
-            (Kind::Send, Stage::Awaiting) => !operation.is_queued && !operation.cancelling,
-            _ => false,
+            _ => operation.awaits_match() && !operation.cancelling,
         };
         let Some(handle) = self.core.operations.find(&context, can_end) else { return };
         match self.core.operations.get_mut(handle) {
@@ -187,6 +206,7 @@ impl<T: Transport> Engine<T> {
     }
 
     /// Ends our operations to a peer now, and takes their buffers back. `ends` may spare some that have not begun.
+    /// The caller serves the outbox afterwards.
     pub(super) fn cancel_all(&mut self, peer: PeerId, mut ends: impl FnMut(&Operation) -> bool) {
         let (mut operations, mut begun) = (self.core.operations_to(peer), false);
         operations.retain(|&handle| {
@@ -209,6 +229,5 @@ impl<T: Transport> Engine<T> {
         if begun {
             self.core.reply(peer, Reply::Abort);
         }
-        self.serve();
     }
 }
