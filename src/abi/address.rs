@@ -35,7 +35,7 @@ pub unsafe fn length(format: Format, pointer: *const c_void) -> usize {
 /// `pointer` is null, or an address in `format`.
 pub unsafe fn read(format: Format, pointer: *const c_void, settings: &Settings) -> Result<(Address, usize)> {
     if pointer.is_null() {
-        return Err(refuse!(INVALID, "the address is null"));
+        return Err(refuse!(FI_EINVAL, "the address is null"));
     }
     // SAFETY: the caller's promise.
     let bytes = unsafe { slice::from_raw_parts(pointer.cast(), length(format, pointer)) };
@@ -53,7 +53,7 @@ pub unsafe fn read_name(format: Format, from: *const c_void, len: usize, setting
         read(format, padded.as_ptr().cast(), settings)?
     };
     if used > len + usize::from(format == Format::Text) {
-        return Err(refuse!(INVALID, "the name has {len} bytes, and an address of this format has {used}"));
+        return Err(refuse!(FI_EINVAL, "the name has {len} bytes, and an address of this format has {used}"));
     }
     Ok(name)
 }
@@ -64,15 +64,15 @@ pub unsafe fn read_name(format: Format, from: *const c_void, len: usize, setting
 /// `len` is null or valid, and `to` is null or has room for `*len` bytes.
 pub unsafe fn copy_out(bytes: &[u8], to: *mut c_void, len: *mut usize) -> Result {
     // SAFETY: the caller's promise.
-    let len = unsafe { len.as_mut() }.ok_or_else(|| refuse!(INVALID, "the pointer to the length is null"))?;
+    let len = unsafe { len.as_mut() }.ok_or_else(|| refuse!(FI_EINVAL, "the pointer to the length is null"))?;
     let room = std::mem::replace(len, bytes.len());
     if room > 0 && !to.is_null() {
         // SAFETY: the caller's promise.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to.cast(), room.min(bytes.len())) };
     }
     match room < bytes.len() {
-        true => Err(Error::TOO_SMALL),
-        false if to.is_null() => Err(refuse!(INVALID, "the buffer is null")),
+        true => Err(Error::FI_ETOOSMALL),
+        false if to.is_null() => Err(refuse!(FI_EINVAL, "the buffer is null")),
         false => Ok(()),
     }
 }

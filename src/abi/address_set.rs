@@ -47,16 +47,16 @@ fn first_members(addresses: &AddressVector, attr: &fi_av_set_attr) -> Result<Vec
     let &fi_av_set_attr { count, start_addr: start, end_addr: end, stride, flags, .. } = attr;
     arguments::flags(flags, Flags::from_bits_retain(OPERATIONS | sys::FI_UNIVERSE), "fi_av_set")?;
     let members: Vec<_> = match (start, end) {
-        _ if attr.comm_key_size > 0 => return Err(refuse!(INVALID, "communication keys are not supported")),
+        _ if attr.comm_key_size > 0 => return Err(refuse!(FI_EINVAL, "communication keys are not supported")),
         _ if flags & sys::FI_UNIVERSE != 0 => return Ok(addresses.indices().collect()),
         (NO_ADDRESS, NO_ADDRESS) => Vec::new(),
         _ if start > end || end == NO_ADDRESS || stride == 0 => {
-            return Err(refuse!(INVALID, "{start:#x} to {end:#x} with a stride of {stride} is not a range"));
+            return Err(refuse!(FI_EINVAL, "{start:#x} to {end:#x} with a stride of {stride} is not a range"));
         }
         _ => addresses.indices().filter(|at| (start..=end).contains(at) && (at - start) % stride == 0).collect(),
     };
     if count > 0 && members.len() > count {
-        return Err(refuse!(INVALID, "the range has {} addresses, and count is {count}", members.len()));
+        return Err(refuse!(FI_EINVAL, "the range has {} addresses, and count is {count}", members.len()));
     }
     Ok(members)
 }
@@ -81,7 +81,7 @@ pub unsafe extern "C" fn open(
 pub unsafe fn find<'a>(set: *const fid_av_set) -> Result<&'a SetObject> {
     // SAFETY: the caller's promise.
     let object = unsafe { Foreign::new(set.cast_mut().cast()) }.get();
-    object.ok_or_else(|| refuse!(INVALID, "the set is not an address vector set of this provider"))
+    object.ok_or_else(|| refuse!(FI_EINVAL, "the set is not an address vector set of this provider"))
 }
 
 /// # Safety
@@ -91,7 +91,7 @@ unsafe fn combine(to: *mut fid_av_set, from: *const fid_av_set, change: fn(&mut 
         // SAFETY: the caller's promise.
         let (to, from) = unsafe { (find(to)?, find(from)?) };
         if !Arc::ptr_eq(&to.addresses, &from.addresses) {
-            return Err(refuse!(INVALID, "the two sets belong to different address vectors"));
+            return Err(refuse!(FI_EINVAL, "the two sets belong to different address vectors"));
         }
         let theirs = from.members.lock().clone();
         change(&mut to.members.lock(), theirs);
@@ -124,7 +124,7 @@ unsafe extern "C" fn insert(set: *mut fid_av_set, member: fi_addr_t) -> c_int {
         set.addresses.get(member)?;
         let mut members = set.members.lock();
         if members.contains(&member) {
-            return Err(refuse!(INVALID, "{member:#x} is already in the set"));
+            return Err(refuse!(FI_EINVAL, "{member:#x} is already in the set"));
         }
         members.push(member);
         Ok(0)
@@ -135,7 +135,7 @@ unsafe extern "C" fn remove(set: *mut fid_av_set, member: fi_addr_t) -> c_int {
     guard(|| {
         // SAFETY: the table's contract.
         let removed = unsafe { find(set) }?.members.lock().extract_if(.., |other| *other == member).count();
-        if removed == 0 { Err(refuse!(INVALID, "{member:#x} is not in the set")) } else { Ok(0) }
+        if removed == 0 { Err(refuse!(FI_EINVAL, "{member:#x} is not in the set")) } else { Ok(0) }
     })
 }
 

@@ -19,7 +19,7 @@ use crate::{
     info,
     os::host,
     sys::{self, compat::fi_ops_av, fi_addr_t, fi_av_attr, fid_av, fid_domain},
-    transport::hybrid,
+    transport::routes,
 };
 
 /// The rest of an `fi_addr_t` is the index.
@@ -68,14 +68,18 @@ pub unsafe extern "C" fn open(
         let flags = arguments::flags(attr.flags, Flags::SYMMETRIC | Flags::READ | Flags::AV_USER_ID, "fi_av_open")?;
         let (name, read_only) = (string(attr.name), flags.contains(Flags::READ));
         if read_only && name.is_none() {
-            return Err(refuse!(INVALID, "only a named address vector can be opened with FI_READ"));
+            return Err(refuse!(FI_EINVAL, "only a named address vector can be opened with FI_READ"));
         } else if !(0..=MOST_CONTEXT_BITS).contains(&attr.rx_ctx_bits) {
-            return Err(refuse!(INVALID, "rx_ctx_bits is {}, and the limit is {MOST_CONTEXT_BITS}", attr.rx_ctx_bits));
+            return Err(refuse!(
+                FI_EINVAL,
+                "rx_ctx_bits is {}, and the limit is {MOST_CONTEXT_BITS}",
+                attr.rx_ctx_bits
+            ));
         }
         match attr.type_ {
             sys::FI_AV_UNSPEC => attr.type_ = sys::FI_AV_TABLE,
             sys::FI_AV_MAP | sys::FI_AV_TABLE => {}
-            other => return Err(refuse!(INVALID, "{other} is not a type of address vector")),
+            other => return Err(refuse!(FI_EINVAL, "{other} is not a type of address vector")),
         }
         let directory = domain.domain.settings.socket_dir.as_deref();
         let named = name.map(|name| Named::open(directory, &name, read_only)).transpose()?;
@@ -112,20 +116,20 @@ impl AddressesObject {
         let has_ids = flags.contains(Flags::AV_USER_ID);
         if has_ids && self.addresses.options.only_user_ids {
             return Err(refuse!(
-                INVALID,
+                FI_EINVAL,
                 "an address vector that was opened with FI_AV_USER_ID needs fi_av_set_user_id"
             ));
         } else if has_ids && out.is_null() {
-            return Err(refuse!(INVALID, "with FI_AV_USER_ID the array of results has to hold the user ids"));
+            return Err(refuse!(FI_EINVAL, "with FI_AV_USER_ID the array of results has to hold the user ids"));
         }
         let errors = flags.contains(Flags::SYNC_ERR).then_some(context.cast::<c_int>());
         if errors.is_some_and(<*mut _>::is_null) {
-            return Err(refuse!(INVALID, "with FI_SYNC_ERR the context has to be an array for the errors"));
+            return Err(refuse!(FI_EINVAL, "with FI_SYNC_ERR the context has to be an array for the errors"));
         }
         let mut inserted = 0;
         for (index, address) in addresses.enumerate() {
             let outcome = address.and_then(|address| {
-                hybrid::can_reach(&self.domain.settings, self.has_device, self.addresses.here, &address)?;
+                routes::can_reach(&self.domain.settings, self.has_device, self.addresses.here, &address)?;
                 // SAFETY: the caller's promise.
                 self.addresses.insert(address, has_ids.then(|| unsafe { out.add(index).read() }))
             });
@@ -189,7 +193,7 @@ unsafe extern "C" fn insertsym(
     guard(|| unsafe {
         let (object, node, service) = (object::get::<AddressesObject>(av), string(node), string(service));
         if node.is_none() && service.is_none() {
-            return Err(refuse!(INVALID, "an address needs a node or a service"));
+            return Err(refuse!(FI_EINVAL, "an address needs a node or a service"));
         }
         let nth = |first: Option<&str>, step| first.map(|first| info::address::successor(first, step)).transpose();
         let resolve = |(node_step, service_step)| {
@@ -219,7 +223,7 @@ unsafe extern "C" fn set_user_id(av: *mut fid_av, index: fi_addr_t, id: fi_addr_
         let addresses = &unsafe { object::get::<AddressesObject>(av) }.addresses;
         if !addresses.options.only_user_ids {
             return Err(refuse!(
-                INVALID,
+                FI_EINVAL,
                 "fi_av_set_user_id needs an address vector that was opened with FI_AV_USER_ID"
             ));
         }
@@ -235,7 +239,7 @@ unsafe extern "C" fn lookup(av: *mut fid_av, index: fi_addr_t, to: *mut c_void, 
             address::encode(object.format, &object.addresses.get(index)?.address, object.domain.settings.flavor);
         // Unlike fi_getname, this call truncates without an error.
         match address::copy_out(&bytes, to, len) {
-            Ok(()) | Err(Error::TOO_SMALL) => Ok(0),
+            Ok(()) | Err(Error::FI_ETOOSMALL) => Ok(0),
             Err(error) => Err(error),
         }
     })
@@ -251,5 +255,5 @@ unsafe extern "C" fn straddr(av: *mut fid_av, raw: *const c_void, to: *mut c_cha
             read.map_or("(not an address)".into(), |(address, _)| address::text(format, &address, settings.flavor));
         address::copy_text_out(&text, to, len).map(|()| 0)
     });
-    if status == 0 || status == -Error::TOO_SMALL.0 { to } else { std::ptr::null() }
+    if status == 0 || status == -Error::FI_ETOOSMALL.0 { to } else { std::ptr::null() }
 }

@@ -4,22 +4,22 @@ use std::{ffi::c_void, time::Duration};
 
 use crate::{
     base::{
-        Error, Flags, Piece, Pieces, Result,
+        Error, Flags, Result, RmaIov, RmaIovs,
         limits::{MESSAGE_SIZE, VECTORS},
         refuse,
     },
-    mem::{Buffer, Span},
+    mem::{Buffer, Iov},
     sys::iovec,
 };
 
 #[cold]
 fn null(what: &str) -> Error {
-    refuse!(INVALID, "{what} is a null pointer")
+    refuse!(FI_EINVAL, "{what} is a null pointer")
 }
 
 #[cold]
 fn too_long() -> Error {
-    refuse!(MESSAGE_SIZE, "the transfer is longer than max_msg_size, {MESSAGE_SIZE} bytes")
+    refuse!(FI_EMSGSIZE, "the transfer is longer than max_msg_size, {MESSAGE_SIZE} bytes")
 }
 
 /// # Safety
@@ -57,7 +57,7 @@ pub unsafe fn array<'a, T>(pointer: *const T, count: usize, what: &str) -> Resul
 #[inline(always)]
 pub unsafe fn vectors<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T]> {
     if count > VECTORS {
-        return Err(refuse!(INVALID, "an operation has {count} vectors, and the limit is {VECTORS}"));
+        return Err(refuse!(FI_EINVAL, "an operation has {count} vectors, and the limit is {VECTORS}"));
     }
     // SAFETY: the caller's promise.
     unsafe { array(pointer, count, "the array of vectors") }
@@ -78,7 +78,7 @@ pub unsafe fn buffer(start: *const c_void, len: usize) -> Result<Buffer> {
 /// # Safety
 /// As for [`buffer`], for at most [`VECTORS`] spans.
 #[inline]
-pub unsafe fn gather(spans: impl Iterator<Item = Span> + Clone) -> Result<Buffer> {
+pub unsafe fn gather(spans: impl Iterator<Item = Iov> + Clone) -> Result<Buffer> {
     if spans.clone().any(|span| span.address == 0 && span.len > 0) {
         return Err(null("a vector's buffer"));
     }
@@ -94,23 +94,23 @@ pub unsafe fn buffers(iov: *const iovec, count: usize) -> Result<Buffer> {
     unsafe {
         match vectors(iov, count)? {
             [one] => buffer(one.iov_base, one.iov_len),
-            all => gather(all.iter().map(|part| Span { address: part.iov_base as usize, len: part.iov_len })),
+            all => gather(all.iter().map(|part| Iov { address: part.iov_base as usize, len: part.iov_len })),
         }
     }
 }
 
 #[inline]
-pub fn pieces(pieces: impl IntoIterator<Item = Piece>) -> Result<Pieces> {
-    Pieces::collect(pieces).ok_or_else(too_long)
+pub fn pieces(pieces: impl IntoIterator<Item = RmaIov>) -> Result<RmaIovs> {
+    RmaIovs::collect(pieces).ok_or_else(too_long)
 }
 
 /// The first `len` bytes of remote vectors, which may have room for more.
 #[inline]
-pub fn pieces_for(mut len: usize, vectors: impl Iterator<Item = Piece>) -> Result<Pieces> {
+pub fn pieces_for(mut len: usize, vectors: impl Iterator<Item = RmaIov>) -> Result<RmaIovs> {
     pieces(vectors.enumerate().map_while(|(index, piece)| {
         let (is_needed, used) = (index == 0 || len > 0, piece.len.min(len as u64));
         len -= used as usize;
-        is_needed.then_some(Piece { len: used, ..piece })
+        is_needed.then_some(RmaIov { len: used, ..piece })
     }))
 }
 
@@ -118,7 +118,7 @@ pub fn pieces_for(mut len: usize, vectors: impl Iterator<Item = Piece>) -> Resul
 pub fn flags(bits: u64, allowed: Flags, call: &str) -> Result<Flags> {
     match bits & !allowed.bits() {
         0 => Ok(Flags::from_bits_retain(bits)),
-        unknown => Err(refuse!(BAD_FLAGS, "{call} does not take the flags {unknown:#x}")),
+        unknown => Err(refuse!(FI_EBADFLAGS, "{call} does not take the flags {unknown:#x}")),
     }
 }
 

@@ -14,10 +14,10 @@ use super::{
     post::{Call, Desc, Form, calls},
 };
 use crate::{
-    base::{Error, Flags, Piece, Result, limits::ATOMIC_SIZE, refuse},
+    base::{Error, Flags, Result, RmaIov, limits::ATOMIC_SIZE, refuse},
     endpoint::{Endpoint, Envelope, Operands, Transmit, has_atomic},
     mem::{
-        Buffer, Span,
+        Buffer, Iov,
         atomic::{Atomic, Family, Op},
     },
     sys::{self, fi_addr_t, fi_atomic_attr, fi_ioc, fi_msg_atomic, fi_ops_atomic, fi_rma_ioc, fid_domain, fid_ep},
@@ -114,32 +114,32 @@ unsafe fn post_one<E: Endpoint>(call: Call<E>, local: Local, target: Target) -> 
 unsafe fn post<E: Endpoint>(call: Call<E>, local: Local, message: &fi_msg_atomic) -> Result {
     let (family, datatype, op) = (local.family(), message.datatype, message.op);
     let atomic = Atomic::new(family, datatype, op).ok_or_else(|| {
-        refuse!(NOT_SUPPORTED, "{family:?} atomics do not have operation {op} on datatype {datatype}")
+        refuse!(FI_EOPNOTSUPP, "{family:?} atomics do not have operation {op} on datatype {datatype}")
     })?;
     let bytes = |count: usize| count.saturating_mul(atomic.size());
     // SAFETY: the caller's promise.
     let lend = |given: Option<Vectors>| unsafe {
         let Some((iov, count)) = given else { return Ok(Buffer::default()) };
-        gather(vectors(iov, count)?.iter().map(|part| Span { address: part.addr as usize, len: bytes(part.count) }))
+        gather(vectors(iov, count)?.iter().map(|part| Iov { address: part.addr as usize, len: bytes(part.count) }))
     };
     let values = lend(Some(local.values).filter(|_| atomic.op != Op::Read))?;
     let (compare, buffer) = (lend(local.compare)?, lend(local.results)?);
     // SAFETY: the caller's promise.
     let remote = unsafe { vectors(message.rma_iov, message.rma_iov_count) }?.iter();
     let has_target = remote.clone().any(|part| part.count > 0);
-    let remote = remote.map(|part| Piece { address: part.addr, len: bytes(part.count) as u64, key: part.key });
+    let remote = remote.map(|part| RmaIov { address: part.addr, len: bytes(part.count) as u64, key: part.key });
     // The operands say how many elements there are. The other vectors may have room for more.
     let remote = pieces_for(if atomic.op == Op::Read { buffer.len() } else { values.len() }, remote)?;
     let (len, most) = (remote.len(), most_elements(atomic));
     let (compare, buffer) = (compare.slice(0, len), buffer.slice(0, len));
     if len > bytes(most) {
-        return Err(refuse!(MESSAGE_SIZE, "an atomic has {} elements, and the limit is {most}", len / atomic.size()));
+        return Err(refuse!(FI_EMSGSIZE, "an atomic has {} elements, and the limit is {most}", len / atomic.size()));
     }
     let expected =
         [atomic.op != Op::Read, local.compare.is_some(), local.results.is_some()].map(|has| len * usize::from(has));
     let lacks_results = len == 0 && atomic.op == Op::Read && has_target;
     if [values.len(), compare.len(), buffer.len()] != expected || lacks_results {
-        return Err(refuse!(INVALID, "an atomic's remote, compare or result vectors have too few elements"));
+        return Err(refuse!(FI_EINVAL, "an atomic's remote, compare or result vectors have too few elements"));
     }
     let flags = Flags::ATOMIC | if family == Family::Base { Flags::WRITE } else { Flags::READ };
     let envelope =
@@ -232,7 +232,7 @@ calls! {
 }
 
 fn offered(atomic: Option<Atomic>, is_native: bool) -> Result<fi_atomic_attr> {
-    let atomic = atomic.filter(|&atomic| !is_native || has_atomic(atomic)).ok_or(Error::NOT_SUPPORTED)?;
+    let atomic = atomic.filter(|&atomic| !is_native || has_atomic(atomic)).ok_or(Error::FI_EOPNOTSUPP)?;
     Ok(fi_atomic_attr { count: if is_native { 1 } else { most_elements(atomic) }, size: atomic.size() })
 }
 
@@ -266,9 +266,12 @@ pub unsafe extern "C" fn query(
             0 => Family::Base,
             sys::FI_FETCH_ATOMIC => Family::Fetch,
             sys::FI_COMPARE_ATOMIC => Family::Compare,
-            _ if flags & Flags::TAGGED.bits() != 0 => return Err(Error::NOT_SUPPORTED),
+            _ if flags & Flags::TAGGED.bits() != 0 => return Err(Error::FI_EOPNOTSUPP),
             _ => {
-                return Err(refuse!(BAD_FLAGS, "fi_query_atomic takes FI_FETCH_ATOMIC or FI_COMPARE_ATOMIC, not both"));
+                return Err(refuse!(
+                    FI_EBADFLAGS,
+                    "fi_query_atomic takes FI_FETCH_ATOMIC or FI_COMPARE_ATOMIC, not both"
+                ));
             }
         };
         // SAFETY: the table's contract.

@@ -20,7 +20,7 @@ use crate::{
         refuse,
     },
     domain::{Side, Subject},
-    endpoint::{Collective, Endpoint, Group, Kind, Reliable},
+    endpoint::{Collective, Endpoint, EngineEndpoint, Group, Kind},
     mem::atomic::{Atomic, Family, Op},
     sys::{self, fi_addr_t, fi_collective_addr, fi_collective_attr, fi_ops_collective, fid_domain, fid_ep, fid_mc},
 };
@@ -64,8 +64,8 @@ fn describe(collective: u32, datatype: u32, op: u32) -> Option<(Kind, usize)> {
     Some((kind, size()?))
 }
 
-fn reliable<E: Endpoint>(object: &EndpointObject<E>) -> Result<&Arc<Reliable>> {
-    object.endpoint.reliable().ok_or_else(|| refuse!(NOT_IMPLEMENTED, "collectives need an endpoint of type FI_EP_RDM"))
+fn reliable<E: Endpoint>(object: &EndpointObject<E>) -> Result<&Arc<EngineEndpoint>> {
+    object.endpoint.reliable().ok_or_else(|| refuse!(FI_ENOSYS, "collectives need an endpoint of type FI_EP_RDM"))
 }
 
 /// The most general call, which has the arguments of `fi_reduce`.
@@ -90,7 +90,7 @@ unsafe extern "C" fn post<E: Endpoint, const COLLECTIVE: u32>(
         let asked = arguments::flags(flags, allowed, "a collective call")? | object.defaults(Side::Transmit);
         let flags = asked & Flags::COMPLETION | Flags::REPORTABLE | Flags::COLLECTIVE | Flags::SEND;
         let (kind, size) = describe(COLLECTIVE, datatype, op).ok_or_else(|| {
-            refuse!(NOT_SUPPORTED, "the collective does not have operation {op} on datatype {datatype}")
+            refuse!(FI_EOPNOTSUPP, "the collective does not have operation {op} on datatype {datatype}")
         })?;
         let lend = |start, blocks: usize| buffer(start, count.saturating_mul(size).saturating_mul(blocks));
         let request = Collective { kind, group, root, context: context as u64, flags };
@@ -163,7 +163,7 @@ pub unsafe extern "C" fn query(
         arguments::flags(flags, Flags::empty(), "fi_query_collective")?;
         // SAFETY: the table's contract.
         let attr = unsafe { required_mut(attr, "the collective's attributes") }?;
-        let (_, size) = describe(collective, attr.datatype, attr.op).ok_or(Error::NOT_SUPPORTED)?;
+        let (_, size) = describe(collective, attr.datatype, attr.op).ok_or(Error::FI_EOPNOTSUPP)?;
         attr.datatype_attr.count = (MESSAGE_SIZE / GROUP_MEMBERS).checked_div(size).unwrap_or(0);
         (attr.datatype_attr.size, attr.max_members, attr.mode) = (size, GROUP_MEMBERS, 0);
         Ok(0)
@@ -198,12 +198,12 @@ pub unsafe extern "C" fn join<E: Endpoint>(
     guard(|| unsafe {
         let flags = arguments::flags(flags, Flags::COLLECTIVE | Flags::SEND | Flags::RECV, "fi_join")?;
         if !flags.contains(Flags::COLLECTIVE) {
-            return Err(refuse!(NOT_IMPLEMENTED, "multicast is not supported; fi_join_collective is"));
+            return Err(refuse!(FI_ENOSYS, "multicast is not supported; fi_join_collective is"));
         }
         let set = address_set::find(required(address.cast::<fi_collective_addr>(), "the group's address")?.set)?;
         let members = set.members.lock().clone();
         if members.len() > GROUP_MEMBERS {
-            return Err(refuse!(INVALID, "the set has {} members, and the limit is {GROUP_MEMBERS}", members.len()));
+            return Err(refuse!(FI_EINVAL, "the set has {} members, and the limit is {GROUP_MEMBERS}", members.len()));
         }
         let group = Group::new(reliable(object::get::<EndpointObject<E>>(ep))?, &set.addresses)?;
         object::open(out, context, || Ok((fid_mc::default(), GroupObject(group.clone()))))?;

@@ -79,7 +79,7 @@ pub unsafe extern "C" fn open(
             sys::FI_CQ_FORMAT_MSG => 3,
             sys::FI_CQ_FORMAT_DATA => 5,
             sys::FI_CQ_FORMAT_TAGGED => 6,
-            other => return Err(refuse!(INVALID, "{other} is not a format of completion queue")),
+            other => return Err(refuse!(FI_EINVAL, "{other} is not a format of completion queue")),
         };
         object::open(out, context, || {
             let make = |kind| CompletionQueue::new(domain.domain.clone(), kind);
@@ -107,7 +107,7 @@ unsafe fn destination<'a>(
     sources: *mut fi_addr_t,
 ) -> Result<(&'a CompletionQueue, Entries<'a>)> {
     if start.is_null() && count > 0 {
-        return Err(refuse!(INVALID, "the array for completions is a null pointer"));
+        return Err(refuse!(FI_EINVAL, "the array for completions is a null pointer"));
     }
     // SAFETY: the arrays have room for `count` entries.
     unsafe {
@@ -164,7 +164,7 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, entry: *mut fi_cq_err_entry, _: u6
     guard(|| unsafe {
         required(entry.cast::<u64>(), "the error entry")?;
         let object = object::get::<QueueObject>(cq);
-        let Failure { completion, error, overflow, sender } = object.queue.take_failure().ok_or(Error::AGAIN)?;
+        let Failure { completion, error, overflow, sender } = object.queue.take_failure().ok_or(Error::FI_EAGAIN)?;
         completion.write(&mut Entries::new(entry.cast(), 6, 1, ptr::null_mut()));
         ((*entry).olen, (*entry).err, (*entry).prov_errno) = (overflow, error.0, error.0);
         let (mut data, flavor) = (object.error_data.lock(), object.queue.domain.settings.flavor);

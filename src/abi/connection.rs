@@ -41,7 +41,7 @@ unsafe fn connection<E: Endpoint>(ep: *mut fid_ep) -> Result<Arc<dyn Connect>> {
     // SAFETY: the caller's promise.
     let connection = unsafe { object::get::<EndpointObject<E>>(ep) }.endpoint.connection();
     // Programs shut down endpoints of every type before they close them, so this gets no warning.
-    connection.ok_or(Error::NOT_IMPLEMENTED)
+    connection.ok_or(Error::FI_ENOSYS)
 }
 
 unsafe extern "C" fn getname<E: Endpoint>(ep: *mut fid, to: *mut c_void, len: *mut usize) -> c_int {

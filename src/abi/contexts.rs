@@ -18,7 +18,7 @@ use super::{
 use crate::{
     base::{Error, Flags, Order, Result, limits, refuse},
     domain::Side,
-    endpoint::{Endpoint, Reliable, Require, Scalable, Setup, SharedContext, TransmitContext},
+    endpoint::{Endpoint, EngineEndpoint, Require, Scalable, Setup, SharedContext, TransmitContext},
     info::{Context, EndpointKind, Info, address::open_at, check_context},
     sys::{self, fi_info, fi_ops_cm, fi_ops_ep, fi_rx_attr, fi_tx_attr, fid, fid_domain, fid_ep, fid_stx},
 };
@@ -48,7 +48,7 @@ impl ScalableObject {
         Ok(Self { scalable, opening, attributes })
     }
 
-    fn options(&self) -> Options<'_, Reliable> {
+    fn options(&self) -> Options<'_, EngineEndpoint> {
         let Opening { offer, sizes, settings, .. } = &self.opening;
         Options { endpoints: &self.scalable.endpoints, offer, sizes, settings }
     }
@@ -68,7 +68,7 @@ impl Object for ScalableObject {
 
     /// Each context starts when it is enabled itself.
     unsafe fn control(&self, _: *mut fid, command: u32, _: *mut c_void) -> Result {
-        if command == sys::FI_ENABLE { Ok(()) } else { Err(Error::NOT_IMPLEMENTED) }
+        if command == sys::FI_ENABLE { Ok(()) } else { Err(Error::FI_ENOSYS) }
     }
 }
 
@@ -111,7 +111,7 @@ pub unsafe extern "C" fn open_scalable(
     guard(|| unsafe {
         let (domain, info) = (object::get::<DomainObject>(domain), info::read_boxed(info)?);
         if info.endpoint.kind != EndpointKind::Rdm {
-            return Err(refuse!(NOT_IMPLEMENTED, "a scalable endpoint has the type FI_EP_RDM"));
+            return Err(refuse!(FI_ENOSYS, "a scalable endpoint has the type FI_EP_RDM"));
         }
         let (opening, none) = (Opening::new(domain, &info, out, context)?, table(Refusals::TABLE));
         let (msg, rma, tagged, atomic, collective) = (none.cast(), none.cast(), none.cast(), none.cast(), none.cast());

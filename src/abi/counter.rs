@@ -56,7 +56,7 @@ pub unsafe extern "C" fn open(
         let (domain, attr) = (object::get::<DomainObject>(domain), required(attr, "the counter's attributes")?);
         arguments::flags(attr.flags, Flags::empty(), "fi_cntr_open")?;
         if attr.events != sys::FI_CNTR_EVENTS_COMP {
-            return Err(refuse!(NOT_IMPLEMENTED, "counters count operations (FI_CNTR_EVENTS_COMP) and nothing else"));
+            return Err(refuse!(FI_ENOSYS, "counters count operations (FI_CNTR_EVENTS_COMP) and nothing else"));
         }
         object::open(out, context, || {
             let (counter, membership) =

@@ -47,7 +47,7 @@ impl Object for DomainObject {
         other
             .get::<EventsObject>()
             .map(drop)
-            .ok_or_else(|| refuse!(INVALID, "a domain can only be bound to an event queue"))
+            .ok_or_else(|| refuse!(FI_EINVAL, "a domain can only be bound to an event queue"))
     }
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {

@@ -77,7 +77,7 @@ fn side_and_flags<E: Endpoint>(bits: u64) -> Result<(Side, Flags)> {
     let side = match Flags::from_bits_retain(bits) & (Flags::SEND | Flags::RECV) {
         Flags::SEND => Side::Transmit,
         Flags::RECV => Side::Receive,
-        _ => return Err(refuse!(INVALID, "the flags have to name either FI_TRANSMIT or FI_RECV")),
+        _ => return Err(refuse!(FI_EINVAL, "the flags have to name either FI_TRANSMIT or FI_RECV")),
     };
     let allowed = DEFAULTS[side as usize] | E::TRIGGER;
     Ok((side, arguments::flags(bits, allowed | Flags::SEND | Flags::RECV, "op_flags")? & allowed))
@@ -166,7 +166,7 @@ pub fn binding(other: Foreign) -> Result<Binding> {
         .or_else(|| other.get::<EndpointObject<Native>>()?.endpoint.context.clone().map(Binding::DeviceReceives))
         .ok_or_else(|| {
             refuse!(
-                INVALID,
+                FI_EINVAL,
                 "an endpoint can only be bound to this provider's queues, counters, address vectors and shared contexts"
             )
         })
@@ -218,7 +218,7 @@ impl<E: Endpoint> Object for EndpointObject<E> {
                 defaults[side as usize] = flags;
                 object::open(alias.fid.cast(), (*own).context, || Ok(Self::new(self.shared.clone(), defaults)))?;
             },
-            _ => return Err(Error::NOT_IMPLEMENTED),
+            _ => return Err(Error::FI_ENOSYS),
         }
         Ok(())
     }

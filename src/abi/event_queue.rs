@@ -88,7 +88,7 @@ unsafe fn fill(
         let peek = arguments::flags(flags, Flags::PEEK, "fi_eq_read")?.contains(Flags::PEEK);
         let kind = required_mut(kind, "the place for the event")?;
         if to.is_null() && room > 0 {
-            return Poll::Ready(Err(refuse!(INVALID, "the buffer for the event is a null pointer")));
+            return Poll::Ready(Err(refuse!(FI_EINVAL, "the buffer for the event is a null pointer")));
         }
         let queue = &object::get::<EventsObject>(eq).queue;
         let event = match blocking {
@@ -105,7 +105,7 @@ unsafe extern "C" fn read(eq: *mut fid_eq, kind: *mut u32, to: *mut c_void, room
     // SAFETY: the table's contract.
     guard(|| match unsafe { fill(eq, (kind, to, room), flags, None) } {
         Poll::Ready(outcome) => outcome,
-        Poll::Pending => Err(Error::AGAIN),
+        Poll::Pending => Err(Error::FI_EAGAIN),
     })
 }
 
@@ -126,7 +126,7 @@ unsafe extern "C" fn readerr(eq: *mut fid_eq, entry: *mut fi_eq_err_entry, flags
     guard(|| unsafe {
         let peek = arguments::flags(flags, Flags::PEEK, "fi_eq_readerr")?.contains(Flags::PEEK);
         let (object, entry) = (object::get::<EventsObject>(eq), required_mut(entry, "the error entry")?);
-        let Event { bytes, subject, failure, .. } = object.queue.read_failure(peek).ok_or(Error::AGAIN)?;
+        let Event { bytes, subject, failure, .. } = object.queue.read_failure(peek).ok_or(Error::FI_EAGAIN)?;
         let mut kept = object.error_data.lock();
         // An entry that is used again may still point to the last data.
         let is_theirs = |buffer| ![std::ptr::null_mut(), kept.as_ptr().cast_mut().cast()].contains(&buffer);
@@ -138,7 +138,7 @@ unsafe extern "C" fn readerr(eq: *mut fid_eq, entry: *mut fi_eq_err_entry, flags
             entry.err_data = if kept.is_empty() { std::ptr::null_mut() } else { kept.as_mut_ptr().cast() };
             entry.err_data_size = kept.len();
         }
-        let code = failure.unwrap_or(Error::OTHER).0;
+        let code = failure.unwrap_or(Error::FI_EOTHER).0;
         (entry.fid, entry.context, entry.data) = (subject.fid as _, subject.context as _, 0);
         (entry.err, entry.prov_errno) = (code, code);
         Ok(size_of::<fi_eq_err_entry>() as isize)

@@ -31,7 +31,7 @@ unsafe extern "C" fn flush<E: Endpoint>(
             sys::FI_WEFT_FLUSH_LOCAL => FlushKind::Local,
             sys::FI_WEFT_FLUSH_REMOTE => FlushKind::Remote,
             sys::FI_WEFT_FLUSH_CANCEL => FlushKind::Cancel,
-            other => return Err(refuse!(INVALID, "{other} is not a kind of flush")),
+            other => return Err(refuse!(FI_EINVAL, "{other} is not a kind of flush")),
         };
         // SAFETY: the table's contract.
         unsafe { endpoint::<E>(ep) }?.flush(destination, kind, context as u64).map(|()| 0)
@@ -47,7 +47,7 @@ unsafe extern "C" fn path_stats<E: Endpoint>(
     guard(|| unsafe {
         let name = string(name).unwrap_or_default();
         let path = Path::NAMES.iter().position(|known| *known == name);
-        let path = path.ok_or_else(|| refuse!(INVALID, "{name:?} is not one of the paths {:?}", Path::NAMES))?;
+        let path = path.ok_or_else(|| refuse!(FI_EINVAL, "{name:?} is not one of the paths {:?}", Path::NAMES))?;
         let (messages, bytes) = endpoint::<E>(ep)?.path_counts(path);
         *required_mut(out, "the place for the counts")? = fi_weft_path_stats { messages, bytes };
         Ok(0)
@@ -61,5 +61,7 @@ unsafe extern "C" fn path_stats<E: Endpoint>(
 unsafe fn endpoint<'a, E: Endpoint>(ep: *mut fid_ep) -> crate::base::Result<&'a E> {
     // SAFETY: the caller's promise.
     let object = unsafe { object::Foreign::new(ep.cast()) }.get::<EndpointObject<E>>();
-    object.map(|object| &*object.endpoint).ok_or_else(|| refuse!(INVALID, "the table is for another kind of endpoint"))
+    object
+        .map(|object| &*object.endpoint)
+        .ok_or_else(|| refuse!(FI_EINVAL, "the table is for another kind of endpoint"))
 }

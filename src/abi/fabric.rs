@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     base::{Error, refuse},
-    domain::{WaitKind, Waitable, Watch},
+    domain::{ProgressSet, WaitKind, Waitable},
     sys::{self, fi_fabric_attr, fi_ops_fabric, fid, fid_fabric},
 };
 
@@ -71,7 +71,7 @@ unsafe extern "C" fn trywait(_: *mut fid_fabric, fids: *mut *mut fid, count: c_i
         for &fid in unsafe { array(fids, count.max(0) as usize, "fi_trywait's array") }? {
             // SAFETY: the table's contract.
             let object = unsafe { Foreign::new(fid) };
-            let sleeps = |watch: &Watch| watch.kind() == WaitKind::Sleep;
+            let sleeps = |watch: &ProgressSet| watch.kind() == WaitKind::Sleep;
             let quiet = match (object.get::<QueueObject>(), object.get::<CounterObject>(), object.get::<EventsObject>())
             {
                 (Some(object), ..) if sleeps(&object.queue.watch) => object.queue.try_wait(),
@@ -79,11 +79,11 @@ unsafe extern "C" fn trywait(_: *mut fid_fabric, fids: *mut *mut fid, count: c_i
                 (.., Some(object)) if sleeps(&object.queue.watch) => object.queue.try_wait(),
                 _ => match object.get::<WaitObject>().filter(|object| object.set.kind == WaitKind::Sleep) {
                     Some(object) => object.set.try_wait(),
-                    None => return Err(refuse!(INVALID, "fi_trywait takes this provider's objects with FI_WAIT_FD")),
+                    None => return Err(refuse!(FI_EINVAL, "fi_trywait takes this provider's objects with FI_WAIT_FD")),
                 },
             };
             if !quiet? {
-                return Err(Error::AGAIN);
+                return Err(Error::FI_EAGAIN);
             }
         }
         Ok(0)

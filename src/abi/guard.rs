@@ -67,7 +67,7 @@ pub fn guard_blocking<R: Status>(timeout: c_int, mut turn: impl FnMut(&mut Block
             Poll::Ready(outcome) => outcome,
             Poll::Pending => {
                 is_pending = true;
-                Err(Error::AGAIN)
+                Err(Error::FI_EAGAIN)
             }
         });
         if !is_pending {
@@ -92,7 +92,7 @@ pub(super) use blocking_slot;
 fn report(panic: Box<dyn Any + Send>) -> Error {
     let text = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
     log::warn!("a call failed on a bug in Weft: {}", text.unwrap_or("no message"));
-    Error::OTHER
+    Error::FI_EOTHER
 }
 
 #[cfg(test)]
@@ -102,7 +102,7 @@ mod tests {
     #[test]
     fn errors_and_panics_become_negative_codes() {
         assert_eq!(guard(|| Ok(3_isize)), 3);
-        assert_eq!(guard::<isize>(|| Err(Error::AGAIN)), -libc::EAGAIN as isize);
-        assert_eq!(guard::<c_int>(|| panic!("on purpose")), -Error::OTHER.0);
+        assert_eq!(guard::<isize>(|| Err(Error::FI_EAGAIN)), -libc::EAGAIN as isize);
+        assert_eq!(guard::<c_int>(|| panic!("on purpose")), -Error::FI_EOTHER.0);
     }
 }

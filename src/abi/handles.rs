@@ -22,7 +22,7 @@ use crate::{
     endpoint::{Connect, Passive},
     info::Info,
     sys::{self, fi_ops, fid},
-    transport::line::{Caller, Request},
+    transport::connector::{ConnRequest, Request},
 };
 
 /// How many later requests have to end before a request's handle is given to another.
@@ -64,7 +64,7 @@ impl Handles {
         let is_request = matches!(self.known.get(&handle), Some(Handle::Request(..)));
         match is_request.then(|| self.known.remove(&handle)).flatten() {
             Some(Handle::Request(request, ..)) => Ok(*request),
-            _ => Err(refuse!(INVALID, "the handle is not that of a connection request, or that has been answered")),
+            _ => Err(refuse!(FI_EINVAL, "the handle is not that of a connection request, or that has been answered")),
         }
     }
 
@@ -167,7 +167,7 @@ pub fn announce(template: &Info, fabric: &Arc<Fabric>, request: Request, subject
     let flavor = provider::settings().flavor;
     let mut described = Info { source: Some(request.name), destination: Some(request.peer), ..template.clone() };
     let [listener, asked] = [template.source, described.source].map(|name| Some(name?.socket?.ip()));
-    if matches!(request.caller, Caller::Verbs(_)) && listener != asked {
+    if matches!(request.caller, ConnRequest::Verbs(_)) && listener != asked {
         // A wildcard listener serves every device.
         described.domain.name.clear();
         let port = crate::info::port(&described, &provider::settings())?;

@@ -47,14 +47,14 @@ pub unsafe fn read_boxed(raw: *const fi_info) -> Result<Box<Info>> {
     // SAFETY: the caller's promise.
     match unsafe { read_hints(raw, compat::version(1, 17), &provider::settings()) } {
         Ok(Some(Hints { info, .. })) if info.caps.contains(Flags::HMEM) => {
-            Err(refuse!(INVALID, "the fi_info has FI_HMEM, and device memory is not supported"))
+            Err(refuse!(FI_EINVAL, "the fi_info has FI_HMEM, and device memory is not supported"))
         }
         Ok(Some(Hints { info, .. })) if info.domain.auth_key_size != 0 || info.endpoint.auth_key_size != 0 => {
-            Err(refuse!(INVALID, "the fi_info has an auth_key_size, and authorization keys are not supported"))
+            Err(refuse!(FI_EINVAL, "the fi_info has an auth_key_size, and authorization keys are not supported"))
         }
         Ok(Some(hints)) => Ok(hints.info),
-        Ok(None) => Err(refuse!(INVALID, "the fi_info is null")),
-        Err(refusal) => Err(refuse!(INVALID, "the fi_info is not one of this provider: {refusal}")),
+        Ok(None) => Err(refuse!(FI_EINVAL, "the fi_info is null")),
+        Err(refusal) => Err(refuse!(FI_EINVAL, "the fi_info is not one of this provider: {refusal}")),
     }
 }
 
@@ -152,7 +152,7 @@ fn read_addresses(
 fn allocate(bytes: &[u8]) -> Result<*mut c_void> {
     // SAFETY: the block is checked, and is longer than the bytes by the NUL that makes a name a string.
     unsafe {
-        let copy = ptr::NonNull::new(libc::calloc(bytes.len() + 1, 1)).ok_or(Error::NO_MEMORY)?.as_ptr();
+        let copy = ptr::NonNull::new(libc::calloc(bytes.len() + 1, 1)).ok_or(Error::FI_ENOMEM)?.as_ptr();
         ptr::copy_nonoverlapping(bytes.as_ptr(), copy.cast(), bytes.len());
         Ok(copy)
     }
@@ -171,7 +171,7 @@ pub fn write(infos: &[Info], flavor: Flavor) -> Result<*mut fi_info> {
             let raw = sys::fi_dupinfo(ptr::null());
             if raw.is_null() {
                 sys::fi_freeinfo(next);
-                return Err(Error::NO_MEMORY);
+                return Err(Error::FI_ENOMEM);
             }
             (*raw).next = next;
             fill(raw, info, flavor).map(|()| raw).inspect_err(|_| sys::fi_freeinfo(raw))

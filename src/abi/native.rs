@@ -18,7 +18,10 @@ use crate::{
 
 fn bare(domain: &DomainObject, info: &Info, offer: &Info) -> Result<Native> {
     let Some(protection) = &domain.protection else {
-        return Err(refuse!(DOMAIN, "open the domain from an fi_info of the endpoint's type, so that it pins regions"));
+        return Err(refuse!(
+            FI_EDOMAIN,
+            "open the domain from an fi_info of the endpoint's type, so that it pins regions"
+        ));
     };
     let bounds = Bounds {
         caps: offer.caps,
@@ -54,7 +57,7 @@ pub unsafe fn open(domain: &DomainObject, info: &Info, opening: Opening) -> Resu
 #[inline(never)]
 pub unsafe fn open_shared_receives(domain: &DomainObject, info: &Info, opening: Opening) -> Result<c_int> {
     if opening.offer.domain.max_ep_srx_ctx == 0 {
-        return Err(refuse!(NOT_IMPLEMENTED, "endpoints of this type and device cannot share receives"));
+        return Err(refuse!(FI_ENOSYS, "endpoints of this type and device cannot share receives"));
     }
     let (shared, out) = (bare(domain, info, &opening.offer)?.for_shared_receives()?, opening.out);
     // SAFETY: the caller's promise.

@@ -32,13 +32,13 @@ pub trait Object: Sized + 'static {
     fn disown(&self) {}
 
     fn bind(&self, _: Foreign, _: Flags) -> Result {
-        Err(Error::NOT_IMPLEMENTED)
+        Err(Error::FI_ENOSYS)
     }
 
     /// # Safety
     /// `argument` is null, or what the command takes. `_own` is the `fid` of `self`.
     unsafe fn control(&self, _own: *mut fid, _command: u32, _argument: *mut c_void) -> Result {
-        Err(Error::NOT_IMPLEMENTED)
+        Err(Error::FI_ENOSYS)
     }
 
     fn extension(&self, _name: &CStr) -> Option<*const c_void> {
@@ -112,7 +112,7 @@ pub const fn table<T>(table: &'static T) -> *mut T {
 /// Fills a slot of any table with a function that gives `-FI_ENOSYS`.
 pub const fn unsupported<F: Copy>() -> Option<F> {
     extern "C" fn refuse() -> isize {
-        -(Error::NOT_IMPLEMENTED.0 as isize)
+        -(Error::FI_ENOSYS.0 as isize)
     }
     assert!(size_of::<F>() == size_of::<extern "C" fn() -> isize>());
     // SAFETY: only C calls it, where a function may ignore its arguments and an `int` result is the low half.
@@ -156,7 +156,7 @@ impl<'a> Foreign<'a> {
 
 #[inline(never)]
 unsafe extern "C" fn tostr(_: *const fid, _: *mut c_char, _: usize) -> c_int {
-    -Error::NOT_IMPLEMENTED.0
+    -Error::FI_ENOSYS.0
 }
 
 pub unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {
@@ -169,7 +169,7 @@ pub unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {
         }
         // SAFETY: the table's contract.
         if let Some(users) = unsafe { get::<T>(fid) }.users() {
-            return Err(refuse!(BUSY, "the object is still in use; close {users} first"));
+            return Err(refuse!(FI_EBUSY, "the object is still in use; close {users} first"));
         }
         // SAFETY: `open` made the box, and the application gives it back.
         drop(unsafe { Box::from_raw(fid.cast::<Boxed<T>>()) });
@@ -196,11 +196,11 @@ unsafe extern "C" fn ops_open<T: Object>(
 ) -> c_int {
     guard(|| {
         if name.is_null() {
-            return Err(refuse!(INVALID, "fi_open_ops needs a name"));
+            return Err(refuse!(FI_EINVAL, "fi_open_ops needs a name"));
         }
         // SAFETY: the table's contract.
         unsafe {
-            let ops = get::<T>(fid).extension(CStr::from_ptr(name)).ok_or(Error::NOT_IMPLEMENTED)?;
+            let ops = get::<T>(fid).extension(CStr::from_ptr(name)).ok_or(Error::FI_ENOSYS)?;
             *required_mut(out, "the place for the table")? = ops.cast_mut();
         }
         Ok(0)

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     base::{Address, Error, Flags, Format, Order, Result, Settings, limits, refuse},
     domain::{Side, Subject},
-    endpoint::{self, Config, Connected, Endpoint, Reliable, Service, Setup},
+    endpoint::{self, Config, Connected, Endpoint, EngineEndpoint, Service, Setup},
     info::{EndpointKind, Info, Refusal, address::open_at, check_endpoint},
     os::host,
     sys::{fi_info, fid_domain, fid_ep},
@@ -60,7 +60,7 @@ pub unsafe extern "C" fn open_with_flags(
 #[inline(never)]
 unsafe fn open_unconnected(domain: &DomainObject, info: &Info, opening: Opening) -> Result<c_int> {
     let setup = setup(domain, info, &opening.offer)?;
-    let open = |source| Reliable::open(domain.domain.clone(), Setup { source, ..setup.clone() }).map(Arc::new);
+    let open = |source| EngineEndpoint::open(domain.domain.clone(), Setup { source, ..setup.clone() }).map(Arc::new);
     // SAFETY: the caller's promise.
     unsafe { opening.finish(open_at(setup.source, open)?, Role::Plain) }
 }
@@ -107,7 +107,7 @@ impl Opening {
     #[inline(never)]
     pub fn new(domain: &DomainObject, info: &Info, out: *mut *mut fid_ep, context: *mut c_void) -> Result<Self> {
         if out.is_null() {
-            return Err(refuse!(INVALID, "the place for the new endpoint is a null pointer"));
+            return Err(refuse!(FI_EINVAL, "the place for the new endpoint is a null pointer"));
         }
         let (format, settings) = (domain.info.format, domain.domain.settings.clone());
         let offer = Arc::<Info>::from(crate::info::offer(info.endpoint.kind, &settings, domain.port.as_ref())?);
@@ -156,7 +156,7 @@ impl Opening {
 }
 
 pub fn unsupported_attributes(refusal: Refusal) -> Error {
-    refuse!(INVALID, "the attributes cannot be had: {refusal}")
+    refuse!(FI_EINVAL, "the attributes cannot be had: {refusal}")
 }
 
 /// The size of a queue for which `asked` was given, or 0.
@@ -164,7 +164,7 @@ pub fn queue_size(asked: usize, limit: usize) -> Result<usize> {
     match asked {
         0 => Ok(limits::DEFAULT_QUEUE_SIZE.min(limit)),
         size if size <= limit => Ok(size),
-        size => Err(refuse!(INVALID, "a queue of {size} operations was asked for, and the limit is {limit}")),
+        size => Err(refuse!(FI_EINVAL, "a queue of {size} operations was asked for, and the limit is {limit}")),
     }
 }
 

@@ -84,7 +84,7 @@ impl<'a, E: Endpoint> Options<'a, E> {
             compat::FI_OPT_MAX_ATOMIC_SIZE => atomic_size,
             compat::FI_OPT_INJECT_MSG_SIZE..compat::FI_OPT_INJECT_ATOMIC_SIZE => inject_size,
             compat::FI_OPT_INJECT_ATOMIC_SIZE => inject_size.min(atomic_size),
-            _ => return Err(Error::NO_OPTION),
+            _ => return Err(Error::FI_ENOPROTOOPT),
         };
         Ok(((option - compat::FI_OPT_MAX_MSG_SIZE) as usize, limit))
     }
@@ -94,9 +94,9 @@ impl<'a, E: Endpoint> Options<'a, E> {
     pub unsafe fn get(&self, level: c_int, option: c_int, to: *mut c_void, len: *mut usize) -> Result<c_int> {
         let endpoint = &self.endpoints[0];
         let value = match option as u32 {
-            _ if level as u32 != sys::FI_OPT_ENDPOINT => return Err(Error::NO_OPTION),
+            _ if level as u32 != sys::FI_OPT_ENDPOINT => return Err(Error::FI_ENOPROTOOPT),
             sys::FI_OPT_MIN_MULTI_RECV => endpoint.min_multi_recv(None),
-            sys::FI_OPT_CM_DATA_SIZE => endpoint.connection().ok_or(Error::NO_OPTION)?.data_size(),
+            sys::FI_OPT_CM_DATA_SIZE => endpoint.connection().ok_or(Error::FI_ENOPROTOOPT)?.data_size(),
             option => self.size(option).map(|(place, limit)| self.sizes.0.lock()[place].unwrap_or(limit))?,
         };
         // SAFETY: the caller's promise.
@@ -109,25 +109,28 @@ impl<'a, E: Endpoint> Options<'a, E> {
         // SAFETY: the caller's promise.
         let bytes = unsafe { array(from.cast::<u8>(), len, "the value") }?;
         let size =
-            || bytes.try_into().map(usize::from_ne_bytes).map_err(|_| refuse!(INVALID, "the option takes a size_t"));
+            || bytes.try_into().map(usize::from_ne_bytes).map_err(|_| refuse!(FI_EINVAL, "the option takes a size_t"));
         match option as u32 {
-            _ if level as u32 != sys::FI_OPT_ENDPOINT => return Err(Error::NO_OPTION),
+            _ if level as u32 != sys::FI_OPT_ENDPOINT => return Err(Error::FI_ENOPROTOOPT),
             sys::FI_OPT_MIN_MULTI_RECV => {
                 let minimum = Some(size()?);
                 self.endpoints.iter().for_each(|endpoint| _ = endpoint.min_multi_recv(minimum));
             }
-            compat::FI_OPT_CUDA_API_PERMITTED => return Err(refuse!(INVALID, "this provider has no CUDA support")),
+            compat::FI_OPT_CUDA_API_PERMITTED => return Err(refuse!(FI_EINVAL, "this provider has no CUDA support")),
             compat::FI_OPT_SHARED_MEMORY_PERMITTED => match bytes {
                 [0] if !E::IS_NATIVE && self.settings.flavor.has_shm() => {
-                    return Err(refuse!(NO_OPTION, "shared memory cannot be turned off; use the provider weft_verbs"));
+                    return Err(refuse!(
+                        FI_ENOPROTOOPT,
+                        "shared memory cannot be turned off; use the provider weft_verbs"
+                    ));
                 }
                 [_] => {}
-                _ => return Err(refuse!(INVALID, "the option takes a bool")),
+                _ => return Err(refuse!(FI_EINVAL, "the option takes a bool")),
             },
             option => {
                 let ((place, limit), size) = (self.size(option)?, size()?);
                 if size > limit {
-                    return Err(refuse!(INVALID, "option {option} is at most {limit}"));
+                    return Err(refuse!(FI_EINVAL, "option {option} is at most {limit}"));
                 }
                 self.sizes.0.lock()[place] = Some(size);
             }
@@ -139,7 +142,7 @@ impl<'a, E: Endpoint> Options<'a, E> {
 unsafe extern "C" fn cancel<E: Endpoint>(ep: *mut fid, context: *mut c_void) -> isize {
     guard(|| {
         if E::IS_NATIVE {
-            return Err(refuse!(NOT_IMPLEMENTED, "a device cannot take a request back; use fi_shutdown or fi_close"));
+            return Err(refuse!(FI_ENOSYS, "a device cannot take a request back; use fi_shutdown or fi_close"));
         }
         // SAFETY: the table's contract.
         unsafe { object::get::<EndpointObject<E>>(ep) }.endpoint.cancel(context as u64);

@@ -42,14 +42,14 @@ impl Object for PassiveObject {
 
     fn bind(&self, other: Foreign, _: Flags) -> Result {
         let cause = "a passive endpoint can only be bound to this provider's event queues";
-        self.passive.bind(other.get::<EventsObject>().ok_or_else(|| refuse!(INVALID, "{cause}"))?.queue.clone())
+        self.passive.bind(other.get::<EventsObject>().ok_or_else(|| refuse!(FI_EINVAL, "{cause}"))?.queue.clone())
     }
 
     unsafe fn control(&self, _: *mut fid, command: u32, argument: *mut c_void) -> Result {
         match command {
             // SAFETY: the caller's promise.
             sys::FI_BACKLOG => self.passive.set_backlog(*unsafe { required(argument.cast(), "the backlog") }?),
-            _ => Err(Error::NOT_IMPLEMENTED),
+            _ => Err(Error::FI_ENOSYS),
         }
     }
 }
@@ -79,7 +79,7 @@ pub unsafe extern "C" fn open(
     guard(|| unsafe {
         let (fabric, info) = (object::get::<FabricObject>(fabric).0.clone(), info::read_boxed(info)?);
         if info.endpoint.kind != EndpointKind::Msg {
-            return Err(refuse!(INVALID, "a passive endpoint is of type FI_EP_MSG, not {:?}", info.endpoint.kind));
+            return Err(refuse!(FI_EINVAL, "a passive endpoint is of type FI_EP_MSG, not {:?}", info.endpoint.kind));
         }
         object::open(out, context, || {
             let (settings, format) = (provider::settings(), info.format);
@@ -100,14 +100,14 @@ unsafe extern "C" fn getopt(pep: *mut fid, level: c_int, option: c_int, to: *mut
     // SAFETY: the table's contract.
     guard(|| unsafe {
         if (level as u32, option as u32) != (sys::FI_OPT_ENDPOINT, sys::FI_OPT_CM_DATA_SIZE) {
-            return Err(Error::NO_OPTION);
+            return Err(Error::FI_ENOPROTOOPT);
         }
         address::copy_out(&object::get::<PassiveObject>(pep).passive.data_size().to_ne_bytes(), to, len).map(|()| 0)
     })
 }
 
 extern "C" fn setopt(_: *mut fid, _: c_int, _: c_int, _: *const c_void, _: usize) -> c_int {
-    -Error::NO_OPTION.0
+    -Error::FI_ENOPROTOOPT.0
 }
 
 unsafe extern "C" fn getname(pep: *mut fid, to: *mut c_void, len: *mut usize) -> c_int {

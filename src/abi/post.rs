@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use super::{arguments, endpoint::EndpointObject, guard::guard, object, trigger};
 use crate::{
-    base::{Error, Flags, Piece, Pieces, Result, limits::INJECT_SIZE, refuse},
+    base::{Error, Flags, Result, RmaIov, RmaIovs, limits::INJECT_SIZE, refuse},
     domain::Side,
     endpoint::{Descriptors, Endpoint, Envelope, Post, Receive, Shortcut, Transmit},
     mem::{Buffer, Payload},
@@ -37,7 +37,7 @@ pub type Desc = *mut c_void;
 pub struct Call<'a, E: Endpoint> {
     object: &'a EndpointObject<E>,
     form: Form,
-    /// The one small-message path that is tried, with `Error::AGAIN` if it does not apply. `Any` is the call in full.
+    /// The one small-message path that is tried, with `Error::FI_EAGAIN` if it does not apply. `Any` is the call in full.
     shortcut: Shortcut,
     descriptors: Descriptors,
 }
@@ -94,7 +94,7 @@ macro_rules! data_calls {
 }
 pub(super) use data_calls;
 
-pub const AGAIN: isize = -(Error::AGAIN.0 as isize);
+pub const AGAIN: isize = -(Error::FI_EAGAIN.0 as isize);
 
 impl<E: Endpoint> Call<'_, E> {
     #[inline(always)]
@@ -141,7 +141,7 @@ impl<E: Endpoint> Call<'_, E> {
             Form::Plain => self.object.defaults(Side::Transmit) | Flags::REPORTABLE,
             Form::Inject => (self.object.defaults(Side::Transmit) - Flags::COMPLETION - Flags::TRIGGER) | Flags::INJECT,
             Form::Flags(bits) if envelope.flags.intersects(ONE_SIDED) && bits & Flags::TAGGED.bits() != 0 => {
-                return Err(refuse!(NOT_SUPPORTED, "an RMA or atomic cannot target a tagged receive (FI_TAGGED)"));
+                return Err(refuse!(FI_EOPNOTSUPP, "an RMA or atomic cannot target a tagged receive (FI_TAGGED)"));
             }
             Form::Flags(bits) => {
                 let flags = arguments::flags(bits, TRANSMIT_FLAGS | HARMLESS_FLAGS | E::TRIGGER, "a transmit call")?;
@@ -156,7 +156,7 @@ impl<E: Endpoint> Call<'_, E> {
         let envelope = self.seal(envelope)?;
         match buffer.payload() {
             Payload::Whole(data) if self.object.endpoint.send_quickly(&envelope, data, self.shortcut) => Ok(()),
-            _ => self.transmit(&Transmit { envelope, buffer, remote: Pieces::NONE, operands: None }),
+            _ => self.transmit(&Transmit { envelope, buffer, remote: RmaIovs::NONE, operands: None }),
         }
     }
 
@@ -181,17 +181,17 @@ impl<E: Endpoint> Call<'_, E> {
             _ => self.access_all(
                 envelope,
                 buffer,
-                arguments::pieces([Piece { address, len: buffer.len() as u64, key }])?,
+                arguments::pieces([RmaIov { address, len: buffer.len() as u64, key }])?,
             ),
         }
     }
 
     /// The same with a sealed envelope, for any number of regions.
     #[inline(always)]
-    pub fn access_all(&self, mut envelope: Envelope, buffer: Buffer, remote: Pieces) -> Result {
+    pub fn access_all(&self, mut envelope: Envelope, buffer: Buffer, remote: RmaIovs) -> Result {
         let (here, there) = (buffer.len(), remote.len());
         if here != there {
-            return Err(refuse!(INVALID, "an RMA has {here} bytes, and its remote vectors have room for {there}"));
+            return Err(refuse!(FI_EINVAL, "an RMA has {here} bytes, and its remote vectors have room for {there}"));
         }
         if envelope.flags.contains(Flags::READ) {
             envelope.flags -= Flags::INJECT | Flags::REMOTE_CQ_DATA;
@@ -206,9 +206,9 @@ impl<E: Endpoint> Call<'_, E> {
         if E::IS_NATIVE {
             return self.object.endpoint.transmit_described(request, &self.descriptors, self.is_quick());
         } else if self.is_quick() {
-            return Err(Error::AGAIN);
+            return Err(Error::FI_EAGAIN);
         } else if len > INJECT_SIZE && request.envelope.flags.contains(Flags::INJECT) {
-            return Err(refuse!(MESSAGE_SIZE, "an inject of {len} bytes is over inject_size, {INJECT_SIZE}"));
+            return Err(refuse!(FI_EMSGSIZE, "an inject of {len} bytes is over inject_size, {INJECT_SIZE}"));
         } else if request.envelope.flags.contains(Flags::TRIGGER) {
             return self.defer(Post::Transmit(Box::new(*request)), request.envelope.context);
         }
@@ -235,7 +235,7 @@ impl<E: Endpoint> Call<'_, E> {
         match self.is_quick() {
             quick if E::IS_NATIVE => self.object.endpoint.receive_described(&request, &self.descriptors, quick),
             true if self.object.endpoint.receive_quickly(&request) => Ok(()),
-            true => Err(Error::AGAIN),
+            true => Err(Error::FI_EAGAIN),
             false if request.flags.contains(Flags::TRIGGER) => self.defer(Post::Receive(request), request.context),
             false => self.object.endpoint.receive(&request),
         }
@@ -247,7 +247,7 @@ fn receive_flags(bits: u64, tagged: bool, trigger: Flags) -> Result<Flags> {
     let allowed = RECEIVE_FLAGS | trigger | if tagged { SEARCH_FLAGS } else { Flags::empty() };
     let flags = arguments::flags(bits, allowed | HARMLESS_FLAGS | Flags::REMOTE_CQ_DATA, "a receive call")? & allowed;
     if flags & SEARCH_FLAGS == Flags::DISCARD {
-        return Err(refuse!(BAD_FLAGS, "FI_DISCARD goes with FI_PEEK or FI_CLAIM"));
+        return Err(refuse!(FI_EBADFLAGS, "FI_DISCARD goes with FI_PEEK or FI_CLAIM"));
     }
     Ok(flags)
 }

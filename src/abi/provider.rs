@@ -145,12 +145,12 @@ unsafe extern "C" fn getinfo(
     guard(|| {
         let decline = |refusal: String| {
             log::info!("fi_getinfo has no answer: {refusal}");
-            Error::NO_DATA
+            Error::FI_ENODATA
         };
         // SAFETY: each pointer is null or valid, as fi_getinfo(3) demands.
         let (node, service, answers, wanted) =
             unsafe { (string(node), string(service), answers.as_mut(), is_wanted(hints)) };
-        let answers = answers.ok_or_else(|| refuse!(INVALID, "fi_getinfo's result pointer is null"))?;
+        let answers = answers.ok_or_else(|| refuse!(FI_EINVAL, "fi_getinfo's result pointer is null"))?;
         if !wanted {
             return Err(decline(format!("to use this provider, set FI_PROVIDER={}", LIBRARY.flavor.name())));
         }

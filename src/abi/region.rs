@@ -58,7 +58,7 @@ impl Object for RegionObject {
     fn bind(&self, other: Foreign, flags: Flags) -> Result {
         match other.get::<CounterObject>() {
             Some(_) if self.pinned.is_some() => {
-                Err(refuse!(NOT_IMPLEMENTED, "a device does not report accesses to a region; use FI_EP_RDM"))
+                Err(refuse!(FI_ENOSYS, "a device does not report accesses to a region; use FI_EP_RDM"))
             }
             Some(CounterObject(counter, ..)) if Arc::ptr_eq(&counter.domain, &self.domain) => {
                 arguments::flags(flags.bits(), Flags::REMOTE_WRITE, "fi_mr_bind")?;
@@ -67,14 +67,14 @@ impl Object for RegionObject {
             }
             // A region serves all the endpoints of its domain already.
             None if other.is_endpoint() => Ok(()),
-            _ => Err(refuse!(INVALID, "a region can only be bound to a counter or an endpoint of its domain")),
+            _ => Err(refuse!(FI_EINVAL, "a region can only be bound to a counter or an endpoint of its domain")),
         }
     }
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
         match command {
             sys::FI_REFRESH if self.pinned.is_some() => {
-                Err(refuse!(NOT_IMPLEMENTED, "a device keeps a region's first pages; register the memory again"))
+                Err(refuse!(FI_ENOSYS, "a device keeps a region's first pages; register the memory again"))
             }
             sys::FI_ENABLE | sys::FI_REFRESH => Ok(()),
             // SAFETY: the caller's promise.
@@ -83,7 +83,7 @@ impl Object for RegionObject {
                 *required_mut(attr.base_addr, "the place for the base address")? = self.region.base();
                 super::address::copy_out(&self.region.key().to_le_bytes(), attr.raw_key.cast(), attr.key_size)
             },
-            _ => Err(Error::NOT_IMPLEMENTED),
+            _ => Err(Error::FI_ENOSYS),
         }
     }
 }
@@ -99,11 +99,11 @@ pub unsafe fn map_key(command: u32, argument: *mut c_void) -> Result {
         sys::FI_MAP_RAW_MR => unsafe {
             let map = required(argument.cast::<fi_mr_map_raw>(), "fi_mr_map_raw's argument")?;
             let raw = arguments::array(map.raw_key, map.key_size, "the raw key")?;
-            let raw = raw.try_into().map_err(|_| refuse!(INVALID, "a raw key has 8 bytes, not {}", map.key_size))?;
+            let raw = raw.try_into().map_err(|_| refuse!(FI_EINVAL, "a raw key has 8 bytes, not {}", map.key_size))?;
             *required_mut(map.key, "the place for the key")? = u64::from_le_bytes(raw);
             Ok(())
         },
-        _ => Err(Error::NOT_IMPLEMENTED),
+        _ => Err(Error::FI_ENOSYS),
     }
 }
 
@@ -132,9 +132,9 @@ fn register(
             && memory.end <= parent.memory.end
     };
     if offset != 0 {
-        return Err(refuse!(INVALID, "a region's offset is reserved, and has to be 0"));
+        return Err(refuse!(FI_EINVAL, "a region's offset is reserved, and has to be 0"));
     } else if !parent.is_none_or(holds) {
-        return Err(refuse!(INVALID, "a region has to lie within its base_mr, in the same domain"));
+        return Err(refuse!(FI_EINVAL, "a region has to lie within its base_mr, in the same domain"));
     }
     let mode = domain.info.domain.mr_mode;
     let base = if mode.has_virtual_addresses() { buffer.address() as u64 } else { 0 };
@@ -196,11 +196,11 @@ unsafe fn open(
             [] => Buffer::default(),
             // With virtual addresses, a region may start at zero and cover all memory.
             [one] => Buffer::new(one.iov_base as usize, one.iov_len.min(usize::MAX - one.iov_base as usize)),
-            _ => return Err(refuse!(INVALID, "a region has {count} vectors, and mr_iov_limit is 1")),
+            _ => return Err(refuse!(FI_EINVAL, "a region has {count} vectors, and mr_iov_limit is 1")),
         };
         let domain = object::get::<DomainObject>(domain);
         if buffer.address() == 0 && (1..crate::base::limits::MESSAGE_SIZE).contains(&buffer.len()) {
-            return Err(refuse!(INVALID, "the region's buffer is a null pointer"));
+            return Err(refuse!(FI_EINVAL, "the region's buffer is a null pointer"));
         }
         object::open(out, asked.context, || register(domain, buffer, asked, parent))
     }
@@ -213,11 +213,16 @@ unsafe extern "C" fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u
         let iov = *required(compat::mr_iov(attr), "the region's attributes")?;
         let version = object::get::<DomainObject>(domain).fabric.api_version;
         if version >= compat::version(1, 5) && (*attr).auth_key_size != 0 {
-            return Err(refuse!(INVALID, "the region has an auth_key_size, and authorization keys are not supported"));
+            return Err(refuse!(
+                FI_EINVAL,
+                "the region has an auth_key_size, and authorization keys are not supported"
+            ));
         }
         let base = compat::BASE_MR.of(attr, version).map(|field| *field).filter(|base| !base.is_null());
         let parent = base.map(|base| {
-            Foreign::new(base.cast()).get().ok_or_else(|| refuse!(INVALID, "base_mr is not a region of this provider"))
+            Foreign::new(base.cast())
+                .get()
+                .ok_or_else(|| refuse!(FI_EINVAL, "base_mr is not a region of this provider"))
         });
         let (access, offset, key, context) = ((*attr).access, (*attr).offset, (*attr).requested_key, (*attr).context);
         let asked = Registration { access, offset, key, flags, context };

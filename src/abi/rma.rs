@@ -7,7 +7,7 @@ use super::{
     post::{Call, Desc, Form, data_calls},
 };
 use crate::{
-    base::{Flags, Piece, Result},
+    base::{Flags, Result, RmaIov},
     endpoint::{Endpoint, Envelope},
     sys::{fi_addr_t, fi_msg_rma, fi_ops_rma, fid_ep, iovec},
 };
@@ -49,7 +49,7 @@ unsafe fn described<E: Endpoint>(call: Call<E>, direction: Flags, message: *cons
     match remote {
         [one] if one.len >= buffer.len() => call.access(envelope, buffer, one.addr, one.key),
         all => {
-            let remote = all.iter().map(|iov| Piece { address: iov.addr, len: iov.len as u64, key: iov.key });
+            let remote = all.iter().map(|iov| RmaIov { address: iov.addr, len: iov.len as u64, key: iov.key });
             call.access_all(call.seal(envelope)?, buffer, pieces_for(buffer.len(), remote)?)
         }
     }

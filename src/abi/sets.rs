@@ -57,7 +57,7 @@ pub unsafe fn make_waitable<T: Waitable + 'static>(
     }
     // SAFETY: the caller's promise.
     let object = unsafe { Foreign::new(set.cast()) }.get::<WaitObject>();
-    let object = object.ok_or_else(|| refuse!(INVALID, "FI_WAIT_SET needs a wait set of this provider"))?;
+    let object = object.ok_or_else(|| refuse!(FI_EINVAL, "FI_WAIT_SET needs a wait set of this provider"))?;
     let member = Arc::new(make(WaitKind::Sleep));
     Ok((member.clone(), Some(object.set.add(member))))
 }
@@ -76,7 +76,7 @@ pub unsafe extern "C" fn open_wait(fabric: *mut fid_fabric, attr: *mut fi_wait_a
         arguments::flags(attr.flags, Flags::empty(), "fi_wait_open")?;
         let kind = wait::kind(attr.wait_obj)?;
         if kind == WaitKind::None {
-            return Err(refuse!(INVALID, "a wait set needs a wait object; use FI_WAIT_FD or FI_WAIT_UNSPEC"));
+            return Err(refuse!(FI_EINVAL, "a wait set needs a wait object; use FI_WAIT_FD or FI_WAIT_UNSPEC"));
         }
         object::open(out, std::ptr::null_mut(), || {
             let object = WaitObject { set: Arc::new(WaitSet::new(kind)), _fabric: fabric.0.clone() };
@@ -132,7 +132,7 @@ unsafe extern "C" fn change<const ADD: bool>(set: *mut fid_poll, member: *mut fi
         let polled = match (other.get::<QueueObject>(), other.get::<CounterObject>()) {
             (Some(it), _) if is_near(&it.queue.domain) => Polled::Queue(it.queue.clone()),
             (_, Some(it)) if is_near(&it.0.domain) => Polled::Counter(it.0.clone(), it.0.values()),
-            _ => return Err(refuse!(INVALID, "a poll set takes the completion queues and counters of its domain")),
+            _ => return Err(refuse!(FI_EINVAL, "a poll set takes the completion queues and counters of its domain")),
         };
         if ADD { object.set.add(polled, (*member).context as usize) } else { object.set.remove(&polled) }.map(|()| 0)
     })
@@ -141,7 +141,7 @@ unsafe extern "C" fn change<const ADD: bool>(set: *mut fid_poll, member: *mut fi
 unsafe extern "C" fn poll(set: *mut fid_poll, contexts: *mut *mut c_void, count: c_int) -> c_int {
     guard_data_call(|| {
         if contexts.is_null() || count <= 0 {
-            return Err(refuse!(INVALID, "fi_poll needs room for a context"));
+            return Err(refuse!(FI_EINVAL, "fi_poll needs room for a context"));
         }
         // SAFETY: the table's contract. The array is only written.
         unsafe {

@@ -28,7 +28,7 @@ struct WorkContext {
 unsafe fn counter(pointer: *mut fid_cntr, what: &str) -> Result<Arc<Counter>> {
     // SAFETY: the caller's promise.
     let object = unsafe { Foreign::new(pointer.cast()) }.get::<CounterObject>();
-    object.map(|object| object.0.clone()).ok_or_else(|| refuse!(INVALID, "{what} is not a counter of this provider"))
+    object.map(|object| object.0.clone()).ok_or_else(|| refuse!(FI_EINVAL, "{what} is not a counter of this provider"))
 }
 
 /// # Safety
@@ -59,7 +59,7 @@ pub unsafe fn read(context: u64) -> Result<Trigger> {
                 let completion_counter = completion.map(|it| counter(it, "completion_cntr")).transpose()?;
                 Ok(Trigger { condition: condition(&*work)?, context: context as u64, completion_counter })
             }
-            other => Err(refuse!(NOT_IMPLEMENTED, "trigger event {other} is not supported; use FI_TRIGGER_THRESHOLD")),
+            other => Err(refuse!(FI_ENOSYS, "trigger event {other} is not supported; use FI_TRIGGER_THRESHOLD")),
         }
     }
 }
@@ -76,12 +76,12 @@ unsafe fn queue(domain: &Arc<Domain>, work: &fi_deferred_work) -> Result {
             let ep: *mut fid_ep = $operation.ep;
             let other = Foreign::new(ep.cast());
             if !other.is_ours() || !other.is_endpoint() {
-                return Err(refuse!(INVALID, "deferred work needs an endpoint of this provider"));
+                return Err(refuse!(FI_EINVAL, "deferred work needs an endpoint of this provider"));
             }
             let mut message = $operation.msg;
             let mut context = WorkContext { event_type: WORK, work, context: message.context };
             message.context = (&raw mut context).cast();
-            let slot = (*(*ep).$table).$slot.ok_or(Error::NOT_IMPLEMENTED)?;
+            let slot = (*(*ep).$table).$slot.ok_or(Error::FI_ENOSYS)?;
             slot(ep, &message, $($further,)* $operation.flags | Flags::TRIGGER.bits())
         }};
     }
@@ -104,7 +104,7 @@ unsafe fn queue(domain: &Arc<Domain>, work: &fi_deferred_work) -> Result {
             )),
             sys::FI_OP_CNTR_SET => return queue_count(domain, work, Action::Set),
             sys::FI_OP_CNTR_ADD => return queue_count(domain, work, Action::Add),
-            other => return Err(refuse!(NOT_IMPLEMENTED, "{other} is not a type of deferred work")),
+            other => return Err(refuse!(FI_ENOSYS, "{other} is not a type of deferred work")),
         }
     };
     if status < 0 { Err(Error(-status as i32)) } else { Ok(()) }
@@ -118,7 +118,7 @@ unsafe fn queue_count(
     action: fn(Arc<Counter>, u64) -> Action,
 ) -> Result {
     if !work.completion_cntr.is_null() {
-        return Err(refuse!(INVALID, "deferred work on a counter cannot have a completion_cntr"));
+        return Err(refuse!(FI_EINVAL, "deferred work on a counter cannot have a completion_cntr"));
     }
     // SAFETY: the caller's promise.
     let (condition, target, value) = unsafe {
@@ -142,7 +142,7 @@ pub unsafe fn control(domain: &Arc<Domain>, command: u32, argument: *mut c_void)
         Some(match command {
             sys::FI_QUEUE_WORK => work().and_then(|work| queue(domain, work)),
             sys::FI_CANCEL_WORK => {
-                work().and_then(|_| domain.deferred.cancel_work(argument.addr()).then_some(()).ok_or(Error::NO_ENTRY))
+                work().and_then(|_| domain.deferred.cancel_work(argument.addr()).then_some(()).ok_or(Error::FI_ENOENT))
             }
             sys::FI_FLUSH_WORK => {
                 let only = argument.cast::<fi_deferred_work>().as_ref().map(|work| work.triggering_cntr);

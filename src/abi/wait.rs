@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use super::{address, arguments::required_mut};
 use crate::{
     base::{Error, Result, refuse},
-    domain::{WaitKind, Watch},
+    domain::{ProgressSet, WaitKind},
     sys,
 };
 
@@ -14,15 +14,13 @@ pub fn kind(wait_object: u32) -> Result<WaitKind> {
         sys::FI_WAIT_NONE => Ok(WaitKind::None),
         sys::FI_WAIT_YIELD => Ok(WaitKind::Yield),
         sys::FI_WAIT_UNSPEC | sys::FI_WAIT_FD => Ok(WaitKind::Sleep),
-        other => {
-            Err(refuse!(NOT_IMPLEMENTED, "wait object {other} is not supported; use FI_WAIT_FD or FI_WAIT_UNSPEC"))
-        }
+        other => Err(refuse!(FI_ENOSYS, "wait object {other} is not supported; use FI_WAIT_FD or FI_WAIT_UNSPEC")),
     }
 }
 
 /// # Safety
 /// `argument` is null, or what the command takes.
-pub unsafe fn control(watch: &Watch, command: u32, argument: *mut c_void) -> Result {
+pub unsafe fn control(watch: &ProgressSet, command: u32, argument: *mut c_void) -> Result {
     // SAFETY: the caller's promise.
     unsafe { describe(watch.kind(), || watch.hand_out(), command, argument) }
 }
@@ -37,11 +35,11 @@ pub unsafe fn describe(
 ) -> Result {
     let value = match (command, kind) {
         (sys::FI_GETWAIT, WaitKind::Sleep) => descriptor()?,
-        (sys::FI_GETWAIT, _) => return Err(Error::NO_DATA),
+        (sys::FI_GETWAIT, _) => return Err(Error::FI_ENODATA),
         (sys::FI_GETWAITOBJ, WaitKind::None) => sys::FI_WAIT_NONE as c_int,
         (sys::FI_GETWAITOBJ, WaitKind::Yield) => sys::FI_WAIT_YIELD as c_int,
         (sys::FI_GETWAITOBJ, WaitKind::Sleep) => sys::FI_WAIT_FD as c_int,
-        _ => return Err(Error::NOT_IMPLEMENTED),
+        _ => return Err(Error::FI_ENOSYS),
     };
     // SAFETY: both commands take an `int`.
     *unsafe { required_mut(argument.cast::<c_int>(), "fi_control's argument") }? = value;

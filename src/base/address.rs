@@ -133,7 +133,7 @@ impl Address {
 
     pub fn from_native(bytes: &[u8]) -> Result<Self> {
         let Some(bytes) = bytes.first_chunk::<NATIVE_LEN>().filter(|bytes| bytes[..2] == MAGIC) else {
-            return Err(refuse!(INVALID, "this is not a Weft address; take it from fi_getname or fi_getinfo"));
+            return Err(refuse!(FI_EINVAL, "this is not a Weft address; take it from fi_getname or fi_getinfo"));
         };
         check_version(bytes[2])?;
         fn field<const N: usize>(bytes: &[u8; NATIVE_LEN], at: usize) -> [u8; N] {
@@ -145,7 +145,7 @@ impl Address {
             (0, _) if !rdma => None,
             (HAS_IPV4, Some(ip)) => Some((ip, port).into()),
             (HAS_IPV6, _) => Some(SocketAddrV6::new(ip, port, 0, u32::from_le_bytes(field(bytes, 28))).into()),
-            _ => return Err(refuse!(INVALID, "the Weft address is damaged")),
+            _ => return Err(refuse!(FI_EINVAL, "the Weft address is damaged")),
         };
         let place = Place { host: u64::from_le_bytes(field(bytes, 8)), space: u32::from_le_bytes(field(bytes, 24)) };
         Ok(Self { place, local: u64::from_le_bytes(field(bytes, 16)), context: bytes[4], socket, rdma })
@@ -174,7 +174,7 @@ fn check_version(version: u8) -> Result {
         return Ok(());
     }
     Err(refuse!(
-        INVALID,
+        FI_EINVAL,
         "the address has version {version} and this Weft reads {VERSION}; use one release on both sides"
     ))
 }
@@ -217,10 +217,10 @@ mod tests {
     fn another_version_is_refused() {
         let mut bytes = Address::default().to_native();
         bytes[2] += 1;
-        assert_eq!(Address::from_native(&bytes), Err(Error::INVALID));
+        assert_eq!(Address::from_native(&bytes), Err(Error::FI_EINVAL));
         assert_eq!(
             Address::from_text(&Address::default().to_string().replacen('1', "2", 1)),
-            Some(Err(Error::INVALID))
+            Some(Err(Error::FI_EINVAL))
         );
     }
 }

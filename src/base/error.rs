@@ -11,47 +11,18 @@ pub struct Error(pub i32);
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
 macro_rules! codes {
-    ($($name:ident = $code:ident),* $(,)?) => {
+    ($($code:ident)*) => {
         impl Error {
-            $(pub const $name: Self = Self(sys::$code as i32);)*
+            $(pub const $code: Self = Self(sys::$code as i32);)*
         }
     };
 }
 
 codes! {
-    ACCESS = FI_EACCES,
-    ADDRESS_IN_USE = FI_EADDRINUSE,
-    ADDRESS_NOT_AVAILABLE = FI_EADDRNOTAVAIL,
-    AGAIN = FI_EAGAIN,
-    AVAILABLE = FI_EAVAIL,
-    BAD_FLAGS = FI_EBADFLAGS,
-    BAD_STATE = FI_EOPBADSTATE,
-    BUSY = FI_EBUSY,
-    CANCELED = FI_ECANCELED,
-    CONNECTION_REFUSED = FI_ECONNREFUSED,
-    CONNECTION_RESET = FI_ECONNRESET,
-    DOMAIN = FI_EDOMAIN,
-    HOST_UNREACHABLE = FI_EHOSTUNREACH,
-    INVALID = FI_EINVAL,
-    IO = FI_EIO,
-    KEY_IN_USE = FI_ENOKEY,
-    MESSAGE_SIZE = FI_EMSGSIZE,
-    NO_ADDRESS_VECTOR = FI_ENOAV,
-    NO_BUFFERS = FI_ENOBUFS,
-    NO_COMPLETION_QUEUE = FI_ENOCQ,
-    NO_DATA = FI_ENODATA,
-    NO_ENTRY = FI_ENOENT,
-    NO_EVENT_QUEUE = FI_ENOEQ,
-    NO_MEMORY = FI_ENOMEM,
-    NO_MESSAGE = FI_ENOMSG,
-    NO_OPTION = FI_ENOPROTOOPT,
-    NOT_CONNECTED = FI_ENOTCONN,
-    NOT_IMPLEMENTED = FI_ENOSYS,
-    NOT_SUPPORTED = FI_EOPNOTSUPP,
-    OTHER = FI_EOTHER,
-    TIMED_OUT = FI_ETIMEDOUT,
-    TOO_SMALL = FI_ETOOSMALL,
-    TRUNCATED = FI_ETRUNC,
+    FI_EACCES FI_EADDRINUSE FI_EADDRNOTAVAIL FI_EAGAIN FI_EAVAIL FI_EBADFLAGS FI_EBUSY FI_ECANCELED FI_ECONNREFUSED
+    FI_ECONNRESET FI_EDOMAIN FI_EHOSTUNREACH FI_EINVAL FI_EIO FI_EMSGSIZE FI_ENOAV FI_ENOBUFS FI_ENOCQ FI_ENODATA
+    FI_ENOENT FI_ENOEQ FI_ENOKEY FI_ENOMEM FI_ENOMSG FI_ENOPROTOOPT FI_ENOSYS FI_ENOTCONN FI_EOPBADSTATE
+    FI_EOPNOTSUPP FI_EOTHER FI_ETIMEDOUT FI_ETOOSMALL FI_ETRUNC
 }
 
 /// Whether the process has run out of descriptors or memory, so that a later try may succeed.
@@ -67,7 +38,7 @@ impl From<nix::Error> for Error {
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        error.raw_os_error().map_or(Self::IO, Self)
+        error.raw_os_error().map_or(Self::FI_EIO, Self)
     }
 }
 
@@ -84,7 +55,7 @@ impl fmt::Display for Error {
     }
 }
 
-/// Warns with the cause and gives the error: `return Err(refuse!(INVALID, "..."))`. The work is out of line.
+/// Warns with the cause and gives the error: `return Err(refuse!(FI_EINVAL, "..."))`. The work is out of line.
 macro_rules! refuse {
     ($code:ident, $($cause:tt)+) => {{
         #[cold]

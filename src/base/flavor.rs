@@ -3,7 +3,7 @@
 /// The provider that a copy of the library registers, chosen by its file name.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Flavor {
-    Hybrid,
+    Weft,
     Shm,
     Verbs,
     DropInShm,
@@ -17,13 +17,13 @@ impl Flavor {
             "libweft_verbs-fi.so" => Self::Verbs,
             "libshm-fi.so" => Self::DropInShm,
             "libverbs-fi.so" => Self::DropInVerbs,
-            _ => Self::Hybrid,
+            _ => Self::Weft,
         }
     }
 
     pub fn name(self) -> &'static str {
         match self {
-            Self::Hybrid => "weft",
+            Self::Weft => "weft",
             Self::Shm => "weft_shm",
             Self::Verbs => "weft_verbs",
             Self::DropInShm => "shm",
@@ -32,11 +32,11 @@ impl Flavor {
     }
 
     pub fn has_shm(self) -> bool {
-        matches!(self, Self::Hybrid | Self::Shm | Self::DropInShm)
+        matches!(self, Self::Weft | Self::Shm | Self::DropInShm)
     }
 
     pub fn has_verbs(self) -> bool {
-        matches!(self, Self::Hybrid | Self::Verbs | Self::DropInVerbs)
+        matches!(self, Self::Weft | Self::Verbs | Self::DropInVerbs)
     }
 
     pub fn is_drop_in(self) -> bool {

@@ -8,7 +8,7 @@ mod flavor;
 mod format;
 pub mod limits;
 mod list;
-mod pieces;
+mod rma_iov;
 pub mod settings;
 
 pub use address::{Address, Identity, Place};
@@ -19,7 +19,7 @@ pub use flags::{Flags, Order};
 pub use flavor::Flavor;
 pub use format::Format;
 pub use list::{Links, List, Lookup};
-pub use pieces::{Piece, Pieces};
+pub use rma_iov::{RmaIov, RmaIovs};
 pub use settings::Settings;
 
 /// An endpoint's number for one of its peers: small, dense, and reused once the peer is forgotten.

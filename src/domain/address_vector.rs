@@ -10,7 +10,7 @@ use std::{
 use hashbrown::HashMap;
 use parking_lot::{Mutex, RwLock};
 
-use super::{Member, Named};
+use super::{Named, Pollable};
 use crate::base::{Address, Error, Identity, Place, Result, refuse};
 
 /// `FI_ADDR_NOTAVAIL` and `FI_ADDR_UNSPEC`.
@@ -50,11 +50,11 @@ pub struct AddressVector {
     pub here: Place,
     pub options: AddressOptions,
     table: RwLock<Table>,
-    endpoints: Mutex<Vec<Arc<dyn Member>>>,
+    endpoints: Mutex<Vec<Arc<dyn Pollable>>>,
 }
 
 fn missing(index: u64) -> Error {
-    refuse!(INVALID, "the fi_addr_t {index:#x} is not in the address vector")
+    refuse!(FI_EINVAL, "the fi_addr_t {index:#x} is not in the address vector")
 }
 
 impl Table {
@@ -87,11 +87,11 @@ impl AddressVector {
         Self { here, options, table: RwLock::default(), endpoints: Mutex::default() }
     }
 
-    pub fn join(&self, endpoint: &Arc<dyn Member>) {
+    pub fn join(&self, endpoint: &Arc<dyn Pollable>) {
         self.endpoints.lock().push(endpoint.clone());
     }
 
-    pub fn leave(&self, endpoint: &Arc<dyn Member>) {
+    pub fn leave(&self, endpoint: &Arc<dyn Pollable>) {
         self.endpoints.lock().retain(|other| !Arc::ptr_eq(other, endpoint));
     }
 

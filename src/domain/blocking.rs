@@ -11,7 +11,7 @@ use std::{
 
 use nix::errno::Errno;
 
-use super::{Watch, wait_fd::POLL_INTERVAL, waiter::Sleeper};
+use super::{ProgressSet, wait_fd::POLL_INTERVAL, waiter::Sleeper};
 use crate::{
     base::Error,
     os::{
@@ -33,7 +33,7 @@ pub enum Stop {
 
 impl From<Stop> for Error {
     fn from(stop: Stop) -> Self {
-        if stop == Stop::TimedOut { Self::TIMED_OUT } else { Errno::EINTR.into() }
+        if stop == Stop::TimedOut { Self::FI_ETIMEDOUT } else { Errno::EINTR.into() }
     }
 }
 
@@ -97,7 +97,11 @@ impl Blocking {
 
     /// Repeats `attempt` until it gives something, or it is time to sleep until the watch has news.
     #[inline]
-    pub(super) fn turn<R>(&mut self, watch: &Watch, mut attempt: impl FnMut() -> Option<R>) -> Poll<Result<R, Stop>> {
+    pub(super) fn turn<R>(
+        &mut self,
+        watch: &ProgressSet,
+        mut attempt: impl FnMut() -> Option<R>,
+    ) -> Poll<Result<R, Stop>> {
         // First, so that the attempt's own news need not ring the bell.
         self.sleeper = None;
         loop {

@@ -13,8 +13,8 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    Blocking, Domain, Left, Member, NO_ADDRESS, Side, WaitKind, Waitable, Watch,
-    watch::{Roster, give_way},
+    Blocking, Domain, Left, NO_ADDRESS, Pollable, ProgressSet, Side, WaitKind, Waitable,
+    progress_set::{EndpointList, give_way},
 };
 use crate::{
     base::{Address, Error, Fifo, Flags, Result, refuse},
@@ -111,7 +111,7 @@ impl Completions {
 /// What a closed endpoint had left unread.
 struct Leftovers(Mutex<Completions>);
 
-impl Member for Leftovers {
+impl Pollable for Leftovers {
     fn read(&self, _: Side, entries: &mut Entries) -> Left {
         Some(self.0.lock().read(entries)).filter(|&left| left != Left::Nothing).unwrap_or(Left::Gone)
     }
@@ -126,7 +126,7 @@ impl Member for Leftovers {
 }
 
 pub struct CompletionQueue {
-    pub watch: Watch,
+    pub watch: ProgressSet,
     /// Twice the number of signals, plus one while the last has not been heard.
     signals: AtomicU64,
     pub domain: Arc<Domain>,
@@ -134,7 +134,7 @@ pub struct CompletionQueue {
 
 impl CompletionQueue {
     pub fn new(domain: Arc<Domain>, wait: WaitKind) -> Self {
-        Self { watch: Watch::new(domain.threading, wait), signals: AtomicU64::new(0), domain }
+        Self { watch: ProgressSet::new(domain.threading, wait), signals: AtomicU64::new(0), domain }
     }
 
     /// Keeps a closing endpoint's completions readable.
@@ -168,15 +168,15 @@ impl CompletionQueue {
         self.watch.roster().members.iter().find_map(|(member, side)| member.take_failure((*side)?))
     }
 
-    /// One turn of a blocking read. Gives `Error::AGAIN` when the time is up, or a signal of either kind has come.
+    /// One turn of a blocking read. Gives `Error::FI_EAGAIN` when the time is up, or a signal of either kind has come.
     pub fn wait(&self, entries: &mut Entries, blocking: &mut Blocking) -> Poll<Result<usize>> {
         if self.watch.kind() == WaitKind::None {
-            return Poll::Ready(Err(refuse!(INVALID, "a blocking read needs a completion queue with a wait object")));
+            return Poll::Ready(Err(refuse!(FI_EINVAL, "a blocking read needs a completion queue with a wait object")));
         }
         let before = *blocking.baseline.get_or_insert_with(|| self.signals.load(SeqCst) & !1);
         let attempt =
-            || Some(self.read(entries)).filter(|read| *read != Err(Error::AGAIN) || self.hear_signals() != before);
-        blocking.turn(&self.watch, attempt).map(|ended| ended.unwrap_or(Err(Error::AGAIN)))
+            || Some(self.read(entries)).filter(|read| *read != Err(Error::FI_EAGAIN) || self.hear_signals() != before);
+        blocking.turn(&self.watch, attempt).map(|ended| ended.unwrap_or(Err(Error::FI_EAGAIN)))
     }
 
     fn hear_signals(&self) -> u64 {
@@ -192,7 +192,7 @@ impl CompletionQueue {
 }
 
 impl Waitable for CompletionQueue {
-    fn watch(&self) -> &Watch {
+    fn watch(&self) -> &ProgressSet {
         &self.watch
     }
 
@@ -206,7 +206,7 @@ impl Waitable for CompletionQueue {
 }
 
 #[inline(always)]
-fn read_members(roster: &mut Roster, entries: &mut Entries) -> Left {
+fn read_members(roster: &mut EndpointList, entries: &mut Entries) -> Left {
     match roster.members.as_slice() {
         [(member, Some(side))] => member.read(*side, entries),
         _ => read_in_turn(roster, entries),
@@ -214,7 +214,7 @@ fn read_members(roster: &mut Roster, entries: &mut Entries) -> Left {
 }
 
 #[inline(always)]
-fn conclude(mut roster: Guard<Roster>, left: Left, count: usize) -> Result<usize> {
+fn conclude(mut roster: Guard<EndpointList>, left: Left, count: usize) -> Result<usize> {
     if left == Left::Gone {
         roster.members.clear();
     }
@@ -225,14 +225,14 @@ fn conclude(mut roster: Guard<Roster>, left: Left, count: usize) -> Result<usize
     match left {
         _ if count > 0 => Ok(count),
         Left::Entries => Ok(0),
-        Left::Failure => Err(Error::AVAILABLE),
-        Left::Nothing | Left::Gone => Err(Error::AGAIN),
+        Left::Failure => Err(Error::FI_EAVAIL),
+        Left::Nothing | Left::Gone => Err(Error::FI_EAGAIN),
     }
 }
 
 /// Each read starts behind the member that the last one ended at, so that a busy one cannot starve the others.
 #[inline(never)]
-fn read_in_turn(roster: &mut Roster, entries: &mut Entries) -> Left {
+fn read_in_turn(roster: &mut EndpointList, entries: &mut Entries) -> Left {
     let room = entries.room();
     let mut found = Left::Nothing;
     for _ in 0..roster.members.len() {

@@ -11,7 +11,7 @@ use std::{
     task::Poll,
 };
 
-use super::{Blocking, Domain, WaitKind, Waitable, Watch};
+use super::{Blocking, Domain, ProgressSet, WaitKind, Waitable};
 use crate::base::{Error, Result, refuse};
 
 /// The value is the sum of two parts, so that a plain store never overwrites another thread's change.
@@ -52,14 +52,14 @@ pub struct Counter {
     enlisted: AtomicBool,
     /// The lowest threshold that work waits for.
     due_at: AtomicU64,
-    pub watch: Watch,
+    pub watch: ProgressSet,
     pub domain: Arc<Domain>,
 }
 
 impl Counter {
     pub fn new(domain: Arc<Domain>, wait: WaitKind) -> Self {
         let (successes, errors, known_errors, enlisted) = Default::default();
-        let (watch, plain, due_at) = (Watch::new(domain.threading, wait), true.into(), u64::MAX.into());
+        let (watch, plain, due_at) = (ProgressSet::new(domain.threading, wait), true.into(), u64::MAX.into());
         Self { successes, errors, known_errors, plain, enlisted, due_at, watch, domain }
     }
 
@@ -122,7 +122,7 @@ impl Counter {
     /// Readies it for a part in deferred work, which may run through any endpoint of the domain.
     pub fn enlist(&self, domain: &Arc<Domain>) -> Result {
         if !Arc::ptr_eq(domain, &self.domain) {
-            return Err(refuse!(DOMAIN, "deferred work can only use the counters of its own domain"));
+            return Err(refuse!(FI_EDOMAIN, "deferred work can only use the counters of its own domain"));
         } else if !self.enlisted.load(SeqCst) {
             self.expect_threads();
             domain.follow(&self.watch)?;
@@ -158,7 +158,7 @@ impl Counter {
         errors
     }
 
-    /// One turn of a wait. It ends with `Error::AVAILABLE` if the errors change, or some are new to the application.
+    /// One turn of a wait. It ends with `Error::FI_EAVAIL` if the errors change, or some are new to the application.
     pub fn wait(&self, threshold: u64, blocking: &mut Blocking) -> Poll<Result> {
         let errors = *blocking.baseline.get_or_insert_with(|| self.known_errors.load(Relaxed));
         let attempt = || {
@@ -166,7 +166,7 @@ impl Counter {
             if self.successes.read() >= threshold {
                 Some(Ok(()))
             } else {
-                (self.read_errors() != errors).then_some(Err(Error::AVAILABLE))
+                (self.read_errors() != errors).then_some(Err(Error::FI_EAVAIL))
             }
         };
         blocking.turn(&self.watch, attempt).map(|ended| ended?)
@@ -174,7 +174,7 @@ impl Counter {
 }
 
 impl Waitable for Counter {
-    fn watch(&self) -> &Watch {
+    fn watch(&self) -> &ProgressSet {
         &self.watch
     }
 

@@ -159,7 +159,7 @@ impl Deferred {
                      deferred work; further ones get -FI_EAGAIN"
                 );
             }
-            return Err(Error::AGAIN);
+            return Err(Error::FI_EAGAIN);
         }
         (lists.len, lists.numbered) = (lists.len + 1, lists.numbered + 1);
         let list = lists.all.entry(key(&counter));
@@ -199,7 +199,7 @@ impl Deferred {
     pub fn cancel(&self, owner: usize, wanted: u64) -> bool {
         let taken = self.0.lock().withdraw(Name::Post(owner, wanted), Name::Post(owner, wanted));
         let Some(Action::Post { release, .. }) = taken else { return false };
-        release(Err(Error::CANCELED));
+        release(Err(Error::FI_ECANCELED));
         true
     }
 

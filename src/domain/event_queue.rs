@@ -10,7 +10,7 @@ use std::{
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use super::{Blocking, Member, Side, WaitKind, Waitable, Waiter, Watch};
+use super::{Blocking, Pollable, ProgressSet, Side, WaitKind, Waitable, Waiter};
 use crate::{
     base::{Error, Result, refuse},
     mem::Threading,
@@ -59,7 +59,7 @@ struct Sources {
     by_token: Mutex<HashMap<u64, Arc<dyn Source>>>,
 }
 
-impl Member for Sources {
+impl Pollable for Sources {
     fn progress(&self) {
         if self.poller.is_inherited() {
             return;
@@ -83,7 +83,7 @@ impl Member for Sources {
 pub struct EventQueue {
     events: Mutex<VecDeque<Event>>,
     sources: Mutex<Option<Arc<Sources>>>,
-    pub watch: Watch,
+    pub watch: ProgressSet,
 }
 
 fn token(source: &dyn Source) -> u64 {
@@ -97,7 +97,11 @@ fn unwatched(error: nix::Error) -> Error {
 
 impl EventQueue {
     pub fn new(wait: WaitKind) -> Self {
-        Self { events: Mutex::default(), sources: Mutex::default(), watch: Watch::new(Threading::CONCURRENT, wait) }
+        Self {
+            events: Mutex::default(),
+            sources: Mutex::default(),
+            watch: ProgressSet::new(Threading::CONCURRENT, wait),
+        }
     }
 
     /// Those of a forked child's parent do not count.
@@ -119,7 +123,7 @@ impl EventQueue {
 
     /// From now on, reads advance the source when the descriptor is readable.
     pub fn add(&self, source: Arc<dyn Source>, descriptor: BorrowedFd) -> Result {
-        let (sources, token) = (self.sources().ok_or(Error::NO_EVENT_QUEUE)?, token(&*source));
+        let (sources, token) = (self.sources().ok_or(Error::FI_ENOEQ)?, token(&*source));
         let mut by_token = sources.by_token.lock();
         sources.poller.add(descriptor, token).map_err(unwatched)?;
         by_token.insert(token, source);
@@ -157,14 +161,14 @@ impl EventQueue {
     pub fn read(&self, room: usize, peek: bool) -> Result<Event> {
         self.watch.progress(|| !self.events.lock().is_empty());
         let mut events = self.events.lock();
-        let next = events.front().ok_or(Error::AGAIN)?;
+        let next = events.front().ok_or(Error::FI_EAGAIN)?;
         let least = next.bytes.len() - next.optional;
         if next.failure.is_some() {
-            return Err(Error::AVAILABLE);
+            return Err(Error::FI_EAVAIL);
         } else if least > room {
-            return Err(refuse!(TOO_SMALL, "the next event has {least} bytes, and the buffer {room}"));
+            return Err(refuse!(FI_ETOOSMALL, "the next event has {least} bytes, and the buffer {room}"));
         }
-        let mut event = if peek { events.front().cloned() } else { events.pop_front() }.ok_or(Error::AGAIN)?;
+        let mut event = if peek { events.front().cloned() } else { events.pop_front() }.ok_or(Error::FI_EAGAIN)?;
         event.bytes.truncate(room);
         Ok(event)
     }
@@ -176,18 +180,18 @@ impl EventQueue {
         if peek { events.get(index).cloned() } else { events.remove(index) }
     }
 
-    /// One turn of a blocking read. Gives `Error::AGAIN` when the time is up or a signal has come.
+    /// One turn of a blocking read. Gives `Error::FI_EAGAIN` when the time is up or a signal has come.
     pub fn wait(&self, room: usize, peek: bool, blocking: &mut Blocking) -> Poll<Result<Event>> {
         if self.watch.kind() == WaitKind::None {
-            return Poll::Ready(Err(refuse!(INVALID, "a blocking read needs an event queue with a wait object")));
+            return Poll::Ready(Err(refuse!(FI_EINVAL, "a blocking read needs an event queue with a wait object")));
         }
-        let attempt = || Some(self.read(room, peek)).filter(|read| !matches!(read, Err(Error::AGAIN)));
-        blocking.turn(&self.watch, attempt).map(|ended| ended.unwrap_or(Err(Error::AGAIN)))
+        let attempt = || Some(self.read(room, peek)).filter(|read| !matches!(read, Err(Error::FI_EAGAIN)));
+        blocking.turn(&self.watch, attempt).map(|ended| ended.unwrap_or(Err(Error::FI_EAGAIN)))
     }
 }
 
 impl Waitable for EventQueue {
-    fn watch(&self) -> &Watch {
+    fn watch(&self) -> &ProgressSet {
         &self.watch
     }
 

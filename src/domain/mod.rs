@@ -1,6 +1,6 @@
 //! What endpoints share: address vectors, regions, completion queues, counters and event queues.
 //!
-//! These objects reach endpoints only through [`Member`]. An object's lock is taken before an endpoint's.
+//! These objects reach endpoints only through [`Pollable`]. An object's lock is taken before an endpoint's.
 
 mod address_vector;
 mod blocking;
@@ -16,7 +16,7 @@ mod sets;
 mod tests;
 mod wait_fd;
 mod waiter;
-mod watch;
+mod progress_set;
 
 use std::sync::{
     Arc,
@@ -35,23 +35,22 @@ pub use event_queue::{Event, EventQueue, Source, Subject};
 pub use named::Named;
 use parking_lot::{Mutex, MutexGuard};
 use progress::ProgressThread;
+pub use progress_set::{Left, Pollable, ProgressSet, Side, WaitKind};
 pub use regions::{Region, RegionCache, Regions};
 pub use sets::{Membership, PollSet, Polled, WaitSet, Waitable};
 pub use wait_fd::WaitFd;
 pub use waiter::Waiter;
-pub use watch::{Left, Member, Side, WaitKind, Watch};
 
 use crate::{
     base::{Flags, Result, Settings},
     mem::Threading,
     os::fork::Owner,
-    transport::shm::Visits,
 };
 
 #[derive(Default)]
 struct Endpoints {
     /// Those that are enabled, until their close has ended.
-    all: Vec<Arc<dyn Member>>,
+    all: Vec<Arc<dyn Pollable>>,
     /// Whether they are members of the domain's watch.
     are_watched: bool,
     /// Whether the domain has stopped relying on the application to serialise their data calls.
@@ -68,7 +67,7 @@ pub struct Domain {
     pub deferred: Deferred,
     endpoints: Mutex<Endpoints>,
     /// Drives every endpoint, for the progress thread and for counters that any endpoint may change.
-    watch: Arc<Watch>,
+    watch: Arc<ProgressSet>,
     /// The [`ControlCall`]s in progress, and one more for good once data calls are concurrent.
     unserialised: AtomicUsize,
     is_automatic: bool,
@@ -84,10 +83,10 @@ impl Drop for ControlCall<'_> {
 }
 
 /// While this lives, control calls on these endpoints share one fence of all threads.
-struct ControlBatch(Vec<Arc<dyn Member>>);
+struct ControlBatch(Vec<Arc<dyn Pollable>>);
 
 impl ControlBatch {
-    fn begin(endpoints: Vec<Arc<dyn Member>>) -> Self {
+    fn begin(endpoints: Vec<Arc<dyn Pollable>>) -> Self {
         endpoints.iter().for_each(|endpoint| endpoint.expect_control_calls(true));
         Self(endpoints)
     }
@@ -102,7 +101,7 @@ impl Drop for ControlBatch {
 impl Domain {
     /// With automatic progress, `threading` has to be concurrent.
     pub fn new(settings: Arc<Settings>, threading: Threading, is_automatic: bool) -> Result<Self> {
-        let (regions, watch) = (Arc::new(Regions::new()?), Arc::new(Watch::new(threading, WaitKind::Sleep)));
+        let (regions, watch) = (Arc::new(Regions::new()?), Arc::new(ProgressSet::new(threading, WaitKind::Sleep)));
         let progress = is_automatic.then(|| ProgressThread::start(watch.clone())).transpose()?;
         let are_concurrent = !threading.is_serial();
         let endpoints = Endpoints { are_watched: is_automatic, are_concurrent, progress, ..Endpoints::default() };
@@ -129,7 +128,7 @@ impl Domain {
     }
 
     /// Takes in an endpoint that is being enabled. After a failure, it is to be dismissed.
-    pub fn admit(&self, endpoint: &Arc<dyn Member>) -> Result {
+    pub fn admit(&self, endpoint: &Arc<dyn Pollable>) -> Result {
         let mut endpoints = self.endpoints();
         endpoints.all.push(endpoint.clone());
         if endpoints.are_concurrent {
@@ -146,19 +145,19 @@ impl Domain {
     }
 
     /// Stops driving an endpoint that has begun to close.
-    pub fn stop_driving(&self, endpoint: &Arc<dyn Member>) {
+    pub fn stop_driving(&self, endpoint: &Arc<dyn Pollable>) {
         if self.endpoints().are_watched {
             self.watch.leave(endpoint);
         }
     }
 
-    pub fn dismiss(&self, endpoint: &Arc<dyn Member>) {
+    pub fn dismiss(&self, endpoint: &Arc<dyn Pollable>) {
         self.endpoints().all.retain(|other| !Arc::ptr_eq(other, endpoint));
         self.stop_driving(endpoint);
     }
 
     /// Makes a watch drive every endpoint, present and future.
-    pub fn follow(&self, watch: &Watch) -> Result {
+    pub fn follow(&self, watch: &ProgressSet) -> Result {
         let mut endpoints = self.endpoints();
         if !endpoints.are_watched {
             endpoints.all.iter().try_for_each(|endpoint| self.watch.join(endpoint, None))?;
@@ -204,8 +203,9 @@ impl Domain {
             endpoints().iter().for_each(|endpoint| endpoint.catch_up());
         }
         self.regions.remove(region);
-        let visits: Vec<_> = endpoints().into_iter().map(|endpoint| endpoint.forget_region(region.key())).collect();
+        let visits: Vec<_> =
+            endpoints().into_iter().flat_map(|endpoint| endpoint.forget_region(region.key())).collect();
         drop(batch);
-        visits.into_iter().for_each(Visits::wait);
+        visits.into_iter().for_each(|wait| wait());
     }
 }

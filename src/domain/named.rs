@@ -86,10 +86,10 @@ impl Named {
         match Self::try_open(directory, name, read_only) {
             Ok(Some(named)) => Ok(named),
             Ok(None) => {
-                Err(refuse!(NO_ENTRY, "no process has the address vector {name:?} open, and FI_READ makes none"))
+                Err(refuse!(FI_ENOENT, "no process has the address vector {name:?} open, and FI_READ makes none"))
             }
             Err(Errno::EACCES) => {
-                Err(refuse!(ACCESS, "the address vector {name:?} belongs to another user or PID namespace"))
+                Err(refuse!(FI_EACCES, "the address vector {name:?} belongs to another user or PID namespace"))
             }
             Err(error) => {
                 log::warn!("cannot open the address vector {name:?}: {}", Error::from(error));
@@ -150,14 +150,14 @@ impl Named {
     pub fn check_writable(&self) -> Result {
         // Newcomers' connections would fill the socket's backlog in the end.
         while self.anchor.as_ref().is_some_and(|anchor| anchor.accept().is_ok()) {}
-        if self.read_only { Err(refuse!(ACCESS, "the address vector was opened with FI_READ")) } else { Ok(()) }
+        if self.read_only { Err(refuse!(FI_EACCES, "the address vector was opened with FI_READ")) } else { Ok(()) }
     }
 
     pub fn insert(&self, address: Address) -> Result<u64> {
         let index = loop {
             let index = self.len();
             if index == NAMED_ADDRESSES as u64 {
-                return Err(refuse!(NO_MEMORY, "a named address vector takes {NAMED_ADDRESSES} insertions in all"));
+                return Err(refuse!(FI_ENOMEM, "a named address vector takes {NAMED_ADDRESSES} insertions in all"));
             } else if self.segment.replace(COUNT, index, index + 1, AcqRel) {
                 break index;
             }

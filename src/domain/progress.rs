@@ -8,7 +8,7 @@ use std::{
     thread::JoinHandle,
 };
 
-use super::{Blocking, Watch};
+use super::{Blocking, ProgressSet};
 use crate::{
     base::{Error, Result},
     os::{
@@ -18,13 +18,13 @@ use crate::{
 };
 
 pub struct ProgressThread {
-    watch: Arc<Watch>,
+    watch: Arc<ProgressSet>,
     stop: Arc<AtomicBool>,
     thread: Option<(JoinHandle<()>, OwnThread)>,
     owner: Owner,
 }
 
-fn run(watch: &Watch, stop: &AtomicBool) {
+fn run(watch: &ProgressSet, stop: &AtomicBool) {
     let mut blocking = Blocking::new(None);
     loop {
         let working = OwnThread::hold_off_forks();
@@ -44,12 +44,12 @@ fn run(watch: &Watch, stop: &AtomicBool) {
 }
 
 impl ProgressThread {
-    pub fn start(watch: Arc<Watch>) -> Result<Self> {
+    pub fn start(watch: Arc<ProgressSet>) -> Result<Self> {
         let stop = Arc::new(AtomicBool::new(false));
         let (driven, stopped) = (watch.clone(), stop.clone());
         let thread = process::spawn_quietly("weft-progress", move || run(&driven, &stopped)).map_err(|error| {
             log::warn!("cannot start the thread for automatic progress: {error}; see RLIMIT_NPROC (ulimit -u)");
-            Error::NO_MEMORY
+            Error::FI_ENOMEM
         })?;
         Ok(Self { watch, stop, thread: Some((thread, OwnThread::count())), owner: Owner::current() })
     }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::Counter;
 use crate::{
-    base::{Error, Flags, Piece, Pieces, Result, refuse},
+    base::{Error, Flags, Result, RmaIov, RmaIovs, refuse},
     mem::Buffer,
     os::{fork::Owner, process},
     transport::shm::{Listing, RegionTable},
@@ -48,7 +48,7 @@ impl Region {
 
     /// The memory behind a piece, if the access is allowed.
     #[inline(always)]
-    pub fn admit(&self, piece: Piece, access: Flags) -> Option<Buffer> {
+    pub fn admit(&self, piece: RmaIov, access: Flags) -> Option<Buffer> {
         self.listing.admit(piece, access).map(|offset| self.buffer.slice(offset as usize, piece.len as usize))
     }
 
@@ -105,7 +105,7 @@ impl Regions {
         // The manual has the key of a region without remote access ignored.
         if !access.is_empty() {
             if registry.by_key.try_insert(key, region.clone()).is_err() {
-                return Err(refuse!(KEY_IN_USE, "the key {key:#x} already belongs to a region of this domain"));
+                return Err(refuse!(FI_ENOKEY, "the key {key:#x} already belongs to a region of this domain"));
             }
             registry.table.add(&listing);
         }
@@ -127,7 +127,7 @@ impl Regions {
 
     pub fn bind(&self, region: &Region, counter: Arc<Counter>) -> Result {
         let registry = self.registry.lock();
-        region.counter.set(counter).map_err(|_| refuse!(INVALID, "the region already has a counter"))?;
+        region.counter.set(counter).map_err(|_| refuse!(FI_EINVAL, "the region already has a counter"))?;
         if !region.listing.access.is_empty() {
             registry.table.update(&region.published());
         }
@@ -186,7 +186,7 @@ impl RegionCache {
     }
 
     /// The memory behind all the pieces, if the access is allowed to each.
-    pub fn admit(&mut self, pieces: &Pieces, access: Flags) -> Option<Buffer> {
+    pub fn admit(&mut self, pieces: &RmaIovs, access: Flags) -> Option<Buffer> {
         let mut buffers = pieces.iter().map(|piece| self.get(piece.key)?.admit(piece, access));
         let first = buffers.next().unwrap_or(Some(Buffer::default()))?;
         buffers.try_fold(first, |all, next| all.join(&next?))

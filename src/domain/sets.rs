@@ -5,7 +5,7 @@ use std::{os::fd::RawFd, sync::Arc, task::Poll};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use super::{Blocking, CompletionQueue, Counter, Domain, WaitFd, WaitKind, Watch, blocking::Pause};
+use super::{Blocking, CompletionQueue, Counter, Domain, ProgressSet, WaitFd, WaitKind, blocking::Pause};
 use crate::{
     base::{Error, Result, refuse},
     mem::Entries,
@@ -13,7 +13,7 @@ use crate::{
 
 /// A queue or a counter.
 pub trait Waitable: Send + Sync {
-    fn watch(&self) -> &Watch;
+    fn watch(&self) -> &ProgressSet;
     fn domain(&self) -> Option<&Domain> {
         None
     }
@@ -109,7 +109,7 @@ impl Polled {
 
     fn has_news(&mut self) -> bool {
         match self {
-            Self::Queue(queue) => queue.read(&mut Entries::none()) != Err(Error::AGAIN),
+            Self::Queue(queue) => queue.read(&mut Entries::none()) != Err(Error::FI_EAGAIN),
             Self::Counter(counter, seen) => {
                 counter.progress();
                 std::mem::replace(seen, counter.values()) != *seen
@@ -130,7 +130,7 @@ impl PollSet {
     pub fn add(&self, member: Polled, context: usize) -> Result {
         let mut members = self.0.lock();
         if members.iter().any(|(other, _)| other.is(&member)) {
-            return Err(refuse!(INVALID, "the object is already in the poll set"));
+            return Err(refuse!(FI_EINVAL, "the object is already in the poll set"));
         }
         members.push((member, context));
         Ok(())
@@ -138,7 +138,7 @@ impl PollSet {
 
     pub fn remove(&self, member: &Polled) -> Result {
         let removed = self.0.lock().extract_if(.., |(other, _)| other.is(member)).count();
-        if removed == 0 { Err(refuse!(INVALID, "the object is not in the poll set")) } else { Ok(()) }
+        if removed == 0 { Err(refuse!(FI_EINVAL, "the object is not in the poll set")) } else { Ok(()) }
     }
 
     /// Gives the contexts of the members that have news. Those that did not fit come first the next time.

@@ -11,7 +11,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Blocking, CompletionQueue, Domain, EventQueue, Left, Member, Side, Source, WaitKind, Waitable};
+use super::{Blocking, CompletionQueue, Domain, EventQueue, Left, Pollable, Side, Source, WaitKind, Waitable};
 use crate::{
     base::{Error, Flavor, Settings},
     mem::{Entries, Threading},
@@ -22,7 +22,7 @@ use crate::{
 #[derive(Default)]
 struct Quiet(Mutex<HashSet<ThreadId>>);
 
-impl Member for Quiet {
+impl Pollable for Quiet {
     fn read(&self, _: Side, _: &mut Entries) -> Left {
         self.0.lock().insert(thread::current().id());
         Left::Nothing
@@ -47,7 +47,7 @@ fn one_signal_ends_every_wait_and_no_later_one() {
                 let mut blocking = Blocking::new(Some(FOR_EVER));
                 loop {
                     match queue.wait(&mut Entries::none(), &mut blocking) {
-                        Poll::Ready(read) => return assert_eq!(read, Err(Error::AGAIN)),
+                        Poll::Ready(read) => return assert_eq!(read, Err(Error::FI_EAGAIN)),
                         Poll::Pending => blocking.sleep(),
                     }
                 }

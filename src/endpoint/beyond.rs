@@ -5,22 +5,22 @@ use std::sync::Arc;
 use super::{
     Collective, Post, Trigger,
     bindings::Bindings,
+    engine_endpoint::{EngineEndpoint, State},
     extras::Extras,
     pause_for_copy,
-    reliable::{Reliable, State},
-    triggered::Debt,
+    triggered::PendingCompletion,
 };
 use crate::{
     base::{Flags, Result, refuse},
-    domain::{Action, Member, Side},
-    engine::{Engine, Errand, Holder},
+    domain::{Action, Pollable, Side},
+    engine::{Engine, SrxCall, SrxMember},
     mem::Buffer,
-    transport::hybrid::Hybrid,
+    transport::routes::Routes,
 };
 
 impl State {
     /// The call that uses them has to end with [`State::attend`].
-    fn extras(&mut self) -> (&mut Extras, &mut Engine<Hybrid>) {
+    fn extras(&mut self) -> (&mut Extras, &mut Engine<Routes>) {
         if self.extras.is_none() {
             self.extras = Some(Box::default());
             self.publish_waiters();
@@ -37,13 +37,13 @@ impl State {
     }
 }
 
-impl Reliable {
+impl EngineEndpoint {
     pub(super) fn bindings(&self) -> Bindings {
         self.bindings.lock().clone()
     }
 
     /// `None` after a close.
-    pub(super) fn control_extras<R>(&self, work: impl FnOnce(&mut Extras, &mut Engine<Hybrid>) -> R) -> Option<R> {
+    pub(super) fn control_extras<R>(&self, work: impl FnOnce(&mut Extras, &mut Engine<Routes>) -> R) -> Option<R> {
         self.with_state(|state| {
             let (extras, engine) = state.extras();
             let outcome = work(extras, engine);
@@ -70,14 +70,14 @@ impl Reliable {
         let flags = (*post.context_and_flags().1 - Flags::TRIGGER) | side.of(Flags::empty(), Flags::RECV);
         if flags.contains(Flags::INJECT) {
             return Err(refuse!(
-                BAD_FLAGS,
+                FI_EBADFLAGS,
                 "a triggered operation reads its buffer later, so it cannot have FI_INJECT"
             ));
         } else if is_work && flags.intersects(Flags::MULTI_RECV | Flags::PEEK | Flags::CLAIM) {
-            return Err(refuse!(NOT_IMPLEMENTED, "deferred work cannot have FI_MULTI_RECV, FI_PEEK or FI_CLAIM"));
+            return Err(refuse!(FI_ENOSYS, "deferred work cannot have FI_MULTI_RECV, FI_PEEK or FI_CLAIM"));
         }
         [&condition.counter].into_iter().chain(&completion_counter).try_for_each(|it| it.enlist(&self.domain))?;
-        let debt = Debt { context, flags, is_work, counter: completion_counter };
+        let debt = PendingCompletion { context, flags, is_work, counter: completion_counter };
         self.try_with(|state| {
             let (extras, engine) = state.extras();
             engine.check_enabled(side)?;
@@ -119,7 +119,7 @@ impl Reliable {
     }
 
     fn try_retire(self: &Arc<Self>, side: Side) -> bool {
-        let (mut bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Member>);
+        let (mut bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Pollable>);
         bindings.leave_watches(&member);
         let retired = self.with_state(|state| {
             if self.withdraw(state, side) {
@@ -127,7 +127,7 @@ impl Reliable {
             }
             let leftovers = bindings.remove(state.engine.report(), side);
             self.forget_held(state, side);
-            // A forked child would take back what its parent has exposed.
+            // A forked child would take back what its parent has granted.
             (!self.is_inherited()).then(|| {
                 state.engine.end_side(side);
                 (Some(leftovers), state.engine.is_enabled())
@@ -143,8 +143,8 @@ impl Reliable {
     }
 }
 
-impl Holder for Reliable {
-    fn run_errand(&self, errand: &mut Errand) -> bool {
-        !self.is_inherited() && self.with(|state| state.engine.run_errand(errand)) == Some(true)
+impl SrxMember for EngineEndpoint {
+    fn run_srx_call(&self, errand: &mut SrxCall) -> bool {
+        !self.is_inherited() && self.with(|state| state.engine.run_srx_call(errand)) == Some(true)
     }
 }

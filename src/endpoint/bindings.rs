@@ -6,7 +6,7 @@ use super::TransmitContext;
 use super::native::DeviceReceives;
 use crate::{
     base::{Flags, Result, refuse},
-    domain::{AddressVector, CompletionQueue, Completions, Counter, Domain, EventQueue, Member, Side, Watch},
+    domain::{AddressVector, CompletionQueue, Completions, Counter, Domain, EventQueue, Pollable, ProgressSet, Side},
     engine::{Counted, Reporter, SharedReceives},
 };
 
@@ -45,17 +45,21 @@ impl Bindings {
             Binding::Counter(counter) => (&counter.domain, Counted::ALL.iter().map(|counted| counted.1).collect()),
         };
         if !Arc::ptr_eq(its_domain, domain) {
-            return Err(refuse!(DOMAIN, "an endpoint can only be bound to objects of its own domain"));
+            return Err(refuse!(FI_EDOMAIN, "an endpoint can only be bound to objects of its own domain"));
         } else if !allowed.contains(flags) {
-            return Err(refuse!(BAD_FLAGS, "fi_ep_bind does not take the flags {:#x} here", (flags - allowed).bits()));
+            return Err(refuse!(
+                FI_EBADFLAGS,
+                "fi_ep_bind does not take the flags {:#x} here",
+                (flags - allowed).bits()
+            ));
         }
-        let taken = || Err(refuse!(INVALID, "the endpoint is already bound to such an object"));
+        let taken = || Err(refuse!(FI_EINVAL, "the endpoint is already bound to such an object"));
         match binding {
             Binding::Addresses(..) if self.addresses.is_some() => return taken(),
             Binding::Addresses(addresses, _) => self.addresses = Some(addresses),
             Binding::DeviceReceives(_) => {
                 return Err(refuse!(
-                    INVALID,
+                    FI_EINVAL,
                     "a device's shared receive context is bound once, to its endpoints of type FI_EP_MSG"
                 ));
             }
@@ -65,7 +69,7 @@ impl Bindings {
             Binding::SharedReceives(..) if self.receives.is_some() => return taken(),
             Binding::SharedReceives(receives, _) => self.receives = Some(receives),
             Binding::Queue(_) if !flags.intersects(Flags::SEND | Flags::RECV) => {
-                return Err(refuse!(BAD_FLAGS, "a completion queue is bound for FI_TRANSMIT, FI_RECV or both"));
+                return Err(refuse!(FI_EBADFLAGS, "a completion queue is bound for FI_TRANSMIT, FI_RECV or both"));
             }
             Binding::Queue(queue) => {
                 let sides = SIDES.into_iter().filter(|side| flags.contains(side.1)).map(|side| side.0);
@@ -109,7 +113,7 @@ impl Bindings {
         SIDES.into_iter().filter_map(|(side, _)| Some((self.queues[side as usize].as_deref()?, side)))
     }
 
-    fn watches(&self) -> impl Iterator<Item = (&Watch, Option<Side>)> {
+    fn watches(&self) -> impl Iterator<Item = (&ProgressSet, Option<Side>)> {
         let queues = self.queues().map(|(queue, side)| (&queue.watch, Some(side)));
         queues.chain(self.counters.iter().map(|counter| (&counter.watch, None)))
     }
@@ -117,16 +121,16 @@ impl Bindings {
     /// Whether the endpoint has what it needs to be enabled.
     pub fn check(&self, needs_addresses: bool) -> Result {
         if self.watches().next().is_none() {
-            Err(refuse!(NO_COMPLETION_QUEUE, "the endpoint needs a completion queue before fi_enable"))
+            Err(refuse!(FI_ENOCQ, "the endpoint needs a completion queue before fi_enable"))
         } else if needs_addresses && self.addresses.is_none() {
-            Err(refuse!(NO_ADDRESS_VECTOR, "the endpoint needs an address vector before fi_enable"))
+            Err(refuse!(FI_ENOAV, "the endpoint needs an address vector before fi_enable"))
         } else {
             Ok(())
         }
     }
 
     /// Joins all, then calls `start`, and leaves again if either fails. The caller must not hold the endpoint's lock.
-    pub fn join(&self, domain: &Domain, member: &Arc<dyn Member>, start: impl FnOnce() -> Result) -> Result {
+    pub fn join(&self, domain: &Domain, member: &Arc<dyn Pollable>, start: impl FnOnce() -> Result) -> Result {
         self.addresses.iter().for_each(|addresses| addresses.join(member));
         let started = domain.admit(member).and_then(|()| self.join_watches(member)).and_then(|()| start());
         started.inspect_err(|_| {
@@ -136,16 +140,16 @@ impl Bindings {
     }
 
     /// Joining again changes nothing.
-    pub fn join_watches(&self, member: &Arc<dyn Member>) -> Result {
+    pub fn join_watches(&self, member: &Arc<dyn Pollable>) -> Result {
         self.watches().try_for_each(|(watch, side)| watch.join(member, side))
     }
 
-    pub fn leave_watches(&self, member: &Arc<dyn Member>) {
+    pub fn leave_watches(&self, member: &Arc<dyn Pollable>) {
         self.watches().for_each(|(watch, _)| watch.leave(member));
     }
 
     /// The caller must not hold the endpoint's lock.
-    pub fn leave(&self, member: &Arc<dyn Member>) {
+    pub fn leave(&self, member: &Arc<dyn Pollable>) {
         self.leave_watches(member);
         self.addresses.iter().for_each(|addresses| addresses.leave(member));
     }

@@ -22,22 +22,22 @@ use crate::{
     domain::{Event, EventQueue, NO_ADDRESS, Side, Source, Subject},
     mem::{Buffer, View},
     sys,
-    transport::line::{Line, Signal},
+    transport::connector::{CmEvent, Connector},
 };
 
 /// The `fi_addr_t` by which the carrying endpoint knows the peer.
 pub(super) const PEER: u64 = 0;
 
 /// Joins a transport's line to the endpoint that carries the data.
-pub trait Carrier: Send + 'static {
-    type Line: Line;
+pub trait MsgTransport: Send + 'static {
+    type Connector: Connector;
     type Data: Endpoint;
 
-    fn line(&mut self) -> &mut Self::Line;
+    fn line(&mut self) -> &mut Self::Connector;
     fn enable(&mut self, data: &Arc<Self::Data>) -> Result;
-    /// Follows [`Signal::Established`].
+    /// Follows [`CmEvent::Established`].
     fn begin(&mut self, data: &Self::Data) -> Result;
-    /// Answers [`Signal::Check`]: whether the connection still works, as far as is known.
+    /// Answers [`CmEvent::Check`]: whether the connection still works, as far as is known.
     fn check(&mut self, _: &Self::Data) -> bool {
         true
     }
@@ -77,7 +77,7 @@ struct Control<C> {
     subject: Subject,
 }
 
-pub struct Connected<C: Carrier> {
+pub struct Connected<C: MsgTransport> {
     data: Arc<C::Data>,
     /// A [`Phase`], changed only under `control`. The data's own lock orders what it stands for.
     phase: AtomicU8,
@@ -92,7 +92,7 @@ pub fn truncated(data: &[u8], limit: usize) -> &[u8] {
     &data[..data.len().min(limit)]
 }
 
-impl<C: Carrier> Connected<C> {
+impl<C: MsgTransport> Connected<C> {
     /// `caller` is the peer whose request the line was made from.
     pub(super) fn new(carrier: C, data: Arc<C::Data>, caller: Option<Address>) -> Self {
         let phase = AtomicU8::new(if caller.is_some() { Phase::Asked } else { Phase::Idle } as u8);
@@ -107,7 +107,7 @@ impl<C: Carrier> Connected<C> {
 
     fn enable_locked(&self, control: &mut Control<C>) -> Result<Arc<EventQueue>> {
         let events = control.events.clone();
-        let events = events.ok_or_else(|| refuse!(NO_EVENT_QUEUE, "a connected endpoint needs an event queue"))?;
+        let events = events.ok_or_else(|| refuse!(FI_ENOEQ, "a connected endpoint needs an event queue"))?;
         if !control.enabled {
             control.carrier.enable(&self.data)?;
             control.enabled = true;
@@ -119,7 +119,10 @@ impl<C: Carrier> Connected<C> {
     fn start(self: Arc<Self>, from: Phase, step: impl FnOnce(&mut Control<C>) -> Result) -> Result {
         let control = &mut self.control.lock();
         if !self.is(from) {
-            return Err(refuse!(BAD_STATE, "an endpoint connects once, or accepts the request that it was opened for"));
+            return Err(refuse!(
+                FI_EOPBADSTATE,
+                "an endpoint connects once, or accepts the request that it was opened for"
+            ));
         }
         let events = self.enable_locked(control)?;
         events.add(self.clone(), control.carrier.line().as_fd())?;
@@ -134,8 +137,8 @@ impl<C: Carrier> Connected<C> {
             && let Some(signal) = control.carrier.line().next()
         {
             let (error, data) = match signal {
-                Signal::Established(_) if self.is(Phase::Connected) => continue,
-                Signal::Established(data) => match control.carrier.begin(&self.data) {
+                CmEvent::Established(_) if self.is(Phase::Connected) => continue,
+                CmEvent::Established(data) => match control.carrier.begin(&self.data) {
                     Ok(()) => {
                         self.phase.store(Phase::Connected as u8, Relaxed);
                         control.report(Event::of_connection(sys::FI_CONNECTED, control.subject, 0, &data));
@@ -143,11 +146,11 @@ impl<C: Carrier> Connected<C> {
                     }
                     Err(error) => (error, Vec::new()),
                 },
-                Signal::Rejected(data) => (Error::CONNECTION_REFUSED, data),
-                Signal::Failed(error) => (error, Vec::new()),
+                CmEvent::Rejected(data) => (Error::FI_ECONNREFUSED, data),
+                CmEvent::Failed(error) => (error, Vec::new()),
                 // The next check may be due already, and must not keep the reader here.
-                Signal::Check if control.carrier.check(&self.data) => return,
-                Signal::Check | Signal::Closed => (Error::CONNECTION_RESET, Vec::new()),
+                CmEvent::Check if control.carrier.check(&self.data) => return,
+                CmEvent::Check | CmEvent::Closed => (Error::FI_ECONNRESET, Vec::new()),
             };
             self.end(control, error, data);
         }
@@ -191,8 +194,8 @@ impl<C: Carrier> Connected<C> {
         self.advance();
         match () {
             _ if self.is(Phase::Connected) => Ok(()),
-            _ if self.is(Phase::Connecting) => Err(Error::AGAIN),
-            _ => Err(refuse!(NOT_CONNECTED, "the endpoint can transmit only between FI_CONNECTED and FI_SHUTDOWN")),
+            _ if self.is(Phase::Connecting) => Err(Error::FI_EAGAIN),
+            _ => Err(refuse!(FI_ENOTCONN, "the endpoint can transmit only between FI_CONNECTED and FI_SHUTDOWN")),
         }
     }
 }
@@ -205,31 +208,31 @@ impl<C> Control<C> {
     }
 }
 
-impl<C: Carrier> Source for Connected<C> {
+impl<C: MsgTransport> Source for Connected<C> {
     fn advance(&self) {
         self.hear(&mut self.control.lock());
     }
 }
 
-impl<C: Carrier> Connect for Connected<C> {
+impl<C: MsgTransport> Connect for Connected<C> {
     fn identify(&self, subject: Subject) {
         self.control.lock().subject = subject;
     }
 
     fn data_size(&self) -> usize {
-        C::Line::DATA_SIZE
+        C::Connector::DATA_SIZE
     }
 
     fn connect(self: Arc<Self>, to: Address, data: &[u8]) -> Result {
         self.start(Phase::Idle, |control| {
             control.peer = Some(to);
-            control.carrier.line().connect(to, truncated(data, C::Line::DATA_SIZE))
+            control.carrier.line().connect(to, truncated(data, C::Connector::DATA_SIZE))
         })
     }
 
     fn accept(self: Arc<Self>, data: &[u8]) -> Result {
         self.start(Phase::Asked, |control| {
-            control.carrier.line().accept(truncated(data, C::Line::DATA_SIZE));
+            control.carrier.line().accept(truncated(data, C::Connector::DATA_SIZE));
             Ok(())
         })
     }
@@ -237,9 +240,9 @@ impl<C: Carrier> Connect for Connected<C> {
     fn reject(&self, data: &[u8]) -> Result {
         let control = &mut self.control.lock();
         if !self.is(Phase::Asked) {
-            return Err(refuse!(INVALID, "the connection request has been answered"));
+            return Err(refuse!(FI_EINVAL, "the connection request has been answered"));
         }
-        control.carrier.line().reject(truncated(data, C::Line::DATA_SIZE));
+        control.carrier.line().reject(truncated(data, C::Connector::DATA_SIZE));
         self.phase.store(Phase::Ended as u8, Relaxed);
         if control.enabled {
             self.end_data(control);
@@ -251,15 +254,15 @@ impl<C: Carrier> Connect for Connected<C> {
     fn shutdown(&self) -> Result {
         let control = &mut self.control.lock();
         if self.is(Phase::Idle) || self.is(Phase::Asked) {
-            return Err(refuse!(NOT_CONNECTED, "the endpoint has no connection to shut down"));
+            return Err(refuse!(FI_ENOTCONN, "the endpoint has no connection to shut down"));
         } else if !self.is(Phase::Ended) {
-            self.end(control, Error::CANCELED, Vec::new());
+            self.end(control, Error::FI_ECANCELED, Vec::new());
         }
         Ok(())
     }
 
     fn peer(&self) -> Result<Address> {
-        self.control.lock().peer.ok_or_else(|| refuse!(NOT_CONNECTED, "the endpoint has no peer yet"))
+        self.control.lock().peer.ok_or_else(|| refuse!(FI_ENOTCONN, "the endpoint has no peer yet"))
     }
 }
 
@@ -268,13 +271,13 @@ fn to_peer(envelope: &Envelope) -> Envelope {
     Envelope { destination: PEER, ..*envelope }
 }
 
-impl<C: Carrier> Require for Connected<C> {
+impl<C: MsgTransport> Require for Connected<C> {
     fn require(&self, order: Order, transmit_size: usize) {
         self.data.require(order, transmit_size);
     }
 }
 
-impl<C: Carrier> Endpoint for Connected<C> {
+impl<C: MsgTransport> Endpoint for Connected<C> {
     const TRIGGER: Flags = C::Data::TRIGGER;
     const IS_NATIVE: bool = C::Data::IS_NATIVE;
     const TAKES_NULL: bool = true;
@@ -316,7 +319,7 @@ impl<C: Carrier> Endpoint for Connected<C> {
     #[inline(always)]
     fn transmit_described(&self, request: &Transmit, descriptors: &Descriptors, quick: bool) -> Result {
         if !self.is(Phase::Connected) {
-            if quick { Err(Error::AGAIN) } else { self.look_for_connection() }?;
+            if quick { Err(Error::FI_EAGAIN) } else { self.look_for_connection() }?;
         }
         self.data.transmit_described(request, descriptors, quick)
     }
@@ -353,7 +356,7 @@ impl<C: Carrier> Endpoint for Connected<C> {
                 events.expect_sources()?;
                 let bound = &mut self.control.lock().events;
                 if bound.is_some() {
-                    return Err(refuse!(INVALID, "the endpoint is already bound to an event queue"));
+                    return Err(refuse!(FI_EINVAL, "the endpoint is already bound to an event queue"));
                 }
                 *bound = Some(events);
                 Ok(())
@@ -396,7 +399,10 @@ impl<C: Carrier> Endpoint for Connected<C> {
     fn rename(&self, name: Address) -> Result {
         let control = &mut *self.control.lock();
         if control.enabled || !self.is(Phase::Idle) {
-            return Err(refuse!(BAD_STATE, "an endpoint keeps its name once it is enabled, or if it serves a request"));
+            return Err(refuse!(
+                FI_EOPBADSTATE,
+                "an endpoint keeps its name once it is enabled, or if it serves a request"
+            ));
         }
         control.carrier.line().rename(name)
     }

@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use super::{
-    Binding, Endpoint, Reliable, Setup,
-    connected::{Carrier, Connected, PEER},
+    Binding, Endpoint, EngineEndpoint, Setup,
+    connected::{Connected, MsgTransport, PEER},
 };
 use crate::{
     base::{Address, Error, Flags, Result},
     domain::{AddressVector, Domain},
-    transport::{line::Request, shm::handshake::ShmLine},
+    transport::{connector::Request, shm::handshake::ShmConnector},
 };
 
 pub struct Local {
-    line: ShmLine,
+    line: ShmConnector,
     addresses: Arc<AddressVector>,
 }
 
@@ -22,35 +22,35 @@ impl Connected<Local> {
     pub fn over_shared_memory(domain: &Arc<Domain>, setup: Setup, request: Option<Request>) -> Result<Self> {
         let (name, place) = (setup.source, setup.source.place);
         let setup = Setup { source: Address { place, ..Address::default() }, wants_port: false, ..setup };
-        let (data, addresses) = (Reliable::open(domain.clone(), setup)?, Arc::new(AddressVector::new(place)));
+        let (data, addresses) = (EngineEndpoint::open(domain.clone(), setup)?, Arc::new(AddressVector::new(place)));
         data.bind(Binding::Addresses(addresses.clone(), domain.clone()), Flags::empty())?;
         let caller = request.as_ref().map(|request| request.peer);
         let line = match request {
-            Some(request) => ShmLine::incoming(&domain.settings, request, data.name())?,
-            None => ShmLine::outgoing(&domain.settings, name, data.name())?,
+            Some(request) => ShmConnector::incoming(&domain.settings, request, data.name())?,
+            None => ShmConnector::outgoing(&domain.settings, name, data.name())?,
         };
         Ok(Self::new(Local { line, addresses }, Arc::new(data), caller))
     }
 }
 
-impl Carrier for Local {
-    type Line = ShmLine;
-    type Data = Reliable;
+impl MsgTransport for Local {
+    type Connector = ShmConnector;
+    type Data = EngineEndpoint;
 
-    fn line(&mut self) -> &mut ShmLine {
+    fn line(&mut self) -> &mut ShmConnector {
         &mut self.line
     }
 
-    fn enable(&mut self, data: &Arc<Reliable>) -> Result {
+    fn enable(&mut self, data: &Arc<EngineEndpoint>) -> Result {
         data.enable()
     }
 
-    fn begin(&mut self, data: &Reliable) -> Result {
-        self.addresses.insert(self.line.peer_engine.ok_or(Error::NOT_CONNECTED)?, None)?;
-        data.control(|engine| engine.reach(PEER)).unwrap_or(Err(Error::NOT_CONNECTED))
+    fn begin(&mut self, data: &EngineEndpoint) -> Result {
+        self.addresses.insert(self.line.peer_engine.ok_or(Error::FI_ENOTCONN)?, None)?;
+        data.control(|engine| engine.reach(PEER)).unwrap_or(Err(Error::FI_ENOTCONN))
     }
 
-    fn end(&mut self, data: &Reliable) -> bool {
+    fn end(&mut self, data: &EngineEndpoint) -> bool {
         data.control(|engine| engine.try_sever()).unwrap_or(true)
     }
 }

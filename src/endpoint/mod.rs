@@ -8,7 +8,7 @@ mod extras;
 mod local;
 mod native;
 mod passive;
-mod reliable;
+mod engine_endpoint;
 mod require;
 mod scalable;
 mod shared;
@@ -19,9 +19,9 @@ use std::{sync::Arc, time::Duration};
 pub use bindings::Binding;
 pub use collective::{Collective, Group, Kind};
 pub use connected::{Connect, Connected, truncated};
+pub use engine_endpoint::{EngineEndpoint, Setup};
 pub use native::{Bounds, Descriptors, Native, has_atomic};
 pub use passive::Passive;
-pub use reliable::{Reliable, Setup};
 pub use require::Require;
 pub use scalable::{Context, Scalable};
 pub use shared::{SharedContext, TransmitContext};
@@ -84,7 +84,7 @@ pub trait Endpoint: Require + Send + Sync + 'static {
     }
     fn transmit(&self, request: &Transmit) -> Result;
     fn receive(&self, request: &Receive) -> Result;
-    /// For a native endpoint. With `quick`, only the small-message path is tried, and `Error::AGAIN` says that it
+    /// For a native endpoint. With `quick`, only the small-message path is tried, and `Error::FI_EAGAIN` says that it
     /// does not apply.
     fn transmit_described(&self, request: &Transmit, _: &Descriptors, _quick: bool) -> Result {
         self.transmit(request)
@@ -93,7 +93,7 @@ pub trait Endpoint: Require + Send + Sync + 'static {
         self.receive(request)
     }
     fn defer(&self, _: Post, _: Trigger) -> Result {
-        Err(Error::NOT_IMPLEMENTED)
+        Err(Error::FI_ENOSYS)
     }
     fn cancel(&self, context: u64);
     fn flush(&self, destination: u64, kind: FlushKind, context: u64) -> Result;
@@ -118,7 +118,7 @@ pub trait Endpoint: Require + Send + Sync + 'static {
     /// The messages and bytes on a path, by its place in `Path::NAMES`.
     fn path_counts(&self, path: usize) -> (u64, u64);
     /// Itself, if it can join collective groups.
-    fn reliable(self: &Arc<Self>) -> Option<&Arc<Reliable>> {
+    fn reliable(self: &Arc<Self>) -> Option<&Arc<EngineEndpoint>> {
         None
     }
     /// Only `FI_EP_MSG` has one.

@@ -9,11 +9,11 @@ use crate::{
     domain::{Event, EventQueue, Source, Subject},
     info::address::open_at,
     transport::{
-        line::{Line, Listen, Request},
-        shm::handshake::{ShmLine, ShmListener},
+        connector::{Connector, Listen, Request},
+        shm::handshake::{ShmConnector, ShmListener},
         verbs::{
+            connector::{VerbsConnector, VerbsListener},
             device::Port,
-            line::{VerbsLine, VerbsListener},
         },
     },
 };
@@ -58,7 +58,7 @@ impl Passive {
     }
 
     pub fn data_size(&self) -> usize {
-        if self.port.is_some() { VerbsLine::DATA_SIZE } else { ShmLine::DATA_SIZE }
+        if self.port.is_some() { VerbsConnector::DATA_SIZE } else { ShmConnector::DATA_SIZE }
     }
 
     fn take_name(&self, name: Address) -> Result<Box<dyn Listen>> {
@@ -80,7 +80,7 @@ impl Passive {
     pub fn rename(&self, name: Address) -> Result {
         let mut state = self.state.lock();
         if state.listening {
-            return Err(refuse!(BAD_STATE, "a passive endpoint keeps its name once it listens"));
+            return Err(refuse!(FI_EOPBADSTATE, "a passive endpoint keeps its name once it listens"));
         } else if state.listener.as_ref().is_none_or(|own| own.name().socket != name.socket || name.socket.is_none()) {
             state.listener = Some(self.take_name(name)?);
         }
@@ -91,7 +91,7 @@ impl Passive {
     pub fn surrender(&self) -> Result<Address> {
         let mut state = self.state.lock();
         if state.listening {
-            return Err(refuse!(BAD_STATE, "a passive endpoint that listens cannot give its name away"));
+            return Err(refuse!(FI_EOPBADSTATE, "a passive endpoint that listens cannot give its name away"));
         }
         Ok(state.listener.take().map_or(self.home, |listener| listener.name()))
     }
@@ -100,7 +100,7 @@ impl Passive {
         events.expect_sources()?;
         let bound = &mut self.state.lock().events;
         if bound.is_some() {
-            return Err(refuse!(INVALID, "the passive endpoint is already bound to an event queue"));
+            return Err(refuse!(FI_EINVAL, "the passive endpoint is already bound to an event queue"));
         }
         *bound = Some(events);
         Ok(())
@@ -108,7 +108,7 @@ impl Passive {
 
     pub fn set_backlog(&self, backlog: i32) -> Result {
         if backlog <= 0 {
-            return Err(refuse!(INVALID, "a backlog of {backlog} has no room for a request"));
+            return Err(refuse!(FI_EINVAL, "a backlog of {backlog} has no room for a request"));
         }
         let state = &mut *self.state.lock();
         state.backlog = backlog;
@@ -118,8 +118,7 @@ impl Passive {
     pub fn listen(self: &Arc<Self>) -> Result {
         let state = &mut *self.state.lock();
         let events = state.events.as_ref();
-        let events =
-            events.ok_or_else(|| refuse!(NO_EVENT_QUEUE, "a passive endpoint needs an event queue to listen"))?;
+        let events = events.ok_or_else(|| refuse!(FI_ENOEQ, "a passive endpoint needs an event queue to listen"))?;
         if !state.listening {
             let listener = self.listener(&mut state.listener)?;
             listener.listen(state.backlog)?;

@@ -1,6 +1,6 @@
 //! What a context's attributes ask of the endpoint that does its work.
 
-use super::{Native, Reliable, SharedContext};
+use super::{EngineEndpoint, Native, SharedContext};
 use crate::base::Order;
 
 pub trait Require {
@@ -8,7 +8,7 @@ pub trait Require {
     fn require(&self, order: Order, transmit_size: usize);
 }
 
-impl Require for Reliable {
+impl Require for EngineEndpoint {
     fn require(&self, order: Order, transmit_size: usize) {
         self.control(|engine| engine.require(order, transmit_size));
     }

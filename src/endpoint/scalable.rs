@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Binding, Endpoint, Reliable, Setup};
+use super::{Binding, Endpoint, EngineEndpoint, Setup};
 use crate::{
     base::{Address, Error, Flags, Result, limits::CONTEXTS, refuse},
     domain::{Domain, Side},
@@ -15,12 +15,12 @@ use crate::{
 const ATTEMPTS: usize = 16;
 
 pub struct Scalable {
-    pub endpoints: Vec<Arc<Reliable>>,
+    pub endpoints: Vec<Arc<EngineEndpoint>>,
     /// For each side, which contexts are open.
     open: Mutex<[Vec<bool>; 2]>,
 }
 
-fn open_all(domain: &Arc<Domain>, setup: &Setup, count: usize) -> Result<Vec<Arc<Reliable>>> {
+fn open_all(domain: &Arc<Domain>, setup: &Setup, count: usize) -> Result<Vec<Arc<EngineEndpoint>>> {
     let mut endpoints = vec![open_one(domain, setup, Address { context: 0, ..setup.source })?];
     let name = endpoints[0].name();
     for index in 1..count {
@@ -31,26 +31,26 @@ fn open_all(domain: &Arc<Domain>, setup: &Setup, count: usize) -> Result<Vec<Arc
 
 /// Out of line, so that a small stack holds one endpoint at a time.
 #[inline(never)]
-fn open_one(domain: &Arc<Domain>, setup: &Setup, source: Address) -> Result<Arc<Reliable>> {
-    Reliable::open(domain.clone(), Setup { source, is_context: true, ..setup.clone() }).map(Arc::new)
+fn open_one(domain: &Arc<Domain>, setup: &Setup, source: Address) -> Result<Arc<EngineEndpoint>> {
+    EngineEndpoint::open(domain.clone(), Setup { source, is_context: true, ..setup.clone() }).map(Arc::new)
 }
 
 impl Scalable {
     pub fn open(domain: &Arc<Domain>, setup: &Setup, counts: [usize; 2]) -> Result<Self> {
         let count = counts[0].max(counts[1]);
         if count > CONTEXTS {
-            return Err(refuse!(INVALID, "a scalable endpoint has at most {CONTEXTS} contexts a side, none shared"));
+            return Err(refuse!(FI_EINVAL, "a scalable endpoint has at most {CONTEXTS} contexts a side, none shared"));
         }
         let is_named = setup.source.local != 0 || setup.source.socket.is_some_and(|socket| socket.port() != 0);
         let mut attempts = (0..if is_named { 1 } else { ATTEMPTS }).map(|_| open_all(domain, setup, count));
-        let endpoints = attempts.find(|opened| !matches!(opened, Err(Error::ADDRESS_IN_USE)));
-        let endpoints = endpoints.unwrap_or(Err(Error::ADDRESS_IN_USE))?;
+        let endpoints = attempts.find(|opened| !matches!(opened, Err(Error::FI_EADDRINUSE)));
+        let endpoints = endpoints.unwrap_or(Err(Error::FI_EADDRINUSE))?;
         Ok(Self { endpoints, open: Mutex::new(counts.map(|count| vec![false; count])) })
     }
 
     pub fn bind(&self, binding: &Binding, flags: Flags) -> Result {
         if !matches!(binding, Binding::Addresses(..) | Binding::Events(_)) {
-            return Err(refuse!(INVALID, "queues and counters are bound to the contexts of a scalable endpoint"));
+            return Err(refuse!(FI_EINVAL, "queues and counters are bound to the contexts of a scalable endpoint"));
         }
         self.endpoints.iter().try_for_each(|endpoint| endpoint.bind(binding.clone(), flags))
     }
@@ -60,9 +60,9 @@ impl Scalable {
         let count = open.len();
         let is_open = open.get_mut(index);
         let is_open =
-            is_open.ok_or_else(|| refuse!(INVALID, "the endpoint was opened with {count} {side:?} contexts"))?;
+            is_open.ok_or_else(|| refuse!(FI_EINVAL, "the endpoint was opened with {count} {side:?} contexts"))?;
         if std::mem::replace(is_open, true) {
-            return Err(refuse!(BUSY, "{side:?} context {index} is already open"));
+            return Err(refuse!(FI_EBUSY, "{side:?} context {index} is already open"));
         }
         Ok(Context { parent: self.clone(), side, index })
     }
@@ -82,7 +82,7 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn endpoint(&self) -> &Arc<Reliable> {
+    pub fn endpoint(&self) -> &Arc<EngineEndpoint> {
         &self.parent.endpoints[self.index]
     }
 
@@ -90,7 +90,9 @@ impl Context {
     pub fn bind(&self, binding: Binding, flags: Flags) -> Result {
         match (&binding, self.endpoint().bindings().addresses) {
             (Binding::Addresses(addresses, _), Some(bound)) if Arc::ptr_eq(addresses, &bound) => Ok(()),
-            (Binding::Addresses(..), _) => Err(refuse!(INVALID, "an address vector is bound to the scalable endpoint")),
+            (Binding::Addresses(..), _) => {
+                Err(refuse!(FI_EINVAL, "an address vector is bound to the scalable endpoint"))
+            }
             _ => self.endpoint().bind(binding, flags - self.side.opposite().operations()),
         }
     }

@@ -24,7 +24,7 @@ impl SharedContext {
 }
 
 fn only_receives() -> Error {
-    refuse!(NOT_SUPPORTED, "a shared receive context only takes receives; make this call on one of its endpoints")
+    refuse!(FI_EOPNOTSUPP, "a shared receive context only takes receives; make this call on one of its endpoints")
 }
 
 impl Endpoint for SharedContext {

@@ -49,7 +49,7 @@ pub struct Trigger {
 
 /// Whom the end of an operation is owed to.
 #[derive(Clone)]
-pub struct Debt {
+pub struct PendingCompletion {
     pub context: u64,
     pub flags: Flags,
     /// Deferred work reports to its counter, and to the endpoint only on request.
@@ -57,7 +57,7 @@ pub struct Debt {
     pub counter: Option<Arc<Counter>>,
 }
 
-impl Debt {
+impl PendingCompletion {
     fn settle<T: Transport>(self, engine: &mut Engine<T>, mut ended: Ended) {
         ended.completion.context = self.context;
         if !self.is_work || self.flags.contains(Flags::COMPLETION) {
@@ -78,7 +78,7 @@ impl Debt {
 pub struct Mailbox {
     has_mail: AtomicBool,
     /// With an error for one that was cancelled.
-    mail: Mutex<Vec<(Post, Debt, Result)>>,
+    mail: Mutex<Vec<(Post, PendingCompletion, Result)>>,
     /// Those that drive the endpoint.
     pub waiters: Mutex<Vec<Arc<Waiter>>>,
 }
@@ -88,7 +88,7 @@ impl Mailbox {
         self.has_mail.load(SeqCst)
     }
 
-    pub fn deliver(&self, post: Post, debt: Debt, outcome: Result) {
+    pub fn deliver(&self, post: Post, debt: PendingCompletion, outcome: Result) {
         self.mail.lock().push((post, debt, outcome));
         self.has_mail.store(true, SeqCst);
         self.waiters.lock().iter().for_each(|waiter| waiter.wake());
@@ -104,8 +104,8 @@ impl Mailbox {
 pub struct Released {
     pub mailbox: Arc<Mailbox>,
     /// For each side, what the engine has had no room for.
-    queues: [VecDeque<(Post, Debt)>; 2],
-    posted: Slab<Debt>,
+    queues: [VecDeque<(Post, PendingCompletion)>; 2],
+    posted: Slab<PendingCompletion>,
     /// The context and the ticket of each of those.
     tickets: BTreeSet<(u64, usize)>,
 }
@@ -148,7 +148,7 @@ impl Released {
                 match posted {
                     Ok(()) if debt.is_work => _ = self.tickets.insert((debt.context, self.posted.insert(debt))),
                     Ok(()) => {}
-                    Err(Error::AGAIN) => {
+                    Err(Error::FI_EAGAIN) => {
                         queue.push_front((post, debt));
                         break;
                     }
@@ -167,10 +167,11 @@ impl Released {
     /// Cancels an operation that has been released, and says whether there was one that only this layer knows.
     pub fn cancel<T: Transport>(&mut self, engine: &mut Engine<T>, context: u64) -> bool {
         self.advance(engine);
-        let take =
-            |queue: &mut VecDeque<(Post, Debt)>| queue.remove(queue.iter().position(|it| it.1.context == context)?);
+        let take = |queue: &mut VecDeque<(Post, PendingCompletion)>| {
+            queue.remove(queue.iter().position(|it| it.1.context == context)?)
+        };
         if let Some((_, debt)) = self.queues.iter_mut().find_map(take) {
-            debt.fail(engine, Error::CANCELED);
+            debt.fail(engine, Error::FI_ECANCELED);
             return true;
         }
         let posted = self.tickets.range((context, 0)..=(context, usize::MAX)).next();

@@ -33,8 +33,8 @@ impl Core {
         }
         let outcome = match code {
             0 => Ok(()),
-            _ if code == Error::ACCESS.0 as u64 => Err(refusal()),
-            _ if code == Error::CANCELED.0 as u64 && operation.cancelling => Err(Error::CANCELED),
+            _ if code == Error::FI_EACCES.0 as u64 => Err(refusal()),
+            _ if code == Error::FI_ECANCELED.0 as u64 && operation.cancelling => Err(Error::FI_ECANCELED),
             _ => return None,
         };
         self.end_operation(handle, outcome);
@@ -63,7 +63,8 @@ impl Core {
     #[cold]
     pub(super) fn on_refused(&mut self, peer: PeerId) {
         let (address, flags) = (self.peers[peer].address, Flags::RMA | Flags::WRITE);
-        let error = refuse!(ACCESS, "a completed write to {address} is lost: its region was closed before it arrived");
+        let error =
+            refuse!(FI_EACCES, "a completed write to {address} is lost: its region was closed before it arrived");
         self.report.conclude(flags, &Ended::bare(0, flags, Err(error)));
     }
 

@@ -10,7 +10,7 @@ use super::{
     wire::{self, Opening, Taken, Untaken},
 };
 use crate::{
-    base::{Address, Error, Flags, PeerId, Pieces, limits::WAITING_OPERATIONS},
+    base::{Address, Error, Flags, PeerId, RmaIovs, limits::WAITING_OPERATIONS},
     domain::{Completion, NO_ADDRESS, Side},
     mem::{Buffer, Entries, View},
     transport::{EXTRA_WORDS, Flow, Header, Moved, Record, Sink},
@@ -76,7 +76,7 @@ impl Core {
         let (arrival, Some(source)) = (Arrival::new(peer, header, data.len(), None), source) else { return false };
         let posted = &mut self.classes[arrival.class()].posted;
         let Some(slot) = posted.first_if(arrival.label(), || self.peers.origin(peer)) else { return false };
-        let target = slot.buffer.first_span();
+        let target = slot.buffer.first_iov();
         if slot.flags.intersects(Flags::MULTI_RECV | Flags::DIVERTED)
             || target.len() < data.len()
             || !self.landing.is_empty()
@@ -98,7 +98,7 @@ impl Core {
         true
     }
 
-    /// `data` is the message's first bytes, or for an offer the words of what is exposed.
+    /// `data` is the message's first bytes, or for an offer the words of what is granted.
     #[inline(never)]
     fn on_message(&mut self, arrival: &Arrival, data: View) -> Taken {
         let (class, label) = (arrival.class(), Label { source: self.peers.origin(arrival.peer), ..arrival.label() });
@@ -126,8 +126,8 @@ impl Core {
     pub(super) fn deliver(&mut self, arrival: &Arrival, data: View, target: (Purpose, Buffer)) {
         let Arrival { peer, len, answer, .. } = *arrival;
         if let (true, Some(to)) = (arrival.is_offer(), answer) {
-            let exposed = data.read_words(&mut [0; EXTRA_WORDS]).and_then(Pieces::from_words).unwrap_or_default();
-            return self.exchange(peer, target, to, &exposed);
+            let granted = data.read_words(&mut [0; EXTRA_WORDS]).and_then(RmaIovs::from_words).unwrap_or_default();
+            return self.exchange(peer, target, to, &granted);
         }
         target.1.write(0, data);
         match &target.0 {
@@ -155,7 +155,7 @@ impl Core {
         match kind {
             wire::SEND => {
                 let arrival = Arrival::new(peer, opening.header, opening.len, opening.answer());
-                self.on_message(&arrival, if offer { opening.exposed.words().into() } else { data })?;
+                self.on_message(&arrival, if offer { opening.granted.words().into() } else { data })?;
             }
             wire::WRITE => self.on_write(peer, &opening, data),
             wire::READ => self.on_read(peer, &opening)?,
@@ -250,7 +250,7 @@ impl Sink for Core {
         self.on_retired(peer);
     }
 
-    fn regions(&mut self, pieces: &Pieces, access: Flags) -> Option<Buffer> {
+    fn regions(&mut self, pieces: &RmaIovs, access: Flags) -> Option<Buffer> {
         self.regions.admit(pieces, access)
     }
 }

@@ -77,7 +77,7 @@ impl Ceilings {
                  their senders keep the data until receives are posted"
             ),
         }
-        Error::AGAIN
+        Error::FI_EAGAIN
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy, Default)]
-pub struct Departed {
+pub struct UnackedSend {
     pub ticket: u64,
     pub context: u64,
     pub flags: Flags,
@@ -25,7 +25,7 @@ impl Core {
         if self.peers[peer].traffic.unlisted_reads() > 0 {
             self.list_reads(peer);
         }
-        while let Some(&Departed { ticket, context, flags }) = self.peers[peer].traffic.departed.first() {
+        while let Some(&UnackedSend { ticket, context, flags }) = self.peers[peer].traffic.departed.first() {
             self.peers[peer].traffic.departed.drop_first();
             self.await_ticket(peer, Envelope { context, flags, ..Envelope::default() }, ticket);
         }

@@ -40,7 +40,7 @@ impl Core {
         for flush in self.flushes.iter_mut().filter(|flush| flush.covers(peer, sequence)) {
             flush.remaining -= 1;
             // A local flush promises only that the buffers are free, which they also are after these two.
-            if flush.kind == FlushKind::Remote || !matches!(outcome, Err(Error::ACCESS | Error::CANCELED)) {
+            if flush.kind == FlushKind::Remote || !matches!(outcome, Err(Error::FI_EACCES | Error::FI_ECANCELED)) {
                 flush.outcome = flush.outcome.and(outcome);
             }
         }
@@ -58,7 +58,7 @@ impl<T: Transport> Engine<T> {
     pub fn flush(&mut self, destination: u64, kind: FlushKind, context: u64) -> Result {
         self.check_enabled(Side::Transmit)?;
         if !self.core.report.has_queue(Side::Transmit) {
-            return Err(refuse!(NO_COMPLETION_QUEUE, "a flush needs a completion queue for transmit operations"));
+            return Err(refuse!(FI_ENOCQ, "a flush needs a completion queue for transmit operations"));
         }
         let (scope, peers) = if destination == NO_ADDRESS {
             let is_done = |peer, state: &Peer| match kind {

@@ -15,7 +15,7 @@ use super::{
     wire::{self, Taken, Untaken},
 };
 use crate::{
-    base::{Flags, PeerId, Piece, limits::INJECT_SIZE},
+    base::{Flags, PeerId, RmaIov, limits::INJECT_SIZE},
     mem::{Buffer, Payload},
     transport::{Record, Transport},
 };
@@ -130,7 +130,7 @@ impl Core {
         for offset in (0..record.payload.len()).step_by(REQUEST) {
             let request = record.payload.words_at(offset).filter(|words| words[1] <= LONGEST as u64);
             let [address, len, key] = request.ok_or(Untaken::Nonsense)?;
-            let piece = Piece { address, len, key };
+            let piece = RmaIov { address, len, key };
             let buffer = self.regions.get(key).and_then(|region| region.admit(piece, Flags::REMOTE_READ));
             bytes.extend_from_slice(&if buffer.is_some() { len } else { DENIED }.to_ne_bytes());
             if let Some(buffer) = buffer {

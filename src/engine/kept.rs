@@ -18,7 +18,7 @@ use crate::{
 /// An unexpected message.
 pub struct Kept {
     pub arrival: Arrival,
-    /// As much as has come; for an offer, the words of what is exposed.
+    /// As much as has come; for an offer, the words of what is granted.
     pub bytes: Vec<u8>,
     /// Why the rest will never come.
     pub lost: Option<Error>,
@@ -46,7 +46,7 @@ fn place(class: usize, slot: usize) -> usize {
 }
 
 impl Core {
-    /// `data` is the message's first bytes, or for an offer the words of what is exposed.
+    /// `data` is the message's first bytes, or for an offer the words of what is granted.
     pub(super) fn keep(&mut self, arrival: &Arrival, label: Label, data: View) -> Taken {
         let (peer, class) = (arrival.peer, arrival.class());
         // The rest is allocated as it comes, so that a false length costs nothing.
@@ -158,7 +158,7 @@ impl Core {
         {
             let kept = self.remove_kept(class, slot);
             self.refund(peer, kept.bytes);
-            self.answer(peer, Some(handle), Err(Error::CANCELED), None);
+            self.answer(peer, Some(handle), Err(Error::FI_ECANCELED), None);
         }
     }
 
@@ -198,7 +198,7 @@ impl Core {
         }
         // A cancelled message was never sent. The receive for a dead peer's has to end rather than hang.
         kept.lost = Some(cause);
-        if cause == Error::CANCELED && !claimed {
+        if cause == Error::FI_ECANCELED && !claimed {
             let kept = self.remove_kept(class, slot);
             self.refund(kept.arrival.peer, kept.bytes);
         }

@@ -57,8 +57,8 @@ impl<T: Transport> Engine<T> {
 
     /// Ends a link, which tells the peer that what it has begun will not be answered.
     pub(super) fn reset(&mut self, peer: PeerId) {
-        self.transport.disconnect(peer, Error::CANCELED);
-        self.core.on_closed(peer, Error::CANCELED);
+        self.transport.disconnect(peer, Error::FI_ECANCELED);
+        self.core.on_closed(peer, Error::FI_ECANCELED);
     }
 
     /// Follows a change of entries in the address vector, or their removal.
@@ -73,17 +73,17 @@ impl Core {
     fn cause(&self, peer: PeerId, error: Error) -> Error {
         let has_gone = self.peers[peer].was_there && self.config.service != Service::Datagram;
         match error {
-            Error::HOST_UNREACHABLE if has_gone => Error::CONNECTION_RESET,
-            Error::CANCELED => Error::CONNECTION_RESET,
+            Error::FI_EHOSTUNREACH if has_gone => Error::FI_ECONNRESET,
+            Error::FI_ECANCELED => Error::FI_ECONNRESET,
             error => error,
         }
     }
 
-    /// The transport has no link to the peer any more. `Error::CANCELED` is a reset, which does not end a connection.
+    /// The transport has no link to the peer any more. `Error::FI_ECANCELED` is a reset, which does not end a connection.
     pub(super) fn on_closed(&mut self, peer: PeerId, error: Error) {
         let (cause, operations) = (self.cause(peer, error), self.operations_to(peer));
-        let drops = self.config.service == Service::Datagram
-            && matches!(cause, Error::CONNECTION_RESET | Error::HOST_UNREACHABLE);
+        let drops =
+            self.config.service == Service::Datagram && matches!(cause, Error::FI_ECONNRESET | Error::FI_EHOSTUNREACH);
         let (count, address) = (operations.len() + self.peers[peer].transfer_count, self.peers[peer].address);
         let level = if count > 0 && !drops { log::Level::Warn } else { log::Level::Info };
         log::log!(level, "the link to {address} has ended ({cause}), with {count} operations in progress");
@@ -99,8 +99,8 @@ impl Core {
             state.lost_before_flush.get_or_insert(cause);
         }
         state.untold = Some(cause).filter(|_| state.traffic.deferred_inject && !drops);
-        state.was_there |= matches!(error, Error::CONNECTION_RESET | Error::IO);
-        state.link = if error == Error::CANCELED { Link::None } else { Link::Failed(cause) };
+        state.was_there |= matches!(error, Error::FI_ECONNRESET | Error::FI_EIO);
+        state.link = if error == Error::FI_ECANCELED { Link::None } else { Link::Failed(cause) };
         state.failures += 1;
         (state.clear, state.unwanted, state.traffic) = (false, false, Traffic::default());
         state.held = state.held.map(|_| 0);
@@ -110,21 +110,21 @@ impl Core {
     pub(super) fn on_retired(&mut self, peer: PeerId) {
         for handle in self.operations_to(peer).into_iter().rev() {
             let Some(operation) = self.operations.get_mut(handle) else { continue };
-            operation.exposed.clear();
+            operation.granted.clear();
             if operation.stage == Stage::Moving {
                 self.on_moved_directly(handle, Moved::Revoked);
             }
         }
         self.on_confirmed(peer, u64::MAX);
         // The peer was idle, so it has cancelled whatever move of its data was still under way here.
-        self.abandon_incoming(peer, Some(Error::CANCELED));
+        self.abandon_incoming(peer, Some(Error::FI_ECANCELED));
         let state = &mut self.peers[peer];
         (state.link, state.was_there, state.clear, state.unwanted) = (Link::None, true, false, false);
         let traffic = self.peers.busy(peer);
         // The peer waits for no answer, and its handles may mean something else on the next link.
         traffic.replies.retain(|reply| matches!(reply, Reply::Refused));
         traffic.reply_bytes = 0;
-        traffic.concealing.clear();
+        traffic.releasing.clear();
         traffic.told_to_hold = false;
     }
 }

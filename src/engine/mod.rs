@@ -50,7 +50,7 @@ use receive::{Landing, MultiReceive, Slot};
 pub use report::{Counted, Ended, Reporter, Stats};
 pub use request::{Envelope, Operands, Receive, Transmit};
 use shared::Sharing;
-pub use shared::{Errand, Holder, SharedReceives};
+pub use shared::{SharedReceives, SrxCall, SrxMember};
 use slab::Slab;
 use transfer::Transfer;
 
@@ -186,9 +186,9 @@ impl<T: Transport> Engine<T> {
 
     pub fn check_enabled(&self, side: Side) -> Result {
         if !self.is_enabled() {
-            Err(refuse!(BAD_STATE, "the endpoint is not enabled; call fi_enable first"))
+            Err(refuse!(FI_EOPBADSTATE, "the endpoint is not enabled; call fi_enable first"))
         } else if !self.core.report.is_bound(side) {
-            Err(refuse!(NO_COMPLETION_QUEUE, "the endpoint has no completion queue or counter for {side:?} operations"))
+            Err(refuse!(FI_ENOCQ, "the endpoint has no completion queue or counter for {side:?} operations"))
         } else {
             Ok(())
         }
@@ -245,7 +245,7 @@ impl<T: Transport> Engine<T> {
 
     /// Whether a thread that sleeps on the descriptor has to look again.
     #[inline]
-    pub fn take_stirred(&mut self) -> bool {
-        self.transport.take_stirred() | self.unfinished
+    pub fn take_needs_rearm(&mut self) -> bool {
+        self.transport.take_needs_rearm() | self.unfinished
     }
 }

@@ -53,7 +53,7 @@ impl<T: Transport> Engine<T> {
             return Some(());
         }
         let in_flight = &mut state.traffic.in_flight;
-        let large = len > INJECT_SIZE && len > transport.eager_limit(peer, len);
+        let large = len > INJECT_SIZE && len > transport.capabilities(peer).eager_limit;
         // A read has no eager form: its alternative to a direct copy is a round trip.
         let in_steps = large || kind == Kind::Read && len > INJECT_SIZE;
         let standing = if in_steps && core.rules.is_followed(kind) { Standing::Steps } else { Standing::Records };
@@ -90,9 +90,9 @@ impl<T: Transport> Engine<T> {
         if offers && is_inject {
             operation.take_copy().ok()?;
         }
-        if offers && len > 0 && operation.exposed.is_empty() {
+        if offers && len > 0 && operation.granted.is_empty() {
             let direction = if fetches { Direction::Push } else { Direction::Pull };
-            operation.exposed.extend(transport.expose(peer, &operation.buffer, direction).unwrap_or_default().iter());
+            operation.granted.extend(transport.grant(peer, &operation.buffer, direction).unwrap_or_default().iter());
         }
         let in_steps = offers || kind == Kind::Read && len > INJECT_SIZE;
         let standing = if in_steps && core.rules.is_followed(kind) { Standing::Steps } else { Standing::Records };
@@ -200,8 +200,8 @@ fn send_opening(
         header.kind = wire::MESSAGE;
         &[]
     } else {
-        let exposed = if offers { &operation.exposed[..] } else { &[] };
-        Opening::encode(&mut header, (handle, len), (operation.regions(), exposed), &mut words)
+        let granted = if offers { &operation.granted[..] } else { &[] };
+        Opening::encode(&mut header, (handle, len), (operation.regions(), granted), &mut words)
     };
     let holdable = kind == wire::SEND && !offers && urgency != Urgency::Final;
     let mut send =

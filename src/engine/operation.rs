@@ -9,7 +9,7 @@ use super::{
     receive::class_of,
 };
 use crate::{
-    base::{Error, Fallback, Flags, Path, PeerId, Piece, Pieces, Result},
+    base::{Error, Fallback, Flags, Path, PeerId, Result, RmaIov, RmaIovs},
     mem::{Buffer, Scratch},
 };
 
@@ -36,7 +36,7 @@ pub enum Stage {
 /// What an RMA or an atomic has beyond a send. It is kept apart since a million sends may wait for their match.
 #[derive(Default)]
 pub struct Target {
-    pub regions: Pieces,
+    pub regions: RmaIovs,
     pub operands: Option<Operands>,
 }
 
@@ -60,7 +60,7 @@ pub struct Operation {
     pub in_order: bool,
     /// Whether the target has been asked to drop it.
     pub cancelling: bool,
-    pub exposed: SmallVec<[Piece; 1]>,
+    pub granted: SmallVec<[RmaIov; 1]>,
     /// Holds the data of an inject that could not go within its call.
     pub copy: Scratch,
     /// What its answer covers.
@@ -83,8 +83,8 @@ impl Operation {
     }
 
     #[inline]
-    pub fn regions(&self) -> &Pieces {
-        self.target.as_ref().map_or(&Pieces::NONE, |target| &target.regions)
+    pub fn regions(&self) -> &RmaIovs {
+        self.target.as_ref().map_or(&RmaIovs::NONE, |target| &target.regions)
     }
 
     #[inline]
@@ -98,8 +98,8 @@ impl Operation {
         self.target.as_ref().map_or(self.buffer.len(), |target| target.regions.len())
     }
 
-    pub fn exposed(&self) -> Pieces {
-        Pieces::collect(self.exposed.iter().copied()).unwrap_or_default()
+    pub fn granted(&self) -> RmaIovs {
+        RmaIovs::collect(self.granted.iter().copied()).unwrap_or_default()
     }
 
     /// The widest path that a fragment took is the operation's.
@@ -149,7 +149,7 @@ impl Core {
             is_queued: true,
             in_order: false,
             cancelling: false,
-            exposed: SmallVec::new(),
+            granted: SmallVec::new(),
             copy: Scratch::default(),
             covers: Unanswered::default(),
         };
@@ -186,8 +186,8 @@ impl Core {
         state.queued -= usize::from(operation.is_queued);
         let unblocks = operation.standing == Standing::Steps || operation.in_order || state.unwanted;
         state.traffic.in_flight.set(operation.kind, &mut operation.standing, Standing::None);
-        if !operation.exposed.is_empty() {
-            self.peers.busy(peer).concealing.push(operation.exposed());
+        if !operation.granted.is_empty() {
+            self.peers.busy(peer).releasing.push(operation.granted());
         } else if unblocks {
             self.peers.busy(peer);
         }
@@ -245,7 +245,7 @@ impl Core {
         let refused_write = flags.contains(Flags::WRITE) || operation.kind == Kind::Ping;
         self.remove_operation(peer, handle);
         if !self.flushes.is_empty() {
-            let outcome = if outcome == Err(Error::ACCESS) && !refused_write { Ok(()) } else { outcome };
+            let outcome = if outcome == Err(Error::FI_EACCES) && !refused_write { Ok(()) } else { outcome };
             self.advance_flushes(peer, sequence, outcome);
         }
     }

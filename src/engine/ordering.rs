@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use crate::base::{Flags, Order, Piece, Pieces};
+use crate::base::{Flags, Order, RmaIov, RmaIovs};
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Kind {
@@ -150,7 +150,7 @@ impl InFlight {
     }
 
     #[inline(always)]
-    pub fn note_write(&mut self, Piece { address, len, key }: Piece) {
+    pub fn note_write(&mut self, RmaIov { address, len, key }: RmaIov) {
         let end = address.saturating_add(len);
         if !self.has_new_writes {
             (self.sent.writes, self.has_new_writes) = (self.sent.writes + 1, true);
@@ -199,14 +199,15 @@ impl InFlight {
     }
 
     /// Whether a read or a write may be a direct copy now.
-    pub fn allows_direct(&self, rules: Rules, kind: Kind, regions: &Pieces) -> bool {
+    pub fn allows_direct(&self, rules: Rules, kind: Kind, regions: &RmaIovs) -> bool {
         let is_pending = |earlier: Kind| {
             self.unexecuted[earlier as usize] > 0
                 || earlier == Kind::Send && self.has_unanswered_messages()
                 || matches!(earlier, Kind::Write | Kind::Atomic) && self.written.is_some()
         };
         let may_overlap = |Written { key, span }: &Written| {
-            let meets = |piece: Piece| piece.address < span.end && span.start < piece.address.saturating_add(piece.len);
+            let meets =
+                |piece: RmaIov| piece.address < span.end && span.start < piece.address.saturating_add(piece.len);
             regions.iter().any(|piece| *key != Some(piece.key) || meets(piece))
         };
         self.answered_messages >= self.fenced_messages

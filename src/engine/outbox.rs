@@ -137,8 +137,8 @@ impl<T: Transport> Engine<T> {
         let streamed = replied && self.send_streams(peer).is_some();
 
         let state = &mut self.core.peers[peer];
-        while let Some(exposed) = state.traffic.concealing.pop() {
-            self.transport.conceal(peer, &exposed);
+        while let Some(granted) = state.traffic.releasing.pop() {
+            self.transport.release(peer, &granted);
         }
         // The peer stays busy until it is known that an inject which was turned away has its link.
         let is_awaited = state.traffic.deferred_inject && self.transport.is_connecting(peer);

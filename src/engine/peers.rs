@@ -4,10 +4,10 @@ use std::{collections::VecDeque, hash::BuildHasher, sync::Arc};
 
 use hashbrown::{HashMap, HashSet};
 
-use super::{departed::Departed, gets::ShortRead, handles::Handle, ordering::InFlight, outbox::Reply};
+use super::{departed::UnackedSend, gets::ShortRead, handles::Handle, ordering::InFlight, outbox::Reply};
 use crate::{
     base::{
-        Address, Error, Fifo, Identity, List, PeerId, Pieces, Place, Result,
+        Address, Error, Fifo, Identity, List, PeerId, Place, Result, RmaIovs,
         limits::{INJECT_SIZE, TRANSMIT_QUEUE_SIZE, WAITING_OPERATIONS},
     },
     domain::{AddressVector, NO_ADDRESS},
@@ -53,10 +53,10 @@ pub struct Traffic {
     pub streams: VecDeque<Handle>,
     /// Transfers that have yet to try a move.
     pub beginning: Vec<Handle>,
-    pub concealing: Vec<Pieces>,
+    pub releasing: Vec<RmaIovs>,
     /// Our operations that wait for a ticket of the transport's.
     pub unconfirmed: VecDeque<(u64, Handle)>,
-    pub departed: Fifo<Departed>,
+    pub departed: Fifo<UnackedSend>,
     /// On a connection, our untagged and our tagged sends, which complete in this order.
     pub in_order: [VecDeque<Handle>; 2],
     pub partial: Option<Partial>,

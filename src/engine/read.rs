@@ -4,7 +4,7 @@ use super::{Engine, wire};
 use crate::{
     domain::{Left, Side},
     mem::Entries,
-    transport::{Glance, Take, Transport},
+    transport::{PollOutcome, Take, Transport},
 };
 
 /// Reads that find completions waiting still make progress this often and at each tick of the clock, for the peers' sake.
@@ -21,21 +21,21 @@ impl<T: Transport> Engine<T> {
                 return self.core.report.queue(side).read(entries);
             }
         } else if !self.core.peers.any_busy() {
-            return match self.glance(side, entries, false) {
-                Glance::Quiet | Glance::Awaited => Left::Nothing,
-                Glance::Taken if entries.room() == 0 => Left::Nothing,
-                Glance::Declined if self.transport.is_poll_due() => self.read_after_poll(side, entries),
-                Glance::Taken | Glance::Declined => self.read_on(side, entries),
+            return match self.poll_one(side, entries, false) {
+                PollOutcome::Quiet | PollOutcome::Awaited => Left::Nothing,
+                PollOutcome::Taken if entries.room() == 0 => Left::Nothing,
+                PollOutcome::Declined if self.transport.is_poll_due() => self.read_after_poll(side, entries),
+                PollOutcome::Taken | PollOutcome::Declined => self.read_on(side, entries),
             };
         }
         self.read_after_poll(side, entries)
     }
 
-    /// The first glance of a read takes one record, so that its code has no loop.
+    /// The first quick poll of a read takes one record, so that its code has no loop.
     #[inline(always)]
-    fn glance(&mut self, side: Side, entries: &mut Entries, again: bool) -> Glance {
+    fn poll_one(&mut self, side: Side, entries: &mut Entries, again: bool) -> PollOutcome {
         let (core, wants_entries) = (&mut self.core, entries.room() > 0);
-        self.transport.glance(
+        self.transport.poll_one(
             again,
             #[inline(always)]
             |peer, header, data| {
@@ -45,7 +45,7 @@ impl<T: Transport> Engine<T> {
                             return Take::Left;
                         }
                     }
-                    // A write is left to the second glance, which keeps the first one short.
+                    // A write is left to the second quick poll, which keeps the first one short.
                     wire::PUT if again => core.on_put(peer, header, data),
                     _ => return Take::Left,
                 }
@@ -59,10 +59,10 @@ impl<T: Transport> Engine<T> {
     fn read_on(&mut self, side: Side, entries: &mut Entries) -> Left {
         let wants_entries = entries.room() > 0;
         loop {
-            match self.glance(side, entries, true) {
-                Glance::Declined => return self.read_after_poll(side, entries),
-                Glance::Taken if entries.room() > 0 || !wants_entries => {}
-                Glance::Taken | Glance::Awaited | Glance::Quiet => return Left::Nothing,
+            match self.poll_one(side, entries, true) {
+                PollOutcome::Declined => return self.read_after_poll(side, entries),
+                PollOutcome::Taken if entries.room() > 0 || !wants_entries => {}
+                PollOutcome::Taken | PollOutcome::Awaited | PollOutcome::Quiet => return Left::Nothing,
             }
         }
     }

@@ -40,10 +40,10 @@ impl Cancellable for Slot {
 /// may then be indexed.
 pub fn more_room(room: usize) -> Result<usize> {
     match room {
-        WAITING_OPERATIONS.. => Err(Error::AGAIN),
+        WAITING_OPERATIONS.. => Err(Error::FI_EAGAIN),
         _ if has_memory(6 * room * size_of::<(Pattern, Slot)>()) => Ok(WAITING_OPERATIONS.min(2 * room)),
         _ => Err(refuse!(
-            NO_MEMORY,
+            FI_ENOMEM,
             "there is no memory for more than {room} posted receives; see RLIMIT_AS (ulimit -v)"
         )),
     }
@@ -71,7 +71,7 @@ impl MultiReceive {
     }
 
     pub fn cancel(all: &mut Slab<Self>, index: u32) -> Option<Result> {
-        all[index as usize].ending = Some(Err(Error::CANCELED));
+        all[index as usize].ending = Some(Err(Error::FI_ECANCELED));
         Self::release(all, index)
     }
 }
@@ -168,7 +168,7 @@ impl Core {
         });
         let (failed, overflow) = (outcome.is_err() || receipt.overflow > 0, receipt.overflow);
         if receipt.posted_with.contains(Flags::DIVERTED) {
-            let outcome = outcome.and(if overflow > 0 { Err(Error::TRUNCATED) } else { Ok(()) });
+            let outcome = outcome.and(if overflow > 0 { Err(Error::FI_ETRUNC) } else { Ok(()) });
             return self.report.diverted.push(Ended { completion, outcome, overflow });
         } else if failed {
             self.fail_receive(completion, overflow, outcome);
@@ -190,7 +190,7 @@ impl Core {
             return self.report.write(Side::Receive, Completion { len: 0, ..completion }, outcome, 0);
         }
         let len = completion.len;
-        let error = refuse!(TRUNCATED, "a message of {} bytes met a receive with room for {len}", len + overflow);
+        let error = refuse!(FI_ETRUNC, "a message of {} bytes met a receive with room for {len}", len + overflow);
         self.report.write(Side::Receive, completion, Err(error), overflow);
     }
 
@@ -234,7 +234,7 @@ impl Core {
     fn report_cancelled(&mut self, slot: &Slot) {
         if slot.multi.is_none_or(|index| MultiReceive::cancel(&mut self.multi_receives, index).is_some()) {
             let flags = slot.flags | Flags::RECV;
-            self.report.conclude(flags, &Ended::bare(slot.context, flags, Err(Error::CANCELED)));
+            self.report.conclude(flags, &Ended::bare(slot.context, flags, Err(Error::FI_ECANCELED)));
         } else {
             self.report.count(Counted::Receive, true);
         }
@@ -310,7 +310,7 @@ impl<T: Transport> Engine<T> {
         if (found.is_none() || is_multi) && is_full {
             match more_room(core.receive_size) {
                 Ok(room) => core.receive_size = room,
-                Err(Error::AGAIN) => {
+                Err(Error::FI_EAGAIN) => {
                     core.report.aim(Side::Receive, 0);
                     self.progress();
                     return Err(self.core.ceilings.reach(Ceiling::PostedReceives, WAITING_OPERATIONS));
@@ -334,7 +334,7 @@ impl<T: Transport> Engine<T> {
         let (class, claims) =
             (class_of(request.flags), request.flags & (Flags::CLAIM | Flags::DISCARD) == Flags::CLAIM);
         if claims && (request.context == 0 || self.core.claimed.contains_key(&request.context)) {
-            return Err(refuse!(INVALID, "FI_CLAIM needs a context that holds no other claimed message"));
+            return Err(refuse!(FI_EINVAL, "FI_CLAIM needs a context that holds no other claimed message"));
         }
         let found = self.core.classes[class].unexpected.find(pattern).or_else(|| {
             self.progress_thoroughly();
@@ -342,7 +342,7 @@ impl<T: Transport> Engine<T> {
         });
         let Some(slot) = found else {
             let completion = Completion { tag: request.tag, ..unmatched(request.context, request.flags) };
-            self.core.report.write(Side::Receive, completion, Err(Error::NO_MESSAGE), 0);
+            self.core.report.write(Side::Receive, completion, Err(Error::FI_ENOMSG), 0);
             return Ok(());
         };
         if claims {
@@ -355,7 +355,7 @@ impl<T: Transport> Engine<T> {
 
     fn claim(&mut self, request: &Receive) -> Result {
         let Some((class, slot)) = self.core.claimed.remove(&request.context) else {
-            return Err(refuse!(INVALID, "no message has been claimed with this context by FI_PEEK | FI_CLAIM"));
+            return Err(refuse!(FI_EINVAL, "no message has been claimed with this context by FI_PEEK | FI_CLAIM"));
         };
         if request.flags.contains(Flags::DISCARD) {
             self.core.show(class, slot, request);

@@ -193,7 +193,7 @@ impl Reporter {
     /// Reports a message that has been received from a peer which is not in the address vector.
     #[cold]
     pub(super) fn unknown_sender(&mut self, completion: Completion, sender: Address) {
-        let (error, sender) = (Error::ADDRESS_NOT_AVAILABLE, Some(Address { context: 0, ..sender }));
+        let (error, sender) = (Error::FI_EADDRNOTAVAIL, Some(Address { context: 0, ..sender }));
         if self.has_queue(Side::Receive) {
             self.queue(Side::Receive).push_failure(Failure { completion, error, overflow: 0, sender });
         }

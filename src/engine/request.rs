@@ -1,7 +1,7 @@
 //! Operations as the application posts them.
 
 use crate::{
-    base::{Flags, Pieces},
+    base::{Flags, RmaIovs},
     mem::{
         Buffer,
         atomic::{Atomic, Family},
@@ -40,7 +40,7 @@ pub struct Transmit {
     /// What a send or a write sends, or what a read or a fetching atomic fills.
     pub buffer: Buffer,
     /// The regions of an RMA or an atomic, as long as the data.
-    pub remote: Pieces,
+    pub remote: RmaIovs,
     pub operands: Option<Operands>,
 }
 

@@ -34,7 +34,7 @@ use crate::{
 const STRANGER: PeerId = PeerId(u32::MAX - 1);
 
 /// What a shared context asks of one of its endpoints.
-pub struct Errand<'a>(Task<'a>);
+pub struct SrxCall<'a>(Task<'a>);
 
 enum Task<'a> {
     /// Is done once unexpected messages have used up the receive.
@@ -44,9 +44,9 @@ enum Task<'a> {
     Report(Flags, Ended),
 }
 
-pub trait Holder: Send + Sync {
-    /// Calls [`Engine::run_errand`].
-    fn run_errand(&self, errand: &mut Errand) -> bool;
+pub trait SrxMember: Send + Sync {
+    /// Calls [`Engine::run_srx_call`].
+    fn run_srx_call(&self, errand: &mut SrxCall) -> bool;
 }
 
 struct State {
@@ -56,9 +56,9 @@ struct State {
     ceilings: Ceilings,
     multi_receives: Slab<MultiReceive>,
     min_multi_recv: usize,
-    endpoints: Vec<Weak<dyn Holder>>,
+    endpoints: Vec<Weak<dyn SrxMember>>,
     /// The endpoints that may have unexpected messages.
-    holders: BTreeMap<u64, Weak<dyn Holder>>,
+    holders: BTreeMap<u64, Weak<dyn SrxMember>>,
     numbered: u64,
     addresses: Weak<AddressVector>,
 }
@@ -72,7 +72,7 @@ pub struct SharedReceives {
 /// An engine's place in a shared context.
 pub(super) struct Sharing {
     context: Arc<SharedReceives>,
-    own: Weak<dyn Holder>,
+    own: Weak<dyn SrxMember>,
     number: u64,
 }
 
@@ -129,8 +129,8 @@ impl SharedReceives {
 
     /// Says whether any endpoint has done the errand.
     fn ask_each(&self, task: Task) -> bool {
-        let (endpoints, mut errand) = (self.state.lock().endpoints.clone(), Errand(task));
-        endpoints.iter().filter_map(Weak::upgrade).any(|endpoint| endpoint.run_errand(&mut errand))
+        let (endpoints, mut errand) = (self.state.lock().endpoints.clone(), SrxCall(task));
+        endpoints.iter().filter_map(Weak::upgrade).any(|endpoint| endpoint.run_srx_call(&mut errand))
     }
 
     /// A receive that has met no message is reported by the first endpoint.
@@ -144,7 +144,7 @@ impl SharedReceives {
             return Ok(PeerId::ANY);
         }
         let addresses = self.state.lock().addresses.upgrade();
-        let addresses = addresses.ok_or_else(|| refuse!(NO_ADDRESS_VECTOR, "no endpoint of the context is enabled"))?;
+        let addresses = addresses.ok_or_else(|| refuse!(FI_ENOAV, "no endpoint of the context is enabled"))?;
         let index = addresses.find_origin(&addresses.get(request.source)?.address);
         Ok(index.map_or(STRANGER, |index| PeerId(index as u32)))
     }
@@ -159,7 +159,7 @@ impl SharedReceives {
         let (mut state, class) = (self.state.lock(), class_of(request.flags));
         if state.posted[class].len() >= state.room {
             state.room = more_room(state.room).map_err(|error| match error {
-                Error::AGAIN => state.ceilings.reach(Ceiling::PostedReceives, WAITING_OPERATIONS),
+                Error::FI_EAGAIN => state.ceilings.reach(Ceiling::PostedReceives, WAITING_OPERATIONS),
                 error => error,
             })?;
         }
@@ -169,7 +169,7 @@ impl SharedReceives {
         while let Some((&number, holder)) = state.holders.range(next..).next() {
             let holder = holder.upgrade();
             drop(state);
-            if holder.is_some_and(|holder| holder.run_errand(&mut Errand(Task::Offer(request, &mut slot)))) {
+            if holder.is_some_and(|holder| holder.run_srx_call(&mut SrxCall(Task::Offer(request, &mut slot)))) {
                 return Ok(());
             }
             (state, next) = (self.state.lock(), number + 1);
@@ -183,11 +183,11 @@ impl SharedReceives {
         if self.ask_each(Task::Search(request, &mut outcome)) {
             outcome
         } else if !request.flags.contains(Flags::PEEK) {
-            Err(refuse!(INVALID, "no message has been claimed with this context by FI_PEEK | FI_CLAIM"))
-        } else if self.report(request.context, request.flags, Error::NO_MESSAGE) {
+            Err(refuse!(FI_EINVAL, "no message has been claimed with this context by FI_PEEK | FI_CLAIM"))
+        } else if self.report(request.context, request.flags, Error::FI_ENOMSG) {
             Ok(())
         } else {
-            Err(refuse!(BAD_STATE, "a peek needs an enabled endpoint that is bound to the context"))
+            Err(refuse!(FI_EOPBADSTATE, "a peek needs an enabled endpoint that is bound to the context"))
         }
     }
 
@@ -197,7 +197,7 @@ impl SharedReceives {
         let is_over = slot.multi.is_none_or(|index| MultiReceive::cancel(&mut state.multi_receives, index).is_some());
         drop(state);
         if is_over {
-            self.report(context, slot.flags, Error::CANCELED);
+            self.report(context, slot.flags, Error::FI_ECANCELED);
         }
     }
 }
@@ -259,13 +259,13 @@ impl<T: Transport> Engine<T> {
     pub fn share(
         &mut self,
         context: Arc<SharedReceives>,
-        own: Weak<dyn Holder>,
+        own: Weak<dyn SrxMember>,
         addresses: &Arc<AddressVector>,
     ) -> Result {
         let mut state = context.state.lock();
         if self.core.config.directed && context.directed {
             if state.addresses.upgrade().is_some_and(|theirs| !Arc::ptr_eq(&theirs, addresses)) {
-                return Err(refuse!(INVALID, "the endpoints of a shared receive context need one address vector"));
+                return Err(refuse!(FI_EINVAL, "the endpoints of a shared receive context need one address vector"));
             }
             state.addresses = Arc::downgrade(addresses);
         }
@@ -278,13 +278,13 @@ impl<T: Transport> Engine<T> {
     /// The context outlives the endpoint, so its receives that are half filled here have to end.
     pub fn stop_sharing(&mut self) {
         if self.core.sharing.is_some() {
-            self.end_transfers(|purpose| matches!(purpose, Purpose::Receive(_)), T::stop_move, Error::CANCELED);
+            self.end_transfers(|purpose| matches!(purpose, Purpose::Receive(_)), T::stop_move, Error::FI_ECANCELED);
         }
         self.core.sharing = None;
     }
 
     /// Says whether the errand is done.
-    pub fn run_errand(&mut self, Errand(task): &mut Errand) -> bool {
+    pub fn run_srx_call(&mut self, SrxCall(task): &mut SrxCall) -> bool {
         let done = match task {
             _ if self.core.sharing.is_none() => false,
             Task::Offer(request, whole) => {

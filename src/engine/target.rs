@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     base::{
-        Error, Flags, Path, PeerId, Piece, Pieces, Result,
+        Error, Flags, Path, PeerId, Result, RmaIov, RmaIovs,
         limits::{ATOMIC_SIZE, INJECT_SIZE},
         refuse,
     },
@@ -26,7 +26,7 @@ use crate::{
 pub struct Access {
     /// `REMOTE_READ` or `REMOTE_WRITE`, with `ATOMIC` for an atomic.
     pub kind: Flags,
-    regions: Pieces,
+    regions: RmaIovs,
     changes: bool,
     data: Option<u64>,
 }
@@ -39,7 +39,10 @@ impl Access {
 
 /// What the initiator is told of an access that is not allowed.
 pub fn refusal() -> Error {
-    refuse!(ACCESS, "an RMA or atomic was refused: the key is unknown, or the range or the right is not the region's")
+    refuse!(
+        FI_EACCES,
+        "an RMA or atomic was refused: the key is unknown, or the range or the right is not the region's"
+    )
 }
 
 fn atomic_access(op: Op, family: Family) -> Flags {
@@ -83,7 +86,7 @@ impl Core {
     #[cold]
     pub(super) fn deny(&mut self, peer: PeerId, to: Option<Handle>) {
         log::info!("refused a peer's RMA or atomic: the key is unknown, or the range or the right is not the region's");
-        self.answer(peer, to, Err(Error::ACCESS), None);
+        self.answer(peer, to, Err(Error::FI_EACCES), None);
     }
 
     /// Tells the application of an access that has succeeded.
@@ -106,10 +109,10 @@ impl Core {
     #[inline(always)]
     pub(super) fn on_put(&mut self, peer: PeerId, header: Header, data: View) {
         let [address, key] = header.words;
-        let piece = Piece { address, len: data.len() as u64, key };
+        let piece = RmaIov { address, len: data.len() as u64, key };
         let Some(region) = self.regions.get(key) else { return self.deny(peer, None) };
         let Some(buffer) = region.admit(piece, Flags::REMOTE_WRITE) else { return self.deny(peer, None) };
-        data.copy_to(buffer.first_span());
+        data.copy_to(buffer.first_iov());
         region.note_write();
         self.report.count(Counted::RemoteWrite, false);
     }
@@ -120,7 +123,7 @@ impl Core {
         };
         let access = Access::new(opening, Flags::REMOTE_WRITE, true);
         if opening.header.flags & wire::OFFER != 0 {
-            return self.exchange(peer, (Purpose::Access(access), buffer), opening.handle, &opening.exposed);
+            return self.exchange(peer, (Purpose::Access(access), buffer), opening.handle, &opening.granted);
         }
         buffer.write(0, data);
         if data.len() < opening.len {
@@ -137,7 +140,7 @@ impl Core {
         };
         let access = Access::new(opening, Flags::REMOTE_READ, false);
         if opening.len > INJECT_SIZE {
-            self.exchange(peer, (Purpose::Access(access), buffer), opening.handle, &opening.exposed);
+            self.exchange(peer, (Purpose::Access(access), buffer), opening.handle, &opening.granted);
             return Ok(());
         }
         // The bytes as they are now, whatever comes before the answer can go.
@@ -173,7 +176,7 @@ impl Core {
     /// Only a flush hears of refused writes; a fence's ping leaves the news for it.
     pub(super) fn on_ping(&mut self, peer: PeerId, opening: &Opening) {
         let refused = opening.header.words[0] != 0 && std::mem::take(&mut self.peers[peer].traffic.refused);
-        self.answer(peer, Some(opening.handle), if refused { Err(Error::ACCESS) } else { Ok(()) }, None);
+        self.answer(peer, Some(opening.handle), if refused { Err(Error::FI_EACCES) } else { Ok(()) }, None);
     }
 }
 
@@ -184,7 +187,7 @@ impl<T: Transport> Engine<T> {
         let uses = |access: &Access| access.regions.iter().any(|piece| piece.key == key);
         if self.core.accesses > 0 {
             let wanted = |purpose: &Purpose| matches!(purpose, Purpose::Access(access) if uses(access));
-            self.end_transfers(wanted, T::abandon_move, Error::ACCESS);
+            self.end_transfers(wanted, T::abandon_move, Error::FI_EACCES);
         }
         self.serve_if_due();
     }

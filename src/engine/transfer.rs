@@ -11,7 +11,7 @@ use super::{
     wire::{self, Taken, Untaken},
 };
 use crate::{
-    base::{Error, Flags, Path, PeerId, Pieces, Result},
+    base::{Error, Flags, Path, PeerId, Result, RmaIovs},
     mem::{Buffer, View},
     transport::{Direction, Move, Moved, Record, Transport},
 };
@@ -52,7 +52,7 @@ pub struct Transfer {
     answer: Option<Handle>,
     /// The same as it was at first.
     origin: Option<Handle>,
-    exposed: Pieces,
+    granted: RmaIovs,
 }
 
 impl Keyed for Transfer {
@@ -83,9 +83,9 @@ impl Core {
         (done, len): (usize, usize),
         answer: Option<Handle>,
     ) {
-        let (stage, exposed) = (Stage::Following, Pieces::default());
+        let (stage, granted) = (Stage::Following, RmaIovs::default());
         let handle =
-            self.add_transfer(Transfer { peer, purpose, stage, buffer, len, done, answer, origin: answer, exposed });
+            self.add_transfer(Transfer { peer, purpose, stage, buffer, len, done, answer, origin: answer, granted });
         self.peers[peer].traffic.partial = Some(Partial::Transfer(handle));
     }
 
@@ -107,12 +107,12 @@ impl Core {
         peer: PeerId,
         (purpose, buffer): (Purpose, Buffer),
         to: Handle,
-        exposed: &Pieces,
+        granted: &RmaIovs,
     ) {
-        let (stage, len, exposed) = (Stage::Beginning, buffer.len(), exposed.slice(0, buffer.len()));
+        let (stage, len, granted) = (Stage::Beginning, buffer.len(), granted.slice(0, buffer.len()));
         let (answer, origin) = (Some(to), Some(to));
         let handle =
-            self.add_transfer(Transfer { peer, purpose, stage, buffer, len, done: 0, answer, origin, exposed });
+            self.add_transfer(Transfer { peer, purpose, stage, buffer, len, done: 0, answer, origin, granted });
         self.peers.busy(peer).beginning.push(handle);
     }
 
@@ -132,7 +132,7 @@ impl Core {
             (Purpose::Access(_), Err(_)) => {}
         }
         // After any other error the initiator has given up or is gone.
-        if matches!(outcome, Ok(()) | Err(Error::ACCESS)) {
+        if matches!(outcome, Ok(()) | Err(Error::FI_EACCES)) {
             self.answer(peer, answer, outcome, path);
         }
     }
@@ -144,7 +144,7 @@ impl Core {
             Some(transfer) if transfer.is_moving() => {
                 (transfer.stage, transfer.answer) = (Stage::Moving { aborted: true }, None);
             }
-            _ => self.end_transfer(handle, Err(Error::CANCELED), None),
+            _ => self.end_transfer(handle, Err(Error::FI_ECANCELED), None),
         }
     }
 
@@ -189,7 +189,7 @@ impl Core {
         match (outcome, self.transfers.get_mut(handle).map(|transfer| transfer.stage)) {
             (Moved::Done(path), _) => self.end_transfer(handle, Ok(()), Some(path)),
             (_, Some(Stage::Moving { aborted: true } | Stage::Filled)) => {
-                self.end_transfer(handle, Err(Error::CANCELED), None)
+                self.end_transfer(handle, Err(Error::FI_ECANCELED), None)
             }
             // If the buffer was taken back, an abort or the link's end follows.
             _ => self.stream(handle, true),
@@ -219,10 +219,10 @@ impl<T: Transport> Engine<T> {
             token: handle,
             direction,
             local: transfer.buffer,
-            remote: transfer.exposed,
+            remote: transfer.granted,
             remote_is_regions: false,
         };
-        if transfer.exposed.count() > 0 && self.transport.start_move(transfer.peer, &work) {
+        if transfer.granted.count() > 0 && self.transport.start_move(transfer.peer, &work) {
             transfer.stage = Stage::Moving { aborted: false };
         } else {
             self.core.stream(handle, false);
@@ -238,7 +238,7 @@ impl<T: Transport> Engine<T> {
         };
         let part = transfer.buffer.slice(done, self.transport.fragment(peer, len));
         // The flag tells the initiator that a move would have been better.
-        let flags = if len > self.transport.eager_limit(peer, len) { wire::OFFER } else { 0 };
+        let flags = if len > self.transport.capabilities(peer).eager_limit { wire::OFFER } else { 0 };
         self.transport.send(peer, wire::plain(wire::RESULT, flags, [to, done as u64], part.payload(), len))?;
         transfer.done += part.len();
         if transfer.done < len {

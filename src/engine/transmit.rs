@@ -3,7 +3,7 @@
 use super::{
     Engine, Envelope, Service, Transmit,
     budget::Ceiling,
-    departed::Departed,
+    departed::UnackedSend,
     handles::Handle,
     operation::Stage,
     peers::{Link, Traffic},
@@ -11,12 +11,12 @@ use super::{
 };
 use crate::{
     base::{
-        Error, Flags, Path, PeerId, Piece, Result,
+        Error, Flags, Path, PeerId, Result, RmaIov,
         limits::{INJECT_SIZE, WAITING_OPERATIONS},
     },
     domain::Side,
     mem::{Payload, View},
-    transport::{Header, Transport, Verdict},
+    transport::{Header, Outgoing, Transport, Verdict},
 };
 
 /// The completion levels that need a word from the target.
@@ -43,7 +43,7 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     pub fn send_quickly(&mut self, envelope: &Envelope, data: View) -> bool {
         let Some((peer, traffic)) = self.core.quick_route(envelope) else { return false };
-        let sent = self.transport.send_short(peer, wire::message(envelope), data, true);
+        let sent = self.transport.send_inline(peer, wire::message(envelope), data, true);
         if sent {
             traffic.in_flight.note_message();
             self.core.stats.note(Path::Inline, data.len());
@@ -57,11 +57,11 @@ impl<T: Transport> Engine<T> {
     pub fn write_quickly(&mut self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool {
         let Some((peer, traffic)) = self.core.quick_route(envelope) else { return false };
         let (piece, header) = (
-            Piece { address, len: data.len() as u64, key },
+            RmaIov { address, len: data.len() as u64, key },
             Header { kind: wire::PUT, flags: 0, words: [address, key] },
         );
         let sent = self.transport.check(peer, piece, Flags::REMOTE_WRITE) > Verdict::Unknown
-            && self.transport.send_short(peer, header, data, false);
+            && self.transport.send_inline(peer, header, data, false);
         if sent {
             traffic.in_flight.note_write(piece);
             self.core.stats.note(Path::Inline, data.len());
@@ -70,23 +70,20 @@ impl<T: Transport> Engine<T> {
         sent
     }
 
-    /// Sends a message as one record of any path, with no entry among the operations. `part` chooses the part of the
-    /// transport that is tried.
+    /// Sends a message as one record of any path, with no entry among the operations.
     #[inline(always)]
-    pub fn send_whole<P: Transport>(
-        &mut self,
-        envelope: &Envelope,
-        payload: Payload,
-        part: impl FnOnce(&mut T) -> Option<&mut P>,
-    ) -> Option<()> {
+    fn send_whole(&mut self, envelope: &Envelope, payload: Payload) -> Option<()> {
         let (&Envelope { context, flags, .. }, total) = (envelope, payload.len());
         let (peer, traffic) = self.core.quick_route(envelope).filter(|_| total <= INJECT_SIZE)?;
-        let (path, ticket) = part(&mut self.transport)?.send_message(peer, wire::message(envelope), payload)?;
+        let path = self
+            .transport
+            .send(peer, Outgoing { holdable: true, ..Outgoing::new(wire::message(envelope), payload) })?;
+        let ticket = self.transport.unconfirmed(peer);
         traffic.in_flight.note_message();
         self.core.stats.note(path, total);
         match ticket {
             Some(ticket) if self.core.report.waits_for_ticket(flags) => {
-                self.core.peers[peer].traffic.departed.push(Departed { ticket, context, flags })
+                self.core.peers[peer].traffic.departed.push(UnackedSend { ticket, context, flags })
             }
             _ => self.core.report.transmitted(context, flags),
         }
@@ -105,12 +102,12 @@ impl<T: Transport> Engine<T> {
         // An application may count on its posts to make progress once the queue is full.
         let state = &self.core.peers[peer];
         let is_full = state.outstanding + state.traffic.unlisted_reads() >= self.core.config.transmit_size;
-        let mut posted = if is_full { Err(Error::AGAIN) } else { self.try_transmit(peer, request, true) };
-        if posted == Err(Error::AGAIN) {
+        let mut posted = if is_full { Err(Error::FI_EAGAIN) } else { self.try_transmit(peer, request, true) };
+        if posted == Err(Error::FI_EAGAIN) {
             posted = self.retry_transmit(peer, request);
         }
         match posted {
-            Err(Error::HOST_UNREACHABLE) if self.core.config.service == Service::Datagram => {
+            Err(Error::FI_EHOSTUNREACH) if self.core.config.service == Service::Datagram => {
                 self.core.report.conclude(flags, &super::Ended::bare(context, flags, Ok(())));
                 Ok(())
             }
@@ -121,7 +118,7 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     fn take_short_cut(&mut self, Transmit { envelope, buffer, remote, .. }: &Transmit) -> bool {
         match (envelope.flags & (Flags::SEND | Flags::RMA | Flags::READ), remote.words()) {
-            (Flags::SEND, _) => self.send_whole(envelope, buffer.payload(), |all| Some(all)).is_some(),
+            (Flags::SEND, _) => self.send_whole(envelope, buffer.payload()).is_some(),
             (kind, &[address, _, key]) if kind == Flags::RMA | Flags::READ => {
                 self.read_quickly(envelope, buffer, address, key)
             }
@@ -136,7 +133,7 @@ impl<T: Transport> Engine<T> {
         // Where we have to copy an inject, it goes only when the application calls again. A peer that polls makes room
         // in moments, so that is worth waiting for. Behind a copy that waits, it is not.
         let is_first_copy = flags.contains(Flags::INJECT | Flags::SEND) && state.link == Link::Made && state.clear;
-        let is_patient = is_first_copy && !self.transport.keeps_injects(peer) && !self.transport.is_held(peer);
+        let is_patient = is_first_copy && !keeps_injects(&self.transport, peer) && !self.transport.is_held(peer);
         for _ in 0..if is_patient { POLLS_FOR_ROOM } else { 1 } {
             self.core.report.aim(Side::Transmit, 0);
             self.progress();
@@ -153,7 +150,7 @@ impl<T: Transport> Engine<T> {
         self.core.peers[peer].untold.take().filter(|_| is_inject).map_or(Ok(()), Err)?;
         self.link(peer)?;
         let awaits_match = flags.contains(Flags::SEND)
-            && (len > INJECT_SIZE && len > self.transport.eager_limit(peer, len)
+            && (len > INJECT_SIZE && len > self.transport.capabilities(peer).eager_limit
                 || flags.contains(Flags::MATCH_COMPLETE) && self.core.report.is_observed(flags));
         // Each peer has a queue of its own, so that one which has stopped does not shut out the others.
         let (state, size) = (&self.core.peers[peer], self.core.config.transmit_size);
@@ -195,7 +192,7 @@ impl<T: Transport> Engine<T> {
         traffic.deferred_inject = transport.is_connecting(peer);
         if was_tried && is_first {
             // It has a second try, after progress.
-        } else if was_tried && transport.keeps_injects(peer) {
+        } else if was_tried && keeps_injects(transport, peer) {
             core.ceilings.reach(Ceiling::TransmitQueue, core.config.transmit_size);
         } else if !traffic.deferred_inject && operation.take_copy().is_ok() {
             return Ok(());
@@ -209,6 +206,10 @@ impl<T: Transport> Engine<T> {
         if was_tried && !self.serve_peer(peer) {
             self.core.peers.busy(peer);
         }
-        Err(Error::AGAIN)
+        Err(Error::FI_EAGAIN)
     }
+}
+
+fn keeps_injects(transport: &impl Transport, peer: PeerId) -> bool {
+    transport.capabilities(peer).keeps_injects && !transport.is_connecting(peer)
 }

@@ -2,7 +2,7 @@
 
 use super::{Envelope, handles::Handle};
 use crate::{
-    base::{Flags, Piece, Pieces, limits::MESSAGE_SIZE},
+    base::{Flags, RmaIov, RmaIovs, limits::MESSAGE_SIZE},
     mem::{
         Payload,
         atomic::{Atomic, Family},
@@ -113,13 +113,13 @@ pub fn decode_atomic(word: u64) -> Option<(Atomic, Family)> {
 }
 
 /// The first record of an operation. Words: the tag or the atomic, data. Extra: the initiator's handle, the
-/// length, the regions (counted in the top bits of the flags), and what is exposed of the initiator's buffer.
+/// length, the regions (counted in the top bits of the flags), and what is granted of the initiator's buffer.
 pub struct Opening {
     pub header: Header,
     pub handle: Handle,
     pub len: usize,
-    pub regions: Pieces,
-    pub exposed: Pieces,
+    pub regions: RmaIovs,
+    pub granted: RmaIovs,
 }
 
 impl Opening {
@@ -127,12 +127,12 @@ impl Opening {
     pub fn encode<'a>(
         header: &mut Header,
         (handle, len): (Handle, usize),
-        (regions, exposed): (&Pieces, &[Piece]),
+        (regions, granted): (&RmaIovs, &[RmaIov]),
         extra: &'a mut [u64; EXTRA_WORDS],
     ) -> &'a [u64] {
         header.flags |= (regions.count() as u8) << REGIONS_SHIFT;
         (extra[0], extra[1]) = (handle, len as u64);
-        let words = regions.words().iter().copied().chain(exposed.iter().flat_map(|it| [it.address, it.len, it.key]));
+        let words = regions.words().iter().copied().chain(granted.iter().flat_map(|it| [it.address, it.len, it.key]));
         let count = extra[2..].iter_mut().zip(words).map(|(slot, word)| *slot = word).count();
         &extra[..2 + count]
     }
@@ -141,12 +141,12 @@ impl Opening {
     pub fn decode(record: &Record) -> Option<Self> {
         let (header, mut extra) = (record.header, [0; EXTRA_WORDS]);
         let (&[handle, len], pieces) = record.extra.read_words(&mut extra)?.split_first_chunk()?;
-        let (regions, exposed) = pieces.split_at_checked(3 * usize::from(header.flags >> REGIONS_SHIFT))?;
-        let (len, regions, exposed) = (len as usize, Pieces::from_words(regions)?, Pieces::from_words(exposed)?);
+        let (regions, granted) = pieces.split_at_checked(3 * usize::from(header.flags >> REGIONS_SHIFT))?;
+        let (len, regions, granted) = (len as usize, RmaIovs::from_words(regions)?, RmaIovs::from_words(granted)?);
         let sound = len <= MESSAGE_SIZE
             && regions.len() == if header.kind == SEND { 0 } else { len }
-            && (exposed.count() == 0 || exposed.len() == len);
-        sound.then_some(Self { header, handle, len, regions, exposed })
+            && (granted.count() == 0 || granted.len() == len);
+        sound.then_some(Self { header, handle, len, regions, granted })
     }
 
     /// The handle to answer to, if the initiator waits for an answer.

@@ -51,7 +51,7 @@ pub fn open_at<T>(source: Address, mut open: impl FnMut(Address) -> Result<T>) -
             source.is_prefix().then(|| format!(":{}:{}", nix::unistd::getuid(), NEXT_INDEX.fetch_add(1, Relaxed)));
         attempts -= 1;
         match open(source.with_suffix(&suffix.unwrap_or_default())) {
-            Err(Error::ADDRESS_IN_USE) if attempts > 0 => {}
+            Err(Error::FI_EADDRINUSE) if attempts > 0 => {}
             opened => return opened,
         }
     }
@@ -61,11 +61,11 @@ fn from_text(text: &str, settings: &Settings) -> Result<Address> {
     let (scheme, rest) = text.split_once("://").unwrap_or(("", text));
     if scheme.starts_with("fi_sockaddr") {
         let socket = rest.split(['/', '?']).next().and_then(|socket| socket.parse().ok());
-        let socket = socket.ok_or_else(|| refuse!(INVALID, "{text:?} does not hold an IP address and a port"))?;
+        let socket = socket.ok_or_else(|| refuse!(FI_EINVAL, "{text:?} does not hold an IP address and a port"))?;
         return from_socket(socket, settings);
     }
     if rest.is_empty() {
-        return Err(refuse!(INVALID, "the address {text:?} names nothing"));
+        return Err(refuse!(FI_EINVAL, "the address {text:?} names nothing"));
     }
     let free_name = if scheme == "fi_shm" { Address::prefix } else { Address::named };
     Address::from_text(rest).unwrap_or_else(|| Ok(free_name(here(settings), rest)))
@@ -104,14 +104,14 @@ pub fn decode_source(format: Format, bytes: &[u8], settings: &Settings) -> Resul
     match format {
         Format::Native => Address::from_native(bytes),
         Format::QueuePair => decode_queue_pair(bytes, settings)
-            .ok_or_else(|| refuse!(INVALID, "the address is not one in the format FI_ADDR_IB_UD"))?,
+            .ok_or_else(|| refuse!(FI_EINVAL, "the address is not one in the format FI_ADDR_IB_UD"))?,
         Format::Text => {
             let text = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
             from_text(&String::from_utf8_lossy(text), settings)
         }
         _ => decode_socket(format, bytes)
             .map(|socket| from_socket(socket, settings))
-            .ok_or_else(|| refuse!(INVALID, "the address's family or length is not that of the format {format:?}"))?,
+            .ok_or_else(|| refuse!(FI_EINVAL, "the address's family or length is not that of the format {format:?}"))?,
     }
 }
 
@@ -213,11 +213,11 @@ pub(super) fn look_up(
 /// The peer at a node and service.
 pub fn resolve(node: Option<&str>, service: Option<&str>, settings: &Settings) -> Result<Address> {
     if node.is_none() && service.is_none() {
-        return Err(refuse!(INVALID, "an address needs a node or a service"));
+        return Err(refuse!(FI_EINVAL, "an address needs a node or a service"));
     }
     look_up(node, service, Format::preferred(settings), false, settings)
         .map(Address::fixed)
-        .map_err(|refusal| refuse!(ADDRESS_NOT_AVAILABLE, "{refusal}"))
+        .map_err(|refusal| refuse!(FI_EADDRNOTAVAIL, "{refusal}"))
 }
 
 /// The node or service `step` places after `first` in a symmetric range: the next IP addresses, or the same name
@@ -234,7 +234,7 @@ pub fn successor(first: &str, step: usize) -> Result<String> {
             .and_then(|number| number.checked_add(step))
             .map(|number| format!("{name}{number:0width$}", width = digits.len())),
     };
-    next.ok_or_else(|| refuse!(INVALID, "a range cannot be counted from {first:?}: it needs a number at its end"))
+    next.ok_or_else(|| refuse!(FI_EINVAL, "a range cannot be counted from {first:?}: it needs a number at its end"))
 }
 
 /// Whatever is understood has to survive being written and read again. Nothing here asks the system about a host.
@@ -288,10 +288,10 @@ mod tests {
     #[test]
     fn a_malformed_address_is_refused() {
         for format in Format::ALL {
-            assert_eq!(decode(format, &[0; 48], &settings()), Err(Error::INVALID));
+            assert_eq!(decode(format, &[0; 48], &settings()), Err(Error::FI_EINVAL));
         }
         let ipv6 = encode(Format::SocketV6, &Address::default(), Flavor::Shm);
-        assert_eq!(decode(Format::SocketV4, &ipv6, &settings()), Err(Error::INVALID));
-        assert_eq!(decode(Format::SocketV6, &ipv6[..IPV6_LEN - 1], &settings()), Err(Error::INVALID));
+        assert_eq!(decode(Format::SocketV4, &ipv6, &settings()), Err(Error::FI_EINVAL));
+        assert_eq!(decode(Format::SocketV6, &ipv6[..IPV6_LEN - 1], &settings()), Err(Error::FI_EINVAL));
     }
 }

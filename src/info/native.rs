@@ -7,10 +7,10 @@ use crate::{
     base::{Flags, Order, limits::VECTORS},
     sys,
     transport::{
-        line::Line,
+        connector::Connector,
         verbs::{
+            connector::VerbsConnector,
             device::{Link, Port},
-            line::VerbsLine,
         },
     },
 };
@@ -80,7 +80,7 @@ pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: Domain, fabric
         max_ep_rx_ctx: 1,
         max_ep_stx_ctx: 0,
         max_ep_srx_ctx: if is_connected && limits.shared_depth > 0 { endpoints } else { 0 },
-        max_err_data: VerbsLine::DATA_SIZE,
+        max_err_data: VerbsConnector::DATA_SIZE,
         ..domain
     };
     let (caps, data_takes_receive) =

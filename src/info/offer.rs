@@ -7,8 +7,8 @@ use crate::{
     base::{Flags, Flavor, Order, Result, Settings, address::NATIVE_FORMAT, limits, refuse},
     sys,
     transport::{
-        line::Line,
-        shm::handshake::ShmLine,
+        connector::Connector,
+        shm::handshake::ShmConnector,
         verbs::{
             device::{NoPort, Port},
             rdm::Verbs,
@@ -33,7 +33,7 @@ pub(super) const OFFERS: &[(EndpointKind, Offer)] =
 /// One kind of endpoint at its limits.
 pub fn offer(kind: EndpointKind, settings: &Settings, port: Option<&Arc<Port>>) -> Result<Box<Info>> {
     let offer = OFFERS.iter().find(|offer| offer.0 == kind).and_then(|offer| offer.1(settings, port));
-    offer.ok_or_else(|| refuse!(INVALID, "the domain has no endpoints of type {kind:?}"))
+    offer.ok_or_else(|| refuse!(FI_EINVAL, "the domain has no endpoints of type {kind:?}"))
 }
 
 /// The engine on shared memory as another kind of endpoint, which lacks some capabilities.
@@ -50,7 +50,7 @@ fn connected(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>>
         return native::offer(EndpointKind::Msg, port, domain(settings, Some(port)), settings.flavor.name());
     }
     let mut info = engine_as(EndpointKind::Msg, settings, Flags::DIRECTED | Flags::SOURCE | Flags::SOURCE_ERR)?;
-    info.domain.max_err_data = ShmLine::DATA_SIZE;
+    info.domain.max_err_data = ShmConnector::DATA_SIZE;
     Some(info)
 }
 
@@ -159,7 +159,7 @@ pub fn port(info: &Info, settings: &Settings) -> Result<Option<Arc<Port>>> {
     let named = ports.into_iter().filter(|port| name.is_empty() || port.device == *name);
     match named.min_by_key(|port| Some(port.address.ip()) != source) {
         None if !(has_shm && name.is_empty()) => {
-            Err(refuse!(INVALID, "{} has no domain {name:?}; take the name from fi_getinfo", settings.flavor.name()))
+            Err(refuse!(FI_EINVAL, "{} has no domain {name:?}; take the name from fi_getinfo", settings.flavor.name()))
         }
         port => Ok(port),
     }

@@ -218,7 +218,7 @@ mod tests {
     #[test]
     fn only_a_whole_name_in_a_list_of_wanted_providers_counts() {
         for (list, named) in [("tcp,WEFT", true), ("weft;ofi_rxm", true), ("weft_shm", false), ("^tcp,weft", false)] {
-            assert_eq!(is_named(Flavor::Hybrid, list), named);
+            assert_eq!(is_named(Flavor::Weft, list), named);
         }
     }
 }

@@ -5,7 +5,7 @@ use nix::errno::Errno;
 use super::{View, ViewMut};
 use crate::{
     base::{
-        Pieces,
+        RmaIovs,
         limits::{MESSAGE_SIZE, VECTORS},
     },
     os::cma::{self, Direction},
@@ -13,7 +13,7 @@ use crate::{
 
 /// An address and a length in this process. It gives no access by itself.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub struct Span {
+pub struct Iov {
     pub address: usize,
     pub len: usize,
 }
@@ -26,7 +26,7 @@ pub struct Span {
 pub struct Buffer {
     len: usize,
     /// Spans past the last used one are empty.
-    spans: [Span; VECTORS],
+    spans: [Iov; VECTORS],
 }
 
 impl Buffer {
@@ -34,8 +34,8 @@ impl Buffer {
     /// The memory stays valid, and writable if the operation fills it, until the loan ends.
     #[inline]
     pub unsafe fn new(address: usize, len: usize) -> Self {
-        let mut spans = [Span::default(); VECTORS];
-        spans[0] = Span { address, len };
+        let mut spans = [Iov::default(); VECTORS];
+        spans[0] = Iov { address, len };
         Self { len, spans }
     }
 
@@ -44,7 +44,7 @@ impl Buffer {
     /// # Safety
     /// As for [`Self::new`].
     #[inline]
-    pub unsafe fn gather(spans: impl IntoIterator<Item = Span>) -> Option<Self> {
+    pub unsafe fn gather(spans: impl IntoIterator<Item = Iov>) -> Option<Self> {
         let mut buffer = Self::default();
         for (index, span) in spans.into_iter().filter(|span| span.len > 0).enumerate() {
             *buffer.spans.get_mut(index)? = span;
@@ -57,7 +57,7 @@ impl Buffer {
     #[inline]
     pub fn join(&self, other: &Self) -> Option<Self> {
         // SAFETY: every span comes from a buffer.
-        unsafe { Self::gather(self.spans().chain(other.spans())) }
+        unsafe { Self::gather(self.iovs().chain(other.iovs())) }
     }
 
     #[inline]
@@ -78,14 +78,14 @@ impl Buffer {
 
     /// The first span, to write to.
     #[inline(always)]
-    pub fn first_span(&self) -> ViewMut<'_> {
+    pub fn first_iov(&self) -> ViewMut<'_> {
         // SAFETY: the span is lent.
         unsafe { ViewMut::new(self.address() as *mut u8, self.spans[0].len) }
     }
 
     /// The spans that are not empty.
     #[inline]
-    pub fn spans(&self) -> impl Iterator<Item = Span> + '_ {
+    pub fn iovs(&self) -> impl Iterator<Item = Iov> + '_ {
         self.spans.iter().copied().filter(|span| span.len > 0)
     }
 
@@ -93,7 +93,7 @@ impl Buffer {
     #[inline]
     pub fn slice(&self, offset: usize, len: usize) -> Self {
         if !self.is_contiguous() {
-            return self.slice_spans(offset, len);
+            return self.slice_iovs(offset, len);
         }
         let offset = offset.min(self.len);
         // SAFETY: this is part of the first span.
@@ -101,13 +101,13 @@ impl Buffer {
     }
 
     #[inline(never)]
-    fn slice_spans(&self, mut offset: usize, mut len: usize) -> Self {
-        let parts = self.spans().map(|span| {
+    fn slice_iovs(&self, mut offset: usize, mut len: usize) -> Self {
+        let parts = self.iovs().map(|span| {
             let skip = offset.min(span.len);
             let take = len.min(span.len - skip);
             offset -= skip;
             len -= take;
-            Span { address: span.address + skip, len: take }
+            Iov { address: span.address + skip, len: take }
         });
         // SAFETY: each is part of one of the spans.
         unsafe { Self::gather(parts) }.unwrap_or_default()
@@ -126,7 +126,7 @@ impl Buffer {
 
     #[inline(never)]
     fn scatter(&self, offset: usize, mut from: View) {
-        for span in self.slice_spans(offset, from.len()).spans() {
+        for span in self.slice_iovs(offset, from.len()).iovs() {
             // SAFETY: the span is lent.
             let copied = from.copy_to(unsafe { ViewMut::new(span.address as *mut u8, span.len) });
             from = from.slice(copied, usize::MAX);
@@ -135,7 +135,7 @@ impl Buffer {
 
     fn views(&self) -> impl Iterator<Item = View<'_>> {
         // SAFETY: the spans are lent.
-        self.spans().map(|span| unsafe { View::new(span.address as *const u8, span.len) })
+        self.iovs().map(|span| unsafe { View::new(span.address as *const u8, span.len) })
     }
 
     /// Copies as much of another buffer as fits.
@@ -165,7 +165,7 @@ impl Buffer {
     }
 
     /// Copies the whole buffer from or to `remote` in process `pid`, resuming after short copies.
-    pub fn copy_across(&self, pid: i32, direction: Direction, remote: &Pieces) -> nix::Result<()> {
+    pub fn copy_across(&self, pid: i32, direction: Direction, remote: &RmaIovs) -> nix::Result<()> {
         let vector = |address: usize, len: usize| libc::iovec { iov_base: address as *mut _, iov_len: len };
         let mut done = 0;
         while done < self.len {
@@ -176,7 +176,7 @@ impl Buffer {
                 *slot = vector(piece.address as usize, piece.len as usize);
             }
             // SAFETY: the local spans are lent.
-            match unsafe { cma::copy(pid, direction, &local[..here.spans().count()], &pieces[..there.count()]) } {
+            match unsafe { cma::copy(pid, direction, &local[..here.iovs().count()], &pieces[..there.count()]) } {
                 Ok(0) => return Err(Errno::EFAULT),
                 Ok(copied) => done += copied,
                 Err(Errno::EINTR) => {}

@@ -10,7 +10,7 @@ mod scratch;
 mod segment;
 mod view;
 
-pub use buffer::{Buffer, Payload, Span};
+pub use buffer::{Buffer, Iov, Payload};
 pub use entries::Entries;
 pub use lock::{Guard, Lock, Threading};
 pub use mapping::Extension;

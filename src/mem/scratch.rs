@@ -22,7 +22,7 @@ impl Scratch {
     /// The bytes are to be written before they are read.
     pub fn lend(&mut self, len: usize) -> Result<Buffer> {
         let mut bytes = Vec::<u8>::new();
-        bytes.try_reserve_exact(len).map_err(|_| refuse!(NO_MEMORY, "cannot allocate {len} bytes of working space"))?;
+        bytes.try_reserve_exact(len).map_err(|_| refuse!(FI_ENOMEM, "cannot allocate {len} bytes of working space"))?;
         // SAFETY: the allocation stays where it is until `self` is dropped, and is reached only through the buffer.
         let buffer = unsafe { Buffer::new(bytes.as_mut_ptr() as usize, len) };
         self.0.push(bytes);

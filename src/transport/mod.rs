@@ -1,58 +1,35 @@
-//! What the engine needs of a way to reach peers: ordered records, bulk moves, limits, news of failure, and a
-//! descriptor to sleep on. A transport knows nothing of tags, receives or completions.
+//! The ways to reach peers. A transport carries ordered records, copies bulk data, reports failures, and has a
+//! descriptor to sleep on. It knows nothing of tags, receives or completions.
 //!
-//! A transport has at most one link for each [`PeerId`]. A link begins with [`Transport::connect`] or
-//! [`Sink::opened`], and ends with [`Transport::disconnect`] or [`Sink::closed`].
+//! A transport has at most one link for each [`PeerId`]. A link begins with [`Links::connect`] or [`Sink::opened`],
+//! and ends with [`Links::disconnect`], [`Sink::closed`] or [`Sink::retired`].
 
-pub mod hybrid;
-pub mod line;
-pub mod verbs;
+pub mod connector;
+mod record;
+pub mod routes;
 pub mod shm;
+pub mod verbs;
 
-use std::os::fd::BorrowedFd;
+use std::{os::fd::BorrowedFd, sync::Arc};
+
+pub use record::{EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Record, Urgency};
 
 pub use crate::os::cma::Direction;
 use crate::{
-    base::{Address, Error, Flags, Path, PeerId, Piece, Pieces, Result},
-    mem::{Buffer, Payload, View},
+    base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
+    mem::{Buffer, View},
 };
 
-/// The most words that go between a record's header and its payload.
-pub const EXTRA_WORDS: usize = 28;
-/// Record kinds from here up are for a transport's own use.
-pub const PRIVATE_KINDS: u8 = 0x80;
-
-/// The start of a record. Its meaning is the engine's.
+/// What a transport can do. The engine picks each operation's protocol from this.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub struct Header {
-    pub kind: u8,
-    pub flags: u8,
-    pub words: [u64; 2],
-}
-
-#[derive(Clone, Copy)]
-pub struct Outgoing<'a> {
-    pub header: Header,
-    pub extra: &'a [u64],
-    /// At most `limits::INJECT_SIZE` bytes, or what [`Transport::fragment`] has just allowed.
-    pub payload: Payload<'a>,
-    /// The length of the whole transfer that the payload is part of.
-    pub total: usize,
-    /// Whether the record starts a message, and so has to wait while the peer holds new messages back.
-    pub holdable: bool,
-    pub urgency: Urgency,
-}
-
-/// How much room a transport finds for a record while its peer does not read.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Urgency {
-    /// The engine can try again later.
-    Normal,
-    /// The application may never call again. See [`Transport::keeps_injects`].
-    Inject,
-    /// The peer's operation fails if this is still unsent when we close. A transport that keeps injects takes any
-    /// number of these, while memory lasts.
-    Final,
+pub struct Capabilities {
+    /// The largest transfer that is better sent in records at once than by a rendezvous.
+    pub eager_limit: usize,
+    /// Whether a [`Move`] can read and write the peer's regions without the peer's engine.
+    pub one_sided: bool,
+    /// Whether a link that is up takes a transmit queue's worth of injects that the peer does not read, and delivers
+    /// them without our help. If not, the engine keeps copies.
+    pub keeps_injects: bool,
 }
 
 /// What a dial does about a peer that is not there.
@@ -60,17 +37,8 @@ pub enum Urgency {
 pub enum Dial {
     /// Tries until the connect timeout.
     UntilTimeout,
-    /// Fails with `Error::HOST_UNREACHABLE`, within the call if that can be told at once, and with no warning.
+    /// Fails with `FI_EHOSTUNREACH`, within the call if that can be told at once, and with no warning.
     Once,
-}
-
-/// A record as the peer sent it, valid for one call of [`Sink::record`].
-#[derive(Clone, Copy)]
-pub struct Record<'a> {
-    pub header: Header,
-    pub extra: View<'a>,
-    pub payload: View<'a>,
-    pub path: Path,
 }
 
 /// What the engine wants after a record.
@@ -82,31 +50,32 @@ pub enum Flow {
     /// There is no memory for it. Give it again in a later poll, and nothing of that link before then. The link does
     /// not end meanwhile, even if the peer has gone.
     Later,
-    /// The record is nonsense: end the link with `Error::IO`, and warn once.
+    /// The record breaks the protocol: end the link with `FI_EIO`, and warn once.
     Reject,
 }
 
-/// What the engine has done with a record that it was offered in a glance.
+/// What the engine has done with a record that [`Progress::poll_one`] showed it.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Take {
     Left,
+    /// It has taken the record, and wants no more.
     Enough,
     More,
 }
 
-/// What a glance has come to.
+/// The result of [`Progress::poll_one`].
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Glance {
-    /// A poll would find nothing.
+pub enum PollOutcome {
+    /// A full poll would find nothing.
     Quiet,
     Taken,
     /// The same for an answer that the caller has been polling for. It should have that at once.
     Awaited,
-    /// A poll is due. This comes now and then even if records keep coming.
+    /// A full poll is due. This comes now and then even if records keep coming.
     Declined,
 }
 
-/// What the peer's published regions say about an access. That of several pieces is the least of theirs.
+/// What the peer's published regions say about an access. That of several vectors is the least of theirs.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Verdict {
     Denied,
@@ -117,15 +86,15 @@ pub enum Verdict {
     Direct,
 }
 
-/// A copy between our memory and the peer's that needs no record from the peer.
+/// A copy between our memory and the peer's that needs no record from the peer: CMA, or an RDMA read or write.
 #[derive(Clone, Copy)]
 pub struct Move {
     /// The engine's name for it, unique among the moves in progress.
     pub token: u64,
     pub direction: Direction,
     pub local: Buffer,
-    /// As long as `local`: the start of what the peer's [`Transport::expose`] gave, or its regions.
-    pub remote: Pieces,
+    /// As long as `local`: the start of what the peer's [`Copies::grant`] gave, or its regions.
+    pub remote: RmaIovs,
     pub remote_is_regions: bool,
 }
 
@@ -138,115 +107,182 @@ pub enum Moved {
     Revoked,
 }
 
+/// Waits for one copy that a peer is making in our memory. It borrows nothing, so it is called with no lock held.
+pub type PeerCopy = Box<dyn FnOnce()>;
+
 /// The engine, as a transport sees it during a poll.
 pub trait Sink {
     /// The number of the peer at an address. It has no other effect.
     fn identify(&mut self, address: &Address) -> PeerId;
-    /// Whether a link that the peer asks for may be made. Only a sink that joins two transports says no.
+    /// Whether a link that the peer asks for may be made. It may not if a preferred transport has one.
     fn admits(&self, _: PeerId) -> bool {
         true
     }
     /// The peer has made a link, on which we can send too. Harmless if we had connected as well.
     fn opened(&mut self, peer: PeerId);
     fn record(&mut self, peer: PeerId, record: Record) -> Flow;
-    /// Every record up to this ticket of [`Transport::unconfirmed`] no longer depends on us.
+    /// Every record up to this ticket of [`Records::unconfirmed`] no longer depends on us.
     fn confirmed(&mut self, peer: PeerId, ticket: u64);
     fn moved(&mut self, peer: PeerId, token: u64, outcome: Moved);
     /// The link is gone, after all its records were given. Its moves have stopped, with no call of `moved`,
-    /// and nothing is exposed to it. `Error::CANCELED` means that the peer only reset it, and may be
-    /// connected to again.
+    /// and nothing is granted to it. `FI_ECANCELED` means that the peer only reset it, and may be connected to again.
     fn closed(&mut self, peer: PeerId, error: Error);
     /// Whether nothing is under way with the peer, in either direction.
     fn is_idle(&self, peer: PeerId) -> bool;
     /// The link is gone because one side had no more use for it. Every record that either side had sent is delivered.
-    /// Its moves have stopped, with no call of `moved`, and nothing is exposed to it.
+    /// Its moves have stopped, with no call of `moved`, and nothing is granted to it.
     fn retired(&mut self, peer: PeerId);
     /// A link that we wanted to retire was in use. The sink may ask again.
     fn stayed(&mut self, _: PeerId) {}
-    /// Our memory behind pieces of regions, if peers may access it directly. Valid for this poll.
-    fn regions(&mut self, pieces: &Pieces, access: Flags) -> Option<Buffer>;
+    /// Our memory behind vectors of regions, if peers may access it directly. Valid for this poll.
+    fn regions(&mut self, iovs: &RmaIovs, access: Flags) -> Option<Buffer>;
 }
 
-pub trait Transport {
+/// Making and ending links.
+pub trait Links {
     /// Starts a link without blocking. Until it is up, sends may find no room.
     fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result;
     /// Whether sends find no room only because the link is coming up, so that the caller should soon try again.
-    fn is_connecting(&self, _: PeerId) -> bool {
-        false
-    }
+    fn is_connecting(&self, peer: PeerId) -> bool;
+    /// Those of the transport that has the peer's link.
+    fn capabilities(&self, peer: PeerId) -> Capabilities;
     /// Lets go of a link that we have no more use for, in later polls, if [`Sink::is_idle`] still holds and neither side
-    /// sends meanwhile. Both sides then get [`Sink::retired`]. Otherwise we get [`Sink::stayed`]. No record is lost either way.
-    fn retire(&mut self, _: PeerId) {}
-    /// Ends a link. On return nothing touches the buffers of its moves or what was exposed to it. The peer sees
-    /// `error` as `Error::CANCELED` if it is that, and as a failure otherwise.
+    /// sends meanwhile. Both sides then get [`Sink::retired`]. Otherwise we get [`Sink::stayed`]. No record is lost.
+    fn retire(&mut self, peer: PeerId);
+    /// Ends a link, if there is one. On return nothing touches the buffers of its moves or what was granted to it. The
+    /// peer sees `error` as `FI_ECANCELED` if it is that, and as a failure otherwise.
     fn disconnect(&mut self, peer: PeerId, error: Error);
+}
 
+/// Sending records, which arrive in order.
+pub trait Records {
     /// Copies a record for sending, whole, or gives `None` if there is no room now.
     fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path>;
-    /// Whether the link takes a transmit queue's worth of injects that the peer does not read, and delivers them
-    /// without our help. If not, the engine keeps copies.
-    fn keeps_injects(&self, _: PeerId) -> bool {
-        false
-    }
-    /// As [`Self::send`] for a record with no extra words, if it can go inline and no longer depends on us then.
-    /// After `false`, nothing has been done.
-    fn send_short(&mut self, _: PeerId, _: Header, _payload: View, _holdable: bool) -> bool {
-        false
-    }
-    /// Sends a record that is a whole message, and gives the ticket that [`Self::unconfirmed`] would.
+    /// The quick tier: sends a record with no extra words, if that takes a few stores after which it no longer depends
+    /// on us. After `false`, nothing has been done.
     #[inline(always)]
-    fn send_message(&mut self, peer: PeerId, header: Header, payload: Payload) -> Option<(Path, Option<u64>)> {
-        let (total, urgency) = (payload.len(), Urgency::Normal);
-        let path = self.send(peer, Outgoing { header, extra: &[], payload, total, holdable: true, urgency })?;
-        Some((path, self.unconfirmed(peer)))
+    fn send_inline(&mut self, _: PeerId, _: Header, _payload: View, _holdable: bool) -> bool {
+        false
     }
     /// The payload to put in the next record of a transfer of `total` bytes: `limits::INJECT_SIZE` or more.
     fn fragment(&mut self, peer: PeerId, total: usize) -> usize;
-    /// The largest transfer that is sent in records at once, rather than offered.
-    fn eager_limit(&mut self, peer: PeerId, len: usize) -> usize;
     /// A ticket for the last record sent, if it would still be lost with this process. Tickets grow.
     fn unconfirmed(&self, peer: PeerId) -> Option<u64>;
     /// Tells the peer to hold new messages back, or to go on.
     fn hold(&mut self, peer: PeerId, hold: bool);
     /// Whether the peer has told us that.
     fn is_held(&self, peer: PeerId) -> bool;
+}
 
+/// Copying bulk data without records. The defaults are those of a transport that cannot.
+pub trait Copies {
     /// Lets the peer move data from (`Pull`) or to (`Push`) a buffer. `None` if that cannot be done.
-    fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces>;
-    /// Ends one exposure, which the peer has finished with or never heard of.
-    fn conceal(&mut self, peer: PeerId, exposed: &Pieces);
-    /// Takes back all that is exposed to the peer, even in mid-move. The link goes on.
-    fn revoke(&mut self, peer: PeerId);
+    fn grant(&mut self, _: PeerId, _: &Buffer, _: Direction) -> Option<RmaIovs> {
+        None
+    }
+    /// Ends one grant, which the peer has finished with or never heard of.
+    fn release(&mut self, _: PeerId, _granted: &RmaIovs) {}
+    /// Takes back all that is granted to the peer, even in mid-move. The link goes on.
+    fn revoke(&mut self, _: PeerId) {}
     /// Checks an RMA against what the peer has published. `access` is `REMOTE_READ`, `REMOTE_WRITE` or both.
-    fn check(&mut self, peer: PeerId, piece: Piece, access: Flags) -> Verdict;
+    #[inline(always)]
+    fn check(&mut self, _: PeerId, _: RmaIov, _access: Flags) -> Verdict {
+        Verdict::Unknown
+    }
     /// Starts a move, which ends in [`Sink::moved`] during a later poll. `false` if it cannot be done.
-    fn start_move(&mut self, peer: PeerId, work: &Move) -> bool;
+    fn start_move(&mut self, _: PeerId, _: &Move) -> bool {
+        false
+    }
     /// Drops a move, after which nothing touches its buffer.
-    fn stop_move(&mut self, peer: PeerId, token: u64);
-    /// The same for a move whose buffer is a region that is being closed. The close waits for a peer that is still
-    /// copying, so this need not.
+    fn stop_move(&mut self, _: PeerId, _token: u64) {}
+}
+
+/// Taking memory back from peers whose own processors copy in it, where a stopped peer may stay for any length of time.
+/// No method waits. Those that give `true` while a peer is still copying are repeated after a pause with no lock held.
+pub trait Withdraw: Copies {
+    /// Lets the peer start no further chunk in what is granted to it. After `false`, a revocation or the link's end
+    /// does not wait for those buffers. Transfers that are left to go on do so in records.
+    fn withdraw_granted(&mut self, _: PeerId) -> bool {
+        false
+    }
+    /// The same for the peer's help with the moves whose tokens are `wanted`, until the next poll.
+    fn withdraw_help(&mut self, _: PeerId, _wanted: &dyn Fn(u64) -> bool) -> bool {
+        false
+    }
+    /// The same for all peers and all memory, for a close. No poll may follow.
+    fn withdraw_all(&mut self) -> bool {
+        false
+    }
+    /// Drops a move in a region that is being closed. [`Self::copies_in_region`] covers a peer that still helps with it.
     fn abandon_move(&mut self, peer: PeerId, token: u64) {
         self.stop_move(peer, token);
     }
+    /// The peers' copies that may still be in a region which is no longer published.
+    fn copies_in_region(&mut self, _key: u64) -> Vec<PeerCopy> {
+        Vec::new()
+    }
+}
 
+/// Receiving, and sleeping until there is something to receive.
+pub trait Progress {
     /// Gives the sink what has arrived, and advances moves. It looks for new and dead peers at a limited rate.
-    fn poll(&mut self, sink: &mut impl Sink);
-    /// Whether the clock has moved on since a poll last looked for new and dead peers. It makes no system call.
-    fn is_poll_due(&self) -> bool {
-        false
-    }
-    /// Offers `take` the next record if it is inline and has no extra words, and perhaps those behind it for as long as
-    /// it wants more. `again` says that it is not the first glance of a call.
-    fn glance(&mut self, _again: bool, _take: impl FnMut(PeerId, Header, View) -> Take) -> Glance {
-        Glance::Declined
-    }
+    /// Says whether it found work, or has some under way.
+    fn poll(&mut self, sink: &mut impl Sink) -> bool;
     /// As [`Self::poll`], but misses nothing that a peer sent before the call, even on a new link.
     fn poll_thoroughly(&mut self, sink: &mut impl Sink);
+    /// The quick tier: shows `take` the next record if it is inline and has no extra words, and perhaps those behind it
+    /// for as long as it wants more. `again` says that this is not the first such poll of a call.
+    #[inline(always)]
+    fn poll_one(&mut self, _again: bool, _take: impl FnMut(PeerId, Header, View) -> Take) -> PollOutcome {
+        PollOutcome::Declined
+    }
+    /// Whether the clock has moved on since a poll last looked for new and dead peers. It makes no system call.
+    fn is_poll_due(&self) -> bool;
     /// Asks that the descriptor become readable when a poll would find something new, such as room after a
     /// failed send. `false` if a poll would find something now. It follows a thorough poll, and lasts until a
-    /// poll for which [`Self::take_stirred`] is true.
+    /// poll for which [`Self::take_needs_rearm`] is true.
     fn arm(&mut self) -> bool;
     /// Whether, since the last call, a poll has used up the arming or a link has begun that it does not cover.
-    fn take_stirred(&mut self) -> bool;
+    fn take_needs_rearm(&mut self) -> bool;
     fn descriptor(&self) -> BorrowedFd<'_>;
+}
+
+/// All that the engine needs.
+pub trait Transport: Links + Records + Withdraw + Progress {}
+
+impl<T: Links + Records + Withdraw + Progress> Transport for T {}
+
+/// What an endpoint's transports are opened with.
+pub struct Resources<'a> {
+    pub settings: &'a Arc<Settings>,
+    pub regions: &'a Arc<shm::RegionTable>,
+    pub port: Option<&'a Arc<verbs::device::Port>>,
+    /// Whether all of the endpoint's names have to be one port number, so that a socket address says it all.
+    pub wants_port: bool,
+}
+
+/// What an endpoint is by the time that it is enabled.
+#[derive(Clone, Copy)]
+pub struct Enabling {
+    /// Whether it counts peers' accesses, and so has to hear of each.
+    pub counts_rma: bool,
+    pub transmit_size: usize,
+}
+
+/// What [`routes::Routes`] needs to hold a transport beside others.
+pub trait Routable: Transport + Sized {
+    /// Takes its part of the endpoint's name, and fills in what `address` leaves open. `None` if it is not to be used.
+    fn open(resources: &Resources, address: &mut Address) -> Result<Option<Box<Self>>>;
+    /// Starts to take connections, under the endpoint's whole address.
+    fn enable(&mut self, address: Address, enabling: Enabling) -> Result;
+    /// What keeps any endpoint with these settings from reaching an address this way, as part of a warning.
+    fn obstacle(settings: &Settings, has_device: bool, here: Place, address: &Address) -> Option<String>;
+    /// Whether to dial an address this way. `has_fallback` says that a less preferred transport would.
+    fn reaches(&self, address: &Address, has_fallback: bool) -> Result<bool>;
+    /// Whether the peer's link may have carried records, so that it cannot be replaced unnoticed.
+    fn is_established(&self, peer: PeerId) -> bool;
+    /// `false` for a forked child's copy whose drop would end its parent's links.
+    fn may_drop(&self) -> bool {
+        true
+    }
 }

@@ -7,15 +7,15 @@ use std::sync::{
 
 use crate::{
     base::{Result, address::stable_hash, refuse},
-    domain::{AddressVector, Event, EventQueue, Member, Side, Subject, Waiter},
-    endpoint::{Endpoint, Reliable},
+    domain::{AddressVector, Event, EventQueue, Pollable, Side, Subject, Waiter},
+    endpoint::{Endpoint, EngineEndpoint},
     sys,
 };
 
 pub struct Group {
     /// What `fi_mc_addr` gives, once the join has begun.
     address: OnceLock<u64>,
-    endpoint: Weak<Reliable>,
+    endpoint: Weak<EngineEndpoint>,
     events: Arc<EventQueue>,
     waiter: OnceLock<Arc<Waiter>>,
     joining: AtomicBool,
@@ -23,12 +23,12 @@ pub struct Group {
 }
 
 impl Group {
-    pub fn new(endpoint: &Arc<Reliable>, addresses: &Arc<AddressVector>) -> Result<Arc<Self>> {
+    pub fn new(endpoint: &Arc<EngineEndpoint>, addresses: &Arc<AddressVector>) -> Result<Arc<Self>> {
         let bindings = endpoint.bindings();
         if !bindings.addresses.as_ref().is_some_and(|own| Arc::ptr_eq(own, addresses)) {
-            return Err(refuse!(INVALID, "the set belongs to another address vector than the endpoint's"));
+            return Err(refuse!(FI_EINVAL, "the set belongs to another address vector than the endpoint's"));
         }
-        let events = bindings.events.ok_or_else(|| refuse!(NO_EVENT_QUEUE, "a join needs an event queue"))?;
+        let events = bindings.events.ok_or_else(|| refuse!(FI_ENOEQ, "a join needs an event queue"))?;
         let (endpoint, joining) = (Arc::downgrade(endpoint), AtomicBool::new(false));
         let (address, waiter, subject) = Default::default();
         Ok(Arc::new(Self { address, endpoint, events, waiter, joining, subject }))
@@ -36,7 +36,7 @@ impl Group {
 
     /// Starts the join, and gives the group's address.
     pub fn join(self: &Arc<Self>, addresses: &AddressVector, members: Vec<u64>, subject: Subject) -> Result<u64> {
-        let closed = || refuse!(BAD_STATE, "the endpoint has been closed");
+        let closed = || refuse!(FI_EOPBADSTATE, "the endpoint has been closed");
         let endpoint = self.endpoint.upgrade().ok_or_else(closed)?;
         let names = members.iter().map(|&member| Ok(addresses.get(member)?.address)).collect::<Result<Vec<_>>>()?;
         let own = endpoint.name().identity(addresses.here);
@@ -69,7 +69,7 @@ impl Group {
         self.events.watch.join(&(self.clone() as _), None).map(|()| address)
     }
 
-    fn parts(&self) -> Option<(Arc<Reliable>, u64)> {
+    fn parts(&self) -> Option<(Arc<EngineEndpoint>, u64)> {
         Some((self.endpoint.upgrade().filter(|endpoint| !endpoint.is_inherited())?, *self.address.get()?))
     }
 
@@ -89,7 +89,7 @@ impl Group {
 }
 
 /// Reads of an event queue are control calls, which may come from any thread.
-impl Member for Group {
+impl Pollable for Group {
     fn progress(&self) {
         let Some((endpoint, address)) = self.parts().filter(|_| self.joining.load(Relaxed)) else { return };
         let joining = endpoint.control_extras(|extras, engine| {

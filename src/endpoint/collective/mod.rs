@@ -97,7 +97,7 @@ pub struct Collectives {
 }
 
 fn unknown(group: u64) -> Error {
-    refuse!(INVALID, "{group:#x} is not the address of a group that the endpoint has joined; use fi_mc_addr")
+    refuse!(FI_EINVAL, "{group:#x} is not the address of a group that the endpoint has joined; use fi_mc_addr")
 }
 
 impl Collectives {
@@ -128,7 +128,7 @@ impl Collectives {
             let mut memory = Scratch::default();
             let agreed = memory.lend(8)?;
             agreed.write(0, process::random()?.to_ne_bytes().as_slice().into());
-            let kind = Kind::Agree(Atomic::new(Family::Base, sys::FI_UINT64, sys::FI_MAX).ok_or(Error::OTHER)?);
+            let kind = Kind::Agree(Atomic::new(Family::Base, sys::FI_UINT64, sys::FI_MAX).ok_or(Error::FI_EOTHER)?);
             let plan = Plan::new(kind, [count, rank, 0], [agreed; 2], &mut roster.meshed)?;
             self.queue(fingerprint | JOINING, group, kind, plan, Purpose::Join { agreed, _memory: memory });
             roster.announce = Some(announce);
@@ -168,11 +168,11 @@ impl Collectives {
     pub fn post(&mut self, request: &Collective, lend: impl FnOnce([usize; 2]) -> Result<[Buffer; 2]>) -> Result {
         let Collective { kind, group, root, context, flags } = *request;
         let roster = self.groups.get_mut(&group).filter(|roster| !roster.closed).ok_or_else(|| unknown(group))?;
-        let rank = roster.rank.ok_or_else(|| refuse!(INVALID, "the endpoint is not a member of the group"))?;
-        let tag = roster.tag.ok_or_else(|| refuse!(BAD_STATE, "the group has had no FI_JOIN_COMPLETE"))?;
+        let rank = roster.rank.ok_or_else(|| refuse!(FI_EINVAL, "the endpoint is not a member of the group"))?;
+        let tag = roster.tag.ok_or_else(|| refuse!(FI_EOPBADSTATE, "the group has had no FI_JOIN_COMPLETE"))?;
         let root = if kind.has_root() { roster.members.iter().position(|&member| member == root) } else { Some(0) };
         let root =
-            root.ok_or_else(|| refuse!(INVALID, "root_addr {:#x} is not a member of the group", request.root))?;
+            root.ok_or_else(|| refuse!(FI_EINVAL, "root_addr {:#x} is not a member of the group", request.root))?;
         if self.lanes.get(&tag).is_some_and(|lane| lane.len() >= QUEUED_COLLECTIVES) {
             if !std::mem::replace(&mut self.has_warned, true) {
                 log::warn!(
@@ -180,7 +180,7 @@ impl Collectives {
                      queued collectives; further ones get -FI_EAGAIN"
                 );
             }
-            return Err(Error::AGAIN);
+            return Err(Error::FI_EAGAIN);
         }
         let buffers = lend(kind.blocks(roster.members.len(), rank == root))?;
         let plan = Plan::new(kind, [roster.members.len(), rank, root], buffers, &mut roster.meshed)?;
@@ -191,11 +191,11 @@ impl Collectives {
     pub fn on_ended(&mut self, ticket: usize, ended: &Ended) {
         let Transfer { lane, group, rank, expected } = self.transfers.remove(ticket);
         let Some(run) = self.lanes.get_mut(&lane).and_then(VecDeque::front_mut) else { return };
-        let differs = || refuse!(INVALID, "the members of a group have made different collective calls");
+        let differs = || refuse!(FI_EINVAL, "the members of a group have made different collective calls");
         let (Some(roster), word) = (self.groups.get_mut(&group), ended.completion.data) else { return };
         let (kind, culprit, code) = (word >> 56, (word >> 32 & 0xff_ffff).checked_sub(1), word as i32);
         let outcome = match (ended.outcome, expected) {
-            (Err(Error::TRUNCATED), _) => Err(differs()),
+            (Err(Error::FI_ETRUNC), _) => Err(differs()),
             (Err(error), _) => Err(run.blame(roster, rank, error)),
             (_, Some(_)) if code > 0 => {
                 // Otherwise there is a link to the culprit, which says more than hearsay does.
@@ -248,7 +248,7 @@ impl Roster {
         match self.lost.get(&rank) {
             Some(&error) => Err(error),
             // The engine would dial again, and reach whoever has the name now.
-            None if engine.link_failures(member)? != self.failures[rank] => Err(Error::CONNECTION_RESET),
+            None if engine.link_failures(member)? != self.failures[rank] => Err(Error::FI_ECONNRESET),
             None => engine.keep_linked(member),
         }
     }
@@ -258,7 +258,7 @@ impl Run {
     /// Notes that a member is lost, and gives the error with which it first was. Others are told, since one that has no
     /// link to it would wait for it as for a peer that has yet to start.
     fn blame(&mut self, roster: &mut Roster, rank: usize, error: Error) -> Error {
-        if rank >= roster.members.len() || error == Error::CANCELED && !roster.lost.contains_key(&rank) {
+        if rank >= roster.members.len() || error == Error::FI_ECANCELED && !roster.lost.contains_key(&rank) {
             return error;
         }
         self.culprit.get_or_insert(rank);
@@ -303,7 +303,7 @@ impl Run {
                 _ => None,
             };
             match posted {
-                Some((.., Err(Error::AGAIN))) => return false,
+                Some((.., Err(Error::FI_EAGAIN))) => return false,
                 Some((rank, _, Err(error))) => self.outcome = self.outcome.and(Err(self.blame(roster, rank, error))),
                 Some((rank, expected, Ok(()))) => {
                     transfers.insert(Transfer { lane: tag, group: self.group, rank, expected });

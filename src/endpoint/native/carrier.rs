@@ -7,27 +7,27 @@ use crate::{
     base::{Address, Result},
     endpoint::{
         Endpoint,
-        connected::{Carrier, Connected},
+        connected::{Connected, MsgTransport},
     },
-    transport::{line::Request, verbs::line::VerbsLine},
+    transport::{connector::Request, verbs::connector::VerbsConnector},
 };
 
-pub struct Remote(VerbsLine);
+pub struct Remote(VerbsConnector);
 
 impl Connected<Remote> {
     pub fn over_device(data: Native, name: Address, request: Option<Request>) -> Result<Self> {
         let (peer, caller) = request.map(|request| (request.peer, request.caller)).unzip();
         let port = data.state.control().protection.port().clone();
-        let line = VerbsLine::open(&data.domain.settings, &port, name, caller)?;
+        let line = VerbsConnector::open(&data.domain.settings, &port, name, caller)?;
         Ok(Self::new(Remote(line), Arc::new(data), peer))
     }
 }
 
-impl Carrier for Remote {
-    type Line = VerbsLine;
+impl MsgTransport for Remote {
+    type Connector = VerbsConnector;
     type Data = Native;
 
-    fn line(&mut self) -> &mut VerbsLine {
+    fn line(&mut self) -> &mut VerbsConnector {
         &mut self.0
     }
 

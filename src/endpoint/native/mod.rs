@@ -19,7 +19,7 @@ use work::{Pair, Sends, Work};
 use super::{Binding, Endpoint, FlushKind, Receive, Setup, Transmit, bindings::Bindings};
 use crate::{
     base::{Address, Error, Flags, Result, refuse},
-    domain::{AddressVector, Domain, Failure, Left, Member, Side, Waiter},
+    domain::{AddressVector, Domain, Failure, Left, Pollable, Side, Waiter},
     engine::{Reporter, Stats},
     mem::{Entries, Guard, Lock},
     os::fork::Owner,
@@ -48,8 +48,8 @@ impl State {
     fn check_ready(&self, side: Side) -> Result {
         match self.ready[side as usize] {
             true => Ok(()),
-            false if !self.enabled => Err(refuse!(BAD_STATE, "the endpoint is not enabled; call fi_enable first")),
-            false => Err(refuse!(NO_COMPLETION_QUEUE, "the endpoint has nowhere to report {side:?} operations")),
+            false if !self.enabled => Err(refuse!(FI_EOPBADSTATE, "the endpoint is not enabled; call fi_enable first")),
+            false => Err(refuse!(FI_ENOCQ, "the endpoint has nowhere to report {side:?} operations")),
         }
     }
 
@@ -106,7 +106,7 @@ impl Ceiling {
         WARNED[self as usize].call_once(|| {
             log::warn!("a device's {queue} is full, at {name}; further operations get -FI_EAGAIN until some complete");
         });
-        Error::AGAIN
+        Error::FI_EAGAIN
     }
 }
 
@@ -211,11 +211,11 @@ impl Endpoint for Native {
         if !quick {
             return self.state.data().transmit(request, descriptors);
         }
-        let Some(mut state) = self.state.data_if_serial() else { return Err(Error::AGAIN) };
+        let Some(mut state) = self.state.data_if_serial() else { return Err(Error::FI_EAGAIN) };
         if !request.envelope.flags.contains(Flags::REPORTABLE) {
-            return state.send_quickly(request, descriptors).ok_or(Error::AGAIN);
+            return state.send_quickly(request, descriptors).ok_or(Error::FI_EAGAIN);
         }
-        state.send_plainly(request, descriptors).unwrap_or(Err(Error::AGAIN))
+        state.send_plainly(request, descriptors).unwrap_or(Err(Error::FI_EAGAIN))
     }
 
     #[inline(always)]
@@ -223,15 +223,15 @@ impl Endpoint for Native {
         if !quick {
             return self.state.data().receive(request, descriptors);
         }
-        let Some(mut state) = self.state.data_if_serial() else { return Err(Error::AGAIN) };
-        state.receive_quickly(request, descriptors).ok_or(Error::AGAIN)
+        let Some(mut state) = self.state.data_if_serial() else { return Err(Error::FI_EAGAIN) };
+        state.receive_quickly(request, descriptors).ok_or(Error::FI_EAGAIN)
     }
 
     /// A device cannot give a request back, so `fi_cancel` is refused before it gets here.
     fn cancel(&self, _: u64) {}
 
     fn flush(&self, _: u64, _: FlushKind, _: u64) -> Result {
-        Err(refuse!(NOT_SUPPORTED, "on an RDMA device only endpoints of type FI_EP_RDM can flush"))
+        Err(refuse!(FI_EOPNOTSUPP, "on an RDMA device only endpoints of type FI_EP_RDM can flush"))
     }
 
     fn room(&self, side: Side) -> Result<usize> {
@@ -248,12 +248,12 @@ impl Endpoint for Native {
     fn bind(&self, binding: Binding, flags: Flags) -> Result {
         let (mut bindings, state) = (self.bindings.lock(), &mut *self.state.control());
         match binding {
-            _ if state.enabled => Err(refuse!(BAD_STATE, "nothing can be bound to an endpoint that is enabled")),
+            _ if state.enabled => Err(refuse!(FI_EOPBADSTATE, "nothing can be bound to an endpoint that is enabled")),
             Binding::SharedTransmits(_) | Binding::SharedReceives(..) => {
-                Err(refuse!(INVALID, "an endpoint of this type and device cannot use that shared context"))
+                Err(refuse!(FI_EINVAL, "an endpoint of this type and device cannot use that shared context"))
             }
             Binding::DeviceReceives(shared) if !Arc::ptr_eq(&shared.protection, &state.protection) => {
-                Err(refuse!(DOMAIN, "an endpoint can only be bound to objects of its own domain"))
+                Err(refuse!(FI_EDOMAIN, "an endpoint can only be bound to objects of its own domain"))
             }
             Binding::DeviceReceives(shared) if state.work.is_none() && state.shared.is_none() => {
                 state.shared = Some(shared);
@@ -264,7 +264,7 @@ impl Endpoint for Native {
     }
 
     fn enable(self: &Arc<Self>) -> Result {
-        let (bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Member>);
+        let (bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Pollable>);
         if self.state.control().enabled {
             return Ok(());
         }
@@ -286,7 +286,7 @@ impl Endpoint for Native {
     }
 
     fn close(self: &Arc<Self>) {
-        let (bindings, member) = (std::mem::take(&mut *self.bindings.lock()), self.clone() as Arc<dyn Member>);
+        let (bindings, member) = (std::mem::take(&mut *self.bindings.lock()), self.clone() as Arc<dyn Pollable>);
         bindings.leave(&member);
         self.domain.dismiss(&member);
         let name = self.name();
@@ -317,7 +317,7 @@ impl Endpoint for Native {
         let mut state = self.state.control();
         let is_open = !state.enabled;
         let directory = state.directory().filter(|_| is_open);
-        directory.ok_or_else(|| refuse!(BAD_STATE, "an endpoint keeps its name once it is enabled"))?.rename(name)
+        directory.ok_or_else(|| refuse!(FI_EOPBADSTATE, "an endpoint keeps its name once it is enabled"))?.rename(name)
     }
 
     fn min_multi_recv(&self, _: Option<usize>) -> usize {
@@ -329,7 +329,7 @@ impl Endpoint for Native {
     }
 }
 
-impl Member for Native {
+impl Pollable for Native {
     fn read(&self, side: Side, entries: &mut Entries) -> Left {
         let Some(mut state) = self.driven() else { return Left::Nothing };
         if state.report.queue(side).len() < entries.room().max(1) {

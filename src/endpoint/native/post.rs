@@ -14,11 +14,11 @@ use crate::{
     endpoint::{Envelope, Operands, Receive, Transmit},
     engine::Reporter,
     mem::{
-        Buffer, Span,
+        Buffer, Iov,
         atomic::{Atomic, Op},
     },
     transport::verbs::device::{
-        Access, Block, Element, Link, Operation, PostFlags, ProtectionDomain, ROUTING_HEADER, Remote, warned,
+        Access, Link, Operation, PostFlags, ProtectionDomain, ROUTING_HEADER, RegisteredBuffer, Remote, Sge, warned,
     },
 };
 
@@ -41,20 +41,20 @@ impl Descriptors {
     }
 
     fn cover(&self, buffer: &Buffer) -> bool {
-        (0..buffer.spans().count()).all(|index| self.key(index).is_some())
+        (0..buffer.iovs().count()).all(|index| self.key(index).is_some())
     }
 
     /// An inline request needs no keys.
-    fn elements<'a>(&self, buffer: &Buffer, inline: bool) -> Result<SmallVec<[Element<'a>; VECTORS + 2]>> {
+    fn elements<'a>(&self, buffer: &Buffer, inline: bool) -> Result<SmallVec<[Sge<'a>; VECTORS + 2]>> {
         let mut offset = 0;
-        let element = |(index, span): (usize, Span)| {
+        let element = |(index, span): (usize, Iov)| {
             let key = self.key(index).or(inline.then_some(0)).ok_or_else(|| {
-                refuse!(INVALID, "a buffer needs the descriptor of its region in this domain (FI_MR_LOCAL)")
+                refuse!(FI_EINVAL, "a buffer needs the descriptor of its region in this domain (FI_MR_LOCAL)")
             })?;
             offset += span.len;
-            Ok(Element::lent(&buffer.slice(offset - span.len, span.len), key))
+            Ok(Sge::lent(&buffer.slice(offset - span.len, span.len), key))
         };
-        buffer.spans().enumerate().map(element).collect()
+        buffer.iovs().enumerate().map(element).collect()
     }
 }
 
@@ -121,13 +121,16 @@ fn posted(request: &Receive) -> Posted {
 impl Bounds {
     fn check(&self, flags: Flags, buffer: &Buffer) -> Result {
         let (kind, vectors) =
-            (flags & (Flags::MSG | Flags::TAGGED | Flags::RMA | Flags::ATOMIC), buffer.spans().count());
+            (flags & (Flags::MSG | Flags::TAGGED | Flags::RMA | Flags::ATOMIC), buffer.iovs().count());
         if !self.caps.contains(kind) {
-            Err(refuse!(NOT_SUPPORTED, "an endpoint of this type and device has no {kind:?} operations"))
+            Err(refuse!(FI_EOPNOTSUPP, "an endpoint of this type and device has no {kind:?} operations"))
         } else if flags.contains(Flags::MULTI_RECV) || flags.contains(Flags::REMOTE_CQ_DATA) && !self.has_data {
-            Err(refuse!(BAD_FLAGS, "the device has no FI_MULTI_RECV, and FI_REMOTE_CQ_DATA only with a cq_data_size"))
+            Err(refuse!(
+                FI_EBADFLAGS,
+                "the device has no FI_MULTI_RECV, and FI_REMOTE_CQ_DATA only with a cq_data_size"
+            ))
         } else if vectors > self.vectors {
-            Err(refuse!(INVALID, "an operation has {vectors} vectors, and the limit is {}", self.vectors))
+            Err(refuse!(FI_EINVAL, "an operation has {vectors} vectors, and the limit is {}", self.vectors))
         } else {
             Ok(())
         }
@@ -138,15 +141,15 @@ impl Bounds {
         self.check(flags, &request.buffer)?;
         let (limit, name) = match request.operands {
             Some(operands) if !has_atomic(operands.atomic) || flags.contains(Flags::REMOTE_CQ_DATA) => {
-                return Err(refuse!(NOT_SUPPORTED, "the device's atomics are sum, read and swap-if-equal on 64 bits"));
+                return Err(refuse!(FI_EOPNOTSUPP, "the device's atomics are sum, read and swap-if-equal on 64 bits"));
             }
-            Some(_) if len != 8 => return Err(refuse!(MESSAGE_SIZE, "the device's atomics take one element")),
+            Some(_) if len != 8 => return Err(refuse!(FI_EMSGSIZE, "the device's atomics take one element")),
             Some(_) => (len, "one element"),
             None if flags.contains(Flags::INJECT) => (self.inject_size, "inject_size"),
             None => (self.largest, "max_msg_size"),
         };
         if len > limit {
-            return Err(refuse!(MESSAGE_SIZE, "a transfer of {len} bytes is over {name}, {limit}"));
+            return Err(refuse!(FI_EMSGSIZE, "a transfer of {len} bytes is over {name}, {limit}"));
         }
         Ok(())
     }
@@ -156,17 +159,20 @@ impl Bounds {
 fn remote(request: &Transmit) -> Result<Remote> {
     let (count, piece) = (request.remote.iter().len(), request.remote.iter().next().unwrap_or_default());
     match u32::try_from(piece.key) {
-        _ if count > 1 => Err(refuse!(INVALID, "an operation has {count} remote vectors, and the limit is 1")),
+        _ if count > 1 => Err(refuse!(FI_EINVAL, "an operation has {count} remote vectors, and the limit is 1")),
         Ok(key) => Ok(Remote { address: piece.address, key }),
-        Err(_) => Err(refuse!(INVALID, "the key {:#x} is not one of an RDMA device", piece.key)),
+        Err(_) => Err(refuse!(FI_EINVAL, "the key {:#x} is not one of an RDMA device", piece.key)),
     }
 }
 
-fn sink<'a>(sink: &'a mut Option<Block<SINK_LEN>>, domain: &Arc<ProtectionDomain>) -> Result<&'a Block<SINK_LEN>> {
+fn sink<'a>(
+    sink: &'a mut Option<RegisteredBuffer<SINK_LEN>>,
+    domain: &Arc<ProtectionDomain>,
+) -> Result<&'a RegisteredBuffer<SINK_LEN>> {
     if sink.is_none() {
-        *sink = Some(Block::new(domain, Access::LOCAL_WRITE).map_err(warned)?);
+        *sink = Some(RegisteredBuffer::new(domain, Access::LOCAL_WRITE).map_err(warned)?);
     }
-    sink.as_ref().ok_or(Error::NO_MEMORY)
+    sink.as_ref().ok_or(Error::FI_ENOMEM)
 }
 
 impl State {
@@ -181,7 +187,7 @@ impl State {
         {
             return None;
         }
-        let element = Element::lent(buffer, descriptors.key(0)?);
+        let element = Sge::lent(buffer, descriptors.key(0)?);
         let how = if buffer.len() <= self.bounds.inject_size { PostFlags::INLINE } else { PostFlags::empty() };
         self.stats.note(Path::VerbsSend, buffer.len());
         Some(sends.post_plain(&wire.connection, (context, flags), element, how))
@@ -200,7 +206,7 @@ impl State {
         if unusual || len == 0 || !self.ready[Side::Transmit as usize] || work.sends.room() == 0 {
             return None;
         }
-        let elements = [Element::lent(&request.buffer, if inline { 0 } else { descriptors.key(0)? })];
+        let elements = [Sge::lent(&request.buffer, if inline { 0 } else { descriptors.key(0)? })];
         let (what, how) = ((work.pair.message(envelope)?, &elements[..]), post_flags(&self.report, flags, inline));
         work.sends.post(work.pair.queue_pair(), (envelope.context, flags), what, how).ok()?;
         self.stats.note(Path::VerbsSend, len);
@@ -218,7 +224,7 @@ impl State {
         }
         let (envelope, flags) = (&request.envelope, request.envelope.flags);
         let work = self.work.as_mut().filter(|work| !work.is_stopped());
-        let work = work.ok_or_else(|| refuse!(NOT_CONNECTED, "the endpoint's queue pair has failed"))?;
+        let work = work.ok_or_else(|| refuse!(FI_ENOTCONN, "the endpoint's queue pair has failed"))?;
         if let (Pair::Datagram(directory), Some(addresses)) = (&mut work.pair, &self.addresses)
             && directory.route(envelope.destination).is_none()
         {
@@ -236,13 +242,13 @@ impl State {
             Some(operands) => {
                 let target = remote(request)?;
                 if target.address % 8 != 0 {
-                    return Err(refuse!(INVALID, "the device's atomics need an address that is aligned to 8 bytes"));
+                    return Err(refuse!(FI_EINVAL, "the device's atomics need an address that is aligned to 8 bytes"));
                 } else if elements.is_empty() {
                     elements.push(sink(&mut work.sink, &self.protection)?.element(0, 8));
                 }
                 atomic_operation(operands, target)
             }
-            None if flags.contains(Flags::SEND) => work.pair.message(envelope).ok_or(Error::AGAIN)?,
+            None if flags.contains(Flags::SEND) => work.pair.message(envelope).ok_or(Error::FI_EAGAIN)?,
             None if gives => Operation::Write { to: remote(request)?, immediate: immediate(envelope) },
             None => Operation::Read { from: remote(request)? },
         };
@@ -263,7 +269,7 @@ impl State {
         if !plain || !self.ready[Side::Receive as usize] || receives.len() >= *receive_size {
             return None;
         }
-        wire.connection.receive(RECEIVE, &[Element::lent(&request.buffer, descriptors.key(0)?)]).ok()?;
+        wire.connection.receive(RECEIVE, &[Sge::lent(&request.buffer, descriptors.key(0)?)]).ok()?;
         receives.push_back(posted(request));
         Some(())
     }
@@ -277,13 +283,13 @@ impl State {
         let mut elements = descriptors.elements(&request.buffer.slice(0, self.bounds.largest), false)?;
         if elements.is_empty() && self.protection.port().link == Link::Iwarp {
             // Soft-iWARP refuses a receive with no element.
-            elements.push(Element::default());
+            elements.push(Sge::default());
         }
         let work = match (&self.shared, &mut self.work) {
             (Some(shared), _) => return shared.post(posted(request), &elements),
             (_, Some(work)) if !work.is_stopped() => work,
             _ => {
-                fail_receive(&mut self.report, posted(request), Error::CANCELED);
+                fail_receive(&mut self.report, posted(request), Error::FI_ECANCELED);
                 self.waiters.iter().for_each(|waiter| waiter.wake());
                 return Ok(());
             }

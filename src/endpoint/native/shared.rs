@@ -9,7 +9,7 @@ use slab::Slab;
 use super::work::{Posted, RECEIVE};
 use crate::{
     base::{Result, limits::VECTORS, refuse},
-    transport::verbs::device::{Element, ProtectionDomain, SharedReceiveQueue, warned},
+    transport::verbs::device::{ProtectionDomain, Sge, SharedReceiveQueue, warned},
 };
 
 pub struct DeviceReceives {
@@ -23,7 +23,7 @@ impl DeviceReceives {
     pub(super) fn new(protection: &Arc<ProtectionDomain>, size: usize) -> Result<Arc<Self>> {
         let limits = &protection.port().limits;
         if size > limits.shared_depth {
-            return Err(refuse!(INVALID, "the device shares at most {} receives, not {size}", limits.shared_depth));
+            return Err(refuse!(FI_EINVAL, "the device shares at most {} receives, not {size}", limits.shared_depth));
         }
         let queue = SharedReceiveQueue::new(protection, size as u32, VECTORS.min(limits.shared_elements) as u32);
         let posted = Mutex::new(Slab::with_capacity(size));
@@ -34,7 +34,7 @@ impl DeviceReceives {
         self.size - self.posted.lock().len()
     }
 
-    pub(super) fn post(&self, receive: Posted, elements: &[Element]) -> Result {
+    pub(super) fn post(&self, receive: Posted, elements: &[Sge]) -> Result {
         let mut posted = self.posted.lock();
         if posted.len() == self.size {
             return Err(super::Ceiling::SharedReceives.reach());

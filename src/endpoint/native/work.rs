@@ -15,12 +15,12 @@ use crate::{
     domain::{Completion, Side},
     engine::{Counted, Ended, Reporter},
     transport::verbs::{
+        connector::Wire,
         device::{
-            self, Block, CompletionChannel, CompletionQueue, Completions, Element, Operation, PostFlags, QueuePair,
-            ROUTING_HEADER, Remote, Status, WorkCompletion, warned,
+            self, CompletionChannel, CompletionQueue, Completions, Operation, PostFlags, QueuePair, ROUTING_HEADER,
+            RegisteredBuffer, Remote, Sge, Status, WorkCompletion, warned,
         },
         directory::Directory,
-        line::Wire,
     },
 };
 
@@ -87,7 +87,7 @@ impl Sends {
         &mut self,
         queue_pair: &QueuePair,
         (context, flags): (u64, Flags),
-        (operation, elements): (Operation, &[Element]),
+        (operation, elements): (Operation, &[Sge]),
         mut how: PostFlags,
     ) -> device::Result<()> {
         if self.next & self.stride == 0 {
@@ -101,13 +101,7 @@ impl Sends {
 
     /// As [`Self::post`] for a signalled send, but booked first, so that little has to outlive the driver's call.
     #[inline(always)]
-    pub fn post_plain(
-        &mut self,
-        queue_pair: &QueuePair,
-        send: (u64, Flags),
-        element: Element,
-        how: PostFlags,
-    ) -> Result {
+    pub fn post_plain(&mut self, queue_pair: &QueuePair, send: (u64, Flags), element: Sge, how: PostFlags) -> Result {
         let number = self.next;
         *self.place(number) = send;
         self.next += 1;
@@ -150,7 +144,7 @@ pub struct Work {
     pub receive_size: usize,
     pub shared: Option<Arc<DeviceReceives>>,
     /// Takes what the device has to write and nobody reads.
-    pub sink: Option<Block<SINK_LEN>>,
+    pub sink: Option<RegisteredBuffer<SINK_LEN>>,
     pub completions: Arc<CompletionQueue>,
     pub channel: Arc<CompletionChannel>,
 }
@@ -159,7 +153,7 @@ fn error_of(status: Status) -> Error {
     if !status.is_flushed() {
         log::warn!("a work request has failed, which stops its endpoint: {status}");
     }
-    if status.is_truncated() { Error::TRUNCATED } else { Error(status.errno()) }
+    if status.is_truncated() { Error::FI_ETRUNC } else { Error(status.errno()) }
 }
 
 /// The application knows an inject by nothing, so the end of the connection is its only report.
@@ -267,7 +261,7 @@ impl Work {
             report.write(
                 Side::Receive,
                 Completion { len: posted.len, ..entry },
-                Err(Error::TRUNCATED),
+                Err(Error::FI_ETRUNC),
                 len - posted.len,
             );
         } else if report.earns_entry(Side::Receive, posted.flags) {
@@ -286,10 +280,10 @@ impl Work {
         // A send that wanted no completion may well have succeeded.
         while let Some(send) = self.sends.take(self.sends.first) {
             if send != PROBE && report.is_observed(send.1) {
-                fail_send(report, send, Error::CANCELED);
+                fail_send(report, send, Error::FI_ECANCELED);
             }
         }
-        self.receives.drain(..).for_each(|posted| fail_receive(report, posted, Error::CANCELED));
+        self.receives.drain(..).for_each(|posted| fail_receive(report, posted, Error::FI_ECANCELED));
     }
 
     /// Asks that a descriptor become readable at the next completion. Reap afterwards.

@@ -65,7 +65,7 @@ impl Core {
 
     /// Ends what a peer has begun. With no `error` the peer has cancelled it, and the link goes on.
     pub(super) fn abandon_incoming(&mut self, peer: PeerId, error: Option<Error>) {
-        let cause = error.unwrap_or(Error::CANCELED);
+        let cause = error.unwrap_or(Error::FI_ECANCELED);
         for handle in self.transfers.listed(self.peers[peer].transfers) {
             if error.is_some() { self.end_transfer(handle, Err(cause), None) } else { self.abort_transfer(handle) }
         }
@@ -114,16 +114,16 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    /// Takes back all that our operations have exposed to a peer.
+    /// Takes back all that our operations have granted to a peer.
     fn revoke(&mut self, peer: PeerId) {
-        let mut exposes = false;
+        let mut grants = false;
         for handle in self.core.operations_to(peer) {
-            exposes |=
-                self.core.operations.get_mut(handle).is_some_and(|it| !std::mem::take(&mut it.exposed).is_empty());
+            grants |=
+                self.core.operations.get_mut(handle).is_some_and(|it| !std::mem::take(&mut it.granted).is_empty());
         }
-        if exposes {
+        if grants {
             self.transport.revoke(peer);
-            self.core.peers[peer].traffic.concealing.clear();
+            self.core.peers[peer].traffic.releasing.clear();
         }
     }
 
@@ -131,10 +131,10 @@ impl<T: Transport> Engine<T> {
     pub(super) fn sever(&mut self) {
         for peer in self.core.peers.ids() {
             if self.core.peers[peer].link == Link::Made {
-                self.transport.disconnect(peer, Error::CONNECTION_RESET);
+                self.transport.disconnect(peer, Error::FI_ECONNRESET);
                 let operations = self.core.operations_to(peer);
-                operations.into_iter().for_each(|handle| self.core.end_operation(handle, Err(Error::CANCELED)));
-                self.core.on_closed(peer, Error::CONNECTION_RESET);
+                operations.into_iter().for_each(|handle| self.core.end_operation(handle, Err(Error::FI_ECANCELED)));
+                self.core.on_closed(peer, Error::FI_ECONNRESET);
             }
         }
         self.core.cancel_receives();
@@ -200,7 +200,7 @@ impl<T: Transport> Engine<T> {
                 operation.cancelling = true;
                 self.core.reply(peer, Reply::Cancel { from: handle });
             }
-            _ => self.core.end_operation(handle, Err(Error::CANCELED)),
+            _ => self.core.end_operation(handle, Err(Error::FI_ECANCELED)),
         }
         self.serve_if_due();
     }
@@ -224,7 +224,7 @@ impl<T: Transport> Engine<T> {
             true
         });
         self.revoke(peer);
-        operations.into_iter().for_each(|handle| self.core.end_operation(handle, Err(Error::CANCELED)));
+        operations.into_iter().for_each(|handle| self.core.end_operation(handle, Err(Error::FI_ECANCELED)));
         self.core.peers.busy(peer).drop_gets();
         if begun {
             self.core.reply(peer, Reply::Abort);

@@ -9,7 +9,7 @@ use crate::{
     base::PeerId,
     domain::{NO_ADDRESS, Side},
     engine::transfer::MARK,
-    transport::hybrid::Hybrid,
+    transport::Transport,
 };
 
 /// Unlike `Iterator::any`, it takes the step for every item.
@@ -17,7 +17,7 @@ fn any_of<T>(items: impl IntoIterator<Item = T>, step: impl FnMut(T) -> bool) ->
     items.into_iter().map(step).filter(|&is_copying| is_copying).count() > 0
 }
 
-impl Engine<Hybrid> {
+impl<T: Transport> Engine<T> {
     /// The peers that have such operations of ours.
     fn peers_with(&mut self, wanted: impl Fn(&Operation) -> bool) -> Vec<PeerId> {
         let handles = self.core.operations.select(wanted).into_iter();
@@ -28,17 +28,17 @@ impl Engine<Hybrid> {
     }
 
     fn withdraw_operations(&mut self, peer: PeerId) -> bool {
-        self.transport.withdraw_exposed(peer) | self.transport.withdraw_help(peer, |token| token & MARK == 0)
+        self.transport.withdraw_granted(peer) | self.transport.withdraw_help(peer, &|token| token & MARK == 0)
     }
 
     fn withdraw_link(&mut self, peer: PeerId) -> bool {
-        self.transport.withdraw_exposed(peer) | self.transport.withdraw_help(peer, |_| true)
+        self.transport.withdraw_granted(peer) | self.transport.withdraw_help(peer, &|_| true)
     }
 
     /// Comes before a cancelling flush.
     pub fn withdraw_destination(&mut self, destination: u64) -> bool {
         if destination == NO_ADDRESS {
-            let peers = self.peers_with(|it| !it.exposed.is_empty() || it.stage == Stage::Moving);
+            let peers = self.peers_with(|it| !it.granted.is_empty() || it.stage == Stage::Moving);
             return any_of(peers, |peer| self.withdraw_operations(peer));
         }
         self.is_enabled() && self.route(destination).is_ok_and(|peer| self.withdraw_operations(peer))
@@ -61,7 +61,7 @@ impl Engine<Hybrid> {
         let receives = self.core.transfers.select(|it| is_shared && matches!(it.purpose, Purpose::Receive(_)));
         any_of(receives, |handle| {
             let peer = self.core.transfers.get_mut(handle).map(|transfer| transfer.peer);
-            peer.is_some_and(|peer| self.transport.withdraw_help(peer, |token| token == handle))
+            peer.is_some_and(|peer| self.transport.withdraw_help(peer, &|token| token == handle))
         })
     }
 
@@ -69,7 +69,7 @@ impl Engine<Hybrid> {
     pub fn withdraw_injects(&mut self) -> bool {
         self.core.closing = true;
         any_of(self.peers_with(Operation::is_offered_inject), |peer| {
-            let is_copying = self.transport.withdraw_exposed(peer);
+            let is_copying = self.transport.withdraw_granted(peer);
             if !is_copying {
                 self.hand_over(peer);
             }

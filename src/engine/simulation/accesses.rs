@@ -12,7 +12,7 @@ use super::{
     operations::Operation,
 };
 use crate::{
-    base::{Error, Flags, Order, Piece, Pieces, Result, limits::INJECT_SIZE},
+    base::{Error, Flags, Order, Result, RmaIov, RmaIovs, limits::INJECT_SIZE},
     domain::{Completion, Region},
     engine::{Operands, Receive, Transmit},
     mem::{
@@ -140,7 +140,7 @@ impl World<'_> {
     }
 
     pub(super) fn on_write_lost(&mut self, node: usize, (completion, outcome, _): Entry) {
-        assert_eq!((completion.flags, outcome), (Flags::RMA | Flags::WRITE, Err(Error::ACCESS)));
+        assert_eq!((completion.flags, outcome), (Flags::RMA | Flags::WRITE, Err(Error::FI_EACCES)));
         assert!(self.areas.iter().any(|area| area.from == node && area.region.is_none()));
         self.refusals[node] += 1;
         self.note("completed write refused");
@@ -151,7 +151,7 @@ impl World<'_> {
         let Area { from, to, .. } = self.areas[access.area];
         let mut fenced = flags.contains(Flags::FENCE);
         let earlier = self.operations.iter().rev().filter(|other| (other.from, other.to) == (from, to));
-        let is_fence = |other: &Operation| other.has(Flags::FENCE) && other.outcome != Some(Err(Error::CANCELED));
+        let is_fence = |other: &Operation| other.has(Flags::FENCE) && other.outcome != Some(Err(Error::FI_ECANCELED));
         for other in earlier.take_while(|other| !std::mem::replace(&mut fenced, is_fence(other))) {
             let Some(theirs) = &other.access else { continue };
             let has_ended = if other.has(Flags::SEND) { theirs.announced } else { other.outcome.is_some() };
@@ -213,7 +213,7 @@ impl World<'_> {
         let ranges = [start..start + split, start + split + 8..start + count + 8];
         let (base, key) = VIEWS[usize::from(self.rng.u8(..4) == 0)];
         let mut pieces: Vec<_> = (ranges.iter().filter(|range| !range.is_empty()))
-            .map(|range| Piece {
+            .map(|range| RmaIov {
                 address: base + 8 * range.start as u64,
                 len: 8 * range.len() as u64,
                 key: key + from as u64,
@@ -247,7 +247,7 @@ impl World<'_> {
         };
         self.post(
             from,
-            Transmit { envelope, buffer, remote: Pieces::collect(pieces).unwrap(), operands },
+            Transmit { envelope, buffer, remote: RmaIovs::collect(pieces).unwrap(), operands },
             Some(access),
         );
     }

@@ -7,7 +7,7 @@ use super::{
     node::{Arena, Node, config},
 };
 use crate::{
-    base::{Address, Flags, Order, Path, Piece, Pieces, limits::INJECT_SIZE},
+    base::{Address, Flags, Order, Path, RmaIov, RmaIovs, limits::INJECT_SIZE},
     domain::NO_ADDRESS,
     engine::{Envelope, FlushKind, Receive, Transmit, wire},
     mem::Buffer,
@@ -63,7 +63,7 @@ fn write(node: &mut Node, buffer: Buffer, byte: u8, level: Flags) {
         flags: Flags::RMA | Flags::WRITE | Flags::REPORTABLE | level,
         ..Envelope::default()
     };
-    let remote = Pieces::collect([Piece { address: 0, len: buffer.len() as u64, key: 0 }]).unwrap();
+    let remote = RmaIovs::collect([RmaIov { address: 0, len: buffer.len() as u64, key: 0 }]).unwrap();
     node.transmit(&Transmit { envelope, buffer, remote, operands: None }).unwrap();
 }
 

@@ -8,11 +8,11 @@ use super::{
     node::{Arena, Node, POISON, config},
 };
 use crate::{
-    base::{Flags, Order, PeerId, Piece, Pieces, limits::INJECT_SIZE},
+    base::{Flags, Order, PeerId, RmaIov, RmaIovs, limits::INJECT_SIZE},
     domain::NO_ADDRESS,
     engine::{Envelope, FlushKind, Receive, Transmit},
     mem::{Buffer, Payload},
-    transport::{Dial, EXTRA_WORDS, Header, Outgoing, Transport, Urgency},
+    transport::{Dial, EXTRA_WORDS, Header, Links, Outgoing, Records, Urgency},
 };
 
 const VICTIM: PeerId = PeerId(0);
@@ -78,9 +78,9 @@ impl Scene {
         } else if flags == Flags::REPORTABLE {
             engine.flush(1, *input.choose(&[FlushKind::Remote, FlushKind::Cancel])?, context)
         } else {
-            let piece = flags.contains(Flags::RMA).then_some(Piece { address: 0, len: len as u64, key: 0 });
+            let piece = flags.contains(Flags::RMA).then_some(RmaIov { address: 0, len: len as u64, key: 0 });
             let envelope = Envelope { destination: 1, context, flags, ..Envelope::default() };
-            engine.transmit(&Transmit { envelope, buffer, remote: Pieces::collect(piece).unwrap(), operands: None })
+            engine.transmit(&Transmit { envelope, buffer, remote: RmaIovs::collect(piece).unwrap(), operands: None })
         };
         self.ended.push(posted.is_err());
         Ok(())

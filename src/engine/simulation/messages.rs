@@ -154,10 +154,10 @@ impl World<'_> {
             receive.state = State::Ended;
         }
         match outcome {
-            Err(Error::NO_MESSAGE) => assert!(receive.has(Flags::PEEK)),
+            Err(Error::FI_ENOMSG) => assert!(receive.has(Flags::PEEK)),
             _ if completion.source != NO_ADDRESS => self.on_message(number, entry),
             Ok(()) => assert!(is_multi),
-            Err(error) => assert!(error == Error::CANCELED && receive.cancelled),
+            Err(error) => assert!(error == Error::FI_ECANCELED && receive.cancelled),
         }
         let Posting { state, cancelled, request: Receive { buffer, .. }, ref mut parts, .. } = self.receives[number];
         if state != State::Ended {
@@ -203,7 +203,7 @@ impl World<'_> {
 
         let offset = completion.buffer - whole.address();
         let part = whole.slice(offset, len);
-        if matches!(outcome, Ok(()) | Err(Error::TRUNCATED)) {
+        if matches!(outcome, Ok(()) | Err(Error::FI_ETRUNC)) {
             assert_eq!((completion.len, overflow, outcome.is_ok()), (part.len(), len - part.len(), overflow == 0));
             assert!(bytes(&part) == self.payload(number, part.len()), "{number:x} is damaged");
             if self.check_writes_before(number) {
@@ -211,7 +211,7 @@ impl World<'_> {
             }
             self.note(if overflow == 0 { "received" } else { "truncated" });
         } else {
-            assert!(self.troubled && matches!(outcome, Err(Error::CANCELED | Error::CONNECTION_RESET)));
+            assert!(self.troubled && matches!(outcome, Err(Error::FI_ECANCELED | Error::FI_ECONNRESET)));
             self.cut_short.push(number);
             self.note("receive failed");
         }

@@ -250,7 +250,7 @@ impl World<'_> {
             self.note("link retired");
         }
         assert!(self.returned.iter().all(|buffer| bytes(buffer) == vec![POISON; buffer.len()]), "a late write");
-        assert_eq!(self.network.borrow().exposures(), 0);
+        assert_eq!(self.network.borrow().grants(), 0);
         for Node { engine, .. } in &self.nodes {
             let core = &engine.core;
             assert_eq!((core.operations.len(), core.transfers.len(), core.multi_receives.len()), (0, 0, 0));

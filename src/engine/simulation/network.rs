@@ -12,11 +12,12 @@ use std::{
 use fastrand::Rng;
 
 use crate::{
-    base::{Address, Error, Flags, Path, PeerId, Piece, Pieces, Result, limits::INJECT_SIZE},
+    base::{Address, Error, Flags, Path, PeerId, Result, RmaIov, RmaIovs, limits::INJECT_SIZE},
     domain::Region,
     mem::{Buffer, Payload, View},
     transport::{
-        Dial, Direction, Flow, Glance, Header, Move, Moved, Outgoing, Record, Sink, Take, Transport, Urgency, Verdict,
+        Capabilities, Copies, Dial, Direction, Flow, Header, Links, Move, Moved, Outgoing, PollOutcome, Progress,
+        Record, Records, Sink, Take, Urgency, Verdict, Withdraw,
     },
 };
 
@@ -80,7 +81,7 @@ struct End {
     /// Its node wants to retire the link, and has done so.
     retiring: bool,
     retired: bool,
-    exposed: BTreeMap<u64, (Buffer, Direction)>,
+    granted: BTreeMap<u64, (Buffer, Direction)>,
     /// Each with the bytes that it has copied.
     moves: Vec<(Move, usize)>,
 }
@@ -129,8 +130,8 @@ impl Network {
         Rc::new(RefCell::new(network))
     }
 
-    pub fn exposures(&self) -> usize {
-        self.ends.iter().map(|end| end.exposed.len()).sum()
+    pub fn grants(&self) -> usize {
+        self.ends.iter().map(|end| end.granted.len()).sum()
     }
 
     fn stir(&mut self, end: usize) {
@@ -147,8 +148,8 @@ impl Network {
             self.lost[peer][node] = self.now;
         }
         let end = &mut self.ends[ours];
-        end.ended = Some(if error == Error::CANCELED { error } else { Error::CONNECTION_RESET });
-        (end.exposed, end.moves) = Default::default();
+        end.ended = Some(if error == Error::FI_ECANCELED { error } else { Error::FI_ECONNRESET });
+        (end.granted, end.moves) = Default::default();
         if self.character.confirms {
             end.sent.clear();
             self.dropped[node][peer] = self.now;
@@ -166,7 +167,7 @@ impl Network {
             is_drained && (self.ends[theirs].retired || is_asked && is_lossless && self.ends[theirs].ended.is_none());
         if retires {
             let end = &mut self.ends[ours];
-            (end.retired, end.exposed, end.moves) = (true, BTreeMap::new(), Vec::new());
+            (end.retired, end.granted, end.moves) = (true, BTreeMap::new(), Vec::new());
             self.retirements += 1;
             self.stir(theirs);
             sink.retired(peer);
@@ -183,7 +184,7 @@ impl Network {
         work.remote.iter().try_fold(Buffer::default(), |all, piece| {
             all.join(&match work.remote_is_regions {
                 true => self.regions[end.node].get(&piece.key)?.admit(piece, access)?,
-                false => end.exposed.get(&piece.key).filter(|exposed| exposed.1 == work.direction)?.0,
+                false => end.granted.get(&piece.key).filter(|granted| granted.1 == work.direction)?.0,
             })
         })
     }
@@ -225,7 +226,7 @@ impl Network {
             };
             let (extra, payload) = (extra.as_slice().into(), payload.as_slice().into());
             if sink.record(peer, Record { header, extra, payload, path: Path::Inject }) == Flow::Reject {
-                error = Some(Error::IO);
+                error = Some(Error::FI_EIO);
                 break;
             }
         }
@@ -293,14 +294,14 @@ impl Drop for Port {
     fn drop(&mut self) {
         let network = &mut *self.network.borrow_mut();
         for link in self.links.values().copied().chain(std::mem::take(&mut network.backlogs[self.node])) {
-            network.end(link, Error::CONNECTION_RESET);
+            network.end(link, Error::FI_ECONNRESET);
         }
         network.lost.iter_mut().for_each(|times| times[self.node] = network.now);
         network.regions[self.node].clear();
     }
 }
 
-impl Transport for Port {
+impl Links for Port {
     fn connect(&mut self, peer: PeerId, address: &Address, _: Dial) -> Result {
         let (network, other) = (&mut *self.network.borrow_mut(), address.local as usize - 1);
         let crossed = network.backlogs[self.node].iter().position(|link| network.ends[link.1].node == other);
@@ -319,11 +320,30 @@ impl Transport for Port {
         Ok(())
     }
 
+    fn is_connecting(&self, _: PeerId) -> bool {
+        false
+    }
+
+    fn capabilities(&self, _: PeerId) -> Capabilities {
+        let network = &mut *self.network.borrow_mut();
+        let (eager_limit, keeps_injects) = (network.rng.usize(..4 * INJECT_SIZE), network.character.keeps_injects);
+        Capabilities { eager_limit, one_sided: network.character.moves, keeps_injects }
+    }
+
+    fn retire(&mut self, peer: PeerId) {
+        self.with(peer, |network, (ours, _)| {
+            network.ends[ours].retiring = true;
+            network.stir(ours);
+        });
+    }
+
     fn disconnect(&mut self, peer: PeerId, error: Error) {
         self.with(peer, |network, link| network.end(link, error));
         self.links.remove(&peer.0);
     }
+}
 
+impl Records for Port {
     fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
         self.with(peer, |network, (ours, theirs)| {
             let room = match record.urgency {
@@ -345,7 +365,7 @@ impl Transport for Port {
         })
     }
 
-    fn send_short(&mut self, peer: PeerId, header: Header, data: View, holdable: bool) -> bool {
+    fn send_inline(&mut self, peer: PeerId, header: Header, data: View, holdable: bool) -> bool {
         let record = Outgoing {
             header,
             extra: &[],
@@ -358,26 +378,8 @@ impl Transport for Port {
         !confirms && data.len() <= SHORT && self.send(peer, record).is_some()
     }
 
-    fn glance(&mut self, _: bool, mut take: impl FnMut(PeerId, Header, View) -> Take) -> Glance {
-        let network = &mut *self.network.borrow_mut();
-        let Some((&peer, &(_, theirs))) = network.rng.choice(&self.links) else { return Glance::Declined };
-        let is_short = |packet: &&Packet| packet.extra.is_empty() && packet.payload.len() <= SHORT;
-        match network.ends[theirs].sent.front().filter(is_short) {
-            _ if !network.news[self.node] => Glance::Quiet,
-            Some(packet) if take(PeerId(peer), packet.header, packet.payload.as_slice().into()) != Take::Left => {
-                network.take_packet(theirs);
-                Glance::Taken
-            }
-            _ => Glance::Declined,
-        }
-    }
-
     fn fragment(&mut self, peer: PeerId, _: usize) -> usize {
         self.with(peer, |network, _| network.rng.usize(INJECT_SIZE..2 * INJECT_SIZE))
-    }
-
-    fn eager_limit(&mut self, peer: PeerId, _: usize) -> usize {
-        self.with(peer, |network, _| network.rng.usize(INJECT_SIZE..4 * INJECT_SIZE))
     }
 
     fn unconfirmed(&self, peer: PeerId) -> Option<u64> {
@@ -394,41 +396,32 @@ impl Transport for Port {
         });
     }
 
-    fn keeps_injects(&self, _: PeerId) -> bool {
-        self.network.borrow().character.keeps_injects
-    }
-
-    fn retire(&mut self, peer: PeerId) {
-        self.with(peer, |network, (ours, _)| {
-            network.ends[ours].retiring = true;
-            network.stir(ours);
-        });
-    }
-
     fn is_held(&self, peer: PeerId) -> bool {
         self.with(peer, |network, (_, theirs)| network.ends[theirs].holds)
     }
+}
 
-    fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces> {
+impl Copies for Port {
+    fn grant(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<RmaIovs> {
         self.with(peer, |network, (ours, _)| {
             network.last_key += 1;
             let key = Some(network.last_key).filter(|_| network.character.moves && network.rng.u8(..8) > 0)?;
-            network.ends[ours].exposed.insert(key, (*buffer, direction));
-            Pieces::collect([Piece { address: 0, len: buffer.len() as u64, key }])
+            network.ends[ours].granted.insert(key, (*buffer, direction));
+            RmaIovs::collect([RmaIov { address: 0, len: buffer.len() as u64, key }])
         })
     }
 
-    fn conceal(&mut self, peer: PeerId, exposed: &Pieces) {
+    fn release(&mut self, peer: PeerId, granted: &RmaIovs) {
         self.with(peer, |network, (ours, _)| {
-            exposed.iter().for_each(|piece| assert!(network.ends[ours].exposed.remove(&piece.key).is_some()));
+            granted.iter().for_each(|piece| assert!(network.ends[ours].granted.remove(&piece.key).is_some()));
         });
     }
 
     fn revoke(&mut self, peer: PeerId) {
-        self.with(peer, |network, (ours, _)| network.ends[ours].exposed.clear());
+        self.with(peer, |network, (ours, _)| network.ends[ours].granted.clear());
     }
 
-    fn check(&mut self, peer: PeerId, piece: Piece, access: Flags) -> Verdict {
+    fn check(&mut self, peer: PeerId, piece: RmaIov, access: Flags) -> Verdict {
         self.with(peer, |network, (_, theirs)| {
             let (end, luck) = (&network.ends[theirs], network.rng.u8(..12));
             match network.regions[end.node].get(&piece.key).and_then(|region| region.admit(piece, access)) {
@@ -452,20 +445,43 @@ impl Transport for Port {
     fn stop_move(&mut self, peer: PeerId, token: u64) {
         self.with(peer, |network, (ours, _)| network.ends[ours].moves.retain(|(work, _)| work.token != token));
     }
+}
 
-    fn poll(&mut self, sink: &mut impl Sink) {
+impl Withdraw for Port {}
+
+impl Progress for Port {
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
         self.look(false, sink);
+        true
     }
 
     fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
         self.look(true, sink);
     }
 
+    fn poll_one(&mut self, _: bool, mut take: impl FnMut(PeerId, Header, View) -> Take) -> PollOutcome {
+        let network = &mut *self.network.borrow_mut();
+        let Some((&peer, &(_, theirs))) = network.rng.choice(&self.links) else { return PollOutcome::Declined };
+        let is_short = |packet: &&Packet| packet.extra.is_empty() && packet.payload.len() <= SHORT;
+        match network.ends[theirs].sent.front().filter(is_short) {
+            _ if !network.news[self.node] => PollOutcome::Quiet,
+            Some(packet) if take(PeerId(peer), packet.header, packet.payload.as_slice().into()) != Take::Left => {
+                network.take_packet(theirs);
+                PollOutcome::Taken
+            }
+            _ => PollOutcome::Declined,
+        }
+    }
+
+    fn is_poll_due(&self) -> bool {
+        false
+    }
+
     fn arm(&mut self) -> bool {
         !self.network.borrow().news[self.node]
     }
 
-    fn take_stirred(&mut self) -> bool {
+    fn take_needs_rearm(&mut self) -> bool {
         false
     }
 

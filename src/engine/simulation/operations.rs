@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// The outcome of what was dropped with its node.
-const DROPPED: Result = Err(Error::OTHER);
+const DROPPED: Result = Err(Error::FI_EOTHER);
 
 pub struct Operation {
     pub from: usize,
@@ -36,7 +36,7 @@ impl Operation {
 
     /// Whether `fi_cancel` has ended it, which means that it has had no effect.
     pub fn was_withdrawn(&self) -> bool {
-        self.outcome == Some(Err(Error::CANCELED)) && !self.flushed
+        self.outcome == Some(Err(Error::FI_ECANCELED)) && !self.flushed
     }
 }
 
@@ -107,7 +107,7 @@ impl World<'_> {
                     self.free_buffers(&request);
                 }
             }
-            Err(Error::AGAIN) => self.note("no room"),
+            Err(Error::FI_EAGAIN) => self.note("no room"),
             Err(error) => panic!("refused with {error:?}, though {to} is there"),
         }
         posted.is_ok()
@@ -142,13 +142,13 @@ impl World<'_> {
         assert!(request.envelope.flags.contains(completion.flags) && !completion.flags.is_empty());
         match outcome {
             Ok(()) => assert!(operation.has(Flags::REPORTABLE)),
-            Err(Error::CANCELED) => assert!(operation.cancelled || operation.flushed),
-            Err(Error::ACCESS) => assert!(operation.access.as_ref().is_some_and(|access| !self.is_allowed(access))),
+            Err(Error::FI_ECANCELED) => assert!(operation.cancelled || operation.flushed),
+            Err(Error::FI_EACCES) => assert!(operation.access.as_ref().is_some_and(|access| !self.is_allowed(access))),
             // A fence also fails for the writes that an earlier link may have lost.
-            Err(Error::CONNECTION_RESET) if operation.has(Flags::FENCE) => {
+            Err(Error::FI_ECONNRESET) if operation.has(Flags::FENCE) => {
                 assert!(self.network.borrow().broken[from][to] > 0)
             }
-            Err(Error::CONNECTION_RESET) => assert!(self.network.borrow().broken[from][to] >= posted),
+            Err(Error::FI_ECONNRESET) => assert!(self.network.borrow().broken[from][to] >= posted),
             Err(error) => panic!("{number:x} has failed with {error:?}"),
         }
         if outcome.is_ok() && operation.has(Flags::FENCE) {
@@ -156,10 +156,10 @@ impl World<'_> {
         }
         match (outcome, operation.access.is_some()) {
             (Ok(()), true) => self.on_accessed(number),
-            (Err(Error::CANCELED), false) if !operation.flushed => self.note("send cancelled"),
+            (Err(Error::FI_ECANCELED), false) if !operation.flushed => self.note("send cancelled"),
             (Ok(()), false) => assert!(!operation.has(Flags::MATCH_COMPLETE) || operation.taken.is_some()),
-            (Err(Error::CANCELED), _) => self.note("operation cancelled"),
-            (Err(Error::ACCESS), _) => self.note("access refused"),
+            (Err(Error::FI_ECANCELED), _) => self.note("operation cancelled"),
+            (Err(Error::FI_EACCES), _) => self.note("access refused"),
             (Err(_), _) => self.note("operation failed"),
         }
         self.free_buffers(&request);

@@ -4,8 +4,8 @@ use std::{cell::RefCell, sync::Arc};
 
 use super::{World, node::Node};
 use crate::{
-    domain::{Member, Side},
-    engine::{Errand, Holder, SharedReceives},
+    domain::{Pollable, Side},
+    engine::{SharedReceives, SrxCall, SrxMember},
 };
 
 /// Which nodes post their receives to a shared context.
@@ -26,13 +26,13 @@ thread_local! {
 /// Stands for a node's endpoint.
 pub struct Callback(pub usize);
 
-impl Holder for Callback {
-    fn run_errand(&self, errand: &mut Errand) -> bool {
-        LENT.with_borrow_mut(|nodes| nodes[self.0].engine.run_errand(errand))
+impl SrxMember for Callback {
+    fn run_srx_call(&self, errand: &mut SrxCall) -> bool {
+        LENT.with_borrow_mut(|nodes| nodes[self.0].engine.run_srx_call(errand))
     }
 }
 
-impl Member for Callback {
+impl Pollable for Callback {
     fn arm(&self, _: Option<Side>) -> bool {
         unreachable!("nothing waits on an address vector")
     }

@@ -220,7 +220,7 @@ impl Atomic {
     pub fn apply(self, target: &Buffer, operands: View, mut old: Option<&mut Vec<u8>>) {
         let Datatype { size, combine, .. } = DATATYPES[self.datatype as usize];
         let elements =
-            target.spans().flat_map(|span| (0..span.len / size).map(move |index| span.address + index * size));
+            target.iovs().flat_map(|span| (0..span.len / size).map(move |index| span.address + index * size));
         for (index, address) in elements.enumerate() {
             let (mut operand, mut compare, mut before) = ([0; LARGEST], [0; LARGEST], [0; LARGEST]);
             operands.slice(index * size, size).copy_to(operand.as_mut_slice().into());

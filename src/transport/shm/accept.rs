@@ -164,7 +164,7 @@ impl Shm {
             log::warn!("cannot keep the link that a peer has made: {}", Error::from(error));
             Error::from(error)
         });
-        match kept.and_then(|()| if is_over { Err(Error::CONNECTION_RESET) } else { self.greet(peer) }) {
+        match kept.and_then(|()| if is_over { Err(Error::FI_ECONNRESET) } else { self.greet(peer) }) {
             Ok(()) => _ = self.drain(peer, sink),
             Err(error) => self.finish_link(peer, error, sink),
         }

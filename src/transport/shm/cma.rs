@@ -24,7 +24,7 @@ use super::{
     visits::Abandoned,
 };
 use crate::{
-    base::{Flags, Path, PeerId, Piece, Pieces, limits},
+    base::{Flags, Path, PeerId, RmaIov, RmaIovs, limits},
     mem::{Buffer, Payload, Words},
     os::{poll::Timer, process},
     transport::{Direction, EXTRA_WORDS, Flow, Header, Move, Moved, Outgoing, PRIVATE_KINDS, Record, Sink, Urgency},
@@ -54,9 +54,9 @@ fn access(direction: Direction) -> Flags {
     if direction == Direction::Pull { Flags::REMOTE_READ } else { Flags::REMOTE_WRITE }
 }
 
-fn describe(buffer: &Buffer, key: u64) -> Pieces {
-    let pieces = buffer.spans().map(|span| Piece { address: span.address as u64, len: span.len as u64, key });
-    Pieces::collect(pieces).unwrap_or_default()
+fn describe(buffer: &Buffer, key: u64) -> RmaIovs {
+    let pieces = buffer.iovs().map(|span| RmaIov { address: span.address as u64, len: span.len as u64, key });
+    RmaIovs::collect(pieces).unwrap_or_default()
 }
 
 enum Share {
@@ -91,9 +91,9 @@ pub struct Copies {
     seen_alive: Cell<Duration>,
     visits: u32,
     /// What the peer may copy, and which way. A key is the epoch and then the index here.
-    exposed: Slab<(Buffer, Direction)>,
+    granted: Slab<(Buffer, Direction)>,
     epoch: u32,
-    /// Whether anything has been exposed since the peer was last seen to have left all that was.
+    /// Whether anything has been granted since the peer was last seen to have left all that was.
     pub may_be_entered: bool,
     /// Set when help has failed, in either role.
     alone: Cell<bool>,
@@ -110,26 +110,26 @@ impl Copies {
 impl Link {
     /// Whether we have moves in progress, or the peer has buffers of ours.
     pub(super) fn is_copying(&self) -> bool {
-        !self.copies.jobs.is_empty() || !self.copies.waiting.is_empty() || !self.copies.exposed.is_empty()
+        !self.copies.jobs.is_empty() || !self.copies.waiting.is_empty() || !self.copies.granted.is_empty()
     }
 
-    pub(super) fn expose(&mut self, buffer: &Buffer, direction: Direction) -> Pieces {
+    pub(super) fn grant(&mut self, buffer: &Buffer, direction: Direction) -> RmaIovs {
         self.copies.may_be_entered = true;
-        let index = self.copies.exposed.insert((*buffer, direction));
+        let index = self.copies.granted.insert((*buffer, direction));
         describe(buffer, u64::from(self.copies.epoch) << 32 | index as u64)
     }
 
-    fn exposure(&self, pieces: &Pieces) -> Option<usize> {
+    fn grant_index(&self, pieces: &RmaIovs) -> Option<usize> {
         let key = pieces.iter().next()?.key;
         (key >> 32 == u64::from(self.copies.epoch)).then_some(key as u32 as usize)
     }
 
-    pub(super) fn conceal(&mut self, exposed: &Pieces) {
-        self.exposure(exposed).map(|index| self.copies.exposed.try_remove(index));
+    pub(super) fn release(&mut self, granted: &RmaIovs) {
+        self.grant_index(granted).map(|index| self.copies.granted.try_remove(index));
     }
 
     fn begin_epoch(&mut self) {
-        self.copies.exposed.clear();
+        self.copies.granted.clear();
         self.copies.epoch = self.copies.epoch.wrapping_add(1);
         self.copies.publish_epoch(&self.channel);
     }
@@ -139,8 +139,8 @@ impl Link {
         self.wait_for_buffers();
     }
 
-    /// See [`Shm::withdraw_exposed`].
-    pub(super) fn withdraw_exposed(&mut self) -> bool {
+    /// See `Withdraw::withdraw_granted`.
+    pub(super) fn withdraw_granted(&mut self) -> bool {
         if self.copies.may_be_entered {
             self.begin_epoch();
             self.copies.may_be_entered = self.visit_to_buffers().is_some() && self.is_there();
@@ -148,7 +148,7 @@ impl Link {
         self.copies.may_be_entered
     }
 
-    /// See [`Shm::withdraw_help`].
+    /// See `Withdraw::withdraw_help`.
     pub(super) fn withdraw_help(&mut self, wanted: impl Fn(u64) -> bool) -> bool {
         let mut is_helping = false;
         for job in self.copies.jobs.iter_mut().filter(|job| wanted(job.work.token)) {
@@ -273,7 +273,7 @@ impl Link {
         };
         self.copies.visits = self.copies.visits.wrapping_add(1);
         let len = chunk_len(work.local.len());
-        let regions = if work.remote_is_regions { work.remote.slice(index * len, len) } else { Pieces::NONE };
+        let regions = if work.remote_is_regions { work.remote.slice(index * len, len) } else { RmaIovs::NONE };
         gate::name_regions(&remote.channel, GATE, regions.iter().map(|piece| piece.key));
         let copied = gate::visit(&remote.channel, GATE, self.copies.visits, |epoch| {
             let permitted = match work.remote_is_regions {
@@ -409,7 +409,7 @@ impl Link {
         let (Header { kind, flags, words: [counter, generation] }, mut words) = (record.header, [0; EXTRA_WORDS]);
         let parsed = record.extra.read_words(&mut words).filter(|_| kind == INVITATION).and_then(|words| {
             let (ours, theirs) = words.split_at_checked(3 * usize::from(flags & 7))?;
-            Some((Pieces::from_words(ours)?, Pieces::from_words(theirs)?, *CLAIMS.get(counter as usize)?))
+            Some((RmaIovs::from_words(ours)?, RmaIovs::from_words(theirs)?, *CLAIMS.get(counter as usize)?))
         });
         let Some((ours, theirs, counter)) = parsed else { return Flow::Reject };
         let Some((remote, pid)) = self.remote.as_ref().and_then(|remote| Some((remote, remote.pid?))) else {
@@ -421,10 +421,10 @@ impl Link {
         };
         let buffer = match flags & REGIONS {
             0 => self
-                .exposure(&ours)
-                .and_then(|index| self.copies.exposed.get(index))
-                .filter(|exposed| exposed.1 == driven)
-                .map(|exposed| exposed.0),
+                .grant_index(&ours)
+                .and_then(|index| self.copies.granted.get(index))
+                .filter(|granted| granted.1 == driven)
+                .map(|granted| granted.0),
             _ => sink.regions(&ours, access(driven)),
         };
         // With copies of our own to drive, this core has no time to spare.

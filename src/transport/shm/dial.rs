@@ -34,12 +34,12 @@ impl Shm {
         }
         // This comes before anything costly, since each operation to a dead peer gets here.
         let socket = match self.open_socket(address) {
-            Err(Errno::ECONNREFUSED | Errno::ENOENT) if dial == Dial::Once => return Err(Error::HOST_UNREACHABLE),
+            Err(Errno::ECONNREFUSED | Errno::ENOENT) if dial == Dial::Once => return Err(Error::FI_EHOSTUNREACH),
             socket => socket,
         };
         let link = self.new_link(address, dial).map_err(|error| unconnected(address, error))?;
         self.links.insert(peer, link);
-        (self.stirred, self.retry) = (true, FIRST_RETRY);
+        (self.needs_rearm, self.retry) = (true, FIRST_RETRY);
         let greeted = socket.and_then(|socket| self.tie(peer, socket)).and_then(|()| self.send_hello(peer));
         match greeted {
             // Links that are about to retire will free what is lacking.
@@ -62,7 +62,7 @@ impl Shm {
         let mut remote = Remote::map(&hello, &location, std::process::id() as i32, &hello, self.inbox.as_fd())?;
         remote.segments = Some(Segments::map(self.files())?);
         self.links.insert(peer, link);
-        (self.stirred, self.itself) = (true, Some(peer));
+        (self.needs_rearm, self.itself) = (true, Some(peer));
         self.establish(peer, remote);
         Ok(())
     }
@@ -113,12 +113,12 @@ impl Shm {
         };
         let late = process::coarse_time() >= deadline;
         match error {
-            Errno::ECONNREFUSED | Errno::ENOENT if dial == Dial::Once => return Err(Error::HOST_UNREACHABLE),
+            Errno::ECONNREFUSED | Errno::ENOENT if dial == Dial::Once => return Err(Error::FI_EHOSTUNREACH),
             Errno::ECONNREFUSED | Errno::ENOENT if late => {
                 let (timeout, variable) =
                     (self.settings.connect_timeout, self.settings.flavor.variable("connect_timeout"));
                 return Err(refuse!(
-                    HOST_UNREACHABLE,
+                    FI_EHOSTUNREACH,
                     "no endpoint has appeared at {address} within {timeout:?} ({variable})"
                 ));
             }
@@ -131,7 +131,7 @@ impl Shm {
             Errno::ETOOMANYREFS => {
                 self.warn_starved("greeting a peer", "this user has RLIMIT_NOFILE descriptors in flight")
             }
-            Errno::EACCES => return Err(refuse!(ACCESS, "the endpoint at {address} belongs to another user")),
+            Errno::EACCES => return Err(refuse!(FI_EACCES, "the endpoint at {address} belongs to another user")),
             // The socket's end is noticed in the usual way, after the peer's records are read.
             Errno::EPIPE | Errno::ECONNRESET => return Ok(()),
             Errno::EINPROGRESS => {

@@ -48,7 +48,7 @@ impl Link {
 
 impl Shm {
     pub(super) fn peer_ended(&mut self, peer: PeerId, sink: &mut impl Sink) {
-        self.finish_link(peer, Error::CONNECTION_RESET, sink);
+        self.finish_link(peer, Error::FI_ECONNRESET, sink);
     }
 
     /// Delivers all that a peer has sent, and ends its link. What cannot be delivered yet is left to the timer.
@@ -72,7 +72,7 @@ impl Shm {
 
     pub(super) fn end_link(&mut self, peer: PeerId, error: Error, sink: &mut impl Sink) {
         let Some(link) = self.links.get(peer) else { return };
-        let is_retired = error == Error::CONNECTION_RESET && link.is_retired();
+        let is_retired = error == Error::FI_ECONNRESET && link.is_retired();
         self.remove_link(peer);
         if is_retired { sink.retired(peer) } else { sink.closed(peer, error) }
     }

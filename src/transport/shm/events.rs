@@ -72,7 +72,7 @@ impl Shm {
             let mut ready = self.poller.ready();
             let more = ready.len() == Poller::BATCH;
             for token in &mut ready {
-                self.stirred = true;
+                self.needs_rearm = true;
                 self.handle(Source::ALL[(token >> 32) as usize], token as u32 as usize, sink);
             }
             if !more {
@@ -170,8 +170,8 @@ impl Shm {
             match taken {
                 Ok(()) => socket.skip(),
                 // The peer has ended the link, and taken our greeting for the start of another.
-                Err(Error::CONNECTION_RESET) => return Ok(SocketState::Ended),
-                Err(Error::AGAIN) => {
+                Err(Error::FI_ECONNRESET) => return Ok(SocketState::Ended),
+                Err(Error::FI_EAGAIN) => {
                     self.postpone(Source::Socket, peer.index());
                     break;
                 }
@@ -192,14 +192,14 @@ impl Shm {
         match (&packet, &mut link.remote, &files[..]) {
             (Packet::Wake, ..) => {}
             // Its records would pass those that wait.
-            (Packet::Hello(_), None, _) if link.earlier.is_some() || may_pass => return Err(Error::AGAIN),
+            (Packet::Hello(_), None, _) if link.earlier.is_some() || may_pass => return Err(Error::FI_EAGAIN),
             (Packet::Hello(hello), None, _) => {
                 let pid = link.ties.pid;
                 let remote = self.map_remote(hello, files, pid)?;
                 self.establish(peer, remote);
                 self.send_owed(peer);
             }
-            (Packet::Hello(_), Some(_), _) => return Err(Error::CONNECTION_RESET),
+            (Packet::Hello(_), Some(_), _) => return Err(Error::FI_ECONNRESET),
             (Packet::Question, ..) => {
                 link.passing.owes_answer = true;
                 self.send_owed(peer);

@@ -18,7 +18,7 @@ use crate::{
         poll::{Poller, wait_readable},
         socket::{Listener, Socket},
     },
-    transport::line::{Caller, Line, Listen, Request, Signal},
+    transport::connector::{CmEvent, ConnRequest, Connector, Listen, Request},
 };
 
 const VERSION: u8 = 1;
@@ -63,7 +63,7 @@ impl Packet {
         match bytes.strip_prefix(MAGIC) {
             Some([VERSION, kind, rest @ ..]) => decode(*kind, rest).ok_or_else(nonsense),
             Some(&[theirs, _, ..]) => Err(refuse!(
-                CONNECTION_REFUSED,
+                FI_ECONNREFUSED,
                 "a peer speaks version {theirs} of the connection protocol and this Weft {VERSION}; use one release"
             )),
             _ => Err(nonsense()),
@@ -75,14 +75,14 @@ impl Packet {
         let mut bytes = [0; PACKET_LEN + 1];
         match socket.receive(&mut bytes) {
             Ok((len @ 1.., _)) => Self::decode(&bytes[..len]),
-            Err(Errno::EAGAIN | Errno::EINTR) => Err(Error::AGAIN),
-            _ => Err(Error::CONNECTION_RESET),
+            Err(Errno::EAGAIN | Errno::EINTR) => Err(Error::FI_EAGAIN),
+            _ => Err(Error::FI_ECONNRESET),
         }
     }
 }
 
 fn nonsense() -> Error {
-    refuse!(IO, "a peer sent a connection packet that makes no sense, and is cut off")
+    refuse!(FI_EIO, "a peer sent a connection packet that makes no sense, and is cut off")
 }
 
 fn failed(error: Errno) -> Error {
@@ -123,12 +123,12 @@ impl Drop for Held {
     }
 }
 
-pub struct ShmCaller {
+pub struct ShmConnRequest {
     held: Held,
     engine: Address,
 }
 
-impl ShmCaller {
+impl ShmConnRequest {
     pub fn reject(self, data: &[u8]) {
         self.held.reject(data);
     }
@@ -161,15 +161,20 @@ impl ShmListener {
     }
 
     fn hear(&mut self, index: usize) -> Option<Request> {
-        let heard =
-            Some(Packet::receive(&self.strangers.get(index)?.socket)).filter(|heard| *heard != Err(Error::AGAIN))?;
+        let heard = Some(Packet::receive(&self.strangers.get(index)?.socket))
+            .filter(|heard| *heard != Err(Error::FI_EAGAIN))?;
         let held = self.strangers.remove(index);
         self.poller.remove(&held.socket);
         if let Ok(Packet { kind: Kind::Request, name: peer, engine, data }) = heard {
-            return Some(Request { caller: Caller::Shm(ShmCaller { held, engine }), name: self.name, peer, data });
+            return Some(Request {
+                caller: ConnRequest::Shm(ShmConnRequest { held, engine }),
+                name: self.name,
+                peer,
+                data,
+            });
         }
         // It tells a peer of another version ours.
-        ShmCaller { held, engine: Address::default() }.reject(&[]);
+        ShmConnRequest { held, engine: Address::default() }.reject(&[]);
         None
     }
 }
@@ -213,7 +218,7 @@ impl Drop for ShmListener {
     }
 }
 
-pub struct ShmLine {
+pub struct ShmConnector {
     name: Address,
     /// Keeps others from taking a connecting endpoint's name.
     reservation: Option<Listener>,
@@ -224,12 +229,12 @@ pub struct ShmLine {
     /// Shows the peer's death while a forked child of it holds the socket.
     process: Option<OwnedFd>,
     /// What `connect` or `accept` found out at once. The caller looks for a signal after either.
-    known: Option<Signal>,
+    known: Option<CmEvent>,
     poller: Poller,
     settings: Arc<Settings>,
 }
 
-impl ShmLine {
+impl ShmConnector {
     fn new(settings: &Arc<Settings>, name: Address, engine: Address) -> Result<Self> {
         Ok(Self {
             name,
@@ -251,8 +256,8 @@ impl ShmLine {
 
     pub fn incoming(settings: &Arc<Settings>, request: Request, engine: Address) -> Result<Self> {
         let mut line = Self::new(settings, request.name, engine)?;
-        let Caller::Shm(caller) = request.caller else {
-            return Err(refuse!(DOMAIN, "the request came through an RDMA device"));
+        let ConnRequest::Shm(caller) = request.caller else {
+            return Err(refuse!(FI_EDOMAIN, "the request came through an RDMA device"));
         };
         (line.held, line.peer_engine) = (Some(caller.held), Some(caller.engine));
         Ok(line)
@@ -278,7 +283,7 @@ impl ShmLine {
     }
 }
 
-impl Line for ShmLine {
+impl Connector for ShmConnector {
     const DATA_SIZE: usize = DATA_SIZE;
 
     fn name(&self) -> Address {
@@ -295,25 +300,25 @@ impl Line for ShmLine {
 
     fn connect(&mut self, to: Address, data: &[u8]) -> Result {
         if !to.is_near(self.engine.place) {
-            self.known = Some(Signal::Failed(refuse!(HOST_UNREACHABLE, "shared memory cannot reach {to}")));
+            self.known = Some(CmEvent::Failed(refuse!(FI_EHOSTUNREACH, "shared memory cannot reach {to}")));
             return Ok(());
         }
         self.known = self.dial(to, data).err().map(|error| match error {
-            Errno::ECONNREFUSED | Errno::ENOENT | Errno::EPIPE | Errno::ECONNRESET => Signal::Rejected(Vec::new()),
+            Errno::ECONNREFUSED | Errno::ENOENT | Errno::EPIPE | Errno::ECONNRESET => CmEvent::Rejected(Vec::new()),
             Errno::EAGAIN => {
-                Signal::Failed(refuse!(CONNECTION_REFUSED, "{to} has net.core.somaxconn requests waiting already"))
+                CmEvent::Failed(refuse!(FI_ECONNREFUSED, "{to} has net.core.somaxconn requests waiting already"))
             }
-            Errno::EACCES => Signal::Failed(refuse!(ACCESS, "the listener at {to} belongs to another user")),
-            error => Signal::Failed(failed(error)),
+            Errno::EACCES => CmEvent::Failed(refuse!(FI_EACCES, "the listener at {to} belongs to another user")),
+            error => CmEvent::Failed(failed(error)),
         });
         Ok(())
     }
 
     fn accept(&mut self, data: &[u8]) {
         self.known = Some(match self.speak(Kind::Accept, data) {
-            Ok(()) => Signal::Established(Vec::new()),
-            Err(Errno::EPIPE | Errno::ECONNRESET) => Signal::Closed,
-            Err(error) => Signal::Failed(failed(error)),
+            Ok(()) => CmEvent::Established(Vec::new()),
+            Err(Errno::EPIPE | Errno::ECONNRESET) => CmEvent::Closed,
+            Err(error) => CmEvent::Failed(failed(error)),
         });
     }
 
@@ -326,7 +331,7 @@ impl Line for ShmLine {
         self.process.take().into_iter().for_each(|process| self.poller.remove(&process));
     }
 
-    fn next(&mut self) -> Option<Signal> {
+    fn next(&mut self) -> Option<CmEvent> {
         if self.known.is_some() {
             return self.known.take();
         }
@@ -337,19 +342,19 @@ impl Line for ShmLine {
         Some(match Packet::receive(&self.held.as_ref()?.socket) {
             Ok(Packet { kind: Kind::Accept, engine, data, .. }) if awaited => {
                 self.peer_engine = Some(engine);
-                Signal::Established(data)
+                CmEvent::Established(data)
             }
-            Ok(Packet { kind: Kind::Reject, data, .. }) if awaited => Signal::Rejected(data),
-            Ok(_) => Signal::Failed(nonsense()),
-            Err(Error::AGAIN) if !dead => return None,
-            Err(Error::AGAIN | Error::CONNECTION_RESET) if awaited => Signal::Rejected(Vec::new()),
-            Err(Error::AGAIN | Error::CONNECTION_RESET) => Signal::Closed,
-            Err(error) => Signal::Failed(error),
+            Ok(Packet { kind: Kind::Reject, data, .. }) if awaited => CmEvent::Rejected(data),
+            Ok(_) => CmEvent::Failed(nonsense()),
+            Err(Error::FI_EAGAIN) if !dead => return None,
+            Err(Error::FI_EAGAIN | Error::FI_ECONNRESET) if awaited => CmEvent::Rejected(Vec::new()),
+            Err(Error::FI_EAGAIN | Error::FI_ECONNRESET) => CmEvent::Closed,
+            Err(error) => CmEvent::Failed(error),
         })
     }
 }
 
-impl AsFd for ShmLine {
+impl AsFd for ShmConnector {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }
@@ -364,11 +369,11 @@ mod tests {
         let packet = Packet::rejection(&[7; DATA_SIZE]);
         let mut bytes = packet.encode();
         assert_eq!(Packet::decode(&bytes), Ok(packet));
-        assert_eq!(Packet::decode(&[&bytes[..], &[0]].concat()), Err(Error::IO));
+        assert_eq!(Packet::decode(&[&bytes[..], &[0]].concat()), Err(Error::FI_EIO));
         for len in 0..PACKET_LEN - DATA_SIZE {
-            assert_eq!(Packet::decode(&bytes[..len]), Err(Error::IO));
+            assert_eq!(Packet::decode(&bytes[..len]), Err(Error::FI_EIO));
         }
         bytes[MAGIC.len()] += 1;
-        assert_eq!(Packet::decode(&bytes), Err(Error::CONNECTION_REFUSED));
+        assert_eq!(Packet::decode(&bytes), Err(Error::FI_ECONNREFUSED));
     }
 }

@@ -112,10 +112,10 @@ impl Packet {
     pub fn complain(&self) -> Error {
         match self {
             Self::OtherVersion(theirs) => refuse!(
-                CONNECTION_REFUSED,
+                FI_ECONNREFUSED,
                 "a peer speaks version {theirs} of the shared-memory protocol and this Weft {VERSION}; use one release on both sides"
             ),
-            _ => refuse!(IO, "a shared-memory peer sent a packet that makes no sense, and is cut off"),
+            _ => refuse!(FI_EIO, "a shared-memory peer sent a packet that makes no sense, and is cut off"),
         }
     }
 }

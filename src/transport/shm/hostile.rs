@@ -11,7 +11,7 @@ use super::{
     ring::{Geometry, LINE},
     tests::{End, Event},
 };
-use crate::{base::PeerId, mem::Words, transport::Transport};
+use crate::{base::PeerId, mem::Words, transport::Progress};
 
 fn misbehave(input: &mut Unstructured, (liar, victim): (&mut End, PeerId)) -> Result<()> {
     let Some(link) = liar.shm.links.get(victim) else { return Ok(()) };

@@ -16,6 +16,7 @@ mod gate;
 pub mod handshake;
 mod hello;
 mod inbox;
+mod interface;
 mod link;
 mod mailbox;
 mod overflow;
@@ -40,30 +41,21 @@ mod models;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::Arc,
-    time::Duration,
-};
+use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use doorbell::Doorbell;
 use events::Source;
 use hello::Traits;
-use link::{Greeting, Link};
+use link::Link;
 use nix::errno::Errno;
 use peers::{Agenda, Links};
 use pool::{InjectPool, Staging};
 use slab::Slab;
 pub use table::{Listing, RegionTable};
 use ties::Processes;
-pub use visits::Visits;
 
-use super::{Dial, Direction, Glance, Header, Move, Outgoing, Sink, Take, Transport, Verdict};
 use crate::{
-    base::{
-        Address, Error, Flags, Path, PeerId, Piece, Pieces, Result, Settings, address, limits::INJECT_SIZE, refuse,
-    },
-    mem::{Buffer, View},
+    base::{Address, Error, PeerId, Result, Settings, address, refuse},
     os::{
         host::refused,
         poll::{Poller, Timer},
@@ -99,7 +91,7 @@ pub struct Shm {
     busy_polls_at_tick: u64,
     last_tick: Duration,
     must_look: bool,
-    stirred: bool,
+    needs_rearm: bool,
     /// Whether peers have been told that we sleep, which costs them a fence for each record.
     sleeps: bool,
     /// The ring that was last swept.
@@ -160,10 +152,10 @@ pub fn bind(settings: &Settings, address: &mut Address, wants_port: bool) -> Res
         socket.set_port(u16::try_from(address.local).unwrap_or(0));
     }
     bound.map_err(|error| match (error, &settings.socket_dir) {
-        (Errno::EADDRINUSE, _) => refuse!(ADDRESS_IN_USE, "another endpoint already has the name {address}"),
+        (Errno::EADDRINUSE, _) => refuse!(FI_EADDRINUSE, "another endpoint already has the name {address}"),
         (Errno::ENOENT | Errno::EACCES | Errno::ENAMETOOLONG | Errno::ENOTDIR, Some(directory)) => {
             refuse!(
-                INVALID,
+                FI_EINVAL,
                 "cannot make a socket in {}={directory:?}: {error}",
                 settings.flavor.variable("socket_dir")
             )
@@ -207,7 +199,7 @@ impl Shm {
                 busy_polls_at_tick: 0,
                 last_tick: Duration::ZERO,
                 must_look: false,
-                stirred: false,
+                needs_rearm: false,
                 sleeps: false,
                 swept: 0,
                 rung: Vec::new(),
@@ -240,7 +232,7 @@ impl Shm {
     }
 
     /// Says whether the endpoint counts remote accesses, and starts to listen.
-    pub fn enable(&mut self, counts_rma: bool, transmit_size: usize) -> Result {
+    fn listen(&mut self, counts_rma: bool, transmit_size: usize) -> Result {
         self.transmit_size = transmit_size;
         self.traits.set(Traits::COUNTS_RMA, counts_rma);
         self.listener
@@ -253,142 +245,5 @@ impl Shm {
     #[inline]
     pub fn has_link(&self, peer: PeerId) -> bool {
         self.links.get(peer).is_some()
-    }
-
-    /// Whether a greeting has gone either way, after which the link may carry records.
-    pub fn has_met(&self, peer: PeerId) -> bool {
-        self.links.get(peer).is_some_and(|link| link.remote.is_some() || matches!(link.greeting, Greeting::Sent))
-    }
-
-    /// The coarse time, as of a recent poll.
-    #[inline]
-    pub fn last_tick(&self) -> Duration {
-        self.last_tick
-    }
-}
-
-impl Transport for Shm {
-    fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
-        self.start_link(peer, address, dial)
-    }
-
-    fn retire(&mut self, peer: PeerId) {
-        self.start_retirement(peer);
-    }
-
-    fn keeps_injects(&self, peer: PeerId) -> bool {
-        self.links.get(peer).is_some_and(|link| matches!(link.greeting, Greeting::Sent))
-    }
-
-    fn disconnect(&mut self, peer: PeerId, _: Error) {
-        self.remove_link(peer);
-    }
-
-    #[inline(always)]
-    fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
-        self.send_record(peer, record)
-    }
-
-    #[inline(always)]
-    fn send_short(&mut self, peer: PeerId, header: Header, payload: View, holdable: bool) -> bool {
-        self.send_inline(peer, header, payload, holdable)
-    }
-
-    fn fragment(&mut self, peer: PeerId, total: usize) -> usize {
-        self.next_fragment(peer, total)
-    }
-
-    #[inline]
-    fn eager_limit(&mut self, _: PeerId, _: usize) -> usize {
-        self.settings.cma_threshold.max(INJECT_SIZE)
-    }
-
-    #[inline(always)]
-    fn unconfirmed(&self, _: PeerId) -> Option<u64> {
-        None
-    }
-
-    fn hold(&mut self, peer: PeerId, hold: bool) {
-        if let Some(link) = self.links.get_mut(peer) {
-            link.remote.iter_mut().for_each(|remote| remote.signal(channel::HOLD, hold));
-            link.offer_room(&self.timer);
-        }
-    }
-
-    fn is_held(&self, peer: PeerId) -> bool {
-        self.links.get(peer).is_some_and(|link| link.signals() & channel::HOLD != 0)
-    }
-
-    fn is_connecting(&self, peer: PeerId) -> bool {
-        self.links.get(peer).is_some_and(|link| !matches!(link.greeting, Greeting::Sent) || link.is_retired())
-    }
-
-    #[inline(always)]
-    fn is_poll_due(&self) -> bool {
-        process::coarse_time() != self.last_tick
-    }
-
-    fn expose(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<Pieces> {
-        let needed = if direction == Direction::Pull { Traits::ALLOWS_CMA } else { Traits::ALLOWS_DIRECT };
-        self.links.get_mut(peer).filter(|_| self.traits.contains(needed)).map(|link| link.expose(buffer, direction))
-    }
-
-    fn conceal(&mut self, peer: PeerId, exposed: &Pieces) {
-        self.links.get_mut(peer).into_iter().for_each(|link| link.conceal(exposed));
-    }
-
-    fn revoke(&mut self, peer: PeerId) {
-        self.links.get_mut(peer).into_iter().for_each(Link::revoke);
-    }
-
-    #[inline(always)]
-    fn check(&mut self, peer: PeerId, piece: Piece, access: Flags) -> Verdict {
-        let Some(Link { remote: Some(remote), .. }) = self.links.get(peer) else { return Verdict::Unknown };
-        let Some(segments) = &remote.segments else { return Verdict::Unknown };
-        segments.regions.check(piece, access)
-    }
-
-    fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {
-        let started = self.queue_move(peer, work);
-        self.stirred |= started;
-        started
-    }
-
-    fn stop_move(&mut self, peer: PeerId, token: u64) {
-        self.links.get_mut(peer).into_iter().for_each(|link| link.stop_move(token));
-    }
-
-    fn abandon_move(&mut self, peer: PeerId, token: u64) {
-        if let Some(link) = self.links.get_mut(peer) {
-            link.abandon_move(token);
-            self.agenda.visitors.insert(peer);
-        }
-    }
-
-    #[inline(always)]
-    fn poll(&mut self, sink: &mut impl Sink) {
-        self.poll_rings(sink);
-    }
-
-    #[inline(always)]
-    fn glance(&mut self, again: bool, take: impl FnMut(PeerId, Header, View) -> Take) -> Glance {
-        self.glance_at_rings(again, take)
-    }
-
-    fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
-        self.poll_everything(sink);
-    }
-
-    fn arm(&mut self) -> bool {
-        self.prepare_to_sleep()
-    }
-
-    #[inline]
-    fn take_stirred(&mut self) -> bool {
-        std::mem::take(&mut self.stirred)
-    }
-
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
     }
 }

@@ -18,7 +18,7 @@ use crate::{
     base::{Error, Path, PeerId},
     mem::{View, Words},
     os::{poll::Timer, process},
-    transport::{Flow, Glance, Header, PRIVATE_KINDS, Record, Sink, Take},
+    transport::{Flow, Header, PRIVATE_KINDS, PollOutcome, Record, Sink, Take},
 };
 
 const HOT_RINGS: usize = 8;
@@ -28,7 +28,7 @@ const LINES_AHEAD: usize = 3;
 const IDLE_POLLS_PER_LOOK: u64 = 1024;
 /// Polls with records between looks at the doorbell.
 const BUSY_POLLS_PER_BELL: u64 = 64;
-/// Each glance reads the clock, except in a stream: there the clock would take a good part of a record's time, and one
+/// Each quick poll reads the clock, except in a stream: there the clock would take a good part of a record's time, and one
 /// in this many reads it. A stream is so many polls with records between two ticks that are close together.
 const STREAM_POLLS_PER_CLOCK: u64 = 8;
 const STREAM_POLLS: u64 = 256;
@@ -246,20 +246,20 @@ impl Remote {
 impl Shm {
     /// Counts as a poll, but leaves to a real one each turn on which that would do more than read the hot rings.
     #[inline(always)]
-    pub(super) fn glance_at_rings(
+    pub(super) fn poll_hot_rings(
         &mut self,
         again: bool,
         mut take: impl FnMut(PeerId, Header, View) -> Take,
-    ) -> Glance {
+    ) -> PollOutcome {
         for &peer in &self.hot {
             let Some(link) = self.links.get_mut(peer) else { continue };
             let Some(remote) = &mut link.remote else { continue };
             let Some(mut next) = remote.next(&link.channel) else { continue };
             if remote.heat != Heat::Busy {
-                return Glance::Declined;
+                return PollOutcome::Declined;
             }
             loop {
-                let Some(frame) = Frame::decode_short(next.word) else { return Glance::Declined };
+                let Some(frame) = Frame::decode_short(next.word) else { return PollOutcome::Declined };
                 let (start, payload) = (next.start, next.channel.view(next.start + frame.body(), frame.len));
                 let polls = self.busy_polls + 1;
                 let is_routine = match again {
@@ -271,28 +271,28 @@ impl Shm {
                 };
                 let taken = if is_routine { take(peer, next.header(frame), payload) } else { Take::Left };
                 if taken == Take::Left {
-                    return Glance::Declined;
+                    return PollOutcome::Declined;
                 }
                 let was_awaited = !again && start == channel::MAILBOX && self.idle_polls > 0;
                 (self.busy_polls, self.idle_polls) = (polls, 0);
                 if remote.pass(start, frame, false) {
                     link.offer_room(&self.timer);
-                    return Glance::Taken;
+                    return PollOutcome::Taken;
                 }
                 if was_awaited {
-                    return Glance::Awaited;
+                    return PollOutcome::Awaited;
                 }
                 let following = if taken == Take::More { remote.next(&link.channel) } else { None };
-                let Some(following) = following else { return Glance::Taken };
+                let Some(following) = following else { return PollOutcome::Taken };
                 next = following;
             }
         }
         let due = (self.idle_polls + 1).is_multiple_of(IDLE_POLLS_PER_LOOK) || self.has_errands();
         if due || process::coarse_time() != self.last_tick {
-            return Glance::Declined;
+            return PollOutcome::Declined;
         }
         self.idle_polls += 1;
-        Glance::Quiet
+        PollOutcome::Quiet
     }
 
     #[inline(always)]
@@ -456,7 +456,7 @@ impl Shm {
     #[cold]
     #[inline(never)]
     fn recover(&mut self, peer: PeerId, stop: Stop, sink: &mut impl Sink) -> bool {
-        self.stirred |= stop == Stop::Unmapped;
+        self.needs_rearm |= stop == Stop::Unmapped;
         let packets = (stop == Stop::Unmapped).then(|| self.read_socket(peer, PACKETS_PER_LOOK));
         let has_staging = self.links.get(peer).and_then(|link| link.remote.as_ref()?.staging.as_ref()).is_some();
         match (stop, packets) {
@@ -465,7 +465,7 @@ impl Shm {
             (_, Some(Err(error))) => self.end_link(peer, error, sink),
             _ => {
                 log::warn!("a shared-memory peer wrote a record that makes no sense, and is cut off");
-                self.end_link(peer, Error::IO, sink);
+                self.end_link(peer, Error::FI_EIO, sink);
             }
         }
         false

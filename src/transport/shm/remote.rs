@@ -27,10 +27,10 @@ use crate::{
 /// How closely we watch a peer's ring.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Heat {
-    /// Polled, and it has had records since the last tick.
+    /// PollOutcome, and it has had records since the last tick.
     Busy,
     Idle,
-    /// Polled for one more tick, while the writer starts to ring the doorbell.
+    /// PollOutcome for one more tick, while the writer starts to ring the doorbell.
     Cooling,
     Cold,
 }

@@ -82,15 +82,7 @@ impl Link {
     #[inline(never)]
     fn write_longer(&mut self, [kind, flags]: [u8; 2], first: u64, second: u64, data: View) -> bool {
         let header = Header { kind, flags, words: [first, second] };
-        self.write_inline(&Outgoing {
-            header,
-            extra: &[],
-            payload: Payload::Whole(data),
-            total: 0,
-            holdable: false,
-            urgency: Urgency::Normal,
-        })
-        .is_some()
+        self.write_inline(&Outgoing::new(header, Payload::Whole(data))).is_some()
     }
 
     /// `fill` gets the position behind the record, and gives the offset of the buffer that it has leased.
@@ -131,16 +123,9 @@ impl Link {
 
 impl Shm {
     #[inline(always)]
-    pub(super) fn send_inline(&mut self, peer: PeerId, header: Header, data: View, holdable: bool) -> bool {
+    pub(super) fn send_short(&mut self, peer: PeerId, header: Header, data: View, holdable: bool) -> bool {
         let Some(link) = self.links.get_mut(peer).filter(|_| data.len() <= INLINE_LIMIT) else { return false };
-        let record = Outgoing {
-            header,
-            extra: &[],
-            payload: Payload::Whole(data),
-            total: data.len(),
-            holdable,
-            urgency: Urgency::Normal,
-        };
+        let record = Outgoing::new(header, Payload::Whole(data));
         link.accepts(link.signals(), holdable)
             && match data.len() <= View::SHORT {
                 true => link.write_inline(&record).is_some(),
@@ -262,7 +247,7 @@ impl Shm {
     fn note_blocked(&mut self, peer: PeerId, signals: u64) -> Option<Path> {
         let link = self.links.get_mut(peer)?;
         link.blocked = (link.writer.last_seen_read() + link.overflow.last_seen_read(), signals & ROOM_SIGNALS);
-        self.stirred |= !self.agenda.blocked.contains(peer);
+        self.needs_rearm |= !self.agenda.blocked.contains(peer);
         self.agenda.blocked.insert(peer);
         self.must_look |= signals & channel::CLOSED != 0 && link.ending.is_none();
         None

@@ -9,7 +9,7 @@ use std::{
 };
 
 use crate::{
-    base::{Flags, Piece, Pieces},
+    base::{Flags, RmaIov, RmaIovs},
     mem::{Published, ReadOnly, Segment, Words},
     os::fork::Owner,
     transport::Verdict,
@@ -61,7 +61,7 @@ pub struct Listing {
 impl Listing {
     /// How far into the region a piece starts, if it is allowed.
     #[inline]
-    pub fn admit(&self, piece: Piece, access: Flags) -> Option<u64> {
+    pub fn admit(&self, piece: RmaIov, access: Flags) -> Option<u64> {
         let offset = piece.address.checked_sub(self.base)?;
         (self.access.contains(access) && offset <= self.len && piece.len <= self.len - offset).then_some(offset)
     }
@@ -143,7 +143,7 @@ impl PeerRegions {
     }
 
     #[inline(always)]
-    pub fn check(&self, piece: Piece, access: Flags) -> Verdict {
+    pub fn check(&self, piece: RmaIov, access: Flags) -> Verdict {
         match self.find(piece.key) {
             Err(verdict) => verdict,
             Ok(region) if region.admit(piece, access).is_none() => Verdict::Denied,
@@ -153,11 +153,11 @@ impl PeerRegions {
     }
 
     /// The pieces with virtual addresses, if they are all allowed now.
-    pub fn locate(&self, pieces: &Pieces, access: Flags) -> Option<Pieces> {
+    pub fn locate(&self, pieces: &RmaIovs, access: Flags) -> Option<RmaIovs> {
         let located = pieces.iter().map_while(|piece| {
             let region = self.find(piece.key).ok()?;
-            Some(Piece { address: region.address.wrapping_add(region.admit(piece, access)?), ..piece })
+            Some(RmaIov { address: region.address.wrapping_add(region.admit(piece, access)?), ..piece })
         });
-        Pieces::collect(located).filter(|located| located.count() == pieces.count())
+        RmaIovs::collect(located).filter(|located| located.count() == pieces.count())
     }
 }

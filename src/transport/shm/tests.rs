@@ -6,10 +6,10 @@ use nix::errno::Errno;
 
 use super::{RegionTable, Shm, bind, claims, events::Source, hello};
 use crate::{
-    base::{Address, Error, Flags, Flavor, Path, PeerId, Pieces, Settings},
+    base::{Address, Error, Flags, Flavor, Path, PeerId, RmaIovs, Settings},
     mem::{Buffer, Payload},
     os::poll,
-    transport::{Dial, Flow, Header, Moved, Outgoing, Record, Sink, Transport, Urgency},
+    transport::{Dial, Flow, Header, Links, Moved, Outgoing, Progress, Record, Records, Sink, Urgency},
 };
 
 #[derive(Debug, Eq, PartialEq)]
@@ -63,7 +63,7 @@ impl Sink for Log {
     fn opened(&mut self, _: PeerId) {}
     fn confirmed(&mut self, _: PeerId, _: u64) {}
     fn moved(&mut self, _: PeerId, _: u64, _: Moved) {}
-    fn regions(&mut self, _: &Pieces, _: Flags) -> Option<Buffer> {
+    fn regions(&mut self, _: &RmaIovs, _: Flags) -> Option<Buffer> {
         None
     }
 }
@@ -82,7 +82,7 @@ impl End {
         let settings = Arc::new(Settings::read(Flavor::Shm, |_| None));
         let listener = bind(&settings, &mut address, false).unwrap();
         let mut shm = Shm::new(settings, Arc::new(RegionTable::new().unwrap()), listener, address).unwrap();
-        shm.enable(false, 1024).unwrap();
+        shm.listen(false, 1024).unwrap();
         Self { shm, log: Log::default() }
     }
 
@@ -137,7 +137,7 @@ fn linked() -> (End, End) {
 }
 
 const OTHER: PeerId = PeerId(0);
-const GONE: Event = Event::Closed(Error::CONNECTION_RESET);
+const GONE: Event = Event::Closed(Error::FI_ECONNRESET);
 
 #[test]
 fn a_crossed_peer_that_answers_and_leaves_is_heard_before_its_end() {
@@ -159,7 +159,7 @@ fn payloads_outlast_the_link_that_they_were_sent_on() {
     let (one, two) = (OTHER, sender.connect(&second));
     second.hear();
     assert_eq!(sender.send(one, 2000, 1, 2000), Some(Path::Inject));
-    sender.shm.disconnect(one, Error::CANCELED);
+    sender.shm.disconnect(one, Error::FI_ECANCELED);
     assert_eq!(sender.send(two, 2000, 2, 2000), Some(Path::Inject));
     assert_eq!(first.hear(), [Event::Record(vec![1; 2000]), GONE]);
     sender.shm.reclaim_departed();
@@ -170,7 +170,7 @@ fn payloads_outlast_the_link_that_they_were_sent_on() {
 fn a_peer_that_leaves_without_reading_gives_its_buffers_back() {
     let ((mut sender, receiver), peer) = (linked(), OTHER);
     sender.send(peer, 2000, 1, 2000).unwrap();
-    sender.shm.disconnect(peer, Error::CANCELED);
+    sender.shm.disconnect(peer, Error::FI_ECANCELED);
     sender.shm.reclaim_departed();
     assert_eq!(sender.shm.departed.len(), 1);
     drop(receiver);
@@ -224,9 +224,9 @@ fn records_keep_their_order_between_mailbox_ring_and_overflow() {
         sent = sender.send_numbered(urgency, OTHER, sent..sent + random.usize(..60));
         receiver.log.room = Some(random.usize(..70));
         if random.bool() {
-            receiver.shm.poll(&mut receiver.log)
+            receiver.shm.poll(&mut receiver.log);
         } else {
-            receiver.shm.poll_thoroughly(&mut receiver.log)
+            receiver.shm.poll_thoroughly(&mut receiver.log);
         }
         // An answer gives the sender the mailbox.
         receiver.send(OTHER, 8, 0, 8);
@@ -252,7 +252,7 @@ fn pages_go_back_when_the_overflow_is_idle_and_when_the_link_ends() {
         assert!(inbox_pages(&receiver) < full / 20, "{} of {full}", inbox_pages(&receiver));
     }
     let (before, used) = (inbox_pages(&End::open()), inbox_pages(&receiver));
-    receiver.shm.disconnect(OTHER, Error::CANCELED);
+    receiver.shm.disconnect(OTHER, Error::FI_ECANCELED);
     assert_eq!(sender.hear(), [GONE]);
     assert!(inbox_pages(&receiver) < used && inbox_pages(&sender) <= before + 2);
 }
@@ -261,7 +261,7 @@ fn pages_go_back_when_the_overflow_is_idle_and_when_the_link_ends() {
 fn a_record_that_has_to_wait_keeps_the_link_and_precedes_the_next() {
     let (mut sender, mut receiver) = linked();
     sender.send_numbered(Urgency::Inject, OTHER, 0..500);
-    sender.shm.disconnect(OTHER, Error::CANCELED);
+    sender.shm.disconnect(OTHER, Error::FI_ECANCELED);
     sender.connect(&receiver);
     sender.send_numbered(Urgency::Inject, OTHER, 500..501);
     receiver.log.room = Some(300);
@@ -276,7 +276,7 @@ fn a_record_that_has_to_wait_keeps_the_link_and_precedes_the_next() {
 #[test]
 fn a_single_dial_to_nobody_fails_within_the_call() {
     let (mut ours, address) = (End::open(), End::open().shm.address);
-    assert_eq!(ours.shm.connect(OTHER, &address, Dial::Once), Err(Error::HOST_UNREACHABLE));
+    assert_eq!(ours.shm.connect(OTHER, &address, Dial::Once), Err(Error::FI_EHOSTUNREACH));
     assert!(!ours.shm.has_link(OTHER));
 }
 
@@ -427,7 +427,7 @@ fn a_staging_segment_holds_a_permit_until_it_is_read_even_if_the_link_ends() {
             link.is_some_and(|link| link.passing.release(&link.channel))
         };
         if ends {
-            sender.shm.disconnect(OTHER, Error::CANCELED);
+            sender.shm.disconnect(OTHER, Error::FI_ECANCELED);
         }
         assert!(holds(&mut sender));
         receiver.hear();
@@ -482,7 +482,7 @@ fn an_unread_reply_leaves_no_pages() {
     ours.connect(&theirs);
     theirs.hear();
     theirs.send_numbered(Urgency::Inject, OTHER, 0..500);
-    ours.shm.disconnect(OTHER, Error::CANCELED);
+    ours.shm.disconnect(OTHER, Error::FI_ECANCELED);
     assert_eq!(theirs.hear(), [GONE]);
     assert!(inbox_pages(&ours) <= before + 1);
 }
@@ -501,7 +501,7 @@ fn the_pages_of_a_peer_that_dies_after_we_left_go_back() {
     ours.hear();
     // The link's own watch still shows a live process.
     ours.shm.links.get_mut(OTHER).unwrap().ties.pid = i32::MAX;
-    ours.shm.disconnect(OTHER, Error::CANCELED);
+    ours.shm.disconnect(OTHER, Error::FI_ECANCELED);
     let kept = inbox_pages(&ours);
     ours.hear_later();
     assert!(inbox_pages(&ours) < kept && inbox_pages(&ours) <= 2);

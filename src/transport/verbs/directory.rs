@@ -13,7 +13,9 @@ use std::{
 
 use hashbrown::HashMap;
 
-use super::device::{self, AddressHandle, CmChannel, CmEventKind, CmId, DatagramQueuePair, Port, PortAddress, warned};
+use super::device::{
+    self, AddressHandle, CmChannel, CmId, DatagramQueuePair, Port, PortAddress, RdmaEventKind, warned,
+};
 use crate::{
     base::{Address, Error, Result, Settings, refuse},
     os::process,
@@ -103,9 +105,9 @@ impl Directory {
         route.expiry.is_none_or(|expiry| process::coarse_time() < expiry).then_some(route)
     }
 
-    /// Gives an entry its route, or `Error::AGAIN` while the peer is being asked for the first time.
+    /// Gives an entry its route, or `Error::FI_EAGAIN` while the peer is being asked for the first time.
     pub fn find(&mut self, index: u64, address: Address) -> Result {
-        let socket = address.socket.ok_or_else(|| refuse!(INVALID, "the address {address} has no RDMA part"))?;
+        let socket = address.socket.ok_or_else(|| refuse!(FI_EINVAL, "the address {address} has no RDMA part"))?;
         let gid = match socket.ip() {
             IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
             IpAddr::V6(ip) => ip.octets(),
@@ -119,12 +121,12 @@ impl Directory {
         if let Some(Some(old)) = self.routes.get_mut(index as usize)
             && found.ok().is_none_or(|found| found == (old.port, old.queue_pair))
         {
-            old.expiry = expiry(if found == Err(Error::AGAIN) { PAUSE } else { LOOKUP_LIFE });
+            old.expiry = expiry(if found == Err(Error::FI_EAGAIN) { PAUSE } else { LOOKUP_LIFE });
             return Ok(());
         }
         let (port, queue_pair) = found?;
         let handle = self.queue_pair.address_handle(port).map_err(|failure| {
-            refuse!(HOST_UNREACHABLE, "no route from {} to {}: {failure}", self.port.address.ip(), socket.ip())
+            refuse!(FI_EHOSTUNREACH, "no route from {} to {}: {failure}", self.port.address.ip(), socket.ip())
         })?;
         self.routes.resize_with(self.routes.len().max(index as usize + 1), || None);
         let route = Route { handle, queue_pair, port, expiry: expiry(LOOKUP_LIFE) };
@@ -140,14 +142,14 @@ impl Directory {
         if lookup.found.is_some() || now > lookup.deadline {
             return self.lookups.remove(&index).and_then(|lookup| lookup.found).ok_or_else(|| {
                 let variable = self.settings.flavor.variable("connect_timeout");
-                refuse!(HOST_UNREACHABLE, "no datagram endpoint has answered at {peer} within {timeout:?} ({variable})")
+                refuse!(FI_EHOSTUNREACH, "no datagram endpoint has answered at {peer} within {timeout:?} ({variable})")
             });
         } else if lookup.id.is_none() && now >= lookup.next_attempt {
             let id = CmId::for_datagrams(&self.channel, index).map_err(warned)?;
             id.bind(self.port.address).and_then(|()| id.resolve_address(peer, timeout)).map_err(warned)?;
             (lookup.id, lookup.next_attempt) = (Some(id), now + PAUSE);
         }
-        Err(Error::AGAIN)
+        Err(Error::FI_EAGAIN)
     }
 
     /// With `is_idle`, no send is outstanding.
@@ -170,14 +172,14 @@ impl Directory {
     /// Answers the peers that ask, and takes our own lookups a step further.
     pub fn serve(&mut self) {
         while let Some(event) = self.channel.next() {
-            if let CmEventKind::Request(id) = event.kind {
+            if let RdmaEventKind::Request(id) = event.kind {
                 // The peer asks again if this fails.
                 _ = id.answer(self.queue_pair.number());
             } else if let Some(lookup) = self.lookups.get_mut(&event.token) {
                 lookup.found = lookup.found.or(event.found);
                 lookup.id = lookup.id.take().filter(|id| match event.kind {
-                    CmEventKind::AddressResolved => id.resolve_route(self.settings.connect_timeout).is_ok(),
-                    CmEventKind::RouteResolved => id.ask().is_ok(),
+                    RdmaEventKind::AddressResolved => id.resolve_route(self.settings.connect_timeout).is_ok(),
+                    RdmaEventKind::RouteResolved => id.ask().is_ok(),
                     _ => false,
                 });
             }

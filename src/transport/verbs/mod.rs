@@ -2,7 +2,7 @@
 //! and `line` and `directory` find the peers of message and datagram endpoints.
 
 pub mod directory;
-pub mod line;
+pub mod connector;
 pub mod rdm;
 #[allow(unsafe_code)]
 pub mod device;

@@ -27,17 +27,17 @@ unsafe impl Send for CmChannel {}
 // SAFETY: as above.
 unsafe impl Sync for CmChannel {}
 
-pub struct CmEvent {
+pub struct RdmaEvent {
     /// The token of the id concerned; for a request, the listener's.
     pub token: u64,
-    pub kind: CmEventKind,
+    pub kind: RdmaEventKind,
     /// The peer's private data. InfiniBand and RoCE pad it with zeros.
     pub data: Vec<u8>,
     /// The answer to [`CmId::ask`]: a port, and the number of a queue pair there.
     pub found: Option<(PortAddress, u32)>,
 }
 
-pub enum CmEventKind {
+pub enum RdmaEventKind {
     AddressResolved,
     RouteResolved,
     /// A new id, on the listener's channel and with its token. Accept it through a `Connection`, or reject it.
@@ -69,7 +69,7 @@ impl CmChannel {
     }
 
     /// Takes the next event. It costs a system call even when there is none.
-    pub fn next(self: &Arc<Self>) -> Option<CmEvent> {
+    pub fn next(self: &Arc<Self>) -> Option<RdmaEvent> {
         loop {
             let mut raw = ptr::null_mut();
             let guard = EVENT_LOCK.lock();
@@ -92,27 +92,27 @@ impl CmChannel {
 
     /// # Safety
     /// The event came from this channel and has not been acknowledged.
-    unsafe fn copy_event(self: &Arc<Self>, event: &sys::rdma_cm_event) -> Option<CmEvent> {
+    unsafe fn copy_event(self: &Arc<Self>, event: &sys::rdma_cm_event) -> Option<RdmaEvent> {
         let id = NonNull::new(event.id)?;
         // SAFETY: both kinds of parameters are plain data, and start with the private data.
         let parameters = unsafe { event.param.conn };
-        let failed = |otherwise| CmEventKind::Failed(if event.status < 0 { -event.status } else { otherwise });
+        let failed = |otherwise| RdmaEventKind::Failed(if event.status < 0 { -event.status } else { otherwise });
         let kind = match event.event {
-            sys::RDMA_CM_EVENT_ADDR_RESOLVED => CmEventKind::AddressResolved,
-            sys::RDMA_CM_EVENT_ROUTE_RESOLVED => CmEventKind::RouteResolved,
+            sys::RDMA_CM_EVENT_ADDR_RESOLVED => RdmaEventKind::AddressResolved,
+            sys::RDMA_CM_EVENT_ROUTE_RESOLVED => RdmaEventKind::RouteResolved,
             sys::RDMA_CM_EVENT_CONNECT_REQUEST => {
                 let asked = Some((parameters.responder_resources, parameters.initiator_depth));
-                CmEventKind::Request(CmId { raw: id, channel: Mutex::new(self.clone()), asked })
+                RdmaEventKind::Request(CmId { raw: id, channel: Mutex::new(self.clone()), asked })
             }
-            sys::RDMA_CM_EVENT_CONNECT_RESPONSE => CmEventKind::Response,
-            sys::RDMA_CM_EVENT_ESTABLISHED => CmEventKind::Established,
-            sys::RDMA_CM_EVENT_REJECTED => CmEventKind::Rejected,
-            sys::RDMA_CM_EVENT_DISCONNECTED => CmEventKind::Disconnected,
+            sys::RDMA_CM_EVENT_CONNECT_RESPONSE => RdmaEventKind::Response,
+            sys::RDMA_CM_EVENT_ESTABLISHED => RdmaEventKind::Established,
+            sys::RDMA_CM_EVENT_REJECTED => RdmaEventKind::Rejected,
+            sys::RDMA_CM_EVENT_DISCONNECTED => RdmaEventKind::Disconnected,
             sys::RDMA_CM_EVENT_ADDR_ERROR | sys::RDMA_CM_EVENT_ROUTE_ERROR | sys::RDMA_CM_EVENT_UNREACHABLE => {
                 failed(libc::EHOSTUNREACH)
             }
             sys::RDMA_CM_EVENT_CONNECT_ERROR => failed(libc::ECONNABORTED),
-            sys::RDMA_CM_EVENT_DEVICE_REMOVAL => CmEventKind::Failed(libc::ENODEV),
+            sys::RDMA_CM_EVENT_DEVICE_REMOVAL => RdmaEventKind::Failed(libc::ENODEV),
             _ => return None,
         };
         let data = match NonNull::new(parameters.private_data.cast_mut()) {
@@ -128,9 +128,9 @@ impl CmChannel {
         let found = unsafe {
             let (is_datagram, answer) = ((*id.as_ptr()).ps == sys::RDMA_PS_UDP, &event.param.ud);
             let port = || PortAddress { gid: answer.ah_attr.grh.dgid.raw, lid: answer.ah_attr.dlid };
-            (is_datagram && matches!(kind, CmEventKind::Established)).then(|| (port(), answer.qp_num))
+            (is_datagram && matches!(kind, RdmaEventKind::Established)).then(|| (port(), answer.qp_num))
         };
-        Some(CmEvent { token, kind, data, found })
+        Some(RdmaEvent { token, kind, data, found })
     }
 }
 

@@ -11,7 +11,7 @@ use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, m
 use super::failure::{Failure, Result, created};
 use super::library::loaded;
 use super::port::{Link, Port};
-use super::post::{Element, Remote};
+use super::post::{Remote, Sge};
 use crate::mem::{Buffer, View, ViewMut};
 use crate::sys::verbs as sys;
 
@@ -114,17 +114,17 @@ impl Drop for Region {
 }
 
 /// `LEN` registered bytes of our own, zero at first. The device may change them, so they are reached as views.
-pub struct Block<const LEN: usize> {
+pub struct RegisteredBuffer<const LEN: usize> {
     start: NonNull<u8>,
     region: ManuallyDrop<Region>,
 }
 
 // SAFETY: the mapping belongs to no thread, and writing to it takes `&mut self`.
-unsafe impl<const LEN: usize> Send for Block<LEN> {}
+unsafe impl<const LEN: usize> Send for RegisteredBuffer<LEN> {}
 // SAFETY: as above.
-unsafe impl<const LEN: usize> Sync for Block<LEN> {}
+unsafe impl<const LEN: usize> Sync for RegisteredBuffer<LEN> {}
 
-impl<const LEN: usize> Block<LEN> {
+impl<const LEN: usize> RegisteredBuffer<LEN> {
     pub fn new(domain: &Arc<ProtectionDomain>, access: Access) -> Result<Self> {
         let (len, rights) = (const { NonZeroUsize::new(LEN).unwrap() }, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
         // SAFETY: the kernel picks the address, and the mapping is unmapped only once it is not registered.
@@ -156,12 +156,12 @@ impl<const LEN: usize> Block<LEN> {
     }
 
     #[inline(always)]
-    pub fn element(&self, offset: usize, len: usize) -> Element<'_> {
-        Element::new(self.at(offset, len) as usize, len, self.region.local_key())
+    pub fn element(&self, offset: usize, len: usize) -> Sge<'_> {
+        Sge::new(self.at(offset, len) as usize, len, self.region.local_key())
     }
 }
 
-impl<const LEN: usize> Drop for Block<LEN> {
+impl<const LEN: usize> Drop for RegisteredBuffer<LEN> {
     fn drop(&mut self) {
         // SAFETY: the region is dropped once, and before its memory; every view borrows `self`, so none is left.
         unsafe {
@@ -176,7 +176,7 @@ impl<const LEN: usize> Drop for Block<LEN> {
 pub struct Slots<const LEN: usize, const BLOCK: usize> {
     /// Each buffer's address and local key, worked out once.
     places: Vec<(usize, u32)>,
-    blocks: Vec<Block<BLOCK>>,
+    blocks: Vec<RegisteredBuffer<BLOCK>>,
 }
 
 impl<const LEN: usize, const BLOCK: usize> Slots<LEN, BLOCK> {
@@ -186,7 +186,7 @@ impl<const LEN: usize, const BLOCK: usize> Slots<LEN, BLOCK> {
 
     /// Adds a block, and gives the numbers of its buffers.
     pub fn grow(&mut self, domain: &Arc<ProtectionDomain>, access: Access) -> Result<Range<usize>> {
-        let (block, first) = (Block::new(domain, access)?, self.len());
+        let (block, first) = (RegisteredBuffer::new(domain, access)?, self.len());
         self.places
             .extend((0..BLOCK / LEN).map(|index| (block.at(index * LEN, LEN) as usize, block.region.local_key())));
         self.blocks.push(block);
@@ -200,17 +200,17 @@ impl<const LEN: usize, const BLOCK: usize> Slots<LEN, BLOCK> {
     }
 
     #[inline(always)]
-    pub fn element(&self, slot: usize) -> Element<'_> {
+    pub fn element(&self, slot: usize) -> Sge<'_> {
         let (address, key) = self.places[slot];
-        Element::new(address, LEN, key)
+        Sge::new(address, LEN, key)
     }
 
     /// Has `write` fill a buffer, and gives the length that it reports and the element for that much.
     #[inline(always)]
-    pub fn fill(&mut self, slot: usize, write: impl FnOnce(ViewMut) -> usize) -> (usize, Element<'_>) {
+    pub fn fill(&mut self, slot: usize, write: impl FnOnce(ViewMut) -> usize) -> (usize, Sge<'_>) {
         let (address, key) = self.places[slot];
         // SAFETY: a place is `LEN` bytes within one of our blocks, to which no reference exists.
         let len = write(unsafe { ViewMut::new(address as *mut u8, LEN) }).min(LEN);
-        (len, Element::new(address, len, key))
+        (len, Sge::new(address, len, key))
     }
 }

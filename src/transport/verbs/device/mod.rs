@@ -14,12 +14,12 @@ mod port;
 mod post;
 mod queue_pair;
 
-pub use cm::{CmChannel, CmEvent, CmEventKind, CmId};
+pub use cm::{CmChannel, CmId, RdmaEvent, RdmaEventKind};
 pub use completion::{CompletionChannel, CompletionQueue, Completions, Status, WorkCompletion};
 pub use connection::{ConnectOptions, Connection};
 pub use datagram::{AddressHandle, DatagramQueuePair, PortAddress, ROUTING_HEADER};
 pub use failure::{Failure, Result, cannot, warned};
-pub use memory::{Access, Block, ProtectionDomain, Region, Slots};
+pub use memory::{Access, ProtectionDomain, Region, RegisteredBuffer, Slots};
 pub use port::{Link, NoPort, Port};
-pub use post::{Element, Operation, PostFlags, Remote};
+pub use post::{Operation, PostFlags, Remote, Sge};
 pub use queue_pair::{Depths, QueuePair, Queues, SharedReceiveQueue};

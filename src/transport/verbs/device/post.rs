@@ -16,9 +16,9 @@ use crate::sys::verbs as sys;
 /// One entry of a scatter or gather list: less than 4 GiB of local memory, and its region's local key.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
-pub struct Element<'a>(sys::ibv_sge, PhantomData<View<'a>>);
+pub struct Sge<'a>(sys::ibv_sge, PhantomData<View<'a>>);
 
-impl Element<'_> {
+impl Sge<'_> {
     #[inline(always)]
     pub(super) fn new(address: usize, len: usize, key: u32) -> Self {
         Self(sys::ibv_sge { addr: address as u64, length: len as u32, lkey: key }, PhantomData)
@@ -28,7 +28,7 @@ impl Element<'_> {
     /// devices take length 0 for 2 GiB.
     #[inline(always)]
     pub fn lent(buffer: &Buffer, key: u32) -> Self {
-        let len = if buffer.is_contiguous() { buffer.len() } else { buffer.spans().next().map_or(0, |span| span.len) };
+        let len = if buffer.is_contiguous() { buffer.len() } else { buffer.iovs().next().map_or(0, |span| span.len) };
         Self::new(buffer.address(), len, key)
     }
 }
@@ -66,7 +66,7 @@ bitflags::bitflags! {
 impl QueuePair {
     /// `ENOMEM` means that the send queue is full.
     #[inline(always)]
-    pub fn post(&self, id: u64, operation: Operation, elements: &[Element], flags: PostFlags) -> Result<()> {
+    pub fn post(&self, id: u64, operation: Operation, elements: &[Sge], flags: PostFlags) -> Result<()> {
         let mut request = MaybeUninit::<sys::ibv_send_wr>::uninit();
         let mut refused = MaybeUninit::uninit();
         let request = request.as_mut_ptr();
@@ -126,7 +126,7 @@ impl QueuePair {
 
     /// Only for a queue pair with no shared receive queue. `ENOMEM` means that the receive queue is full.
     #[inline(always)]
-    pub fn receive(&self, id: u64, elements: &[Element]) -> Result<()> {
+    pub fn receive(&self, id: u64, elements: &[Sge]) -> Result<()> {
         // SAFETY: the queue pair is alive, and the function is its driver's.
         check("ibv_post_recv", unsafe { receive(self.post_receive, self.raw.as_ptr(), id, elements) })
     }
@@ -135,7 +135,7 @@ impl QueuePair {
 impl SharedReceiveQueue {
     /// `ENOMEM` means that the queue is full.
     #[inline(always)]
-    pub fn receive(&self, id: u64, elements: &[Element]) -> Result<()> {
+    pub fn receive(&self, id: u64, elements: &[Sge]) -> Result<()> {
         // SAFETY: the queue is alive, and the function is its driver's.
         check("ibv_post_srq_recv", unsafe { receive(self.post, self.raw.as_ptr(), id, elements) })
     }
@@ -144,7 +144,7 @@ impl SharedReceiveQueue {
 /// # Safety
 /// `post` is the driver's function for the live `queue`.
 #[inline(always)]
-unsafe fn receive<Queue>(post: PostReceive<Queue>, queue: *mut Queue, id: u64, elements: &[Element]) -> i32 {
+unsafe fn receive<Queue>(post: PostReceive<Queue>, queue: *mut Queue, id: u64, elements: &[Sge]) -> i32 {
     let (sg_list, num_sge) = (elements.as_ptr().cast_mut().cast(), elements.len() as i32);
     let mut request = sys::ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list, num_sge };
     // SAFETY: the driver does not keep or change the list.

@@ -13,7 +13,7 @@ use crate::{
     os::process::coarse_time,
     transport::{
         Sink,
-        verbs::device::{CmEvent, CmEventKind, CmId, cannot},
+        verbs::device::{CmId, RdmaEvent, RdmaEventKind, cannot},
     },
 };
 
@@ -26,7 +26,7 @@ impl Verbs {
     /// Where to connect to for an address. A link-local scope means something only on its own host, so ours is used.
     fn destination(&self, address: &Address) -> Result<SocketAddr> {
         let Some(socket) = address.socket.filter(|_| address.rdma) else {
-            return Err(refuse!(HOST_UNREACHABLE, "the peer at {address} has no RDMA address"));
+            return Err(refuse!(FI_EHOSTUNREACH, "the peer at {address} has no RDMA address"));
         };
         let port = listening_port(socket.port(), address.context)?;
         match (self.port().address, SocketAddr::new(socket.ip().to_canonical(), port)) {
@@ -36,7 +36,7 @@ impl Verbs {
                 Ok(socket.into())
             }
             (own, _) => {
-                Err(refuse!(HOST_UNREACHABLE, "{socket} cannot be reached from {}: IP versions differ", own.ip()))
+                Err(refuse!(FI_EHOSTUNREACH, "{socket} cannot be reached from {}: IP versions differ", own.ip()))
             }
         }
     }
@@ -50,7 +50,7 @@ impl Verbs {
             next: now + timeout / 2,
             backoff,
             patient,
-            error: Error::TIMED_OUT,
+            error: Error::FI_ETIMEDOUT,
         };
         self.schedule(dial.next);
         self.dials.insert(peer, dial);
@@ -60,7 +60,7 @@ impl Verbs {
         if self.primary(peer).is_none() {
             let socket = self.destination(address)?;
             if !patient && self.vacant.get(&socket).is_some_and(|&until| coarse_time() < until) {
-                return Err(Error::HOST_UNREACHABLE);
+                return Err(Error::FI_EHOSTUNREACH);
             }
             self.request(peer, socket, Role::Primary)?;
             self.add_dial(peer, socket, Some(FIRST_BACKOFF), patient);
@@ -80,8 +80,8 @@ impl Verbs {
 
     /// Ends a dial and its link, and tells the engine.
     fn give_up(&mut self, peer: PeerId, error: Error, sink: &mut impl Sink) {
-        let dial = self.forget(peer).filter(|_| error != Error::CANCELED);
-        if let Some(dial) = dial.as_ref().filter(|dial| !dial.patient && error == Error::HOST_UNREACHABLE) {
+        let dial = self.forget(peer).filter(|_| error != Error::FI_ECANCELED);
+        if let Some(dial) = dial.as_ref().filter(|dial| !dial.patient && error == Error::FI_EHOSTUNREACH) {
             let now = coarse_time();
             self.vacant.retain(|_, until| now < *until);
             self.vacant.insert(dial.socket, now + VACANCY);
@@ -96,8 +96,8 @@ impl Verbs {
     pub(super) fn end(&mut self, index: usize, error: Error, sink: &mut impl Sink) {
         let Link { peer, role, retirement, ref sending, .. } = self.links[index];
         // The peer may end the link before its device has acknowledged the goodbye itself.
-        let is_retired = retirement.stops_records() && error == Error::CANCELED
-            || retirement == Retirement::Agreed && error == Error::CONNECTION_RESET && sending.count() == 0;
+        let is_retired = retirement.stops_records() && error == Error::FI_ECANCELED
+            || retirement == Retirement::Agreed && error == Error::FI_ECONNRESET && sending.count() == 0;
         self.kill(index);
         if role != Role::Primary {
             return;
@@ -106,14 +106,14 @@ impl Verbs {
             return sink.retired(peer);
         }
         // These mean that the peer is not listening yet, or that its own request is on its way.
-        let passing = matches!(error, Error::CONNECTION_REFUSED | Error::CONNECTION_RESET | Error::TIMED_OUT);
+        let passing = matches!(error, Error::FI_ECONNREFUSED | Error::FI_ECONNRESET | Error::FI_ETIMEDOUT);
         match self.dials.get_mut(&peer) {
             Some(Dial { backoff: Some(backoff), next, error: last, .. }) if passing => {
                 let time = coarse_time() + *backoff;
                 (*next, *backoff, *last) = (time, (*backoff * 2).min(LAST_BACKOFF), error);
                 self.schedule(time);
             }
-            Some(Dial { backoff: None, .. }) => self.give_up(peer, Error::CANCELED, sink),
+            Some(Dial { backoff: None, .. }) => self.give_up(peer, Error::FI_ECANCELED, sink),
             _ => self.give_up(peer, error, sink),
         }
     }
@@ -157,41 +157,41 @@ impl Verbs {
         }
     }
 
-    pub(super) fn handle_event(&mut self, event: CmEvent, sink: &mut impl Sink) {
+    pub(super) fn handle_event(&mut self, event: RdmaEvent, sink: &mut impl Sink) {
         let index = event.token as usize;
         let outcome = match event.kind {
-            CmEventKind::Request(id) => return self.answer(id, &event.data, sink),
+            RdmaEventKind::Request(id) => return self.answer(id, &event.data, sink),
             _ if event.token & LANE != 0 => return self.handle_lane_event(PeerId(event.token as u32), &event.kind),
             _ if self.links.get(index).is_none_or(|link| matches!(link.state, State::Failed(_) | State::Dead)) => {
                 return;
             }
-            CmEventKind::AddressResolved => {
+            RdmaEventKind::AddressResolved => {
                 self.links[index].connection.id().resolve_route(self.settings.connect_timeout).map_err(Error::from)
             }
-            CmEventKind::RouteResolved => {
+            RdmaEventKind::RouteResolved => {
                 let link = &mut self.links[index];
                 link.state = State::Requested;
                 let hello = Hello { attempt: Attempt { serial: link.serial(), ..self.attempt }, address: self.address };
                 match link.connection.connect(&hello.encode()).map_err(Error::from) {
                     // Soft-iWARP refuses within the call.
-                    Err(Error::CONNECTION_REFUSED) => Err(self.rejected(index, &[])),
+                    Err(Error::FI_ECONNREFUSED) => Err(self.rejected(index, &[])),
                     asked => asked,
                 }
             }
-            CmEventKind::Response => {
-                let established = self.links[index].connection.establish().map_err(|_| Error::CONNECTION_RESET);
+            RdmaEventKind::Response => {
+                let established = self.links[index].connection.establish().map_err(|_| Error::FI_ECONNRESET);
                 established.and_then(|()| self.welcomed(index, &event.data))
             }
-            CmEventKind::Established if self.links[index].state == State::Requested => {
+            RdmaEventKind::Established if self.links[index].state == State::Requested => {
                 self.welcomed(index, &event.data)
             }
-            CmEventKind::Established => Ok(()),
-            CmEventKind::Rejected => Err(self.rejected(index, &event.data)),
-            CmEventKind::Failed(libc::ECONNABORTED) | CmEventKind::Disconnected => Err(Error::CONNECTION_RESET),
-            CmEventKind::Failed(libc::ETIMEDOUT) if self.links[index].state == State::Resolving => {
-                Err(Error::HOST_UNREACHABLE)
+            RdmaEventKind::Established => Ok(()),
+            RdmaEventKind::Rejected => Err(self.rejected(index, &event.data)),
+            RdmaEventKind::Failed(libc::ECONNABORTED) | RdmaEventKind::Disconnected => Err(Error::FI_ECONNRESET),
+            RdmaEventKind::Failed(libc::ETIMEDOUT) if self.links[index].state == State::Resolving => {
+                Err(Error::FI_EHOSTUNREACH)
             }
-            CmEventKind::Failed(errno) => Err(Error(errno)),
+            RdmaEventKind::Failed(errno) => Err(Error(errno)),
         };
         if let Err(error) = outcome {
             self.fail(index, error);
@@ -201,9 +201,9 @@ impl Verbs {
     fn welcomed(&mut self, index: usize, data: &[u8]) -> Result {
         let link = &mut self.links[index];
         let Some(welcome) = Welcome::decode(data).filter(|welcome| link.credits.add(welcome.credits)) else {
-            return Err(refuse!(IO, "what accepted our connection is not an RDM endpoint of this version of Weft"));
+            return Err(refuse!(FI_EIO, "what accepted our connection is not an RDM endpoint of this version of Weft"));
         };
-        (link.remote, link.beacon) = (welcome.attempt, Some(welcome.beacon));
+        (link.remote, link.probe_page) = (welcome.attempt, Some(welcome.probe_page));
         self.come_up(index);
         Ok(())
     }
@@ -227,10 +227,10 @@ impl Verbs {
             (dial.next, dial.deadline) = (now + timeout / 2, now + timeout);
         }
         match Refusal::decode(data) {
-            None if self.dials.get(&link.peer).is_some_and(|dial| !dial.patient) => Error::HOST_UNREACHABLE,
-            None | Some(Refusal::Crossed) => Error::CONNECTION_REFUSED,
-            Some(Refusal::Version) => refuse!(IO, "the peer does not speak version {VERSION} of Weft's protocol"),
-            Some(Refusal::Limit) => refuse!(NO_BUFFERS, "the peer has no room for us; its own warning names the limit"),
+            None if self.dials.get(&link.peer).is_some_and(|dial| !dial.patient) => Error::FI_EHOSTUNREACH,
+            None | Some(Refusal::Crossed) => Error::FI_ECONNREFUSED,
+            Some(Refusal::Version) => refuse!(FI_EIO, "the peer does not speak version {VERSION} of Weft's protocol"),
+            Some(Refusal::Limit) => refuse!(FI_ENOBUFS, "the peer has no room for us; its own warning names the limit"),
         }
     }
 
@@ -289,7 +289,7 @@ impl Verbs {
             // The peer has dropped the old link, or is a new process under the old name.
             _ => {
                 let same = hello.attempt.endpoint == link.remote.endpoint;
-                self.end(index, if same { Error::CANCELED } else { Error::CONNECTION_RESET }, sink);
+                self.end(index, if same { Error::FI_ECANCELED } else { Error::FI_ECONNRESET }, sink);
                 return Ok((sink.identify(&hello.address), Role::Primary));
             }
         }
@@ -309,10 +309,10 @@ impl Verbs {
         let link = &mut self.links[index];
         (link.state, link.remote) = (State::Accepted, hello.attempt);
         let welcome =
-            Welcome { attempt: self.attempt, credits: link.credits.take_grant(), beacon: self.beacon.remote() };
+            Welcome { attempt: self.attempt, credits: link.credits.take_grant(), probe_page: self.probe_page.remote() };
         if let Err(failure) = link.connection.accept(&welcome.encode()) {
             log::info!("cannot accept {socket}, which may have given up: {failure}");
-            self.fail(index, Error::CONNECTION_RESET);
+            self.fail(index, Error::FI_ECONNRESET);
         }
         if role == Role::Primary {
             if !self.dials.contains_key(&peer) {

@@ -10,7 +10,7 @@ use super::{
     credits::MIN_WINDOW,
     lanes::{Lane, UNHEARD},
     link::{Link, Work},
-    moves::{CHUNKS_IN_FLIGHT, Exposed, Pass},
+    moves::{CHUNKS_IN_FLIGHT, Granted, KeyEpoch},
     wire::{Attempt, GOODBYE_FRAME},
 };
 use crate::{
@@ -21,8 +21,8 @@ use crate::{
         process::random,
     },
     transport::verbs::device::{
-        Access, Block, CmChannel, CmId, CompletionChannel, CompletionQueue, Failure, Port, ProtectionDomain, Queues,
-        WorkCompletion, cannot,
+        Access, CmChannel, CmId, CompletionChannel, CompletionQueue, Failure, Port, ProtectionDomain, Queues,
+        RegisteredBuffer, WorkCompletion, cannot,
     },
 };
 
@@ -34,7 +34,7 @@ pub const SPARE_LINKS: usize = 64;
 const BACKLOG: i32 = 1024;
 
 /// A page that peers read as a probe. It also holds the goodbye frame, and takes what our own probes read.
-pub type Beacon = Block<4096>;
+pub type ProbePage = RegisteredBuffer<4096>;
 pub const GOODBYE_AT: usize = 64;
 pub const PROBE_AT: usize = 128;
 
@@ -64,9 +64,9 @@ pub struct Verbs {
     pub(super) by_queue_pair: HashMap<u32, usize>,
     pub(super) dials: HashMap<PeerId, Dial>,
     /// Not part of a link, because one that is not up may be replaced unknown to the engine.
-    pub(super) exposed: HashMap<PeerId, Exposed>,
+    pub(super) granted: HashMap<PeerId, Granted>,
     /// The latest that was given out.
-    pub(super) pass: Pass,
+    pub(super) pass: KeyEpoch,
     pub(super) lanes: HashMap<PeerId, Lane>,
     pub(super) dialling_lanes: usize,
     /// Moves that have lost their lane, which the engine has yet to hear.
@@ -77,7 +77,7 @@ pub struct Verbs {
     pub(super) stash: Vec<WorkCompletion>,
     pub(super) sends: SendPool,
     pub(super) receives: ReceivePool,
-    pub(super) beacon: Beacon,
+    pub(super) probe_page: ProbePage,
     pub(super) queues: Queues,
     pub(super) notifications: Arc<CompletionChannel>,
     pub(super) events: Arc<CmChannel>,
@@ -96,13 +96,13 @@ pub struct Verbs {
     pub(super) next_watch: Duration,
     /// Something happened outside a poll that the next one must deal with.
     pub(super) urgent: bool,
-    pub(super) stirred: bool,
+    pub(super) needs_rearm: bool,
     warned_of_memory: bool,
 }
 
 pub(super) fn listening_port(service: u16, context: u8) -> Result<u16> {
     let port = service.checked_add(context.into()).filter(|_| service != 0 || context == 0);
-    port.ok_or_else(|| refuse!(ADDRESS_NOT_AVAILABLE, "an endpoint at port {service} cannot have a context {context}"))
+    port.ok_or_else(|| refuse!(FI_EADDRNOTAVAIL, "an endpoint at port {service} cannot have a context {context}"))
 }
 
 /// The shared receive buffers and the peers that the settings ask for and the device's queues have room for.
@@ -125,9 +125,9 @@ impl Verbs {
 
     /// Binds `service` on the port's address, or a free one for 0. Peers are refused until [`Self::listen`].
     /// A context of a scalable endpoint listens that many ports above the one in its address.
-    pub fn open(port: &Arc<Port>, service: u16, context: u8, settings: &Settings) -> Result<Self> {
+    pub fn new(port: &Arc<Port>, service: u16, context: u8, settings: &Settings) -> Result<Self> {
         let Some((shared, max_peers)) = capacity(port, settings) else {
-            return Err(refuse!(NOT_SUPPORTED, "{} has no shared receive queue, or too small a one", port.device));
+            return Err(refuse!(FI_EOPNOTSUPP, "{} has no shared receive queue, or too small a one", port.device));
         };
         let links = max_peers + SPARE_LINKS;
         let failed = cannot("open an RDM endpoint on the RDMA device");
@@ -143,8 +143,8 @@ impl Verbs {
         let depth = ReceivePool::depth(shared, links) + SEND_FRAMES + OTHER_WORK * links;
         let completions = CompletionQueue::new(port, depth, Some(&notifications)).map_err(&failed)?;
         let receives = ReceivePool::new(&domain, shared, links).map_err(&failed)?;
-        let mut beacon = Beacon::new(&domain, Access::REMOTE_READ | Access::read_sink(port)).map_err(&failed)?;
-        View::from(&GOODBYE_FRAME[..]).copy_to(beacon.view_mut(GOODBYE_AT, size_of_val(&GOODBYE_FRAME)));
+        let mut probe_page = ProbePage::new(&domain, Access::REMOTE_READ | Access::read_sink(port)).map_err(&failed)?;
+        View::from(&GOODBYE_FRAME[..]).copy_to(probe_page.view_mut(GOODBYE_AT, size_of_val(&GOODBYE_FRAME)));
 
         let waiting = || -> nix::Result<_> {
             let (poller, timer) = (Poller::new()?, Timer::new()?);
@@ -162,8 +162,8 @@ impl Verbs {
             vacant: HashMap::new(),
             by_queue_pair: HashMap::new(),
             dials: HashMap::new(),
-            exposed: HashMap::new(),
-            pass: Pass((name >> 32) as u32),
+            granted: HashMap::new(),
+            pass: KeyEpoch((name >> 32) as u32),
             lanes: HashMap::new(),
             dialling_lanes: 0,
             refused: Vec::new(),
@@ -177,7 +177,7 @@ impl Verbs {
                 shared_receives: Some(receives.queue.clone()),
             },
             receives,
-            beacon,
+            probe_page,
             notifications,
             events,
             listener,
@@ -191,7 +191,7 @@ impl Verbs {
             next_chore: Duration::MAX,
             next_watch: Duration::ZERO,
             urgent: false,
-            stirred: false,
+            needs_rearm: false,
             warned_of_memory: false,
         })
     }

@@ -9,14 +9,14 @@ use std::sync::Arc;
 use super::{
     endpoint::{PROBE_AT, Verbs},
     link::{State, Work, WorkKind},
-    moves::{Bulk, CHUNKS_IN_FLIGHT, Pass},
+    moves::{Bulk, CHUNKS_IN_FLIGHT, KeyEpoch},
     wire,
 };
 use crate::{
     base::{Path, PeerId},
     transport::{
         Move, Moved, Sink,
-        verbs::device::{CmEventKind, CmId, Connection, Depths, Queues, Result, Status},
+        verbs::device::{CmId, Connection, Depths, Queues, RdmaEventKind, Result, Status},
     },
 };
 
@@ -41,7 +41,7 @@ pub struct Lane {
     /// First, so that the queue pair is gone before the regions are.
     end: LaneEnd,
     bulk: Bulk,
-    pass: Pass,
+    pass: KeyEpoch,
     work: Work,
     is_up: bool,
 }
@@ -52,7 +52,7 @@ impl Verbs {
         Connection::new(Arc::new(id), queues, DEPTHS, (&self.settings).into()).map(LaneEnd)
     }
 
-    fn dial_lane(&mut self, peer: PeerId, index: usize, pass: Pass) -> Result<()> {
+    fn dial_lane(&mut self, peer: PeerId, index: usize, pass: KeyEpoch) -> Result<()> {
         let id = CmId::new(&self.events, LANE | u64::from(peer.0))?;
         id.bind(self.port().address)?;
         let end = self.lane_end(id)?;
@@ -64,13 +64,13 @@ impl Verbs {
     }
 
     /// Takes the lane of a peer that has asked for one. Dropping the id refuses it.
-    pub(super) fn serve_lane(&mut self, id: CmId, pass: Pass) {
-        let Some(peer) = self.exposed.iter().find_map(|(&peer, all)| (all.pass == pass).then_some(peer)) else {
+    pub(super) fn serve_lane(&mut self, id: CmId, pass: KeyEpoch) {
+        let Some(peer) = self.granted.iter().find_map(|(&peer, all)| (all.pass == pass).then_some(peer)) else {
             return;
         };
         id.set_token(UNHEARD);
         match self.lane_end(id).and_then(|end| end.0.accept(&[]).map(|()| end)) {
-            Ok(end) => _ = self.exposed.entry(peer).and_modify(|all| all.lane = Some(end)),
+            Ok(end) => _ = self.granted.entry(peer).and_modify(|all| all.lane = Some(end)),
             Err(failure) => log::info!("cannot accept a queue pair for RDMA: {failure}"),
         }
     }
@@ -78,7 +78,7 @@ impl Verbs {
     /// `false` if the move cannot be done.
     pub(super) fn add_move(&mut self, peer: PeerId, work: &Move) -> bool {
         let index = self.primary(peer).filter(|&index| self.links[index].state == State::Up);
-        let (Some(index), Some(pass)) = (index, Pass::of(&work.remote)) else { return false };
+        let (Some(index), Some(pass)) = (index, KeyEpoch::of(&work.remote)) else { return false };
         match self.lanes.get(&peer).map(|lane| lane.pass) {
             Some(current) if pass.precedes(current) => return false,
             Some(current) if pass != current => self.refuse_moves(peer),
@@ -109,13 +109,16 @@ impl Verbs {
     fn refuse_moves(&mut self, peer: PeerId) {
         let tokens = self.drop_lane(peer);
         self.refused.extend(tokens.into_iter().map(|token| (peer, token)));
-        (self.urgent, self.stirred) = (true, true);
+        (self.urgent, self.needs_rearm) = (true, true);
     }
 
     fn pump(&mut self, peer: PeerId) {
-        let (message_size, beacon) = (self.port().limits.message_size, self.link(peer).and_then(|link| link.beacon));
-        let (Some(lane), Some(beacon)) = (self.lanes.get_mut(&peer).filter(|lane| lane.is_up), beacon) else { return };
-        let probe = (beacon, self.beacon.element(PROBE_AT, 1));
+        let (message_size, probe_page) =
+            (self.port().limits.message_size, self.link(peer).and_then(|link| link.probe_page));
+        let (Some(lane), Some(probe_page)) = (self.lanes.get_mut(&peer).filter(|lane| lane.is_up), probe_page) else {
+            return;
+        };
+        let probe = (probe_page, self.probe_page.element(PROBE_AT, 1));
         if let Err(failure) = lane.bulk.pump(&lane.end.0, lane.work, message_size, probe) {
             log::info!("a queue pair for RDMA is lost: {failure}");
             self.refuse_moves(peer);
@@ -135,16 +138,16 @@ impl Verbs {
         self.pump(peer);
     }
 
-    pub(super) fn handle_lane_event(&mut self, peer: PeerId, kind: &CmEventKind) {
+    pub(super) fn handle_lane_event(&mut self, peer: PeerId, kind: &RdmaEventKind) {
         let Some(lane) = self.lanes.get_mut(&peer) else { return };
         let connection = &lane.end.0;
         let is_up = match kind {
-            CmEventKind::AddressResolved => {
+            RdmaEventKind::AddressResolved => {
                 connection.id().resolve_route(self.settings.connect_timeout).map(|()| false)
             }
-            CmEventKind::RouteResolved => connection.connect(&wire::lane_request(lane.pass)).map(|()| false),
-            CmEventKind::Response => connection.establish().map(|()| true),
-            CmEventKind::Established => Ok(true),
+            RdmaEventKind::RouteResolved => connection.connect(&wire::lane_request(lane.pass)).map(|()| false),
+            RdmaEventKind::Response => connection.establish().map(|()| true),
+            RdmaEventKind::Established => Ok(true),
             _ => return self.refuse_moves(peer),
         };
         match is_up {

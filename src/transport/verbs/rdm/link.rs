@@ -175,7 +175,7 @@ pub struct Link {
     pub companion: Option<usize>,
     /// The peer's name for the link.
     pub remote: Attempt,
-    pub beacon: Option<Remote>,
+    pub probe_page: Option<Remote>,
     pub credits: Credits,
     /// We tell the peer to hold new messages back.
     pub holding: bool,
@@ -212,7 +212,7 @@ impl Link {
             name,
             companion: None,
             remote: Attempt::default(),
-            beacon: None,
+            probe_page: None,
             credits: Credits::new(window),
             holding: false,
             held: false,

@@ -7,25 +7,25 @@ use hashbrown::HashMap;
 
 use super::{lanes::LaneEnd, link::Work};
 use crate::{
-    base::{Piece, Pieces},
+    base::{RmaIov, RmaIovs},
     mem::Buffer,
     transport::{
         Direction, Move,
-        verbs::device::{Access, Element, Operation, PostFlags, ProtectionDomain, QueuePair, Region, Remote, Result},
+        verbs::device::{Access, Operation, PostFlags, ProtectionDomain, QueuePair, Region, Remote, Result, Sge},
     },
 };
 
 const CHUNK: usize = 1 << 20;
 pub const CHUNKS_IN_FLIGHT: usize = 2;
 /// Registrations for one peer. A million sends may wait for their match, and further ones go in records.
-const MOST_EXPOSED: usize = 1024;
+const MOST_GRANTED: usize = 1024;
 
-/// Names all that is exposed to one peer, until it is taken back. It travels in the upper half of each key.
+/// Names all that is granted to one peer, until it is taken back. It travels in the upper half of each key.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Pass(pub u32);
+pub struct KeyEpoch(pub u32);
 
-impl Pass {
-    pub fn of(pieces: &Pieces) -> Option<Self> {
+impl KeyEpoch {
+    pub fn of(pieces: &RmaIovs) -> Option<Self> {
         pieces.iter().next().map(|piece| Self((piece.key >> 32) as u32))
     }
 
@@ -37,7 +37,7 @@ impl Pass {
 /// Each span of a buffer, with its region.
 fn register(domain: &Arc<ProtectionDomain>, buffer: &Buffer, access: Access) -> Result<Vec<(Buffer, Region)>> {
     let mut offset = 0;
-    let spans = buffer.spans().map(|span| {
+    let spans = buffer.iovs().map(|span| {
         offset += span.len;
         buffer.slice(offset - span.len, span.len)
     });
@@ -51,14 +51,14 @@ struct Transfer {
     /// What is still to be posted: from this byte of this span, and these pieces.
     span: usize,
     offset: usize,
-    remote: Pieces,
+    remote: RmaIovs,
     /// A write's completion does not say that its data has landed. That of a read behind it does.
     needs_probe: bool,
     in_flight: usize,
 }
 
 impl Transfer {
-    fn next_chunk(&mut self, limit: usize) -> Option<(Operation<'static>, Element<'static>)> {
+    fn next_chunk(&mut self, limit: usize) -> Option<(Operation<'static>, Sge<'static>)> {
         let (span, region) = self.local.get(self.span)?;
         let piece = self.remote.iter().find(|piece| piece.len > 0)?;
         let chunk = span.slice(self.offset, limit.min(piece.len as usize));
@@ -72,37 +72,37 @@ impl Transfer {
             Direction::Pull => Operation::Read { from: remote },
             Direction::Push => Operation::Write { to: remote, immediate: None },
         };
-        Some((operation, Element::lent(&chunk, region.local_key())))
+        Some((operation, Sge::lent(&chunk, region.local_key())))
     }
 }
 
 /// What one peer may move data from or to, and the lane that it does so through.
-pub struct Exposed {
+pub struct Granted {
     /// First, so that the queue pair is gone before the regions are.
     pub lane: Option<LaneEnd>,
-    pub pass: Pass,
+    pub pass: KeyEpoch,
     /// By remote key.
     regions: HashMap<u32, Region>,
 }
 
-impl Exposed {
-    pub fn new(pass: Pass) -> Self {
+impl Granted {
+    pub fn new(pass: KeyEpoch) -> Self {
         Self { lane: None, pass, regions: HashMap::new() }
     }
 
-    pub fn add(&mut self, domain: &Arc<ProtectionDomain>, buffer: &Buffer, way: Direction) -> Result<Option<Pieces>> {
-        if self.regions.len() >= MOST_EXPOSED {
+    pub fn add(&mut self, domain: &Arc<ProtectionDomain>, buffer: &Buffer, way: Direction) -> Result<Option<RmaIovs>> {
+        if self.regions.len() >= MOST_GRANTED {
             return Ok(None);
         }
         let access = if way == Direction::Pull { Access::REMOTE_READ } else { Access::REMOTE_WRITE };
-        Ok(Pieces::collect(register(domain, buffer, access)?.into_iter().map(|(span, region)| {
+        Ok(RmaIovs::collect(register(domain, buffer, access)?.into_iter().map(|(span, region)| {
             let Remote { address, key } = region.remote();
             self.regions.insert(key, region);
-            Piece { address, len: span.len() as u64, key: u64::from(self.pass.0) << 32 | u64::from(key) }
+            RmaIov { address, len: span.len() as u64, key: u64::from(self.pass.0) << 32 | u64::from(key) }
         })))
     }
 
-    pub fn remove(&mut self, pieces: &Pieces) {
+    pub fn remove(&mut self, pieces: &RmaIovs) {
         for piece in pieces.iter() {
             self.regions.remove(&(piece.key as u32));
         }
@@ -143,7 +143,7 @@ impl Bulk {
         queue_pair: &QueuePair,
         work: Work,
         message_size: usize,
-        probe: (Remote, Element),
+        probe: (Remote, Sge),
     ) -> Result<()> {
         for transfer in &mut self.transfers {
             loop {

@@ -65,7 +65,7 @@ impl Verbs {
     }
 
     fn complete(&mut self, completion: &WorkCompletion, sink: &mut impl Sink) {
-        self.stirred = true;
+        self.needs_rearm = true;
         let work = Work(completion.id());
         let index = work.index();
         if work.kind() == WorkKind::Receive {
@@ -88,7 +88,7 @@ impl Verbs {
             WorkKind::Frame if link.role == Role::Primary => sink.confirmed(link.peer, link.sending.ended),
             WorkKind::Probe => link.probing = false,
             // All our frames are with the peer, which may not be polling.
-            WorkKind::Goodbye if link.retirement == Retirement::Agreed => self.fail(index, Error::CANCELED),
+            WorkKind::Goodbye if link.retirement == Retirement::Agreed => self.fail(index, Error::FI_ECANCELED),
             _ => {}
         }
     }
@@ -96,13 +96,13 @@ impl Verbs {
     #[cold]
     fn fail_with_status(&mut self, index: usize, status: Status) {
         if status.is_flushed() {
-            return self.fail(index, Error::CONNECTION_RESET);
+            return self.fail(index, Error::FI_ECONNRESET);
         }
         let link = &self.links[index];
         if let Some(socket) = link.connection.id().peer_address().filter(|_| link.state == State::Up) {
             log::warn!("the link to {} has failed: {status}", socket.ip());
         }
-        self.fail(index, if status.errno() == libc::ETIMEDOUT { Error::TIMED_OUT } else { Error::IO });
+        self.fail(index, if status.errno() == libc::ETIMEDOUT { Error::FI_ETIMEDOUT } else { Error::FI_EIO });
     }
 
     #[inline(always)]
@@ -134,7 +134,7 @@ impl Verbs {
         let link = &mut self.links[index];
         let sound = match wire::read(self.receives.frames.view(frame).slice(0, len)) {
             Some((_, Frame::Goodbye)) => {
-                link.state = State::Failed(Error::CANCELED);
+                link.state = State::Failed(Error::FI_ECANCELED);
                 self.note(index);
                 return true;
             }
@@ -188,7 +188,7 @@ impl Verbs {
     fn cut_off(&mut self, index: usize, sink: &mut impl Sink) {
         let socket = self.links[index].connection.id().peer_address();
         log::warn!("cutting off the peer at {:?}, which broke the protocol", socket.map(|socket| socket.ip()));
-        self.end(index, Error::IO, sink);
+        self.end(index, Error::FI_EIO, sink);
     }
 
     fn obey(&mut self, index: usize, control: Control) -> bool {
@@ -199,7 +199,7 @@ impl Verbs {
         }
         link.peer_leaving |= control.leave && link.role == Role::Primary;
         let honest = link.credits.take_back(control.surrendered, &mut self.receives.spare);
-        if link.beacon.replace(control.beacon).is_none() && link.state != State::Requested {
+        if link.probe_page.replace(control.probe_page).is_none() && link.state != State::Requested {
             self.come_up(index);
         } else if control.leave {
             self.note(index);
@@ -222,7 +222,7 @@ impl Verbs {
             self.receives.lend(&mut link.credits, links);
         }
         let surrendered = if surrender { link.credits.surrender() } else { 0 };
-        let header = Control { beacon: self.beacon.remote(), recall, surrendered, leave, stay }.header();
+        let header = Control { probe_page: self.probe_page.remote(), recall, surrendered, leave, stay }.header();
         let frame = Outgoing {
             header,
             extra: &[],
@@ -271,20 +271,20 @@ impl Verbs {
     #[inline(never)]
     pub(super) fn look_around(&mut self, sink: &mut impl Sink) {
         while let Some(event) = self.events.next() {
-            self.stirred = true;
+            self.needs_rearm = true;
             self.handle_event(event, sink);
         }
         let now = coarse_time();
         self.looked = now;
         if now >= self.next_chore {
-            (self.next_chore, self.stirred) = (Duration::MAX, true);
+            (self.next_chore, self.needs_rearm) = (Duration::MAX, true);
             self.drain(sink);
             self.attend(sink);
             self.destroy_dead_links(now);
             self.tend_dials(now, sink);
         }
         if now >= self.next_watch && !self.links.is_empty() {
-            (self.next_watch, self.stirred) = (now + WATCH_INTERVAL, true);
+            (self.next_watch, self.needs_rearm) = (now + WATCH_INTERVAL, true);
             self.drain(sink);
             self.watch(sink);
         }
@@ -320,12 +320,12 @@ impl Verbs {
             if link.stalled > 1 && WATCH_INTERVAL * link.stalled >= self.settings.peer_timeout {
                 let variable = self.settings.flavor.variable("peer_timeout");
                 log::warn!("a peer's device has not answered for {} s, the limit that {variable} sets", link.stalled);
-                self.fail(index, Error::TIMED_OUT);
+                self.fail(index, Error::FI_ETIMEDOUT);
             } else if link.errands.recall {
                 self.note(index);
-            } else if let Some(from) = link.beacon.filter(|_| !waiting && !activity.completed) {
+            } else if let Some(from) = link.probe_page.filter(|_| !waiting && !activity.completed) {
                 link.probing = true;
-                let (work, sink) = (link.work(WorkKind::Probe), self.beacon.element(PROBE_AT, 1));
+                let (work, sink) = (link.work(WorkKind::Probe), self.probe_page.element(PROBE_AT, 1));
                 if let Err(failure) =
                     link.connection.post(work.0, Operation::Read { from }, &[sink], PostFlags::SIGNALED)
                 {

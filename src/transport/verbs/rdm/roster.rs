@@ -51,7 +51,7 @@ impl Verbs {
                 Ok(window)
             }
             (None, Err(failure)) => Err(cannot("register buffers for another peer")(failure)),
-            (None, Ok(())) => Err(refuse!(NO_BUFFERS, "no receive buffer is left for another peer")),
+            (None, Ok(())) => Err(refuse!(FI_ENOBUFS, "no receive buffer is left for another peer")),
         }
     }
 
@@ -65,7 +65,7 @@ impl Verbs {
         if self.links.len() >= self.max_peers + SPARE_LINKS {
             let (limit, variable) = (self.max_peers, self.settings.flavor.variable("max_peers"));
             return Err(refuse!(
-                NO_BUFFERS,
+                FI_ENOBUFS,
                 "the endpoint has {limit} peers; {variable} and the device's queues limit that"
             ));
         }
@@ -88,7 +88,7 @@ impl Verbs {
 
     pub(super) fn schedule(&mut self, time: Duration) {
         self.next_chore = self.next_chore.min(time);
-        self.stirred = true;
+        self.needs_rearm = true;
     }
 
     /// Has the next poll look at a link.
@@ -113,7 +113,7 @@ impl Verbs {
     pub(super) fn fail_to_post(&mut self, index: usize, failure: Failure) {
         // A device may refuse work for a queue pair that the peer has just shut down.
         log::info!("a link is lost: {failure}");
-        self.fail(index, Error::CONNECTION_RESET);
+        self.fail(index, Error::FI_ECONNRESET);
     }
 
     /// Drops all that concerns a peer. Nothing touches the application's memory on its behalf afterwards.
@@ -121,7 +121,7 @@ impl Verbs {
         if let Some(index) = self.primary(peer) {
             self.kill(index);
         }
-        self.exposed.remove(&peer);
+        self.granted.remove(&peer);
         self.drop_lane(peer);
         self.refused.retain(|refused| refused.0 != peer);
         self.dials.remove(&peer)

@@ -1,7 +1,7 @@
 //! What travels between two RDM endpoints: connection data, and the frame around each message.
 //! Everything that a peer sent is checked here.
 
-use super::moves::Pass;
+use super::moves::KeyEpoch;
 use crate::{
     base::{Address, Path, address::NATIVE_LEN},
     mem::{View, ViewMut},
@@ -68,12 +68,12 @@ impl Hello {
 const MAGIC: &[u8; 4] = b"Weft";
 
 /// The data of a request for a lane. Only a peer that has a link has a pass, so it needs no version.
-pub fn lane_request(pass: Pass) -> Vec<u8> {
+pub fn lane_request(pass: KeyEpoch) -> Vec<u8> {
     [*MAGIC, pass.0.to_le_bytes()].concat()
 }
 
-pub fn read_lane_request(bytes: &[u8]) -> Option<Pass> {
-    Some(Pass(u32::from_le_bytes(*bytes.strip_prefix(MAGIC)?.first_chunk()?)))
+pub fn read_lane_request(bytes: &[u8]) -> Option<KeyEpoch> {
+    Some(KeyEpoch(u32::from_le_bytes(*bytes.strip_prefix(MAGIC)?.first_chunk()?)))
 }
 
 /// An acceptance's data.
@@ -81,12 +81,12 @@ pub fn read_lane_request(bytes: &[u8]) -> Option<Pass> {
 pub struct Welcome {
     pub attempt: Attempt,
     pub credits: u16,
-    pub beacon: Remote,
+    pub probe_page: Remote,
 }
 
 impl Welcome {
     pub fn encode(&self) -> Vec<u8> {
-        let Remote { address, key } = self.beacon;
+        let Remote { address, key } = self.probe_page;
         [MAGIC, &self.attempt.encode()[..], &self.credits.to_le_bytes(), &address.to_le_bytes(), &key.to_le_bytes()]
             .concat()
     }
@@ -95,8 +95,9 @@ impl Welcome {
         let (attempt, rest) = Attempt::decode(bytes.strip_prefix(MAGIC)?)?;
         let (credits, rest) = rest.split_first_chunk()?;
         let (address, rest) = rest.split_first_chunk()?;
-        let beacon = Remote { address: u64::from_le_bytes(*address), key: u32::from_le_bytes(*rest.first_chunk()?) };
-        Some(Self { attempt, credits: u16::from_le_bytes(*credits), beacon })
+        let probe_page =
+            Remote { address: u64::from_le_bytes(*address), key: u32::from_le_bytes(*rest.first_chunk()?) };
+        Some(Self { attempt, credits: u16::from_le_bytes(*credits), probe_page })
     }
 }
 
@@ -132,7 +133,7 @@ pub struct Stamp {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Control {
     /// Where a probe may read.
-    pub beacon: Remote,
+    pub probe_page: Remote,
     /// Asks for unused credits back.
     pub recall: bool,
     pub surrendered: u16,
@@ -143,7 +144,7 @@ pub struct Control {
 
 impl Control {
     pub fn header(self) -> Header {
-        let words = [self.beacon.address, u64::from(self.beacon.key) | u64::from(self.surrendered) << 32];
+        let words = [self.probe_page.address, u64::from(self.probe_page.key) | u64::from(self.surrendered) << 32];
         Header {
             kind: CONTROL,
             flags: u8::from(self.recall) | u8::from(self.leave) << 1 | u8::from(self.stay) << 2,
@@ -190,7 +191,7 @@ pub fn read(from: View<'_>) -> Option<(Stamp, Frame<'_>)> {
             path: Path::VerbsSend,
         }),
         CONTROL => Frame::Control(Control {
-            beacon: Remote { address: second, key: third as u32 },
+            probe_page: Remote { address: second, key: third as u32 },
             recall: header.flags & 1 != 0,
             leave: header.flags & 2 != 0,
             stay: header.flags & 4 != 0,
@@ -234,13 +235,13 @@ mod tests {
             bytes.resize(196, 0);
             bytes
         };
-        let welcome = Welcome { attempt: hello().attempt, credits: 9, beacon: Remote { address: 1 << 46, key: 5 } };
+        let welcome = Welcome { attempt: hello().attempt, credits: 9, probe_page: Remote { address: 1 << 46, key: 5 } };
         assert!(hello().encode().len() <= 56);
         assert_eq!(Hello::decode(&padded(hello().encode())), Some(hello()));
         assert_eq!(Welcome::decode(&padded(welcome.encode())), Some(welcome));
         assert_eq!(Refusal::decode(&padded(Refusal::Limit.encode())), Some(Refusal::Limit));
         assert_eq!(Refusal::decode(&padded(Vec::new())), None);
-        assert_eq!(read_lane_request(&padded(lane_request(Pass(7)))), Some(Pass(7)));
+        assert_eq!(read_lane_request(&padded(lane_request(KeyEpoch(7)))), Some(KeyEpoch(7)));
         assert_eq!(read_lane_request(&hello().encode()), None);
     }
 

@@ -9,11 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::device::{self, CmChannel, CmEvent, CmEventKind, CmId, Connection, Depths, Link, Port, Queues, warned};
+use super::device::{self, CmChannel, CmId, Connection, Depths, Link, Port, Queues, RdmaEvent, RdmaEventKind, warned};
 use crate::{
     base::{Address, Error, Result, Settings, refuse},
     os::poll::{Poller, Timer, wait_readable},
-    transport::line::{Caller, Line, Listen, Request, Signal},
+    transport::connector::{CmEvent, ConnRequest, Connector, Listen, Request},
 };
 
 /// What a request has room for, less the length.
@@ -40,9 +40,9 @@ fn bound(channel: &Arc<CmChannel>, port: &Port, name: Address) -> Result<CmId> {
     Ok(id)
 }
 
-pub struct VerbsCaller(CmId);
+pub struct VerbsConnRequest(CmId);
 
-impl VerbsCaller {
+impl VerbsConnRequest {
     pub fn reject(self, data: &[u8]) {
         // This fails only if the caller has given up.
         _ = self.0.reject(&frame(data));
@@ -73,9 +73,9 @@ impl Listen for VerbsListener {
     /// The other events are of callers that have given up, which shows when they are accepted.
     fn next(&mut self) -> Option<Request> {
         std::iter::from_fn(|| self.channel.next()).find_map(|event| {
-            let CmEventKind::Request(id) = event.kind else { return None };
+            let RdmaEventKind::Request(id) = event.kind else { return None };
             let (name, peer) = (address_of(id.local_address()), address_of(id.peer_address()));
-            Some(Request { caller: Caller::Verbs(VerbsCaller(id)), name, peer, data: unframe(&event.data) })
+            Some(Request { caller: ConnRequest::Verbs(VerbsConnRequest(id)), name, peer, data: unframe(&event.data) })
         })
     }
 }
@@ -100,14 +100,14 @@ impl Wire {
     }
 }
 
-pub struct VerbsLine {
+pub struct VerbsConnector {
     wire: Option<Arc<Wire>>,
     id: Arc<CmId>,
     channel: Arc<CmChannel>,
     /// The private data of a request that waits for its route.
     unsent: Option<Vec<u8>>,
     /// What `connect` or `accept` found out at once. The caller looks for a signal after either.
-    known: Option<Signal>,
+    known: Option<CmEvent>,
     is_caller: bool,
     established: bool,
     alarm: Arc<Timer>,
@@ -116,14 +116,19 @@ pub struct VerbsLine {
     settings: Arc<Settings>,
 }
 
-impl VerbsLine {
+impl VerbsConnector {
     /// The line that answers a caller, or else one with the name.
-    pub fn open(settings: &Arc<Settings>, port: &Arc<Port>, name: Address, caller: Option<Caller>) -> Result<Self> {
+    pub fn open(
+        settings: &Arc<Settings>,
+        port: &Arc<Port>,
+        name: Address,
+        caller: Option<ConnRequest>,
+    ) -> Result<Self> {
         let (channel, is_caller) = (CmChannel::new().map_err(warned)?, caller.is_none());
         let id = match caller {
             None => bound(&channel, port, name)?,
-            Some(Caller::Verbs(VerbsCaller(id))) => id.migrate(&channel).map(|()| id).map_err(warned)?,
-            Some(Caller::Shm(_)) => return Err(refuse!(DOMAIN, "the request came through shared memory")),
+            Some(ConnRequest::Verbs(VerbsConnRequest(id))) => id.migrate(&channel).map(|()| id).map_err(warned)?,
+            Some(ConnRequest::Shm(_)) => return Err(refuse!(FI_EDOMAIN, "the request came through shared memory")),
         };
         let watch = || {
             let (alarm, poller) = (Timer::new()?, Poller::new()?);
@@ -139,34 +144,36 @@ impl VerbsLine {
     /// Makes the queue pair, which has to come before a connect or an accept.
     pub fn equip(&mut self, queues: Queues, depths: Depths) -> Result<Arc<Wire>> {
         if !self.port.serves(&self.id) {
-            return Err(refuse!(DOMAIN, "the endpoint's address is not one of the device {}", self.port.device));
+            return Err(refuse!(FI_EDOMAIN, "the endpoint's address is not one of the device {}", self.port.device));
         }
         let connection = Connection::new(self.id.clone(), queues, depths, (&*self.settings).into());
         let connection = connection.map_err(|failure| match failure.errno {
-            libc::EINVAL if !self.is_caller => refuse!(CONNECTION_RESET, "the caller has given up ({failure})"),
+            libc::EINVAL if !self.is_caller => refuse!(FI_ECONNRESET, "the caller has given up ({failure})"),
             _ => warned(failure),
         })?;
         Ok(self.wire.insert(Arc::new(Wire { connection, alarm: self.alarm.clone() })).clone())
     }
 
-    fn react(&mut self, event: CmEvent) -> device::Result<Option<Signal>> {
+    fn react(&mut self, event: RdmaEvent) -> device::Result<Option<CmEvent>> {
         let Some(Wire { connection, .. }) = self.wire.as_deref() else { return Ok(None) };
         match event.kind {
-            CmEventKind::AddressResolved => return self.id.resolve_route(self.settings.connect_timeout).map(|()| None),
-            CmEventKind::RouteResolved => {
+            RdmaEventKind::AddressResolved => {
+                return self.id.resolve_route(self.settings.connect_timeout).map(|()| None);
+            }
+            RdmaEventKind::RouteResolved => {
                 return connection.connect(&self.unsent.take().unwrap_or_default()).map(|()| None);
             }
-            CmEventKind::Response => connection.establish()?,
-            CmEventKind::Established => {}
-            CmEventKind::Rejected => return Ok(Some(Signal::Rejected(unframe(&event.data)))),
-            CmEventKind::Failed(errno) => return Ok(Some(self.failure(Error(errno)))),
-            CmEventKind::Disconnected => return Ok(Some(Signal::Closed)),
-            CmEventKind::Request(_) => return Ok(None),
+            RdmaEventKind::Response => connection.establish()?,
+            RdmaEventKind::Established => {}
+            RdmaEventKind::Rejected => return Ok(Some(CmEvent::Rejected(unframe(&event.data)))),
+            RdmaEventKind::Failed(errno) => return Ok(Some(self.failure(Error(errno)))),
+            RdmaEventKind::Disconnected => return Ok(Some(CmEvent::Closed)),
+            RdmaEventKind::Request(_) => return Ok(None),
         }
         connection.shorten_receiver_backoff();
         self.plan_check();
         self.established = true;
-        Ok(Some(Signal::Established(if self.is_caller { unframe(&event.data) } else { Vec::new() })))
+        Ok(Some(CmEvent::Established(if self.is_caller { unframe(&event.data) } else { Vec::new() })))
     }
 
     /// On iWARP a write completes once TCP has taken it, so a probe would show nothing.
@@ -177,14 +184,14 @@ impl VerbsLine {
         }
     }
 
-    fn failure(&self, error: Error) -> Signal {
+    fn failure(&self, error: Error) -> CmEvent {
         let peer = self.id.peer_address().map_or("the peer".into(), |peer| peer.to_string());
         log::warn!("the connection to {peer} has failed: {error}");
-        Signal::Failed(error)
+        CmEvent::Failed(error)
     }
 }
 
-impl Line for VerbsLine {
+impl Connector for VerbsConnector {
     const DATA_SIZE: usize = DATA_SIZE;
 
     fn name(&self) -> Address {
@@ -199,11 +206,11 @@ impl Line for VerbsLine {
     }
 
     fn connect(&mut self, to: Address, data: &[u8]) -> Result {
-        let to = to.socket.ok_or_else(|| refuse!(INVALID, "the address {to} has no RDMA part"))?;
+        let to = to.socket.ok_or_else(|| refuse!(FI_EINVAL, "the address {to} has no RDMA part"))?;
         let (timeout, started) = (self.settings.connect_timeout, Instant::now());
         self.unsent = Some(frame(data));
         self.alarm.start(timeout);
-        self.known = self.id.resolve_address(to, timeout).err().map(|failure| Signal::Failed(warned(failure)));
+        self.known = self.id.resolve_address(to, timeout).err().map(|failure| CmEvent::Failed(warned(failure)));
         while self.known.is_none()
             && self.unsent.is_some()
             && wait_readable(self.poller.as_fd(), Some(PROMPT.saturating_sub(started.elapsed())))
@@ -217,7 +224,7 @@ impl Line for VerbsLine {
         self.alarm.start(self.settings.connect_timeout);
         self.known = self.wire.as_ref().and_then(|wire| wire.connection.accept(&frame(data)).err()).map(|failure| {
             // rdma_cm finds the state invalid when the caller has given up.
-            if failure.errno == libc::EINVAL { Signal::Closed } else { Signal::Failed(warned(failure)) }
+            if failure.errno == libc::EINVAL { CmEvent::Closed } else { CmEvent::Failed(warned(failure)) }
         });
     }
 
@@ -230,29 +237,29 @@ impl Line for VerbsLine {
         self.wire.take().inspect(|wire| wire.connection.disconnect());
     }
 
-    fn next(&mut self) -> Option<Signal> {
+    fn next(&mut self) -> Option<CmEvent> {
         while self.known.is_none()
             && let Some(event) = self.channel.next()
         {
-            self.known = self.react(event).unwrap_or_else(|failure| Some(Signal::Failed(warned(failure))));
+            self.known = self.react(event).unwrap_or_else(|failure| Some(CmEvent::Failed(warned(failure))));
         }
         self.known.take().or_else(|| match wait_readable(self.alarm.as_fd(), Some(Duration::ZERO)) {
             false => None,
             true if self.established => {
                 // Before the check, so that a failure which this overwrites is still found.
                 self.plan_check();
-                Some(Signal::Check)
+                Some(CmEvent::Check)
             }
             true => {
                 let (limit, variable) =
                     (self.settings.connect_timeout, self.settings.flavor.variable("connect_timeout"));
-                Some(Signal::Failed(refuse!(TIMED_OUT, "a peer has not answered within {limit:?} ({variable})")))
+                Some(CmEvent::Failed(refuse!(FI_ETIMEDOUT, "a peer has not answered within {limit:?} ({variable})")))
             }
         })
     }
 }
 
-impl AsFd for VerbsLine {
+impl AsFd for VerbsConnector {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }

@@ -6,21 +6,21 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Reliable, State};
+use super::{EngineEndpoint, State};
 use crate::{
-    domain::{Member, Side},
+    domain::{Pollable, Side},
     endpoint::pause_for_copy,
     engine::{Engine, WindDown},
-    transport::{Transport, hybrid::Hybrid},
+    transport::{Progress, Withdraw, routes::Routes},
 };
 
 /// The first and the longest pause between attempts to send what peers would miss.
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(2);
 
-impl Reliable {
+impl EngineEndpoint {
     pub(super) fn tear_down(self: &Arc<Self>) {
-        let (bindings, member) = (std::mem::take(&mut *self.bindings.lock()), self.clone() as Arc<dyn Member>);
+        let (bindings, member) = (std::mem::take(&mut *self.bindings.lock()), self.clone() as Arc<dyn Pollable>);
         bindings.leave(&member);
         self.domain.stop_driving(&member);
         let control = self.domain.control_call();
@@ -53,7 +53,7 @@ impl Reliable {
                 is_copying
             });
             self.linger();
-            self.while_copying(|engine| engine.transport.shut_out_peers());
+            self.while_copying(|engine| engine.transport.withdraw_all());
         }
         *self.closing.lock() = None;
         self.domain.dismiss(&member);
@@ -67,7 +67,7 @@ impl Reliable {
     }
 
     /// Repeats a step for as long as it finds a peer in the middle of a chunk.
-    fn while_copying(&self, step: impl Fn(&mut Engine<Hybrid>) -> bool) {
+    fn while_copying(&self, step: impl Fn(&mut Engine<Routes>) -> bool) {
         while self.with_closing(|state| step(&mut state.engine)) == Some(true) {
             pause_for_copy();
         }

@@ -12,7 +12,7 @@ use crate::{
     base::{Flags, Result},
     mem::{Entries, Guard, Lock, Threading},
     os::fork::Owner,
-    transport::shm::Visits,
+    transport::PeerCopy,
 };
 
 /// Fruitless reads after which the core is offered to others, in case the peer is waiting for it.
@@ -55,7 +55,7 @@ pub enum Left {
 }
 
 /// An endpoint, as the objects bound to it see it.
-pub trait Member: Send + Sync {
+pub trait Pollable: Send + Sync {
     /// Moves completions into `entries`, and makes progress if they are not enough.
     fn read(&self, _: Side, _: &mut Entries) -> Left {
         Left::Nothing
@@ -78,8 +78,8 @@ pub trait Member: Send + Sync {
     /// Executes all that has arrived, for a control call.
     fn catch_up(&self) {}
     /// Stops its own access to a region that has been removed, and gives the peers' copies that may still be in it.
-    fn forget_region(&self, _key: u64) -> Visits {
-        Visits::default()
+    fn forget_region(&self, _key: u64) -> Vec<PeerCopy> {
+        Vec::new()
     }
     /// From now on its data calls may come from several threads at once.
     fn make_concurrent(&self) {}
@@ -95,15 +95,15 @@ pub enum WaitKind {
 }
 
 #[derive(Default)]
-pub(super) struct Roster {
-    pub members: Vec<(Arc<dyn Member>, Option<Side>)>,
+pub(super) struct EndpointList {
+    pub members: Vec<(Arc<dyn Pollable>, Option<Side>)>,
     /// The member that the next read starts at.
     pub turn: usize,
     fruitless: u32,
     owner: Owner,
 }
 
-impl Roster {
+impl EndpointList {
     /// A forked child that goes on with a queue or a counter must not drive its parent's endpoints.
     fn drop_inherited(&mut self) {
         if self.owner.is_inherited() {
@@ -137,19 +137,20 @@ pub(super) fn give_way() {
     RELUCTANCE.set((next, next));
 }
 
-pub struct Watch {
-    roster: Lock<Roster>,
+pub struct ProgressSet {
+    roster: Lock<EndpointList>,
     waiter: Option<Arc<Waiter>>,
     wait_fd: Arc<WaitFd>,
     /// The watch of all the domain's endpoints, if this one drives those. Any number of watches can follow it, and no
     /// endpoint has to know them.
-    followed: OnceLock<Arc<Watch>>,
+    followed: OnceLock<Arc<ProgressSet>>,
     kind: WaitKind,
 }
 
-impl Watch {
+impl ProgressSet {
     pub fn new(threading: Threading, kind: WaitKind) -> Self {
-        let (roster, waiter) = (Lock::new(threading, Roster::default()), (kind == WaitKind::Sleep).then(Arc::default));
+        let (roster, waiter) =
+            (Lock::new(threading, EndpointList::default()), (kind == WaitKind::Sleep).then(Arc::default));
         Self { roster, waiter, wait_fd: Arc::default(), followed: OnceLock::new(), kind }
     }
 
@@ -161,7 +162,7 @@ impl Watch {
         &self.wait_fd
     }
 
-    pub(super) fn follow(&self, all: &Arc<Watch>) {
+    pub(super) fn follow(&self, all: &Arc<ProgressSet>) {
         if self.followed.set(all.clone()).is_ok() {
             self.wake();
         }
@@ -182,17 +183,17 @@ impl Watch {
     }
 
     #[inline(always)]
-    pub(super) fn roster(&self) -> Guard<'_, Roster> {
+    pub(super) fn roster(&self) -> Guard<'_, EndpointList> {
         self.roster.data()
     }
 
     #[inline(always)]
-    pub(super) fn roster_if_serial(&self) -> Option<Guard<'_, Roster>> {
+    pub(super) fn roster_if_serial(&self) -> Option<Guard<'_, EndpointList>> {
         self.roster.data_if_serial()
     }
 
     /// Joining again changes nothing.
-    pub fn join(&self, member: &Arc<dyn Member>, side: Option<Side>) -> Result {
+    pub fn join(&self, member: &Arc<dyn Pollable>, side: Option<Side>) -> Result {
         let mut roster = self.roster.control();
         roster.drop_inherited();
         if !roster.members.iter().any(|(other, _)| Arc::ptr_eq(other, member)) {
@@ -203,7 +204,7 @@ impl Watch {
         Ok(())
     }
 
-    pub fn leave(&self, member: &Arc<dyn Member>) {
+    pub fn leave(&self, member: &Arc<dyn Pollable>) {
         let mut roster = self.roster.control();
         if let Some(index) = roster.members.iter().position(|(other, _)| Arc::ptr_eq(other, member)) {
             roster.members.remove(index);
@@ -282,7 +283,7 @@ impl Watch {
     }
 }
 
-impl Drop for Watch {
+impl Drop for ProgressSet {
     fn drop(&mut self) {
         self.release_wait_fd(&self.wait_fd);
     }

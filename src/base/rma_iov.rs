@@ -2,9 +2,9 @@
 
 use super::limits::{MESSAGE_SIZE, VECTORS};
 
-/// Bytes in another process: part of a region, or of a buffer that a transport has exposed.
+/// Bytes in another process: part of a region, or of a buffer that a transport has granted.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub struct Piece {
+pub struct RmaIov {
     pub address: u64,
     pub len: u64,
     pub key: u64,
@@ -12,18 +12,18 @@ pub struct Piece {
 
 /// At most [`VECTORS`] pieces, whose lengths add up to no more than [`MESSAGE_SIZE`].
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub struct Pieces {
+pub struct RmaIovs {
     count: usize,
     len: usize,
     words: [[u64; 3]; VECTORS],
 }
 
-impl Pieces {
+impl RmaIovs {
     pub const NONE: Self = Self { count: 0, len: 0, words: [[0; 3]; VECTORS] };
 
     /// Gives `None` past either limit.
     #[inline]
-    pub fn collect(pieces: impl IntoIterator<Item = Piece>) -> Option<Self> {
+    pub fn collect(pieces: impl IntoIterator<Item = RmaIov>) -> Option<Self> {
         let mut all = Self::default();
         for piece in pieces {
             *all.words.get_mut(all.count)? = [piece.address, piece.len, piece.key];
@@ -37,7 +37,7 @@ impl Pieces {
     #[inline]
     pub fn from_words(words: &[u64]) -> Option<Self> {
         let (triples, []) = words.as_chunks() else { return None };
-        Self::collect(triples.iter().map(|&[address, len, key]| Piece { address, len, key }))
+        Self::collect(triples.iter().map(|&[address, len, key]| RmaIov { address, len, key }))
     }
 
     #[inline]
@@ -46,8 +46,8 @@ impl Pieces {
     }
 
     #[inline]
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = Piece> + '_ {
-        self.words[..self.count].iter().map(|&[address, len, key]| Piece { address, len, key })
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = RmaIov> + '_ {
+        self.words[..self.count].iter().map(|&[address, len, key]| RmaIov { address, len, key })
     }
 
     #[inline]
@@ -68,7 +68,7 @@ impl Pieces {
             let take = len.min(piece.len as usize - skip);
             offset -= skip;
             len -= take;
-            (take > 0).then_some(Piece { address: piece.address.wrapping_add(skip as u64), len: take as u64, ..piece })
+            (take > 0).then_some(RmaIov { address: piece.address.wrapping_add(skip as u64), len: take as u64, ..piece })
         });
         Self::collect(parts).unwrap_or_default()
     }

@@ -2,12 +2,12 @@
 
 use std::os::fd::AsFd;
 
-use super::{shm::handshake::ShmCaller, verbs::line::VerbsCaller};
+use super::{shm::handshake::ShmConnRequest, verbs::connector::VerbsConnRequest};
 use crate::base::{Address, Error, Result};
 
 /// News from the other end. Bytes are the application's private data.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub enum Signal {
+pub enum CmEvent {
     Established(Vec<u8>),
     /// Refused by the peer, or because nothing listens there.
     Rejected(Vec<u8>),
@@ -19,7 +19,7 @@ pub enum Signal {
 }
 
 /// One end of a connection. Its descriptor is readable while [`Self::next`] has work.
-pub trait Line: AsFd + Send + 'static {
+pub trait Connector: AsFd + Send + 'static {
     /// The most private data in one step.
     const DATA_SIZE: usize;
 
@@ -34,16 +34,16 @@ pub trait Line: AsFd + Send + 'static {
     fn reject(&mut self, data: &[u8]);
     /// Tells the peer, in any state.
     fn hang_up(&mut self);
-    fn next(&mut self) -> Option<Signal>;
+    fn next(&mut self) -> Option<CmEvent>;
 }
 
 /// The transport's part of a request. Dropping it refuses the request.
-pub enum Caller {
-    Shm(ShmCaller),
-    Verbs(VerbsCaller),
+pub enum ConnRequest {
+    Shm(ShmConnRequest),
+    Verbs(VerbsConnRequest),
 }
 
-impl Caller {
+impl ConnRequest {
     pub fn reject(self, data: &[u8]) {
         match self {
             Self::Shm(caller) => caller.reject(data),
@@ -54,7 +54,7 @@ impl Caller {
 
 /// A peer that asks for a connection.
 pub struct Request {
-    pub caller: Caller,
+    pub caller: ConnRequest,
     pub name: Address,
     pub peer: Address,
     pub data: Vec<u8>,

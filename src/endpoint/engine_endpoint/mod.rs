@@ -12,11 +12,11 @@ use super::{
 };
 use crate::{
     base::{Address, Error, Flags, Result, limits::MESSAGE_SIZE, refuse},
-    domain::{Domain, Failure, Left, Member, Side, Waiter},
+    domain::{Domain, Failure, Left, Pollable, Side, Waiter},
     engine::{Counted, Engine},
-    mem::{Buffer, Entries, Lock, Payload, View},
+    mem::{Buffer, Entries, Lock, View},
     os::fork::Owner,
-    transport::{Transport, hybrid::Hybrid, shm::Visits, verbs::device::Port},
+    transport::{Enabling, PeerCopy, Progress, Resources, Withdraw, routes::Routes, verbs::device::Port},
 };
 
 /// What an endpoint is opened with.
@@ -36,7 +36,7 @@ pub struct Setup {
 }
 
 pub(super) struct State {
-    pub engine: Engine<Hybrid>,
+    pub engine: Engine<Routes>,
     /// Dropped after the engine, which may still be using their memory.
     pub extras: Option<Box<Extras>>,
     pub waiters: Vec<(Arc<Waiter>, Option<Side>)>,
@@ -50,11 +50,11 @@ impl State {
     #[inline(never)]
     pub fn attend(&mut self) {
         let is_active = self.extras.as_mut().is_some_and(|extras| extras.advance(&mut self.engine));
-        let stirred = self.engine.take_stirred();
-        self.armed &= !stirred;
+        let needs_rearm = self.engine.take_needs_rearm();
+        self.armed &= !needs_rearm;
         self.watched = self.armed || is_active;
         for (waiter, side) in &self.waiters {
-            if stirred || side.is_some_and(|side| !self.engine.report().queue(side).is_empty()) {
+            if needs_rearm || side.is_some_and(|side| !self.engine.report().queue(side).is_empty()) {
                 waiter.wake();
             }
         }
@@ -63,14 +63,14 @@ impl State {
     pub fn arm(&mut self, side: Option<Side>) -> bool {
         let has_completions = side.is_some_and(|side| !self.engine.report().queue(side).is_empty());
         let has_mail = self.extras.as_ref().is_some_and(|extras| extras.released.mailbox.has_mail());
-        // What was stirred before now has woken the waiters already, if any were armed.
-        self.engine.take_stirred();
+        // What called for a new arming before now has woken the waiters already, if any were armed.
+        self.engine.take_needs_rearm();
         (self.armed, self.watched) = (true, true);
         !has_completions && !has_mail && self.engine.arm()
     }
 }
 
-pub struct Reliable {
+pub struct EngineEndpoint {
     /// `None` once a close has begun.
     state: Lock<Option<Box<State>>>,
     /// The state during the close. Only the closes of regions look at it meanwhile.
@@ -83,14 +83,15 @@ pub struct Reliable {
 
 /// The engine and the transport are large. These two keep them in frames of their own, for the sake of small stacks.
 #[inline(never)]
-fn open_transport(domain: &Domain, setup: &Setup, source: Address) -> Result<Box<Hybrid>> {
+fn open_transport(domain: &Domain, setup: &Setup, source: Address) -> Result<Box<Routes>> {
     let regions = domain.regions.table()?;
-    Hybrid::open(&domain.settings, &regions, setup.port.as_ref(), source, setup.wants_port).map(Box::new)
+    let (port, wants_port) = (setup.port.as_ref(), setup.wants_port);
+    Routes::open(&Resources { settings: &domain.settings, regions: &regions, port, wants_port }, source).map(Box::new)
 }
 
 #[inline(never)]
 #[allow(clippy::boxed_local)]
-fn new_state(domain: &Domain, setup: &Setup, transport: Box<Hybrid>) -> Box<State> {
+fn new_state(domain: &Domain, setup: &Setup, transport: Box<Routes>) -> Box<State> {
     let place = Box::new_uninit();
     let engine = Engine::new(*transport, setup.config, domain.regions.clone());
     Box::write(place, State { engine, extras: None, waiters: Vec::new(), armed: false, watched: false })
@@ -98,10 +99,10 @@ fn new_state(domain: &Domain, setup: &Setup, transport: Box<Hybrid>) -> Box<Stat
 
 #[cold]
 fn closed() -> Error {
-    refuse!(BAD_STATE, "the endpoint has been closed")
+    refuse!(FI_EOPBADSTATE, "the endpoint has been closed")
 }
 
-impl Reliable {
+impl EngineEndpoint {
     pub fn open(domain: Arc<Domain>, setup: Setup) -> Result<Self> {
         let state = new_state(&domain, &setup, open_transport(&domain, &setup, setup.source)?);
         let (state, closing) = (Lock::new(domain.threading, Some(state)), Mutex::default());
@@ -145,7 +146,7 @@ impl Reliable {
     }
 
     /// Runs a control call on the engine, and then wakes whoever sleeps on what it has changed.
-    pub(super) fn control<R>(&self, work: impl FnOnce(&mut Engine<Hybrid>) -> R) -> Option<R> {
+    pub(super) fn control<R>(&self, work: impl FnOnce(&mut Engine<Routes>) -> R) -> Option<R> {
         self.with_state(|state| {
             let outcome = work(&mut state.engine);
             state.attend();
@@ -163,25 +164,20 @@ impl Reliable {
     fn check_size(&self, request: &Transmit) -> Result {
         let (len, largest) = (request.buffer.len(), self.setup.largest);
         if len > largest {
-            return Err(refuse!(MESSAGE_SIZE, "a message of {len} bytes is over max_msg_size, {largest}"));
+            return Err(refuse!(FI_EMSGSIZE, "a message of {len} bytes is over max_msg_size, {largest}"));
         }
         Ok(())
     }
 }
 
-impl Endpoint for Reliable {
+impl Endpoint for EngineEndpoint {
     const TRIGGER: Flags = Flags::TRIGGER;
 
     #[inline(always)]
     fn send_quickly(&self, envelope: &Envelope, data: View, shortcut: Shortcut) -> bool {
         let Some(mut state) = self.state.data_if_serial() else { return false };
         let Some(State { engine, watched: false, .. }) = state.as_deref_mut() else { return false };
-        let payload = Payload::Whole(data);
-        match shortcut {
-            Shortcut::Ring => engine.send_quickly(envelope, data),
-            Shortcut::Device => engine.send_whole(envelope, payload, Hybrid::device).is_some(),
-            Shortcut::Any => engine.send_whole(envelope, payload, |both| Some(both)).is_some(),
-        }
+        shortcut == Shortcut::Ring && engine.send_quickly(envelope, data)
     }
 
     #[inline(always)]
@@ -248,19 +244,19 @@ impl Endpoint for Reliable {
         let mut bindings = self.bindings.lock();
         self.try_with_state(|state| {
             if state.engine.is_enabled() && !self.setup.is_context {
-                return Err(refuse!(BAD_STATE, "nothing can be bound to an endpoint that is enabled"));
+                return Err(refuse!(FI_EOPBADSTATE, "nothing can be bound to an endpoint that is enabled"));
             }
             bindings.add(&self.domain, state.engine.report(), binding, flags)
         })
     }
 
     fn enable(self: &Arc<Self>) -> Result {
-        let (bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Member>);
+        let (bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Pollable>);
         if self.try_with_state(|state| Ok(state.engine.is_enabled()))? {
             return bindings.join_watches(&member);
         }
         bindings.check(true)?;
-        let addresses = bindings.addresses.clone().ok_or(Error::NO_ADDRESS_VECTOR)?;
+        let addresses = bindings.addresses.clone().ok_or(Error::FI_ENOAV)?;
         bindings.join(&self.domain, &member, || {
             self.try_with_state(|state| {
                 let counts = [Counted::RemoteRead, Counted::RemoteWrite]
@@ -272,7 +268,7 @@ impl Endpoint for Reliable {
                 state
                     .engine
                     .transport
-                    .enable(counts, self.setup.config.transmit_size)
+                    .enable(Enabling { counts_rma: counts, transmit_size: self.setup.config.transmit_size })
                     .inspect_err(|_| state.engine.stop_sharing())?;
                 state.engine.enable(addresses);
                 state.waiters.iter().for_each(|(waiter, _)| waiter.wake());
@@ -297,9 +293,9 @@ impl Endpoint for Reliable {
         self.try_with_state(|State { engine, .. }| {
             let own = engine.transport.address();
             if engine.is_enabled() {
-                return Err(refuse!(BAD_STATE, "an endpoint keeps its name once it is enabled"));
+                return Err(refuse!(FI_EOPBADSTATE, "an endpoint keeps its name once it is enabled"));
             } else if name.local != 0 && name.place != own.place {
-                return Err(refuse!(ADDRESS_NOT_AVAILABLE, "the name {name} belongs to another host or namespace"));
+                return Err(refuse!(FI_EADDRNOTAVAIL, "the name {name} belongs to another host or namespace"));
             } else if name.identity(own.place) != own.identity(own.place) {
                 let mut renamed = open_transport(&self.domain, &self.setup, Address { place: own.place, ..name })?;
                 std::mem::swap(&mut engine.transport, &mut renamed);
@@ -326,7 +322,7 @@ impl Endpoint for Reliable {
     }
 }
 
-impl Member for Reliable {
+impl Pollable for EngineEndpoint {
     fn read(&self, side: Side, entries: &mut Entries) -> Left {
         if let Some(mut state) = self.state.data_if_serial()
             && let Some(State { engine, watched: false, .. }) = state.as_deref_mut()
@@ -389,10 +385,10 @@ impl Member for Reliable {
         });
     }
 
-    fn forget_region(&self, key: u64) -> Visits {
+    fn forget_region(&self, key: u64) -> Vec<PeerCopy> {
         let forget = |state: &mut State| {
             state.engine.forget_region(key);
-            state.engine.transport.take_visits(key)
+            state.engine.transport.copies_in_region(key)
         };
         let open = self.with_state(|state| (forget(state), state.attend()).0);
         open.or_else(|| self.with_closing(forget)).unwrap_or_default()

@@ -1,0 +1,203 @@
+//! Shared memory as a transport: what the engine and the routes call.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use super::{
+    Shm, bind, channel,
+    hello::Traits,
+    link::{Greeting, Link},
+};
+use crate::{
+    base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
+    mem::{Buffer, View},
+    os::{host, process},
+    transport::{
+        Capabilities, Copies, Dial, Direction, Enabling, Header, Links, Move, Outgoing, PeerCopy, PollOutcome,
+        Progress, Records, Resources, Routable, Sink, Take, Verdict, Withdraw,
+    },
+};
+
+impl Routable for Shm {
+    fn open(resources: &Resources, address: &mut Address) -> Result<Option<Box<Self>>> {
+        let &Resources { settings, regions, wants_port, .. } = resources;
+        if !settings.flavor.has_shm() {
+            address.local = 0;
+            return Ok(None);
+        } else if wants_port && address.local == 0 {
+            address.local = address.socket.map_or(0, |socket| socket.port().into());
+        }
+        let listener = bind(settings, address, wants_port)?;
+        Self::new(settings.clone(), regions.clone(), listener, *address).map(Some)
+    }
+
+    fn enable(&mut self, _: Address, enabling: Enabling) -> Result {
+        self.listen(enabling.counts_rma, enabling.transmit_size)
+    }
+
+    fn obstacle(settings: &Settings, _: bool, here: Place, address: &Address) -> Option<String> {
+        let place = match () {
+            _ if !settings.flavor.has_shm() => "reachable only by RDMA",
+            _ if address.is_near(here) => return None,
+            _ if address.place.host != here.host => "on another host",
+            _ if address.local == 0 => "without shared memory",
+            _ => "in another network namespace or socket directory",
+        };
+        Some(place.into())
+    }
+
+    fn reaches(&self, address: &Address, has_fallback: bool) -> Result<bool> {
+        // Virtual machines resumed from one snapshot share a boot id, and differ only in their addresses.
+        let doubted = address.socket.filter(|_| has_fallback && self.settings.socket_dir.is_none());
+        Ok(address.is_near(self.address.place) && doubted.map_or(Ok(true), host::is_own)?)
+    }
+
+    fn is_established(&self, peer: PeerId) -> bool {
+        self.links.get(peer).is_some_and(|link| link.remote.is_some() || matches!(link.greeting, Greeting::Sent))
+    }
+}
+
+impl Links for Shm {
+    fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
+        self.start_link(peer, address, dial)
+    }
+
+    fn is_connecting(&self, peer: PeerId) -> bool {
+        self.links.get(peer).is_some_and(|link| !matches!(link.greeting, Greeting::Sent) || link.is_retired())
+    }
+
+    #[inline]
+    fn capabilities(&self, _: PeerId) -> Capabilities {
+        Capabilities { eager_limit: self.settings.cma_threshold, one_sided: true, keeps_injects: true }
+    }
+
+    fn retire(&mut self, peer: PeerId) {
+        self.start_retirement(peer);
+    }
+
+    fn disconnect(&mut self, peer: PeerId, _: Error) {
+        self.remove_link(peer);
+    }
+}
+
+impl Records for Shm {
+    #[inline(always)]
+    fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
+        self.send_record(peer, record)
+    }
+
+    #[inline(always)]
+    fn send_inline(&mut self, peer: PeerId, header: Header, payload: View, holdable: bool) -> bool {
+        self.send_short(peer, header, payload, holdable)
+    }
+
+    fn fragment(&mut self, peer: PeerId, total: usize) -> usize {
+        self.next_fragment(peer, total)
+    }
+
+    #[inline(always)]
+    fn unconfirmed(&self, _: PeerId) -> Option<u64> {
+        None
+    }
+
+    fn hold(&mut self, peer: PeerId, hold: bool) {
+        if let Some(link) = self.links.get_mut(peer) {
+            link.remote.iter_mut().for_each(|remote| remote.signal(channel::HOLD, hold));
+            link.offer_room(&self.timer);
+        }
+    }
+
+    fn is_held(&self, peer: PeerId) -> bool {
+        self.links.get(peer).is_some_and(|link| link.signals() & channel::HOLD != 0)
+    }
+}
+
+impl Copies for Shm {
+    fn grant(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<RmaIovs> {
+        let needed = if direction == Direction::Pull { Traits::ALLOWS_CMA } else { Traits::ALLOWS_DIRECT };
+        self.links.get_mut(peer).filter(|_| self.traits.contains(needed)).map(|link| link.grant(buffer, direction))
+    }
+
+    fn release(&mut self, peer: PeerId, granted: &RmaIovs) {
+        self.links.get_mut(peer).into_iter().for_each(|link| link.release(granted));
+    }
+
+    fn revoke(&mut self, peer: PeerId) {
+        self.links.get_mut(peer).into_iter().for_each(Link::revoke);
+    }
+
+    #[inline(always)]
+    fn check(&mut self, peer: PeerId, iov: RmaIov, access: Flags) -> Verdict {
+        let Some(Link { remote: Some(remote), .. }) = self.links.get(peer) else { return Verdict::Unknown };
+        let Some(segments) = &remote.segments else { return Verdict::Unknown };
+        segments.regions.check(iov, access)
+    }
+
+    fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {
+        let started = self.queue_move(peer, work);
+        self.needs_rearm |= started;
+        started
+    }
+
+    fn stop_move(&mut self, peer: PeerId, token: u64) {
+        self.links.get_mut(peer).into_iter().for_each(|link| link.stop_move(token));
+    }
+}
+
+impl Withdraw for Shm {
+    fn withdraw_granted(&mut self, peer: PeerId) -> bool {
+        self.links.get_mut(peer).is_some_and(Link::withdraw_granted)
+    }
+
+    fn withdraw_help(&mut self, peer: PeerId, wanted: &dyn Fn(u64) -> bool) -> bool {
+        self.links.get_mut(peer).is_some_and(|link| link.withdraw_help(wanted))
+    }
+
+    fn withdraw_all(&mut self) -> bool {
+        self.shut_out_peers()
+    }
+
+    fn abandon_move(&mut self, peer: PeerId, token: u64) {
+        if let Some(link) = self.links.get_mut(peer) {
+            link.abandon_move(token);
+            self.agenda.visitors.insert(peer);
+        }
+    }
+
+    fn copies_in_region(&mut self, key: u64) -> Vec<PeerCopy> {
+        self.take_visits(key)
+    }
+}
+
+impl Progress for Shm {
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        self.poll_rings(sink);
+        self.idle_polls == 0
+    }
+
+    fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
+        self.poll_everything(sink);
+    }
+
+    #[inline(always)]
+    fn poll_one(&mut self, again: bool, take: impl FnMut(PeerId, Header, View) -> Take) -> PollOutcome {
+        self.poll_hot_rings(again, take)
+    }
+
+    #[inline(always)]
+    fn is_poll_due(&self) -> bool {
+        process::coarse_time() != self.last_tick
+    }
+
+    fn arm(&mut self) -> bool {
+        self.prepare_to_sleep()
+    }
+
+    fn take_needs_rearm(&mut self) -> bool {
+        std::mem::take(&mut self.needs_rearm)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}

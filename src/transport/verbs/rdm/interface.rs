@@ -1,0 +1,210 @@
+//! An RDM endpoint on a device as a transport: what the engine and the routes call.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    time::Duration,
+};
+
+use super::{
+    Verbs,
+    lanes::WITHOUT_RDMA,
+    link::{Retirement, Role, State},
+    moves::{Granted, KeyEpoch},
+    wire,
+};
+use crate::{
+    base::{Address, Error, Path, PeerId, Place, Result, RmaIovs, Settings},
+    mem::Buffer,
+    os::process::coarse_time,
+    transport::{
+        Capabilities, Copies, Dial, Direction, Enabling, Links, Move, Outgoing, Progress, Records, Resources, Routable,
+        Sink, Withdraw,
+    },
+};
+
+/// The coarse clock may lag the timer by this much.
+const CLOCK_LAG: Duration = Duration::from_millis(10);
+/// A link that takes longer to come up is waiting for a peer that computes.
+const USUAL_DIAL: Duration = Duration::from_millis(500);
+
+impl Routable for Verbs {
+    fn open(resources: &Resources, address: &mut Address) -> Result<Option<Box<Self>>> {
+        let given = address.socket.map(|socket| socket.port()).filter(|&service| service != 0);
+        let service = given.or(u16::try_from(address.local).ok()).unwrap_or(0);
+        let open = |port| Self::new(port, service, address.context, resources.settings).map(Box::new);
+        let verbs = resources.port.map(open).transpose()?;
+        *address = verbs.as_ref().map_or(Address { rdma: false, ..*address }, |verbs| verbs.address(*address));
+        Ok(verbs)
+    }
+
+    fn enable(&mut self, address: Address, _: Enabling) -> Result {
+        self.listen(address)
+    }
+
+    fn obstacle(settings: &Settings, has_device: bool, _: Place, address: &Address) -> Option<String> {
+        match has_device {
+            true => (!address.rdma).then(|| "it has no RDMA address".into()),
+            false if settings.flavor.has_verbs() => Some("this domain has no RDMA device".into()),
+            false => Some(format!("the provider {} has only shared memory", settings.flavor.name())),
+        }
+    }
+
+    fn reaches(&self, address: &Address, _: bool) -> Result<bool> {
+        Ok(address.rdma)
+    }
+
+    fn is_established(&self, peer: PeerId) -> bool {
+        self.primary(peer).is_some() && !self.dials.contains_key(&peer)
+    }
+
+    /// The device would take a forked child's word for its parent's.
+    fn may_drop(&self) -> bool {
+        !self.poller.is_inherited()
+    }
+}
+
+impl Links for Verbs {
+    fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
+        self.dial(peer, address, dial == Dial::UntilTimeout)
+    }
+
+    fn is_connecting(&self, peer: PeerId) -> bool {
+        self.dials.get(&peer).is_some_and(|dial| coarse_time() < dial.began + USUAL_DIAL)
+    }
+
+    #[inline]
+    fn capabilities(&self, _: PeerId) -> Capabilities {
+        Capabilities { eager_limit: self.settings.rdma_threshold, one_sided: false, keeps_injects: false }
+    }
+
+    fn retire(&mut self, peer: PeerId) {
+        let Some(index) = self.primary(peer) else { return };
+        let link = &mut self.links[index];
+        // A link to ourselves has a mirror.
+        if link.companion.is_some() || link.retirement.stops_records() {
+            return;
+        }
+        if link.state == State::Up {
+            (link.retirement, link.errands.leave) = (Retirement::Asked, true);
+            self.note(index);
+            self.send_control(index);
+        } else {
+            link.retirement = Retirement::Declined;
+        }
+    }
+
+    fn disconnect(&mut self, peer: PeerId, error: Error) {
+        let up = self.primary(peer).filter(|&index| self.links[index].state == State::Up);
+        if let Some(work) = up.filter(|_| error == Error::FI_ECANCELED).and_then(|index| self.post_goodbye(index)) {
+            self.await_work(1, |other| other == work);
+        }
+        self.forget(peer);
+    }
+}
+
+impl Records for Verbs {
+    /// Out of line, so that it does not weigh on the shared-memory path beside it.
+    #[inline(never)]
+    fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
+        self.post(peer, &record).map(|_| Path::VerbsSend)
+    }
+
+    fn fragment(&mut self, _: PeerId, _: usize) -> usize {
+        wire::FRAGMENT
+    }
+
+    #[inline]
+    fn unconfirmed(&self, peer: PeerId) -> Option<u64> {
+        let link = self.links.get(self.primary(peer)?)?;
+        (link.sending.count() > 0).then_some(link.sending.posted)
+    }
+
+    fn hold(&mut self, peer: PeerId, hold: bool) {
+        let Some(primary) = self.primary(peer) else { return };
+        let mirror = self.links[primary].companion.filter(|&index| self.links[index].role == Role::Mirror);
+        let index = mirror.unwrap_or(primary);
+        let link = &mut self.links[index];
+        link.errands.announce_hold |= std::mem::replace(&mut link.holding, hold) != hold;
+        if !self.send_control(index) {
+            self.note(index);
+        }
+    }
+
+    fn is_held(&self, peer: PeerId) -> bool {
+        self.primary(peer).is_some_and(|index| self.links[index].held)
+    }
+}
+
+impl Copies for Verbs {
+    fn grant(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<RmaIovs> {
+        // A message that is offered only because its receiver is short of memory is not worth a registration.
+        if buffer.len() <= self.settings.rdma_threshold {
+            return None;
+        }
+        let all = self.granted.entry(peer).or_insert_with(|| {
+            self.pass = KeyEpoch(self.pass.0.wrapping_add(1));
+            Granted::new(self.pass)
+        });
+        let granted = all.add(&self.queues.domain, buffer, direction);
+        granted.map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)).ok()?
+    }
+
+    fn release(&mut self, peer: PeerId, granted: &RmaIovs) {
+        if let Some(all) = self.granted.get_mut(&peer) {
+            all.remove(granted);
+        }
+    }
+
+    fn revoke(&mut self, peer: PeerId) {
+        self.granted.remove(&peer);
+    }
+
+    fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {
+        !work.remote_is_regions && (1..=work.remote.len()).contains(&work.local.len()) && self.add_move(peer, work)
+    }
+
+    fn stop_move(&mut self, peer: PeerId, token: u64) {
+        self.remove_move(peer, token);
+    }
+}
+
+/// Only the device copies, and that never stops half way.
+impl Withdraw for Verbs {}
+
+impl Progress for Verbs {
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        self.advance(sink)
+    }
+
+    fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
+        self.look_around(sink);
+        self.drain(sink);
+        self.attend(sink);
+    }
+
+    #[inline(always)]
+    fn is_poll_due(&self) -> bool {
+        coarse_time() != self.looked
+    }
+
+    fn arm(&mut self) -> bool {
+        self.notifications.drain();
+        if self.queues.send_completions.arm().is_err() {
+            return false;
+        }
+        self.stash_completions();
+        match if self.links.is_empty() { self.next_chore } else { self.next_chore.min(self.next_watch) } {
+            Duration::MAX => self.timer.stop(),
+            time => self.timer.start(time.saturating_sub(coarse_time()) + CLOCK_LAG),
+        }
+        self.stash.is_empty() && !self.urgent
+    }
+
+    fn take_needs_rearm(&mut self) -> bool {
+        std::mem::take(&mut self.needs_rearm)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}
