@@ -22,7 +22,7 @@ use crate::{
     endpoint::{Connect, Passive},
     info::Info,
     sys::{self, fi_ops, fid},
-    transport::connector::{ConnRequest, Request},
+    transport::connector::Request,
 };
 
 /// How many later requests have to end before a request's handle is given to another.
@@ -167,7 +167,7 @@ pub fn announce(template: &Info, fabric: &Arc<Fabric>, request: Request, subject
     let flavor = provider::settings().flavor;
     let mut described = Info { source: Some(request.name), destination: Some(request.peer), ..template.clone() };
     let [listener, asked] = [template.source, described.source].map(|name| Some(name?.socket?.ip()));
-    if matches!(request.caller, ConnRequest::Verbs(_)) && listener != asked {
+    if request.names_device && listener != asked {
         // A wildcard listener serves every device.
         described.domain.name.clear();
         let port = crate::info::port(&described, &provider::settings())?;

@@ -13,7 +13,7 @@ use crate::{
     info::{EndpointKind, Info},
     mem::Buffer,
     sys,
-    transport::verbs::device::{Access, ProtectionDomain, Region, warned},
+    transport::verbs::device::{AccessFlags, PinnedRegion, ProtectionDomain, warned},
 };
 
 fn bare(domain: &DomainObject, info: &Info, offer: &Info) -> Result<Native> {
@@ -67,16 +67,16 @@ pub unsafe fn open_shared_receives(domain: &DomainObject, info: &Info, opening: 
 }
 
 /// An atomic both reads and writes, so it needs both rights.
-pub fn pin(protection: &Arc<ProtectionDomain>, buffer: &Buffer, access: Flags) -> Result<Region> {
+pub fn pin(protection: &Arc<ProtectionDomain>, buffer: &Buffer, access: Flags) -> Result<PinnedRegion> {
     let port = protection.port();
     let atomics = port.limits.atomics && access.contains(Flags::REMOTE_READ | Flags::REMOTE_WRITE);
     let rights = [
-        (access.contains(Flags::RECV), Access::LOCAL_WRITE),
-        (access.contains(Flags::READ), Access::read_sink(port)),
-        (access.contains(Flags::REMOTE_READ), Access::REMOTE_READ),
-        (access.contains(Flags::REMOTE_WRITE), Access::REMOTE_WRITE),
-        (atomics, Access::REMOTE_ATOMIC),
+        (access.contains(Flags::RECV), AccessFlags::LOCAL_WRITE),
+        (access.contains(Flags::READ), AccessFlags::read_sink(port)),
+        (access.contains(Flags::REMOTE_READ), AccessFlags::REMOTE_READ),
+        (access.contains(Flags::REMOTE_WRITE), AccessFlags::REMOTE_WRITE),
+        (atomics, AccessFlags::REMOTE_ATOMIC),
     ];
     let rights = rights.into_iter().filter_map(|(asked, right)| asked.then_some(right)).collect();
-    Region::new(protection, buffer, rights).map_err(warned)
+    PinnedRegion::new(protection, buffer, rights).map_err(warned)
 }

@@ -28,7 +28,7 @@ const FLAGS: Flags = Flags::RMA_EVENT.union(Flags::from_bits_retain(1 << 60));
 
 pub struct RegionObject {
     pub region: Arc<Region>,
-    pinned: Option<device::Region>,
+    pinned: Option<device::PinnedRegion>,
     memory: Range<usize>,
     /// Each of its sub-regions holds a clone as its `_base`.
     sub_regions: Arc<()>,

@@ -10,7 +10,7 @@ use crate::{
         connector::Connector,
         verbs::{
             connector::VerbsConnector,
-            device::{Link, Port},
+            device::{LinkLayer, Port},
         },
     },
 };
@@ -55,8 +55,8 @@ pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: Domain, fabric
         kind,
         protocol: match port.link {
             _ if !is_connected => sys::FI_PROTO_IB_UD,
-            Link::Iwarp => sys::FI_PROTO_IWARP,
-            Link::InfiniBand | Link::Roce => sys::FI_PROTO_RDMA_CM_IB_RC,
+            LinkLayer::Iwarp => sys::FI_PROTO_IWARP,
+            LinkLayer::InfiniBand | LinkLayer::Roce => sys::FI_PROTO_RDMA_CM_IB_RC,
         },
         protocol_version: 1,
         max_msg_size: largest,

@@ -1,9 +1,8 @@
 //! What a connected endpoint needs of a transport to make and end its connection. Nothing here blocks for long.
 
-use std::os::fd::AsFd;
+use std::{any::Any, os::fd::AsFd};
 
-use super::{shm::handshake::ShmConnRequest, verbs::connector::VerbsConnRequest};
-use crate::base::{Address, Error, Result};
+use crate::base::{Address, Error, Result, refuse};
 
 /// News from the other end. Bytes are the application's private data.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -26,9 +25,9 @@ pub trait Connector: AsFd + Send + 'static {
     fn name(&self) -> Address;
     /// Takes another name, before the endpoint is enabled.
     fn rename(&mut self, name: Address) -> Result;
-    /// An error is about the arguments or this process. What becomes of the attempt is a signal.
+    /// An error is about the arguments or this process. What becomes of the attempt is an event.
     fn connect(&mut self, to: Address, data: &[u8]) -> Result;
-    /// Accepts the request that the line was made from. The outcome is a signal.
+    /// Accepts the request that the connector was made from. The outcome is an event.
     fn accept(&mut self, data: &[u8]);
     /// Refuses that request instead.
     fn reject(&mut self, data: &[u8]);
@@ -38,23 +37,23 @@ pub trait Connector: AsFd + Send + 'static {
 }
 
 /// The transport's part of a request. Dropping it refuses the request.
-pub enum ConnRequest {
-    Shm(ShmConnRequest),
-    Verbs(VerbsConnRequest),
+pub trait ConnRequest: Any + Send {
+    fn reject(&self, data: &[u8]);
 }
 
-impl ConnRequest {
-    pub fn reject(self, data: &[u8]) {
-        match self {
-            Self::Shm(caller) => caller.reject(data),
-            Self::Verbs(caller) => caller.reject(data),
-        }
+impl dyn ConnRequest {
+    /// The request as the transport that is to accept it knows it.
+    pub fn downcast<T: ConnRequest>(self: Box<Self>) -> Result<Box<T>> {
+        let request: Box<dyn Any> = self;
+        request.downcast().map_err(|_| refuse!(FI_EDOMAIN, "the request came through another domain's transport"))
     }
 }
 
 /// A peer that asks for a connection.
 pub struct Request {
-    pub caller: ConnRequest,
+    pub caller: Box<dyn ConnRequest>,
+    /// Whether `name` says which device it came through. A listener on a wildcard address serves them all.
+    pub names_device: bool,
     pub name: Address,
     pub peer: Address,
     pub data: Vec<u8>,

@@ -24,7 +24,9 @@ use crate::{
     mem::{Entries, Guard, Lock},
     os::fork::Owner,
     transport::verbs::{
-        device::{CompletionChannel, CompletionQueue, DatagramQueuePair, Depths, ProtectionDomain, Queues, warned},
+        device::{
+            CompletionChannel, DatagramQueuePair, Depths, DeviceCompletionQueue, ProtectionDomain, Queues, warned,
+        },
         directory::Directory,
     },
 };
@@ -172,7 +174,7 @@ impl Native {
         let receive_size = if shared.is_some() { 0 } else { config.receive_size };
         let depth = config.transmit_size + shared.as_ref().map_or(receive_size, |shared| shared.size);
         let channel = CompletionChannel::new(port).map_err(warned)?;
-        let completions = CompletionQueue::new(port, depth, Some(&channel)).map_err(warned)?;
+        let completions = DeviceCompletionQueue::new(port, depth, Some(&channel)).map_err(warned)?;
         let queues = Queues {
             domain: state.protection.clone(),
             send_completions: completions.clone(),

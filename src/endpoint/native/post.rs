@@ -18,7 +18,8 @@ use crate::{
         atomic::{Atomic, Op},
     },
     transport::verbs::device::{
-        Access, Link, Operation, PostFlags, ProtectionDomain, ROUTING_HEADER, RegisteredBuffer, Remote, Sge, warned,
+        AccessFlags, LinkLayer, PostFlags, ProtectionDomain, ROUTING_HEADER, RegisteredBuffer, RemoteMemory,
+        SendOpcode, Sge, WorkRequest, warned,
     },
 };
 
@@ -45,14 +46,14 @@ impl Descriptors {
     }
 
     /// An inline request needs no keys.
-    fn elements<'a>(&self, buffer: &Buffer, inline: bool) -> Result<SmallVec<[Sge<'a>; VECTORS + 2]>> {
+    fn elements<'a>(&self, buffer: &'a Buffer, inline: bool) -> Result<SmallVec<[Sge<'a>; VECTORS + 2]>> {
         let mut offset = 0;
         let element = |(index, span): (usize, Iov)| {
             let key = self.key(index).or(inline.then_some(0)).ok_or_else(|| {
                 refuse!(FI_EINVAL, "a buffer needs the descriptor of its region in this domain (FI_MR_LOCAL)")
             })?;
             offset += span.len;
-            Ok(Sge::lent(&buffer.slice(offset - span.len, span.len), key))
+            Ok(Sge::lent_part(buffer, offset - span.len, span.len, key))
         };
         buffer.iovs().enumerate().map(element).collect()
     }
@@ -79,12 +80,12 @@ fn word(buffer: &Buffer) -> u64 {
     u64::from_ne_bytes(bytes)
 }
 
-fn atomic_operation(operands: &Operands, target: Remote) -> Operation<'static> {
+fn atomic_operation(operands: &Operands, target: RemoteMemory) -> SendOpcode {
     match operands.atomic.op {
         Op::SwapEqual => {
-            Operation::CompareSwap { target, compare: word(&operands.compare), swap: word(&operands.values) }
+            SendOpcode::CompareSwap { target, compare: word(&operands.compare), swap: word(&operands.values) }
         }
-        _ => Operation::FetchAdd { target, add: word(&operands.values) },
+        _ => SendOpcode::FetchAdd { target, add: word(&operands.values) },
     }
 }
 
@@ -104,11 +105,16 @@ fn post_flags(report: &Reporter, flags: Flags, inline: bool) -> PostFlags {
 impl Pair {
     /// None for a datagram whose route is not known yet.
     #[inline(always)]
-    fn message(&self, envelope: &Envelope) -> Option<Operation<'_>> {
+    fn message(&self, envelope: &Envelope) -> Option<WorkRequest<'_>> {
         let immediate = immediate(envelope);
-        let Self::Datagram(directory) = self else { return Some(Operation::Send { immediate }) };
+        let Self::Datagram(directory) = self else { return self.connected(SendOpcode::Send { immediate }) };
         let route = directory.route(envelope.destination)?;
-        Some(Operation::Datagram { to: &route.handle, queue_pair: route.queue_pair, immediate })
+        Some(WorkRequest::Datagram {
+            from: &directory.queue_pair,
+            to: &route.handle,
+            queue_pair: route.queue_pair,
+            immediate,
+        })
     }
 }
 
@@ -156,11 +162,11 @@ impl Bounds {
 }
 
 /// The one region of an RMA or an atomic. A transfer of no bytes may name none.
-fn remote(request: &Transmit) -> Result<Remote> {
+fn remote(request: &Transmit) -> Result<RemoteMemory> {
     let (count, piece) = (request.remote.iter().len(), request.remote.iter().next().unwrap_or_default());
     match u32::try_from(piece.key) {
         _ if count > 1 => Err(refuse!(FI_EINVAL, "an operation has {count} remote vectors, and the limit is 1")),
-        Ok(key) => Ok(Remote { address: piece.address, key }),
+        Ok(key) => Ok(RemoteMemory { address: piece.address, key }),
         Err(_) => Err(refuse!(FI_EINVAL, "the key {:#x} is not one of an RDMA device", piece.key)),
     }
 }
@@ -170,7 +176,7 @@ fn sink<'a>(
     domain: &Arc<ProtectionDomain>,
 ) -> Result<&'a RegisteredBuffer<SINK_LEN>> {
     if sink.is_none() {
-        *sink = Some(RegisteredBuffer::new(domain, Access::LOCAL_WRITE).map_err(warned)?);
+        *sink = Some(RegisteredBuffer::new(domain, AccessFlags::LOCAL_WRITE).map_err(warned)?);
     }
     sink.as_ref().ok_or(Error::FI_ENOMEM)
 }
@@ -208,7 +214,7 @@ impl State {
         }
         let elements = [Sge::lent(&request.buffer, if inline { 0 } else { descriptors.key(0)? })];
         let (what, how) = ((work.pair.message(envelope)?, &elements[..]), post_flags(&self.report, flags, inline));
-        work.sends.post(work.pair.queue_pair(), (envelope.context, flags), what, how).ok()?;
+        work.sends.post((envelope.context, flags), what, how).ok()?;
         self.stats.note(Path::VerbsSend, len);
         Some(())
     }
@@ -238,6 +244,7 @@ impl State {
         let waits = flags & (Flags::FENCE | Flags::INJECT) == Flags::FENCE && descriptors.cover(&request.buffer);
         let inline = gives && !waits && request.len() <= self.bounds.inject_size;
         let mut elements = descriptors.elements(&request.buffer, inline)?;
+        let connected = |operation| work.pair.connected(operation).ok_or(Error::FI_EOPNOTSUPP);
         let operation = match &request.operands {
             Some(operands) => {
                 let target = remote(request)?;
@@ -246,14 +253,14 @@ impl State {
                 } else if elements.is_empty() {
                     elements.push(sink(&mut work.sink, &self.protection)?.element(0, 8));
                 }
-                atomic_operation(operands, target)
+                connected(atomic_operation(operands, target))?
             }
             None if flags.contains(Flags::SEND) => work.pair.message(envelope).ok_or(Error::FI_EAGAIN)?,
-            None if gives => Operation::Write { to: remote(request)?, immediate: immediate(envelope) },
-            None => Operation::Read { from: remote(request)? },
+            None if gives => connected(SendOpcode::Write { to: remote(request)?, immediate: immediate(envelope) })?,
+            None => connected(SendOpcode::Read { from: remote(request)? })?,
         };
         let (what, how) = ((operation, &elements[..]), post_flags(&self.report, flags, inline));
-        work.sends.post(work.pair.queue_pair(), (envelope.context, flags), what, how).map_err(warned)?;
+        work.sends.post((envelope.context, flags), what, how).map_err(warned)?;
         self.stats.atomics += u64::from(request.operands.is_some());
         self.stats.note(if flags.contains(Flags::SEND) { Path::VerbsSend } else { Path::VerbsRdma }, request.len());
         Ok(())
@@ -280,8 +287,9 @@ impl State {
         }
         self.check_ready(Side::Receive)?;
         self.bounds.check(request.flags, &request.buffer)?;
-        let mut elements = descriptors.elements(&request.buffer.slice(0, self.bounds.largest), false)?;
-        if elements.is_empty() && self.protection.port().link == Link::Iwarp {
+        let buffer = request.buffer.slice(0, self.bounds.largest);
+        let mut elements = descriptors.elements(&buffer, false)?;
+        if elements.is_empty() && self.protection.port().link == LinkLayer::Iwarp {
             // Soft-iWARP refuses a receive with no element.
             elements.push(Sge::default());
         }

@@ -15,10 +15,11 @@ use crate::{
     domain::{Completion, Side},
     engine::{Counted, Ended, Reporter},
     transport::verbs::{
-        connector::Wire,
+        connector::ConnectedQueuePair,
         device::{
-            self, CompletionChannel, CompletionQueue, Completions, Operation, PostFlags, QueuePair, ROUTING_HEADER,
-            RegisteredBuffer, Remote, Sge, Status, WorkCompletion, warned,
+            self, CompletionChannel, Connection, DeviceCompletionQueue, PostFlags, QueuePair, ROUTING_HEADER,
+            RegisteredBuffer, RemoteMemory, SendOpcode, Sge, WorkCompletion, WorkCompletions, WorkRequest, WorkStatus,
+            warned,
         },
         directory::Directory,
     },
@@ -33,7 +34,7 @@ const BATCH: usize = 16;
 const PROBE: (u64, Flags) = (0, Flags::empty());
 
 pub enum Pair {
-    Connected(Arc<Wire>),
+    Connected(Arc<ConnectedQueuePair>),
     Datagram(Box<Directory>),
 }
 
@@ -42,8 +43,14 @@ impl Pair {
     pub fn queue_pair(&self) -> &QueuePair {
         match self {
             Self::Connected(wire) => &wire.connection,
-            Self::Datagram(directory) => &directory.queue_pair,
+            Self::Datagram(directory) => directory.queue_pair.queue_pair(),
         }
+    }
+
+    /// None for datagrams, which can only be sent.
+    pub fn connected(&self, operation: SendOpcode) -> Option<WorkRequest<'_>> {
+        let Self::Connected(wire) = self else { return None };
+        Some(WorkRequest::Connected(&wire.connection, operation))
     }
 }
 
@@ -85,15 +92,14 @@ impl Sends {
     #[inline(always)]
     pub fn post(
         &mut self,
-        queue_pair: &QueuePair,
         (context, flags): (u64, Flags),
-        (operation, elements): (Operation, &[Sge]),
+        (request, elements): (WorkRequest, &[Sge]),
         mut how: PostFlags,
     ) -> device::Result<()> {
         if self.next & self.stride == 0 {
             how |= PostFlags::SIGNALED;
         }
-        queue_pair.post(self.next, operation, elements, how)?;
+        request.post(self.next, elements, how)?;
         *self.place(self.next) = (context, flags);
         self.next += 1;
         Ok(())
@@ -101,11 +107,11 @@ impl Sends {
 
     /// As [`Self::post`] for a signalled send, but booked first, so that little has to outlive the driver's call.
     #[inline(always)]
-    pub fn post_plain(&mut self, queue_pair: &QueuePair, send: (u64, Flags), element: Sge, how: PostFlags) -> Result {
+    pub fn post_plain(&mut self, queue_pair: &Connection, send: (u64, Flags), element: Sge, how: PostFlags) -> Result {
         let number = self.next;
         *self.place(number) = send;
         self.next += 1;
-        queue_pair.post(number, Operation::Send { immediate: None }, &[element], how | PostFlags::SIGNALED).map_err(
+        queue_pair.post(number, SendOpcode::Send { immediate: None }, &[element], how | PostFlags::SIGNALED).map_err(
             |failure| {
                 self.next -= 1;
                 warned(failure)
@@ -145,11 +151,11 @@ pub struct Work {
     pub shared: Option<Arc<DeviceReceives>>,
     /// Takes what the device has to write and nobody reads.
     pub sink: Option<RegisteredBuffer<SINK_LEN>>,
-    pub completions: Arc<CompletionQueue>,
+    pub completions: Arc<DeviceCompletionQueue>,
     pub channel: Arc<CompletionChannel>,
 }
 
-fn error_of(status: Status) -> Error {
+fn error_of(status: WorkStatus) -> Error {
     if !status.is_flushed() {
         log::warn!("a work request has failed, which stops its endpoint: {status}");
     }
@@ -183,7 +189,7 @@ impl Work {
     /// Reports all that has ended, and says whether there was any.
     #[inline]
     pub fn reap(&mut self, report: &mut Reporter) -> bool {
-        let (mut room, mut found, mut failed) = (Completions::<BATCH>::default(), false, false);
+        let (mut room, mut found, mut failed) = (WorkCompletions::<BATCH>::default(), false, false);
         loop {
             let batch = self.completions.poll(&mut room);
             for completion in batch {
@@ -225,13 +231,14 @@ impl Work {
         if is_watched || self.sends.room() == 0 {
             return !self.is_stopped();
         }
-        let write = Operation::Write { to: Remote::default(), immediate: None };
-        self.sends.post(self.pair.queue_pair(), PROBE, (write, &[]), PostFlags::SIGNALED).map_err(warned).is_ok()
+        let write = SendOpcode::Write { to: RemoteMemory::default(), immediate: None };
+        let Some(write) = self.pair.connected(write) else { return true };
+        self.sends.post(PROBE, (write, &[]), PostFlags::SIGNALED).map_err(warned).is_ok()
     }
 
     /// The transmit behind a failed probe gets the error that it would have met itself.
     #[cold]
-    fn probed(&mut self, status: Status, report: &mut Reporter) {
+    fn probed(&mut self, status: WorkStatus, report: &mut Reporter) {
         if !status.is_success() {
             let error = error_of(status);
             self.sends.take(self.sends.first).into_iter().for_each(|send| fail_send(report, send, error));

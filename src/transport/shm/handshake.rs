@@ -123,13 +123,13 @@ impl Drop for Held {
     }
 }
 
-pub struct ShmConnRequest {
+struct ShmConnRequest {
     held: Held,
     engine: Address,
 }
 
-impl ShmConnRequest {
-    pub fn reject(self, data: &[u8]) {
+impl ConnRequest for ShmConnRequest {
+    fn reject(&self, data: &[u8]) {
         self.held.reject(data);
     }
 }
@@ -167,7 +167,8 @@ impl ShmListener {
         self.poller.remove(&held.socket);
         if let Ok(Packet { kind: Kind::Request, name: peer, engine, data }) = heard {
             return Some(Request {
-                caller: ConnRequest::Shm(ShmConnRequest { held, engine }),
+                caller: Box::new(ShmConnRequest { held, engine }),
+                names_device: false,
                 name: self.name,
                 peer,
                 data,
@@ -256,9 +257,7 @@ impl ShmConnector {
 
     pub fn incoming(settings: &Arc<Settings>, request: Request, engine: Address) -> Result<Self> {
         let mut line = Self::new(settings, request.name, engine)?;
-        let ConnRequest::Shm(caller) = request.caller else {
-            return Err(refuse!(FI_EDOMAIN, "the request came through an RDMA device"));
-        };
+        let caller = *request.caller.downcast::<ShmConnRequest>()?;
         (line.held, line.peer_engine) = (Some(caller.held), Some(caller.engine));
         Ok(line)
     }

@@ -9,7 +9,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::device::{self, CmChannel, CmId, Connection, Depths, Link, Port, Queues, RdmaEvent, RdmaEventKind, warned};
+use super::device::{
+    self, CmChannel, CmId, Connection, Depths, LinkLayer, Port, Queues, RdmaEvent, RdmaEventKind, warned,
+};
 use crate::{
     base::{Address, Error, Result, Settings, refuse},
     os::poll::{Poller, Timer, wait_readable},
@@ -40,10 +42,10 @@ fn bound(channel: &Arc<CmChannel>, port: &Port, name: Address) -> Result<CmId> {
     Ok(id)
 }
 
-pub struct VerbsConnRequest(CmId);
+struct VerbsConnRequest(CmId);
 
-impl VerbsConnRequest {
-    pub fn reject(self, data: &[u8]) {
+impl ConnRequest for VerbsConnRequest {
+    fn reject(&self, data: &[u8]) {
         // This fails only if the caller has given up.
         _ = self.0.reject(&frame(data));
     }
@@ -75,7 +77,13 @@ impl Listen for VerbsListener {
         std::iter::from_fn(|| self.channel.next()).find_map(|event| {
             let RdmaEventKind::Request(id) = event.kind else { return None };
             let (name, peer) = (address_of(id.local_address()), address_of(id.peer_address()));
-            Some(Request { caller: ConnRequest::Verbs(VerbsConnRequest(id)), name, peer, data: unframe(&event.data) })
+            Some(Request {
+                caller: Box::new(VerbsConnRequest(id)),
+                names_device: true,
+                name,
+                peer,
+                data: unframe(&event.data),
+            })
         })
     }
 }
@@ -87,13 +95,13 @@ impl AsFd for VerbsListener {
 }
 
 /// A queue pair as the data path holds it.
-pub struct Wire {
+pub struct ConnectedQueuePair {
     pub connection: Connection,
     /// The deadline of the attempt, and later the time of the next check.
     alarm: Arc<Timer>,
 }
 
-impl Wire {
+impl ConnectedQueuePair {
     /// Makes the line ask for a check at once.
     pub fn report_failure(&self) {
         self.alarm.start(Duration::ZERO);
@@ -101,7 +109,7 @@ impl Wire {
 }
 
 pub struct VerbsConnector {
-    wire: Option<Arc<Wire>>,
+    wire: Option<Arc<ConnectedQueuePair>>,
     id: Arc<CmId>,
     channel: Arc<CmChannel>,
     /// The private data of a request that waits for its route.
@@ -122,13 +130,15 @@ impl VerbsConnector {
         settings: &Arc<Settings>,
         port: &Arc<Port>,
         name: Address,
-        caller: Option<ConnRequest>,
+        caller: Option<Box<dyn ConnRequest>>,
     ) -> Result<Self> {
         let (channel, is_caller) = (CmChannel::new().map_err(warned)?, caller.is_none());
         let id = match caller {
             None => bound(&channel, port, name)?,
-            Some(ConnRequest::Verbs(VerbsConnRequest(id))) => id.migrate(&channel).map(|()| id).map_err(warned)?,
-            Some(ConnRequest::Shm(_)) => return Err(refuse!(FI_EDOMAIN, "the request came through shared memory")),
+            Some(caller) => {
+                let VerbsConnRequest(id) = *caller.downcast()?;
+                id.migrate(&channel).map(|()| id).map_err(warned)?
+            }
         };
         let watch = || {
             let (alarm, poller) = (Timer::new()?, Poller::new()?);
@@ -142,7 +152,7 @@ impl VerbsConnector {
     }
 
     /// Makes the queue pair, which has to come before a connect or an accept.
-    pub fn equip(&mut self, queues: Queues, depths: Depths) -> Result<Arc<Wire>> {
+    pub fn equip(&mut self, queues: Queues, depths: Depths) -> Result<Arc<ConnectedQueuePair>> {
         if !self.port.serves(&self.id) {
             return Err(refuse!(FI_EDOMAIN, "the endpoint's address is not one of the device {}", self.port.device));
         }
@@ -151,11 +161,11 @@ impl VerbsConnector {
             libc::EINVAL if !self.is_caller => refuse!(FI_ECONNRESET, "the caller has given up ({failure})"),
             _ => warned(failure),
         })?;
-        Ok(self.wire.insert(Arc::new(Wire { connection, alarm: self.alarm.clone() })).clone())
+        Ok(self.wire.insert(Arc::new(ConnectedQueuePair { connection, alarm: self.alarm.clone() })).clone())
     }
 
     fn react(&mut self, event: RdmaEvent) -> device::Result<Option<CmEvent>> {
-        let Some(Wire { connection, .. }) = self.wire.as_deref() else { return Ok(None) };
+        let Some(ConnectedQueuePair { connection, .. }) = self.wire.as_deref() else { return Ok(None) };
         match event.kind {
             RdmaEventKind::AddressResolved => {
                 return self.id.resolve_route(self.settings.connect_timeout).map(|()| None);
@@ -179,7 +189,7 @@ impl VerbsConnector {
     /// On iWARP a write completes once TCP has taken it, so a probe would show nothing.
     fn plan_check(&self) {
         match self.settings.keepalive {
-            interval if interval.is_zero() || self.port.link == Link::Iwarp => self.alarm.stop(),
+            interval if interval.is_zero() || self.port.link == LinkLayer::Iwarp => self.alarm.stop(),
             interval => self.alarm.start(interval),
         }
     }

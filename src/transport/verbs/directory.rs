@@ -26,7 +26,7 @@ const BACKLOG: i32 = 4096;
 const PAUSE: Duration = Duration::from_millis(20);
 const LOOKUP_LIFE: Duration = Duration::from_secs(1);
 
-pub struct Route {
+pub struct DatagramRoute {
     pub handle: AddressHandle,
     pub queue_pair: u32,
     port: PortAddress,
@@ -34,7 +34,7 @@ pub struct Route {
     expiry: Option<Duration>,
 }
 
-struct Lookup {
+struct PendingLookup {
     /// None after an attempt has failed.
     id: Option<CmId>,
     next_attempt: Duration,
@@ -44,10 +44,10 @@ struct Lookup {
 
 pub struct Directory {
     /// By `fi_addr_t`, as are the lookups.
-    routes: Vec<Option<Route>>,
-    lookups: HashMap<u64, Lookup>,
+    routes: Vec<Option<DatagramRoute>>,
+    lookups: HashMap<u64, PendingLookup>,
     /// Removed, while a send may still name them.
-    retired: Vec<Route>,
+    retired: Vec<DatagramRoute>,
     pub queue_pair: DatagramQueuePair,
     listener: CmId,
     channel: Arc<CmChannel>,
@@ -89,7 +89,7 @@ impl Directory {
         if !as_socket {
             socket.iter_mut().for_each(|socket| socket.set_ip(Ipv6Addr::from(own.gid).to_canonical()));
         }
-        Address::of_queue_pair(socket, self.queue_pair.number(), own.lid)
+        Address::of_queue_pair(socket, self.queue_pair.queue_pair().number(), own.lid)
     }
 
     pub fn rename(&mut self, name: Address) -> Result {
@@ -100,7 +100,7 @@ impl Directory {
     }
 
     #[inline(always)]
-    pub fn route(&self, index: u64) -> Option<&Route> {
+    pub fn route(&self, index: u64) -> Option<&DatagramRoute> {
         let route = self.routes.get(index as usize)?.as_ref()?;
         route.expiry.is_none_or(|expiry| process::coarse_time() < expiry).then_some(route)
     }
@@ -129,7 +129,7 @@ impl Directory {
             refuse!(FI_EHOSTUNREACH, "no route from {} to {}: {failure}", self.port.address.ip(), socket.ip())
         })?;
         self.routes.resize_with(self.routes.len().max(index as usize + 1), || None);
-        let route = Route { handle, queue_pair, port, expiry: expiry(LOOKUP_LIFE) };
+        let route = DatagramRoute { handle, queue_pair, port, expiry: expiry(LOOKUP_LIFE) };
         self.retired.extend(self.routes[index as usize].replace(route));
         Ok(())
     }
@@ -137,7 +137,7 @@ impl Directory {
     fn look_up(&mut self, index: u64, peer: SocketAddr) -> Result<(PortAddress, u32)> {
         self.serve();
         let (now, timeout) = (process::coarse_time(), self.settings.connect_timeout);
-        let fresh = Lookup { id: None, next_attempt: now, deadline: now + timeout, found: None };
+        let fresh = PendingLookup { id: None, next_attempt: now, deadline: now + timeout, found: None };
         let lookup = self.lookups.entry(index).or_insert(fresh);
         if lookup.found.is_some() || now > lookup.deadline {
             return self.lookups.remove(&index).and_then(|lookup| lookup.found).ok_or_else(|| {
@@ -174,7 +174,7 @@ impl Directory {
         while let Some(event) = self.channel.next() {
             if let RdmaEventKind::Request(id) = event.kind {
                 // The peer asks again if this fails.
-                _ = id.answer(self.queue_pair.number());
+                _ = id.answer(self.queue_pair.queue_pair().number());
             } else if let Some(lookup) = self.lookups.get_mut(&event.token) {
                 lookup.found = lookup.found.or(event.found);
                 lookup.id = lookup.id.take().filter(|id| match event.kind {

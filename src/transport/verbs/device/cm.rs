@@ -10,8 +10,7 @@ use std::time::Duration;
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use parking_lot::Mutex;
 
-use super::datagram::PortAddress;
-use super::failure::{Failure, Result, check, created, set_nonblocking};
+use super::error::{DeviceError, Result, check, created, set_nonblocking};
 use super::library::{load, loaded};
 use crate::os::fork::Withheld;
 use crate::sys::verbs as sys;
@@ -26,6 +25,14 @@ pub struct CmChannel(NonNull<sys::rdma_event_channel>, Option<Withheld>);
 unsafe impl Send for CmChannel {}
 // SAFETY: as above.
 unsafe impl Sync for CmChannel {}
+
+/// What a datagram needs to reach a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PortAddress {
+    pub gid: [u8; 16],
+    /// 0 except on InfiniBand.
+    pub lid: u16,
+}
 
 pub struct RdmaEvent {
     /// The token of the id concerned; for a request, the listener's.
@@ -54,7 +61,7 @@ pub enum RdmaEventKind {
 
 impl CmChannel {
     pub fn new() -> Result<Arc<Self>> {
-        let library = load().map_err(|_| Failure { call: "dlopen", errno: libc::ELIBACC })?;
+        let library = load().map_err(|_| DeviceError { call: "dlopen", errno: libc::ELIBACC })?;
         // SAFETY: takes no arguments.
         let raw = created("rdma_create_event_channel", unsafe { library.rdma_create_event_channel() })?;
         let mut channel = Self(raw, None);
@@ -298,7 +305,7 @@ impl Drop for CmId {
 }
 
 pub(super) fn private_length(call: &'static str, data: &[u8]) -> Result<u8> {
-    u8::try_from(data.len()).map_err(|_| Failure { call, errno: libc::EINVAL })
+    u8::try_from(data.len()).map_err(|_| DeviceError { call, errno: libc::EINVAL })
 }
 
 pub(super) fn ip_address(address: &SockaddrStorage) -> Option<SocketAddr> {
@@ -309,6 +316,6 @@ pub(super) fn ip_address(address: &SockaddrStorage) -> Option<SocketAddr> {
 /// # Safety
 /// `raw` points to a `sockaddr_storage`.
 unsafe fn socket_address(raw: *const libc::sockaddr) -> Option<SocketAddr> {
-    // SAFETY: the caller's promise.
+    // SAFETY: a `sockaddr_storage` is long enough for whatever family it names.
     ip_address(&unsafe { SockaddrStorage::from_raw(raw, None) }?)
 }

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use super::failure::{Failure, Result, check, created, set_nonblocking};
+use super::error::{DeviceError, Result, check, created, set_nonblocking};
 use super::library::loaded;
 use super::port::Port;
 use crate::sys::verbs as sys;
@@ -15,7 +15,7 @@ use crate::sys::verbs as sys;
 /// Its descriptor becomes readable when an armed queue gets a completion.
 pub struct CompletionChannel {
     raw: NonNull<sys::ibv_comp_channel>,
-    _port: Arc<Port>,
+    port: Arc<Port>,
 }
 
 // SAFETY: libibverbs is thread safe.
@@ -27,7 +27,7 @@ impl CompletionChannel {
     pub fn new(port: &Arc<Port>) -> Result<Arc<Self>> {
         // SAFETY: the port keeps its context alive.
         let raw = created("ibv_create_comp_channel", unsafe { loaded().ibv_create_comp_channel(port.context()) })?;
-        let channel = Self { raw, _port: port.clone() };
+        let channel = Self { raw, port: port.clone() };
         set_nonblocking(std::os::fd::AsRawFd::as_raw_fd(&channel.as_fd()))?;
         Ok(Arc::new(channel))
     }
@@ -60,9 +60,9 @@ impl Drop for CompletionChannel {
 
 /// How a work request ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Status(pub u32);
+pub struct WorkStatus(pub u32);
 
-impl Status {
+impl WorkStatus {
     #[inline]
     pub fn is_success(self) -> bool {
         self.0 == sys::IBV_WC_SUCCESS
@@ -96,56 +96,72 @@ impl Status {
     }
 }
 
-impl fmt::Display for Status {
+impl fmt::Display for WorkStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.text().to_string_lossy())
     }
 }
 
-/// After a failure only `id`, `status` and `queue_pair` mean anything.
-#[derive(Clone, Copy, Default)]
+/// The end of one work request. A driver writes only the fields that mean something for it, so each method checks first.
+#[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct WorkCompletion(sys::ibv_wc);
+pub struct WorkCompletion(MaybeUninit<sys::ibv_wc>);
 
 impl WorkCompletion {
     #[inline]
     pub fn id(&self) -> u64 {
-        self.0.wr_id
+        // SAFETY: `ibv_poll_cq` sets the id, the status and the queue pair's number in every completion.
+        unsafe { (*self.0.as_ptr()).wr_id }
     }
 
     #[inline]
-    pub fn status(&self) -> Status {
-        Status(self.0.status)
+    pub fn status(&self) -> WorkStatus {
+        // SAFETY: as in `id`.
+        WorkStatus(unsafe { (*self.0.as_ptr()).status })
     }
 
     #[inline]
     pub fn queue_pair(&self) -> u32 {
-        self.0.qp_num
+        // SAFETY: as in `id`.
+        unsafe { (*self.0.as_ptr()).qp_num }
     }
 
+    /// The opcode, the length and the flags of a receive that has succeeded.
+    #[inline]
+    fn received(&self) -> Option<(u32, u32, u32)> {
+        let raw = self.0.as_ptr();
+        // SAFETY: a success has its opcode set, and that of a receive its length and flags.
+        unsafe {
+            let is_receive = self.status().is_success() && (*raw).opcode & sys::IBV_WC_RECV != 0;
+            is_receive.then(|| ((*raw).opcode, (*raw).byte_len, (*raw).wc_flags))
+        }
+    }
+
+    /// The bytes received.
     #[inline]
     pub fn length(&self) -> usize {
-        self.0.byte_len as usize
+        self.received().map_or(0, |(_, len, _)| len as usize)
     }
 
     /// A receive that an RDMA write with immediate data consumed.
     #[inline]
     pub fn is_remote_write(&self) -> bool {
-        self.0.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM
+        self.received().is_some_and(|(opcode, ..)| opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM)
     }
 
     /// In host byte order.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        // SAFETY: both members of the union are 32-bit integers.
-        (self.0.wc_flags & sys::IBV_WC_WITH_IMM != 0).then(|| u32::from_be(unsafe { self.0.__bindgen_anon_1.imm_data }))
+        self.received().filter(|(.., flags)| flags & sys::IBV_WC_WITH_IMM != 0)?;
+        // SAFETY: the flag says that the driver has set this member of the union.
+        Some(u32::from_be(unsafe { (*self.0.as_ptr()).__bindgen_anon_1.imm_data }))
     }
 }
 
 /// Room for one poll's results, which costs nothing to make.
-pub struct Completions<const N: usize>([MaybeUninit<WorkCompletion>; N]);
+pub struct WorkCompletions<const N: usize>([MaybeUninit<WorkCompletion>; N]);
 
-impl<const N: usize> Default for Completions<N> {
+impl<const N: usize> Default for WorkCompletions<N> {
     #[inline]
     fn default() -> Self {
         Self([const { MaybeUninit::uninit() }; N])
@@ -154,27 +170,30 @@ impl<const N: usize> Default for Completions<N> {
 
 type Poll = unsafe extern "C" fn(*mut sys::ibv_cq, i32, *mut sys::ibv_wc) -> i32;
 
-pub struct CompletionQueue {
+pub struct DeviceCompletionQueue {
     raw: NonNull<sys::ibv_cq>,
     /// The driver's function, which the header's inline would look up on every call.
     poll: Poll,
-    port: Arc<Port>,
+    pub(super) port: Arc<Port>,
     _channel: Option<Arc<CompletionChannel>>,
 }
 
 // SAFETY: libibverbs is thread safe.
-unsafe impl Send for CompletionQueue {}
+unsafe impl Send for DeviceCompletionQueue {}
 // SAFETY: as above.
-unsafe impl Sync for CompletionQueue {}
+unsafe impl Sync for DeviceCompletionQueue {}
 
-impl CompletionQueue {
+impl DeviceCompletionQueue {
     /// `depth` is capped at the device's limit. Overrunning a queue is fatal to it: never have more outstanding.
     pub fn new(port: &Arc<Port>, depth: usize, channel: Option<&Arc<CompletionChannel>>) -> Result<Arc<Self>> {
+        if channel.is_some_and(|channel| channel.port.context() != port.context()) {
+            return Err(DeviceError { call: "ibv_create_cq", errno: libc::ENODEV });
+        }
         let depth = depth.min(port.limits.completion_depth).max(1) as i32;
         let raw_channel = channel.map_or(ptr::null_mut(), |channel| channel.raw.as_ptr());
         // SAFETY: the port keeps its context alive.
         let poll = unsafe { (*port.context()).ops.poll_cq };
-        let poll = poll.ok_or(Failure { call: "ibv_poll_cq", errno: libc::ENOSYS })?;
+        let poll = poll.ok_or(DeviceError { call: "ibv_poll_cq", errno: libc::ENOSYS })?;
         // SAFETY: the context and the channel are alive, and the queue holds both.
         let raw = unsafe { loaded().ibv_create_cq(port.context(), depth, ptr::null_mut(), raw_channel, 0) };
         Ok(Arc::new(Self { raw: created("ibv_create_cq", raw)?, poll, port: port.clone(), _channel: channel.cloned() }))
@@ -186,7 +205,7 @@ impl CompletionQueue {
 
     /// Takes up to `N` completions.
     #[inline(always)]
-    pub fn poll<'a, const N: usize>(&self, room: &'a mut Completions<N>) -> &'a [WorkCompletion] {
+    pub fn poll<'a, const N: usize>(&self, room: &'a mut WorkCompletions<N>) -> &'a [WorkCompletion] {
         let first = room.0.as_mut_ptr();
         // SAFETY: the driver writes at most N entries, and returns how many, or a negative number.
         unsafe {
@@ -205,7 +224,7 @@ impl CompletionQueue {
     }
 }
 
-impl Drop for CompletionQueue {
+impl Drop for DeviceCompletionQueue {
     fn drop(&mut self) {
         // SAFETY: each queue pair holds its queues, so none is left.
         unsafe { loaded().ibv_destroy_cq(self.raw()) };

@@ -6,9 +6,9 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::cm::{CmId, private_length};
-use super::failure::{Failure, Result, check};
+use super::error::{DeviceError, Result, check};
 use super::library::loaded;
-use super::port::Link;
+use super::port::LinkLayer;
 use super::queue_pair::{Depths, QueuePair, Queues};
 use crate::sys::verbs as sys;
 
@@ -45,9 +45,9 @@ impl Connection {
     pub fn new(id: Arc<CmId>, queues: Queues, depths: Depths, options: ConnectOptions) -> Result<Self> {
         let port = queues.domain.port();
         if !port.serves(&id) {
-            return Err(Failure { call: "rdma_create_qp", errno: libc::ENODEV });
+            return Err(DeviceError { call: "rdma_create_qp", errno: libc::ENODEV });
         }
-        if port.link != Link::Iwarp {
+        if port.link != LinkLayer::Iwarp {
             id.set_option(sys::RDMA_OPTION_ID_ACK_TIMEOUT, options.ack_timeout)?;
         }
         let manager = (!options.external_queue_pair).then(|| id.clone());
@@ -129,7 +129,7 @@ impl Connection {
 
     /// Call it once the connection is up. A device that refuses only recovers more slowly from an empty receive queue.
     pub fn shorten_receiver_backoff(&self) {
-        if self.queues.domain.port().link != Link::Iwarp {
+        if self.queues.domain.port().link != LinkLayer::Iwarp {
             let attributes = sys::ibv_qp_attr { min_rnr_timer: RNR_TIMER, ..Default::default() };
             _ = self.modify(attributes, sys::IBV_QP_MIN_RNR_TIMER);
         }

@@ -1,13 +1,13 @@
 //! Unreliable datagram queue pairs, and the address handles that they send to.
 
-use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::failure::{Failure, Result, created};
+use super::cm::PortAddress;
+use super::error::{DeviceError, Result, created};
 use super::library::loaded;
 use super::memory::ProtectionDomain;
-use super::port::{Link, Port};
+use super::port::{LinkLayer, Port};
 use super::queue_pair::{Depths, QueuePair, Queues};
 use crate::sys::verbs as sys;
 
@@ -16,14 +16,6 @@ pub const ROUTING_HEADER: usize = 40;
 /// The key of libfabric's own `verbs`, so that the two can talk.
 pub(super) const QUEUE_KEY: u32 = 0x1111_1111;
 const HOP_LIMIT: u8 = 64;
-
-/// What a datagram needs to reach a port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PortAddress {
-    pub gid: [u8; 16],
-    /// 0 except on InfiniBand.
-    pub lid: u16,
-}
 
 impl PortAddress {
     pub fn of(port: &Port) -> Self {
@@ -47,12 +39,12 @@ fn gid_index(port: &Port) -> Result<u8> {
         found.then_some((entry.gid_type, index))
     };
     let best = (0..=u8::MAX).filter_map(entry).max();
-    best.map(|(_, index)| index).ok_or(Failure { call: "ibv_query_gid_ex", errno: libc::EADDRNOTAVAIL })
+    best.map(|(_, index)| index).ok_or(DeviceError { call: "ibv_query_gid_ex", errno: libc::EADDRNOTAVAIL })
 }
 
 pub struct AddressHandle {
     pub(super) raw: NonNull<sys::ibv_ah>,
-    _domain: Arc<ProtectionDomain>,
+    domain: Arc<ProtectionDomain>,
 }
 
 // SAFETY: libibverbs is thread safe.
@@ -73,15 +65,6 @@ pub struct DatagramQueuePair {
     gid_index: u8,
 }
 
-impl Deref for DatagramQueuePair {
-    type Target = QueuePair;
-
-    #[inline]
-    fn deref(&self) -> &QueuePair {
-        &self.queue_pair
-    }
-}
-
 impl DatagramQueuePair {
     pub fn new(queues: Queues, depths: Depths) -> Result<Self> {
         let port = queues.domain.port();
@@ -98,9 +81,21 @@ impl DatagramQueuePair {
         Ok(Self { queue_pair, gid_index })
     }
 
+    /// What it has in common with a connection. That does not include sending.
+    #[inline]
+    pub fn queue_pair(&self) -> &QueuePair {
+        &self.queue_pair
+    }
+
+    /// A driver takes any handle for one of its own, so only those of the same domain may reach it.
+    #[inline]
+    pub(super) fn can_use(&self, handle: &AddressHandle) -> bool {
+        Arc::ptr_eq(&handle.domain, &self.queue_pair.queues.domain)
+    }
+
     /// On RoCE this waits for the neighbour to be resolved.
     pub fn address_handle(&self, destination: PortAddress) -> Result<AddressHandle> {
-        let domain = &self.queues.domain;
+        let domain = &self.queue_pair.queues.domain;
         let port = domain.port();
         let mut attributes = sys::ibv_ah_attr {
             grh: sys::ibv_global_route {
@@ -110,12 +105,12 @@ impl DatagramQueuePair {
                 ..Default::default()
             },
             dlid: destination.lid,
-            is_global: (port.link != Link::InfiniBand).into(),
+            is_global: (port.link != LinkLayer::InfiniBand).into(),
             port_num: port.number,
             ..Default::default()
         };
         // SAFETY: the domain is alive, and the handle holds it.
         let raw = created("ibv_create_ah", unsafe { loaded().ibv_create_ah(domain.raw(), &mut attributes) })?;
-        Ok(AddressHandle { raw, _domain: domain.clone() })
+        Ok(AddressHandle { raw, domain: domain.clone() })
     }
 }

@@ -1,5 +1,6 @@
 //! Protection domains and registered memory: the application's, and blocks of our own.
 
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -8,10 +9,9 @@ use std::sync::Arc;
 
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 
-use super::failure::{Failure, Result, created};
+use super::error::{DeviceError, Result, created};
 use super::library::loaded;
-use super::port::{Link, Port};
-use super::post::{Remote, Sge};
+use super::port::{LinkLayer, Port};
 use crate::mem::{Buffer, View, ViewMut};
 use crate::sys::verbs as sys;
 
@@ -51,7 +51,7 @@ impl Drop for ProtectionDomain {
 bitflags::bitflags! {
     /// What the device may do to a region besides reading it for a local request.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Access: u32 {
+    pub struct AccessFlags: u32 {
         const LOCAL_WRITE = sys::IBV_ACCESS_LOCAL_WRITE;
         const REMOTE_READ = sys::IBV_ACCESS_REMOTE_READ;
         /// Devices grant this and the next only together with `LOCAL_WRITE`, so they include it.
@@ -60,37 +60,70 @@ bitflags::bitflags! {
     }
 }
 
-impl Access {
+impl AccessFlags {
     /// For memory that an RDMA read fills. On iWARP the peer writes the answer.
     pub fn read_sink(port: &Port) -> Self {
-        if port.link == Link::Iwarp { Self::REMOTE_WRITE } else { Self::LOCAL_WRITE }
+        if port.link == LinkLayer::Iwarp { Self::REMOTE_WRITE } else { Self::LOCAL_WRITE }
     }
 }
 
+/// One entry of a scatter or gather list: less than 4 GiB of local memory, and its region's local key.
+/// It borrows the memory, since an inline request reads that during the call with no check by the device.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct Sge<'a>(sys::ibv_sge, PhantomData<View<'a>>);
+
+impl<'a> Sge<'a> {
+    #[inline(always)]
+    fn new(address: usize, len: usize, key: u32) -> Self {
+        Self(sys::ibv_sge { addr: address as u64, length: len as u32, lkey: key }, PhantomData)
+    }
+
+    /// The first span of a buffer. An inline request ignores the key. Leave empty elements out of a list: some
+    /// devices take length 0 for 2 GiB.
+    #[inline(always)]
+    pub fn lent(buffer: &'a Buffer, key: u32) -> Self {
+        let len = if buffer.is_contiguous() { buffer.len() } else { buffer.iovs().next().map_or(0, |span| span.len) };
+        Self::new(buffer.address(), len, key)
+    }
+
+    /// At most `len` bytes of a buffer from `offset` on, as far as they are in one span.
+    pub fn lent_part(buffer: &'a Buffer, offset: usize, len: usize, key: u32) -> Self {
+        Self(Sge::lent(&buffer.slice(offset, len), key).0, PhantomData)
+    }
+}
+
+/// Memory at the peer: a virtual address, and its region's remote key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RemoteMemory {
+    pub address: u64,
+    pub key: u32,
+}
+
 /// Pinned memory. Once it is dropped the device no longer touches it, so drop it before the loan ends.
-pub struct Region {
+pub struct PinnedRegion {
     raw: NonNull<sys::ibv_mr>,
     local_key: u32,
-    remote: Remote,
+    remote: RemoteMemory,
     _domain: Arc<ProtectionDomain>,
 }
 
 // SAFETY: libibverbs is thread safe.
-unsafe impl Send for Region {}
+unsafe impl Send for PinnedRegion {}
 // SAFETY: as above.
-unsafe impl Sync for Region {}
+unsafe impl Sync for PinnedRegion {}
 
-impl Region {
+impl PinnedRegion {
     /// The buffer must be contiguous and not empty.
-    pub fn new(domain: &Arc<ProtectionDomain>, buffer: &Buffer, access: Access) -> Result<Self> {
+    pub fn new(domain: &Arc<ProtectionDomain>, buffer: &Buffer, access: AccessFlags) -> Result<Self> {
         if !buffer.is_contiguous() {
-            return Err(Failure { call: "ibv_reg_mr", errno: libc::EINVAL });
+            return Err(DeviceError { call: "ibv_reg_mr", errno: libc::EINVAL });
         }
         // SAFETY: the memory is lent, the domain is alive, and a region's keys never change.
         unsafe {
             let raw = loaded().ibv_reg_mr(domain.raw(), buffer.address() as *mut _, buffer.len(), access.bits() as i32);
             let raw = created("ibv_reg_mr", raw)?;
-            let remote = Remote { address: buffer.address() as u64, key: raw.as_ref().rkey };
+            let remote = RemoteMemory { address: buffer.address() as u64, key: raw.as_ref().rkey };
             Ok(Self { raw, local_key: raw.as_ref().lkey, remote, _domain: domain.clone() })
         }
     }
@@ -101,12 +134,12 @@ impl Region {
     }
 
     /// How a peer names the region's first byte.
-    pub fn remote(&self) -> Remote {
+    pub fn remote(&self) -> RemoteMemory {
         self.remote
     }
 }
 
-impl Drop for Region {
+impl Drop for PinnedRegion {
     fn drop(&mut self) {
         // SAFETY: it is deregistered once. That fails only for a region with windows, and we make none.
         unsafe { loaded().ibv_dereg_mr(self.raw.as_ptr()) };
@@ -116,7 +149,7 @@ impl Drop for Region {
 /// `LEN` registered bytes of our own, zero at first. The device may change them, so they are reached as views.
 pub struct RegisteredBuffer<const LEN: usize> {
     start: NonNull<u8>,
-    region: ManuallyDrop<Region>,
+    region: ManuallyDrop<PinnedRegion>,
 }
 
 // SAFETY: the mapping belongs to no thread, and writing to it takes `&mut self`.
@@ -125,21 +158,21 @@ unsafe impl<const LEN: usize> Send for RegisteredBuffer<LEN> {}
 unsafe impl<const LEN: usize> Sync for RegisteredBuffer<LEN> {}
 
 impl<const LEN: usize> RegisteredBuffer<LEN> {
-    pub fn new(domain: &Arc<ProtectionDomain>, access: Access) -> Result<Self> {
+    pub fn new(domain: &Arc<ProtectionDomain>, access: AccessFlags) -> Result<Self> {
         let (len, rights) = (const { NonZeroUsize::new(LEN).unwrap() }, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
         // SAFETY: the kernel picks the address, and the mapping is unmapped only once it is not registered.
         unsafe {
             let start = mmap_anonymous(None, len, rights, MapFlags::MAP_PRIVATE)
-                .map_err(|errno| Failure { call: "mmap", errno: errno as i32 })?;
+                .map_err(|errno| DeviceError { call: "mmap", errno: errno as i32 })?;
             // Before Linux 5.12 a fork would part us from the pinned pages; since then it would copy them.
             _ = madvise(start, LEN, MmapAdvise::MADV_DONTFORK);
-            let region = Region::new(domain, &Buffer::new(start.as_ptr() as usize, LEN), access);
+            let region = PinnedRegion::new(domain, &Buffer::new(start.as_ptr() as usize, LEN), access);
             let region = region.inspect_err(|_| _ = munmap(start, LEN))?;
             Ok(Self { start: start.cast(), region: ManuallyDrop::new(region) })
         }
     }
 
-    pub fn remote(&self) -> Remote {
+    pub fn remote(&self) -> RemoteMemory {
         self.region.remote()
     }
 
@@ -185,7 +218,7 @@ impl<const LEN: usize, const BLOCK: usize> Slots<LEN, BLOCK> {
     }
 
     /// Adds a block, and gives the numbers of its buffers.
-    pub fn grow(&mut self, domain: &Arc<ProtectionDomain>, access: Access) -> Result<Range<usize>> {
+    pub fn grow(&mut self, domain: &Arc<ProtectionDomain>, access: AccessFlags) -> Result<Range<usize>> {
         let (block, first) = (RegisteredBuffer::new(domain, access)?, self.len());
         self.places
             .extend((0..BLOCK / LEN).map(|index| (block.at(index * LEN, LEN) as usize, block.region.local_key())));

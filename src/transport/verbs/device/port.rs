@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use nix::net::if_::InterfaceFlags;
 
 use super::cm::{CmChannel, CmId, ip_address};
-use super::failure::{Failure, Result, cannot, check};
+use super::error::{DeviceError, Result, cannot, check};
 use super::library::{load, loaded};
 use crate::base::{Error, is_scarcity};
 use crate::sys::verbs as sys;
@@ -17,7 +17,7 @@ use crate::sys::verbs as sys;
 const DEVICES: &str = "/sys/class/infiniband";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Link {
+pub enum LinkLayer {
     InfiniBand,
     Roce,
     Iwarp,
@@ -58,7 +58,7 @@ pub struct Port {
     pub interface: String,
     /// With port 0, and with its scope if it is link-local.
     pub address: SocketAddr,
-    pub link: Link,
+    pub link: LinkLayer,
     pub limits: Limits,
     pub(super) lid: u16,
     /// Whether its driver posts a send by a system call, as those of the kernel's software devices do.
@@ -80,8 +80,8 @@ impl From<String> for NoPort {
     }
 }
 
-impl From<Failure> for NoPort {
-    fn from(failure: Failure) -> Self {
+impl From<DeviceError> for NoPort {
+    fn from(failure: DeviceError) -> Self {
         let scarcity = is_scarcity(failure).then(|| cannot("look for RDMA ports")(failure));
         Self { reason: failure.to_string(), scarcity }
     }
@@ -94,7 +94,7 @@ impl Port {
         match Path::new(DEVICES).read_dir().map(|mut devices| devices.next().is_some()) {
             Ok(true) => load().map_err(|reason| format!("librdmacm cannot be loaded: {reason}"))?,
             Err(error) if error.kind() != ErrorKind::NotFound => {
-                return Err(Failure { call: DEVICES, errno: Error::from(error).0 }.into());
+                return Err(DeviceError { call: DEVICES, errno: Error::from(error).0 }.into());
             }
             _ => return Err(format!("{DEVICES} lists no RDMA device").into()),
         };
@@ -107,7 +107,7 @@ impl Port {
         }
         let (channel, mut ports) = (CmChannel::new()?, Vec::new());
         let interfaces =
-            nix::ifaddrs::getifaddrs().map_err(|errno| Failure { call: "getifaddrs", errno: errno as i32 })?;
+            nix::ifaddrs::getifaddrs().map_err(|errno| DeviceError { call: "getifaddrs", errno: errno as i32 })?;
         for interface in interfaces.filter(|interface| interface.flags.contains(InterfaceFlags::IFF_UP)) {
             let Some(address) = interface.address.as_ref().and_then(ip_address) else { continue };
             match Self::open(&channel, interface.interface_name, address) {
@@ -130,7 +130,7 @@ impl Port {
         anchor.bind(address)?;
         let context = anchor.context();
         if context.is_null() {
-            return Err(Failure { call: "rdma_bind_addr", errno: libc::ENODEV });
+            return Err(DeviceError { call: "rdma_bind_addr", errno: libc::ENODEV });
         }
         let (mut device, mut port) = (sys::ibv_device_attr::default(), sys::ibv_port_attr::default());
         // SAFETY: the anchor keeps the context and its device alive. The exported `ibv_query_port` fills in a prefix
@@ -143,12 +143,12 @@ impl Port {
             (number, CStr::from_ptr(identity.name.as_ptr()).to_string_lossy().into_owned(), identity.transport_type)
         };
         if port.state != sys::IBV_PORT_ACTIVE {
-            return Err(Failure { call: "ibv_query_port", errno: libc::ENETDOWN });
+            return Err(DeviceError { call: "ibv_query_port", errno: libc::ENETDOWN });
         }
         let link = match u32::from(port.link_layer) {
-            _ if transport == sys::IBV_TRANSPORT_IWARP => Link::Iwarp,
-            sys::IBV_LINK_LAYER_ETHERNET => Link::Roce,
-            _ => Link::InfiniBand,
+            _ if transport == sys::IBV_TRANSPORT_IWARP => LinkLayer::Iwarp,
+            sys::IBV_LINK_LAYER_ETHERNET => LinkLayer::Roce,
+            _ => LinkLayer::InfiniBand,
         };
         let limits = Limits::new(&device, &port, link);
         let (lid, posts_by_system_call) = (port.lid, SYSTEM_CALL_VENDORS.contains(&device.vendor_id));
@@ -166,7 +166,7 @@ impl Port {
 }
 
 impl Limits {
-    fn new(device: &sys::ibv_device_attr, port: &sys::ibv_port_attr, link: Link) -> Self {
+    fn new(device: &sys::ibv_device_attr, port: &sys::ibv_port_attr, link: LinkLayer) -> Self {
         let count = |value: i32| usize::try_from(value).unwrap_or(0);
         // 255 means "as many as possible" to librdmacm.
         let reads = |value: i32| count(value).min(254) as u8;
@@ -185,8 +185,8 @@ impl Limits {
             message_size: (port.max_msg_sz as usize).min(1 << 31),
             mtu: 128 << port.active_mtu.min(sys::IBV_MTU_4096),
             atomics: device.atomic_cap != sys::IBV_ATOMIC_NONE,
-            immediate_data: link != Link::Iwarp,
-            datagrams: link != Link::Iwarp && device.max_ah > 0,
+            immediate_data: link != LinkLayer::Iwarp,
+            datagrams: link != LinkLayer::Iwarp && device.max_ah > 0,
         }
     }
 }

@@ -3,52 +3,33 @@
 //! The device checks each element against its key, and a region is deregistered before its memory goes, so a request
 //! that outlives its memory fails and harms nothing.
 
-use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use super::datagram::{AddressHandle, QUEUE_KEY};
-use super::failure::{Result, check};
+use super::connection::Connection;
+use super::datagram::{AddressHandle, DatagramQueuePair, QUEUE_KEY};
+use super::error::{DeviceError, Result, check};
+use super::memory::{RemoteMemory, Sge};
 use super::queue_pair::{PostReceive, QueuePair, SharedReceiveQueue};
-use crate::mem::{Buffer, View};
 use crate::sys::verbs as sys;
 
-/// One entry of a scatter or gather list: less than 4 GiB of local memory, and its region's local key.
-#[derive(Clone, Copy, Default)]
-#[repr(transparent)]
-pub struct Sge<'a>(sys::ibv_sge, PhantomData<View<'a>>);
-
-impl Sge<'_> {
-    #[inline(always)]
-    pub(super) fn new(address: usize, len: usize, key: u32) -> Self {
-        Self(sys::ibv_sge { addr: address as u64, length: len as u32, lkey: key }, PhantomData)
-    }
-
-    /// The first span of a buffer. An inline request ignores the key. Leave empty elements out of a list: some
-    /// devices take length 0 for 2 GiB.
-    #[inline(always)]
-    pub fn lent(buffer: &Buffer, key: u32) -> Self {
-        let len = if buffer.is_contiguous() { buffer.len() } else { buffer.iovs().next().map_or(0, |span| span.len) };
-        Self::new(buffer.address(), len, key)
-    }
-}
-
-/// Memory at the peer: a virtual address, and its region's remote key.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Remote {
-    pub address: u64,
-    pub key: u32,
-}
-
-/// Immediate data is in host byte order. Atomics act on 8 aligned bytes, and put the old value in their element.
+/// What a request on a connection does. Immediate data is in host byte order. Atomics act on 8 aligned bytes,
+/// and put the old value in their element.
 #[derive(Clone, Copy)]
-pub enum Operation<'a> {
+pub enum SendOpcode {
     Send { immediate: Option<u32> },
-    Write { to: Remote, immediate: Option<u32> },
-    Read { from: Remote },
-    FetchAdd { target: Remote, add: u64 },
-    CompareSwap { target: Remote, compare: u64, swap: u64 },
-    Datagram { to: &'a AddressHandle, queue_pair: u32, immediate: Option<u32> },
+    Write { to: RemoteMemory, immediate: Option<u32> },
+    Read { from: RemoteMemory },
+    FetchAdd { target: RemoteMemory, add: u64 },
+    CompareSwap { target: RemoteMemory, compare: u64, swap: u64 },
+}
+
+/// A request together with a queue pair that can carry it. A datagram driver follows the address handle in every
+/// request, so one of another kind must never reach it.
+#[derive(Clone, Copy)]
+pub enum WorkRequest<'a> {
+    Connected(&'a Connection, SendOpcode),
+    Datagram { from: &'a DatagramQueuePair, to: &'a AddressHandle, queue_pair: u32, immediate: Option<u32> },
 }
 
 bitflags::bitflags! {
@@ -63,10 +44,23 @@ bitflags::bitflags! {
     }
 }
 
-impl QueuePair {
+impl Connection {
+    /// As [`WorkRequest::post`].
+    #[inline(always)]
+    pub fn post(&self, id: u64, operation: SendOpcode, elements: &[Sge], flags: PostFlags) -> Result<()> {
+        WorkRequest::Connected(self, operation).post(id, elements, flags)
+    }
+}
+
+impl WorkRequest<'_> {
     /// `ENOMEM` means that the send queue is full.
     #[inline(always)]
-    pub fn post(&self, id: u64, operation: Operation, elements: &[Sge], flags: PostFlags) -> Result<()> {
+    pub fn post(self, id: u64, elements: &[Sge], flags: PostFlags) -> Result<()> {
+        let queue_pair: &QueuePair = match self {
+            Self::Connected(connection, _) => connection,
+            Self::Datagram { from, to, .. } if from.can_use(to) => from.queue_pair(),
+            Self::Datagram { .. } => return Err(DeviceError { call: "ibv_post_send", errno: libc::EINVAL }),
+        };
         let mut request = MaybeUninit::<sys::ibv_send_wr>::uninit();
         let mut refused = MaybeUninit::uninit();
         let request = request.as_mut_ptr();
@@ -84,47 +78,51 @@ impl QueuePair {
                     carrying
                 })
             };
-            let aim = move |remote: Remote| {
+            let aim = move |remote: RemoteMemory| {
                 (*request).wr.rdma.remote_addr = remote.address;
                 (*request).wr.rdma.rkey = remote.key;
             };
-            let aim_atomic = move |remote: Remote, compare_add, swap| {
+            let aim_atomic = move |remote: RemoteMemory, compare_add, swap| {
                 (*request).wr.atomic.remote_addr = remote.address;
                 (*request).wr.atomic.rkey = remote.key;
                 (*request).wr.atomic.compare_add = compare_add;
                 (*request).wr.atomic.swap = swap;
             };
-            (*request).opcode = match operation {
-                Operation::Send { immediate } => with(immediate, sys::IBV_WR_SEND, sys::IBV_WR_SEND_WITH_IMM),
-                Operation::Write { to, immediate } => {
+            (*request).opcode = match self {
+                Self::Connected(_, SendOpcode::Send { immediate }) => {
+                    with(immediate, sys::IBV_WR_SEND, sys::IBV_WR_SEND_WITH_IMM)
+                }
+                Self::Connected(_, SendOpcode::Write { to, immediate }) => {
                     aim(to);
                     with(immediate, sys::IBV_WR_RDMA_WRITE, sys::IBV_WR_RDMA_WRITE_WITH_IMM)
                 }
-                Operation::Read { from } => {
+                Self::Connected(_, SendOpcode::Read { from }) => {
                     aim(from);
                     sys::IBV_WR_RDMA_READ
                 }
-                Operation::FetchAdd { target, add } => {
+                Self::Connected(_, SendOpcode::FetchAdd { target, add }) => {
                     aim_atomic(target, add, 0);
                     sys::IBV_WR_ATOMIC_FETCH_AND_ADD
                 }
-                Operation::CompareSwap { target, compare, swap } => {
+                Self::Connected(_, SendOpcode::CompareSwap { target, compare, swap }) => {
                     aim_atomic(target, compare, swap);
                     sys::IBV_WR_ATOMIC_CMP_AND_SWP
                 }
-                Operation::Datagram { to, queue_pair, immediate } => {
+                Self::Datagram { to, queue_pair, immediate, .. } => {
                     (*request).wr.ud.ah = to.raw.as_ptr();
                     (*request).wr.ud.remote_qpn = queue_pair;
                     (*request).wr.ud.remote_qkey = QUEUE_KEY;
                     with(immediate, sys::IBV_WR_SEND, sys::IBV_WR_SEND_WITH_IMM)
                 }
             };
-            (self.post_send)(self.raw.as_ptr(), request, refused.as_mut_ptr())
+            (queue_pair.post_send)(queue_pair.raw.as_ptr(), request, refused.as_mut_ptr())
         };
         check("ibv_post_send", status)
     }
+}
 
-    /// Only for a queue pair with no shared receive queue. `ENOMEM` means that the receive queue is full.
+impl QueuePair {
+    /// `ENOMEM` means that the receive queue is full, and `EINVAL` that the queue pair uses a shared one.
     #[inline(always)]
     pub fn receive(&self, id: u64, elements: &[Sge]) -> Result<()> {
         // SAFETY: the queue pair is alive, and the function is its driver's.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::cm::{CmId, EVENT_LOCK};
-use super::completion::CompletionQueue;
-use super::failure::{Failure, Result, check, created};
+use super::completion::DeviceCompletionQueue;
+use super::error::{DeviceError, Result, check, created};
 use super::library::loaded;
 use super::memory::ProtectionDomain;
 use super::port::Port;
@@ -18,12 +18,12 @@ pub(super) type PostSend =
 pub(super) type PostReceive<Queue> =
     unsafe extern "C" fn(*mut Queue, *mut sys::ibv_recv_wr, *mut *mut sys::ibv_recv_wr) -> i32;
 
-const NO_POSTING: Failure = Failure { call: "ibv_post_send", errno: libc::ENOSYS };
+const NO_POSTING: DeviceError = DeviceError { call: "ibv_post_send", errno: libc::ENOSYS };
 
 pub struct SharedReceiveQueue {
     pub(super) raw: NonNull<sys::ibv_srq>,
     pub(super) post: PostReceive<sys::ibv_srq>,
-    _domain: Arc<ProtectionDomain>,
+    domain: Arc<ProtectionDomain>,
 }
 
 // SAFETY: libibverbs is thread safe.
@@ -39,7 +39,7 @@ impl SharedReceiveQueue {
         let post = unsafe { (*domain.port().context()).ops.post_srq_recv }.ok_or(NO_POSTING)?;
         // SAFETY: the domain is alive, and the queue holds it.
         let raw = created("ibv_create_srq", unsafe { loaded().ibv_create_srq(domain.raw(), &mut attributes) })?;
-        Ok(Arc::new(Self { raw, post, _domain: domain.clone() }))
+        Ok(Arc::new(Self { raw, post, domain: domain.clone() }))
     }
 }
 
@@ -54,8 +54,8 @@ impl Drop for SharedReceiveQueue {
 #[derive(Clone)]
 pub struct Queues {
     pub domain: Arc<ProtectionDomain>,
-    pub send_completions: Arc<CompletionQueue>,
-    pub receive_completions: Arc<CompletionQueue>,
+    pub send_completions: Arc<DeviceCompletionQueue>,
+    pub receive_completions: Arc<DeviceCompletionQueue>,
     pub shared_receives: Option<Arc<SharedReceiveQueue>>,
 }
 
@@ -92,16 +92,29 @@ unsafe extern "C" fn post_uncancellably(
     refused: *mut *mut sys::ibv_send_wr,
 ) -> std::ffi::c_int {
     let _uncancellable = crate::os::cancel::Uncancellable::begin();
-    // SAFETY: the caller has the contract of `ibv_post_send`, which this is.
+    // SAFETY: this stands where the driver's function would, so it is given a live queue pair and a whole request.
     unsafe { (*(*raw).context).ops.post_send.map_or(libc::ENOSYS, |post| post(raw, request, refused)) }
+}
+
+/// Stands in for the driver's function where a shared queue takes the receives. Not every driver checks for that.
+extern "C" fn refuse_receive(_: *mut sys::ibv_qp, _: *mut sys::ibv_recv_wr, _: *mut *mut sys::ibv_recv_wr) -> i32 {
+    libc::EINVAL
 }
 
 impl QueuePair {
     pub(super) fn new(kind: u32, queues: Queues, depths: Depths, manager: Option<Arc<CmId>>) -> Result<Self> {
+        // A driver takes any queue for one of its own.
+        let is_foreign = |port: &Port| port.context() != queues.domain.port().context();
+        if [&queues.send_completions, &queues.receive_completions].iter().any(|queue| is_foreign(&queue.port))
+            || queues.shared_receives.as_ref().is_some_and(|shared| is_foreign(shared.domain.port()))
+        {
+            return Err(DeviceError { call: "ibv_create_qp", errno: libc::ENODEV });
+        }
         // SAFETY: the domain keeps its context alive.
         let driver = unsafe { &(*queues.domain.port().context()).ops };
         let (post_send, post_receive) = driver.post_send.zip(driver.post_recv).ok_or(NO_POSTING)?;
         let post_send = if queues.domain.port().posts_by_system_call { post_uncancellably } else { post_send };
+        let post_receive = if queues.shared_receives.is_some() { refuse_receive } else { post_receive };
         let mut inline = depths.inline;
         loop {
             let mut attributes = sys::ibv_qp_init_attr {
@@ -169,7 +182,7 @@ impl Port {
         if let Some(&(_, size)) = known.iter().find(|(device, _)| *device == self.device) {
             return Ok(size);
         }
-        let (domain, queue) = (ProtectionDomain::new(self)?, CompletionQueue::new(self, 2, None)?);
+        let (domain, queue) = (ProtectionDomain::new(self)?, DeviceCompletionQueue::new(self, 2, None)?);
         let queues =
             Queues { domain, send_completions: queue.clone(), receive_completions: queue, shared_receives: None };
         let depths = Depths { sends: 1, receives: 1, send_elements: 1, receive_elements: 1, inline: 256 };

@@ -8,7 +8,7 @@ use super::{
     link::Work,
     wire::FRAME,
 };
-use crate::transport::verbs::device::{Access, ProtectionDomain, Result, SharedReceiveQueue, Slots};
+use crate::transport::verbs::device::{AccessFlags, ProtectionDomain, Result, SharedReceiveQueue, Slots};
 
 const BLOCK_FRAMES: usize = 16;
 pub const SEND_FRAMES: usize = 5 * BLOCK_FRAMES;
@@ -28,7 +28,7 @@ impl SendPool {
     pub fn grow(&mut self, domain: &Arc<ProtectionDomain>) -> Result<bool> {
         let wanted = self.frames.len() < SEND_FRAMES;
         if wanted {
-            self.free.extend(self.frames.grow(domain, Access::empty())?.map(|frame| frame as u16));
+            self.free.extend(self.frames.grow(domain, AccessFlags::empty())?.map(|frame| frame as u16));
         }
         Ok(wanted)
     }
@@ -71,7 +71,7 @@ impl ReceivePool {
     pub fn grow(&mut self, domain: &Arc<ProtectionDomain>, links: usize) -> Result<bool> {
         let wanted = self.frames.len() < Self::depth(self.shared, links);
         if wanted {
-            for frame in self.frames.grow(domain, Access::LOCAL_WRITE)? {
+            for frame in self.frames.grow(domain, AccessFlags::LOCAL_WRITE)? {
                 self.post(frame)?;
                 self.spare += usize::from(frame >= GOODBYE_FRAMES);
             }

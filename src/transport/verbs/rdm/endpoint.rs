@@ -21,8 +21,8 @@ use crate::{
         process::random,
     },
     transport::verbs::device::{
-        Access, CmChannel, CmId, CompletionChannel, CompletionQueue, Failure, Port, ProtectionDomain, Queues,
-        RegisteredBuffer, WorkCompletion, cannot,
+        AccessFlags, CmChannel, CmId, CompletionChannel, DeviceCompletionQueue, DeviceError, Port, ProtectionDomain,
+        Queues, RegisteredBuffer, WorkCompletion, cannot,
     },
 };
 
@@ -141,9 +141,10 @@ impl Verbs {
         let domain = ProtectionDomain::new(port).map_err(&failed)?;
         let notifications = CompletionChannel::new(port).map_err(&failed)?;
         let depth = ReceivePool::depth(shared, links) + SEND_FRAMES + OTHER_WORK * links;
-        let completions = CompletionQueue::new(port, depth, Some(&notifications)).map_err(&failed)?;
+        let completions = DeviceCompletionQueue::new(port, depth, Some(&notifications)).map_err(&failed)?;
         let receives = ReceivePool::new(&domain, shared, links).map_err(&failed)?;
-        let mut probe_page = ProbePage::new(&domain, Access::REMOTE_READ | Access::read_sink(port)).map_err(&failed)?;
+        let mut probe_page =
+            ProbePage::new(&domain, AccessFlags::REMOTE_READ | AccessFlags::read_sink(port)).map_err(&failed)?;
         View::from(&GOODBYE_FRAME[..]).copy_to(probe_page.view_mut(GOODBYE_AT, size_of_val(&GOODBYE_FRAME)));
 
         let waiting = || -> nix::Result<_> {
@@ -212,7 +213,7 @@ impl Verbs {
     }
 
     /// Says once that the device has run out of something, and what follows from that.
-    pub(super) fn warn_of_memory(&mut self, failure: Failure, consequence: &str) {
+    pub(super) fn warn_of_memory(&mut self, failure: DeviceError, consequence: &str) {
         if !std::mem::replace(&mut self.warned_of_memory, true) {
             log::warn!("{consequence}: {failure}");
         }

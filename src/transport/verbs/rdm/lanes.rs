@@ -16,7 +16,7 @@ use crate::{
     base::{Path, PeerId},
     transport::{
         Move, Moved, Sink,
-        verbs::device::{CmId, Connection, Depths, Queues, RdmaEventKind, Result, Status},
+        verbs::device::{CmId, Connection, Depths, Queues, RdmaEventKind, Result, WorkStatus},
     },
 };
 
@@ -125,7 +125,7 @@ impl Verbs {
         }
     }
 
-    pub(super) fn finish_chunk(&mut self, work: Work, status: Status, sink: &mut impl Sink) {
+    pub(super) fn finish_chunk(&mut self, work: Work, status: WorkStatus, sink: &mut impl Sink) {
         let peer = PeerId(work.index() as u32);
         let Some(lane) = self.lanes.get_mut(&peer).filter(|lane| lane.work == work) else { return };
         if !status.is_success() {

@@ -11,7 +11,7 @@ use crate::{
     base::{Error, PeerId},
     transport::{
         Outgoing,
-        verbs::device::{Connection, Operation, PostFlags, Remote, Result},
+        verbs::device::{Connection, PostFlags, RemoteMemory, Result, SendOpcode},
     },
 };
 
@@ -175,7 +175,7 @@ pub struct Link {
     pub companion: Option<usize>,
     /// The peer's name for the link.
     pub remote: Attempt,
-    pub probe_page: Option<Remote>,
+    pub probe_page: Option<RemoteMemory>,
     pub credits: Credits,
     /// We tell the peer to hold new messages back.
     pub holding: bool,
@@ -272,6 +272,6 @@ impl Link {
         );
         let mut flags = PostFlags::SIGNALED;
         flags.set(PostFlags::INLINE, len <= self.connection.inline_size());
-        (ticket, self.connection.post(self.name.0, Operation::Send { immediate: None }, &[element], flags))
+        (ticket, self.connection.post(self.name.0, SendOpcode::Send { immediate: None }, &[element], flags))
     }
 }

@@ -23,7 +23,7 @@ use endpoint::GOODBYE_AT;
 pub use endpoint::Verbs;
 use link::{State, Work, WorkKind};
 
-use super::device::{Operation, PostFlags};
+use super::device::{PostFlags, SendOpcode};
 use crate::{
     base::PeerId,
     os::process::coarse_time,
@@ -71,7 +71,7 @@ impl Verbs {
         let link = &self.links[index];
         let (work, frame) =
             (link.work(WorkKind::Goodbye), self.probe_page.element(GOODBYE_AT, size_of_val(&wire::GOODBYE_FRAME)));
-        let posted = link.connection.post(work.0, Operation::Send { immediate: None }, &[frame], PostFlags::SIGNALED);
+        let posted = link.connection.post(work.0, SendOpcode::Send { immediate: None }, &[frame], PostFlags::SIGNALED);
         posted.map_err(|failure| self.fail_to_post(index, failure)).ok().map(|()| work)
     }
 }

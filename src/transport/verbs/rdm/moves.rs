@@ -11,7 +11,9 @@ use crate::{
     mem::Buffer,
     transport::{
         Direction, Move,
-        verbs::device::{Access, Operation, PostFlags, ProtectionDomain, QueuePair, Region, Remote, Result, Sge},
+        verbs::device::{
+            AccessFlags, Connection, PinnedRegion, PostFlags, ProtectionDomain, RemoteMemory, Result, SendOpcode, Sge,
+        },
     },
 };
 
@@ -35,19 +37,23 @@ impl KeyEpoch {
 }
 
 /// Each span of a buffer, with its region.
-fn register(domain: &Arc<ProtectionDomain>, buffer: &Buffer, access: Access) -> Result<Vec<(Buffer, Region)>> {
+fn register(
+    domain: &Arc<ProtectionDomain>,
+    buffer: &Buffer,
+    access: AccessFlags,
+) -> Result<Vec<(Buffer, PinnedRegion)>> {
     let mut offset = 0;
     let spans = buffer.iovs().map(|span| {
         offset += span.len;
         buffer.slice(offset - span.len, span.len)
     });
-    spans.map(|span| Ok((span, Region::new(domain, &span, access)?))).collect()
+    spans.map(|span| Ok((span, PinnedRegion::new(domain, &span, access)?))).collect()
 }
 
 struct Transfer {
     token: u64,
     direction: Direction,
-    local: Vec<(Buffer, Region)>,
+    local: Vec<(Buffer, PinnedRegion)>,
     /// What is still to be posted: from this byte of this span, and these pieces.
     span: usize,
     offset: usize,
@@ -58,21 +64,21 @@ struct Transfer {
 }
 
 impl Transfer {
-    fn next_chunk(&mut self, limit: usize) -> Option<(Operation<'static>, Sge<'static>)> {
+    fn next_chunk(&mut self, limit: usize) -> Option<(SendOpcode, Sge<'_>)> {
         let (span, region) = self.local.get(self.span)?;
         let piece = self.remote.iter().find(|piece| piece.len > 0)?;
-        let chunk = span.slice(self.offset, limit.min(piece.len as usize));
-        self.remote = self.remote.slice(chunk.len(), usize::MAX);
-        self.offset += chunk.len();
+        let (start, len) = (self.offset, limit.min(piece.len as usize).min(span.len() - self.offset));
+        self.remote = self.remote.slice(len, usize::MAX);
+        self.offset += len;
         if self.offset == span.len() {
             (self.span, self.offset) = (self.span + 1, 0);
         }
-        let remote = Remote { address: piece.address, key: piece.key as u32 };
+        let remote = RemoteMemory { address: piece.address, key: piece.key as u32 };
         let operation = match self.direction {
-            Direction::Pull => Operation::Read { from: remote },
-            Direction::Push => Operation::Write { to: remote, immediate: None },
+            Direction::Pull => SendOpcode::Read { from: remote },
+            Direction::Push => SendOpcode::Write { to: remote, immediate: None },
         };
-        Some((operation, Sge::lent(&chunk, region.local_key())))
+        Some((operation, Sge::lent_part(span, start, len, region.local_key())))
     }
 }
 
@@ -82,7 +88,7 @@ pub struct Granted {
     pub lane: Option<LaneEnd>,
     pub pass: KeyEpoch,
     /// By remote key.
-    regions: HashMap<u32, Region>,
+    regions: HashMap<u32, PinnedRegion>,
 }
 
 impl Granted {
@@ -94,9 +100,9 @@ impl Granted {
         if self.regions.len() >= MOST_GRANTED {
             return Ok(None);
         }
-        let access = if way == Direction::Pull { Access::REMOTE_READ } else { Access::REMOTE_WRITE };
+        let access = if way == Direction::Pull { AccessFlags::REMOTE_READ } else { AccessFlags::REMOTE_WRITE };
         Ok(RmaIovs::collect(register(domain, buffer, access)?.into_iter().map(|(span, region)| {
-            let Remote { address, key } = region.remote();
+            let RemoteMemory { address, key } = region.remote();
             self.regions.insert(key, region);
             RmaIov { address, len: span.len() as u64, key: u64::from(self.pass.0) << 32 | u64::from(key) }
         })))
@@ -123,7 +129,11 @@ impl Bulk {
 
     /// The move must not be empty.
     pub fn add(&mut self, domain: &Arc<ProtectionDomain>, work: &Move) -> Result<()> {
-        let access = if work.direction == Direction::Pull { Access::read_sink(domain.port()) } else { Access::empty() };
+        let access = if work.direction == Direction::Pull {
+            AccessFlags::read_sink(domain.port())
+        } else {
+            AccessFlags::empty()
+        };
         self.transfers.push_back(Transfer {
             token: work.token,
             direction: work.direction,
@@ -140,22 +150,25 @@ impl Bulk {
     /// Posts as many chunks as may be on their way. `probe` is a byte that may be read, and where to.
     pub fn pump(
         &mut self,
-        queue_pair: &QueuePair,
+        queue_pair: &Connection,
         work: Work,
         message_size: usize,
-        probe: (Remote, Sge),
+        probe: (RemoteMemory, Sge),
     ) -> Result<()> {
         for transfer in &mut self.transfers {
             loop {
                 if self.in_flight == CHUNKS_IN_FLIGHT {
                     return Ok(());
                 }
-                let (operation, element) = match transfer.next_chunk(CHUNK.min(message_size)) {
-                    Some(chunk) => chunk,
-                    None if std::mem::take(&mut transfer.needs_probe) => (Operation::Read { from: probe.0 }, probe.1),
-                    None => break,
-                };
-                queue_pair.post(work.0, operation, &[element], PostFlags::SIGNALED)?;
+                let post =
+                    |operation, element: Sge| queue_pair.post(work.0, operation, &[element], PostFlags::SIGNALED);
+                if let Some((operation, element)) = transfer.next_chunk(CHUNK.min(message_size)) {
+                    post(operation, element)?;
+                } else if std::mem::take(&mut transfer.needs_probe) {
+                    post(SendOpcode::Read { from: probe.0 }, probe.1)?;
+                } else {
+                    break;
+                }
                 transfer.in_flight += 1;
                 self.in_flight += 1;
             }

@@ -14,7 +14,7 @@ use crate::{
     os::process::coarse_time,
     transport::{
         Flow, Moved, Outgoing, Sink, Urgency,
-        verbs::device::{Completions, Operation, PostFlags, Status, WorkCompletion},
+        verbs::device::{PostFlags, SendOpcode, WorkCompletion, WorkCompletions, WorkStatus},
     },
 };
 
@@ -30,7 +30,7 @@ impl Verbs {
         if !self.stash.is_empty() {
             std::mem::take(&mut self.stash).iter().for_each(|completion| self.complete(completion, sink));
         }
-        let mut room = Completions::<BATCH>::default();
+        let mut room = WorkCompletions::<BATCH>::default();
         let completions = self.queues.send_completions.poll(&mut room);
         for completion in completions {
             self.complete(completion, sink);
@@ -45,7 +45,7 @@ impl Verbs {
 
     /// Moves completions to the stash, and says whether there were any.
     pub(super) fn stash_completions(&mut self) -> bool {
-        let mut room = Completions::<BATCH>::default();
+        let mut room = WorkCompletions::<BATCH>::default();
         let completions = self.queues.send_completions.poll(&mut room);
         self.stash.extend_from_slice(completions);
         !completions.is_empty()
@@ -94,7 +94,7 @@ impl Verbs {
     }
 
     #[cold]
-    fn fail_with_status(&mut self, index: usize, status: Status) {
+    fn fail_with_status(&mut self, index: usize, status: WorkStatus) {
         if status.is_flushed() {
             return self.fail(index, Error::FI_ECONNRESET);
         }
@@ -327,7 +327,7 @@ impl Verbs {
                 link.probing = true;
                 let (work, sink) = (link.work(WorkKind::Probe), self.probe_page.element(PROBE_AT, 1));
                 if let Err(failure) =
-                    link.connection.post(work.0, Operation::Read { from }, &[sink], PostFlags::SIGNALED)
+                    link.connection.post(work.0, SendOpcode::Read { from }, &[sink], PostFlags::SIGNALED)
                 {
                     self.fail_to_post(index, failure);
                 }

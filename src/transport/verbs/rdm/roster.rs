@@ -10,7 +10,7 @@ use super::{
 use crate::{
     base::{Error, PeerId, Result, refuse},
     os::process::coarse_time,
-    transport::verbs::device::{CmId, Connection, Depths, Failure, cannot},
+    transport::verbs::device::{CmId, Connection, Depths, DeviceError, cannot},
 };
 
 const DEPTHS: Depths = Depths {
@@ -110,7 +110,7 @@ impl Verbs {
     }
 
     #[cold]
-    pub(super) fn fail_to_post(&mut self, index: usize, failure: Failure) {
+    pub(super) fn fail_to_post(&mut self, index: usize, failure: DeviceError) {
         // A device may refuse work for a queue pair that the peer has just shut down.
         log::info!("a link is lost: {failure}");
         self.fail(index, Error::FI_ECONNRESET);

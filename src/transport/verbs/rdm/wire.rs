@@ -5,7 +5,7 @@ use super::moves::KeyEpoch;
 use crate::{
     base::{Address, Path, address::NATIVE_LEN},
     mem::{View, ViewMut},
-    transport::{EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Record, verbs::device::Remote},
+    transport::{EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Record, verbs::device::RemoteMemory},
 };
 
 /// Frames are in the sender's byte order, so that is part of the version.
@@ -81,12 +81,12 @@ pub fn read_lane_request(bytes: &[u8]) -> Option<KeyEpoch> {
 pub struct Welcome {
     pub attempt: Attempt,
     pub credits: u16,
-    pub probe_page: Remote,
+    pub probe_page: RemoteMemory,
 }
 
 impl Welcome {
     pub fn encode(&self) -> Vec<u8> {
-        let Remote { address, key } = self.probe_page;
+        let RemoteMemory { address, key } = self.probe_page;
         [MAGIC, &self.attempt.encode()[..], &self.credits.to_le_bytes(), &address.to_le_bytes(), &key.to_le_bytes()]
             .concat()
     }
@@ -96,7 +96,7 @@ impl Welcome {
         let (credits, rest) = rest.split_first_chunk()?;
         let (address, rest) = rest.split_first_chunk()?;
         let probe_page =
-            Remote { address: u64::from_le_bytes(*address), key: u32::from_le_bytes(*rest.first_chunk()?) };
+            RemoteMemory { address: u64::from_le_bytes(*address), key: u32::from_le_bytes(*rest.first_chunk()?) };
         Some(Self { attempt, credits: u16::from_le_bytes(*credits), probe_page })
     }
 }
@@ -133,7 +133,7 @@ pub struct Stamp {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Control {
     /// Where a probe may read.
-    pub probe_page: Remote,
+    pub probe_page: RemoteMemory,
     /// Asks for unused credits back.
     pub recall: bool,
     pub surrendered: u16,
@@ -191,7 +191,7 @@ pub fn read(from: View<'_>) -> Option<(Stamp, Frame<'_>)> {
             path: Path::VerbsSend,
         }),
         CONTROL => Frame::Control(Control {
-            probe_page: Remote { address: second, key: third as u32 },
+            probe_page: RemoteMemory { address: second, key: third as u32 },
             recall: header.flags & 1 != 0,
             leave: header.flags & 2 != 0,
             stay: header.flags & 4 != 0,
@@ -235,7 +235,8 @@ mod tests {
             bytes.resize(196, 0);
             bytes
         };
-        let welcome = Welcome { attempt: hello().attempt, credits: 9, probe_page: Remote { address: 1 << 46, key: 5 } };
+        let welcome =
+            Welcome { attempt: hello().attempt, credits: 9, probe_page: RemoteMemory { address: 1 << 46, key: 5 } };
         assert!(hello().encode().len() <= 56);
         assert_eq!(Hello::decode(&padded(hello().encode())), Some(hello()));
         assert_eq!(Welcome::decode(&padded(welcome.encode())), Some(welcome));

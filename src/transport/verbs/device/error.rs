@@ -3,16 +3,16 @@
 use std::ptr::NonNull;
 use std::{fmt, io};
 
-pub type Result<T> = std::result::Result<T, Failure>;
+pub type Result<T> = std::result::Result<T, DeviceError>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Failure {
+pub struct DeviceError {
     pub call: &'static str,
     /// Positive. libfabric's error codes have errno's values.
     pub errno: i32,
 }
 
-impl Failure {
+impl DeviceError {
     pub(super) fn last(call: &'static str) -> Self {
         let errno = io::Error::last_os_error().raw_os_error().filter(|&errno| errno > 0);
         Self { call, errno: errno.unwrap_or(libc::EIO) }
@@ -28,15 +28,15 @@ impl Failure {
 #[inline]
 pub(super) fn check(call: &'static str, status: i32) -> Result<()> {
     #[cold]
-    fn failure(call: &'static str, status: i32) -> Failure {
-        if status == -1 { Failure::last(call) } else { Failure { call, errno: status.abs() } }
+    fn failure(call: &'static str, status: i32) -> DeviceError {
+        if status == -1 { DeviceError::last(call) } else { DeviceError { call, errno: status.abs() } }
     }
     if status == 0 { Ok(()) } else { Err(failure(call, status)) }
 }
 
 /// For calls that return null and set errno.
 pub(super) fn created<T>(call: &'static str, object: *mut T) -> Result<NonNull<T>> {
-    NonNull::new(object).ok_or_else(|| Failure::last(call))
+    NonNull::new(object).ok_or_else(|| DeviceError::last(call))
 }
 
 fn write_limit(f: &mut fmt::Formatter<'_>, name: &str, resource: libc::__rlimit_resource_t, flag: char) -> fmt::Result {
@@ -49,7 +49,7 @@ fn write_limit(f: &mut fmt::Formatter<'_>, name: &str, resource: libc::__rlimit_
     }
 }
 
-impl fmt::Display for Failure {
+impl fmt::Display for DeviceError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.call, io::Error::from_raw_os_error(self.errno))?;
         // Adapters pin the memory of their queues too.
@@ -66,21 +66,21 @@ impl fmt::Display for Failure {
     }
 }
 
-impl From<Failure> for crate::base::Error {
-    fn from(failure: Failure) -> Self {
+impl From<DeviceError> for crate::base::Error {
+    fn from(failure: DeviceError) -> Self {
         Self(failure.errno)
     }
 }
 
 /// Warns of a failure, and gives its code.
 #[cold]
-pub fn warned(failure: Failure) -> crate::base::Error {
+pub fn warned(failure: DeviceError) -> crate::base::Error {
     log::warn!("{failure}");
     failure.into()
 }
 
 /// The same, saying what cannot be done.
-pub fn cannot(what: &str) -> impl Fn(Failure) -> crate::base::Error {
+pub fn cannot(what: &str) -> impl Fn(DeviceError) -> crate::base::Error {
     move |failure| {
         log::warn!("cannot {what}: {failure}");
         failure.into()
