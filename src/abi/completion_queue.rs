@@ -174,7 +174,7 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, entry: *mut fi_cq_err_entry, _: u6
         let has_size = object.api_version >= compat::version(1, 5);
         let mut len = data.len();
         if has_size && len == 0 {
-            // A buffer of the application's stays. Programs leave both fields uninitialised, so nothing branches on them.
+            // A buffer of the application's stays. Nothing branches on the two fields; see `base::quirks`.
             let is_theirs = ((*entry).err_data_size > 0) & ((*entry).err_data != last);
             let mask = std::hint::black_box(usize::from(is_theirs).wrapping_neg());
             (*entry).err_data = (*entry).err_data.map_addr(|address| address & mask);

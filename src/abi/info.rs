@@ -11,7 +11,7 @@ use super::{address::encode, provider, string};
 use crate::{
     base::{Address, Error, Flags, Flavor, Format, Order, Result, Settings, refuse},
     info::{
-        AvType, EndpointKind, Hints, Info, MrMode, Progress, Refusal, Threading,
+        AvType, Hints, Info, MrMode, Progress, Refusal, Threading,
         address::{decode_source, guess_format},
     },
     sys::{self, compat, fi_info},
@@ -99,7 +99,7 @@ pub unsafe fn read_hints(
         let (endpoint, domain, fabric) = ((*raw).ep_attr, (*raw).domain_attr, (*raw).fabric_attr);
         if !endpoint.is_null() {
             any_kind = (*endpoint).type_ == sys::FI_EP_UNSPEC;
-            info.endpoint.kind = EndpointKind::from_raw((*endpoint).type_)?;
+            info.endpoint.kind = crate::info::endpoint_kind((*endpoint).type_)?;
         }
         if !domain.is_null() {
             info.domain.name = string((*domain).name).unwrap_or_default().into();

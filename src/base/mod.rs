@@ -8,6 +8,7 @@ mod flavor;
 mod format;
 pub mod limits;
 mod list;
+pub mod quirks;
 mod rma_iov;
 pub mod settings;
 
@@ -34,6 +35,16 @@ impl PeerId {
     pub fn index(self) -> usize {
         self.0 as usize
     }
+}
+
+/// `ep_attr.type`.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[repr(u32)]
+pub enum EndpointKind {
+    #[default]
+    Rdm = crate::sys::FI_EP_RDM,
+    Msg = crate::sys::FI_EP_MSG,
+    Dgram = crate::sys::FI_EP_DGRAM,
 }
 
 /// The way that an operation's data took.

@@ -25,8 +25,8 @@ const IMPLICIT: Flags = Flags::DIRECTED
     .union(Flags::SOURCE_ERR)
     .union(Flags::RMA_EVENT)
     .union(Flags::HMEM);
-/// The orders that come unasked. Programs count on a message following a write, as it does on other providers.
-const ALWAYS_KEPT: Order = Order::FREE.union(Order::SAW);
+/// The orders that come unasked.
+const ALWAYS_KEPT: Order = Order::FREE.union(crate::base::quirks::IMPLIED_ORDER);
 const SHARED_CONTEXT: usize = usize::MAX;
 
 fn require(holds: bool, field: &str, asked: impl Debug, offered: impl Debug) -> Result<(), Refusal> {
@@ -40,7 +40,7 @@ fn check(offer: &Info, asked: &Info) -> Result<(), Refusal> {
             require($holds(wanted, offered), concat!($attr, ".", stringify!($field)), wanted, offered)?;
         )*)*};
     }
-    // Programs copy one word of capabilities into every field, so each is held against the whole.
+    // Each is held against the whole offer; see `base::quirks`.
     for (field, caps) in [
         ("caps", asked.caps),
         ("tx_attr.caps", asked.transmit.caps),

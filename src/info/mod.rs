@@ -11,6 +11,7 @@ pub use matching::{check_context, check_endpoint};
 pub use offer::{offer, port};
 pub use query::{Hints, Query, is_named};
 
+pub use crate::base::EndpointKind;
 use crate::{
     base::{Address, Flags, Format, Order},
     sys::{self, compat},
@@ -94,6 +95,16 @@ pub struct Domain {
     pub max_group_id: u32,
 }
 
+/// The one of `all` whose C value is `raw`, or the first for `UNSPEC`.
+fn choose<T: Copy + std::fmt::Debug>(name: &str, raw: u32, all: &[T], value: fn(T) -> u32) -> Result<T, Refusal> {
+    let known = all.iter().copied().find(|&choice| raw == 0 || raw == value(choice));
+    known.ok_or_else(|| format!("{name}: asked for {raw}, offered {all:?}"))
+}
+
+pub fn endpoint_kind(raw: u32) -> Result<EndpointKind, Refusal> {
+    choose("EndpointKind", raw, &[EndpointKind::Rdm, EndpointKind::Msg, EndpointKind::Dgram], |kind| kind as u32)
+}
+
 /// C enumerations. The first variant is what the `UNSPEC` value comes to.
 macro_rules! choices {
     ($($name:ident { $($variant:ident = $value:expr),* })*) => {$(
@@ -106,16 +117,13 @@ macro_rules! choices {
 
         impl $name {
             pub fn from_raw(raw: u32) -> Result<Self, Refusal> {
-                let all = [$(Self::$variant),*];
-                let known = all.into_iter().find(|&choice| raw == 0 || raw == choice as u32);
-                known.ok_or_else(|| format!("{}: asked for {raw}, offered {all:?}", stringify!($name)))
+                choose(stringify!($name), raw, &[$(Self::$variant),*], |choice| choice as u32)
             }
         }
     )*};
 }
 
 choices! {
-    EndpointKind { Rdm = sys::FI_EP_RDM, Msg = sys::FI_EP_MSG, Dgram = sys::FI_EP_DGRAM }
     Threading {
         Safe = sys::FI_THREAD_SAFE,
         Fid = sys::FI_THREAD_FID,
