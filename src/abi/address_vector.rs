@@ -236,7 +236,7 @@ unsafe extern "C" fn lookup(av: *mut fid_av, index: fi_addr_t, to: *mut c_void, 
     guard(|| unsafe {
         let object = object::get::<AddressesObject>(av);
         let bytes =
-            address::encode(object.format, &object.addresses.get(index)?.address, object.domain.settings.flavor);
+            address::encode(object.format, &object.addresses.get(index)?.address, object.domain.settings.profile);
         // Unlike fi_getname, this call truncates without an error.
         match address::copy_out(&bytes, to, len) {
             Ok(()) | Err(Error::FI_ETOOSMALL) => Ok(0),
@@ -252,7 +252,7 @@ unsafe extern "C" fn straddr(av: *mut fid_av, raw: *const c_void, to: *mut c_cha
         let (format, settings) = (object.format, &object.domain.settings);
         let read = address::read(format, raw, settings);
         let text =
-            read.map_or("(not an address)".into(), |(address, _)| address::text(format, &address, settings.flavor));
+            read.map_or("(not an address)".into(), |(address, _)| address::text(format, &address, settings.profile));
         address::copy_text_out(&text, to, len).map(|()| 0)
     });
     if status == 0 || status == -Error::FI_ETOOSMALL.0 { to } else { std::ptr::null() }

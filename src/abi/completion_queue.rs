@@ -44,7 +44,7 @@ impl Object for QueueObject {
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
         // SAFETY: the caller's promise.
-        unsafe { wait::control(&self.queue.watch, command, argument) }
+        unsafe { wait::control(&self.queue.progress_set, command, argument) }
     }
 }
 
@@ -167,10 +167,10 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, entry: *mut fi_cq_err_entry, _: u6
         let Failure { completion, error, overflow, sender } = object.queue.take_failure().ok_or(Error::FI_EAGAIN)?;
         completion.write(&mut Entries::new(entry.cast(), 6, 1, ptr::null_mut()));
         ((*entry).olen, (*entry).err, (*entry).prov_errno) = (overflow, error.0, error.0);
-        let (mut data, flavor) = (object.error_data.lock(), object.queue.domain.settings.flavor);
+        let (mut data, profile) = (object.error_data.lock(), object.queue.domain.settings.profile);
         // An entry that is used again may still point to the last data.
         let last = data.as_mut_ptr().cast();
-        *data = sender.map_or(Vec::new(), |sender| address::encode(object.format, &sender, flavor));
+        *data = sender.map_or(Vec::new(), |sender| address::encode(object.format, &sender, profile));
         let has_size = object.api_version >= compat::version(1, 5);
         let mut len = data.len();
         if has_size && len == 0 {

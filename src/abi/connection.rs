@@ -49,7 +49,7 @@ unsafe extern "C" fn getname<E: Endpoint>(ep: *mut fid, to: *mut c_void, len: *m
     guard(|| unsafe {
         let object = object::get::<EndpointObject<E>>(ep);
         let (format, settings) = object.spelling();
-        address::copy_out(&address::encode(format, &object.endpoint.name(), settings.flavor), to, len).map(|()| 0)
+        address::copy_out(&address::encode(format, &object.endpoint.name(), settings.profile), to, len).map(|()| 0)
     })
 }
 
@@ -58,7 +58,7 @@ unsafe extern "C" fn getpeer<E: Endpoint>(ep: *mut fid_ep, to: *mut c_void, len:
     guard(|| unsafe {
         let ((format, settings), peer) =
             (object::get::<EndpointObject<E>>(ep).spelling(), connection::<E>(ep)?.peer()?);
-        address::copy_out(&address::encode(format, &peer, settings.flavor), to, len).map(|()| 0)
+        address::copy_out(&address::encode(format, &peer, settings.profile), to, len).map(|()| 0)
     })
 }
 

@@ -19,7 +19,7 @@ use crate::{
     base::{Error, Flags, Order, Result, limits, refuse},
     domain::Side,
     endpoint::{Endpoint, EngineEndpoint, Require, Scalable, Setup, SharedContext, TransmitContext},
-    info::{Context, EndpointKind, Info, address::open_at, check_context},
+    info::{ContextAttr, EndpointKind, Info, address::open_at, check_context},
     sys::{self, fi_info, fi_ops_cm, fi_ops_ep, fi_rx_attr, fi_tx_attr, fid, fid_domain, fid_ep, fid_stx},
 };
 
@@ -28,7 +28,7 @@ struct ScalableObject {
     /// What each context is opened with.
     opening: Opening,
     /// The attributes that a context of each side inherits.
-    attributes: Box<[Context; 2]>,
+    attributes: Box<[ContextAttr; 2]>,
 }
 
 impl ScalableObject {
@@ -37,9 +37,9 @@ impl ScalableObject {
         let setup = setup(domain, info, &opening.offer)?;
         let open = |source| Scalable::open(&domain.domain, &Setup { source, ..setup.clone() }, counts);
         let (scalable, config) = (Arc::new(open_at(setup.source, open)?), &setup.config);
-        let inherited = |own: &Context, offer: &Context, size| {
+        let inherited = |own: &ContextAttr, offer: &ContextAttr, size| {
             let caps = if own.caps.is_empty() { info.caps & offer.caps } else { own.caps };
-            Context { caps, order: config.order, size, ..*offer }
+            ContextAttr { caps, order: config.order, size, ..*offer }
         };
         let attributes = Box::new([
             inherited(&info.transmit, &opening.offer.transmit, config.transmit_size),
@@ -126,7 +126,7 @@ unsafe extern "C" fn getname(sep: *mut fid, to: *mut c_void, len: *mut usize) ->
     // SAFETY: the table's contract.
     guard(|| unsafe {
         let ScalableObject { scalable, opening, .. } = object::get(sep);
-        let bytes = address::encode(opening.format, &scalable.endpoints[0].name(), opening.settings.flavor);
+        let bytes = address::encode(opening.format, &scalable.endpoints[0].name(), opening.settings.profile);
         address::copy_out(&bytes, to, len).map(|()| 0)
     })
 }
@@ -144,13 +144,13 @@ unsafe extern "C" fn setopt(sep: *mut fid, level: c_int, option: c_int, from: *c
 /// Reads what `fi_tx_attr` and `fi_rx_attr` have in common.
 macro_rules! read_attributes {
     ($attr:expr) => {
-        Context {
+        ContextAttr {
             caps: Flags::from_bits_retain($attr.caps),
             op_flags: Flags::from_bits_retain($attr.op_flags),
             order: Order::from_bits_retain($attr.msg_order),
             comp_order: $attr.comp_order,
             size: $attr.size,
-            ..Context::default()
+            ..ContextAttr::default()
         }
     };
 }
@@ -161,10 +161,10 @@ macro_rules! read_attributes {
 /// The table's contract.
 unsafe fn open_context(
     (sep, side, index): (*mut fid_ep, Side, c_int),
-    asked: Option<Context>,
+    asked: Option<ContextAttr>,
     out: *mut *mut fid_ep,
     context: *mut c_void,
-) -> Result<Context> {
+) -> Result<ContextAttr> {
     // SAFETY: the caller's promise.
     let ScalableObject { scalable, opening, attributes } = unsafe { object::get(sep) };
     let (mut opening, mut given) = (opening.clone(), attributes[side as usize]);
@@ -240,7 +240,7 @@ pub unsafe extern "C" fn open_shared_transmits(
     // SAFETY: the table's contract.
     guard(|| unsafe {
         let domain = object::get::<DomainObject>(domain);
-        let asked = attr.as_ref().map_or_else(Context::default, |attr| read_attributes!(attr));
+        let asked = attr.as_ref().map_or_else(ContextAttr::default, |attr| read_attributes!(attr));
         let offer = crate::info::offer(domain.info.endpoint.kind, &domain.domain.settings, domain.port.as_ref())?;
         check_context(&offer.transmit, offer.caps, &asked).map_err(unsupported_attributes)?;
         let (shared, order, size) = (Arc::new(TransmitContext(domain.domain.clone())), asked.order, asked.size);
@@ -258,7 +258,7 @@ pub unsafe extern "C" fn open_shared_receives(
     // SAFETY: the table's contract.
     guard(|| unsafe {
         let domain = object::get::<DomainObject>(domain);
-        let receive = attr.as_ref().map_or_else(Context::default, |attr| read_attributes!(attr));
+        let receive = attr.as_ref().map_or_else(ContextAttr::default, |attr| read_attributes!(attr));
         if domain.protection.is_some() {
             let info = Info { receive, ..domain.info.clone() };
             return native::open_shared_receives(domain, &info, Opening::new(domain, &info, out, context)?);

@@ -30,7 +30,7 @@ impl Object for CounterObject {
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
         // SAFETY: the caller's promise.
-        unsafe { wait::control(&self.0.watch, command, argument) }
+        unsafe { wait::control(&self.0.progress_set, command, argument) }
     }
 }
 

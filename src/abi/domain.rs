@@ -102,7 +102,7 @@ pub unsafe extern "C" fn open_with_flags(
         let threading = match info.domain.threading {
             // SAFETY: with this level the application serialises its data calls, and the domain makes its locks
             // concurrent before it adds any.
-            crate::info::Threading::Domain if !automatic => unsafe { Threading::serial() },
+            crate::info::ThreadingLevel::Domain if !automatic => unsafe { Threading::serial() },
             _ => Threading::CONCURRENT,
         };
         let domain = Arc::new(Domain::new(settings, threading, automatic)?);

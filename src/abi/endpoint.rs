@@ -85,7 +85,7 @@ fn side_and_flags<E: Endpoint>(bits: u64) -> Result<(Side, Flags)> {
 
 impl<E: Endpoint> EndpointObject<E> {
     pub fn new(shared: Arc<Shared<E>>, defaults: [Flags; 2]) -> (fid_ep, Self) {
-        let (msg, rma, tagged) = match !E::IS_NATIVE && shared.settings.flavor.has_shm() {
+        let (msg, rma, tagged) = match !E::IS_NATIVE && shared.settings.profile.has_shm {
             true => (message::ops::<E, true>(), rma::ops::<E, true>(), tagged::ops::<E, true>()),
             false => (message::ops::<E, false>(), rma::ops::<E, false>(), tagged::ops::<E, false>()),
         };

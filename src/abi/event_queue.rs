@@ -40,7 +40,7 @@ impl Object for EventsObject {
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
         // SAFETY: the caller's promise.
-        unsafe { wait::control(&self.queue.watch, command, argument) }
+        unsafe { wait::control(&self.queue.progress_set, command, argument) }
     }
 }
 

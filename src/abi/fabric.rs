@@ -71,12 +71,12 @@ unsafe extern "C" fn trywait(_: *mut fid_fabric, fids: *mut *mut fid, count: c_i
         for &fid in unsafe { array(fids, count.max(0) as usize, "fi_trywait's array") }? {
             // SAFETY: the table's contract.
             let object = unsafe { Foreign::new(fid) };
-            let sleeps = |watch: &ProgressSet| watch.kind() == WaitKind::Sleep;
+            let sleeps = |progress_set: &ProgressSet| progress_set.kind() == WaitKind::Sleep;
             let quiet = match (object.get::<QueueObject>(), object.get::<CounterObject>(), object.get::<EventsObject>())
             {
-                (Some(object), ..) if sleeps(&object.queue.watch) => object.queue.try_wait(),
-                (_, Some(object), _) if sleeps(&object.0.watch) => object.0.try_wait(),
-                (.., Some(object)) if sleeps(&object.queue.watch) => object.queue.try_wait(),
+                (Some(object), ..) if sleeps(&object.queue.progress_set) => object.queue.try_wait(),
+                (_, Some(object), _) if sleeps(&object.0.progress_set) => object.0.try_wait(),
+                (.., Some(object)) if sleeps(&object.queue.progress_set) => object.queue.try_wait(),
                 _ => match object.get::<WaitObject>().filter(|object| object.set.kind == WaitKind::Sleep) {
                     Some(object) => object.set.try_wait(),
                     None => return Err(refuse!(FI_EINVAL, "fi_trywait takes this provider's objects with FI_WAIT_FD")),

@@ -164,7 +164,7 @@ extern "C" fn close_request(handle: *mut fid) -> c_int {
 
 /// This info does not pass through the core, so it gets the provider's name and the versions here.
 pub fn announce(template: &Info, fabric: &Arc<Fabric>, request: Request, subject: Subject) -> Result<Event> {
-    let flavor = provider::settings().flavor;
+    let profile = provider::settings().profile;
     let mut described = Info { source: Some(request.name), destination: Some(request.peer), ..template.clone() };
     let [listener, asked] = [template.source, described.source].map(|name| Some(name?.socket?.ip()));
     if request.names_device && listener != asked {
@@ -173,12 +173,12 @@ pub fn announce(template: &Info, fabric: &Arc<Fabric>, request: Request, subject
         let port = crate::info::port(&described, &provider::settings())?;
         described.domain.name = port.map_or(template.domain.name.clone(), |port| port.device.clone());
     }
-    let raw = info::write(std::slice::from_ref(&described), flavor)?;
+    let raw = info::write(std::slice::from_ref(&described), profile)?;
     // SAFETY: the info is fresh and has all its attributes, and the provider's version never changes once it is loaded.
     unsafe {
         let attr = (*raw).fabric_attr;
         ((*attr).api_version, (*attr).prov_version) = (fabric.api_version, (*provider::raw()).version);
-        (*attr).prov_name = info::allocate_name(flavor.name()).inspect_err(|_| sys::fi_freeinfo(raw))?;
+        (*attr).prov_name = info::allocate_name(profile.name).inspect_err(|_| sys::fi_freeinfo(raw))?;
     }
     let handle = HANDLES.lock().new_handle();
     // SAFETY: the info is still ours.

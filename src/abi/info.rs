@@ -9,9 +9,9 @@ use std::{
 
 use super::{address::encode, provider, string};
 use crate::{
-    base::{Address, Error, Flags, Flavor, Format, Order, Result, Settings, refuse},
+    base::{Address, Error, Flags, Format, Order, Profile, Result, Settings, refuse},
     info::{
-        AvType, Hints, Info, MrMode, Progress, Refusal, Threading,
+        AvType, Hints, Info, MrMode, Progress, Refusal, ThreadingLevel,
         address::{decode_source, guess_format},
     },
     sys::{self, compat, fi_info},
@@ -104,7 +104,7 @@ pub unsafe fn read_hints(
         if !domain.is_null() {
             info.domain.name = string((*domain).name).unwrap_or_default().into();
             info.domain.caps = Flags::from_bits_retain((*domain).caps);
-            info.domain.threading = Threading::from_raw((*domain).threading)?;
+            info.domain.threading = ThreadingLevel::from_raw((*domain).threading)?;
             info.domain.control_progress = Progress::from_raw((*domain).control_progress)?;
             info.domain.data_progress = match *compat::data_progress(domain) {
                 sys::FI_PROGRESS_UNSPEC if settings.auto_progress => Progress::Auto,
@@ -164,7 +164,7 @@ pub fn allocate_name(name: &str) -> Result<*mut c_char> {
 }
 
 /// A new list for `fi_freeinfo`. The core adds `prov_name` and the versions to what `fi_getinfo` returns.
-pub fn write(infos: &[Info], flavor: Flavor) -> Result<*mut fi_info> {
+pub fn write(infos: &[Info], profile: &Profile) -> Result<*mut fi_info> {
     infos.iter().try_rfold(ptr::null_mut(), |next, info| {
         // SAFETY: with null, `fi_dupinfo` gives a zeroed info with every attribute. The list is ours until it returns.
         unsafe {
@@ -174,14 +174,14 @@ pub fn write(infos: &[Info], flavor: Flavor) -> Result<*mut fi_info> {
                 return Err(Error::FI_ENOMEM);
             }
             (*raw).next = next;
-            fill(raw, info, flavor).map(|()| raw).inspect_err(|_| sys::fi_freeinfo(raw))
+            fill(raw, info, profile).map(|()| raw).inspect_err(|_| sys::fi_freeinfo(raw))
         }
     })
 }
 
 /// # Safety
 /// `raw` is fresh from `fi_dupinfo`.
-unsafe fn fill(raw: *mut fi_info, info: &Info, flavor: Flavor) -> Result {
+unsafe fn fill(raw: *mut fi_info, info: &Info, profile: &Profile) -> Result {
     // SAFETY: the caller's promise.
     unsafe {
         macro_rules! set {
@@ -217,7 +217,7 @@ unsafe fn fill(raw: *mut fi_info, info: &Info, flavor: Flavor) -> Result {
             limit.of(domain, sys::fi_version()).into_iter().for_each(|field| *field = u64::MAX);
         }
         let [source, destination] =
-            [info.source, info.destination].map(|end| end.map(|address| encode(info.format, &address, flavor)));
+            [info.source, info.destination].map(|end| end.map(|address| encode(info.format, &address, profile)));
         if let Some(bytes) = source {
             ((*raw).src_addr, (*raw).src_addrlen) = (allocate(&bytes)?, bytes.len());
         }

@@ -55,13 +55,13 @@ struct Boxed<T: Object> {
 
 /// What `fid.ops` points at. [`Foreign`] tells ours from others by their `tostr`, and then reads the type.
 #[repr(C)]
-struct Table {
+struct ObjectOps {
     ops: fi_ops,
     kind: fn() -> TypeId,
 }
 
 impl<T: Object> Boxed<T> {
-    const TABLE: &Table = &Table {
+    const TABLE: &ObjectOps = &ObjectOps {
         ops: fi_ops {
             size: size_of::<fi_ops>(),
             close: Some(close::<T>),
@@ -149,8 +149,8 @@ impl<'a> Foreign<'a> {
 
     pub fn get<T: Object>(self) -> Option<&'a T> {
         let ops = self.0.filter(|_| self.is_ours())?.ops;
-        // SAFETY: a table with our `tostr` is a `Table`, and that names the object's type.
-        unsafe { (((*ops.cast::<Table>()).kind)() == TypeId::of::<T>()).then(|| get(self.1)) }
+        // SAFETY: a table with our `tostr` is a `ObjectOps`, and that names the object's type.
+        unsafe { (((*ops.cast::<ObjectOps>()).kind)() == TypeId::of::<T>()).then(|| get(self.1)) }
     }
 }
 

@@ -118,7 +118,7 @@ impl<'a, E: Endpoint> Options<'a, E> {
             }
             compat::FI_OPT_CUDA_API_PERMITTED => return Err(refuse!(FI_EINVAL, "this provider has no CUDA support")),
             compat::FI_OPT_SHARED_MEMORY_PERMITTED => match bytes {
-                [0] if !E::IS_NATIVE && self.settings.flavor.has_shm() => {
+                [0] if !E::IS_NATIVE && self.settings.profile.has_shm => {
                     return Err(refuse!(
                         FI_ENOPROTOOPT,
                         "shared memory cannot be turned off; use the provider weft_verbs"

@@ -114,7 +114,8 @@ unsafe extern "C" fn getname(pep: *mut fid, to: *mut c_void, len: *mut usize) ->
     // SAFETY: the table's contract.
     guard(|| unsafe {
         let PassiveObject { passive, format } = object::get(pep);
-        address::copy_out(&address::encode(*format, &passive.name()?, provider::settings().flavor), to, len).map(|()| 0)
+        address::copy_out(&address::encode(*format, &passive.name()?, provider::settings().profile), to, len)
+            .map(|()| 0)
     })
 }
 

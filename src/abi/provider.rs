@@ -13,8 +13,8 @@ use std::{
 use super::{guard::guard, info, string};
 use crate::{
     base::{
-        Error, Flags, Flavor, Settings, refuse,
-        settings::{Kind, PARAMETERS},
+        Error, Flags, Profile, Settings, refuse,
+        settings::{PARAMETERS, ValueType},
     },
     info::{Query, is_named},
     sys::{self, compat, fi_info, fi_provider},
@@ -26,7 +26,7 @@ static LIBRARY: LazyLock<Library> = LazyLock::new(Library::find);
 
 /// What follows from the file that this copy was loaded from.
 struct Library {
-    flavor: Flavor,
+    profile: &'static Profile,
     name: CString,
     /// Merely installing Weft must not change which provider a program gets.
     answers_unnamed: bool,
@@ -35,15 +35,15 @@ struct Library {
 impl Library {
     fn find() -> Self {
         let path = own_path().unwrap_or_default();
-        let flavor = Flavor::from_file_name(&path.file_name().unwrap_or_default().to_string_lossy());
+        let profile = Profile::from_file_name(&path.file_name().unwrap_or_default().to_string_lossy());
         // libfabric opens a folder's files by the folder's name as it was given, after a sign that sets the priority.
         let folders = variable("FI_PROVIDER_PATH").unwrap_or_default();
         let is_chosen = folders
             .split(':')
             .map(|folder| folder.trim_start_matches(['@', '+']))
             .any(|folder| !folder.is_empty() && path.parent() == Some(Path::new(folder)));
-        let name = CString::new(flavor.name()).unwrap_or_default();
-        Self { flavor, name, answers_unnamed: is_chosen || flavor.is_drop_in() }
+        let name = CString::new(profile.name).unwrap_or_default();
+        Self { profile, name, answers_unnamed: is_chosen || profile.is_drop_in }
     }
 }
 
@@ -67,11 +67,11 @@ pub fn raw() -> *mut fi_provider {
 
 /// The parameters as of now. They come from the environment, since `fi_param_get` cannot read a size such as 64K.
 pub fn settings() -> Arc<Settings> {
-    Arc::new(Settings::read(LIBRARY.flavor, variable))
+    Arc::new(Settings::read(LIBRARY.profile, variable))
 }
 
 fn provider_version(running: u32) -> u32 {
-    if LIBRARY.flavor.is_drop_in() {
+    if LIBRARY.profile.is_drop_in {
         // A drop-in has to outrank the built-in provider, which is 117.x in libfabric 1.17.
         return compat::version((running >> 16) * 100 + (running & 0xffff), 999);
     }
@@ -80,12 +80,12 @@ fn provider_version(running: u32) -> u32 {
 }
 
 fn define_parameters() {
-    for parameter in PARAMETERS.iter().filter(|parameter| (parameter.applies)(LIBRARY.flavor)) {
+    for parameter in PARAMETERS.iter().filter(|parameter| (parameter.applies)(LIBRARY.profile)) {
         let kind = match parameter.kind {
-            Kind::Switch => sys::FI_PARAM_BOOL,
-            Kind::Size => sys::FI_PARAM_SIZE_T,
-            Kind::Number => sys::FI_PARAM_INT,
-            Kind::Text => sys::FI_PARAM_STRING,
+            ValueType::Switch => sys::FI_PARAM_BOOL,
+            ValueType::Size => sys::FI_PARAM_SIZE_T,
+            ValueType::Number => sys::FI_PARAM_INT,
+            ValueType::Text => sys::FI_PARAM_STRING,
         };
         let help = format!("{} (default: {})", parameter.help, parameter.default);
         let [name, help] = [parameter.name, &help].map(|text| CString::new(text).unwrap_or_default());
@@ -131,7 +131,7 @@ unsafe fn is_wanted(hints: *const fi_info) -> bool {
     // SAFETY: the caller's promise.
     let hinted = unsafe { hints.as_ref().and_then(|hints| string(hints.fabric_attr.as_ref()?.prov_name)) };
     let lists = [hinted.map(String::from), variable("FI_PROVIDER")];
-    LIBRARY.answers_unnamed || lists.iter().flatten().any(|list| is_named(LIBRARY.flavor, list))
+    LIBRARY.answers_unnamed || lists.iter().flatten().any(|list| is_named(LIBRARY.profile, list))
 }
 
 unsafe extern "C" fn getinfo(
@@ -152,14 +152,14 @@ unsafe extern "C" fn getinfo(
             unsafe { (string(node), string(service), answers.as_mut(), is_wanted(hints)) };
         let answers = answers.ok_or_else(|| refuse!(FI_EINVAL, "fi_getinfo's result pointer is null"))?;
         if !wanted {
-            return Err(decline(format!("to use this provider, set FI_PROVIDER={}", LIBRARY.flavor.name())));
+            return Err(decline(format!("to use this provider, set FI_PROVIDER={}", LIBRARY.profile.name)));
         }
         let settings = settings();
         // SAFETY: as above.
         let hints = unsafe { info::read_hints(hints, version, &settings) }.map_err(decline)?;
         let [node, service] = [&node, &service].map(|text| text.as_deref().filter(|text| !text.is_empty()));
         let query = Query { version, node, service, flags: Flags::from_bits_retain(flags), hints };
-        *answers = info::write(&query.answer(&settings).map_err(decline)?, settings.flavor)?;
+        *answers = info::write(&query.answer(&settings).map_err(decline)?, settings.profile)?;
         Ok(0)
     })
 }

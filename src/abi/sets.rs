@@ -39,7 +39,7 @@ impl Object for WaitObject {
 
     unsafe fn control(&self, _: *mut fid, command: u32, argument: *mut c_void) -> Result {
         // SAFETY: the caller's promise.
-        unsafe { wait::describe(self.set.kind, || self.set.hand_out(), command, argument) }
+        unsafe { wait::describe(self.set.kind, || self.set.get_wait(), command, argument) }
     }
 }
 

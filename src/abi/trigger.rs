@@ -125,7 +125,7 @@ unsafe fn queue_count(
         let operation = required(work.op.cntr, "the deferred operation")?;
         (condition(work)?, counter(operation.cntr, "the operation's cntr")?, operation.value)
     };
-    condition.counter.enlist(domain).and(target.enlist(domain))?;
+    condition.counter.prepare_for_deferred_work(domain).and(target.prepare_for_deferred_work(domain))?;
     domain.deferred.add(condition, action(target.clone(), value))?;
     target.progress();
     Ok(())

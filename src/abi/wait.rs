@@ -20,9 +20,9 @@ pub fn kind(wait_object: u32) -> Result<WaitKind> {
 
 /// # Safety
 /// `argument` is null, or what the command takes.
-pub unsafe fn control(watch: &ProgressSet, command: u32, argument: *mut c_void) -> Result {
+pub unsafe fn control(progress_set: &ProgressSet, command: u32, argument: *mut c_void) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { describe(watch.kind(), || watch.hand_out(), command, argument) }
+    unsafe { describe(progress_set.kind(), || progress_set.get_wait(), command, argument) }
 }
 
 /// # Safety

@@ -1,6 +1,6 @@
 //! The forms in which an application may hold addresses.
 
-use super::{Flavor, Settings, address::NATIVE_FORMAT};
+use super::{Settings, address::NATIVE_FORMAT};
 use crate::sys;
 
 /// `addr_format`.
@@ -24,12 +24,7 @@ impl Format {
 
     /// What an application gets if it does not choose.
     pub fn preferred(settings: &Settings) -> Self {
-        match settings.flavor {
-            _ if settings.socket_addresses => Self::Socket,
-            Flavor::DropInShm => Self::Text,
-            Flavor::DropInVerbs => Self::Socket,
-            _ => Self::Native,
-        }
+        if settings.socket_addresses { Self::Socket } else { settings.profile.format }
     }
 
     /// Whether an IP address and a port have to say all about an endpoint.

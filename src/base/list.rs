@@ -4,11 +4,11 @@ use std::{hash::Hash, num::NonZeroU32};
 
 use hashbrown::{HashMap, hash_map::Entry};
 
-/// A slot, stored plus one so that `Option<Slot>` takes four bytes.
+/// A slot, stored plus one so that `Option<SlotId>` takes four bytes.
 #[derive(Clone, Copy)]
-struct Slot(NonZeroU32);
+struct SlotId(NonZeroU32);
 
-impl Slot {
+impl SlotId {
     #[inline(always)]
     fn index(self) -> usize {
         self.0.get() as usize - 1
@@ -17,8 +17,8 @@ impl Slot {
 
 #[derive(Clone, Copy, Default)]
 pub struct List {
-    first: Option<Slot>,
-    last: Option<Slot>,
+    first: Option<SlotId>,
+    last: Option<SlotId>,
 }
 
 impl List {
@@ -29,22 +29,22 @@ impl List {
 
     #[inline]
     pub fn first(self) -> Option<usize> {
-        self.first.map(Slot::index)
+        self.first.map(SlotId::index)
     }
 }
 
 /// Each slot's neighbours, as `first` for the earlier and `last` for the later. A slot is in at most one list.
 #[derive(Default)]
-pub struct Links(Vec<List>);
+pub struct ListNodes(Vec<List>);
 
-impl Links {
+impl ListNodes {
     #[inline]
     pub fn push(&mut self, list: &mut List, slot: usize) {
         if slot >= self.0.len() {
             self.0.resize(slot + 1, List::default());
         }
         self.0[slot] = List { first: list.last, last: None };
-        match std::mem::replace(&mut list.last, NonZeroU32::new(slot as u32 + 1).map(Slot)) {
+        match std::mem::replace(&mut list.last, NonZeroU32::new(slot as u32 + 1).map(SlotId)) {
             Some(earlier) => self.0[earlier.index()].last = list.last,
             None => list.first = list.last,
         }
@@ -59,7 +59,7 @@ impl Links {
 
     #[inline]
     pub fn iter(&self, list: List) -> impl Iterator<Item = usize> {
-        std::iter::successors(list.first, |slot| self.0[slot.index()].last).map(Slot::index)
+        std::iter::successors(list.first, |slot| self.0[slot.index()].last).map(SlotId::index)
     }
 }
 
@@ -67,18 +67,18 @@ impl Links {
 ///
 /// It costs the table one branch until the first search. That indexes all the entries, and the index is then kept up
 /// until the table is empty. So no entry is indexed twice, and a search costs the same in a table of any size.
-pub struct Lookup<K> {
+pub struct LazyIndex<K> {
     lists: HashMap<K, List>,
-    links: Links,
+    links: ListNodes,
 }
 
-impl<K> Default for Lookup<K> {
+impl<K> Default for LazyIndex<K> {
     fn default() -> Self {
-        Self { lists: HashMap::new(), links: Links::default() }
+        Self { lists: HashMap::new(), links: ListNodes::default() }
     }
 }
 
-impl<K: Eq + Hash> Lookup<K> {
+impl<K: Eq + Hash> LazyIndex<K> {
     /// Follows each insertion into the table.
     #[inline(always)]
     pub fn add(&mut self, key: K, slot: usize) {

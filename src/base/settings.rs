@@ -2,17 +2,17 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use super::Flavor;
+use super::Profile;
 
 /// A type that a parameter can have.
 trait Value: Sized {
-    const KIND: Kind;
+    const KIND: ValueType;
     const FORM: &str;
     fn parse(text: &str) -> Option<Self>;
 }
 
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum ValueType {
     Switch,
     Size,
     Number,
@@ -20,7 +20,7 @@ pub enum Kind {
 }
 
 impl Value for bool {
-    const KIND: Kind = Kind::Switch;
+    const KIND: ValueType = ValueType::Switch;
     const FORM: &str = "1, yes, true, on, 0, no, false or off";
 
     fn parse(text: &str) -> Option<Self> {
@@ -33,7 +33,7 @@ impl Value for bool {
 }
 
 impl Value for usize {
-    const KIND: Kind = Kind::Size;
+    const KIND: ValueType = ValueType::Size;
     const FORM: &str = "a size such as 4096, 64K, 1M or 2G";
 
     fn parse(text: &str) -> Option<Self> {
@@ -54,7 +54,7 @@ impl Value for usize {
 }
 
 impl Value for u8 {
-    const KIND: Kind = Kind::Number;
+    const KIND: ValueType = ValueType::Number;
     const FORM: &str = "a small whole number";
 
     fn parse(text: &str) -> Option<Self> {
@@ -63,7 +63,7 @@ impl Value for u8 {
 }
 
 impl Value for String {
-    const KIND: Kind = Kind::Text;
+    const KIND: ValueType = ValueType::Text;
     const FORM: &str = "a name";
 
     fn parse(text: &str) -> Option<Self> {
@@ -72,7 +72,7 @@ impl Value for String {
 }
 
 impl Value for Duration {
-    const KIND: Kind = Kind::Number;
+    const KIND: ValueType = ValueType::Number;
     const FORM: &str = "a whole number of milliseconds";
 
     fn parse(text: &str) -> Option<Self> {
@@ -81,7 +81,7 @@ impl Value for Duration {
 }
 
 impl Value for Option<PathBuf> {
-    const KIND: Kind = Kind::Text;
+    const KIND: ValueType = ValueType::Text;
     const FORM: &str = "an absolute path";
 
     fn parse(text: &str) -> Option<Self> {
@@ -94,10 +94,10 @@ impl Value for Option<PathBuf> {
 
 pub struct Parameter {
     pub name: &'static str,
-    pub kind: Kind,
+    pub kind: ValueType,
     pub default: &'static str,
     pub help: &'static str,
-    pub applies: fn(Flavor) -> bool,
+    pub applies: fn(&Profile) -> bool,
 }
 
 fn value<T: Value>(variable: &str, given: Option<String>, default: &str) -> T {
@@ -111,11 +111,18 @@ fn value<T: Value>(variable: &str, given: Option<String>, default: &str) -> T {
     parsed.or_else(|| T::parse(default)).expect("a test parses every default")
 }
 
+/// The providers that have a parameter.
+mod applies {
+    pub const SHM: fn(&super::Profile) -> bool = |profile| profile.has_shm;
+    pub const VERBS: fn(&super::Profile) -> bool = |profile| profile.has_verbs;
+    pub const ALL: fn(&super::Profile) -> bool = |_| true;
+}
+
 macro_rules! parameters {
     ($($applies:ident $name:ident: $type:ty = $default:literal, $help:literal;)*) => {
         #[derive(Clone, Debug)]
         pub struct Settings {
-            pub flavor: Flavor,
+            pub profile: &'static Profile,
             $(#[doc = $help] pub $name: $type,)*
         }
 
@@ -124,17 +131,17 @@ macro_rules! parameters {
             kind: <$type>::KIND,
             default: $default,
             help: $help,
-            applies: Flavor::$applies,
+            applies: applies::$applies,
         }),*];
 
         impl Settings {
             /// `lookup` gives the text of an environment variable. A bad value gets a warning and the default.
-            pub fn read(flavor: Flavor, lookup: impl Fn(&str) -> Option<String>) -> Self {
+            pub fn read(profile: &'static Profile, lookup: impl Fn(&str) -> Option<String>) -> Self {
                 Self {
-                    flavor,
+                    profile,
                     $($name: {
-                        let variable = flavor.variable(stringify!($name));
-                        value(&variable, lookup(&variable).filter(|_| flavor.$applies()), $default)
+                        let variable = profile.variable(stringify!($name));
+                        value(&variable, lookup(&variable).filter(|_| applies::$applies(profile)), $default)
                     },)*
                 }
             }
@@ -143,53 +150,53 @@ macro_rules! parameters {
 }
 
 parameters! {
-    has_shm disable_cma: bool = "no",
+    SHM disable_cma: bool = "no",
         "Never use process_vm_readv or process_vm_writev; large transfers take SAR or mmap.";
-    has_shm disable_direct: bool = "no",
+    SHM disable_direct: bool = "no",
         "Do not let a peer write into this process: no helping with large copies, no direct RMA.";
-    has_shm cma_threshold: usize = "64K",
+    SHM cma_threshold: usize = "64K",
         "Larger messages wait for their receive and move by CMA; smaller ones are sent at once.";
-    has_shm sar_threshold: usize = "256K",
+    SHM sar_threshold: usize = "256K",
         "Without CMA, larger transfers go through the mmap staging segment and smaller ones by SAR.";
-    has_shm socket_dir: Option<PathBuf> = "none",
+    SHM socket_dir: Option<PathBuf> = "none",
         "A directory for the endpoints' sockets, for containers that do not share a network namespace.";
-    has_shm claim_remote_comm: bool = "no",
+    SHM claim_remote_comm: bool = "no",
         "Grant FI_REMOTE_COMM without an RDMA device, so that Open MPI uses the provider on one host.";
-    has_verbs iface: String = "any",
+    VERBS iface: String = "any",
         "Use only the RDMA ports whose network interface begins with this, such as ib0, or whose device has this name.";
-    has_verbs device_name: String = "any",
+    VERBS device_name: String = "any",
         "Use only the RDMA devices whose name begins with this, such as mlx5.";
-    has_verbs external_qp: bool = "no",
+    VERBS external_qp: bool = "no",
         "Create queue pairs and move them through their states outside rdma_cm.";
-    has_verbs retry_count: u8 = "6",
+    VERBS retry_count: u8 = "6",
         "How often the device repeats an unacknowledged packet, up to 7; some devices take 7 as for ever.";
-    has_verbs ack_timeout: u8 = "17",
+    VERBS ack_timeout: u8 = "17",
         "The device waits 4.096 microseconds times two to this power for an acknowledgement, up to 31.";
-    has_verbs peer_timeout: Duration = "6000",
+    VERBS peer_timeout: Duration = "6000",
         "Milliseconds for which a peer's device may stay silent before an RDM endpoint fails the peer.";
-    has_verbs keepalive: Duration = "2000",
+    VERBS keepalive: Duration = "2000",
         "Milliseconds between the probes by which a MSG endpoint notices a cut link; 0 for none.";
-    has_verbs rdma_threshold: usize = "64K",
+    VERBS rdma_threshold: usize = "64K",
         "Larger RDM transfers are registered and move by RDMA; smaller ones are copied through buffers.";
-    has_verbs receive_buffers: usize = "128",
+    VERBS receive_buffers: usize = "128",
         "Receive buffers of 8 KiB that an RDM endpoint lends to busy peers, beyond three for each peer.";
-    has_verbs max_peers: usize = "2048",
+    VERBS max_peers: usize = "2048",
         "The peers that an RDM endpoint's device queues are sized for.";
-    has_any socket_addresses: bool = "no",
+    ALL socket_addresses: bool = "no",
         "Give socket addresses to a program that names no addr_format; they fit where 48 bytes do not.";
-    has_any auto_progress: bool = "no",
+    ALL auto_progress: bool = "no",
         "Give FI_PROGRESS_AUTO, and so a thread for each domain, to a program that leaves data_progress open.";
-    has_any tx_size: usize = "1024",
+    ALL tx_size: usize = "1024",
         "The transmit queue size that fi_getinfo gives when the hints name none, up to what is offered.";
-    has_any rx_size: usize = "1024",
+    ALL rx_size: usize = "1024",
         "The receive queue size that fi_getinfo gives when the hints name none, up to what is offered.";
-    has_any unexpected_budget: usize = "256M",
+    ALL unexpected_budget: usize = "256M",
         "Memory for each endpoint's unexpected messages; past it, senders keep their data until it is received.";
-    has_any connect_timeout: Duration = "9000",
+    ALL connect_timeout: Duration = "9000",
         "Milliseconds to wait for a peer to appear before operations to it fail.";
-    has_any allow_layering: bool = "no",
+    ALL allow_layering: bool = "no",
         "Let ofi_rxm and ofi_rxd run over this provider's MSG and DGRAM endpoints.";
-    has_any stats: bool = "no",
+    ALL stats: bool = "no",
         "Print the messages and bytes on each path, and the reason for each fallback, when an endpoint closes.";
 }
 
@@ -198,7 +205,7 @@ mod tests {
     use super::*;
 
     fn with(name: &str, text: &str) -> Settings {
-        Settings::read(Flavor::Shm, |variable| (variable == name).then(|| text.to_owned()))
+        Settings::read(&Profile::SHM, |variable| (variable == name).then(|| text.to_owned()))
     }
 
     #[test]

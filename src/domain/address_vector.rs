@@ -17,16 +17,16 @@ use crate::base::{Address, Error, Identity, Place, Result, refuse};
 pub const NO_ADDRESS: u64 = u64::MAX;
 
 #[derive(Clone, Copy)]
-pub struct Entry {
+pub struct AddressEntry {
     pub address: Address,
     /// The number of insertions up to and including this one.
     pub insertion: u64,
 }
 
 #[derive(Default)]
-struct Table {
+struct AddressTable {
     /// Empty for a named vector.
-    entries: Vec<Option<Entry>>,
+    entries: Vec<Option<AddressEntry>>,
     free: BinaryHeap<Reverse<u64>>,
     /// An address may be inserted more than once.
     indices: HashMap<Identity, BTreeSet<u64>>,
@@ -49,7 +49,7 @@ pub struct AddressOptions {
 pub struct AddressVector {
     pub here: Place,
     pub options: AddressOptions,
-    table: RwLock<Table>,
+    table: RwLock<AddressTable>,
     endpoints: Mutex<Vec<Arc<dyn Pollable>>>,
 }
 
@@ -57,7 +57,7 @@ fn missing(index: u64) -> Error {
     refuse!(FI_EINVAL, "the fi_addr_t {index:#x} is not in the address vector")
 }
 
-impl Table {
+impl AddressTable {
     fn remove(&mut self, index: u64, here: Place) -> Option<Address> {
         let entry = self.entries.get_mut(index as usize)?.take()?;
         let identity = entry.address.identity(here);
@@ -68,7 +68,7 @@ impl Table {
     }
 
     /// Takes in what any process has inserted.
-    fn catch_up(&mut self, named: &Named, here: Place) {
+    fn index_named(&mut self, named: &Named, here: Place) {
         for index in self.insertions..named.len() {
             self.insertions += u64::from(index == self.insertions && named.is_written(index));
             if let Some(address) = named.get(index) {
@@ -109,7 +109,7 @@ impl AddressVector {
                 table.entries.push(None);
                 table.entries.len() as u64 - 1
             });
-            table.entries[index as usize] = Some(Entry { address, insertion: table.insertions });
+            table.entries[index as usize] = Some(AddressEntry { address, insertion: table.insertions });
             table.indices.entry(address.identity(self.here)).or_default().insert(index);
             index
         };
@@ -160,9 +160,9 @@ impl AddressVector {
         Ok(())
     }
 
-    fn entry(&self, index: u64) -> Option<Entry> {
+    fn entry(&self, index: u64) -> Option<AddressEntry> {
         match &self.options.named {
-            Some(named) => named.get(index).map(|address| Entry { address, insertion: index + 1 }),
+            Some(named) => named.get(index).map(|address| AddressEntry { address, insertion: index + 1 }),
             None => self.table.read().entries.get(index as usize).copied().flatten(),
         }
     }
@@ -172,7 +172,7 @@ impl AddressVector {
         address & u64::MAX >> self.options.context_bits
     }
 
-    pub fn get(&self, address: u64) -> Result<Entry> {
+    pub fn get(&self, address: u64) -> Result<AddressEntry> {
         let index = self.index_of(address);
         let mut entry = self.entry(index).ok_or_else(|| missing(address))?;
         if index != address {
@@ -191,7 +191,7 @@ impl AddressVector {
     pub fn find(&self, identity: &Identity) -> Option<u64> {
         let Some(named) = &self.options.named else { return self.table.read().indices.get(identity)?.first().copied() };
         let mut table = self.table.write();
-        table.catch_up(named, self.here);
+        table.index_named(named, self.here);
         table.indices.get(identity)?.iter().copied().find(|&index| named.get(index).is_some())
     }
 

@@ -16,7 +16,7 @@ use crate::{
     base::Error,
     os::{
         cancel::Uncancellable,
-        sleep::{Descriptors, HeldSignals, sleep},
+        sleep::{HeldSignals, PollFds, sleep},
     },
 };
 
@@ -25,15 +25,15 @@ const SPIN: Duration = Duration::from_micros(20);
 
 /// Why a blocking call ends without what it waits for.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Stop {
+pub enum WaitEnd {
     TimedOut,
     /// A signal's handler has run.
     Interrupted,
 }
 
-impl From<Stop> for Error {
-    fn from(stop: Stop) -> Self {
-        if stop == Stop::TimedOut { Self::FI_ETIMEDOUT } else { Errno::EINTR.into() }
+impl From<WaitEnd> for Error {
+    fn from(stop: WaitEnd) -> Self {
+        if stop == WaitEnd::TimedOut { Self::FI_ETIMEDOUT } else { Errno::EINTR.into() }
     }
 }
 
@@ -46,12 +46,12 @@ pub(super) enum Pause {
     Yield,
     /// There is nothing to sleep on.
     Nap,
-    Until(Descriptors),
+    Until(PollFds),
 }
 
 impl Pause {
     pub fn until_readable(descriptor: RawFd) -> Self {
-        let mut descriptors = Descriptors::default();
+        let mut descriptors = PollFds::default();
         descriptors.push(descriptor);
         Self::Until(descriptors)
     }
@@ -79,30 +79,30 @@ impl Blocking {
     }
 
     /// The time since a turn first found nothing, if the call goes on.
-    fn elapsed(&mut self) -> Result<Duration, Stop> {
+    fn elapsed(&mut self) -> Result<Duration, WaitEnd> {
         let elapsed = self.started.get_or_insert_with(Instant::now).elapsed();
         match self.timeout {
-            Some(timeout) if elapsed >= timeout => Err(Stop::TimedOut),
-            _ if self.is_interrupted => Err(Stop::Interrupted),
+            Some(timeout) if elapsed >= timeout => Err(WaitEnd::TimedOut),
+            _ if self.is_interrupted => Err(WaitEnd::Interrupted),
             _ => Ok(elapsed),
         }
     }
 
     /// Ends a turn that has found nothing.
-    pub(super) fn pause<R>(&mut self, pause: Pause) -> Poll<Result<R, Stop>> {
+    pub(super) fn pause<R>(&mut self, pause: Pause) -> Poll<Result<R, WaitEnd>> {
         self.elapsed()?;
         self.pause = pause;
         Poll::Pending
     }
 
-    /// Repeats `attempt` until it gives something, or it is time to sleep until the watch has news.
+    /// Repeats `attempt` until it gives something, or it is time to sleep until the progress set has news.
     #[inline]
     pub(super) fn turn<R>(
         &mut self,
-        watch: &ProgressSet,
+        progress_set: &ProgressSet,
         mut attempt: impl FnMut() -> Option<R>,
-    ) -> Poll<Result<R, Stop>> {
-        // First, so that the attempt's own news need not ring the bell.
+    ) -> Poll<Result<R, WaitEnd>> {
+        // First, so that the attempt's own news need not signal the `Wakeup`.
         self.sleeper = None;
         loop {
             if let Some(outcome) = attempt() {
@@ -114,7 +114,7 @@ impl Blocking {
         }
         self.signals.get_or_insert_with(HeldSignals::begin);
         let _uncancellable = Uncancellable::begin();
-        (self.sleeper, self.pause) = watch.prepare_to_sleep();
+        (self.sleeper, self.pause) = progress_set.prepare_to_sleep();
         attempt().map_or(Poll::Pending, |outcome| Poll::Ready(Ok(outcome)))
     }
 
@@ -123,7 +123,7 @@ impl Blocking {
         let signals = self.signals.get_or_insert_with(HeldSignals::begin);
         let elapsed = self.started.map_or(Duration::ZERO, |started| started.elapsed());
         let left = self.timeout.map(|timeout| timeout.saturating_sub(elapsed));
-        let nap = |time| sleep(&mut Descriptors::default(), Some(time), signals);
+        let nap = |time| sleep(&mut PollFds::default(), Some(time), signals);
         let slept = match std::mem::take(&mut self.pause) {
             Pause::None => nap(Duration::ZERO),
             Pause::Yield => {

@@ -13,8 +13,8 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    Blocking, Domain, Left, NO_ADDRESS, Pollable, ProgressSet, Side, WaitKind, Waitable,
-    progress_set::{EndpointList, give_way},
+    Blocking, Domain, NO_ADDRESS, Pollable, ProgressSet, QueueHead, Side, WaitKind, Waitable,
+    progress_set::{EndpointList, yield_core},
 };
 use crate::{
     base::{Address, Error, Fifo, Flags, Result, refuse},
@@ -86,17 +86,17 @@ impl Completions {
     }
 
     #[inline(always)]
-    pub fn read(&mut self, entries: &mut Entries) -> Left {
+    pub fn read(&mut self, entries: &mut Entries) -> QueueHead {
         while let Some(completion) = self.entries.first() {
             if completion.flags.contains(Flags::FAILED) {
-                return Left::Failure;
+                return QueueHead::Failure;
             } else if entries.room() == 0 {
-                return Left::Entries;
+                return QueueHead::Entries;
             }
             completion.write(entries);
             self.entries.drop_first();
         }
-        Left::Nothing
+        QueueHead::Nothing
     }
 
     /// The first failure, even from behind other entries: an application that counts may never read those.
@@ -109,11 +109,11 @@ impl Completions {
 }
 
 /// What a closed endpoint had left unread.
-struct Leftovers(Mutex<Completions>);
+struct ClosedEndpoint(Mutex<Completions>);
 
-impl Pollable for Leftovers {
-    fn read(&self, _: Side, entries: &mut Entries) -> Left {
-        Some(self.0.lock().read(entries)).filter(|&left| left != Left::Nothing).unwrap_or(Left::Gone)
+impl Pollable for ClosedEndpoint {
+    fn read(&self, _: Side, entries: &mut Entries) -> QueueHead {
+        Some(self.0.lock().read(entries)).filter(|&left| left != QueueHead::Nothing).unwrap_or(QueueHead::Gone)
     }
 
     fn take_failure(&self, _: Side) -> Option<Failure> {
@@ -126,7 +126,7 @@ impl Pollable for Leftovers {
 }
 
 pub struct CompletionQueue {
-    pub watch: ProgressSet,
+    pub progress_set: ProgressSet,
     /// Twice the number of signals, plus one while the last has not been heard.
     signals: AtomicU64,
     pub domain: Arc<Domain>,
@@ -134,49 +134,50 @@ pub struct CompletionQueue {
 
 impl CompletionQueue {
     pub fn new(domain: Arc<Domain>, wait: WaitKind) -> Self {
-        Self { watch: ProgressSet::new(domain.threading, wait), signals: AtomicU64::new(0), domain }
+        Self { progress_set: ProgressSet::new(domain.threading, wait), signals: AtomicU64::new(0), domain }
     }
 
     /// Keeps a closing endpoint's completions readable.
     pub fn inherit(&self, completions: Completions) {
         if !completions.is_empty() {
-            // Joining fails only for a member that has a descriptor.
-            let _ = self.watch.join(&(Arc::new(Leftovers(Mutex::new(completions))) as _), Some(Side::Receive));
+            // Joining fails only for a endpoint that has a descriptor.
+            let _ =
+                self.progress_set.join(&(Arc::new(ClosedEndpoint(Mutex::new(completions))) as _), Some(Side::Receive));
         }
     }
 
     #[inline(always)]
     pub fn read(&self, entries: &mut Entries) -> Result<usize> {
         let room = entries.room();
-        let Some(mut roster) = self.watch.roster_if_serial() else { return self.read_locked(entries) };
-        let left = read_members(&mut roster, entries);
-        if entries.room() < room && left != Left::Gone {
-            roster.note(true);
+        let Some(mut endpoints) = self.progress_set.endpoints_if_serial() else { return self.read_locked(entries) };
+        let left = read_endpoints(&mut endpoints, entries);
+        if entries.room() < room && left != QueueHead::Gone {
+            endpoints.note(true);
             return Ok(room - entries.room());
         }
-        conclude(roster, left, room - entries.room())
+        conclude(endpoints, left, room - entries.room())
     }
 
     #[inline(never)]
     fn read_locked(&self, entries: &mut Entries) -> Result<usize> {
-        let (room, mut roster) = (entries.room(), self.watch.roster());
-        let left = read_members(&mut roster, entries);
-        conclude(roster, left, room - entries.room())
+        let (room, mut endpoints) = (entries.room(), self.progress_set.endpoints());
+        let left = read_endpoints(&mut endpoints, entries);
+        conclude(endpoints, left, room - entries.room())
     }
 
     pub fn take_failure(&self) -> Option<Failure> {
-        self.watch.roster().members.iter().find_map(|(member, side)| member.take_failure((*side)?))
+        self.progress_set.endpoints().all.iter().find_map(|(endpoint, side)| endpoint.take_failure((*side)?))
     }
 
     /// One turn of a blocking read. Gives `Error::FI_EAGAIN` when the time is up, or a signal of either kind has come.
     pub fn wait(&self, entries: &mut Entries, blocking: &mut Blocking) -> Poll<Result<usize>> {
-        if self.watch.kind() == WaitKind::None {
+        if self.progress_set.kind() == WaitKind::None {
             return Poll::Ready(Err(refuse!(FI_EINVAL, "a blocking read needs a completion queue with a wait object")));
         }
         let before = *blocking.baseline.get_or_insert_with(|| self.signals.load(SeqCst) & !1);
         let attempt =
             || Some(self.read(entries)).filter(|read| *read != Err(Error::FI_EAGAIN) || self.hear_signals() != before);
-        blocking.turn(&self.watch, attempt).map(|ended| ended.unwrap_or(Err(Error::FI_EAGAIN)))
+        blocking.turn(&self.progress_set, attempt).map(|ended| ended.unwrap_or(Err(Error::FI_EAGAIN)))
     }
 
     fn hear_signals(&self) -> u64 {
@@ -187,13 +188,13 @@ impl CompletionQueue {
     pub fn signal(&self) {
         // The closure never declines.
         let _ = self.signals.fetch_update(SeqCst, SeqCst, |signals| Some((signals + 2) | 1));
-        self.watch.wake();
+        self.progress_set.wake();
     }
 }
 
 impl Waitable for CompletionQueue {
-    fn watch(&self) -> &ProgressSet {
-        &self.watch
+    fn progress_set(&self) -> &ProgressSet {
+        &self.progress_set
     }
 
     fn domain(&self) -> Option<&Domain> {
@@ -206,50 +207,50 @@ impl Waitable for CompletionQueue {
 }
 
 #[inline(always)]
-fn read_members(roster: &mut EndpointList, entries: &mut Entries) -> Left {
-    match roster.members.as_slice() {
-        [(member, Some(side))] => member.read(*side, entries),
-        _ => read_in_turn(roster, entries),
+fn read_endpoints(endpoints: &mut EndpointList, entries: &mut Entries) -> QueueHead {
+    match endpoints.all.as_slice() {
+        [(endpoint, Some(side))] => endpoint.read(*side, entries),
+        _ => read_in_turn(endpoints, entries),
     }
 }
 
 #[inline(always)]
-fn conclude(mut roster: Guard<EndpointList>, left: Left, count: usize) -> Result<usize> {
-    if left == Left::Gone {
-        roster.members.clear();
+fn conclude(mut endpoints: Guard<EndpointList>, left: QueueHead, count: usize) -> Result<usize> {
+    if left == QueueHead::Gone {
+        endpoints.all.clear();
     }
-    if roster.note(count > 0) {
-        drop(roster);
-        give_way();
+    if endpoints.note(count > 0) {
+        drop(endpoints);
+        yield_core();
     }
     match left {
         _ if count > 0 => Ok(count),
-        Left::Entries => Ok(0),
-        Left::Failure => Err(Error::FI_EAVAIL),
-        Left::Nothing | Left::Gone => Err(Error::FI_EAGAIN),
+        QueueHead::Entries => Ok(0),
+        QueueHead::Failure => Err(Error::FI_EAVAIL),
+        QueueHead::Nothing | QueueHead::Gone => Err(Error::FI_EAGAIN),
     }
 }
 
-/// Each read starts behind the member that the last one ended at, so that a busy one cannot starve the others.
+/// Each read starts behind the endpoint that the last one ended at, so that a busy one cannot starve the others.
 #[inline(never)]
-fn read_in_turn(roster: &mut EndpointList, entries: &mut Entries) -> Left {
+fn read_in_turn(endpoints: &mut EndpointList, entries: &mut Entries) -> QueueHead {
     let room = entries.room();
-    let mut found = Left::Nothing;
-    for _ in 0..roster.members.len() {
-        let index = if roster.turn < roster.members.len() { roster.turn } else { 0 };
-        let Some((member, Some(side))) = roster.members.get(index) else { break };
-        roster.turn = index + 1;
-        match member.read(*side, entries) {
-            Left::Gone => {
-                roster.members.remove(index);
-                roster.turn = index;
+    let mut found = QueueHead::Nothing;
+    for _ in 0..endpoints.all.len() {
+        let index = if endpoints.turn < endpoints.all.len() { endpoints.turn } else { 0 };
+        let Some((endpoint, Some(side))) = endpoints.all.get(index) else { break };
+        endpoints.turn = index + 1;
+        match endpoint.read(*side, entries) {
+            QueueHead::Gone => {
+                endpoints.all.remove(index);
+                endpoints.turn = index;
             }
-            Left::Failure => {
-                roster.turn = index;
-                return Left::Failure;
+            QueueHead::Failure => {
+                endpoints.turn = index;
+                return QueueHead::Failure;
             }
-            Left::Entries => found = Left::Entries,
-            Left::Nothing => {}
+            QueueHead::Entries => found = QueueHead::Entries,
+            QueueHead::Nothing => {}
         }
         if room > 0 && entries.room() == 0 {
             break;

@@ -16,7 +16,7 @@ use crate::base::{Error, Result, refuse};
 
 /// The value is the sum of two parts, so that a plain store never overwrites another thread's change.
 #[derive(Default)]
-struct Count {
+struct SplitCount {
     /// Changed only by the data calls that the application serialises.
     serial: AtomicU64,
     /// Changed by any thread, with atomic operations.
@@ -25,7 +25,7 @@ struct Count {
     seen: AtomicU64,
 }
 
-impl Count {
+impl SplitCount {
     fn value(&self) -> u64 {
         self.serial.load(SeqCst).wrapping_add(self.shared.load(SeqCst))
     }
@@ -42,28 +42,28 @@ impl Count {
 }
 
 pub struct Counter {
-    successes: Count,
-    errors: Count,
+    successes: SplitCount,
+    errors: SplitCount,
     /// The errors that the application knows of, because it has read them or made them itself.
     known_errors: AtomicU64,
     /// Whether a success may need only a plain store: no work has ever waited here.
     plain: AtomicBool,
     /// Whether it drives all the endpoints of its domain, for deferred work's sake.
-    enlisted: AtomicBool,
+    drives_domain: AtomicBool,
     /// The lowest threshold that work waits for.
     due_at: AtomicU64,
-    pub watch: ProgressSet,
+    pub progress_set: ProgressSet,
     pub domain: Arc<Domain>,
 }
 
 impl Counter {
     pub fn new(domain: Arc<Domain>, wait: WaitKind) -> Self {
-        let (successes, errors, known_errors, enlisted) = Default::default();
-        let (watch, plain, due_at) = (ProgressSet::new(domain.threading, wait), true.into(), u64::MAX.into());
-        Self { successes, errors, known_errors, plain, enlisted, due_at, watch, domain }
+        let (successes, errors, known_errors, drives_domain) = Default::default();
+        let (progress_set, plain, due_at) = (ProgressSet::new(domain.threading, wait), true.into(), u64::MAX.into());
+        Self { successes, errors, known_errors, plain, drives_domain, due_at, progress_set, domain }
     }
 
-    fn count(&self, errors: bool) -> &Count {
+    fn count(&self, errors: bool) -> &SplitCount {
         if errors { &self.errors } else { &self.successes }
     }
 
@@ -72,7 +72,7 @@ impl Counter {
     pub fn note(&self, failed: bool) {
         if !failed && self.plain.load(Relaxed) && self.domain.is_serial_data_call() {
             self.successes.serial.store(self.successes.serial.load(Relaxed).wrapping_add(1), Release);
-            self.watch.wake();
+            self.progress_set.wake();
         } else {
             self.note_slowly(failed);
         }
@@ -81,7 +81,7 @@ impl Counter {
     #[inline(never)]
     fn note_slowly(&self, failed: bool) {
         self.count(failed).shared.fetch_add(1, SeqCst);
-        self.watch.wake();
+        self.progress_set.wake();
         self.release_work();
     }
 
@@ -96,7 +96,7 @@ impl Counter {
         if errors {
             let _ = self.known_errors.fetch_update(SeqCst, SeqCst, |known| Some(change(known)));
         }
-        self.watch.wake();
+        self.progress_set.wake();
         self
     }
 
@@ -110,7 +110,7 @@ impl Counter {
         is_due
     }
 
-    pub(super) fn watch_for(&self, threshold: u64) {
+    pub(super) fn set_due_at(&self, threshold: u64) {
         self.due_at.store(threshold, SeqCst);
     }
 
@@ -120,13 +120,13 @@ impl Counter {
     }
 
     /// Readies it for a part in deferred work, which may run through any endpoint of the domain.
-    pub fn enlist(&self, domain: &Arc<Domain>) -> Result {
+    pub fn prepare_for_deferred_work(&self, domain: &Arc<Domain>) -> Result {
         if !Arc::ptr_eq(domain, &self.domain) {
             return Err(refuse!(FI_EDOMAIN, "deferred work can only use the counters of its own domain"));
-        } else if !self.enlisted.load(SeqCst) {
+        } else if !self.drives_domain.load(SeqCst) {
             self.expect_threads();
-            domain.follow(&self.watch)?;
-            self.enlisted.store(true, SeqCst);
+            domain.follow(&self.progress_set)?;
+            self.drives_domain.store(true, SeqCst);
         }
         Ok(())
     }
@@ -140,11 +140,11 @@ impl Counter {
 
     /// Successes and errors, without progress.
     pub fn values(&self) -> [u64; 2] {
-        [&self.successes, &self.errors].map(Count::value)
+        [&self.successes, &self.errors].map(SplitCount::value)
     }
 
     pub fn progress(&self) {
-        self.watch.progress(|| self.successes.has_changed());
+        self.progress_set.progress(|| self.successes.has_changed());
     }
 
     pub fn read(&self, errors: bool) -> u64 {
@@ -169,13 +169,13 @@ impl Counter {
                 (self.read_errors() != errors).then_some(Err(Error::FI_EAVAIL))
             }
         };
-        blocking.turn(&self.watch, attempt).map(|ended| ended?)
+        blocking.turn(&self.progress_set, attempt).map(|ended| ended?)
     }
 }
 
 impl Waitable for Counter {
-    fn watch(&self) -> &ProgressSet {
-        &self.watch
+    fn progress_set(&self) -> &ProgressSet {
+        &self.progress_set
     }
 
     fn domain(&self) -> Option<&Domain> {

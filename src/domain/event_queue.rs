@@ -48,18 +48,18 @@ impl Event {
 }
 
 /// A connection or a listener.
-pub trait Source: Send + Sync {
+pub trait EventSource: Send + Sync {
     /// Pushes the events behind its readable descriptor.
     fn advance(&self);
 }
 
 /// The sources in one set, so that a read costs one system call however many there are.
-struct Sources {
+struct EventSources {
     poller: Poller,
-    by_token: Mutex<HashMap<u64, Arc<dyn Source>>>,
+    by_token: Mutex<HashMap<u64, Arc<dyn EventSource>>>,
 }
 
-impl Pollable for Sources {
+impl Pollable for EventSources {
     fn progress(&self) {
         if self.poller.is_inherited() {
             return;
@@ -82,11 +82,11 @@ impl Pollable for Sources {
 
 pub struct EventQueue {
     events: Mutex<VecDeque<Event>>,
-    sources: Mutex<Option<Arc<Sources>>>,
-    pub watch: ProgressSet,
+    sources: Mutex<Option<Arc<EventSources>>>,
+    pub progress_set: ProgressSet,
 }
 
-fn token(source: &dyn Source) -> u64 {
+fn token(source: &dyn EventSource) -> u64 {
     std::ptr::from_ref(source).addr() as u64
 }
 
@@ -100,12 +100,12 @@ impl EventQueue {
         Self {
             events: Mutex::default(),
             sources: Mutex::default(),
-            watch: ProgressSet::new(Threading::CONCURRENT, wait),
+            progress_set: ProgressSet::new(Threading::CONCURRENT, wait),
         }
     }
 
     /// Those of a forked child's parent do not count.
-    fn sources(&self) -> Option<Arc<Sources>> {
+    fn sources(&self) -> Option<Arc<EventSources>> {
         self.sources.lock().clone().filter(|sources| !sources.poller.is_inherited())
     }
 
@@ -114,15 +114,15 @@ impl EventQueue {
         let mut slot = self.sources.lock();
         let sources = match slot.clone() {
             Some(sources) if !sources.poller.is_inherited() => sources,
-            _ => Arc::new(Sources { poller: Poller::new().map_err(unwatched)?, by_token: Mutex::default() }),
+            _ => Arc::new(EventSources { poller: Poller::new().map_err(unwatched)?, by_token: Mutex::default() }),
         };
         *slot = Some(sources.clone());
         drop(slot);
-        self.watch.join(&(sources as _), None)
+        self.progress_set.join(&(sources as _), None)
     }
 
     /// From now on, reads advance the source when the descriptor is readable.
-    pub fn add(&self, source: Arc<dyn Source>, descriptor: BorrowedFd) -> Result {
+    pub fn add(&self, source: Arc<dyn EventSource>, descriptor: BorrowedFd) -> Result {
         let (sources, token) = (self.sources().ok_or(Error::FI_ENOEQ)?, token(&*source));
         let mut by_token = sources.by_token.lock();
         sources.poller.add(descriptor, token).map_err(unwatched)?;
@@ -130,7 +130,7 @@ impl EventQueue {
         Ok(())
     }
 
-    pub fn remove(&self, source: &dyn Source, descriptor: BorrowedFd) {
+    pub fn remove(&self, source: &dyn EventSource, descriptor: BorrowedFd) {
         let sources = self.sources.lock().clone();
         if let Some(sources) = sources {
             sources.poller.remove(descriptor);
@@ -141,7 +141,7 @@ impl EventQueue {
     /// Waits until no read holds a source that has been removed, so that its closer is the one to drop it. The caller
     /// must not hold a source's lock.
     pub fn wait_for_readers(&self) {
-        drop(self.watch.roster());
+        drop(self.progress_set.endpoints());
     }
 
     /// Drops the unread events of an object that is being closed.
@@ -154,12 +154,12 @@ impl EventQueue {
 
     pub fn push(&self, event: Event) {
         self.events.lock().push_back(event);
-        self.watch.wake();
+        self.progress_set.wake();
     }
 
     /// The next event, cut to `room`. It stays queued if it cannot be cut that short, or with `peek`.
     pub fn read(&self, room: usize, peek: bool) -> Result<Event> {
-        self.watch.progress(|| !self.events.lock().is_empty());
+        self.progress_set.progress(|| !self.events.lock().is_empty());
         let mut events = self.events.lock();
         let next = events.front().ok_or(Error::FI_EAGAIN)?;
         let least = next.bytes.len() - next.optional;
@@ -182,17 +182,17 @@ impl EventQueue {
 
     /// One turn of a blocking read. Gives `Error::FI_EAGAIN` when the time is up or a signal has come.
     pub fn wait(&self, room: usize, peek: bool, blocking: &mut Blocking) -> Poll<Result<Event>> {
-        if self.watch.kind() == WaitKind::None {
+        if self.progress_set.kind() == WaitKind::None {
             return Poll::Ready(Err(refuse!(FI_EINVAL, "a blocking read needs an event queue with a wait object")));
         }
         let attempt = || Some(self.read(room, peek)).filter(|read| !matches!(read, Err(Error::FI_EAGAIN)));
-        blocking.turn(&self.watch, attempt).map(|ended| ended.unwrap_or(Err(Error::FI_EAGAIN)))
+        blocking.turn(&self.progress_set, attempt).map(|ended| ended.unwrap_or(Err(Error::FI_EAGAIN)))
     }
 }
 
 impl Waitable for EventQueue {
-    fn watch(&self) -> &ProgressSet {
-        &self.watch
+    fn progress_set(&self) -> &ProgressSet {
+        &self.progress_set
     }
 
     fn take_news(&self) -> bool {

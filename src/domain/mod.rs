@@ -31,11 +31,11 @@ pub use blocking::Blocking;
 pub use completion::{Completion, CompletionQueue, Completions, Failure};
 pub use counter::Counter;
 pub use deferred::{Action, Condition, Deferred};
-pub use event_queue::{Event, EventQueue, Source, Subject};
+pub use event_queue::{Event, EventQueue, EventSource, Subject};
 pub use named::Named;
 use parking_lot::{Mutex, MutexGuard};
 use progress::ProgressThread;
-pub use progress_set::{Left, Pollable, ProgressSet, Side, WaitKind};
+pub use progress_set::{Pollable, ProgressSet, QueueHead, Side, WaitKind};
 pub use regions::{Region, RegionCache, Regions};
 pub use sets::{Membership, PollSet, Polled, WaitSet, Waitable};
 pub use wait_fd::WaitFd;
@@ -48,11 +48,11 @@ use crate::{
 };
 
 #[derive(Default)]
-struct Endpoints {
+struct DomainEndpoints {
     /// Those that are enabled, until their close has ended.
     all: Vec<Arc<dyn Pollable>>,
-    /// Whether they are members of the domain's watch.
-    are_watched: bool,
+    /// Whether they are endpoints of the domain's progress set.
+    are_driven: bool,
     /// Whether the domain has stopped relying on the application to serialise their data calls.
     are_concurrent: bool,
     progress: Option<ProgressThread>,
@@ -65,9 +65,9 @@ pub struct Domain {
     pub threading: Threading,
     pub regions: Arc<Regions>,
     pub deferred: Deferred,
-    endpoints: Mutex<Endpoints>,
+    endpoints: Mutex<DomainEndpoints>,
     /// Drives every endpoint, for the progress thread and for counters that any endpoint may change.
-    watch: Arc<ProgressSet>,
+    progress_set: Arc<ProgressSet>,
     /// The [`ControlCall`]s in progress, and one more for good once data calls are concurrent.
     unserialised: AtomicUsize,
     is_automatic: bool,
@@ -101,10 +101,12 @@ impl Drop for ControlBatch {
 impl Domain {
     /// With automatic progress, `threading` has to be concurrent.
     pub fn new(settings: Arc<Settings>, threading: Threading, is_automatic: bool) -> Result<Self> {
-        let (regions, watch) = (Arc::new(Regions::new()?), Arc::new(ProgressSet::new(threading, WaitKind::Sleep)));
-        let progress = is_automatic.then(|| ProgressThread::start(watch.clone())).transpose()?;
+        let (regions, progress_set) =
+            (Arc::new(Regions::new()?), Arc::new(ProgressSet::new(threading, WaitKind::Sleep)));
+        let progress = is_automatic.then(|| ProgressThread::start(progress_set.clone())).transpose()?;
         let are_concurrent = !threading.is_serial();
-        let endpoints = Endpoints { are_watched: is_automatic, are_concurrent, progress, ..Endpoints::default() };
+        let endpoints =
+            DomainEndpoints { are_driven: is_automatic, are_concurrent, progress, ..DomainEndpoints::default() };
         let (endpoints, unserialised) = (Mutex::new(endpoints), AtomicUsize::new(are_concurrent.into()));
         Ok(Self {
             settings,
@@ -112,14 +114,14 @@ impl Domain {
             regions,
             deferred: Deferred::default(),
             endpoints,
-            watch,
+            progress_set,
             unserialised,
             is_automatic,
         })
     }
 
     /// A forked child that goes on with the domain leaves its parent's endpoints alone.
-    fn endpoints(&self) -> MutexGuard<'_, Endpoints> {
+    fn endpoints(&self) -> MutexGuard<'_, DomainEndpoints> {
         let mut endpoints = self.endpoints.lock();
         if endpoints.owner.is_inherited() {
             (endpoints.all, endpoints.progress, endpoints.owner) = (Vec::new(), None, Owner::current());
@@ -128,42 +130,42 @@ impl Domain {
     }
 
     /// Takes in an endpoint that is being enabled. After a failure, it is to be dismissed.
-    pub fn admit(&self, endpoint: &Arc<dyn Pollable>) -> Result {
+    pub fn add_endpoint(&self, endpoint: &Arc<dyn Pollable>) -> Result {
         let mut endpoints = self.endpoints();
         endpoints.all.push(endpoint.clone());
         if endpoints.are_concurrent {
             endpoint.make_concurrent();
         }
-        if endpoints.are_watched {
-            self.watch.join(endpoint, None)?;
+        if endpoints.are_driven {
+            self.progress_set.join(endpoint, None)?;
         }
-        // After a fork. The join has dropped the parent's endpoints from the watch.
+        // After a fork. The join has dropped the parent's endpoints from the progress set.
         if self.is_automatic && endpoints.progress.is_none() {
-            endpoints.progress = Some(ProgressThread::start(self.watch.clone())?);
+            endpoints.progress = Some(ProgressThread::start(self.progress_set.clone())?);
         }
         Ok(())
     }
 
     /// Stops driving an endpoint that has begun to close.
     pub fn stop_driving(&self, endpoint: &Arc<dyn Pollable>) {
-        if self.endpoints().are_watched {
-            self.watch.leave(endpoint);
+        if self.endpoints().are_driven {
+            self.progress_set.leave(endpoint);
         }
     }
 
-    pub fn dismiss(&self, endpoint: &Arc<dyn Pollable>) {
+    pub fn remove_endpoint(&self, endpoint: &Arc<dyn Pollable>) {
         self.endpoints().all.retain(|other| !Arc::ptr_eq(other, endpoint));
         self.stop_driving(endpoint);
     }
 
-    /// Makes a watch drive every endpoint, present and future.
-    pub fn follow(&self, watch: &ProgressSet) -> Result {
+    /// Makes a progress set drive every endpoint, present and future.
+    pub fn follow(&self, progress_set: &ProgressSet) -> Result {
         let mut endpoints = self.endpoints();
-        if !endpoints.are_watched {
-            endpoints.all.iter().try_for_each(|endpoint| self.watch.join(endpoint, None))?;
-            endpoints.are_watched = true;
+        if !endpoints.are_driven {
+            endpoints.all.iter().try_for_each(|endpoint| self.progress_set.join(endpoint, None))?;
+            endpoints.are_driven = true;
         }
-        watch.follow(&self.watch);
+        progress_set.follow(&self.progress_set);
         Ok(())
     }
 
@@ -173,7 +175,7 @@ impl Domain {
         let mut endpoints = self.endpoints();
         if !std::mem::replace(&mut endpoints.are_concurrent, true) {
             self.unserialised.fetch_add(1, SeqCst);
-            self.watch.make_concurrent();
+            self.progress_set.make_concurrent();
             endpoints.all.iter().for_each(|endpoint| endpoint.make_concurrent());
         }
     }
@@ -200,7 +202,7 @@ impl Domain {
         let batch = ControlBatch::begin(endpoints());
         self.regions.unpublish(region);
         if region.remote_access().contains(Flags::REMOTE_WRITE) {
-            endpoints().iter().for_each(|endpoint| endpoint.catch_up());
+            endpoints().iter().for_each(|endpoint| endpoint.drain_arrivals());
         }
         self.regions.remove(region);
         let visits: Vec<_> =

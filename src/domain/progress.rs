@@ -18,18 +18,18 @@ use crate::{
 };
 
 pub struct ProgressThread {
-    watch: Arc<ProgressSet>,
+    progress_set: Arc<ProgressSet>,
     stop: Arc<AtomicBool>,
     thread: Option<(JoinHandle<()>, OwnThread)>,
     owner: Owner,
 }
 
-fn run(watch: &ProgressSet, stop: &AtomicBool) {
+fn run(progress_set: &ProgressSet, stop: &AtomicBool) {
     let mut blocking = Blocking::new(None);
     loop {
         let working = OwnThread::hold_off_forks();
-        let turn = blocking.turn(watch, || {
-            watch.progress(|| false);
+        let turn = blocking.turn(progress_set, || {
+            progress_set.progress(|| false);
             stop.load(SeqCst).then_some(())
         });
         if matches!(turn, std::task::Poll::Ready(Ok(()))) {
@@ -44,14 +44,14 @@ fn run(watch: &ProgressSet, stop: &AtomicBool) {
 }
 
 impl ProgressThread {
-    pub fn start(watch: Arc<ProgressSet>) -> Result<Self> {
+    pub fn start(progress_set: Arc<ProgressSet>) -> Result<Self> {
         let stop = Arc::new(AtomicBool::new(false));
-        let (driven, stopped) = (watch.clone(), stop.clone());
+        let (driven, stopped) = (progress_set.clone(), stop.clone());
         let thread = process::spawn_quietly("weft-progress", move || run(&driven, &stopped)).map_err(|error| {
             log::warn!("cannot start the thread for automatic progress: {error}; see RLIMIT_NPROC (ulimit -u)");
             Error::FI_ENOMEM
         })?;
-        Ok(Self { watch, stop, thread: Some((thread, OwnThread::count())), owner: Owner::current() })
+        Ok(Self { progress_set, stop, thread: Some((thread, OwnThread::count())), owner: Owner::current() })
     }
 }
 
@@ -64,7 +64,7 @@ impl Drop for ProgressThread {
         }
         drop(counted);
         self.stop.store(true, SeqCst);
-        self.watch.wake();
+        self.progress_set.wake();
         if thread.join().is_err() {
             log::warn!("the thread for automatic progress had failed");
         }

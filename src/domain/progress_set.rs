@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Failure, WaitFd, Waiter, blocking::Pause, wait_fd::Bell, waiter::Sleeper};
+use super::{Failure, WaitFd, Waiter, blocking::Pause, wait_fd::Wakeup, waiter::Sleeper};
 use crate::{
     base::{Flags, Result},
     mem::{Entries, Guard, Lock, Threading},
@@ -46,7 +46,7 @@ impl Side {
 
 /// What is at the head of an endpoint's completions after a read.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Left {
+pub enum QueueHead {
     Nothing,
     Entries,
     Failure,
@@ -57,15 +57,15 @@ pub enum Left {
 /// An endpoint, as the objects bound to it see it.
 pub trait Pollable: Send + Sync {
     /// Moves completions into `entries`, and makes progress if they are not enough.
-    fn read(&self, _: Side, _: &mut Entries) -> Left {
-        Left::Nothing
+    fn read(&self, _: Side, _: &mut Entries) -> QueueHead {
+        QueueHead::Nothing
     }
     fn take_failure(&self, _: Side) -> Option<Failure> {
         None
     }
     fn progress(&self) {}
     /// Makes progress on all that has made a descriptor readable.
-    fn settle(&self) {}
+    fn progress_ready(&self) {}
     /// Asks for a wake-up at the next news. `false` if there is work, or a completion on the side, already.
     fn arm(&self, side: Option<Side>) -> bool;
     /// Adds the endpoint's descriptors to a waiter, and wakes it for completions on the side from now on.
@@ -73,10 +73,10 @@ pub trait Pollable: Send + Sync {
         Ok(())
     }
     fn detach(&self, _: &Arc<Waiter>) {}
-    /// Brackets control calls on many members, so that they share one fence of all threads.
+    /// Brackets control calls on many endpoints, so that they share one fence of all threads.
     fn expect_control_calls(&self, _are_coming: bool) {}
     /// Executes all that has arrived, for a control call.
-    fn catch_up(&self) {}
+    fn drain_arrivals(&self) {}
     /// Stops its own access to a region that has been removed, and gives the peers' copies that may still be in it.
     fn forget_region(&self, _key: u64) -> Vec<PeerCopy> {
         Vec::new()
@@ -96,8 +96,8 @@ pub enum WaitKind {
 
 #[derive(Default)]
 pub(super) struct EndpointList {
-    pub members: Vec<(Arc<dyn Pollable>, Option<Side>)>,
-    /// The member that the next read starts at.
+    pub all: Vec<(Arc<dyn Pollable>, Option<Side>)>,
+    /// The endpoint that the next read starts at.
     pub turn: usize,
     fruitless: u32,
     owner: Owner,
@@ -122,7 +122,7 @@ impl EndpointList {
 /// Offers the core to a peer that may be waiting for it. If it goes to a task that keeps it for a whole time slice
 /// instead, the next offers are left out, or each short wait would cost that slice.
 #[inline(never)]
-pub(super) fn give_way() {
+pub(super) fn yield_core() {
     thread_local! {
         /// The offers still to leave out, and how many that were last time.
         static RELUCTANCE: Cell<(u32, u32)> = const { Cell::new((0, 0)) };
@@ -138,10 +138,10 @@ pub(super) fn give_way() {
 }
 
 pub struct ProgressSet {
-    roster: Lock<EndpointList>,
+    endpoints: Lock<EndpointList>,
     waiter: Option<Arc<Waiter>>,
     wait_fd: Arc<WaitFd>,
-    /// The watch of all the domain's endpoints, if this one drives those. Any number of watches can follow it, and no
+    /// The progress set of all the domain's endpoints, if this one drives those. Any number of progress sets can follow it, and no
     /// endpoint has to know them.
     followed: OnceLock<Arc<ProgressSet>>,
     kind: WaitKind,
@@ -149,9 +149,9 @@ pub struct ProgressSet {
 
 impl ProgressSet {
     pub fn new(threading: Threading, kind: WaitKind) -> Self {
-        let (roster, waiter) =
+        let (endpoints, waiter) =
             (Lock::new(threading, EndpointList::default()), (kind == WaitKind::Sleep).then(Arc::default));
-        Self { roster, waiter, wait_fd: Arc::default(), followed: OnceLock::new(), kind }
+        Self { endpoints, waiter, wait_fd: Arc::default(), followed: OnceLock::new(), kind }
     }
 
     pub fn kind(&self) -> WaitKind {
@@ -169,10 +169,10 @@ impl ProgressSet {
     }
 
     pub(super) fn make_concurrent(&self) {
-        self.roster.make_concurrent();
+        self.endpoints.make_concurrent();
     }
 
-    /// The watch whose members this one drives.
+    /// The progress set whose endpoints this one drives.
     #[inline]
     fn driven(&self) -> &Self {
         self.followed.get().map_or(self, Arc::as_ref)
@@ -183,43 +183,43 @@ impl ProgressSet {
     }
 
     #[inline(always)]
-    pub(super) fn roster(&self) -> Guard<'_, EndpointList> {
-        self.roster.data()
+    pub(super) fn endpoints(&self) -> Guard<'_, EndpointList> {
+        self.endpoints.data()
     }
 
     #[inline(always)]
-    pub(super) fn roster_if_serial(&self) -> Option<Guard<'_, EndpointList>> {
-        self.roster.data_if_serial()
+    pub(super) fn endpoints_if_serial(&self) -> Option<Guard<'_, EndpointList>> {
+        self.endpoints.data_if_serial()
     }
 
     /// Joining again changes nothing.
-    pub fn join(&self, member: &Arc<dyn Pollable>, side: Option<Side>) -> Result {
-        let mut roster = self.roster.control();
-        roster.drop_inherited();
-        if !roster.members.iter().any(|(other, _)| Arc::ptr_eq(other, member)) {
-            self.waiter.as_ref().map_or(Ok(()), |waiter| member.attach(waiter, side))?;
-            roster.members.push((member.clone(), side));
+    pub fn join(&self, endpoint: &Arc<dyn Pollable>, side: Option<Side>) -> Result {
+        let mut endpoints = self.endpoints.control();
+        endpoints.drop_inherited();
+        if !endpoints.all.iter().any(|(other, _)| Arc::ptr_eq(other, endpoint)) {
+            self.waiter.as_ref().map_or(Ok(()), |waiter| endpoint.attach(waiter, side))?;
+            endpoints.all.push((endpoint.clone(), side));
             self.wake();
         }
         Ok(())
     }
 
-    pub fn leave(&self, member: &Arc<dyn Pollable>) {
-        let mut roster = self.roster.control();
-        if let Some(index) = roster.members.iter().position(|(other, _)| Arc::ptr_eq(other, member)) {
-            roster.members.remove(index);
-            self.waiter.iter().for_each(|waiter| member.detach(waiter));
+    pub fn leave(&self, endpoint: &Arc<dyn Pollable>) {
+        let mut endpoints = self.endpoints.control();
+        if let Some(index) = endpoints.all.iter().position(|(other, _)| Arc::ptr_eq(other, endpoint)) {
+            endpoints.all.remove(index);
+            self.waiter.iter().for_each(|waiter| endpoint.detach(waiter));
         }
     }
 
-    /// Drives every member once. `changed` then says whether that did the caller any good.
+    /// Drives every endpoint once. `changed` then says whether that did the caller any good.
     #[inline]
     pub fn progress(&self, changed: impl FnOnce() -> bool) {
-        let mut roster = self.driven().roster();
-        roster.members.iter().for_each(|(member, _)| member.progress());
-        if roster.note(changed()) {
-            drop(roster);
-            give_way();
+        let mut endpoints = self.driven().endpoints();
+        endpoints.all.iter().for_each(|(endpoint, _)| endpoint.progress());
+        if endpoints.note(changed()) {
+            drop(endpoints);
+            yield_core();
         }
     }
 
@@ -231,35 +231,35 @@ impl ProgressSet {
         }
     }
 
-    /// Asks the members for a wake-up at their next news. `false` if there is some already.
+    /// Asks the endpoints for a wake-up at their next news. `false` if there is some already.
     fn arm(&self, listen: impl FnOnce()) -> bool {
         let driven = self.driven();
-        let mut roster = driven.roster();
-        roster.drop_inherited();
-        roster.members.iter().for_each(|(member, _)| member.settle());
+        let mut endpoints = driven.endpoints();
+        endpoints.drop_inherited();
+        endpoints.all.iter().for_each(|(endpoint, _)| endpoint.progress_ready());
         listen();
         // It may have begun to follow before anybody listened.
-        std::ptr::eq(driven, self.driven()) && roster.members.iter().all(|(member, side)| member.arm(*side))
+        std::ptr::eq(driven, self.driven()) && endpoints.all.iter().all(|(endpoint, side)| endpoint.arm(*side))
     }
 
-    /// Arms for the application to sleep on a descriptor, this watch's or its wait set's. `false` if it should read.
-    pub(super) fn arm_wait_fd(&self, wait_fd: &Arc<WaitFd>, bell: &Arc<Bell>) -> bool {
-        self.arm(|| self.share_with(wait_fd, bell))
+    /// Arms for the application to sleep on a descriptor, this progress set's or its wait set's. `false` if it should read.
+    pub(super) fn arm_wait_fd(&self, wait_fd: &Arc<WaitFd>, wakeup: &Arc<Wakeup>) -> bool {
+        self.arm(|| self.share_with(wait_fd, wakeup))
     }
 
-    /// Has the descriptor show the members' descriptors, and the next wake-up.
-    pub(super) fn share_with(&self, wait_fd: &Arc<WaitFd>, bell: &Arc<Bell>) {
+    /// Has the descriptor show the endpoints' descriptors, and the next wake-up.
+    pub(super) fn share_with(&self, wait_fd: &Arc<WaitFd>, wakeup: &Arc<Wakeup>) {
         for waiter in self.waiters().into_iter().flatten() {
             if !waiter.share(wait_fd, std::ptr::from_ref(self).addr()) {
                 wait_fd.end_sleep_soon();
             }
-            waiter.listen(bell);
+            waiter.listen(wakeup);
         }
     }
 
     /// The descriptor for `FI_GETWAIT`.
-    pub fn hand_out(&self) -> Result<RawFd> {
-        self.wait_fd.hand_out(|bell| self.share_with(&self.wait_fd, bell))
+    pub fn get_wait(&self) -> Result<RawFd> {
+        self.wait_fd.get_wait(|wakeup| self.share_with(&self.wait_fd, wakeup))
     }
 
     pub(super) fn release_wait_fd(&self, wait_fd: &Arc<WaitFd>) {

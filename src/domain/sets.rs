@@ -13,17 +13,17 @@ use crate::{
 
 /// A queue or a counter.
 pub trait Waitable: Send + Sync {
-    fn watch(&self) -> &ProgressSet;
+    fn progress_set(&self) -> &ProgressSet;
     fn domain(&self) -> Option<&Domain> {
         None
     }
     /// Whether it has news of its own, beside what its endpoints hold.
     fn take_news(&self) -> bool;
 
-    /// Whether the application may sleep on the watch's descriptor.
+    /// Whether the application may sleep on the progress set's descriptor.
     fn try_wait(&self) -> Result<bool> {
-        let (watch, wait_fd) = (self.watch(), self.watch().wait_fd());
-        wait_fd.try_wait(|bell| watch.arm_wait_fd(wait_fd, bell) && !self.take_news())
+        let (progress_set, wait_fd) = (self.progress_set(), self.progress_set().wait_fd());
+        wait_fd.try_wait(|wakeup| progress_set.arm_wait_fd(wait_fd, wakeup) && !self.take_news())
     }
 }
 
@@ -46,25 +46,27 @@ impl WaitSet {
     pub fn add(self: &Arc<Self>, member: Arc<dyn Waitable>) -> Membership {
         // The set belongs to the fabric, so the domain's threading level does not cover its calls.
         member.domain().inspect(|domain| domain.make_concurrent());
-        member.watch().make_concurrent();
+        member.progress_set().make_concurrent();
         self.members.lock().insert(Arc::as_ptr(&member).addr(), member.clone());
         // A thread that sleeps on the set has yet to arm the new member.
-        self.wait_fd.ring();
+        self.wait_fd.signal();
         Membership(self.clone(), member)
     }
 
     /// The descriptor for `FI_GETWAIT`.
-    pub fn hand_out(&self) -> Result<RawFd> {
-        self.wait_fd.hand_out(|bell| {
-            self.members.lock().values().for_each(|member| member.watch().share_with(&self.wait_fd, bell));
+    pub fn get_wait(&self) -> Result<RawFd> {
+        self.wait_fd.get_wait(|wakeup| {
+            self.members.lock().values().for_each(|member| member.progress_set().share_with(&self.wait_fd, wakeup));
         })
     }
 
     /// Whether the application may sleep on the descriptor.
     pub fn try_wait(&self) -> Result<bool> {
-        self.wait_fd.try_wait(|bell| {
+        self.wait_fd.try_wait(|wakeup| {
             let members = self.members.lock();
-            members.values().all(|member| member.watch().arm_wait_fd(&self.wait_fd, bell) && !member.take_news())
+            members
+                .values()
+                .all(|member| member.progress_set().arm_wait_fd(&self.wait_fd, wakeup) && !member.take_news())
         })
     }
 
@@ -88,7 +90,7 @@ impl Drop for Membership {
     fn drop(&mut self) {
         let Self(set, member) = self;
         set.members.lock().remove(&Arc::as_ptr(member).addr());
-        member.watch().release_wait_fd(&set.wait_fd);
+        member.progress_set().release_wait_fd(&set.wait_fd);
     }
 }
 

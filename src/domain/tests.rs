@@ -11,9 +11,11 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Blocking, CompletionQueue, Domain, EventQueue, Left, Pollable, Side, Source, WaitKind, Waitable};
+use super::{
+    Blocking, CompletionQueue, Domain, EventQueue, EventSource, Pollable, QueueHead, Side, WaitKind, Waitable,
+};
 use crate::{
-    base::{Error, Flavor, Settings},
+    base::{Error, Profile, Settings},
     mem::{Entries, Threading},
     os::poll,
 };
@@ -23,9 +25,9 @@ use crate::{
 struct Quiet(Mutex<HashSet<ThreadId>>);
 
 impl Pollable for Quiet {
-    fn read(&self, _: Side, _: &mut Entries) -> Left {
+    fn read(&self, _: Side, _: &mut Entries) -> QueueHead {
         self.0.lock().insert(thread::current().id());
-        Left::Nothing
+        QueueHead::Nothing
     }
 
     fn arm(&self, _: Option<Side>) -> bool {
@@ -36,10 +38,10 @@ impl Pollable for Quiet {
 #[test]
 fn one_signal_ends_every_wait_and_no_later_one() {
     const FOR_EVER: Duration = Duration::from_secs(60);
-    let settings = Arc::new(Settings::read(Flavor::Shm, |_| None));
+    let settings = Arc::new(Settings::read(&Profile::SHM, |_| None));
     let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false).unwrap());
-    let (queue, member) = (CompletionQueue::new(domain, WaitKind::Sleep), Arc::new(Quiet::default()));
-    queue.watch.join(&(member.clone() as _), Some(Side::Receive)).unwrap();
+    let (queue, endpoint) = (CompletionQueue::new(domain, WaitKind::Sleep), Arc::new(Quiet::default()));
+    queue.progress_set.join(&(endpoint.clone() as _), Some(Side::Receive)).unwrap();
     let started = Instant::now();
     thread::scope(|scope| {
         for _ in 0..3 {
@@ -53,7 +55,7 @@ fn one_signal_ends_every_wait_and_no_later_one() {
                 }
             });
         }
-        while member.0.lock().len() < 3 {
+        while endpoint.0.lock().len() < 3 {
             thread::yield_now();
         }
         queue.signal();
@@ -64,7 +66,7 @@ fn one_signal_ends_every_wait_and_no_later_one() {
 /// A connection that keeps its reader for a while.
 struct Slow(Barrier);
 
-impl Source for Slow {
+impl EventSource for Slow {
     fn advance(&self) {
         self.0.wait();
         thread::sleep(Duration::from_millis(50));
@@ -74,7 +76,7 @@ impl Source for Slow {
 #[test]
 fn no_reader_holds_a_connection_after_its_close() {
     let (queue, source) = (EventQueue::new(WaitKind::None), Arc::new(Slow(Barrier::new(2))));
-    let ready = poll::Event::new().unwrap();
+    let ready = poll::EventFd::new().unwrap();
     ready.set();
     queue.expect_sources().unwrap();
     queue.add(source.clone(), ready.as_fd()).unwrap();

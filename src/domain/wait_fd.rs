@@ -1,7 +1,7 @@
-//! The descriptor that `FI_GETWAIT` gives: an epoll set of endpoints' descriptors, and a bell for news from this
+//! The descriptor that `FI_GETWAIT` gives: an epoll set of endpoints' descriptors, and a `Wakeup` for news from this
 //! process. It is opened at first use.
 //!
-//! Only an `fi_trywait` clears the bell, and one that is refused rings it again. So the descriptor is either readable
+//! Only an `fi_trywait` clears the `Wakeup`, and one that is refused signals it again. So the descriptor is either readable
 //! or fully armed, whatever other threads do while one of them sleeps on it.
 
 use std::{
@@ -17,7 +17,7 @@ use crate::{
     base::{Error, Result},
     os::{
         fork::Owner,
-        poll::{Event, Poller, Timer},
+        poll::{EventFd, Poller, Timer},
     },
 };
 
@@ -25,48 +25,48 @@ use crate::{
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// An event that makes a system call only when its state changes.
-pub(super) struct Bell {
-    event: Event,
-    is_rung: Mutex<bool>,
+pub(super) struct Wakeup {
+    event: EventFd,
+    is_set: Mutex<bool>,
     owner: Owner,
 }
 
-impl Bell {
+impl Wakeup {
     pub fn new() -> nix::Result<Arc<Self>> {
-        Ok(Arc::new(Self { event: Event::new()?, is_rung: Mutex::new(false), owner: Owner::current() }))
+        Ok(Arc::new(Self { event: EventFd::new()?, is_set: Mutex::new(false), owner: Owner::current() }))
     }
 
     pub fn is_inherited(&self) -> bool {
         self.owner.is_inherited()
     }
 
-    pub fn ring(&self) {
-        self.turn(true, Event::set);
+    pub fn signal(&self) {
+        self.turn(true, EventFd::set);
     }
 
     pub fn clear(&self) {
-        self.turn(false, Event::clear);
+        self.turn(false, EventFd::clear);
     }
 
-    fn turn(&self, wanted: bool, change: fn(&Event)) {
+    fn turn(&self, wanted: bool, change: fn(&EventFd)) {
         if !self.is_inherited() {
-            let mut is_rung = self.is_rung.lock();
-            if std::mem::replace(&mut *is_rung, wanted) != wanted {
+            let mut is_set = self.is_set.lock();
+            if std::mem::replace(&mut *is_set, wanted) != wanted {
                 change(&self.event);
             }
         }
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for Wakeup {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.event.as_fd()
     }
 }
 
-struct Open {
+struct OpenWaitFd {
     poller: Poller,
-    bell: Arc<Bell>,
+    wakeup: Arc<Wakeup>,
     /// How often each descriptor has been added.
     added: HashMap<RawFd, usize>,
     /// Whether the kernel has refused one of them.
@@ -75,26 +75,26 @@ struct Open {
 }
 
 #[derive(Default)]
-pub struct WaitFd(Mutex<Option<Open>>);
+pub struct WaitFd(Mutex<Option<OpenWaitFd>>);
 
 impl WaitFd {
     /// A forked child gets a set of its own, under the number that the application knows.
-    fn with_open<R>(&self, work: impl FnOnce(&mut Open) -> R) -> Result<R> {
+    fn with_open<R>(&self, work: impl FnOnce(&mut OpenWaitFd) -> R) -> Result<R> {
         let mut slot = self.0.lock();
         if let Some(open) = slot.as_mut().filter(|open| !open.poller.is_inherited()) {
             return Ok(work(open));
         }
-        let made = Bell::new().and_then(|bell| {
+        let made = Wakeup::new().and_then(|wakeup| {
             let mut poller = Poller::new()?;
-            poller.add(&*bell, 0)?;
+            poller.add(&*wakeup, 0)?;
             slot.as_mut().map_or(Ok(()), |inherited| poller.take_number_of(&mut inherited.poller))?;
-            Ok(Open { poller, bell, added: HashMap::new(), is_incomplete: false, timer: None })
+            Ok(OpenWaitFd { poller, wakeup, added: HashMap::new(), is_incomplete: false, timer: None })
         });
         let open = made.map_err(Error::from).inspect_err(|error| log::warn!("cannot make a wait object: {error}"))?;
         Ok(work(slot.insert(open)))
     }
 
-    fn if_open<R>(&self, work: impl FnOnce(&mut Open) -> R) -> Option<R> {
+    fn if_open<R>(&self, work: impl FnOnce(&mut OpenWaitFd) -> R) -> Option<R> {
         self.0.lock().as_mut().filter(|open| !open.poller.is_inherited()).map(work)
     }
 
@@ -103,34 +103,34 @@ impl WaitFd {
     }
 
     /// The descriptor for the application, which may poll it before any `fi_trywait`. `share` fills it.
-    pub(super) fn hand_out(&self, share: impl FnOnce(&Arc<Bell>)) -> Result<RawFd> {
-        share(&self.with_open(|open| open.bell.clone())?);
+    pub(super) fn get_wait(&self, share: impl FnOnce(&Arc<Wakeup>)) -> Result<RawFd> {
+        share(&self.with_open(|open| open.wakeup.clone())?);
         self.descriptor()
     }
 
-    /// An `fi_trywait`. `arm` has the bell listen to all that it stands for, and says whether that has no news.
-    pub(super) fn try_wait(&self, arm: impl FnOnce(&Arc<Bell>) -> bool) -> Result<bool> {
-        let (bell, is_incomplete) = self.with_open(|open| {
+    /// An `fi_trywait`. `arm` has the `Wakeup` listen to all that it stands for, and says whether that has no news.
+    pub(super) fn try_wait(&self, arm: impl FnOnce(&Arc<Wakeup>) -> bool) -> Result<bool> {
+        let (wakeup, is_incomplete) = self.with_open(|open| {
             open.timer.iter().for_each(Timer::stop);
-            (open.bell.clone(), open.is_incomplete)
+            (open.wakeup.clone(), open.is_incomplete)
         })?;
-        bell.clear();
+        wakeup.clear();
         if is_incomplete {
             self.end_sleep_soon();
         }
-        let is_quiet = arm(&bell);
+        let is_quiet = arm(&wakeup);
         if !is_quiet {
-            bell.ring();
+            wakeup.signal();
         }
         Ok(is_quiet)
     }
 
-    pub(super) fn ring(&self) {
-        self.if_open(|open| open.bell.ring());
+    pub(super) fn signal(&self) {
+        self.if_open(|open| open.wakeup.signal());
     }
 
-    pub(super) fn bell_address(&self) -> Option<usize> {
-        self.if_open(|open| Arc::as_ptr(&open.bell).addr())
+    pub(super) fn wakeup_address(&self) -> Option<usize> {
+        self.if_open(|open| Arc::as_ptr(&open.wakeup).addr())
     }
 
     /// Makes it readable after [`POLL_INTERVAL`], in place of descriptors that it cannot contain.
@@ -139,7 +139,7 @@ impl WaitFd {
             if open.timer.is_none() {
                 open.timer = Timer::new().ok().filter(|timer| open.poller.add(timer, 0).is_ok());
             }
-            open.timer.as_ref().map_or_else(|| open.bell.ring(), |timer| timer.start(POLL_INTERVAL));
+            open.timer.as_ref().map_or_else(|| open.wakeup.signal(), |timer| timer.start(POLL_INTERVAL));
         });
     }
 
@@ -152,7 +152,7 @@ impl WaitFd {
             {
                 log::warn!("a wait object cannot watch an endpoint, and will wake every {POLL_INTERVAL:?}: {error}");
                 open.is_incomplete = true;
-                open.bell.ring();
+                open.wakeup.signal();
             }
         });
     }

@@ -1,6 +1,6 @@
 //! Who has to be woken when a queue or a counter has news, and the endpoints' descriptors that show news from peers.
 //!
-//! A sleeper listens, arms the endpoints, looks again, and sleeps. Each has a [`Bell`] of its own, so none can clear a
+//! A sleeper listens, arms the endpoints, looks again, and sleeps. Each has a [`Wakeup`] of its own, so none can clear a
 //! wake-up that another has yet to see. A waiter itself owns no descriptor, and so costs none until it is slept on.
 
 use std::{
@@ -14,10 +14,10 @@ use std::{
 use hashbrown::{HashMap, HashSet};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::wait_fd::{Bell, WaitFd};
+use super::wait_fd::{WaitFd, Wakeup};
 use crate::{
     base::Result,
-    os::{fork::Owner, sleep::Descriptors},
+    os::{fork::Owner, sleep::PollFds},
 };
 
 /// The kernel limits the epoll sets that lead to one descriptor, to 50 at the depth that ours can reach. This leaves
@@ -25,28 +25,28 @@ use crate::{
 const MOST_WAIT_FDS: usize = 32;
 
 #[derive(Default)]
-struct State {
+struct WaiterState {
     descriptors: HashSet<RawFd>,
-    /// The bells that the next wake-up rings, by their addresses.
-    bells: HashMap<usize, Arc<Bell>>,
-    /// The application's descriptors that contain ours, each with the watches that have asked for that.
+    /// The `Wakeup`s that the next wake-up signals, by their addresses.
+    wakeups: HashMap<usize, Arc<Wakeup>>,
+    /// The application's descriptors that contain ours, each with the progress sets that have asked for that.
     wait_fds: Vec<(Arc<WaitFd>, HashSet<usize>)>,
     owner: Owner,
 }
 
 #[derive(Default)]
 pub struct Waiter {
-    /// Whether there may be bells to ring.
+    /// Whether there may be `Wakeup`s to signal.
     armed: AtomicBool,
-    state: Mutex<State>,
+    state: Mutex<WaiterState>,
 }
 
 impl Waiter {
     /// A forked child starts afresh, since the endpoints and the sleepers are its parent's.
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, WaiterState> {
         let mut state = self.state.lock();
         if state.owner.is_inherited() {
-            *state = State::default();
+            *state = WaiterState::default();
         }
         state
     }
@@ -74,20 +74,20 @@ impl Waiter {
     #[inline]
     pub fn wake(&self) {
         if self.armed.load(SeqCst) {
-            self.ring_bells();
+            self.signal_all();
         }
     }
 
     #[inline(never)]
-    fn ring_bells(&self) {
+    fn signal_all(&self) {
         if self.armed.swap(false, SeqCst) {
-            self.state().bells.drain().for_each(|(_, bell)| bell.ring());
+            self.state().wakeups.drain().for_each(|(_, wakeup)| wakeup.signal());
         }
     }
 
-    /// Has the next wake-up ring the bell.
-    pub(super) fn listen(&self, bell: &Arc<Bell>) {
-        self.state().bells.insert(Arc::as_ptr(bell).addr(), bell.clone());
+    /// Has the next wake-up signal the `Wakeup`.
+    pub(super) fn listen(&self, wakeup: &Arc<Wakeup>) {
+        self.state().wakeups.insert(Arc::as_ptr(wakeup).addr(), wakeup.clone());
         self.armed.store(true, SeqCst);
     }
 
@@ -107,31 +107,31 @@ impl Waiter {
     }
 
     pub(super) fn unshare(&self, wait_fd: &Arc<WaitFd>, user: usize) {
-        let State { descriptors, wait_fds, bells, .. } = &mut *self.state();
+        let WaiterState { descriptors, wait_fds, wakeups, .. } = &mut *self.state();
         let is_last = |(other, users): &mut (_, HashSet<_>)| {
             Arc::ptr_eq(other, wait_fd) && users.remove(&user) && users.is_empty()
         };
         if wait_fds.extract_if(.., is_last).count() > 0 {
             descriptors.iter().for_each(|&descriptor| wait_fd.remove(descriptor));
         }
-        // Other users of the descriptor may be listening, so the bell is rung and not just dropped.
-        wait_fd.bell_address().and_then(|address| bells.remove(&address)).inspect(|bell| bell.ring());
+        // Other users of the descriptor may be listening, so the `Wakeup` is signalled and not just dropped.
+        wait_fd.wakeup_address().and_then(|address| wakeups.remove(&address)).inspect(|wakeup| wakeup.signal());
     }
 }
 
-/// The bells of sleeps that have ended, for the next ones.
-static SPARE_BELLS: Mutex<Vec<Arc<Bell>>> = Mutex::new(Vec::new());
+/// The `Wakeup`s of sleeps that have ended, for the next ones.
+static SPARE_WAKEUPS: Mutex<Vec<Arc<Wakeup>>> = Mutex::new(Vec::new());
 
 impl Drop for Waiter {
     fn drop(&mut self) {
         // So that a process which has closed everything has no descriptor left.
-        drop(SPARE_BELLS.try_lock().map(|mut spares| std::mem::take(&mut *spares)));
+        drop(SPARE_WAKEUPS.try_lock().map(|mut spares| std::mem::take(&mut *spares)));
     }
 }
 
 /// One sleep of a thread in a blocking call.
 pub(super) struct Sleeper {
-    bell: Arc<Bell>,
+    wakeup: Arc<Wakeup>,
     waiters: [Option<Arc<Waiter>>; 2],
 }
 
@@ -139,15 +139,15 @@ impl Sleeper {
     /// Listens to the waiters. `None` if the process has no descriptor to spare.
     pub fn listen(waiters: [Option<Arc<Waiter>>; 2]) -> Option<Self> {
         // Never waited for, since a fork may have left it locked.
-        let spare = SPARE_BELLS.try_lock().and_then(|mut spares| spares.pop());
-        let bell = spare.filter(|bell| !bell.is_inherited()).or_else(|| Bell::new().ok())?;
-        waiters.iter().flatten().for_each(|waiter| waiter.listen(&bell));
-        Some(Self { bell, waiters })
+        let spare = SPARE_WAKEUPS.try_lock().and_then(|mut spares| spares.pop());
+        let wakeup = spare.filter(|wakeup| !wakeup.is_inherited()).or_else(|| Wakeup::new().ok())?;
+        waiters.iter().flatten().for_each(|waiter| waiter.listen(&wakeup));
+        Some(Self { wakeup, waiters })
     }
 
-    pub fn descriptors(&self) -> Descriptors {
-        let mut all = Descriptors::default();
-        all.push(self.bell.as_fd().as_raw_fd());
+    pub fn descriptors(&self) -> PollFds {
+        let mut all = PollFds::default();
+        all.push(self.wakeup.as_fd().as_raw_fd());
         for waiter in self.waiters.iter().flatten() {
             waiter.state().descriptors.iter().for_each(|&descriptor| all.push(descriptor));
         }
@@ -157,11 +157,11 @@ impl Sleeper {
 
 impl Drop for Sleeper {
     fn drop(&mut self) {
-        let address = Arc::as_ptr(&self.bell).addr();
-        self.waiters.iter().flatten().for_each(|waiter| drop(waiter.state().bells.remove(&address)));
-        self.bell.clear();
-        if let Some(mut spares) = SPARE_BELLS.try_lock() {
-            spares.push(self.bell.clone());
+        let address = Arc::as_ptr(&self.wakeup).addr();
+        self.waiters.iter().flatten().for_each(|waiter| drop(waiter.state().wakeups.remove(&address)));
+        self.wakeup.clear();
+        if let Some(mut spares) = SPARE_WAKEUPS.try_lock() {
+            spares.push(self.wakeup.clone());
         }
     }
 }

@@ -76,7 +76,10 @@ impl EngineEndpoint {
         } else if is_work && flags.intersects(Flags::MULTI_RECV | Flags::PEEK | Flags::CLAIM) {
             return Err(refuse!(FI_ENOSYS, "deferred work cannot have FI_MULTI_RECV, FI_PEEK or FI_CLAIM"));
         }
-        [&condition.counter].into_iter().chain(&completion_counter).try_for_each(|it| it.enlist(&self.domain))?;
+        [&condition.counter]
+            .into_iter()
+            .chain(&completion_counter)
+            .try_for_each(|it| it.prepare_for_deferred_work(&self.domain))?;
         let debt = PendingCompletion { context, flags, is_work, counter: completion_counter };
         self.try_with(|state| {
             let (extras, engine) = state.extras();

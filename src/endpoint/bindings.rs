@@ -114,8 +114,8 @@ impl Bindings {
     }
 
     fn watches(&self) -> impl Iterator<Item = (&ProgressSet, Option<Side>)> {
-        let queues = self.queues().map(|(queue, side)| (&queue.watch, Some(side)));
-        queues.chain(self.counters.iter().map(|counter| (&counter.watch, None)))
+        let queues = self.queues().map(|(queue, side)| (&queue.progress_set, Some(side)));
+        queues.chain(self.counters.iter().map(|counter| (&counter.progress_set, None)))
     }
 
     /// Whether the endpoint has what it needs to be enabled.
@@ -132,9 +132,9 @@ impl Bindings {
     /// Joins all, then calls `start`, and leaves again if either fails. The caller must not hold the endpoint's lock.
     pub fn join(&self, domain: &Domain, member: &Arc<dyn Pollable>, start: impl FnOnce() -> Result) -> Result {
         self.addresses.iter().for_each(|addresses| addresses.join(member));
-        let started = domain.admit(member).and_then(|()| self.join_watches(member)).and_then(|()| start());
+        let started = domain.add_endpoint(member).and_then(|()| self.join_watches(member)).and_then(|()| start());
         started.inspect_err(|_| {
-            domain.dismiss(member);
+            domain.remove_endpoint(member);
             self.leave(member);
         })
     }

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     base::{Address, Error, Flags, Order, Result, refuse},
-    domain::{Event, EventQueue, NO_ADDRESS, Side, Source, Subject},
+    domain::{Event, EventQueue, EventSource, NO_ADDRESS, Side, Subject},
     mem::{Buffer, View},
     sys,
     transport::connector::{CmEvent, Connector},
@@ -208,7 +208,7 @@ impl<C> Control<C> {
     }
 }
 
-impl<C: MsgTransport> Source for Connected<C> {
+impl<C: MsgTransport> EventSource for Connected<C> {
     fn advance(&self) {
         self.hear(&mut self.control.lock());
     }

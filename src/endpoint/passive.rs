@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use crate::{
     base::{Address, Result, Settings, refuse},
-    domain::{Event, EventQueue, Source, Subject},
+    domain::{Event, EventQueue, EventSource, Subject},
     info::address::open_at,
     transport::{
         connector::{Connector, Listen, Request},
@@ -141,7 +141,7 @@ impl Passive {
     }
 }
 
-impl Source for Passive {
+impl EventSource for Passive {
     fn advance(&self) {
         let State { listener: Some(listener), events: Some(events), subject, .. } = &mut *self.state.lock() else {
             return;

@@ -6,7 +6,7 @@ use std::hash::Hash;
 
 use slab::Slab;
 
-use crate::base::{Links, List, Lookup, limits::IDLE_TABLE};
+use crate::base::{LazyIndex, List, ListNodes, limits::IDLE_TABLE};
 
 pub type Handle = u64;
 
@@ -26,8 +26,8 @@ pub trait Keyed {
 
 pub struct Handles<T: Keyed> {
     entries: Slab<(Handle, T)>,
-    links: Links,
-    lookup: Lookup<T::Key>,
+    links: ListNodes,
+    lookup: LazyIndex<T::Key>,
     generation: u32,
     /// The top bit of each handle, which tells two tables apart.
     mark: u64,
@@ -35,7 +35,7 @@ pub struct Handles<T: Keyed> {
 
 impl<T: Keyed> Handles<T> {
     pub fn new(mark: u64) -> Self {
-        Self { entries: Slab::new(), links: Links::default(), lookup: Lookup::default(), generation: 1, mark }
+        Self { entries: Slab::new(), links: ListNodes::default(), lookup: LazyIndex::default(), generation: 1, mark }
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use super::{
     wire::{self, Taken, Untaken},
 };
 use crate::{
-    base::{Error, Links, List, Lookup, PeerId},
+    base::{Error, LazyIndex, List, ListNodes, PeerId},
     mem::View,
     transport::Record,
 };
@@ -34,10 +34,10 @@ impl Kept {
 #[derive(Default)]
 pub struct Awaiting {
     all: List,
-    links: Links,
+    links: ListNodes,
     /// For each peer's own list.
-    peer_links: Links,
-    by_handle: Lookup<(PeerId, Option<Handle>)>,
+    peer_links: ListNodes,
+    by_handle: LazyIndex<(PeerId, Option<Handle>)>,
 }
 
 /// One number for a class and a slot in it.

@@ -2,7 +2,7 @@
 
 use super::{Engine, wire};
 use crate::{
-    domain::{Left, Side},
+    domain::{QueueHead, Side},
     mem::Entries,
     transport::{PollOutcome, Take, Transport},
 };
@@ -13,7 +13,7 @@ const READY_READS_PER_POLL: u8 = 32;
 impl<T: Transport> Engine<T> {
     /// Moves completions into `entries`. On the small-message path, that of an arriving message goes straight there.
     #[inline(always)]
-    pub fn read(&mut self, side: Side, entries: &mut Entries) -> Left {
+    pub fn read(&mut self, side: Side, entries: &mut Entries) -> QueueHead {
         if !self.core.report.queue(side).is_empty() {
             self.ready_reads = self.ready_reads.wrapping_add(1);
             let is_due = self.ready_reads.is_multiple_of(READY_READS_PER_POLL) || self.transport.is_poll_due();
@@ -22,8 +22,8 @@ impl<T: Transport> Engine<T> {
             }
         } else if !self.core.peers.any_busy() {
             return match self.poll_one(side, entries, false) {
-                PollOutcome::Quiet | PollOutcome::Awaited => Left::Nothing,
-                PollOutcome::Taken if entries.room() == 0 => Left::Nothing,
+                PollOutcome::Quiet | PollOutcome::Awaited => QueueHead::Nothing,
+                PollOutcome::Taken if entries.room() == 0 => QueueHead::Nothing,
                 PollOutcome::Declined if self.transport.is_poll_due() => self.read_after_poll(side, entries),
                 PollOutcome::Taken | PollOutcome::Declined => self.read_on(side, entries),
             };
@@ -56,19 +56,19 @@ impl<T: Transport> Engine<T> {
 
     /// The same for further messages, and for writes.
     #[inline(never)]
-    fn read_on(&mut self, side: Side, entries: &mut Entries) -> Left {
+    fn read_on(&mut self, side: Side, entries: &mut Entries) -> QueueHead {
         let wants_entries = entries.room() > 0;
         loop {
             match self.poll_one(side, entries, true) {
                 PollOutcome::Declined => return self.read_after_poll(side, entries),
                 PollOutcome::Taken if entries.room() > 0 || !wants_entries => {}
-                PollOutcome::Taken | PollOutcome::Awaited | PollOutcome::Quiet => return Left::Nothing,
+                PollOutcome::Taken | PollOutcome::Awaited | PollOutcome::Quiet => return QueueHead::Nothing,
             }
         }
     }
 
     #[inline(never)]
-    fn read_after_poll(&mut self, side: Side, entries: &mut Entries) -> Left {
+    fn read_after_poll(&mut self, side: Side, entries: &mut Entries) -> QueueHead {
         self.core.report.aim(side, entries.room());
         self.progress();
         self.core.report.queue(side).read(entries)

@@ -3,7 +3,7 @@
 use std::{io::Write, sync::Arc};
 
 use crate::{
-    base::{Address, Error, Fallback, Flags, Flavor, Path, Result},
+    base::{Address, Error, Fallback, Flags, Path, Profile, Result},
     domain::{Completion, Completions, Counter, Failure, Side},
 };
 
@@ -221,8 +221,8 @@ pub struct Stats {
 }
 
 impl Stats {
-    pub fn print(&self, flavor: Flavor, address: Address) {
-        let mut text = format!("weft: provider={} endpoint={address}\n", flavor.name());
+    pub fn print(&self, profile: &Profile, address: Address) {
+        let mut text = format!("weft: provider={} endpoint={address}\n", profile.name);
         for ((path, messages), bytes) in Path::NAMES.iter().zip(self.messages).zip(self.bytes) {
             text += &format!("weft: path={path} messages={messages} bytes={bytes}\n");
         }

@@ -7,7 +7,7 @@ use std::{
 
 use super::Refusal;
 use crate::{
-    base::{Address, Error, Flavor, Format, Place, Result, Settings, refuse},
+    base::{Address, Error, Format, Place, Profile, Result, Settings, refuse},
     os::host,
 };
 
@@ -31,9 +31,9 @@ fn from_socket(socket: SocketAddr, settings: &Settings) -> Result<Address> {
     if !host::is_own(socket)? {
         return Ok(far);
     }
-    let (flavor, ip) = (settings.flavor, socket.ip().to_canonical());
-    let local = if flavor.has_shm() { socket.port().into() } else { 0 };
-    let rdma = !flavor.has_shm() || flavor.has_verbs() && !ip.is_loopback() && !ip.is_unspecified();
+    let (profile, ip) = (settings.profile, socket.ip().to_canonical());
+    let local = if profile.has_shm { socket.port().into() } else { 0 };
+    let rdma = !profile.has_shm || profile.has_verbs && !ip.is_loopback() && !ip.is_unspecified();
     Ok(Address { place: here(settings), local, rdma, ..far })
 }
 
@@ -138,21 +138,20 @@ fn to_socket(format: Format, address: &Address) -> SocketAddr {
 }
 
 /// What `fi_av_straddr` prints. It is accepted as a node, and as a string address.
-pub fn text(format: Format, address: &Address, flavor: Flavor) -> String {
+pub fn text(format: Format, address: &Address, profile: &Profile) -> String {
     match to_socket(format, address) {
         socket if format.is_socket() => format!("fi_sockaddr_in{}://{socket}", if socket.is_ipv6() { "6" } else { "" }),
-        _ if flavor == Flavor::DropInShm => format!("fi_shm://{address}"),
-        _ => format!("fi_weft://{address}"),
+        _ => format!("{}://{address}", profile.scheme),
     }
 }
 
 /// The bytes that an application sees. A string has its NUL.
-pub fn encode(format: Format, address: &Address, flavor: Flavor) -> Vec<u8> {
+pub fn encode(format: Format, address: &Address, profile: &Profile) -> Vec<u8> {
     let socket = to_socket(format, address);
     let port = socket.port().to_be_bytes();
     match (format, socket) {
         (Format::Native, _) => address.to_native().into(),
-        (Format::Text, _) => (text(format, address, flavor) + "\0").into(),
+        (Format::Text, _) => (text(format, address, profile) + "\0").into(),
         (Format::QueuePair, _) => {
             let gid = match socket.ip() {
                 IpAddr::V4(ip) => ip.to_ipv6_mapped(),
@@ -191,20 +190,20 @@ pub(super) fn look_up(
         let address = from_text(text, settings).ok().filter(|_| service.is_none());
         return address.ok_or_else(|| format!("node: {text:?} is malformed, or is a whole address and has a service"));
     }
-    let (flavor, name) = (settings.flavor, node.unwrap_or_default());
+    let (profile, name) = (settings.profile, node.unwrap_or_default());
     match (find_host(node, format, numeric), service.map_or(Ok(0), |service| service.parse().or(Err(service)))) {
         (Some(mut socket), Ok(port)) => {
             socket.set_port(port);
             from_socket(socket, settings).map_err(|error| error.to_string())
         }
-        (Some(socket), Err(service)) if flavor.has_shm() && host::is_own(socket) == Ok(true) => {
+        (Some(socket), Err(service)) if profile.has_shm && host::is_own(socket) == Ok(true) => {
             Ok(from_name(service, settings))
         }
         (Some(_), Err(service)) => Err(format!("service: {service:?} is not a port number")),
         (None, _) => match service {
             // Other providers may know the node, so it is taken for a free name only where those are expected.
-            None if flavor.has_shm() && format == Format::Text => Ok(Address::prefix(here(settings), name)),
-            Some(service) if flavor == Flavor::DropInShm => Ok(from_name(&format!("{name}:{service}"), settings)),
+            None if profile.has_shm && format == Format::Text => Ok(Address::prefix(here(settings), name)),
+            Some(service) if profile.takes_any_node => Ok(from_name(&format!("{name}:{service}"), settings)),
             _ => Err(format!("node: {name:?} has no IP address")),
         },
     }
@@ -242,7 +241,7 @@ pub fn successor(first: &str, step: usize) -> Result<String> {
 pub fn fuzz(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     if let Ok(address) = Address::from_native(bytes) {
-        assert_eq!(Address::from_native(&encode(Format::Native, &address, Flavor::Shm)), Ok(address));
+        assert_eq!(Address::from_native(&encode(Format::Native, &address, &Profile::SHM)), Ok(address));
     }
     if let Some(Ok(address)) = Address::from_text(&text) {
         assert_eq!(Address::from_text(&address.to_string()), Some(Ok(address)));
@@ -251,7 +250,7 @@ pub fn fuzz(bytes: &[u8]) {
     {
         let Some(socket) = decode_socket(format, bytes) else { continue };
         let address = Address { socket: Some(socket), ..Address::default() };
-        assert_eq!(decode_socket(format, &encode(format, &address, Flavor::Shm)), Some(socket));
+        assert_eq!(decode_socket(format, &encode(format, &address, &Profile::SHM)), Some(socket));
     }
     assert!(successor(&text, 1).is_err() || successor(&text, 1) != successor(&text, 2));
 }
@@ -261,7 +260,7 @@ mod tests {
     use super::*;
 
     fn settings() -> Settings {
-        Settings::read(Flavor::Shm, |_| None)
+        Settings::read(&Profile::SHM, |_| None)
     }
 
     #[test]
@@ -273,8 +272,8 @@ mod tests {
         let expected = identity(Ok(address));
         assert_eq!(identity(resolve(None, Some("4000"), &settings)), expected);
         for format in Format::ALL {
-            assert_eq!(identity(decode(format, &encode(format, &address, Flavor::Shm), &settings)), expected);
-            assert_eq!(identity(resolve(Some(&text(format, &address, Flavor::Shm)), None, &settings)), expected);
+            assert_eq!(identity(decode(format, &encode(format, &address, &Profile::SHM), &settings)), expected);
+            assert_eq!(identity(resolve(Some(&text(format, &address, &Profile::SHM)), None, &settings)), expected);
         }
     }
 
@@ -290,7 +289,7 @@ mod tests {
         for format in Format::ALL {
             assert_eq!(decode(format, &[0; 48], &settings()), Err(Error::FI_EINVAL));
         }
-        let ipv6 = encode(Format::SocketV6, &Address::default(), Flavor::Shm);
+        let ipv6 = encode(Format::SocketV6, &Address::default(), &Profile::SHM);
         assert_eq!(decode(Format::SocketV4, &ipv6, &settings()), Err(Error::FI_EINVAL));
         assert_eq!(decode(Format::SocketV6, &ipv6[..IPV6_LEN - 1], &settings()), Err(Error::FI_EINVAL));
     }

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use super::{Context, Info, MrMode, Progress, Refusal};
+use super::{ContextAttr, Info, MrMode, Progress, Refusal};
 use crate::{
     base::{Flags, Order, Settings},
     sys::compat,
@@ -85,7 +85,7 @@ fn check(offer: &Info, asked: &Info) -> Result<(), Refusal> {
 }
 
 /// Holds the attributes that a context is opened with against what it can have. `caps` are its endpoint's.
-pub fn check_context(offer: &Context, caps: Flags, asked: &Context) -> Result<(), Refusal> {
+pub fn check_context(offer: &ContextAttr, caps: Flags, asked: &ContextAttr) -> Result<(), Refusal> {
     require(caps.contains(asked.caps & IMPLICIT), "caps", asked.caps & IMPLICIT, caps)?;
     require(offer.order.contains(asked.order), "msg_order", asked.order, offer.order)?;
     require(asked.comp_order & !offer.comp_order == 0, "comp_order", asked.comp_order, offer.comp_order)?;
@@ -94,7 +94,11 @@ pub fn check_context(offer: &Context, caps: Flags, asked: &Context) -> Result<()
 
 /// The same for an endpoint, whose `fi_info` the application may have changed since `fi_getinfo`.
 pub fn check_endpoint(offer: &Info, asked: &Info) -> Result<(), Refusal> {
-    check_context(&offer.transmit, offer.caps, &Context { caps: asked.caps | asked.transmit.caps, ..asked.transmit })?;
+    check_context(
+        &offer.transmit,
+        offer.caps,
+        &ContextAttr { caps: asked.caps | asked.transmit.caps, ..asked.transmit },
+    )?;
     check_context(&offer.receive, offer.caps, &asked.receive)
 }
 
@@ -158,7 +162,7 @@ pub fn narrow(
     for (given, asked, size) in
         [(&mut offer.transmit, asked.transmit, settings.tx_size), (&mut offer.receive, asked.receive, settings.rx_size)]
     {
-        *given = Context {
+        *given = ContextAttr {
             caps: grant(given.caps & offer.caps, asked.caps),
             op_flags: asked.op_flags,
             order: given.order & order,
@@ -192,10 +196,10 @@ pub fn narrow(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{base::Flavor, info::offer::OFFERS};
+    use crate::{base::Profile, info::offer::OFFERS};
 
     fn narrowed(hints: Option<&Info>) -> Result<Info, Refusal> {
-        let settings = Settings::read(Flavor::Shm, |_| None);
+        let settings = Settings::read(&Profile::SHM, |_| None);
         narrow(OFFERS[0].1(&settings, None).unwrap(), hints, compat::version(1, 17), &settings).map(|info| *info)
     }
 

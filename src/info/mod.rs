@@ -29,10 +29,10 @@ pub struct Info {
     pub format: Format,
     pub source: Option<Address>,
     pub destination: Option<Address>,
-    pub transmit: Context,
-    pub receive: Context,
-    pub endpoint: Endpoint,
-    pub domain: Domain,
+    pub transmit: ContextAttr,
+    pub receive: ContextAttr,
+    pub endpoint: EndpointAttr,
+    pub domain: DomainAttr,
     pub fabric: String,
     /// The address in `handle`: a passive endpoint's or a connection request's.
     pub handle: usize,
@@ -40,7 +40,7 @@ pub struct Info {
 
 /// `fi_tx_attr` or `fi_rx_attr`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Context {
+pub struct ContextAttr {
     pub caps: Flags,
     pub op_flags: Flags,
     pub order: Order,
@@ -53,7 +53,7 @@ pub struct Context {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Endpoint {
+pub struct EndpointAttr {
     pub kind: EndpointKind,
     pub protocol: u32,
     pub protocol_version: u32,
@@ -68,10 +68,10 @@ pub struct Endpoint {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Domain {
+pub struct DomainAttr {
     pub name: String,
     pub caps: Flags,
-    pub threading: Threading,
+    pub threading: ThreadingLevel,
     pub control_progress: Progress,
     pub data_progress: Progress,
     pub av_type: AvType,
@@ -124,7 +124,7 @@ macro_rules! choices {
 }
 
 choices! {
-    Threading {
+    ThreadingLevel {
         Safe = sys::FI_THREAD_SAFE,
         Fid = sys::FI_THREAD_FID,
         Domain = sys::FI_THREAD_DOMAIN,

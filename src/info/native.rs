@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Context, Domain, Endpoint, EndpointKind, Info, MrMode};
+use super::{ContextAttr, DomainAttr, EndpointAttr, EndpointKind, Info, MrMode};
 use crate::{
     base::{Flags, Order, limits::VECTORS},
     sys,
@@ -20,7 +20,7 @@ const CONNECTED_ORDER: Order =
     Order::all().difference(Order::WAR.union(Order::SAR).union(Order::RMA_WAR).union(Order::ATOMIC_WAR));
 
 /// `domain` is what all kinds of endpoint have in common.
-pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: Domain, fabric: &str) -> Option<Box<Info>> {
+pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: DomainAttr, fabric: &str) -> Option<Box<Info>> {
     let (limits, is_connected) = (&port.limits, kind == EndpointKind::Msg);
     // A datagram's receive has two elements of ours.
     let vectors =
@@ -30,28 +30,28 @@ pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: Domain, fabric
     }
     let atomics = if limits.atomics { Flags::ATOMIC } else { Flags::empty() };
     let one_sided = |access: Flags| if is_connected { Flags::RMA | atomics | access } else { Flags::empty() };
-    let both = Context {
+    let both = ContextAttr {
         order: if is_connected { CONNECTED_ORDER } else { Order::empty() },
         // Both sides share one completion queue.
         size: limits.queue_depth.min(limits.completion_depth / 2),
         iov_limit: vectors.min(VECTORS),
-        ..Context::default()
+        ..ContextAttr::default()
     };
     let (largest, inline) = (if is_connected { limits.message_size } else { limits.mtu }, port.inline_size().ok()?);
-    let transmit = Context {
+    let transmit = ContextAttr {
         caps: Flags::MSG | Flags::SEND | one_sided(Flags::READ | Flags::WRITE),
         op_flags: Flags::COMPLETION | Flags::INJECT | Flags::INJECT_COMPLETE | Flags::TRANSMIT_COMPLETE,
         rma_iov_limit: is_connected.into(),
         inject_size: inline.min(largest),
         ..both
     };
-    let receive = Context {
+    let receive = ContextAttr {
         caps: Flags::MSG | Flags::RECV | one_sided(Flags::REMOTE_READ | Flags::REMOTE_WRITE),
         op_flags: Flags::RECEIVE_DEFAULTS - Flags::MULTI_RECV,
         ..both
     };
     let ordered = if is_connected { largest } else { 0 };
-    let endpoint = Endpoint {
+    let endpoint = EndpointAttr {
         kind,
         protocol: match port.link {
             _ if !is_connected => sys::FI_PROTO_IB_UD,
@@ -64,10 +64,10 @@ pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: Domain, fabric
         max_order_waw_size: ordered,
         tx_ctx_cnt: 1,
         rx_ctx_cnt: 1,
-        ..Endpoint::default()
+        ..EndpointAttr::default()
     };
     let endpoints = limits.queue_pairs.min(limits.completion_queues);
-    let domain = Domain {
+    let domain = DomainAttr {
         caps: domain.caps & (Flags::LOCAL_COMM | Flags::REMOTE_COMM),
         mr_mode: MrMode::OF_DEVICES,
         mr_key_size: 4,

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Context, Domain, Endpoint, EndpointKind, Info, native};
+use super::{ContextAttr, DomainAttr, EndpointAttr, EndpointKind, Info, native};
 use crate::{
-    base::{Flags, Flavor, Order, Result, Settings, address::NATIVE_FORMAT, limits, refuse},
-    sys,
+    base::{Flags, Order, Result, Settings, limits, refuse},
     transport::{
         connector::Connector,
         shm::handshake::ShmConnector,
@@ -24,10 +23,10 @@ const OBJECTS: usize = 1 << 16;
 const ANY_TAG: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 
 /// Describes one kind of endpoint in a domain, if the domain has that kind. Infos travel in boxes, to spare small stacks.
-type Offer = fn(&Settings, Option<&Arc<Port>>) -> Option<Box<Info>>;
+type Describe = fn(&Settings, Option<&Arc<Port>>) -> Option<Box<Info>>;
 
 /// In the order in which `fi_getinfo` lists them.
-pub(super) const OFFERS: &[(EndpointKind, Offer)] =
+pub(super) const OFFERS: &[(EndpointKind, Describe)] =
     &[(EndpointKind::Rdm, reliable), (EndpointKind::Msg, connected), (EndpointKind::Dgram, datagram)];
 
 /// One kind of endpoint at its limits.
@@ -47,7 +46,7 @@ fn engine_as(kind: EndpointKind, settings: &Settings, lacks: Flags) -> Option<Bo
 
 fn connected(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> {
     if let Some(port) = port {
-        return native::offer(EndpointKind::Msg, port, domain(settings, Some(port)), settings.flavor.name());
+        return native::offer(EndpointKind::Msg, port, domain(settings, Some(port)), settings.profile.name);
     }
     let mut info = engine_as(EndpointKind::Msg, settings, Flags::DIRECTED | Flags::SOURCE | Flags::SOURCE_ERR)?;
     info.domain.max_err_data = ShmConnector::DATA_SIZE;
@@ -57,7 +56,7 @@ fn connected(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>>
 /// On shared memory a datagram fits one record, so its send never waits for a receive.
 fn datagram(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> {
     if let Some(port) = port {
-        return native::offer(EndpointKind::Dgram, port, domain(settings, Some(port)), settings.flavor.name());
+        return native::offer(EndpointKind::Dgram, port, domain(settings, Some(port)), settings.profile.name);
     }
     let access = Flags::READ | Flags::WRITE | Flags::REMOTE_READ | Flags::REMOTE_WRITE | Flags::RMA_EVENT;
     let mut info = engine_as(EndpointKind::Dgram, settings, Flags::RMA | Flags::ATOMIC | access)?;
@@ -69,7 +68,7 @@ fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> 
     if port.is_some_and(|port| !Verbs::runs_on(port, settings)) {
         return None;
     }
-    let domain = Domain {
+    let domain = DomainAttr {
         max_ep_tx_ctx: limits::CONTEXTS,
         max_ep_rx_ctx: limits::CONTEXTS,
         max_ep_stx_ctx: OBJECTS,
@@ -78,8 +77,8 @@ fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> 
         ..domain(settings, port)
     };
     let transfers = Flags::MSG | Flags::TAGGED | Flags::RMA | Flags::ATOMIC | Flags::COLLECTIVE | Flags::TRIGGER;
-    let both = Context { order: Order::all(), iov_limit: limits::VECTORS, ..Context::default() };
-    let transmit = Context {
+    let both = ContextAttr { order: Order::all(), iov_limit: limits::VECTORS, ..ContextAttr::default() };
+    let transmit = ContextAttr {
         caps: transfers | Flags::SEND | Flags::READ | Flags::WRITE | Flags::FENCE | Flags::NAMED_RX_CTX,
         op_flags: Flags::TRANSMIT_DEFAULTS | Flags::TRIGGER,
         size: limits::TRANSMIT_QUEUE_SIZE,
@@ -89,15 +88,15 @@ fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> 
     };
     let targets = Flags::REMOTE_READ | Flags::REMOTE_WRITE | Flags::RMA_EVENT;
     let sources = Flags::DIRECTED | Flags::SOURCE | Flags::SOURCE_ERR;
-    let receive = Context {
+    let receive = ContextAttr {
         caps: transfers | targets | sources | Flags::RECV | Flags::MULTI_RECV | Flags::TAGGED_MULTI_RECV,
         op_flags: Flags::RECEIVE_DEFAULTS | Flags::TRIGGER,
         size: limits::RECEIVE_QUEUE_SIZE,
         ..both
     };
-    let endpoint = Endpoint {
+    let endpoint = EndpointAttr {
         kind: EndpointKind::Rdm,
-        protocol: if settings.flavor == Flavor::DropInShm { sys::FI_PROTO_SHM } else { NATIVE_FORMAT },
+        protocol: settings.profile.protocol,
         protocol_version: 1,
         max_msg_size: limits::MESSAGE_SIZE,
         max_order_raw_size: limits::MESSAGE_SIZE,
@@ -108,13 +107,13 @@ fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> 
         rx_ctx_cnt: 1,
         auth_key_size: 0,
     };
-    let (caps, fabric) = (transmit.caps | receive.caps | domain.caps, settings.flavor.name().into());
+    let (caps, fabric) = (transmit.caps | receive.caps | domain.caps, settings.profile.name.into());
     Some(Box::new(Info { caps, transmit, receive, endpoint, domain, fabric, ..Info::default() }))
 }
 
-fn domain(settings: &Settings, port: Option<&Arc<Port>>) -> Domain {
+fn domain(settings: &Settings, port: Option<&Arc<Port>>) -> DomainAttr {
     let remote = if port.is_some() || settings.claim_remote_comm { Flags::REMOTE_COMM } else { Flags::empty() };
-    Domain {
+    DomainAttr {
         name: port.map_or(LOCAL_DOMAIN, |port| &port.device).into(),
         caps: Flags::LOCAL_COMM | Flags::SHARED_AV | Flags::AV_USER_ID | remote,
         mr_key_size: 8,
@@ -128,20 +127,20 @@ fn domain(settings: &Settings, port: Option<&Arc<Port>>) -> Domain {
         rx_ctx_cnt: OBJECTS,
         max_ep_tx_ctx: 1,
         max_ep_rx_ctx: 1,
-        ..Domain::default()
+        ..DomainAttr::default()
     }
 }
 
 /// The RDMA ports that the settings allow, as of now.
 pub(super) fn ports(settings: &Settings) -> std::result::Result<Vec<Arc<Port>>, NoPort> {
-    if !settings.flavor.has_verbs() {
+    if !settings.profile.has_verbs {
         return Ok(Vec::new());
     }
     let (mut ports, Settings { iface, device_name, .. }) = (Port::all()?, settings);
     let begins = |name: &str, start: &str| start == "any" || name.starts_with(start);
     ports.retain(|port| (begins(&port.interface, iface) || port.device == *iface) && begins(&port.device, device_name));
     if ports.is_empty() {
-        let [first, second] = ["iface", "device_name"].map(|name| settings.flavor.variable(name));
+        let [first, second] = ["iface", "device_name"].map(|name| settings.profile.variable(name));
         return Err(format!("no RDMA port matches {first}={iface:?} and {second}={device_name:?}").into());
     }
     Ok(ports)
@@ -150,7 +149,7 @@ pub(super) fn ports(settings: &Settings) -> std::result::Result<Vec<Arc<Port>>, 
 /// The RDMA port behind an info's domain name, or `None` for shared memory alone. The source address chooses among
 /// a device's addresses. With no name, this is the first domain that `fi_getinfo` would list.
 pub fn port(info: &Info, settings: &Settings) -> Result<Option<Arc<Port>>> {
-    let (name, has_shm) = (&info.domain.name, settings.flavor.has_shm());
+    let (name, has_shm) = (&info.domain.name, settings.profile.has_shm);
     if has_shm && name == LOCAL_DOMAIN {
         return Ok(None);
     }
@@ -159,7 +158,7 @@ pub fn port(info: &Info, settings: &Settings) -> Result<Option<Arc<Port>>> {
     let named = ports.into_iter().filter(|port| name.is_empty() || port.device == *name);
     match named.min_by_key(|port| Some(port.address.ip()) != source) {
         None if !(has_shm && name.is_empty()) => {
-            Err(refuse!(FI_EINVAL, "{} has no domain {name:?}; take the name from fi_getinfo", settings.flavor.name()))
+            Err(refuse!(FI_EINVAL, "{} has no domain {name:?}; take the name from fi_getinfo", settings.profile.name))
         }
         port => Ok(port),
     }

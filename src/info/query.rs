@@ -9,7 +9,7 @@ use super::{
     offer::{OFFERS, ports},
 };
 use crate::{
-    base::{Address, Flags, Flavor, Format, Settings},
+    base::{Address, Flags, Format, Profile, Settings},
     os::host,
     sys::compat,
     transport::verbs::device::Port,
@@ -33,8 +33,8 @@ pub struct Query<'a> {
 }
 
 /// Whether a list of providers, as in `FI_PROVIDER` or `prov_name`, asks for this one.
-pub fn is_named(flavor: Flavor, list: &str) -> bool {
-    !list.starts_with('^') && list.split([',', ';']).any(|name| name.eq_ignore_ascii_case(flavor.name()))
+pub fn is_named(profile: &Profile, list: &str) -> bool {
+    !list.starts_with('^') && list.split([',', ';']).any(|name| name.eq_ignore_ascii_case(profile.name))
 }
 
 impl Query<'_> {
@@ -50,7 +50,7 @@ impl Query<'_> {
                 ports.into_iter().partition(|port| Some(port.address.ip()) == route);
             ports = [routed, others].concat();
         }
-        let domains = ports.iter().map(Some).chain(settings.flavor.has_shm().then_some(None));
+        let domains = ports.iter().map(Some).chain(settings.profile.has_shm.then_some(None));
 
         let hints = self.hints.as_ref().map(|hints| &*hints.info);
         let wanted = self.hints.as_ref().filter(|hints| !hints.any_kind).map(|hints| hints.info.endpoint.kind);
@@ -79,9 +79,9 @@ impl Query<'_> {
         if unknown != 0 {
             return Err(format!("flags: asked for {unknown:#x}, offered {known:?}"));
         }
-        let may_layer = settings.allow_layering || settings.flavor == Flavor::DropInVerbs;
+        let may_layer = settings.allow_layering || settings.profile.allows_layering;
         if self.flags.bits() & compat::LAYERING_QUERY != 0 && !may_layer {
-            return Err(format!("a utility provider asks, and {} is off", settings.flavor.variable("allow_layering")));
+            return Err(format!("a utility provider asks, and {} is off", settings.profile.variable("allow_layering")));
         }
         Ok(())
     }
@@ -153,7 +153,7 @@ impl Ends {
         }
         let has_queue_pair = port.is_some() && info.endpoint.kind == EndpointKind::Dgram;
         let format = match format {
-            _ if has_queue_pair && self.any_format && settings.flavor == Flavor::DropInVerbs => Format::QueuePair,
+            _ if has_queue_pair && self.any_format => settings.profile.datagram_format.unwrap_or(format),
             Format::QueuePair if !has_queue_pair => {
                 return Err("addr_format: FI_ADDR_IB_UD is for a device's datagrams".into());
             }
@@ -162,7 +162,7 @@ impl Ends {
         if let Some(destination) = self.destination {
             // Only an RDM endpoint has both transports.
             let has_shm = port.is_none() || info.endpoint.kind == EndpointKind::Rdm || peer.is_none();
-            let is_near = settings.flavor.has_shm() && has_shm && destination.place == place;
+            let is_near = settings.profile.has_shm && has_shm && destination.place == place;
             let has_family = peer.is_none_or(|ip| ip.is_ipv4() == home.is_ipv4());
             if !(is_near || port.is_some() && destination.rdma && has_family) || format.is_socket() && !has_family {
                 let peer = peer.map_or_else(|| destination.to_string(), |ip| ip.to_string());
@@ -194,7 +194,7 @@ mod tests {
         let hints =
             Some(Hints { info: Box::new(Info { format, ..Info::default() }), any_kind: true, any_format: false });
         let query = Query { version: compat::version(1, 17), node, service: Some("4000"), flags, hints };
-        query.answer(&Settings::read(Flavor::Shm, |_| None)).map(|mut answers| answers.remove(0))
+        query.answer(&Settings::read(&Profile::SHM, |_| None)).map(|mut answers| answers.remove(0))
     }
 
     #[test]
@@ -218,7 +218,7 @@ mod tests {
     #[test]
     fn only_a_whole_name_in_a_list_of_wanted_providers_counts() {
         for (list, named) in [("tcp,WEFT", true), ("weft;ofi_rxm", true), ("weft_shm", false), ("^tcp,weft", false)] {
-            assert_eq!(is_named(Flavor::Weft, list), named);
+            assert_eq!(is_named(&Profile::WEFT, list), named);
         }
     }
 }

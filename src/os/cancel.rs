@@ -73,7 +73,7 @@ mod points {
             const NAMES: &[&str] = &[$(concat!(stringify!($name), "\0")),*];
 
             #[allow(non_camel_case_types)]
-            enum Index {
+            enum CancellationPoint {
                 $($name),*
             }
 
@@ -87,7 +87,7 @@ mod points {
                 concat!(stringify!($name), ":"),
                 jump!(),
                 ".popsection",
-                sym call::<{ Index::$name as usize }>,
+                sym call::<{ CancellationPoint::$name as usize }>,
             );)*
         };
     }

@@ -142,29 +142,29 @@ const FREE: RawFd = -1;
 const INHERITED: RawFd = -2;
 
 /// A list that only grows, so that a child can walk it whatever the parent's other threads were doing.
-struct Slot {
+struct WithheldSlot {
     descriptor: AtomicI32,
-    next: OnceLock<Box<Slot>>,
+    next: OnceLock<Box<WithheldSlot>>,
 }
 
-impl Slot {
+impl WithheldSlot {
     const fn new() -> Self {
         Self { descriptor: AtomicI32::new(FREE), next: OnceLock::new() }
     }
 }
 
-static FIRST: Slot = Slot::new();
+static FIRST: WithheldSlot = WithheldSlot::new();
 
 /// While this lives, a forked child finds `/dev/null` in the descriptor's place, since peers learn of a death only
 /// when it closes. Drop this before closing the descriptor.
-pub struct Withheld(&'static Slot);
+pub struct Withheld(&'static WithheldSlot);
 
 impl Withheld {
     pub fn new(descriptor: RawFd) -> Self {
         install_handlers();
         let mut slot = &FIRST;
         while slot.descriptor.compare_exchange(FREE, descriptor, SeqCst, SeqCst).is_err() {
-            slot = slot.next.get_or_init(|| Box::new(Slot::new()));
+            slot = slot.next.get_or_init(|| Box::new(WithheldSlot::new()));
         }
         Self(slot)
     }

@@ -9,7 +9,7 @@ use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::{
         epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags},
-        eventfd::{EfdFlags, EventFd},
+        eventfd::{self, EfdFlags},
         timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags},
     },
 };
@@ -107,11 +107,11 @@ pub fn is_hung_up(socket: BorrowedFd) -> bool {
 }
 
 /// A descriptor that is readable from `set` until `clear`.
-pub struct Event(EventFd);
+pub struct EventFd(eventfd::EventFd);
 
-impl Event {
+impl EventFd {
     pub fn new() -> nix::Result<Self> {
-        EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).map(Self)
+        eventfd::EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).map(Self)
     }
 
     pub fn set(&self) {
@@ -125,7 +125,7 @@ impl Event {
     }
 }
 
-impl AsFd for Event {
+impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -29,7 +29,7 @@ pub fn coarse_time() -> Duration {
 }
 
 /// A descriptor that becomes readable when the process ends.
-pub fn watch(pid: i32) -> nix::Result<OwnedFd> {
+pub fn pidfd_open(pid: i32) -> nix::Result<OwnedFd> {
     // SAFETY: the call takes no pointer.
     let descriptor = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
     // SAFETY: the kernel has just made this descriptor, so nothing else owns it.

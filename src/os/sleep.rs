@@ -33,11 +33,11 @@ impl Drop for HeldSignals {
     }
 }
 
-/// Descriptors to sleep on. One that has been closed meanwhile only ends the sleep.
+/// PollFds to sleep on. One that has been closed meanwhile only ends the sleep.
 #[derive(Default)]
-pub struct Descriptors(SmallVec<[libc::pollfd; 4]>);
+pub struct PollFds(SmallVec<[libc::pollfd; 4]>);
 
-impl Descriptors {
+impl PollFds {
     pub fn push(&mut self, descriptor: RawFd) {
         self.0.push(libc::pollfd { fd: descriptor, events: libc::POLLIN, revents: 0 });
     }
@@ -51,7 +51,7 @@ unsafe extern "C-unwind" {
 /// signal stays pending if a descriptor is readable at once.
 ///
 /// If the thread is cancelled, this unwinds. So no caller may hold a lock, catch panics or be `extern "C"`.
-pub fn sleep(descriptors: &mut Descriptors, timeout: Option<Duration>, signals: &HeldSignals) -> nix::Result<bool> {
+pub fn sleep(descriptors: &mut PollFds, timeout: Option<Duration>, signals: &HeldSignals) -> nix::Result<bool> {
     let timeout = timeout.map(TimeSpec::from_duration);
     let timeout = timeout.as_ref().map_or(ptr::null(), |timeout| timeout.as_ref());
     // SAFETY: the array has that length, and the other pointers are null or valid.

@@ -15,6 +15,7 @@ use nix::{
     sys::socket::{self, AddressFamily, Backlog, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, sockopt},
 };
 
+use super::fork::Owner;
 use super::host::refused;
 use crate::base::is_scarcity;
 
@@ -40,7 +41,7 @@ fn address(directory: Option<&Path>, name: &str) -> nix::Result<UnixAddr> {
 pub struct Listener {
     socket: OwnedFd,
     /// The socket's file and the process that has to remove it.
-    file: Option<(PathBuf, u32)>,
+    file: Option<(PathBuf, Owner)>,
 }
 
 impl Listener {
@@ -58,7 +59,7 @@ impl Listener {
             }
         }
         socket::bind(socket.as_raw_fd(), &address)?;
-        Ok(Self { socket, file: path.map(|path| (path, std::process::id())) })
+        Ok(Self { socket, file: path.map(|path| (path, Owner::current())) })
     }
 
     pub fn listen(&self) -> nix::Result<()> {
@@ -79,7 +80,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if let Some((path, _)) = self.file.as_ref().filter(|(_, owner)| *owner == std::process::id()) {
+        if let Some((path, _)) = self.file.as_ref().filter(|(_, owner)| !owner.is_inherited()) {
             let _ = fs::remove_file(path);
         }
     }
@@ -123,7 +124,7 @@ impl Socket {
     /// not show while a forked child holds it. `None` if the kernel cannot name the process.
     pub fn watch_peer(&self) -> nix::Result<Option<OwnedFd>> {
         let watched = socket::getsockopt(&self.0, sockopt::PeerPidfd).or_else(|error| match self.credentials()?.pid {
-            pid if pid > 0 && error == Errno::ENOPROTOOPT => super::process::watch(pid),
+            pid if pid > 0 && error == Errno::ENOPROTOOPT => super::process::pidfd_open(pid),
             _ => Err(error),
         });
         match watched {

@@ -66,7 +66,7 @@ impl Group {
         let address = address.ok_or_else(closed)??;
         self.address.get_or_init(|| address);
         self.joining.store(true, Relaxed);
-        self.events.watch.join(&(self.clone() as _), None).map(|()| address)
+        self.events.progress_set.join(&(self.clone() as _), None).map(|()| address)
     }
 
     fn parts(&self) -> Option<(Arc<EngineEndpoint>, u64)> {
@@ -80,7 +80,7 @@ impl Group {
     }
 
     pub fn close(self: &Arc<Self>) {
-        self.events.watch.leave(&(self.clone() as _));
+        self.events.progress_set.leave(&(self.clone() as _));
         if let Some((endpoint, address)) = self.parts() {
             endpoint.control_extras(|extras, _| extras.collectives.leave(address));
         }
@@ -103,7 +103,7 @@ impl Pollable for Group {
         self.joining.store(joining, Relaxed);
     }
 
-    fn settle(&self) {
+    fn progress_ready(&self) {
         self.progress();
     }
 

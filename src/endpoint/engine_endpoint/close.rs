@@ -56,7 +56,7 @@ impl EngineEndpoint {
             self.while_copying(|engine| engine.transport.withdraw_all());
         }
         *self.closing.lock() = None;
-        self.domain.dismiss(&member);
+        self.domain.remove_endpoint(&member);
         // A read that drives a join may still hold the endpoint, and with it the domain.
         bindings.events.inspect(|events| events.wait_for_readers());
     }
@@ -85,7 +85,7 @@ impl EngineEndpoint {
                     pause = LONGEST_PAUSE.min(2 * pause);
                 }
                 Some(WindDown::Waiting) => {
-                    let (limit, name) = (settings.connect_timeout, settings.flavor.variable("connect_timeout"));
+                    let (limit, name) = (settings.connect_timeout, settings.profile.variable("connect_timeout"));
                     log::warn!(
                         "a close drops injects or answers, since a peer has taken none for {limit:?}; see {name}"
                     );
@@ -95,7 +95,7 @@ impl EngineEndpoint {
             }
         }
         if settings.stats {
-            self.with_closing(|state| state.engine.stats().print(settings.flavor, state.engine.transport.address()));
+            self.with_closing(|state| state.engine.stats().print(settings.profile, state.engine.transport.address()));
         }
     }
 }

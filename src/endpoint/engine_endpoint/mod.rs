@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     base::{Address, Error, Flags, Result, limits::MESSAGE_SIZE, refuse},
-    domain::{Domain, Failure, Left, Pollable, Side, Waiter},
+    domain::{Domain, Failure, Pollable, QueueHead, Side, Waiter},
     engine::{Counted, Engine},
     mem::{Buffer, Entries, Lock, View},
     os::fork::Owner,
@@ -127,12 +127,12 @@ impl EngineEndpoint {
     }
 
     #[inline(never)]
-    fn read_watched(&self, side: Side, entries: &mut Entries) -> Left {
+    fn read_watched(&self, side: Side, entries: &mut Entries) -> QueueHead {
         // A forked child may have closed it without being able to take it out of its queues.
         if self.is_inherited() {
-            return Left::Nothing;
+            return QueueHead::Nothing;
         }
-        self.with(|state| state.engine.read(side, entries)).unwrap_or(Left::Nothing)
+        self.with(|state| state.engine.read(side, entries)).unwrap_or(QueueHead::Nothing)
     }
 
     /// Runs a control call, which may come from any thread. `None` after a close.
@@ -323,7 +323,7 @@ impl Endpoint for EngineEndpoint {
 }
 
 impl Pollable for EngineEndpoint {
-    fn read(&self, side: Side, entries: &mut Entries) -> Left {
+    fn read(&self, side: Side, entries: &mut Entries) -> QueueHead {
         if let Some(mut state) = self.state.data_if_serial()
             && let Some(State { engine, watched: false, .. }) = state.as_deref_mut()
         {
@@ -343,7 +343,7 @@ impl Pollable for EngineEndpoint {
         self.read(Side::Transmit, &mut Entries::none());
     }
 
-    fn settle(&self) {
+    fn progress_ready(&self) {
         self.with(|state| state.engine.progress_thoroughly());
     }
 
@@ -376,7 +376,7 @@ impl Pollable for EngineEndpoint {
         self.state.expect_control_calls(are_coming);
     }
 
-    fn catch_up(&self) {
+    fn drain_arrivals(&self) {
         self.with_state(|state| {
             if state.engine.is_enabled() {
                 state.engine.progress_thoroughly();

@@ -19,7 +19,7 @@ use work::{Pair, Sends, Work};
 use super::{Binding, Endpoint, FlushKind, Receive, Setup, Transmit, bindings::Bindings};
 use crate::{
     base::{Address, Error, Flags, Result, refuse},
-    domain::{AddressVector, Domain, Failure, Left, Pollable, Side, Waiter},
+    domain::{AddressVector, Domain, Failure, Pollable, QueueHead, Side, Waiter},
     engine::{Reporter, Stats},
     mem::{Entries, Guard, Lock},
     os::fork::Owner,
@@ -290,7 +290,7 @@ impl Endpoint for Native {
     fn close(self: &Arc<Self>) {
         let (bindings, member) = (std::mem::take(&mut *self.bindings.lock()), self.clone() as Arc<dyn Pollable>);
         bindings.leave(&member);
-        self.domain.dismiss(&member);
+        self.domain.remove_endpoint(&member);
         let name = self.name();
         let mut state = self.state.control();
         // A shared receive that a message has taken can be reported by no other endpoint.
@@ -299,7 +299,7 @@ impl Endpoint for Native {
             state.progress();
         }
         if self.domain.settings.stats && state.work.is_some() {
-            state.stats.print(self.domain.settings.flavor, name);
+            state.stats.print(self.domain.settings.profile, name);
         }
         (state.work, state.shared) = (None, None);
         let leftovers = bindings.leftovers(&mut state.report);
@@ -332,8 +332,8 @@ impl Endpoint for Native {
 }
 
 impl Pollable for Native {
-    fn read(&self, side: Side, entries: &mut Entries) -> Left {
-        let Some(mut state) = self.driven() else { return Left::Nothing };
+    fn read(&self, side: Side, entries: &mut Entries) -> QueueHead {
+        let Some(mut state) = self.driven() else { return QueueHead::Nothing };
         if state.report.queue(side).len() < entries.room().max(1) {
             state.progress();
         }
@@ -350,7 +350,7 @@ impl Pollable for Native {
         }
     }
 
-    fn settle(&self) {
+    fn progress_ready(&self) {
         let mut state = self.state.data();
         state.directory().into_iter().for_each(Directory::serve);
         state.progress();

@@ -3,7 +3,7 @@
 use hashbrown::{HashMap, hash_map::Entry};
 
 use super::{Label, Pattern};
-use crate::base::{Links, List, PeerId};
+use crate::base::{List, ListNodes, PeerId};
 
 /// The parts of a label that a receive looks at.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -36,11 +36,11 @@ impl Index {
         self.lists.is_empty()
     }
 
-    pub fn push(&mut self, links: &mut Links, label: Label, slot: usize) {
+    pub fn push(&mut self, links: &mut ListNodes, label: Label, slot: usize) {
         links.push(self.lists.entry(self.shape.key(label)).or_default(), slot);
     }
 
-    pub fn remove(&mut self, links: &mut Links, label: Label, slot: usize) {
+    pub fn remove(&mut self, links: &mut ListNodes, label: Label, slot: usize) {
         if let Entry::Occupied(mut list) = self.lists.entry(self.shape.key(label)) {
             links.remove(list.get_mut(), slot);
             if list.get().is_empty() {

@@ -6,7 +6,7 @@ use super::{
     Label, Pattern, SCAN,
     index::{Index, Shape},
 };
-use crate::base::{Fifo, Links, Lookup, PeerId};
+use crate::base::{Fifo, LazyIndex, ListNodes, PeerId};
 
 /// Empty indices that are kept for their memory.
 const SPARE_INDICES: usize = 4;
@@ -29,8 +29,8 @@ pub struct Posted<T> {
     /// With their posting numbers.
     indexed: Slab<(Pattern, T, u64)>,
     indices: Vec<Index>,
-    links: Links,
-    by_context: Lookup<u64>,
+    links: ListNodes,
+    by_context: LazyIndex<u64>,
     numbered: u64,
 }
 

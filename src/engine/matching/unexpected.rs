@@ -6,7 +6,7 @@ use super::{
     Label, Pattern, SCAN,
     index::{Index, Shape},
 };
-use crate::base::{Links, List, limits::IDLE_TABLE};
+use crate::base::{List, ListNodes, limits::IDLE_TABLE};
 
 /// Each index costs every message a hash. Receives of further shapes search one by one.
 const MOST_INDICES: usize = 8;
@@ -15,13 +15,13 @@ pub struct Unexpected<T> {
     /// A withdrawn message has no label.
     messages: Slab<(Option<Label>, T)>,
     order: List,
-    links: Links,
-    indices: Vec<(Index, Links)>,
+    links: ListNodes,
+    indices: Vec<(Index, ListNodes)>,
 }
 
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
-        Self { messages: Slab::new(), order: List::default(), links: Links::default(), indices: Vec::new() }
+        Self { messages: Slab::new(), order: List::default(), links: ListNodes::default(), indices: Vec::new() }
     }
 }
 
@@ -66,7 +66,7 @@ impl<T> Unexpected<T> {
 
     #[inline(never)]
     fn index_all(&mut self, shape: Shape) -> &Index {
-        let (mut index, mut links) = (Index::new(shape), Links::default());
+        let (mut index, mut links) = (Index::new(shape), ListNodes::default());
         self.labels().for_each(|(slot, label)| index.push(&mut links, label, slot));
         self.indices.push((index, links));
         &self.indices[self.indices.len() - 1].0

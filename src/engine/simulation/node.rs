@@ -9,8 +9,8 @@ use super::{
     sharing::Callback,
 };
 use crate::{
-    base::{Flags, Flavor, Order, Place, Result, Settings},
-    domain::{AddressVector, Completion, Domain, Left, Region, Side},
+    base::{Flags, Order, Place, Profile, Result, Settings},
+    domain::{AddressVector, Completion, Domain, QueueHead, Region, Side},
     engine::{Config, Engine, Service, SharedReceives, Transmit},
     mem::{Buffer, Entries, Payload, Threading},
 };
@@ -86,7 +86,7 @@ impl Node {
         config: Config,
         addresses: Option<Arc<AddressVector>>,
     ) -> Self {
-        let settings = Arc::new(Settings::read(Flavor::Shm, |_| None));
+        let settings = Arc::new(Settings::read(&Profile::SHM, |_| None));
         let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false).unwrap());
         let addresses = addresses.unwrap_or_else(|| {
             let own = Arc::new(AddressVector::new(Place::default()));
@@ -137,7 +137,7 @@ impl Node {
         };
         let queue = self.engine.report().queue(Side::Transmit);
         if entries.room() > 0 {
-            let failure = (left == Left::Failure).then(|| queue.take_failure())??;
+            let failure = (left == QueueHead::Failure).then(|| queue.take_failure())??;
             return Some((failure.completion, Err(failure.error), failure.overflow));
         }
         let [context, flags, len, buffer, data, tag] = words;

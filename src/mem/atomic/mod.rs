@@ -64,22 +64,22 @@ impl Op {
         (Self::SwapEqual as u8..=Self::SwapMasked as u8).contains(&(self as u8))
     }
 
-    fn fits(self, class: Class) -> bool {
+    fn fits(self, kind: NumberKind) -> bool {
         match self {
-            Self::BitOr | Self::BitAnd | Self::BitXor | Self::SwapMasked => class == Class::Integer,
+            Self::BitOr | Self::BitAnd | Self::BitXor | Self::SwapMasked => kind == NumberKind::Integer,
             Self::Min
             | Self::Max
             | Self::SwapLessEqual
             | Self::SwapLess
             | Self::SwapGreaterEqual
-            | Self::SwapGreater => class != Class::Complex,
+            | Self::SwapGreater => kind != NumberKind::Complex,
             _ => true,
         }
     }
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
-enum Class {
+enum NumberKind {
     Integer,
     Real,
     Complex,
@@ -87,37 +87,37 @@ enum Class {
 
 struct Datatype {
     size: usize,
-    class: Class,
+    kind: NumberKind,
     combine: fn(Op, &mut [u8], &[u8], &[u8]),
     fold: fn(Op, &mut [u8], &[u8]),
 }
 
-const fn datatype<T: Number>(class: Class) -> Datatype {
-    Datatype { size: T::SIZE, class, combine: combine::<T>, fold: fold::<T> }
+const fn datatype<T: Number>(kind: NumberKind) -> Datatype {
+    Datatype { size: T::SIZE, kind, combine: combine::<T>, fold: fold::<T> }
 }
 
 /// In the order of `enum fi_datatype`.
 static DATATYPES: [Datatype; 20] = [
-    datatype::<i8>(Class::Integer),
-    datatype::<u8>(Class::Integer),
-    datatype::<i16>(Class::Integer),
-    datatype::<u16>(Class::Integer),
-    datatype::<i32>(Class::Integer),
-    datatype::<u32>(Class::Integer),
-    datatype::<i64>(Class::Integer),
-    datatype::<u64>(Class::Integer),
-    datatype::<f32>(Class::Real),
-    datatype::<f64>(Class::Real),
-    datatype::<Complex<f32>>(Class::Complex),
-    datatype::<Complex<f64>>(Class::Complex),
-    datatype::<LongDouble>(Class::Real),
-    datatype::<Complex<LongDouble>>(Class::Complex),
-    datatype::<i128>(Class::Integer),
-    datatype::<u128>(Class::Integer),
-    datatype::<Float16>(Class::Real),
-    datatype::<BrainFloat16>(Class::Real),
-    datatype::<Float8E4M3>(Class::Real),
-    datatype::<Float8E5M2>(Class::Real),
+    datatype::<i8>(NumberKind::Integer),
+    datatype::<u8>(NumberKind::Integer),
+    datatype::<i16>(NumberKind::Integer),
+    datatype::<u16>(NumberKind::Integer),
+    datatype::<i32>(NumberKind::Integer),
+    datatype::<u32>(NumberKind::Integer),
+    datatype::<i64>(NumberKind::Integer),
+    datatype::<u64>(NumberKind::Integer),
+    datatype::<f32>(NumberKind::Real),
+    datatype::<f64>(NumberKind::Real),
+    datatype::<Complex<f32>>(NumberKind::Complex),
+    datatype::<Complex<f64>>(NumberKind::Complex),
+    datatype::<LongDouble>(NumberKind::Real),
+    datatype::<Complex<LongDouble>>(NumberKind::Complex),
+    datatype::<i128>(NumberKind::Integer),
+    datatype::<u128>(NumberKind::Integer),
+    datatype::<Float16>(NumberKind::Real),
+    datatype::<BrainFloat16>(NumberKind::Real),
+    datatype::<Float8E4M3>(NumberKind::Real),
+    datatype::<Float8E5M2>(NumberKind::Real),
 ];
 const LARGEST: usize = 32;
 
@@ -177,14 +177,14 @@ pub struct Atomic {
 impl Atomic {
     /// Whether it works on 64-bit integers.
     pub fn is_word(self) -> bool {
-        self.size() == 8 && DATATYPES[usize::from(self.datatype)].class == Class::Integer
+        self.size() == 8 && DATATYPES[usize::from(self.datatype)].kind == NumberKind::Integer
     }
 
     /// Takes libfabric's numbers, and gives `None` for a pair that the family does not have.
     pub fn new(family: Family, datatype: u32, op: u32) -> Option<Self> {
-        let (op, class) = (*Op::ALL.get(op as usize)?, DATATYPES.get(datatype as usize)?.class);
+        let (op, kind) = (*Op::ALL.get(op as usize)?, DATATYPES.get(datatype as usize)?.kind);
         let in_family = op.compares() == (family == Family::Compare) && (op != Op::Read || family == Family::Fetch);
-        (in_family && op.fits(class)).then_some(Self { op, datatype: datatype as u8 })
+        (in_family && op.fits(kind)).then_some(Self { op, datatype: datatype as u8 })
     }
 
     pub fn datatype(self) -> u32 {

@@ -116,7 +116,7 @@ impl Shm {
             Errno::ECONNREFUSED | Errno::ENOENT if dial == Dial::Once => return Err(Error::FI_EHOSTUNREACH),
             Errno::ECONNREFUSED | Errno::ENOENT if late => {
                 let (timeout, variable) =
-                    (self.settings.connect_timeout, self.settings.flavor.variable("connect_timeout"));
+                    (self.settings.connect_timeout, self.settings.profile.variable("connect_timeout"));
                 return Err(refuse!(
                     FI_EHOSTUNREACH,
                     "no endpoint has appeared at {address} within {timeout:?} ({variable})"

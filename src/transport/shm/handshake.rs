@@ -15,6 +15,7 @@ use super::{bind, socket_name};
 use crate::{
     base::{Address, Error, Result, Settings, address::NATIVE_LEN, refuse},
     os::{
+        fork::Owner,
         poll::{Poller, wait_readable},
         socket::{Listener, Socket},
     },
@@ -99,7 +100,7 @@ fn reserve(settings: &Settings, name: Address) -> Result<(Listener, Address)> {
 /// A socket whose peer hears of its end even if a forked child holds a copy.
 struct Held {
     socket: Socket,
-    owner: u32,
+    owner: Owner,
 }
 
 impl Held {
@@ -111,13 +112,13 @@ impl Held {
 
 impl From<Socket> for Held {
     fn from(socket: Socket) -> Self {
-        Self { socket, owner: std::process::id() }
+        Self { socket, owner: Owner::current() }
     }
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        if self.owner == std::process::id() {
+        if !self.owner.is_inherited() {
             self.socket.hang_up();
         }
     }

@@ -20,7 +20,7 @@ use crate::{
 impl Routable for Shm {
     fn open(resources: &Resources, address: &mut Address) -> Result<Option<Box<Self>>> {
         let &Resources { settings, regions, wants_port, .. } = resources;
-        if !settings.flavor.has_shm() {
+        if !settings.profile.has_shm {
             address.local = 0;
             return Ok(None);
         } else if wants_port && address.local == 0 {
@@ -36,7 +36,7 @@ impl Routable for Shm {
 
     fn obstacle(settings: &Settings, _: bool, here: Place, address: &Address) -> Option<String> {
         let place = match () {
-            _ if !settings.flavor.has_shm() => "reachable only by RDMA",
+            _ if !settings.profile.has_shm => "reachable only by RDMA",
             _ if address.is_near(here) => return None,
             _ if address.place.host != here.host => "on another host",
             _ if address.local == 0 => "without shared memory",

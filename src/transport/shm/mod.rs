@@ -157,7 +157,7 @@ pub fn bind(settings: &Settings, address: &mut Address, wants_port: bool) -> Res
             refuse!(
                 FI_EINVAL,
                 "cannot make a socket in {}={directory:?}: {error}",
-                settings.flavor.variable("socket_dir")
+                settings.profile.variable("socket_dir")
             )
         }
         _ => unopened(error),

@@ -6,7 +6,7 @@ use nix::errno::Errno;
 
 use super::{RegionTable, Shm, bind, claims, events::Source, hello};
 use crate::{
-    base::{Address, Error, Flags, Flavor, Path, PeerId, RmaIovs, Settings},
+    base::{Address, Error, Flags, Path, PeerId, Profile, RmaIovs, Settings},
     mem::{Buffer, Payload},
     os::poll,
     transport::{Dial, Flow, Header, Links, Moved, Outgoing, Progress, Record, Records, Sink, Urgency},
@@ -79,7 +79,7 @@ impl End {
     }
 
     fn open_at(mut address: Address) -> Self {
-        let settings = Arc::new(Settings::read(Flavor::Shm, |_| None));
+        let settings = Arc::new(Settings::read(&Profile::SHM, |_| None));
         let listener = bind(&settings, &mut address, false).unwrap();
         let mut shm = Shm::new(settings, Arc::new(RegionTable::new().unwrap()), listener, address).unwrap();
         shm.listen(false, 1024).unwrap();

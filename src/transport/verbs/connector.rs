@@ -262,7 +262,7 @@ impl Connector for VerbsConnector {
             }
             true => {
                 let (limit, variable) =
-                    (self.settings.connect_timeout, self.settings.flavor.variable("connect_timeout"));
+                    (self.settings.connect_timeout, self.settings.profile.variable("connect_timeout"));
                 Some(CmEvent::Failed(refuse!(FI_ETIMEDOUT, "a peer has not answered within {limit:?} ({variable})")))
             }
         })

@@ -141,7 +141,7 @@ impl Directory {
         let lookup = self.lookups.entry(index).or_insert(fresh);
         if lookup.found.is_some() || now > lookup.deadline {
             return self.lookups.remove(&index).and_then(|lookup| lookup.found).ok_or_else(|| {
-                let variable = self.settings.flavor.variable("connect_timeout");
+                let variable = self.settings.profile.variable("connect_timeout");
                 refuse!(FI_EHOSTUNREACH, "no datagram endpoint has answered at {peer} within {timeout:?} ({variable})")
             });
         } else if lookup.id.is_none() && now >= lookup.next_attempt {

@@ -12,6 +12,7 @@ use super::cm::{CmChannel, CmId, ip_address};
 use super::error::{DeviceError, Result, cannot, check};
 use super::library::{load, loaded};
 use crate::base::{Error, is_scarcity};
+use crate::os::fork::Owner;
 use crate::sys::verbs as sys;
 
 const DEVICES: &str = "/sys/class/infiniband";
@@ -99,8 +100,8 @@ impl Port {
             _ => return Err(format!("{DEVICES} lists no RDMA device").into()),
         };
         // librdmacm keeps its devices open for good, and they serve only the process that opened them.
-        static OPENER: OnceLock<u32> = OnceLock::new();
-        if *OPENER.get_or_init(std::process::id) != std::process::id() {
+        static OPENER: OnceLock<Owner> = OnceLock::new();
+        if OPENER.get_or_init(Owner::current).is_inherited() {
             let reason = "the RDMA devices were opened before a fork, and serve only the parent; fork first, or exec";
             log::warn!("{reason}");
             return Err(reason.to_owned().into());

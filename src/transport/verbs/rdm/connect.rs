@@ -86,7 +86,7 @@ impl Verbs {
             self.vacant.retain(|_, until| now < *until);
             self.vacant.insert(dial.socket, now + VACANCY);
         } else if let Some(dial) = dial {
-            let variable = self.settings.flavor.variable("connect_timeout");
+            let variable = self.settings.profile.variable("connect_timeout");
             log::warn!("cannot connect to {}: {error} ({variable} sets how long that is tried)", dial.socket);
         }
         sink.closed(peer, error);

@@ -44,8 +44,8 @@ impl Routable for Verbs {
     fn obstacle(settings: &Settings, has_device: bool, _: Place, address: &Address) -> Option<String> {
         match has_device {
             true => (!address.rdma).then(|| "it has no RDMA address".into()),
-            false if settings.flavor.has_verbs() => Some("this domain has no RDMA device".into()),
-            false => Some(format!("the provider {} has only shared memory", settings.flavor.name())),
+            false if settings.profile.has_verbs => Some("this domain has no RDMA device".into()),
+            false => Some(format!("the provider {} has only shared memory", settings.profile.name)),
         }
     }
 

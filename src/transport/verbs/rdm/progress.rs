@@ -318,7 +318,7 @@ impl Verbs {
             link.stalled = if waiting && !activity.completed { link.stalled + 1 } else { 0 };
             link.errands.recall |= recall && !activity.received && link.credits.window() > MIN_WINDOW + 1;
             if link.stalled > 1 && WATCH_INTERVAL * link.stalled >= self.settings.peer_timeout {
-                let variable = self.settings.flavor.variable("peer_timeout");
+                let variable = self.settings.profile.variable("peer_timeout");
                 log::warn!("a peer's device has not answered for {} s, the limit that {variable} sets", link.stalled);
                 self.fail(index, Error::FI_ETIMEDOUT);
             } else if link.errands.recall {

@@ -63,7 +63,7 @@ impl Verbs {
     /// Makes a link on an id that is bound to our device.
     pub(super) fn add_link(&mut self, id: Arc<CmId>, peer: PeerId, listener: SocketAddr, role: Role) -> Result<usize> {
         if self.links.len() >= self.max_peers + SPARE_LINKS {
-            let (limit, variable) = (self.max_peers, self.settings.flavor.variable("max_peers"));
+            let (limit, variable) = (self.max_peers, self.settings.profile.variable("max_peers"));
             return Err(refuse!(
                 FI_ENOBUFS,
                 "the endpoint has {limit} peers; {variable} and the device's queues limit that"
