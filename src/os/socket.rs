@@ -169,7 +169,7 @@ impl Socket {
     }
 
     /// As [`Self::hang_up`], but we can still tell when the other end hangs up too.
-    pub fn take_leave(&self) {
+    pub fn hang_up_sending(&self) {
         let _ = socket::shutdown(self.0.as_raw_fd(), socket::Shutdown::Write);
     }
 

@@ -15,11 +15,11 @@ use nix::errno::Errno;
 
 use super::{
     Shm, channel,
-    events::Source,
-    hello::{self, Heard, Hello, Packet, Traits, hear},
+    events::Watched,
+    hello::{self, Hello, LinkPacket, Peeked, Traits, peek_packet},
     inbox::Location,
-    link::{Greeting, Link},
-    remote::{Remote, Segments},
+    link::{Greeting, ShmLink},
+    remote::{PeerMappings, Segments},
 };
 use crate::{
     base::{Error, PeerId, is_scarcity},
@@ -45,16 +45,16 @@ enum Relation {
     Earlier,
 }
 
-impl Link {
-    fn relation(&self, socket: &Socket, remote: &Remote, pid: i32) -> Relation {
+impl ShmLink {
+    fn relation(&self, socket: &Socket, remote: &PeerMappings, pid: i32) -> Relation {
         let hello = &remote.hello;
-        let reply = self.ties.socket.as_deref().and_then(|own| match hear(own) {
-            Heard::Packet(Packet::Hello(reply), _) => Some(reply),
+        let reply = self.handles.socket.as_deref().and_then(|own| match peek_packet(own) {
+            Peeked::Packet(LinkPacket::Hello(reply), _) => Some(reply),
             _ => None,
         });
         // In this order, since a peer that gives way to our socket takes our channel before it hangs up.
         let has_left = poll::is_hung_up(socket.as_fd()) || pid > 0 && has_no_process(pid);
-        let is_live = reply.is_some() || self.ties.socket.is_some() && !self.ties.is_gone();
+        let is_live = reply.is_some() || self.handles.socket.is_some() && !self.handles.is_gone();
         if self.remote.is_none() && has_left && is_live && !self.is_read_by(hello.token) {
             return Relation::Earlier;
         } else if self.remote.is_some()
@@ -62,10 +62,10 @@ impl Link {
         {
             return Relation::Rival;
         } else if remote.was_retired_unread() {
-            return if self.ties.is_gone() && reply.is_none() { Relation::Rival } else { Relation::Earlier };
+            return if self.handles.is_gone() && reply.is_none() { Relation::Rival } else { Relation::Earlier };
         }
         // A peer that has read our channel may have closed either socket, and its records may answer ours.
-        let has_ended = self.ties.is_gone() || has_left || self.ties.pid != pid;
+        let has_ended = self.handles.is_gone() || has_left || self.handles.pid != pid;
         let is_rival = matches!(self.greeting, Greeting::Sent) && has_ended && !self.is_read_by(hello.token);
         if is_rival || reply.is_some() { Relation::Rival } else { Relation::Same }
     }
@@ -76,13 +76,13 @@ impl Shm {
         let mut refusals = 0;
         while refusals < MOST_REFUSALS && poll::wait_readable(self.listener.as_fd(), Some(std::time::Duration::ZERO)) {
             let accepted = self.make_room().and_then(|()| self.listener.accept()).and_then(|socket| {
-                self.poller.add(&socket, Source::Stranger.token(self.strangers.vacant_key()))?;
+                self.poller.add(&socket, Watched::Accepted.token(self.strangers.vacant_key()))?;
                 Ok((socket.credentials()?, socket))
             });
             match accepted {
                 Ok((credentials, socket)) if credentials.is_same_user() => {
                     let index = self.strangers.insert(socket);
-                    self.hear_stranger(index, sink);
+                    self.read_accepted(index, sink);
                 }
                 Ok((credentials, socket)) => {
                     if !std::mem::replace(&mut self.warned_refused, true) {
@@ -93,7 +93,7 @@ impl Shm {
                 }
                 Err(Errno::EAGAIN | Errno::EINTR | Errno::ECONNABORTED | Errno::EINVAL) => break,
                 Err(error) => {
-                    self.starve(Source::Listener, 0, error);
+                    self.starve(Watched::Listener, 0, error);
                     break;
                 }
             }
@@ -101,25 +101,25 @@ impl Shm {
         self.restore_reserve();
     }
 
-    pub(super) fn hear_stranger(&mut self, index: usize, sink: &mut impl Sink) {
+    pub(super) fn read_accepted(&mut self, index: usize, sink: &mut impl Sink) {
         let Some(socket) = self.strangers.get(index) else { return };
         let pid = socket.credentials().map_or(0, |peer| peer.pid);
-        let greeted = match hear(socket) {
-            Heard::Nothing => return,
-            Heard::Starved(error) => Err(error),
-            Heard::End => Err(Errno::ECONNRESET),
-            Heard::Packet(Packet::Hello(hello), files) => self
+        let greeted = match peek_packet(socket) {
+            Peeked::Nothing => return,
+            Peeked::Starved(error) => Err(error),
+            Peeked::End => Err(Errno::ECONNRESET),
+            Peeked::Packet(LinkPacket::Hello(hello), files) => self
                 .map_remote(&hello, files, pid)
                 .and_then(|remote| Ok((remote, self.new_link(&hello.address, Dial::Once)?))),
-            Heard::Packet(Packet::Question, _) => {
+            Peeked::Packet(LinkPacket::Question, _) => {
                 return if hello::send_word(socket, hello::ANSWER) {
                     socket.skip()
                 } else {
-                    self.postpone(Source::Stranger, index)
+                    self.postpone(Watched::Accepted, index)
                 };
             }
-            Heard::Packet(packet, _) => {
-                packet.complain();
+            Peeked::Packet(packet, _) => {
+                packet.warn_unexpected();
                 let _ = socket.send(&hello::version_notice(), &[]);
                 Err(Errno::EPROTO)
             }
@@ -127,21 +127,21 @@ impl Shm {
         let (remote, mut fresh) = match greeted {
             Ok(greeted) => greeted,
             Err(error) if is_scarcity(error) && !self.has_starved() => {
-                return self.starve(Source::Stranger, index, error);
+                return self.starve(Watched::Accepted, index, error);
             }
-            Err(error) => return self.turn_away(index, error),
+            Err(error) => return self.reject_accepted(index, error),
         };
 
         let peer = sink.identify(&remote.hello.address);
-        let is_stuck = |link: &Link| link.ending.is_some() || link.earlier.is_some();
+        let is_stuck = |link: &ShmLink| link.ending.is_some() || link.earlier.is_some();
         let relation = self.links.get(peer).map(|link| (link.relation(socket, &remote, pid), is_stuck(link)));
         if relation == Some((Relation::Rival, false)) {
             self.peer_ended(peer, sink);
         }
         let is_earlier = matches!(relation, Some((Relation::Earlier, _)));
-        let is_in_the_way = |link: &Link| if is_earlier { link.earlier.is_some() } else { is_stuck(link) };
+        let is_in_the_way = |link: &ShmLink| if is_earlier { link.earlier.is_some() } else { is_stuck(link) };
         if self.links.get(peer).is_some_and(is_in_the_way) || self.follows_postponed(&remote.hello) {
-            return self.postpone(Source::Stranger, index);
+            return self.postpone(Watched::Accepted, index);
         }
         let socket = self.take_stranger(index);
         match self.links.get_mut(peer) {
@@ -173,24 +173,24 @@ impl Shm {
 
     /// Ends a connection whose greeting cannot be taken. If only memory is lacking, the peer sees the end now, and its
     /// records are delivered once there is room.
-    pub(super) fn turn_away(&mut self, index: usize, error: Errno) {
+    pub(super) fn reject_accepted(&mut self, index: usize, error: Errno) {
         if error == Errno::ENOMEM && self.check_headroom().is_ok() {
-            self.strangers[index].take_leave();
-            return self.starve(Source::Stranger, index, error);
+            self.strangers[index].hang_up_sending();
+            return self.starve(Watched::Accepted, index, error);
         } else if is_scarcity(error) {
             log::warn!("turned a peer away, with what it had sent: {}", Error::from(error));
         }
         let socket = self.strangers.remove(index);
         self.poller.remove(&socket);
         let pid = socket.credentials().map_or(0, |peer| peer.pid);
-        self.remains.refuse_greetings(self.inbox.as_fd(), &socket, pid);
+        self.left_parts.refuse_greetings(self.inbox.as_fd(), &socket, pid);
     }
 
     /// Whether an older greeting of the same endpoint still waits.
     fn follows_postponed(&self, hello: &Hello) -> bool {
-        let strangers = self.postponed.iter().filter(|(source, _)| *source == Source::Stranger);
+        let strangers = self.postponed.iter().filter(|(source, _)| *source == Watched::Accepted);
         strangers.filter_map(|&(_, index)| self.strangers.get(index)).any(|socket| {
-            matches!(hear(socket), Heard::Packet(Packet::Hello(other), _)
+            matches!(peek_packet(socket), Peeked::Packet(LinkPacket::Hello(other), _)
                 if other.token == hello.token && other.serial < hello.serial)
         })
     }
@@ -202,10 +202,10 @@ impl Shm {
         socket
     }
 
-    pub(super) fn map_remote(&self, hello: &Hello, mut files: Vec<OwnedFd>, pid: i32) -> nix::Result<Remote> {
+    pub(super) fn map_remote(&self, hello: &Hello, mut files: Vec<OwnedFd>, pid: i32) -> nix::Result<PeerMappings> {
         let location = files.pop().map_or(Location::Inbox(hello.part), Location::File);
         let mut remote =
-            Remote::map(hello, &location, pid, &self.hello(), self.inbox.as_fd()).inspect_err(|&error| {
+            PeerMappings::map(hello, &location, pid, &self.hello(), self.inbox.as_fd()).inspect_err(|&error| {
                 if !is_scarcity(error) {
                     log::warn!("cannot map the channel of the peer at {}: {}", hello.address, Error::from(error));
                 }
@@ -222,24 +222,24 @@ impl Shm {
     fn adopt(&mut self, peer: PeerId, socket: Socket, token: u64, pid: i32) -> nix::Result<()> {
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
         if matches!(link.greeting, Greeting::Sent) && *self.token > token {
-            self.poller.add(&socket, Source::Spare.token(peer.index()))?;
-            link.ties.spare = Some(Arc::new(socket));
+            self.poller.add(&socket, Watched::Spare.token(peer.index()))?;
+            link.handles.spare = Some(Arc::new(socket));
             return Ok(());
         }
-        self.poller.add(&socket, Source::Socket.token(peer.index()))?;
-        if let Some(ours) = link.ties.socket.replace(Arc::new(socket)) {
+        self.poller.add(&socket, Watched::Socket.token(peer.index()))?;
+        if let Some(ours) = link.handles.socket.replace(Arc::new(socket)) {
             self.poller.remove(&ours);
             ours.hang_up();
             link.passing.forget_question();
         }
-        if std::mem::replace(&mut link.ties.pid, pid) != pid {
-            self.processes.forget(&self.poller, peer, &link.ties);
-            link.ties.process = None;
+        if std::mem::replace(&mut link.handles.pid, pid) != pid {
+            self.processes.forget(&self.poller, peer, &link.handles);
+            link.handles.process = None;
         }
         Ok(())
     }
 
-    pub(super) fn establish(&mut self, peer: PeerId, mut remote: Remote) {
+    pub(super) fn establish(&mut self, peer: PeerId, mut remote: PeerMappings) {
         let Some(link) = self.links.get_mut(peer) else { return };
         link.copies.direct = (remote.hello.traits & self.traits).contains(Traits::ALLOWS_DIRECT);
         remote.channel.store(channel::BELL_SLOT, peer.index() as u64, Relaxed);
@@ -248,7 +248,7 @@ impl Shm {
         // The writer may have read the old signals, so the ring is read once after they are visible.
         remote.channel.fence(SeqCst);
         link.remote = Some(remote);
-        self.agenda.unarmed.insert(peer);
+        self.pending.unarmed.insert(peer);
         self.warm(peer);
     }
 }

@@ -89,7 +89,7 @@ pub type Channel = Segment<{ (FIRST_LINE + Ring::LINES * LINE + LONGEST_RECORD).
 
 /// Where a record's payload is.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Carrier {
+pub enum PayloadPlace {
     Ring,
     /// In the writer's inject pool, at the offset that follows the extra words.
     Pool,
@@ -101,27 +101,27 @@ pub enum Carrier {
 
 /// The first word of a record: a byte each for the stamp, kind, flags and shape, and then the payload's length.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Frame {
+pub struct RingFrame {
     pub kind: u8,
     pub flags: u8,
     pub extra_words: usize,
-    pub carrier: Carrier,
+    pub place: PayloadPlace,
     pub len: usize,
 }
 
-impl Frame {
-    pub const MARKER: Self = Self { kind: 0, flags: 0, extra_words: 0, carrier: Carrier::Overflow, len: 0 };
+impl RingFrame {
+    pub const MARKER: Self = Self { kind: 0, flags: 0, extra_words: 0, place: PayloadPlace::Overflow, len: 0 };
 
     #[inline(always)]
-    pub fn of(record: &Outgoing, carrier: Carrier) -> Self {
+    pub fn of(record: &Outgoing, place: PayloadPlace) -> Self {
         assert!(record.extra.len() <= EXTRA_WORDS);
         let Header { kind, flags, .. } = record.header;
-        Self { kind, flags, extra_words: record.extra.len(), carrier, len: record.payload.len() }
+        Self { kind, flags, extra_words: record.extra.len(), place, len: record.payload.len() }
     }
 
     #[inline(always)]
     pub fn encode(self) -> u64 {
-        let shape = self.extra_words as u64 | (self.carrier as u64) << 6;
+        let shape = self.extra_words as u64 | (self.place as u64) << 6;
         u64::from(self.kind) << 8 | u64::from(self.flags) << 16 | shape << 24 | (self.len as u64) << 32
     }
 
@@ -133,7 +133,7 @@ impl Frame {
             kind,
             flags,
             extra_words: 0,
-            carrier: Carrier::Ring,
+            place: PayloadPlace::Ring,
             len,
         })
     }
@@ -142,18 +142,18 @@ impl Frame {
     #[inline(always)]
     pub fn decode(word: u64) -> Option<Self> {
         let (shape, len) = ((word >> 24) as u8, (word >> 32) as usize);
-        let carrier = match shape >> 6 {
-            0 if len <= INJECT_SIZE => Carrier::Ring,
-            1 => Carrier::Pool,
-            2 => Carrier::Staging,
-            3 => Carrier::Overflow,
+        let place = match shape >> 6 {
+            0 if len <= INJECT_SIZE => PayloadPlace::Ring,
+            1 => PayloadPlace::Pool,
+            2 => PayloadPlace::Staging,
+            3 => PayloadPlace::Overflow,
             _ => return None,
         };
         let frame = Self {
             kind: (word >> 8) as u8,
             flags: (word >> 16) as u8,
             extra_words: usize::from(shape & 63),
-            carrier,
+            place,
             len,
         };
         (frame.extra_words <= EXTRA_WORDS).then_some(frame)
@@ -167,6 +167,6 @@ impl Frame {
 
     #[inline(always)]
     pub fn lines(self) -> usize {
-        (self.body() + if self.carrier == Carrier::Ring { self.len } else { 8 }).div_ceil(LINE)
+        (self.body() + if self.place == PayloadPlace::Ring { self.len } else { 8 }).div_ceil(LINE)
     }
 }

@@ -20,7 +20,7 @@ use super::{
     doorbell::{self, VISITS},
     gate,
     hello::Traits,
-    link::Link,
+    link::ShmLink,
     visits::Abandoned,
 };
 use crate::{
@@ -107,7 +107,7 @@ impl Copies {
     }
 }
 
-impl Link {
+impl ShmLink {
     /// Whether we have moves in progress, or the peer has buffers of ours.
     pub(super) fn is_copying(&self) -> bool {
         !self.copies.jobs.is_empty() || !self.copies.waiting.is_empty() || !self.copies.granted.is_empty()
@@ -164,7 +164,7 @@ impl Link {
 
     /// Whether the peer is another endpoint, and one that may yet finish a chunk.
     fn is_there(&self) -> bool {
-        self.ties.socket.is_some() && !self.ties.is_gone()
+        self.handles.socket.is_some() && !self.handles.is_gone()
     }
 
     /// Ends all copying in both directions, for good. The peer may still be finishing a chunk in a region.
@@ -203,7 +203,7 @@ impl Link {
     fn stop(&self, job: Job) {
         if let Share::Shared(mut driver, _) = job.share {
             driver.claim(&self.channel, u32::MAX);
-            self.ties.wait_until(|| driver.help(&self.channel) != Help::Copying);
+            self.handles.wait_until(|| driver.help(&self.channel) != Help::Copying);
         }
     }
 
@@ -397,7 +397,7 @@ impl Link {
     /// Whether the peer's pid still names it. An invitation may be read long after its writer has died.
     fn is_alive(&self) -> bool {
         let now = process::coarse_time();
-        if self.copies.seen_alive.get() != now && !self.ties.is_gone() {
+        if self.copies.seen_alive.get() != now && !self.handles.is_gone() {
             self.copies.seen_alive.set(now);
         }
         self.copies.seen_alive.get() == now

@@ -9,11 +9,11 @@ use nix::errno::Errno;
 
 use super::{
     Shm,
-    events::{FIRST_RETRY, Source},
+    events::{FIRST_RETRY, Watched},
     hello::Hello,
     inbox::{self, Location},
-    link::{Greeting, Link},
-    remote::{Remote, Segments},
+    link::{Greeting, ShmLink},
+    remote::{PeerMappings, Segments},
     socket_name,
 };
 use crate::{
@@ -40,18 +40,18 @@ impl Shm {
         let link = self.new_link(address, dial).map_err(|error| unconnected(address, error))?;
         self.links.insert(peer, link);
         (self.needs_rearm, self.retry) = (true, FIRST_RETRY);
-        let greeted = socket.and_then(|socket| self.tie(peer, socket)).and_then(|()| self.send_hello(peer));
+        let greeted = socket.and_then(|socket| self.attach_socket(peer, socket)).and_then(|()| self.send_hello(peer));
         match greeted {
             // Links that are about to retire will free what is lacking.
-            Err(error) if is_scarcity(error) && self.agenda.retiring.is_empty() => Err(unconnected(address, error)),
+            Err(error) if is_scarcity(error) && self.pending.retiring.is_empty() => Err(unconnected(address, error)),
             greeted => self.follow_up(peer, greeted),
         }
         .inspect_err(|_| self.remove_link(peer))
     }
 
-    pub(super) fn new_link(&self, address: &Address, dial: Dial) -> nix::Result<Box<Link>> {
+    pub(super) fn new_link(&self, address: &Address, dial: Dial) -> nix::Result<Box<ShmLink>> {
         let deadline = process::coarse_time().saturating_add(self.settings.connect_timeout);
-        Link::new(Greeting::Unsent { address: *address, deadline, dial })
+        ShmLink::new(Greeting::Unsent { address: *address, deadline, dial })
     }
 
     fn link_to_self(&mut self, peer: PeerId) -> nix::Result<()> {
@@ -59,7 +59,7 @@ impl Shm {
         let (channel, overflow, location) = inbox::new_channel(None, hello.token)?;
         link.prepare(&channel, peer, self.sleeps);
         link.begin(channel, overflow);
-        let mut remote = Remote::map(&hello, &location, std::process::id() as i32, &hello, self.inbox.as_fd())?;
+        let mut remote = PeerMappings::map(&hello, &location, std::process::id() as i32, &hello, self.inbox.as_fd())?;
         remote.segments = Some(Segments::map(self.files())?);
         self.links.insert(peer, link);
         (self.needs_rearm, self.itself) = (true, Some(peer));
@@ -87,26 +87,26 @@ impl Shm {
 
     /// Connects and greets as far as is possible now, and leaves the rest to the timer.
     pub(super) fn greet(&mut self, peer: PeerId) -> Result {
-        let Some(Link { greeting: Greeting::Unsent { address, .. }, ties, .. }) = self.links.get(peer) else {
+        let Some(ShmLink { greeting: Greeting::Unsent { address, .. }, handles, .. }) = self.links.get(peer) else {
             return Ok(());
         };
-        let tied = match ties.socket {
-            None => self.open_socket(address).and_then(|socket| self.tie(peer, socket)),
+        let attached = match handles.socket {
+            None => self.open_socket(address).and_then(|socket| self.attach_socket(peer, socket)),
             Some(_) => Ok(()),
         };
-        let greeted = tied.and_then(|()| self.send_hello(peer));
+        let greeted = attached.and_then(|()| self.send_hello(peer));
         self.follow_up(peer, greeted)
     }
 
     /// Decides whether a greeting that has not gone is tried again.
     fn follow_up(&mut self, peer: PeerId, greeted: nix::Result<()>) -> Result {
-        self.agenda.ungreeted.remove(peer);
-        self.agenda.unpermitted.remove(peer);
-        if self.links.get(peer).is_some_and(|link| link.ties.lacks_process()) {
-            self.agenda.unwatched.insert(peer);
+        self.pending.ungreeted.remove(peer);
+        self.pending.unpermitted.remove(peer);
+        if self.links.get(peer).is_some_and(|link| link.handles.lacks_process()) {
+            self.pending.unwatched.insert(peer);
             self.retry_later();
         }
-        let (Err(error), Some(&Link { greeting: Greeting::Unsent { address, deadline, dial }, .. })) =
+        let (Err(error), Some(&ShmLink { greeting: Greeting::Unsent { address, deadline, dial }, .. })) =
             (greeted, self.links.get(peer))
         else {
             return Ok(());
@@ -135,18 +135,18 @@ impl Shm {
             // The socket's end is noticed in the usual way, after the peer's records are read.
             Errno::EPIPE | Errno::ECONNRESET => return Ok(()),
             Errno::EINPROGRESS => {
-                self.agenda.unpermitted.insert(peer);
+                self.pending.unpermitted.insert(peer);
                 self.retry_later();
                 return Ok(());
             }
             error if is_scarcity(error) && !late => {
-                if self.agenda.retiring.is_empty() {
+                if self.pending.retiring.is_empty() {
                     self.warn_starved("greeting a peer", Error::from(error));
                 }
             }
             error => return Err(unconnected(&address, error)),
         }
-        self.agenda.ungreeted.insert(peer);
+        self.pending.ungreeted.insert(peer);
         self.retry_later();
         Ok(())
     }
@@ -155,15 +155,15 @@ impl Shm {
         Socket::connect(self.settings.socket_dir.as_deref(), &socket_name(address))
     }
 
-    fn tie(&mut self, peer: PeerId, socket: Socket) -> nix::Result<()> {
+    fn attach_socket(&mut self, peer: PeerId, socket: Socket) -> nix::Result<()> {
         let credentials = socket.credentials()?;
         if !credentials.is_same_user() {
             return Err(Errno::EACCES);
         }
         self.check_headroom()?;
-        self.poller.add(&socket, Source::Socket.token(peer.index()))?;
+        self.poller.add(&socket, Watched::Socket.token(peer.index()))?;
         if let Some(link) = self.links.get_mut(peer) {
-            (link.ties.socket, link.ties.pid) = (Some(Arc::new(socket)), credentials.pid);
+            (link.handles.socket, link.handles.pid) = (Some(Arc::new(socket)), credentials.pid);
         }
         Ok(())
     }
@@ -173,21 +173,21 @@ impl Shm {
         let [bell, pool, regions] = self.files().map(FileId::of);
         let hello = Hello { files: [bell?, pool?, regions?], ..self.hello() };
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
-        self.processes.watch(&self.poller, peer, &mut link.ties)?;
-        let (Greeting::Unsent { address, .. }, Some(socket)) = (&link.greeting, link.ties.socket.clone()) else {
+        self.processes.watch(&self.poller, peer, &mut link.handles)?;
+        let (Greeting::Unsent { address, .. }, Some(socket)) = (&link.greeting, link.handles.socket.clone()) else {
             return Ok(());
         };
         let theirs = match &link.remote {
             Some(remote) => Some(remote.hello.files[0]),
-            None => self.finder.find(link.ties.pid, self.address.place, address),
+            None => self.finder.find(link.handles.pid, self.address.place, address),
         };
-        let theirs = theirs.and_then(|file| file.open(link.ties.pid).ok());
+        let theirs = theirs.and_then(|file| file.open(link.handles.pid).ok());
         let (channel, overflow, location) = inbox::new_channel(theirs, hello.token)?;
         link.prepare(&channel, peer, self.sleeps);
         match &location {
             Location::Inbox(part) => socket.send(&Hello { part: *part, ..hello }.encode(), &[]),
             Location::File(file) => {
-                self.agenda.passing.insert(peer);
+                self.pending.passing.insert(peer);
                 link.clear_greeting().and_then(|()| socket.send(&hello.encode(), &[file.as_fd()]))
             }
         }

@@ -15,18 +15,18 @@ const SLOTS: usize = GROUP * GROUPS;
 
 /// A word for each slot, one for each group of slots and one for all, so that an answer reads few of them.
 #[derive(Clone, Copy)]
-pub struct Bell {
+pub struct BellLayout {
     /// The word for all. Those of the groups follow it.
     any: usize,
     first_slot: usize,
 }
 
 /// Rung by the writer of a cold ring.
-pub const RECORDS: Bell = Bell { any: 0, first_slot: 1280 };
+pub const RECORDS: BellLayout = BellLayout { any: 0, first_slot: 1280 };
 /// Rung by a peer that is about to copy in a region.
-pub const VISITS: Bell = Bell { any: 640, first_slot: 1280 + 8 * SLOTS };
+pub const VISITS: BellLayout = BellLayout { any: 640, first_slot: 1280 + 8 * SLOTS };
 
-impl Bell {
+impl BellLayout {
     /// The offsets of a slot's word, its group's and that for all.
     #[inline(always)]
     pub fn words(self, slot: usize) -> [usize; 3] {

@@ -9,10 +9,10 @@ use super::{
     Shm, channel,
     events::SocketState,
     hello::Traits,
-    link::{Greeting, Link},
+    left_parts::LeftParts,
+    link::{Greeting, ShmLink},
     pool::{InjectPool, Staging},
     receive::Drained,
-    remains::Remains,
 };
 use crate::{
     base::{Error, PeerId},
@@ -23,13 +23,15 @@ use crate::{
 /// Packets taken from a peer that has gone: more than a socket holds, since a segment may come behind wake-ups.
 pub const LAST_PACKETS: usize = 1 << 16;
 
-impl Link {
+impl ShmLink {
     /// For a link that has ended: takes back what it can, and says whether the peer may still read our buffers, be
     /// copying in our memory, or have descriptors of ours in its socket.
     fn is_still_used(&mut self, pool: &mut InjectPool, staging: &mut Option<Staging>) -> bool {
         self.reclaim(pool, staging);
         let has_permits = self.passing.release(&self.channel);
-        if (has_permits || self.has_leases() || self.is_visited()) && self.ties.socket.is_some() && !self.ties.is_gone()
+        if (has_permits || self.has_leases() || self.is_visited())
+            && self.handles.socket.is_some()
+            && !self.handles.is_gone()
         {
             return true;
         }
@@ -37,8 +39,8 @@ impl Link {
         false
     }
 
-    fn let_go(&mut self, inbox: BorrowedFd, remains: &mut Remains) {
-        self.ties.socket.iter().for_each(|socket| remains.refuse_greetings(inbox, socket, self.ties.pid));
+    fn release_channel(&mut self, inbox: BorrowedFd, left_parts: &mut LeftParts) {
+        self.handles.socket.iter().for_each(|socket| left_parts.refuse_greetings(inbox, socket, self.handles.pid));
         if matches!(self.greeting, Greeting::Sent) && channel::leave(&self.channel) {
             self.channel.discard();
             self.overflow.discard();
@@ -79,10 +81,10 @@ impl Shm {
 
     fn unwatch(&mut self, peer: PeerId) {
         let Some(link) = self.links.get(peer) else { return };
-        link.ties.socket.iter().chain(&link.ties.spare).for_each(|socket| self.poller.remove(socket));
-        self.processes.forget(&self.poller, peer, &link.ties);
-        self.agenda.ungreeted.remove(peer);
-        self.agenda.unpermitted.remove(peer);
+        link.handles.socket.iter().chain(&link.handles.spare).for_each(|socket| self.poller.remove(socket));
+        self.processes.forget(&self.poller, peer, &link.handles);
+        self.pending.ungreeted.remove(peer);
+        self.pending.unpermitted.remove(peer);
     }
 
     #[inline(never)]
@@ -90,7 +92,7 @@ impl Shm {
         self.unwatch(peer);
         let Some(mut link) = self.links.remove(peer) else { return };
         self.hot.retain(|&hot| hot != peer);
-        self.agenda.forget(peer);
+        self.pending.forget(peer);
         self.itself.take_if(|itself| *itself == peer);
         link.stop_copies();
         if !matches!(link.greeting, Greeting::Sent) {
@@ -98,21 +100,21 @@ impl Shm {
         } else if [0, channel::RETIRED_UNREAD].contains(&link.channel.load(channel::READER, Relaxed)) {
             self.traits |= Traits::HAS_LEFT_UNREAD;
         }
-        let is_gone = link.ties.is_gone();
-        link.ties.socket.iter().for_each(|socket| socket.take_leave());
-        link.ties.spare.take().iter().for_each(|spare| spare.hang_up());
-        link.remote.iter().filter(|_| !is_gone).for_each(|remote| self.remains.add(&remote.hello, link.ties.pid));
+        let is_gone = link.handles.is_gone();
+        link.handles.socket.iter().for_each(|socket| socket.hang_up_sending());
+        link.handles.spare.take().iter().for_each(|spare| spare.hang_up());
+        link.remote.iter().filter(|_| !is_gone).for_each(|remote| self.left_parts.add(&remote.hello, link.handles.pid));
         link.leave_remotes(self.inbox.as_fd(), is_gone);
         if link.is_still_used(&mut self.pool, &mut self.staging) {
-            self.departed.push(link);
+            self.ended_links.push(link);
         } else {
-            link.let_go(self.inbox.as_fd(), &mut self.remains);
+            link.release_channel(self.inbox.as_fd(), &mut self.left_parts);
         }
     }
 
-    pub(super) fn reclaim_departed(&mut self) {
-        for mut link in self.departed.extract_if(.., |link| !link.is_still_used(&mut self.pool, &mut self.staging)) {
-            link.let_go(self.inbox.as_fd(), &mut self.remains);
+    pub(super) fn reclaim_ended_links(&mut self) {
+        for mut link in self.ended_links.extract_if(.., |link| !link.is_still_used(&mut self.pool, &mut self.staging)) {
+            link.release_channel(self.inbox.as_fd(), &mut self.left_parts);
         }
     }
 }
@@ -123,10 +125,10 @@ impl Drop for Shm {
         if !self.poller.is_inherited() {
             self.listener.stop();
             self.links.peers().for_each(|peer| self.remove_link(peer));
-            for link in &mut self.departed {
+            for link in &mut self.ended_links {
                 // Nobody could tell a region's close of these copies afterwards.
-                link.ties.wait_until(|| !link.is_visited());
-                link.let_go(self.inbox.as_fd(), &mut self.remains);
+                link.handles.wait_until(|| !link.is_visited());
+                link.release_channel(self.inbox.as_fd(), &mut self.left_parts);
             }
             self.strangers.iter().for_each(|(_, socket)| socket.hang_up());
             std::iter::from_fn(|| self.listener.accept().ok()).for_each(|socket| socket.hang_up());

@@ -10,8 +10,8 @@ use nix::errno::Errno;
 
 use super::{
     Shm, channel,
-    hello::{Heard, Packet, Traits, hear},
-    link::Link,
+    hello::{LinkPacket, Peeked, Traits, peek_packet},
+    link::ShmLink,
     remote::{PeerStaging, Segments},
 };
 use crate::{
@@ -26,22 +26,22 @@ const LONGEST_RETRY: Duration = Duration::from_millis(32);
 /// How often we ask after the processes that have no descriptor.
 const PROCESS_CHECK: Duration = Duration::from_secs(1);
 /// Packets taken from one socket in one look.
-pub const PACKETS_PER_LOOK: usize = 64;
+pub const PACKETS_PER_TURN: usize = 64;
 
 /// What a descriptor in the poller is. A token is one of these and an index.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Source {
+pub enum Watched {
     Listener,
     Timer,
     /// Accepted, and not yet greeted.
-    Stranger,
+    Accepted,
     Socket,
     Spare,
     Process,
 }
 
-impl Source {
-    const ALL: [Self; 6] = [Self::Listener, Self::Timer, Self::Stranger, Self::Socket, Self::Spare, Self::Process];
+impl Watched {
+    const ALL: [Self; 6] = [Self::Listener, Self::Timer, Self::Accepted, Self::Socket, Self::Spare, Self::Process];
 
     pub fn token(self, index: usize) -> u64 {
         (self as u64) << 32 | index as u64
@@ -65,15 +65,15 @@ impl Shm {
     }
 
     #[inline(never)]
-    pub(super) fn look(&mut self, sink: &mut impl Sink) {
-        self.must_look = false;
+    pub(super) fn poll_descriptors(&mut self, sink: &mut impl Sink) {
+        self.must_poll_descriptors = false;
         // Enough rounds to see each descriptor once, since ready ones take turns.
         for _ in 0..=(self.links.slots() * 3 + self.strangers.len()) / Poller::BATCH {
             let mut ready = self.poller.ready();
             let more = ready.len() == Poller::BATCH;
             for token in &mut ready {
                 self.needs_rearm = true;
-                self.handle(Source::ALL[(token >> 32) as usize], token as u32 as usize, sink);
+                self.handle(Watched::ALL[(token >> 32) as usize], token as u32 as usize, sink);
             }
             if !more {
                 break;
@@ -82,14 +82,14 @@ impl Shm {
     }
 
     #[inline(never)]
-    pub(super) fn handle(&mut self, source: Source, index: usize, sink: &mut impl Sink) {
+    pub(super) fn handle(&mut self, source: Watched, index: usize, sink: &mut impl Sink) {
         match source {
-            Source::Listener => self.accept(sink),
-            Source::Timer => self.on_timer(sink),
-            Source::Stranger => self.hear_stranger(index, sink),
-            Source::Socket => self.hear_peer(PeerId(index as u32), sink),
-            Source::Spare => self.hear_spare(PeerId(index as u32), sink),
-            Source::Process => self.processes.peers(index).into_iter().for_each(|peer| self.check_alive(peer, sink)),
+            Watched::Listener => self.accept(sink),
+            Watched::Timer => self.on_timer(sink),
+            Watched::Accepted => self.read_accepted(index, sink),
+            Watched::Socket => self.read_peer_socket(PeerId(index as u32), sink),
+            Watched::Spare => self.read_spare_socket(PeerId(index as u32), sink),
+            Watched::Process => self.processes.peers(index).into_iter().for_each(|peer| self.check_alive(peer, sink)),
         }
     }
 
@@ -103,7 +103,7 @@ impl Shm {
         }
         self.retry = LONGEST_RETRY.min(self.retry * 2);
         self.advance_retirements(sink);
-        for peer in self.agenda.deferred.to_vec() {
+        for peer in self.pending.deferred.to_vec() {
             match self.links.get(peer).and_then(|link| link.ending) {
                 Some(error) => self.finish_link(peer, error, sink),
                 None => _ = self.drain(peer, sink),
@@ -111,9 +111,9 @@ impl Shm {
         }
         self.retry_starved(sink);
         self.retry_permits();
-        self.agenda.owing.to_vec().into_iter().for_each(|peer| self.send_owed(peer));
-        for peer in self.agenda.ungreeted.to_vec() {
-            self.agenda.ungreeted.remove(peer);
+        self.pending.owing.to_vec().into_iter().for_each(|peer| self.send_owed(peer));
+        for peer in self.pending.ungreeted.to_vec() {
+            self.pending.ungreeted.remove(peer);
             match self.greet(peer) {
                 Ok(()) => self.send_owed(peer),
                 Err(error) => self.finish_link(peer, error, sink),
@@ -123,15 +123,15 @@ impl Shm {
 
     /// It comes first in the timer's work, so that any shorter delay replaces the one that it sets.
     fn check_unwatched(&mut self, sink: &mut impl Sink) {
-        self.agenda.unwatched.retain(|peer| self.links.get(peer).is_some_and(|link| link.ties.lacks_process()));
-        if self.agenda.unwatched.is_empty() {
+        self.pending.unwatched.retain(|peer| self.links.get(peer).is_some_and(|link| link.handles.lacks_process()));
+        if self.pending.unwatched.is_empty() {
             return;
         }
         let now = process::coarse_time();
         self.timer.start(PROCESS_CHECK);
         if now - self.processes_checked >= PROCESS_CHECK / 2 {
             self.processes_checked = now;
-            self.agenda.unwatched.to_vec().into_iter().for_each(|peer| self.check_alive(peer, sink));
+            self.pending.unwatched.to_vec().into_iter().for_each(|peer| self.check_alive(peer, sink));
         }
     }
 
@@ -142,10 +142,10 @@ impl Shm {
         }
     }
 
-    fn hear_peer(&mut self, peer: PeerId, sink: &mut impl Sink) {
+    fn read_peer_socket(&mut self, peer: PeerId, sink: &mut impl Sink) {
         self.accept_first(peer, sink);
         if self.links.get(peer).is_some_and(|link| link.ending.is_none()) {
-            match self.read_socket(peer, PACKETS_PER_LOOK) {
+            match self.read_socket(peer, PACKETS_PER_TURN) {
                 Ok(SocketState::Ended) => self.peer_ended(peer, sink),
                 Ok(_) => self.visit_cold(peer, sink),
                 Err(error) => self.end_link(peer, error, sink),
@@ -157,26 +157,26 @@ impl Shm {
     #[inline(never)]
     pub(super) fn read_socket(&mut self, peer: PeerId, most: usize) -> Result<SocketState> {
         for _ in 0..most {
-            let Some(socket) = self.links.get(peer).and_then(|link| link.ties.socket.clone()) else {
+            let Some(socket) = self.links.get(peer).and_then(|link| link.handles.socket.clone()) else {
                 return Ok(SocketState::Empty);
             };
-            self.agenda.unarmed.insert(peer);
-            let taken = match hear(&socket) {
-                Heard::Nothing => return Ok(SocketState::Empty),
-                Heard::End => return Ok(SocketState::Ended),
-                Heard::Starved(error) => Err(error.into()),
-                Heard::Packet(packet, files) => self.take_packet(peer, packet, files),
+            self.pending.unarmed.insert(peer);
+            let taken = match peek_packet(&socket) {
+                Peeked::Nothing => return Ok(SocketState::Empty),
+                Peeked::End => return Ok(SocketState::Ended),
+                Peeked::Starved(error) => Err(error.into()),
+                Peeked::Packet(packet, files) => self.take_packet(peer, packet, files),
             };
             match taken {
                 Ok(()) => socket.skip(),
                 // The peer has ended the link, and taken our greeting for the start of another.
                 Err(Error::FI_ECONNRESET) => return Ok(SocketState::Ended),
                 Err(Error::FI_EAGAIN) => {
-                    self.postpone(Source::Socket, peer.index());
+                    self.postpone(Watched::Socket, peer.index());
                     break;
                 }
                 Err(error) if is_scarcity(error) && !self.has_starved() => {
-                    self.starve(Source::Socket, peer.index(), Errno::from_raw(error.0));
+                    self.starve(Watched::Socket, peer.index(), Errno::from_raw(error.0));
                     break;
                 }
                 Err(error) => return Err(error),
@@ -185,39 +185,39 @@ impl Shm {
         Ok(SocketState::Unfinished)
     }
 
-    fn take_packet(&mut self, peer: PeerId, packet: Packet, mut files: Vec<OwnedFd>) -> Result {
-        let may_pass = matches!(packet, Packet::Hello(hello) if hello.traits.contains(Traits::HAS_LEFT_UNREAD))
-            && self.waits_for_newcomers(peer);
+    fn take_packet(&mut self, peer: PeerId, packet: LinkPacket, mut files: Vec<OwnedFd>) -> Result {
+        let may_pass = matches!(packet, LinkPacket::Hello(hello) if hello.traits.contains(Traits::HAS_LEFT_UNREAD))
+            && self.waits_for_accepted(peer);
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
         match (&packet, &mut link.remote, &files[..]) {
-            (Packet::Wake, ..) => {}
+            (LinkPacket::Wake, ..) => {}
             // Its records would pass those that wait.
-            (Packet::Hello(_), None, _) if link.earlier.is_some() || may_pass => return Err(Error::FI_EAGAIN),
-            (Packet::Hello(hello), None, _) => {
-                let pid = link.ties.pid;
+            (LinkPacket::Hello(_), None, _) if link.earlier.is_some() || may_pass => return Err(Error::FI_EAGAIN),
+            (LinkPacket::Hello(hello), None, _) => {
+                let pid = link.handles.pid;
                 let remote = self.map_remote(hello, files, pid)?;
                 self.establish(peer, remote);
                 self.send_owed(peer);
             }
-            (Packet::Hello(_), Some(_), _) => return Err(Error::FI_ECONNRESET),
-            (Packet::Question, ..) => {
+            (LinkPacket::Hello(_), Some(_), _) => return Err(Error::FI_ECONNRESET),
+            (LinkPacket::Question, ..) => {
                 link.passing.owes_answer = true;
                 self.send_owed(peer);
             }
-            (Packet::Answer, ..) => {
+            (LinkPacket::Answer, ..) => {
                 link.passing.take_answer();
-                self.agenda.ungreeted.insert(peer);
+                self.pending.ungreeted.insert(peer);
                 self.retry = FIRST_RETRY;
                 self.retry_later();
             }
-            (Packet::SegmentsWanted, ..) => self.owe_segments(peer),
+            (LinkPacket::SegmentsWanted, ..) => self.owe_segments(peer),
             // If they cannot be mapped, the link does without.
-            (Packet::Segments, Some(remote), [bell, pool, regions]) if remote.segments.is_none() => {
+            (LinkPacket::Segments, Some(remote), [bell, pool, regions]) if remote.segments.is_none() => {
                 remote.segments = Segments::map([bell, pool, regions].map(AsFd::as_fd)).ok();
                 remote.signal(channel::GOT_SEGMENTS, true);
                 remote.signal(channel::HAS_POOL, remote.segments.is_some());
             }
-            (Packet::Staging, Some(remote), [file]) => {
+            (LinkPacket::Staging, Some(remote), [file]) => {
                 remote.signal(channel::GOT_STAGING, true);
                 match ReadOnly::open(file.as_fd()) {
                     Ok(staging) => remote.staging = Some(PeerStaging::Mapped(staging)),
@@ -226,31 +226,31 @@ impl Shm {
                         remote.staging = files.pop().map(PeerStaging::File);
                         remote.signal(channel::NO_STAGING, true);
                     }
-                    Err(_) => return Err(packet.complain()),
+                    Err(_) => return Err(packet.warn_unexpected()),
                 }
             }
-            _ => return Err(packet.complain()),
+            _ => return Err(packet.warn_unexpected()),
         }
         Ok(())
     }
 
-    fn hear_spare(&mut self, peer: PeerId, sink: &mut impl Sink) {
+    fn read_spare_socket(&mut self, peer: PeerId, sink: &mut impl Sink) {
         let Some(link) = self.links.get_mut(peer) else { return };
-        let is_wake = |heard: &Heard| matches!(heard, Heard::Packet(Packet::Wake, _));
+        let is_wake = |heard: &Peeked| matches!(heard, Peeked::Packet(LinkPacket::Wake, _));
         let ended = |spare: &Socket| {
-            (0..PACKETS_PER_LOOK)
-                .map(|_| hear(spare))
+            (0..PACKETS_PER_TURN)
+                .map(|_| peek_packet(spare))
                 .inspect(|heard| _ = is_wake(heard).then(|| spare.skip()))
                 .find(|heard| !is_wake(heard))
-                .is_some_and(|heard| !matches!(heard, Heard::Nothing))
+                .is_some_and(|heard| !matches!(heard, Peeked::Nothing))
         };
-        self.agenda.unarmed.insert(peer);
-        if link.ties.spare.as_deref().is_some_and(ended) {
+        self.pending.unarmed.insert(peer);
+        if link.handles.spare.as_deref().is_some_and(ended) {
             // A peer that gives way to our socket has taken our channel first. This one has ended its link instead.
             if link.channel.load(channel::READER, Relaxed) == 0 {
                 return self.peer_ended(peer, sink);
             }
-            link.ties.spare.take().iter().for_each(|spare| self.poller.remove(spare));
+            link.handles.spare.take().iter().for_each(|spare| self.poller.remove(spare));
         }
         self.visit_cold(peer, sink);
     }
@@ -258,7 +258,7 @@ impl Shm {
     /// The event may be about a link that was replaced earlier in the same look.
     pub(super) fn check_alive(&mut self, peer: PeerId, sink: &mut impl Sink) {
         self.accept_first(peer, sink);
-        if self.links.get(peer).is_some_and(|link: &Link| link.ending.is_none() && link.ties.is_gone()) {
+        if self.links.get(peer).is_some_and(|link: &ShmLink| link.ending.is_none() && link.handles.is_gone()) {
             self.peer_ended(peer, sink);
         }
     }

@@ -31,23 +31,23 @@ const CONTEXT: u8 = u8::MAX;
 const LISTENER: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-enum Kind {
+enum CmPacketKind {
     Request,
     Accept,
     Reject,
 }
 
 #[derive(Debug, Eq, PartialEq)]
-pub(super) struct Packet {
-    kind: Kind,
+pub(super) struct CmPacket {
+    kind: CmPacketKind,
     name: Address,
     engine: Address,
     data: Vec<u8>,
 }
 
-impl Packet {
+impl CmPacket {
     fn rejection(data: &[u8]) -> Self {
-        Self { kind: Kind::Reject, name: Address::default(), engine: Address::default(), data: data.into() }
+        Self { kind: CmPacketKind::Reject, name: Address::default(), engine: Address::default(), data: data.into() }
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
@@ -57,7 +57,7 @@ impl Packet {
     pub(super) fn decode(bytes: &[u8]) -> Result<Self> {
         let decode = |kind: u8, rest: &[u8]| {
             let data = rest.get(2 * NATIVE_LEN..).filter(|data| data.len() <= DATA_SIZE)?.into();
-            let kind = *[Kind::Request, Kind::Accept, Kind::Reject].get(usize::from(kind))?;
+            let kind = *[CmPacketKind::Request, CmPacketKind::Accept, CmPacketKind::Reject].get(usize::from(kind))?;
             let [name, engine] = [0, NATIVE_LEN].map(|at| Address::from_native(&rest[at..]).ok());
             Some(Self { kind, name: name?, engine: engine?, data })
         };
@@ -98,25 +98,25 @@ fn reserve(settings: &Settings, name: Address) -> Result<(Listener, Address)> {
 }
 
 /// A socket whose peer hears of its end even if a forked child holds a copy.
-struct Held {
+struct CmSocket {
     socket: Socket,
     owner: Owner,
 }
 
-impl Held {
+impl CmSocket {
     fn reject(&self, data: &[u8]) {
         // This fails only if the caller has given up.
-        _ = self.socket.send(&Packet::rejection(data).encode(), &[]);
+        _ = self.socket.send(&CmPacket::rejection(data).encode(), &[]);
     }
 }
 
-impl From<Socket> for Held {
+impl From<Socket> for CmSocket {
     fn from(socket: Socket) -> Self {
         Self { socket, owner: Owner::current() }
     }
 }
 
-impl Drop for Held {
+impl Drop for CmSocket {
     fn drop(&mut self) {
         if !self.owner.is_inherited() {
             self.socket.hang_up();
@@ -125,13 +125,13 @@ impl Drop for Held {
 }
 
 struct ShmConnRequest {
-    held: Held,
+    socket: CmSocket,
     engine: Address,
 }
 
 impl ConnRequest for ShmConnRequest {
     fn reject(&self, data: &[u8]) {
-        self.held.reject(data);
+        self.socket.reject(data);
     }
 }
 
@@ -139,7 +139,7 @@ pub struct ShmListener {
     listener: Listener,
     name: Address,
     /// Accepted, and yet to ask.
-    strangers: Slab<Held>,
+    strangers: Slab<CmSocket>,
     poller: Poller,
     warned: bool,
 }
@@ -151,24 +151,24 @@ impl ShmListener {
     }
 
     fn admit(&mut self) -> nix::Result<usize> {
-        let held = Held::from(self.listener.accept()?);
-        let credentials = held.socket.credentials()?;
+        let socket = CmSocket::from(self.listener.accept()?);
+        let credentials = socket.socket.credentials()?;
         if !credentials.is_same_user() {
             log::warn!("refused a connection from user {}: shared memory is for one user", credentials.uid);
             return Err(Errno::ECONNABORTED);
         }
-        self.poller.add(&held.socket, self.strangers.vacant_key() as u64)?;
-        Ok(self.strangers.insert(held))
+        self.poller.add(&socket.socket, self.strangers.vacant_key() as u64)?;
+        Ok(self.strangers.insert(socket))
     }
 
     fn hear(&mut self, index: usize) -> Option<Request> {
-        let heard = Some(Packet::receive(&self.strangers.get(index)?.socket))
+        let heard = Some(CmPacket::receive(&self.strangers.get(index)?.socket))
             .filter(|heard| *heard != Err(Error::FI_EAGAIN))?;
-        let held = self.strangers.remove(index);
-        self.poller.remove(&held.socket);
-        if let Ok(Packet { kind: Kind::Request, name: peer, engine, data }) = heard {
+        let socket = self.strangers.remove(index);
+        self.poller.remove(&socket.socket);
+        if let Ok(CmPacket { kind: CmPacketKind::Request, name: peer, engine, data }) = heard {
             return Some(Request {
-                caller: Box::new(ShmConnRequest { held, engine }),
+                caller: Box::new(ShmConnRequest { socket, engine }),
                 names_device: false,
                 name: self.name,
                 peer,
@@ -176,7 +176,7 @@ impl ShmListener {
             });
         }
         // It tells a peer of another version ours.
-        ShmConnRequest { held, engine: Address::default() }.reject(&[]);
+        ShmConnRequest { socket, engine: Address::default() }.reject(&[]);
         None
     }
 }
@@ -227,7 +227,7 @@ pub struct ShmConnector {
     /// The addresses of the engines at this end and at the other.
     engine: Address,
     pub peer_engine: Option<Address>,
-    held: Option<Held>,
+    socket: Option<CmSocket>,
     /// Shows the peer's death while a forked child of it holds the socket.
     process: Option<OwnedFd>,
     /// What `connect` or `accept` found out at once. The caller looks for a signal after either.
@@ -243,7 +243,7 @@ impl ShmConnector {
             reservation: None,
             engine,
             peer_engine: None,
-            held: None,
+            socket: None,
             process: None,
             known: None,
             poller: Poller::new().map_err(failed)?,
@@ -252,24 +252,24 @@ impl ShmConnector {
     }
 
     pub fn outgoing(settings: &Arc<Settings>, name: Address, engine: Address) -> Result<Self> {
-        let mut line = Self::new(settings, name, engine)?;
-        line.rename(name).map(|()| line)
+        let mut connector = Self::new(settings, name, engine)?;
+        connector.rename(name).map(|()| connector)
     }
 
     pub fn incoming(settings: &Arc<Settings>, request: Request, engine: Address) -> Result<Self> {
-        let mut line = Self::new(settings, request.name, engine)?;
+        let mut connector = Self::new(settings, request.name, engine)?;
         let caller = *request.caller.downcast::<ShmConnRequest>()?;
-        (line.held, line.peer_engine) = (Some(caller.held), Some(caller.engine));
-        Ok(line)
+        (connector.socket, connector.peer_engine) = (Some(caller.socket), Some(caller.engine));
+        Ok(connector)
     }
 
     /// Sends our one packet, and from then on watches the peer.
-    fn speak(&mut self, kind: Kind, data: &[u8]) -> nix::Result<()> {
-        let socket = &self.held.as_ref().ok_or(Errno::ENOTCONN)?.socket;
+    fn speak(&mut self, kind: CmPacketKind, data: &[u8]) -> nix::Result<()> {
+        let socket = &self.socket.as_ref().ok_or(Errno::ENOTCONN)?.socket;
         self.process = socket.watch_peer()?;
         self.process.iter().try_for_each(|process| self.poller.add(process, 0))?;
         self.poller.add(socket, 0)?;
-        socket.send(&Packet { kind, name: self.name, engine: self.engine, data: data.into() }.encode(), &[])
+        socket.send(&CmPacket { kind, name: self.name, engine: self.engine, data: data.into() }.encode(), &[])
     }
 
     fn dial(&mut self, to: Address, data: &[u8]) -> nix::Result<()> {
@@ -278,8 +278,8 @@ impl ShmConnector {
         if !socket.credentials()?.is_same_user() {
             return Err(Errno::EACCES);
         }
-        self.held = Some(socket.into());
-        self.speak(Kind::Request, data)
+        self.socket = Some(socket.into());
+        self.speak(CmPacketKind::Request, data)
     }
 }
 
@@ -315,7 +315,7 @@ impl Connector for ShmConnector {
     }
 
     fn accept(&mut self, data: &[u8]) {
-        self.known = Some(match self.speak(Kind::Accept, data) {
+        self.known = Some(match self.speak(CmPacketKind::Accept, data) {
             Ok(()) => CmEvent::Established(Vec::new()),
             Err(Errno::EPIPE | Errno::ECONNRESET) => CmEvent::Closed,
             Err(error) => CmEvent::Failed(failed(error)),
@@ -323,11 +323,11 @@ impl Connector for ShmConnector {
     }
 
     fn reject(&mut self, data: &[u8]) {
-        self.held.iter().for_each(|held| held.reject(data));
+        self.socket.iter().for_each(|socket| socket.reject(data));
     }
 
     fn hang_up(&mut self) {
-        self.held.take().into_iter().for_each(|held| self.poller.remove(&held.socket));
+        self.socket.take().into_iter().for_each(|socket| self.poller.remove(&socket.socket));
         self.process.take().into_iter().for_each(|process| self.poller.remove(&process));
     }
 
@@ -339,12 +339,12 @@ impl Connector for ShmConnector {
         let dead =
             self.process.as_ref().is_some_and(|process| wait_readable(process.as_fd(), Some(Default::default())));
         let awaited = self.peer_engine.is_none();
-        Some(match Packet::receive(&self.held.as_ref()?.socket) {
-            Ok(Packet { kind: Kind::Accept, engine, data, .. }) if awaited => {
+        Some(match CmPacket::receive(&self.socket.as_ref()?.socket) {
+            Ok(CmPacket { kind: CmPacketKind::Accept, engine, data, .. }) if awaited => {
                 self.peer_engine = Some(engine);
                 CmEvent::Established(data)
             }
-            Ok(Packet { kind: Kind::Reject, data, .. }) if awaited => CmEvent::Rejected(data),
+            Ok(CmPacket { kind: CmPacketKind::Reject, data, .. }) if awaited => CmEvent::Rejected(data),
             Ok(_) => CmEvent::Failed(nonsense()),
             Err(Error::FI_EAGAIN) if !dead => return None,
             Err(Error::FI_EAGAIN | Error::FI_ECONNRESET) if awaited => CmEvent::Rejected(Vec::new()),
@@ -366,14 +366,14 @@ mod tests {
 
     #[test]
     fn a_packet_of_another_version_is_told_from_nonsense() {
-        let packet = Packet::rejection(&[7; DATA_SIZE]);
+        let packet = CmPacket::rejection(&[7; DATA_SIZE]);
         let mut bytes = packet.encode();
-        assert_eq!(Packet::decode(&bytes), Ok(packet));
-        assert_eq!(Packet::decode(&[&bytes[..], &[0]].concat()), Err(Error::FI_EIO));
+        assert_eq!(CmPacket::decode(&bytes), Ok(packet));
+        assert_eq!(CmPacket::decode(&[&bytes[..], &[0]].concat()), Err(Error::FI_EIO));
         for len in 0..PACKET_LEN - DATA_SIZE {
-            assert_eq!(Packet::decode(&bytes[..len]), Err(Error::FI_EIO));
+            assert_eq!(CmPacket::decode(&bytes[..len]), Err(Error::FI_EIO));
         }
         bytes[MAGIC.len()] += 1;
-        assert_eq!(Packet::decode(&bytes), Err(Error::FI_ECONNREFUSED));
+        assert_eq!(CmPacket::decode(&bytes), Err(Error::FI_ECONNREFUSED));
     }
 }

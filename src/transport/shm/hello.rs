@@ -56,7 +56,7 @@ pub struct Hello {
 }
 
 #[derive(Debug, Eq, PartialEq)]
-pub enum Packet {
+pub enum LinkPacket {
     Hello(Hello),
     OtherVersion(u8),
     Wake,
@@ -77,7 +77,7 @@ impl Hello {
     }
 }
 
-impl Packet {
+impl LinkPacket {
     pub fn decode(bytes: &[u8]) -> Self {
         let hello = |rest: &[u8]| {
             let (&[_, traits, ..], rest) = rest.split_first_chunk::<4>()?;
@@ -109,7 +109,7 @@ impl Packet {
     }
 
     /// Says what is wrong with a packet that was not expected.
-    pub fn complain(&self) -> Error {
+    pub fn warn_unexpected(&self) -> Error {
         match self {
             Self::OtherVersion(theirs) => refuse!(
                 FI_ECONNREFUSED,
@@ -120,23 +120,23 @@ impl Packet {
     }
 }
 
-pub enum Heard {
+pub enum Peeked {
     Nothing,
-    Packet(Packet, Vec<OwnedFd>),
+    Packet(LinkPacket, Vec<OwnedFd>),
     /// A packet waits until this process has descriptors for it.
     Starved(Errno),
     End,
 }
 
 /// The packet stays in the socket until it is skipped.
-pub fn hear(socket: &Socket) -> Heard {
+pub fn peek_packet(socket: &Socket) -> Peeked {
     let mut bytes = [0; HELLO_LEN + 1];
     match socket.peek(&mut bytes) {
-        Ok((0, _)) => Heard::End,
-        Ok((len, files)) => Heard::Packet(Packet::decode(&bytes[..len]), files),
-        Err(Errno::EAGAIN | Errno::EINTR) => Heard::Nothing,
-        Err(error) if is_scarcity(error) => Heard::Starved(error),
-        Err(_) => Heard::End,
+        Ok((0, _)) => Peeked::End,
+        Ok((len, files)) => Peeked::Packet(LinkPacket::decode(&bytes[..len]), files),
+        Err(Errno::EAGAIN | Errno::EINTR) => Peeked::Nothing,
+        Err(error) if is_scarcity(error) => Peeked::Starved(error),
+        Err(_) => Peeked::End,
     }
 }
 
@@ -166,9 +166,9 @@ mod tests {
             address: Address::default(),
         };
         let mut bytes = hello.encode();
-        assert_eq!(Packet::decode(&bytes), Packet::Hello(hello));
-        assert_eq!(Packet::decode(&bytes[..HELLO_LEN - 1]), Packet::Nonsense);
+        assert_eq!(LinkPacket::decode(&bytes), LinkPacket::Hello(hello));
+        assert_eq!(LinkPacket::decode(&bytes[..HELLO_LEN - 1]), LinkPacket::Nonsense);
         bytes[4] = 1;
-        assert_eq!(Packet::decode(&bytes), Packet::OtherVersion(1));
+        assert_eq!(LinkPacket::decode(&bytes), LinkPacket::OtherVersion(1));
     }
 }

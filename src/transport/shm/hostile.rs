@@ -7,7 +7,7 @@ use arbitrary::{Result, Unstructured};
 use super::{
     channel::{MAILBOX, Ring},
     handshake,
-    hello::Packet,
+    hello::LinkPacket,
     ring::{Geometry, LINE},
     tests::{End, Event},
 };
@@ -25,7 +25,7 @@ fn misbehave(input: &mut Unstructured, (liar, victim): (&mut End, PeerId)) -> Re
         }
         2 => {
             let packet = input.arbitrary()?;
-            link.ties.socket.iter().for_each(|socket| _ = socket.send(packet, &[]));
+            link.handles.socket.iter().for_each(|socket| _ = socket.send(packet, &[]));
         }
         3 => _ = liar.send(victim, input.int_in_range(1..=4096)?, 1, 0),
         _ => {
@@ -57,10 +57,10 @@ pub fn frames(input: &[u8]) {
 
 /// The first packets of a link and of a connection.
 pub fn greetings(input: &[u8]) {
-    if let Packet::Hello(hello) = Packet::decode(input) {
-        assert_eq!(Packet::decode(&hello.encode()), Packet::Hello(hello));
+    if let LinkPacket::Hello(hello) = LinkPacket::decode(input) {
+        assert_eq!(LinkPacket::decode(&hello.encode()), LinkPacket::Hello(hello));
     }
-    if let Ok(packet) = handshake::Packet::decode(input) {
-        assert_eq!(handshake::Packet::decode(&packet.encode()), Ok(packet));
+    if let Ok(packet) = handshake::CmPacket::decode(input) {
+        assert_eq!(handshake::CmPacket::decode(&packet.encode()), Ok(packet));
     }
 }

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use super::{
     Shm, bind, channel,
     hello::Traits,
-    link::{Greeting, Link},
+    link::{Greeting, ShmLink},
 };
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
@@ -122,12 +122,12 @@ impl Copies for Shm {
     }
 
     fn revoke(&mut self, peer: PeerId) {
-        self.links.get_mut(peer).into_iter().for_each(Link::revoke);
+        self.links.get_mut(peer).into_iter().for_each(ShmLink::revoke);
     }
 
     #[inline(always)]
     fn check(&mut self, peer: PeerId, iov: RmaIov, access: Flags) -> Verdict {
-        let Some(Link { remote: Some(remote), .. }) = self.links.get(peer) else { return Verdict::Unknown };
+        let Some(ShmLink { remote: Some(remote), .. }) = self.links.get(peer) else { return Verdict::Unknown };
         let Some(segments) = &remote.segments else { return Verdict::Unknown };
         segments.regions.check(iov, access)
     }
@@ -145,7 +145,7 @@ impl Copies for Shm {
 
 impl Withdraw for Shm {
     fn withdraw_granted(&mut self, peer: PeerId) -> bool {
-        self.links.get_mut(peer).is_some_and(Link::withdraw_granted)
+        self.links.get_mut(peer).is_some_and(ShmLink::withdraw_granted)
     }
 
     fn withdraw_help(&mut self, peer: PeerId, wanted: &dyn Fn(u64) -> bool) -> bool {
@@ -159,7 +159,7 @@ impl Withdraw for Shm {
     fn abandon_move(&mut self, peer: PeerId, token: u64) {
         if let Some(link) = self.links.get_mut(peer) {
             link.abandon_move(token);
-            self.agenda.visitors.insert(peer);
+            self.pending.visitors.insert(peer);
         }
     }
 

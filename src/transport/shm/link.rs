@@ -7,13 +7,13 @@ use super::{
     cma::Copies,
     copier::Copier,
     doorbell::{self, RECORDS},
+    handles::PeerHandles,
     overflow,
     passing::Passing,
     pool::Leases,
-    remote::Remote,
-    retire::Retirement,
-    ring::Writer,
-    ties::Ties,
+    remote::PeerMappings,
+    retire::RetirementRequest,
+    ring::RingWriter,
 };
 use crate::{
     base::{Address, Error, PeerId},
@@ -32,16 +32,16 @@ pub enum Greeting {
     Sent,
 }
 
-pub struct Link {
+pub struct ShmLink {
     /// Private memory until the greeting has gone.
     pub channel: Channel,
-    pub writer: Writer,
-    pub overflow: overflow::Writer,
+    pub writer: RingWriter,
+    pub overflow: overflow::OverflowWriter,
     pub greeting: Greeting,
-    pub remote: Option<Remote>,
+    pub remote: Option<PeerMappings>,
     /// A link that the peer retired before this one began, until its records are delivered.
-    pub earlier: Option<Box<Link>>,
-    pub ties: Ties,
+    pub earlier: Option<Box<ShmLink>>,
+    pub handles: PeerHandles,
     pub passing: Passing,
     pub copier: Copier,
     pub pool_leases: Leases,
@@ -51,7 +51,7 @@ pub struct Link {
     /// How much the reader had read, and its signals, at the last send that found no room.
     pub blocked: (u64, u64),
     pub copies: Copies,
-    pub retirement: Option<Retirement>,
+    pub retirement: Option<RetirementRequest>,
     /// The error with which it ends once its records are delivered.
     pub ending: Option<Error>,
 }
@@ -59,17 +59,17 @@ pub struct Link {
 /// The signals that decide whether a send finds room.
 pub const ROOM_SIGNALS: u64 = channel::HOLD | channel::HAS_POOL | channel::NO_STAGING;
 
-impl Link {
+impl ShmLink {
     #[inline(never)]
     pub fn new(greeting: Greeting) -> nix::Result<Box<Self>> {
         Ok(Box::new(Self {
             channel: Channel::private()?,
-            writer: Writer::default(),
-            overflow: overflow::Writer::default(),
+            writer: RingWriter::default(),
+            overflow: overflow::OverflowWriter::default(),
             greeting,
             remote: None,
             earlier: None,
-            ties: Ties::default(),
+            handles: PeerHandles::default(),
             passing: Passing::default(),
             copier: Copier::default(),
             pool_leases: Leases::default(),
@@ -136,12 +136,11 @@ impl Link {
         // The signals have to be read after the record is published, or a preempted writer could miss a change.
         std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
         let signals = self.signals();
-        signals & (channel::COLD | channel::MAY_SLEEP | channel::RETIRING) == 0
-            || self.call_attention(signals, own_timer)
+        signals & (channel::COLD | channel::MAY_SLEEP | channel::RETIRING) == 0 || self.ring_or_wake(signals, own_timer)
     }
 
     #[inline(never)]
-    fn call_attention(&self, signals: u64, own_timer: &Timer) -> bool {
+    fn ring_or_wake(&self, signals: u64, own_timer: &Timer) -> bool {
         if signals & channel::RETIRING != 0 && !self.object_to_retirement() {
             return false;
         }
@@ -156,7 +155,7 @@ impl Link {
             wake |= doorbell::take_wake_request(&self.channel, channel::WANTS_RECORDS);
         }
         if wake {
-            self.ties.wake(own_timer);
+            self.handles.wake(own_timer);
         }
         true
     }
@@ -176,7 +175,7 @@ impl Link {
             self.remote.as_ref().filter(|remote| remote.channel.load(channel::WRITER_SLEEPS, Relaxed) != 0)
             && doorbell::take_wake_request(&remote.channel, channel::WANTS_ROOM)
         {
-            self.ties.wake(own_timer);
+            self.handles.wake(own_timer);
         }
     }
 }

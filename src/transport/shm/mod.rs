@@ -24,7 +24,7 @@ mod passing;
 mod peers;
 mod pool;
 mod receive;
-mod remains;
+mod left_parts;
 mod remote;
 mod retire;
 mod ring;
@@ -32,7 +32,7 @@ mod scarcity;
 mod send;
 mod sleep;
 mod table;
-mod ties;
+mod handles;
 mod visits;
 #[cfg(test)]
 pub mod hostile;
@@ -44,15 +44,15 @@ mod tests;
 use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use doorbell::Doorbell;
-use events::Source;
+use events::Watched;
+use handles::Processes;
 use hello::Traits;
-use link::Link;
+use link::ShmLink;
 use nix::errno::Errno;
-use peers::{Agenda, Links};
+use peers::{LinkTable, PendingWork};
 use pool::{InjectPool, Staging};
 use slab::Slab;
 pub use table::{Listing, RegionTable};
-use ties::Processes;
 
 use crate::{
     base::{Address, Error, PeerId, Result, Settings, address, refuse},
@@ -69,17 +69,17 @@ fn socket_name(address: &Address) -> String {
 }
 
 pub struct Shm {
-    links: Links,
+    links: LinkTable,
     /// The rings that every poll reads.
     hot: Vec<PeerId>,
     /// The peers with moves in progress.
     copying: Vec<PeerId>,
     /// Links that we have ended, whose peers may still read the buffers leased to them or be copying in a region.
     #[expect(clippy::vec_box, reason = "a link is too big to move over a small stack")]
-    departed: Vec<Box<Link>>,
+    ended_links: Vec<Box<ShmLink>>,
     /// Our own number, while we have a link to ourselves.
     itself: Option<PeerId>,
-    agenda: Box<Agenda>,
+    pending: Box<PendingWork>,
     bell: Doorbell,
     pool: InjectPool,
     staging: Option<Staging>,
@@ -90,7 +90,7 @@ pub struct Shm {
     clock_mask: u64,
     busy_polls_at_tick: u64,
     last_tick: Duration,
-    must_look: bool,
+    must_poll_descriptors: bool,
     needs_rearm: bool,
     /// Whether peers have been told that we sleep, which costs them a fence for each record.
     sleeps: bool,
@@ -108,7 +108,7 @@ pub struct Shm {
     retry: Duration,
     retrying: bool,
     /// The descriptors that are not watched until the timer.
-    postponed: Vec<(Source, usize)>,
+    postponed: Vec<(Watched, usize)>,
     /// Since when some of them have lacked descriptors or memory.
     starved_since: Option<Duration>,
     /// Closed to make room for a connection when there is no other.
@@ -127,7 +127,7 @@ pub struct Shm {
     transmit_size: usize,
     inbox: OwnedFd,
     finder: inbox::Finder,
-    remains: remains::Remains,
+    left_parts: left_parts::LeftParts,
     regions: Arc<RegionTable>,
     settings: Arc<Settings>,
 }
@@ -184,12 +184,12 @@ impl Shm {
             traits.set(Traits::ALLOWS_CMA, !settings.disable_cma);
             traits.set(Traits::ALLOWS_DIRECT, !settings.disable_cma && !settings.disable_direct);
             Ok(Box::new(Self {
-                links: Links::default(),
+                links: LinkTable::default(),
                 hot: Vec::new(),
                 copying: Vec::new(),
-                departed: Vec::new(),
+                ended_links: Vec::new(),
                 itself: None,
-                agenda: Box::default(),
+                pending: Box::default(),
                 bell,
                 pool: InjectPool::new("weft-pool")?,
                 staging: None,
@@ -198,7 +198,7 @@ impl Shm {
                 clock_mask: 0,
                 busy_polls_at_tick: 0,
                 last_tick: Duration::ZERO,
-                must_look: false,
+                must_poll_descriptors: false,
                 needs_rearm: false,
                 sleeps: false,
                 swept: 0,
@@ -223,7 +223,7 @@ impl Shm {
                 transmit_size: 0,
                 inbox,
                 finder: inbox::Finder::default(),
-                remains: remains::Remains::default(),
+                left_parts: left_parts::LeftParts::default(),
                 regions,
                 settings,
             }))
@@ -237,8 +237,8 @@ impl Shm {
         self.traits.set(Traits::COUNTS_RMA, counts_rma);
         self.listener
             .listen()
-            .and_then(|()| self.poller.add(&self.listener, Source::Listener.token(0)))
-            .and_then(|()| self.poller.add(&self.timer, Source::Timer.token(0)))
+            .and_then(|()| self.poller.add(&self.listener, Watched::Listener.token(0)))
+            .and_then(|()| self.poller.add(&self.timer, Watched::Timer.token(0)))
             .map_err(unopened)
     }
 

@@ -12,8 +12,8 @@ use std::{
 };
 
 use super::{
-    channel::{self, Carrier, Channel, Frame, Ring},
-    ring,
+    channel::{self, Channel, PayloadPlace, Ring, RingFrame},
+    ring::RingWriter,
 };
 use crate::{
     base::{Path, is_scarcity},
@@ -52,7 +52,7 @@ pub fn close(memory: &impl Words, marker: usize, count: u64) -> bool {
 }
 
 #[derive(Default)]
-pub struct Writer {
+pub struct OverflowWriter {
     /// There from the greeting on.
     pub memory: Option<Extension>,
     /// The unused rest of the chunk that is being filled.
@@ -74,7 +74,7 @@ pub struct Writer {
     trimmed: Option<Duration>,
 }
 
-impl Writer {
+impl OverflowWriter {
     pub fn written(&self) -> u64 {
         self.written
     }
@@ -85,7 +85,7 @@ impl Writer {
 
     /// Looks at how many records are read. A number that cannot be true is ignored.
     pub fn refresh(&mut self, channel: &Channel) -> u64 {
-        // Acquire: pairs with `Reader::pass`, so our next writes follow its reads.
+        // Acquire: pairs with `OverflowReader::pass`, so our next writes follow its reads.
         let read = channel.load(channel::OVERFLOW_READ, Acquire);
         if (self.read..=self.written).contains(&read) {
             self.read = read;
@@ -100,7 +100,7 @@ impl Writer {
 
     /// Writes a record behind all that are in the ring. Unless it is final, there is no room for it while `limit`
     /// of its urgency are unread.
-    pub fn write(&mut self, channel: &Channel, ring: &mut ring::Writer, record: &Outgoing, limit: usize) -> Option<()> {
+    pub fn write(&mut self, channel: &Channel, ring: &mut RingWriter, record: &Outgoing, limit: usize) -> Option<()> {
         let (is_limited, class) = (record.urgency != Urgency::Final, usize::from(record.urgency == Urgency::Inject));
         if is_limited && self.limited[class].len() >= limit {
             self.refresh(channel);
@@ -110,7 +110,7 @@ impl Writer {
             return None;
         }
         self.limited[class].try_reserve(1).ok()?;
-        let frame = Frame::of(record, Carrier::Ring);
+        let frame = RingFrame::of(record, PayloadPlace::Ring);
         let (entry, len) = (self.room.start, (frame.body() + frame.len).next_multiple_of(8));
         let start = self.reserve(channel, len)?;
         let memory = self.memory.as_ref()?;
@@ -127,7 +127,7 @@ impl Writer {
             let marker = ring.reserve_marker::<Ring>(channel)?;
             channel.store(marker + START, entry as u64, Relaxed);
             channel.store(marker + COUNT, 1, Relaxed);
-            ring.publish_marker::<Ring>(channel, Frame::MARKER.encode());
+            ring.publish_marker::<Ring>(channel, RingFrame::MARKER.encode());
             self.batch = (marker, 1);
         }
         self.limited[class].extend(is_limited.then_some(self.written));
@@ -160,7 +160,7 @@ impl Writer {
     }
 
     /// Gives the pages back if all has been read, and says whether it has.
-    pub fn trim(&mut self, channel: &Channel, ring: &ring::Writer, now: Duration) -> bool {
+    pub fn trim(&mut self, channel: &Channel, ring: &RingWriter, now: Duration) -> bool {
         if self.refresh(channel) != self.written {
             return false;
         }
@@ -190,7 +190,7 @@ impl Writer {
 }
 
 /// What comes next in a batch.
-pub enum Next<'a> {
+pub enum OverflowEntry<'a> {
     /// With the offset behind it.
     Record(Record<'a>, usize),
     /// There is no address space for it now.
@@ -198,7 +198,7 @@ pub enum Next<'a> {
     Nonsense,
 }
 
-pub struct Reader {
+pub struct OverflowReader {
     memory: Extension,
     /// The next entry, and how many of this batch came before it.
     offset: usize,
@@ -206,7 +206,7 @@ pub struct Reader {
     read: u64,
 }
 
-impl Reader {
+impl OverflowReader {
     pub fn new(memory: Extension) -> Self {
         Self { memory, offset: 0, taken: 0, read: 0 }
     }
@@ -219,26 +219,26 @@ impl Reader {
         Some(count(channel, marker)).filter(|&count| count <= LONGEST_BATCH)?.checked_sub(self.taken)
     }
 
-    pub fn next(&mut self) -> Next<'_> {
+    pub fn next(&mut self) -> OverflowEntry<'_> {
         let mut start = self.offset;
         for _ in 0..2 {
             match self.memory.reach((start / CHUNK * CHUNK).saturating_add(CHUNK)) {
-                Err(error) if is_scarcity(error) => return Next::Unmapped,
+                Err(error) if is_scarcity(error) => return OverflowEntry::Unmapped,
                 Err(_) => break,
                 Ok(()) => {}
             }
             let Some([word]) = self.memory.view(start, 8).and_then(|entry| entry.words_at(0)) else { break };
             match word & 0xff {
                 JUMP => start = ((word >> 8) as usize).saturating_mul(CHUNK),
-                RECORD => return self.record(start, word).unwrap_or(Next::Nonsense),
+                RECORD => return self.record(start, word).unwrap_or(OverflowEntry::Nonsense),
                 _ => break,
             }
         }
-        Next::Nonsense
+        OverflowEntry::Nonsense
     }
 
-    fn record(&self, start: usize, word: u64) -> Option<Next<'_>> {
-        let frame = Frame::decode(word).filter(|frame| frame.carrier == Carrier::Ring)?;
+    fn record(&self, start: usize, word: u64) -> Option<OverflowEntry<'_>> {
+        let frame = RingFrame::decode(word).filter(|frame| frame.place == PayloadPlace::Ring)?;
         let whole = self.memory.view(start, frame.body() + frame.len)?;
         let record = Record {
             header: Header { kind: frame.kind, flags: frame.flags, words: whole.words_at(8)? },
@@ -246,18 +246,18 @@ impl Reader {
             payload: whole.slice(frame.body(), frame.len),
             path: Path::Inject,
         };
-        Some(Next::Record(record, start + whole.len().next_multiple_of(8)))
+        Some(OverflowEntry::Record(record, start + whole.len().next_multiple_of(8)))
     }
 
     pub fn pass(&mut self, channel: &Channel, end: usize) {
         (self.offset, self.taken, self.read) = (end, self.taken + 1, self.read + 1);
-        // Release: pairs with `Writer::refresh`.
+        // Release: pairs with `OverflowWriter::refresh`.
         channel.store(channel::OVERFLOW_READ, self.read, Release);
     }
 
     /// Ends the batch, unless the writer has added to it. Our position in the ring has to be published.
     pub fn finish(&mut self, channel: &Channel, marker: usize) -> bool {
-        // Pairs with the fence in `Writer::write`.
+        // Pairs with the fence in `OverflowWriter::write`.
         channel.fence(Release);
         let ended = close(channel, marker, self.taken);
         if ended {

@@ -17,7 +17,7 @@ use super::{
     Shm,
     channel::{self, Channel},
     hello,
-    link::{Greeting, Link},
+    link::{Greeting, ShmLink},
 };
 use crate::{
     base::PeerId,
@@ -122,12 +122,12 @@ impl Passing {
     }
 }
 
-impl Link {
+impl ShmLink {
     /// Gives `EINPROGRESS` if a greeting with a descriptor has to wait for the peer's answer.
     pub(super) fn clear_greeting(&mut self) -> nix::Result<()> {
         let passing = &mut self.passing;
         passing.greeting = passing.greeting.take().or_else(|| Permit::take(GREETINGS));
-        match (&passing.attention, &self.ties.socket) {
+        match (&passing.attention, &self.handles.socket) {
             _ if passing.greeting.is_some() => return Ok(()),
             (Attention::Reading, _) | (_, None) => return Ok(()),
             (Attention::Asked(_), _) => {}
@@ -145,9 +145,9 @@ impl Shm {
     /// Answers the peer's question, and asks for its segments if `/proc` did not give them. What finds the socket full
     /// is left to the timer.
     pub(super) fn send_owed(&mut self, peer: PeerId) {
-        self.agenda.owing.remove(peer);
+        self.pending.owing.remove(peer);
         let Some(link) = self.links.get_mut(peer) else { return };
-        let Some(socket) = &link.ties.socket else { return };
+        let Some(socket) = &link.handles.socket else { return };
         link.passing.owes_answer = link.passing.owes_answer && !hello::send_word(socket, hello::ANSWER);
         let mut owes = link.passing.owes_answer;
         if let (Some(remote), Greeting::Sent) = (&mut link.remote, &link.greeting)
@@ -158,28 +158,28 @@ impl Shm {
             owes |= !remote.has_asked;
         }
         if owes {
-            self.agenda.owing.insert(peer);
+            self.pending.owing.insert(peer);
             self.retry_later();
         }
     }
 
     /// Gives permits that have come free to the greetings that wait.
     pub(super) fn retry_permits(&mut self) {
-        for peer in self.agenda.unpermitted.to_vec() {
+        for peer in self.pending.unpermitted.to_vec() {
             let Some(link) = self.links.get_mut(peer) else { continue };
             link.passing.greeting = Permit::take(GREETINGS);
             if link.passing.greeting.is_none() {
                 return self.retry_later();
             }
-            self.agenda.unpermitted.remove(peer);
-            self.agenda.passing.insert(peer);
-            self.agenda.ungreeted.insert(peer);
+            self.pending.unpermitted.remove(peer);
+            self.pending.passing.insert(peer);
+            self.pending.ungreeted.insert(peer);
         }
     }
 
     pub(super) fn owe_segments(&mut self, peer: PeerId) {
         self.links.get_mut(peer).into_iter().for_each(|link| link.passing.owes_segments = true);
-        self.agenda.passing.insert(peer);
+        self.pending.passing.insert(peer);
         self.advance_passing();
     }
 
@@ -187,10 +187,10 @@ impl Shm {
     #[inline(never)]
     pub(super) fn advance_passing(&mut self) {
         let (files, mut has_permits) = ([self.inbox.as_fd(), self.pool.file(), self.regions.file()], true);
-        self.agenda.passing.retain(|peer| {
+        self.pending.passing.retain(|peer| {
             let Some(link) = self.links.get_mut(peer) else { return false };
             let passing = &mut link.passing;
-            if let Some(socket) = link.ties.socket.as_ref().filter(|_| passing.owes_segments && has_permits) {
+            if let Some(socket) = link.handles.socket.as_ref().filter(|_| passing.owes_segments && has_permits) {
                 passing.segments = Permit::take(SEGMENTS).filter(|_| socket.send(hello::SEGMENTS, &files).is_ok());
                 has_permits = passing.segments.is_some();
                 passing.owes_segments = !has_permits;
@@ -201,10 +201,10 @@ impl Shm {
 
     /// A link needs their descriptors more.
     pub(super) fn drop_permits(&mut self) {
-        for peer in self.agenda.passing.to_vec() {
+        for peer in self.pending.passing.to_vec() {
             self.links.get_mut(peer).into_iter().for_each(|link| link.passing.drop_permits());
         }
-        self.departed.iter_mut().for_each(|link| link.passing.drop_permits());
-        self.reclaim_departed();
+        self.ended_links.iter_mut().for_each(|link| link.passing.drop_permits());
+        self.reclaim_ended_links();
     }
 }

@@ -1,28 +1,28 @@
 //! Collections by peer number, with which no call has to walk over idle peers.
 
-use super::link::Link;
+use super::link::ShmLink;
 use crate::base::PeerId;
 
 #[derive(Default)]
-pub struct Links(Vec<Option<Box<Link>>>);
+pub struct LinkTable(Vec<Option<Box<ShmLink>>>);
 
-impl Links {
+impl LinkTable {
     #[inline(always)]
-    pub fn get(&self, peer: PeerId) -> Option<&Link> {
+    pub fn get(&self, peer: PeerId) -> Option<&ShmLink> {
         self.0.get(peer.index())?.as_deref()
     }
 
     #[inline(always)]
-    pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut Link> {
+    pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut ShmLink> {
         self.0.get_mut(peer.index())?.as_deref_mut()
     }
 
-    pub fn insert(&mut self, peer: PeerId, link: Box<Link>) {
+    pub fn insert(&mut self, peer: PeerId, link: Box<ShmLink>) {
         self.0.resize_with(self.0.len().max(peer.index() + 1), || None);
         self.0[peer.index()] = Some(link);
     }
 
-    pub fn remove(&mut self, peer: PeerId) -> Option<Box<Link>> {
+    pub fn remove(&mut self, peer: PeerId) -> Option<Box<ShmLink>> {
         self.0.get_mut(peer.index())?.take()
     }
 
@@ -89,7 +89,7 @@ impl PeerSet {
 
 /// The links that have each kind of work.
 #[derive(Default)]
-pub struct Agenda {
+pub struct PendingWork {
     /// Our greeting has yet to go.
     pub ungreeted: PeerSet,
     /// The peer has no standing request to wake us, or may have used it.
@@ -115,7 +115,7 @@ pub struct Agenda {
     pub unwatched: PeerSet,
 }
 
-impl Agenda {
+impl PendingWork {
     pub fn forget(&mut self, peer: PeerId) {
         let Self {
             ungreeted,

@@ -5,13 +5,13 @@ use std::{os::fd::AsFd, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::{
     Shm,
-    channel::{self, Carrier, Channel, Frame, Ring},
+    channel::{self, Channel, PayloadPlace, Ring, RingFrame},
     doorbell::RECORDS,
-    events::{PACKETS_PER_LOOK, SocketState},
-    link::Link,
-    overflow,
+    events::{PACKETS_PER_TURN, SocketState},
+    link::ShmLink,
+    overflow::OverflowEntry,
     pool::{INJECT_BUFFER, STAGING_BUFFER},
-    remote::{Heat, PeerStaging, Remote},
+    remote::{Heat, PeerMappings, PeerStaging},
     ring::Geometry,
 };
 use crate::{
@@ -25,7 +25,7 @@ const HOT_RINGS: usize = 8;
 /// How far ahead a reader of one-line records fetches. Further, it would take lines that the writer is about to fill.
 const LINES_AHEAD: usize = 3;
 /// Polls without a record between looks at the sockets, if the clock has not ticked first.
-const IDLE_POLLS_PER_LOOK: u64 = 1024;
+const IDLE_POLLS_PER_SWEEP: u64 = 1024;
 /// Polls with records between looks at the doorbell.
 const BUSY_POLLS_PER_BELL: u64 = 64;
 /// Each quick poll reads the clock, except in a stream: there the clock would take a good part of a record's time, and one
@@ -46,7 +46,7 @@ pub enum Drained {
 
 /// Why reading a ring stopped.
 #[derive(Clone, Copy, Eq, PartialEq)]
-enum Stop {
+enum ReadEnd {
     /// There was no record at all.
     Nothing,
     Empty,
@@ -61,35 +61,35 @@ enum Stop {
 
 /// Where a peer's next record is.
 #[derive(Clone, Copy)]
-struct Next<'a> {
+struct NextRecord<'a> {
     channel: &'a Channel,
     start: usize,
     word: u64,
 }
 
-impl Next<'_> {
+impl NextRecord<'_> {
     #[inline(always)]
-    fn header(&self, frame: Frame) -> Header {
+    fn header(&self, frame: RingFrame) -> Header {
         let words = [self.channel.load(self.start + 8, Relaxed), self.channel.load(self.start + 16, Relaxed)];
         Header { kind: frame.kind, flags: frame.flags, words }
     }
 }
 
-impl Remote {
+impl PeerMappings {
     /// `own` is our channel to the peer.
     #[inline(always)]
-    fn next<'a>(&'a self, own: &'a Channel) -> Option<Next<'a>> {
+    fn next<'a>(&'a self, own: &'a Channel) -> Option<NextRecord<'a>> {
         let (in_ring, channel) =
             (self.reader.peek::<Ring>(&self.channel), if self.hosts { own } else { &self.channel });
         match self.mailbox.peek(channel, self.reader.position()) {
-            Some(word) => Some(Next { channel, start: channel::MAILBOX, word }),
-            None => in_ring.map(|(start, word)| Next { channel: &self.channel, start, word }),
+            Some(word) => Some(NextRecord { channel, start: channel::MAILBOX, word }),
+            None => in_ring.map(|(start, word)| NextRecord { channel: &self.channel, start, word }),
         }
     }
 
     /// Passes the record at `start`, and says whether that has published our position.
     #[inline(always)]
-    fn pass(&mut self, start: usize, frame: Frame, urgent: bool) -> bool {
+    fn pass(&mut self, start: usize, frame: RingFrame, urgent: bool) -> bool {
         if start == channel::MAILBOX {
             self.mailbox.advance();
             return false;
@@ -105,7 +105,7 @@ impl Remote {
     }
 }
 
-impl Link {
+impl ShmLink {
     #[inline(always)]
     pub(super) fn has_record(&self) -> bool {
         let Some(remote) = &self.remote else { return false };
@@ -114,33 +114,33 @@ impl Link {
 
     /// Gives the sink at most a ring's worth of records.
     #[inline(always)]
-    fn read(&mut self, peer: PeerId, sink: &mut impl Sink, own_timer: &Timer, eager: bool) -> Stop {
+    fn read(&mut self, peer: PeerId, sink: &mut impl Sink, own_timer: &Timer, eager: bool) -> ReadEnd {
         for turn in 0..Ring::LINES + 2 {
-            let Some(remote) = &self.remote else { return Stop::Nothing };
-            let Some(next @ Next { channel, start, word }) = remote.next(&self.channel) else {
-                return if turn == 0 { Stop::Nothing } else { Stop::Empty };
+            let Some(remote) = &self.remote else { return ReadEnd::Nothing };
+            let Some(next @ NextRecord { channel, start, word }) = remote.next(&self.channel) else {
+                return if turn == 0 { ReadEnd::Nothing } else { ReadEnd::Empty };
             };
-            let Some(frame) = Frame::decode(word) else { return Stop::Nonsense };
+            let Some(frame) = RingFrame::decode(word) else { return ReadEnd::Nonsense };
             let body = start + frame.body();
             let offset = || channel.load(body, Relaxed) as usize;
-            let (payload, path) = match (frame.carrier, &remote.staging) {
-                (Carrier::Ring, _) => (Some(channel.view(body, frame.len)), Path::Inline),
-                (Carrier::Pool, _) if frame.len > INJECT_BUFFER => return Stop::Nonsense,
-                (Carrier::Pool, _) => (
+            let (payload, path) = match (frame.place, &remote.staging) {
+                (PayloadPlace::Ring, _) => (Some(channel.view(body, frame.len)), Path::Inline),
+                (PayloadPlace::Pool, _) if frame.len > INJECT_BUFFER => return ReadEnd::Nonsense,
+                (PayloadPlace::Pool, _) => (
                     remote.segments.as_ref().and_then(|segments| segments.pool.view(offset(), frame.len)),
                     Path::Inject,
                 ),
-                (Carrier::Staging, Some(PeerStaging::Mapped(staging))) => {
+                (PayloadPlace::Staging, Some(PeerStaging::Mapped(staging))) => {
                     (staging.view(offset(), frame.len), Path::Mmap)
                 }
-                (Carrier::Staging | Carrier::Overflow, _) => {
+                (PayloadPlace::Staging | PayloadPlace::Overflow, _) => {
                     match self.read_elsewhere(peer, sink, own_timer, (start, frame), eager) {
                         Some(stop) => return stop,
                         None => continue,
                     }
                 }
             };
-            let Some(payload) = payload else { return Stop::Nonsense };
+            let Some(payload) = payload else { return ReadEnd::Nonsense };
             let header = next.header(frame);
             let record =
                 Record { header, extra: channel.view(start + channel::HEADER, 8 * frame.extra_words), payload, path };
@@ -148,21 +148,21 @@ impl Link {
             let private = frame.kind >= PRIVATE_KINDS;
             let flow = if private { self.help(&record, sink, own_timer) } else { sink.record(peer, record) };
             let (Some(remote), Flow::Continue | Flow::Enough) = (&mut self.remote, flow) else {
-                return if flow == Flow::Later { Stop::Deferred } else { Stop::Nonsense };
+                return if flow == Flow::Later { ReadEnd::Deferred } else { ReadEnd::Nonsense };
             };
             // The writer waits for leased buffers, and for invitations to be read, so it hears of those at once.
-            if remote.pass(start, frame, frame.carrier != Carrier::Ring || private) {
+            if remote.pass(start, frame, frame.place != PayloadPlace::Ring || private) {
                 self.offer_room(own_timer);
             }
             if flow == Flow::Enough && !eager {
                 break;
             }
         }
-        Stop::Paused
+        ReadEnd::Paused
     }
 
     #[inline(never)]
-    fn read_all(&mut self, peer: PeerId, sink: &mut impl Sink, own_timer: &Timer) -> Stop {
+    fn read_all(&mut self, peer: PeerId, sink: &mut impl Sink, own_timer: &Timer) -> ReadEnd {
         self.read(peer, sink, own_timer, true)
     }
 
@@ -173,14 +173,14 @@ impl Link {
         peer: PeerId,
         sink: &mut impl Sink,
         own_timer: &Timer,
-        (start, frame): (usize, Frame),
+        (start, frame): (usize, RingFrame),
         eager: bool,
-    ) -> Option<Stop> {
+    ) -> Option<ReadEnd> {
         let Some(remote) = self.remote.as_mut().filter(|_| start != channel::MAILBOX) else {
-            return Some(Stop::Nonsense);
+            return Some(ReadEnd::Nonsense);
         };
-        let stop = match frame.carrier {
-            Carrier::Overflow => remote.read_batch(peer, sink, start, eager),
+        let stop = match frame.place {
+            PayloadPlace::Overflow => remote.read_batch(peer, sink, start, eager),
             _ => remote.read_from_file(peer, sink, start, frame),
         };
         if stop.is_none() {
@@ -192,52 +192,58 @@ impl Link {
 }
 
 /// `None` if the sink has taken the record.
-fn refusal(flow: Flow) -> Option<Stop> {
+fn refusal(flow: Flow) -> Option<ReadEnd> {
     match flow {
         Flow::Continue | Flow::Enough => None,
-        Flow::Later => Some(Stop::Deferred),
-        Flow::Reject => Some(Stop::Nonsense),
+        Flow::Later => Some(ReadEnd::Deferred),
+        Flow::Reject => Some(ReadEnd::Nonsense),
     }
 }
 
-impl Remote {
+impl PeerMappings {
     /// Gives the sink the records of a marker, or unless `eager` a turn's worth. `None` if the batch has ended.
-    fn read_batch(&mut self, peer: PeerId, sink: &mut impl Sink, marker: usize, eager: bool) -> Option<Stop> {
+    fn read_batch(&mut self, peer: PeerId, sink: &mut impl Sink, marker: usize, eager: bool) -> Option<ReadEnd> {
         self.reader.publish::<Ring>(&self.channel);
-        let Some(unread) = self.overflow.unread(&self.channel, marker) else { return Some(Stop::Nonsense) };
+        let Some(unread) = self.overflow.unread(&self.channel, marker) else { return Some(ReadEnd::Nonsense) };
         for turn in 1..=unread {
             let (flow, end) = match self.overflow.next() {
-                overflow::Next::Record(record, end) => (sink.record(peer, record), end),
-                overflow::Next::Unmapped => return Some(Stop::Deferred),
-                overflow::Next::Nonsense => return Some(Stop::Nonsense),
+                OverflowEntry::Record(record, end) => (sink.record(peer, record), end),
+                OverflowEntry::Unmapped => return Some(ReadEnd::Deferred),
+                OverflowEntry::Nonsense => return Some(ReadEnd::Nonsense),
             };
             if let Some(stop) = refusal(flow) {
                 return Some(stop);
             }
             self.overflow.pass(&self.channel, end);
             if !eager && (flow == Flow::Enough || turn == Ring::LINES as u64) {
-                return Some(Stop::Paused);
+                return Some(ReadEnd::Paused);
             }
         }
-        (!self.overflow.finish(&self.channel, marker)).then_some(Stop::Paused)
+        (!self.overflow.finish(&self.channel, marker)).then_some(ReadEnd::Paused)
     }
 
     /// Gives the sink a record whose payload is in a staging segment that could not be mapped.
-    fn read_from_file(&mut self, peer: PeerId, sink: &mut impl Sink, start: usize, frame: Frame) -> Option<Stop> {
-        let Some(PeerStaging::File(file)) = &self.staging else { return Some(Stop::Unmapped) };
+    fn read_from_file(
+        &mut self,
+        peer: PeerId,
+        sink: &mut impl Sink,
+        start: usize,
+        frame: RingFrame,
+    ) -> Option<ReadEnd> {
+        let Some(PeerStaging::File(file)) = &self.staging else { return Some(ReadEnd::Unmapped) };
         let mut bytes = Vec::new();
         if frame.len > STAGING_BUFFER {
-            return Some(Stop::Nonsense);
+            return Some(ReadEnd::Nonsense);
         } else if bytes.try_reserve_exact(frame.len).is_err() {
-            return Some(Stop::Deferred);
+            return Some(ReadEnd::Deferred);
         }
         bytes.resize(frame.len, 0);
         if nix::sys::uio::pread(file, &mut bytes, self.channel.load(start + frame.body(), Relaxed) as _)
             != Ok(frame.len)
         {
-            return Some(Stop::Nonsense);
+            return Some(ReadEnd::Nonsense);
         }
-        let header = Next { channel: &self.channel, start, word: 0 }.header(frame);
+        let header = NextRecord { channel: &self.channel, start, word: 0 }.header(frame);
         let extra = self.channel.view(start + channel::HEADER, 8 * frame.extra_words);
         refusal(sink.record(peer, Record { header, extra, payload: View::from(&bytes[..]), path: Path::Mmap }))
     }
@@ -259,7 +265,7 @@ impl Shm {
                 return PollOutcome::Declined;
             }
             loop {
-                let Some(frame) = Frame::decode_short(next.word) else { return PollOutcome::Declined };
+                let Some(frame) = RingFrame::decode_short(next.word) else { return PollOutcome::Declined };
                 let (start, payload) = (next.start, next.channel.view(next.start + frame.body(), frame.len));
                 let polls = self.busy_polls + 1;
                 let is_routine = match again {
@@ -287,7 +293,7 @@ impl Shm {
                 next = following;
             }
         }
-        let due = (self.idle_polls + 1).is_multiple_of(IDLE_POLLS_PER_LOOK) || self.has_errands();
+        let due = (self.idle_polls + 1).is_multiple_of(IDLE_POLLS_PER_SWEEP) || self.has_other_work();
         if due || process::coarse_time() != self.last_tick {
             return PollOutcome::Declined;
         }
@@ -296,8 +302,8 @@ impl Shm {
     }
 
     #[inline(always)]
-    fn has_errands(&self) -> bool {
-        self.must_look || !self.copying.is_empty() || RECORDS.is_ringing(&self.bell)
+    fn has_other_work(&self) -> bool {
+        self.must_poll_descriptors || !self.copying.is_empty() || RECORDS.is_ringing(&self.bell)
     }
 
     #[inline(always)]
@@ -314,8 +320,8 @@ impl Shm {
                 remote.heat = Heat::Busy;
             }
             match link.read(peer, sink, &self.timer, false) {
-                Stop::Nothing | Stop::Empty => {}
-                Stop::Paused => {
+                ReadEnd::Nothing | ReadEnd::Empty => {}
+                ReadEnd::Paused => {
                     // The next poll starts behind this ring, so that a busy one cannot starve the others.
                     if turn < self.hot.len() {
                         self.hot.rotate_left(turn);
@@ -332,8 +338,8 @@ impl Shm {
             self.idle_polls += 1;
         }
         let due =
-            !found && self.idle_polls.is_multiple_of(IDLE_POLLS_PER_LOOK) || process::coarse_time() != self.last_tick;
-        if due || self.has_errands() {
+            !found && self.idle_polls.is_multiple_of(IDLE_POLLS_PER_SWEEP) || process::coarse_time() != self.last_tick;
+        if due || self.has_other_work() {
             self.poll_the_rest(sink);
         }
     }
@@ -343,9 +349,9 @@ impl Shm {
         // Copies name processes by pid, so they come after the look that would show a death.
         let now = process::coarse_time();
         let ticked = now != self.last_tick;
-        let sweep = ticked || (self.idle_polls > 0 && self.idle_polls.is_multiple_of(IDLE_POLLS_PER_LOOK));
-        if sweep || self.must_look {
-            self.look(sink);
+        let sweep = ticked || (self.idle_polls > 0 && self.idle_polls.is_multiple_of(IDLE_POLLS_PER_SWEEP));
+        if sweep || self.must_poll_descriptors {
+            self.poll_descriptors(sink);
         }
         if ticked {
             self.on_tick(now);
@@ -356,7 +362,7 @@ impl Shm {
             let peer = PeerId(self.swept as u32);
             self.visit_cold(peer, sink);
             // A kernel with no descriptors for processes does not show a death while a forked child has the socket.
-            if ticked && self.links.get(peer).is_some_and(|link| link.ties.lacks_process()) {
+            if ticked && self.links.get(peer).is_some_and(|link| link.handles.lacks_process()) {
                 self.check_alive(peer, sink);
             }
         }
@@ -368,25 +374,25 @@ impl Shm {
         self.clock_mask = if streams { STREAM_POLLS_PER_CLOCK - 1 } else { 0 };
         (self.last_tick, self.busy_polls_at_tick) = (now, self.busy_polls);
         self.cool();
-        self.reclaim_departed();
-        self.remains.sweep(self.inbox.as_fd());
-        if !self.agenda.passing.is_empty() {
+        self.reclaim_ended_links();
+        self.left_parts.sweep(self.inbox.as_fd());
+        if !self.pending.passing.is_empty() {
             self.advance_passing();
         }
-        self.agenda.overflowing.retain(|peer| {
+        self.pending.overflowing.retain(|peer| {
             self.links.get_mut(peer).is_some_and(|link| !link.overflow.trim(&link.channel, &link.writer, now))
         });
     }
 
     pub(super) fn poll_everything(&mut self, sink: &mut impl Sink) {
         let now = process::coarse_time();
-        self.look(sink);
+        self.poll_descriptors(sink);
         for turn in (0..self.hot.len()).rev() {
             if let Some(&peer) = self.hot.get(turn) {
                 self.drain(peer, sink);
             }
         }
-        self.agenda.deferred.to_vec().into_iter().for_each(|peer| _ = self.drain(peer, sink));
+        self.pending.deferred.to_vec().into_iter().for_each(|peer| _ = self.drain(peer, sink));
         self.answer_doorbell(sink);
         self.advance_copies(sink);
         if now != self.last_tick {
@@ -405,7 +411,7 @@ impl Shm {
     }
 
     pub(super) fn visit_cold(&mut self, peer: PeerId, sink: &mut impl Sink) {
-        let is_cold = |link: &Link| link.remote.as_ref().is_some_and(|remote| remote.heat == Heat::Cold);
+        let is_cold = |link: &ShmLink| link.remote.as_ref().is_some_and(|remote| remote.heat == Heat::Cold);
         if self.links.get(peer).is_some_and(|link| is_cold(link) && link.has_record()) {
             self.warm(peer);
             if self.drain(peer, sink) != Drained::Wholly {
@@ -419,20 +425,20 @@ impl Shm {
     pub(super) fn drain(&mut self, peer: PeerId, sink: &mut impl Sink) -> Drained {
         // One that is ending stays with the timer, which ends it.
         if self.links.get(peer).is_some_and(|link| link.ending.is_none()) {
-            self.agenda.deferred.remove(peer);
+            self.pending.deferred.remove(peer);
         }
         while let Some(link) = self.links.get_mut(peer) {
             let stop = link.earlier.as_deref_mut().map(|earlier| earlier.read_all(peer, sink, &self.timer));
             // Unlike a retired link, one that was ended may have left work half done, which the engine would go on
             // with over ours. Only the end of the link makes it drop that.
-            let was_ended = |earlier: &Link| stop != Some(Stop::Nothing) && !earlier.is_retired();
+            let was_ended = |earlier: &ShmLink| stop != Some(ReadEnd::Nothing) && !earlier.is_retired();
             if link.ending.is_none() && link.earlier.as_deref().is_some_and(was_ended) && !sink.is_idle(peer) {
                 self.peer_ended(peer, sink);
                 return if self.has_link(peer) { Drained::Deferred } else { Drained::Wholly };
             }
             let stop = match stop {
                 None => link.read_all(peer, sink, &self.timer),
-                Some(Stop::Deferred) => Stop::Deferred,
+                Some(ReadEnd::Deferred) => ReadEnd::Deferred,
                 Some(_) => {
                     link.earlier
                         .take()
@@ -442,8 +448,8 @@ impl Shm {
                 }
             };
             match stop {
-                Stop::Nothing | Stop::Empty => break,
-                Stop::Paused => return Drained::Mostly,
+                ReadEnd::Nothing | ReadEnd::Empty => break,
+                ReadEnd::Paused => return Drained::Mostly,
                 stop if self.recover(peer, stop, sink) => {}
                 _ if self.links.get(peer).is_some() => return Drained::Deferred,
                 _ => break,
@@ -455,13 +461,13 @@ impl Shm {
     /// Deals with a record that could not be read, and says whether it can be now.
     #[cold]
     #[inline(never)]
-    fn recover(&mut self, peer: PeerId, stop: Stop, sink: &mut impl Sink) -> bool {
-        self.needs_rearm |= stop == Stop::Unmapped;
-        let packets = (stop == Stop::Unmapped).then(|| self.read_socket(peer, PACKETS_PER_LOOK));
+    fn recover(&mut self, peer: PeerId, stop: ReadEnd, sink: &mut impl Sink) -> bool {
+        self.needs_rearm |= stop == ReadEnd::Unmapped;
+        let packets = (stop == ReadEnd::Unmapped).then(|| self.read_socket(peer, PACKETS_PER_TURN));
         let has_staging = self.links.get(peer).and_then(|link| link.remote.as_ref()?.staging.as_ref()).is_some();
         match (stop, packets) {
             (_, Some(Ok(_))) if has_staging => return true,
-            (Stop::Deferred, _) | (_, Some(Ok(SocketState::Unfinished))) => self.defer(peer),
+            (ReadEnd::Deferred, _) | (_, Some(Ok(SocketState::Unfinished))) => self.defer(peer),
             (_, Some(Err(error))) => self.end_link(peer, error, sink),
             _ => {
                 log::warn!("a shared-memory peer wrote a record that makes no sense, and is cut off");
@@ -473,7 +479,7 @@ impl Shm {
 
     /// Has the timer come back to a link, in case nobody polls.
     pub(super) fn defer(&mut self, peer: PeerId) {
-        self.agenda.deferred.insert(peer);
+        self.pending.deferred.insert(peer);
         self.retry_later();
     }
 

@@ -15,7 +15,7 @@ use super::{
     mailbox::Mailbox,
     overflow,
     pool::{INJECT_POOL, STAGING},
-    ring::Reader,
+    ring::RingReader,
     table::PeerRegions,
 };
 use crate::{
@@ -67,9 +67,9 @@ pub enum PeerStaging {
     File(OwnedFd),
 }
 
-pub struct Remote {
+pub struct PeerMappings {
     pub channel: Channel,
-    pub reader: Reader,
+    pub reader: RingReader,
     pub mailbox: Mailbox<{ channel::MAILBOX }>,
     /// Whether the mailbox is in our channel.
     pub hosts: bool,
@@ -80,13 +80,13 @@ pub struct Remote {
     /// Whether the peer has been asked for them.
     pub has_asked: bool,
     pub staging: Option<PeerStaging>,
-    pub overflow: overflow::Reader,
+    pub overflow: overflow::OverflowReader,
     pub hello: Hello,
     /// The process as the kernel names it, while CMA reaches it.
     pub pid: Option<i32>,
 }
 
-impl Remote {
+impl PeerMappings {
     /// Maps the peer's channel and marks it as ours to read. This may be repeated.
     pub fn map(hello: &Hello, location: &Location, pid: i32, own: &Hello, inbox: BorrowedFd) -> nix::Result<Self> {
         let (channel, overflow) = inbox::open_channel(inbox, location, hello.token)?;
@@ -102,7 +102,7 @@ impl Remote {
         }
         Ok(Self {
             channel,
-            reader: Reader::default(),
+            reader: RingReader::default(),
             mailbox: if own.token == hello.token { Mailbox::default() } else { Mailbox::new(own.token > hello.token) },
             hosts: own.token > hello.token,
             heat: Heat::Cold,
@@ -110,7 +110,7 @@ impl Remote {
             segments: None,
             has_asked: false,
             staging: None,
-            overflow: overflow::Reader::new(overflow),
+            overflow: overflow::OverflowReader::new(overflow),
             hello: *hello,
             pid: reached.then_some(pid),
         })

@@ -14,7 +14,7 @@ use super::{
     Shm,
     channel::{self, RETIREMENT},
     events::FIRST_RETRY,
-    link::{Greeting, Link},
+    link::{Greeting, ShmLink},
 };
 use crate::{base::PeerId, mem::Words, transport::Sink};
 
@@ -25,19 +25,19 @@ const ASKED: u64 = 1;
 /// With the leaver's position in the ring, and below that its count of the mailbox.
 const RETIRED: u64 = 1 << 63;
 
-pub struct Retirement {
+pub struct RetirementRequest {
     activity: [u64; 4],
     /// When the signal was set.
     asked: Option<Instant>,
 }
 
-enum Progress {
+enum RetirementStep {
     Waiting,
     Stays,
     Retired,
 }
 
-impl Link {
+impl ShmLink {
     /// Changes with each record in either direction.
     fn activity(&self) -> [u64; 4] {
         let read = self.remote.as_ref().map_or(0, |remote| remote.reader.position());
@@ -65,17 +65,17 @@ impl Link {
         word & RETIRED == 0 || position == self.writer.position() && count != self.mailbox_count().wrapping_sub(1)
     }
 
-    fn advance_retirement(&mut self, is_idle: bool) -> Progress {
+    fn advance_retirement(&mut self, is_idle: bool) -> RetirementStep {
         let (activity, is_busy) = (self.activity(), self.has_record() || self.is_copying() || self.earlier.is_some());
         let is_quiet = is_idle && !is_busy && self.ending.is_none();
         let Some(retirement) = self.retirement.as_mut().filter(|asked| is_quiet && asked.activity == activity) else {
-            return Progress::Stays;
+            return RetirementStep::Stays;
         };
         let Some(remote) = &mut self.remote else {
             // A peer that has taken our channel is about to greet us.
             let is_unread = !matches!(self.greeting, Greeting::Sent)
                 || self.channel.replace(channel::READER, 0, channel::RETIRED_UNREAD, Relaxed);
-            return if is_unread { Progress::Retired } else { Progress::Waiting };
+            return if is_unread { RetirementStep::Retired } else { RetirementStep::Waiting };
         };
         let Some(asked) = retirement.asked else {
             remote.channel.store(RETIREMENT, ASKED, Relaxed);
@@ -84,45 +84,45 @@ impl Link {
             remote.signal(channel::RETIRING, true);
             remote.channel.fence(SeqCst);
             retirement.asked = Some(Instant::now());
-            return Progress::Waiting;
+            return RetirementStep::Waiting;
         };
         if asked.elapsed() < NOTICE {
-            return Progress::Waiting;
+            return RetirementStep::Waiting;
         }
         let verdict = RETIRED | remote.reader.position() << 8 | u64::from(remote.mailbox.count());
         let retires = |link: &Self| {
             link.remote.as_ref().is_some_and(|remote| remote.channel.replace(RETIREMENT, ASKED, verdict, Relaxed))
         };
         // Only a look at the ring after the notice has run out counts.
-        if !self.has_record() && retires(self) { Progress::Retired } else { Progress::Stays }
+        if !self.has_record() && retires(self) { RetirementStep::Retired } else { RetirementStep::Stays }
     }
 }
 
 impl Shm {
     pub(super) fn start_retirement(&mut self, peer: PeerId) {
         let Some(link) = self.links.get_mut(peer) else { return };
-        link.retirement = Some(Retirement { activity: link.activity(), asked: None });
+        link.retirement = Some(RetirementRequest { activity: link.activity(), asked: None });
         if link.remote.is_some() {
             link.advance_retirement(true);
         }
-        self.agenda.retiring.insert(peer);
+        self.pending.retiring.insert(peer);
         self.retry = FIRST_RETRY;
         self.retry_later();
     }
 
     #[inline(never)]
     pub(super) fn advance_retirements(&mut self, sink: &mut impl Sink) {
-        for peer in self.agenda.retiring.to_vec() {
+        for peer in self.pending.retiring.to_vec() {
             let Some(link) = self.links.get_mut(peer) else { continue };
             match link.advance_retirement(sink.is_idle(peer)) {
-                Progress::Waiting => self.retry_later(),
-                Progress::Stays => {
+                RetirementStep::Waiting => self.retry_later(),
+                RetirementStep::Stays => {
                     link.retirement = None;
                     link.remote.iter_mut().for_each(|remote| remote.signal(channel::RETIRING, false));
-                    self.agenda.retiring.remove(peer);
+                    self.pending.retiring.remove(peer);
                     sink.stayed(peer);
                 }
-                Progress::Retired => {
+                RetirementStep::Retired => {
                     self.remove_link(peer);
                     sink.retired(peer);
                 }

@@ -31,7 +31,7 @@ fn stamp<G: Geometry>(position: u64) -> u8 {
     (position / G::LINES as u64) as u8 | 0x80
 }
 
-pub struct Writer {
+pub struct RingWriter {
     position: u64,
     /// The reader's position when we last looked.
     read: u64,
@@ -41,13 +41,13 @@ pub struct Writer {
     unstamped: [bool; MOST_LINES],
 }
 
-impl Default for Writer {
+impl Default for RingWriter {
     fn default() -> Self {
         Self { position: 0, read: 0, marked: u64::MAX, unstamped: [false; MOST_LINES] }
     }
 }
 
-impl Writer {
+impl RingWriter {
     /// The offset at which to write a record of `lines` lines, if there is room for it.
     #[inline(always)]
     pub fn reserve<G: Geometry>(&mut self, memory: &impl Words, lines: usize) -> Option<usize> {
@@ -76,7 +76,7 @@ impl Writer {
 
     /// Looks at the reader's position. One that cannot be true is ignored.
     pub fn refresh<G: Geometry>(&mut self, memory: &impl Words) -> u64 {
-        // Acquire: pairs with `Reader::publish`, so our next writes follow its reads.
+        // Acquire: pairs with `RingReader::publish`, so our next writes follow its reads.
         let read = memory.load(G::READ_POSITION, Acquire);
         if (self.read..=self.position).contains(&read) {
             self.read = read;
@@ -96,7 +96,7 @@ impl Writer {
             *next = false;
             memory.store(offset::<G>(end), 0, Relaxed);
         }
-        // Release: pairs with `Reader::peek`.
+        // Release: pairs with `RingReader::peek`.
         memory.store(offset::<G>(start), word | u64::from(stamp::<G>(start)), Release);
         self.position = end;
     }
@@ -126,17 +126,17 @@ impl Writer {
 }
 
 #[derive(Default)]
-pub struct Reader {
+pub struct RingReader {
     position: u64,
     published: u64,
 }
 
-impl Reader {
+impl RingReader {
     /// The offset and first word of the next record.
     #[inline(always)]
     pub fn peek<G: Geometry>(&self, memory: &impl Words) -> Option<(usize, u64)> {
         let offset = offset::<G>(self.position);
-        // Acquire: pairs with `Writer::publish`.
+        // Acquire: pairs with `RingWriter::publish`.
         let word = memory.load(offset, Acquire);
         (word as u8 == stamp::<G>(self.position)).then_some((offset, word))
     }
@@ -162,7 +162,7 @@ impl Reader {
     #[inline]
     pub fn publish<G: Geometry>(&mut self, memory: &impl Words) {
         self.published = self.position;
-        // Release: pairs with `Writer::refresh`.
+        // Release: pairs with `RingWriter::refresh`.
         memory.store(G::READ_POSITION, self.position, Release);
     }
 }

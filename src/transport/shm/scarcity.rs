@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::errno::Errno;
 
-use super::{Shm, events::Source};
+use super::{Shm, events::Watched};
 use crate::{
     base::{Error, PeerId},
     os::{process, socket::DESCRIPTORS},
@@ -48,22 +48,22 @@ impl Shm {
     }
 
     /// Whether the peer's greeting on our socket has to wait for connections that may hold older records.
-    pub(super) fn waits_for_newcomers(&self, peer: PeerId) -> bool {
+    pub(super) fn waits_for_accepted(&self, peer: PeerId) -> bool {
         // Unless something is scarce, a connection may itself be waiting for this link to end.
         let is_awaited = self.starved_since.is_none() && self.links.get(peer).is_some_and(|link| link.ending.is_some());
-        !is_awaited && !self.has_starved() && self.postponed.iter().any(|&(source, _)| source != Source::Socket)
+        !is_awaited && !self.has_starved() && self.postponed.iter().any(|&(source, _)| source != Watched::Socket)
     }
 
-    fn watched(&self, source: Source, index: usize) -> Option<BorrowedFd<'_>> {
+    fn watched(&self, source: Watched, index: usize) -> Option<BorrowedFd<'_>> {
         match source {
-            Source::Listener => Some(self.listener.as_fd()),
-            Source::Stranger => self.strangers.get(index).map(AsFd::as_fd),
-            _ => self.links.get(PeerId(index as u32))?.ties.socket.as_ref().map(AsFd::as_fd),
+            Watched::Listener => Some(self.listener.as_fd()),
+            Watched::Accepted => self.strangers.get(index).map(AsFd::as_fd),
+            _ => self.links.get(PeerId(index as u32))?.handles.socket.as_ref().map(AsFd::as_fd),
         }
     }
 
-    pub(super) fn starve(&mut self, source: Source, index: usize, error: Errno) {
-        if self.agenda.retiring.is_empty() {
+    pub(super) fn starve(&mut self, source: Watched, index: usize, error: Errno) {
+        if self.pending.retiring.is_empty() {
             self.warn_starved("taking in a peer", Error::from(error));
         }
         self.starved_since.get_or_insert_with(process::coarse_time);
@@ -71,7 +71,7 @@ impl Shm {
     }
 
     /// Leaves a readable descriptor alone until the timer, so that it does not keep a sleeper awake.
-    pub(super) fn postpone(&mut self, source: Source, index: usize) {
+    pub(super) fn postpone(&mut self, source: Watched, index: usize) {
         // Muting it again would report a hang-up again.
         if !self.postponed.contains(&(source, index)) {
             let _ = self.watched(source, index).map(|watched| self.poller.mute(watched, source.token(index)));
@@ -83,12 +83,12 @@ impl Shm {
     pub(super) fn retry_starved(&mut self, sink: &mut impl Sink) {
         let mut postponed = std::mem::take(&mut self.postponed);
         // Connections that were accepted come before those that wait, and may hold older records than a link's socket.
-        postponed.sort_by_key(|&(source, _)| (source != Source::Stranger, source == Source::Listener));
+        postponed.sort_by_key(|&(source, _)| (source != Watched::Accepted, source == Watched::Listener));
         for (source, index) in postponed {
             // This fails only for a descriptor that has left the set.
             let _ = self.watched(source, index).map(|watched| self.poller.rename(watched, source.token(index)));
             match self.links.get(PeerId(index as u32)).and_then(|link| link.ending) {
-                Some(error) if source == Source::Socket => {
+                Some(error) if source == Watched::Socket => {
                     self.accept_first(PeerId(index as u32), sink);
                     self.finish_link(PeerId(index as u32), error, sink);
                 }

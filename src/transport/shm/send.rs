@@ -8,8 +8,8 @@ use std::{
 
 use super::{
     Shm,
-    channel::{self, Carrier, Channel, Frame, Ring},
-    link::{Greeting, Link, ROOM_SIGNALS},
+    channel::{self, Channel, PayloadPlace, Ring, RingFrame},
+    link::{Greeting, ROOM_SIGNALS, ShmLink},
     pool::{INJECT_BUFFER, InjectPool, STAGING_BUFFER, Staging},
     remote::PeerStaging,
     ring::LINE,
@@ -44,10 +44,10 @@ fn write_words(channel: &Channel, start: usize, record: &Outgoing) {
     channel.store(start + 16, record.header.words[1], Relaxed);
 }
 
-impl Link {
+impl ShmLink {
     #[inline(always)]
     pub(super) fn write_inline(&mut self, record: &Outgoing) -> Option<()> {
-        let frame = Frame::of(record, Carrier::Ring);
+        let frame = RingFrame::of(record, PayloadPlace::Ring);
         let lines = frame.lines();
         if let Some(remote) = &mut self.remote
             && remote.mailbox.is_ours()
@@ -89,10 +89,10 @@ impl Link {
     fn write_leased(
         &mut self,
         record: &Outgoing,
-        carrier: Carrier,
+        place: PayloadPlace,
         fill: impl FnOnce(&mut Self, u64, Payload) -> Option<u64>,
     ) -> Option<()> {
-        let frame = Frame::of(record, carrier);
+        let frame = RingFrame::of(record, place);
         let start = self.writer.reserve::<Ring>(&self.channel, frame.lines())?;
         let buffer = fill(self, self.writer.position() + frame.lines() as u64, record.payload)?;
         self.channel.store(start + frame.body(), buffer, Relaxed);
@@ -180,7 +180,7 @@ impl Shm {
             return Some(path);
         }
         let link = self.links.get_mut(peer)?;
-        self.agenda.overflowing.insert(peer);
+        self.pending.overflowing.insert(peer);
         link.overflow.write(&link.channel, &mut link.writer, record, limit)?;
         Some(match len {
             ..=INLINE_LIMIT => Path::Inline,
@@ -192,7 +192,7 @@ impl Shm {
     /// Tries again for as long as the reader seems to be making room.
     fn wait_for_reader(&mut self, peer: PeerId, record: &Outgoing) -> Option<Path> {
         // It has been waited for already, or has not begun to read, or may be waiting for us in the same way.
-        let is_futile = |link: &Link| {
+        let is_futile = |link: &ShmLink| {
             link.writer.is_behind_marker() || link.signals() & channel::HAS_POOL == 0 || link.has_record()
         };
         let mut read = self.links.get_mut(peer).filter(|link| !is_futile(link))?.refresh();
@@ -216,11 +216,11 @@ impl Shm {
         if len > INJECT_BUFFER || self.wants_staging(peer, record.total) {
             let (leased, link, staging) = (self.can_stage(peer), self.links.get_mut(peer)?, self.staging.as_mut()?);
             if leased {
-                self.agenda.leasing.insert(peer);
-                let fill = |link: &mut Link, end, payload: Payload| {
+                self.pending.leasing.insert(peer);
+                let fill = |link: &mut ShmLink, end, payload: Payload| {
                     staging.fill(&mut link.staging_leases, &mut link.copier, end, payload)
                 };
-                return link.write_leased(record, Carrier::Staging, fill).map(|()| Path::Mmap);
+                return link.write_leased(record, PayloadPlace::Staging, fill).map(|()| Path::Mmap);
             }
             if len > INJECT_BUFFER || !link.staging_leases.is_empty() {
                 return None;
@@ -228,11 +228,11 @@ impl Shm {
         }
         let (leased, link) = (self.can_pool(peer), self.links.get_mut(peer)?);
         if leased {
-            self.agenda.leasing.insert(peer);
-            let fill = |link: &mut Link, end, payload: Payload| {
+            self.pending.leasing.insert(peer);
+            let fill = |link: &mut ShmLink, end, payload: Payload| {
                 self.pool.fill(&mut link.pool_leases, &mut link.copier, end, payload)
             };
-            link.write_leased(record, Carrier::Pool, fill)?;
+            link.write_leased(record, PayloadPlace::Pool, fill)?;
             Some(if record.total > len { Path::Sar } else { Path::Inject })
         } else if link.pool_leases.is_empty() && len <= INJECT_SIZE && link.signals() & channel::HAS_POOL != 0 {
             // Other peers hold the whole pool, and this one must not wait for them.
@@ -247,9 +247,9 @@ impl Shm {
     fn note_blocked(&mut self, peer: PeerId, signals: u64) -> Option<Path> {
         let link = self.links.get_mut(peer)?;
         link.blocked = (link.writer.last_seen_read() + link.overflow.last_seen_read(), signals & ROOM_SIGNALS);
-        self.needs_rearm |= !self.agenda.blocked.contains(peer);
-        self.agenda.blocked.insert(peer);
-        self.must_look |= signals & channel::CLOSED != 0 && link.ending.is_none();
+        self.needs_rearm |= !self.pending.blocked.contains(peer);
+        self.pending.blocked.insert(peer);
+        self.must_poll_descriptors |= signals & channel::CLOSED != 0 && link.ending.is_none();
         None
     }
 
@@ -274,9 +274,9 @@ impl Shm {
         // Before the peer's greeting it is not settled which socket stays.
         if !link.shares_staging && link.remote.is_some() && matches!(link.greeting, Greeting::Sent) {
             self.staging = self.staging.take().or_else(|| Staging::new("weft-staging").ok());
-            link.shares_staging = self.staging.as_ref().is_some_and(|staging| match &link.ties.socket {
+            link.shares_staging = self.staging.as_ref().is_some_and(|staging| match &link.handles.socket {
                 Some(socket) => {
-                    self.agenda.passing.insert(peer);
+                    self.pending.passing.insert(peer);
                     link.passing.send_staging(socket, staging.file())
                 }
                 None => (link.remote.as_mut().zip(crate::mem::ReadOnly::open(staging.file()).ok()))
@@ -305,20 +305,20 @@ impl Shm {
     /// Takes buffers back only when they are needed, since a look at a reader's position is a cache miss.
     /// `state` says whether the peer can have a buffer, and if not, whether other peers are the cause.
     #[inline]
-    fn can_lease(&mut self, peer: PeerId, state: impl Fn(&Self, &Link) -> (bool, bool)) -> bool {
+    fn can_lease(&mut self, peer: PeerId, state: impl Fn(&Self, &ShmLink) -> (bool, bool)) -> bool {
         let state = |shm: &Self| shm.links.get(peer).map_or((false, false), |link| state(shm, link));
         if state(self).0 {
             return true;
         }
         self.links.get_mut(peer).into_iter().for_each(|link| link.reclaim(&mut self.pool, &mut self.staging));
         if state(self).1 {
-            self.agenda.leasing.retain(|other| {
+            self.pending.leasing.retain(|other| {
                 self.links.get_mut(other).is_some_and(|link| {
                     link.reclaim(&mut self.pool, &mut self.staging);
                     link.has_leases()
                 })
             });
-            self.reclaim_departed();
+            self.reclaim_ended_links();
         }
         state(self).0
     }

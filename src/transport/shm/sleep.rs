@@ -21,29 +21,29 @@ impl Shm {
             // A peer in the middle of a send may miss this, and so not look for the request below.
             self.timer.start(FIRST_SLEEP);
         }
-        let Self { agenda, links, .. } = self;
+        let Self { pending, links, .. } = self;
         // Our own wake-ups come through no socket.
-        self.hot.iter().chain(&self.itself).for_each(|&peer| agenda.unarmed.insert(peer));
-        agenda.unarmed.retain(|peer| {
+        self.hot.iter().chain(&self.itself).for_each(|&peer| pending.unarmed.insert(peer));
+        pending.unarmed.retain(|peer| {
             let remote = links.get(peer).and_then(|link| link.remote.as_ref());
             remote.inspect(|remote| doorbell::request_wake(&remote.channel, channel::WANTS_RECORDS)).is_some()
         });
-        agenda.blocked.retain(|peer| {
+        pending.blocked.retain(|peer| {
             links.get(peer).inspect(|link| doorbell::request_wake(&link.channel, channel::WANTS_ROOM)).is_some()
         });
         doorbell::settle_requests(&self.bell);
 
-        let mut quiet = !self.must_look;
-        agenda.unarmed.retain(|peer| {
+        let mut quiet = !self.must_poll_descriptors;
+        pending.unarmed.retain(|peer| {
             let has_record = links.get(peer).is_some_and(|link| link.has_record());
             // The timer sees to a record that has to wait for memory.
-            if has_record && !agenda.deferred.contains(peer) {
+            if has_record && !pending.deferred.contains(peer) {
                 RECORDS.ring(&self.bell, peer.index());
                 quiet = false;
             }
             has_record
         });
-        agenda.blocked.retain(|peer| {
+        pending.blocked.retain(|peer| {
             let is_blocked = links.get_mut(peer).is_some_and(|link| link.is_still_blocked());
             quiet &= is_blocked;
             is_blocked

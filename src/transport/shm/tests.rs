@@ -4,7 +4,7 @@ use std::{os::fd::AsFd, sync::Arc, time::Duration};
 
 use nix::errno::Errno;
 
-use super::{RegionTable, Shm, bind, claims, events::Source, hello};
+use super::{RegionTable, Shm, bind, claims, events::Watched, hello};
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Profile, RmaIovs, Settings},
     mem::{Buffer, Payload},
@@ -162,8 +162,8 @@ fn payloads_outlast_the_link_that_they_were_sent_on() {
     sender.shm.disconnect(one, Error::FI_ECANCELED);
     assert_eq!(sender.send(two, 2000, 2, 2000), Some(Path::Inject));
     assert_eq!(first.hear(), [Event::Record(vec![1; 2000]), GONE]);
-    sender.shm.reclaim_departed();
-    assert!(sender.shm.departed.is_empty());
+    sender.shm.reclaim_ended_links();
+    assert!(sender.shm.ended_links.is_empty());
 }
 
 #[test]
@@ -171,11 +171,11 @@ fn a_peer_that_leaves_without_reading_gives_its_buffers_back() {
     let ((mut sender, receiver), peer) = (linked(), OTHER);
     sender.send(peer, 2000, 1, 2000).unwrap();
     sender.shm.disconnect(peer, Error::FI_ECANCELED);
-    sender.shm.reclaim_departed();
-    assert_eq!(sender.shm.departed.len(), 1);
+    sender.shm.reclaim_ended_links();
+    assert_eq!(sender.shm.ended_links.len(), 1);
     drop(receiver);
-    sender.shm.reclaim_departed();
-    assert!(sender.shm.departed.is_empty());
+    sender.shm.reclaim_ended_links();
+    assert!(sender.shm.ended_links.is_empty());
 }
 
 #[test]
@@ -183,7 +183,7 @@ fn a_segment_behind_many_wake_ups_outlives_its_sender() {
     let (mut sender, mut receiver) = (End::open(), End::open());
     let peer = sender.connect(&receiver);
     assert_eq!((receiver.hear(), sender.hear()), (vec![], vec![]));
-    let socket = sender.shm.links.get(peer).unwrap().ties.socket.as_ref().unwrap();
+    let socket = sender.shm.links.get(peer).unwrap().handles.socket.as_ref().unwrap();
     (0..200).for_each(|_| socket.send(hello::WAKE, &[]).unwrap());
     assert!(sender.shm.next_fragment(peer, 1 << 20) >= 20_000);
     assert_eq!(sender.send(peer, 20_000, 1, 1 << 20), Some(Path::Mmap));
@@ -398,7 +398,7 @@ fn a_link_that_outlasts_its_peer_forgets_the_pid() {
 #[test]
 fn an_answer_and_a_request_outlast_a_full_socket() {
     let (mut ours, theirs) = linked();
-    let [near, far] = [&ours, &theirs].map(|end| end.shm.links.get(OTHER).unwrap().ties.socket.clone().unwrap());
+    let [near, far] = [&ours, &theirs].map(|end| end.shm.links.get(OTHER).unwrap().handles.socket.clone().unwrap());
     while near.send(hello::WAKE, &[]).is_ok() {}
     ours.shm.links.get_mut(OTHER).unwrap().remote.as_mut().unwrap().segments = None;
     far.send(hello::QUESTION, &[]).unwrap();
@@ -422,8 +422,8 @@ fn a_staging_segment_holds_a_permit_until_it_is_read_even_if_the_link_ends() {
         sender.hear();
         sender.shm.next_fragment(OTHER, 1 << 20);
         let holds = |end: &mut End| {
-            end.shm.reclaim_departed();
-            let link = end.shm.links.get_mut(OTHER).or(end.shm.departed.first_mut().map(|link| &mut **link));
+            end.shm.reclaim_ended_links();
+            let link = end.shm.links.get_mut(OTHER).or(end.shm.ended_links.first_mut().map(|link| &mut **link));
             link.is_some_and(|link| link.passing.release(&link.channel))
         };
         if ends {
@@ -446,7 +446,7 @@ fn a_reply_waits_for_a_postponed_connection_with_older_records() {
         other.connect(&leaver);
         leaver.hear();
         leaver.send_numbered(Urgency::Normal, OTHER, 1..2);
-        other.shm.starve(Source::Listener, 0, Errno::EMFILE);
+        other.shm.starve(Watched::Listener, 0, Errno::EMFILE);
         if leaves {
             drop(leaver);
             other.shm.peer_ended(OTHER, &mut other.log);
@@ -466,7 +466,7 @@ fn a_peer_that_cannot_be_mapped_is_told_at_once_and_heard_later_or_leaves_no_pag
         sender.connect(&receiver);
         sender.send_numbered(Urgency::Inject, OTHER, 0..500);
         let index = receiver.shm.strangers.insert(receiver.shm.listener.accept().unwrap());
-        receiver.shm.turn_away(index, error);
+        receiver.shm.reject_accepted(index, error);
         assert_eq!(sender.hear(), [GONE]);
         if error == Errno::ENOMEM {
             assert!(receiver.hear_later() == records(0..500).into_iter().chain([GONE]).collect::<Vec<_>>());
@@ -489,9 +489,9 @@ fn an_unread_reply_leaves_no_pages() {
 
 /// Makes a link look as if its peer had died behind a forked child, on a kernel with no descriptors for processes.
 fn lose_process(end: &mut End) {
-    let ties = &mut end.shm.links.get_mut(OTHER).unwrap().ties;
-    end.shm.processes.forget(&end.shm.poller, OTHER, ties);
-    (ties.process, ties.pid) = (None, i32::MAX);
+    let handles = &mut end.shm.links.get_mut(OTHER).unwrap().handles;
+    end.shm.processes.forget(&end.shm.poller, OTHER, handles);
+    (handles.process, handles.pid) = (None, i32::MAX);
 }
 
 #[test]
@@ -500,7 +500,7 @@ fn the_pages_of_a_peer_that_dies_after_we_left_go_back() {
     theirs.send_numbered(Urgency::Normal, OTHER, 0..100);
     ours.hear();
     // The link's own watch still shows a live process.
-    ours.shm.links.get_mut(OTHER).unwrap().ties.pid = i32::MAX;
+    ours.shm.links.get_mut(OTHER).unwrap().handles.pid = i32::MAX;
     ours.shm.disconnect(OTHER, Error::FI_ECANCELED);
     let kept = inbox_pages(&ours);
     ours.hear_later();
@@ -511,7 +511,7 @@ fn the_pages_of_a_peer_that_dies_after_we_left_go_back() {
 fn a_sleeper_learns_of_a_death_that_no_descriptor_shows() {
     let (mut ours, _theirs) = linked();
     lose_process(&mut ours);
-    ours.shm.agenda.unwatched.insert(OTHER);
+    ours.shm.pending.unwatched.insert(OTHER);
     ours.shm.processes_checked = crate::os::process::coarse_time();
     let mut heard = Vec::new();
     while heard.is_empty() {

@@ -6,7 +6,7 @@ use super::{
     claims::{Driver, Help},
     doorbell::{self, VISITS},
     gate,
-    link::Link,
+    link::ShmLink,
 };
 use crate::{base::PeerId, transport::PeerCopy};
 
@@ -19,7 +19,7 @@ pub struct Abandoned {
     pub spans_regions: bool,
 }
 
-impl Link {
+impl ShmLink {
     /// Whether the peer is copying in our memory, other than for a move that is in progress.
     pub(super) fn is_visited(&self) -> bool {
         gate::current_visit(&self.channel, GATE).is_some()
@@ -35,7 +35,7 @@ impl Link {
     /// After taking granted buffers back: waits for a peer that is copying in one of them.
     pub(super) fn wait_for_buffers(&self) {
         if let Some(mark) = self.visit_to_buffers() {
-            self.ties.wait_until(|| gate::has_ended(&self.channel, GATE, mark));
+            self.handles.wait_until(|| gate::has_ended(&self.channel, GATE, mark));
         }
     }
 
@@ -43,14 +43,14 @@ impl Link {
         if let Some(mark) = gate::current_visit(&self.channel, GATE)
             && gate::regions(&self.channel, GATE).any(|visited| visited == key)
         {
-            let (channel, ties) = (self.channel.clone(), self.ties.clone());
-            visits.push(Box::new(move || ties.wait_until(|| gate::has_ended(&channel, GATE, mark))));
+            let (channel, handles) = (self.channel.clone(), self.handles.clone());
+            visits.push(Box::new(move || handles.wait_until(|| gate::has_ended(&channel, GATE, mark))));
         }
         self.copies.abandoned.retain(|dropped| dropped.driver.help(&self.channel) == Help::Copying);
         for dropped in &mut self.copies.abandoned {
             if std::mem::replace(&mut dropped.awaited, dropped.spans_regions) {
-                let (channel, ties, driver) = (self.channel.clone(), self.ties.clone(), dropped.driver.clone());
-                visits.push(Box::new(move || ties.wait_until(|| driver.help(&channel) != Help::Copying)));
+                let (channel, handles, driver) = (self.channel.clone(), self.handles.clone(), dropped.driver.clone());
+                visits.push(Box::new(move || handles.wait_until(|| driver.help(&channel) != Help::Copying)));
             }
         }
     }
@@ -62,9 +62,9 @@ impl Shm {
     pub fn shut_out_peers(&mut self) -> bool {
         let mut is_visited = false;
         for peer in self.links.peers() {
-            is_visited |= self.links.get_mut(peer).is_some_and(Link::shut_out);
+            is_visited |= self.links.get_mut(peer).is_some_and(ShmLink::shut_out);
         }
-        self.departed.iter_mut().fold(is_visited, |is_visited, link| is_visited | link.shut_out())
+        self.ended_links.iter_mut().fold(is_visited, |is_visited, link| is_visited | link.shut_out())
     }
 
     /// The peers' copies that may still be in a region which has been taken out of the table.
@@ -75,14 +75,14 @@ impl Shm {
         }
         // A visitor rings before it reads the table, so it is heard here or finds the region gone.
         doorbell::settle_requests(&self.bell);
-        VISITS.answer(&self.bell, self.links.slots(), |index| self.agenda.visitors.insert(PeerId(index as u32)));
-        self.agenda.visitors.retain(|peer| {
+        VISITS.answer(&self.bell, self.links.slots(), |index| self.pending.visitors.insert(PeerId(index as u32)));
+        self.pending.visitors.retain(|peer| {
             self.links.get_mut(peer).is_some_and(|link| {
                 link.add_visits(key, &mut visits);
                 link.is_visited()
             })
         });
-        self.departed.iter_mut().for_each(|link| link.add_visits(key, &mut visits));
+        self.ended_links.iter_mut().for_each(|link| link.add_visits(key, &mut visits));
         visits
     }
 }

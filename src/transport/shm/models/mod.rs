@@ -13,7 +13,7 @@ use super::{
     gate,
     mailbox::Mailbox,
     overflow,
-    ring::{Geometry, LINE, Reader, Writer},
+    ring::{Geometry, LINE, RingReader, RingWriter},
     table,
 };
 use crate::mem::Words;
@@ -41,7 +41,7 @@ impl Ring {
         Self { memory: Memory::new(run, words), rest: Default::default() }
     }
 
-    fn send(&self, writer: &mut Writer, number: u64, lines: usize) -> bool {
+    fn send(&self, writer: &mut RingWriter, number: u64, lines: usize) -> bool {
         let Some(start) = writer.reserve::<Small>(&self.memory, lines) else { return false };
         (0..lines).for_each(|line| self.rest[start / LINE + line].write(number));
         (1..lines).for_each(|line| self.memory.store(start + line * LINE, Self::DECOY, Relaxed));
@@ -49,7 +49,7 @@ impl Ring {
         true
     }
 
-    fn receive(&self, reader: &mut Reader) -> Option<u64> {
+    fn receive(&self, reader: &mut RingReader) -> Option<u64> {
         let (start, word) = reader.peek::<Small>(&self.memory)?;
         let (number, lines) = (word >> 16, usize::from((word >> 8) as u8));
         assert_ne!(word, Self::DECOY);
@@ -68,10 +68,10 @@ fn a_ring_gives_whole_records_once_and_in_order() {
     prove("ring.rs", 4, |run| {
         let ring = Arc::new(Ring::new(run, &[]));
         let write = |ring: &Ring| {
-            let mut writer = Writer::default();
+            let mut writer = RingWriter::default();
             (1..).zip(LINES).take_while(|&(number, lines)| ring.send(&mut writer, number, lines)).count() as u64
         };
-        let mut reader = Reader::default();
+        let mut reader = RingReader::default();
         let mut read = |ring: &Ring| std::iter::from_fn(|| ring.receive(&mut reader)).collect::<Vec<_>>();
         let (sent, early) = race(&ring, write, &mut read);
         assert_eq!([early, read(&ring)].concat(), (1..=sent).collect::<Vec<_>>());
@@ -83,13 +83,13 @@ fn a_record_is_seen_or_leaves_the_doorbell_ringing() {
     prove("doorbell.rs", 2, |run| {
         let shared = Arc::new((Ring::new(run, &[]), Memory::contended(run, RECORDS.words(0))));
         let write = |(ring, bell): &(Ring, Memory)| {
-            let mut writer = Writer::default();
+            let mut writer = RingWriter::default();
             for number in 1..=2 {
                 assert!(ring.send(&mut writer, number, 1));
                 RECORDS.ring(bell, 0);
             }
         };
-        let (mut reader, mut last) = (Reader::default(), None);
+        let (mut reader, mut last) = (RingReader::default(), None);
         let mut answer = |(ring, bell): &(Ring, Memory)| {
             RECORDS.answer(bell, 1, |_| last = std::iter::from_fn(|| ring.receive(&mut reader)).last().or(last));
         };
@@ -105,13 +105,13 @@ fn a_record_in_the_mailbox_keeps_its_place_among_those_in_the_ring() {
     prove("mailbox.rs", 2, |run| {
         let shared = Arc::new((Ring::new(run, &[MAILBOX]), Bytes::default()));
         let write = |(ring, letter): &(Ring, Bytes)| {
-            let mut writer = Writer::default();
+            let mut writer = RingWriter::default();
             assert!(ring.send(&mut writer, 1, 1));
             letter.write(2);
             Mailbox::<MAILBOX>::new(true).publish(&ring.memory, writer.position(), 0);
             assert!(ring.send(&mut writer, 3, 1));
         };
-        let (mut reader, mut mailbox) = (Reader::default(), Mailbox::<MAILBOX>::new(false));
+        let (mut reader, mut mailbox) = (RingReader::default(), Mailbox::<MAILBOX>::new(false));
         let mut read = |(ring, letter): &(Ring, Bytes)| {
             let next = || match (reader.peek::<Small>(&ring.memory), mailbox.peek(&ring.memory, reader.position())) {
                 (_, Some(_)) => {
@@ -139,13 +139,13 @@ fn a_reader_that_sleeps_is_woken_by_a_record() {
                 doorbell::request_wake(&ring.memory, WANTED);
             }
             let write = |ring: &Ring| {
-                assert!(ring.send(&mut Writer::default(), 1, 1));
+                assert!(ring.send(&mut RingWriter::default(), 1, 1));
                 doorbell::take_wake_request(&ring.memory, WANTED)
             };
             let (woken, sleeps) = race(&ring, write, |ring| {
                 doorbell::request_wake(&ring.memory, WANTED);
                 doorbell::settle_requests(&ring.memory);
-                Reader::default().peek::<Small>(&ring.memory).is_none()
+                RingReader::default().peek::<Small>(&ring.memory).is_none()
             });
             assert!(woken || !sleeps);
         }
@@ -155,10 +155,10 @@ fn a_reader_that_sleeps_is_woken_by_a_record() {
 #[test]
 fn a_writer_that_sleeps_is_woken_by_room() {
     prove("doorbell.rs", 2, |run| {
-        let (ring, mut writer) = (Arc::new(Ring::new(run, &[WANTED])), Writer::default());
+        let (ring, mut writer) = (Arc::new(Ring::new(run, &[WANTED])), RingWriter::default());
         assert!(ring.send(&mut writer, 1, 2) && !ring.send(&mut writer, 2, 2));
         let read = |ring: &Ring| {
-            assert_eq!(ring.receive(&mut Reader::default()), Some(1));
+            assert_eq!(ring.receive(&mut RingReader::default()), Some(1));
             doorbell::take_wake_request(&ring.memory, WANTED)
         };
         let (woken, sleeps) = race(&ring, read, |ring| {

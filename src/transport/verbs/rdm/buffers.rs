@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{
     credits::{Credits, MAX_WINDOW, MIN_WINDOW},
-    link::Work,
+    link::WorkId,
     wire::FRAME,
 };
 use crate::transport::verbs::device::{AccessFlags, ProtectionDomain, Result, SharedReceiveQueue, Slots};
@@ -81,7 +81,7 @@ impl ReceivePool {
 
     #[inline(always)]
     pub fn post(&self, frame: usize) -> Result<()> {
-        self.queue.receive(Work::receive(frame).0, &[self.frames.element(frame)])
+        self.queue.receive(WorkId::receive(frame).0, &[self.frames.element(frame)])
     }
 
     /// The window that a busy link should have. It is the least while memory cannot be had for all `links`.

@@ -4,9 +4,9 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
     endpoint::{Dial, Verbs, listening_port},
-    lanes::LANE,
-    link::{Link, Retirement, Role, State},
-    wire::{self, Attempt, Hello, Refusal, VERSION, Welcome},
+    link::{LinkRole, LinkState, RetirementState, VerbsLink},
+    rdma_qp::LANE,
+    wire::{self, Attempt, LinkAcceptance, LinkRequest, RejectReason, VERSION},
 };
 use crate::{
     base::{Address, Error, PeerId, Result, refuse},
@@ -59,16 +59,16 @@ impl Verbs {
     pub(super) fn dial(&mut self, peer: PeerId, address: &Address, patient: bool) -> Result {
         if self.primary(peer).is_none() {
             let socket = self.destination(address)?;
-            if !patient && self.vacant.get(&socket).is_some_and(|&until| coarse_time() < until) {
+            if !patient && self.absent_until.get(&socket).is_some_and(|&until| coarse_time() < until) {
                 return Err(Error::FI_EHOSTUNREACH);
             }
-            self.request(peer, socket, Role::Primary)?;
+            self.request(peer, socket, LinkRole::Primary)?;
             self.add_dial(peer, socket, Some(FIRST_BACKOFF), patient);
         }
         Ok(())
     }
 
-    fn request(&mut self, peer: PeerId, socket: SocketAddr, role: Role) -> Result {
+    fn request(&mut self, peer: PeerId, socket: SocketAddr, role: LinkRole) -> Result {
         let what = format!("connect to {socket}");
         let id = Arc::new(CmId::new(&self.events, 0).map_err(cannot(&what))?);
         id.bind(self.port().address).map_err(cannot(&what))?;
@@ -83,8 +83,8 @@ impl Verbs {
         let dial = self.forget(peer).filter(|_| error != Error::FI_ECANCELED);
         if let Some(dial) = dial.as_ref().filter(|dial| !dial.patient && error == Error::FI_EHOSTUNREACH) {
             let now = coarse_time();
-            self.vacant.retain(|_, until| now < *until);
-            self.vacant.insert(dial.socket, now + VACANCY);
+            self.absent_until.retain(|_, until| now < *until);
+            self.absent_until.insert(dial.socket, now + VACANCY);
         } else if let Some(dial) = dial {
             let variable = self.settings.profile.variable("connect_timeout");
             log::warn!("cannot connect to {}: {error} ({variable} sets how long that is tried)", dial.socket);
@@ -94,12 +94,12 @@ impl Verbs {
 
     /// Ends a link whose records have all been given. If it never came up, its dial may go on.
     pub(super) fn end(&mut self, index: usize, error: Error, sink: &mut impl Sink) {
-        let Link { peer, role, retirement, ref sending, .. } = self.links[index];
+        let VerbsLink { peer, role, retirement, ref sending, .. } = self.links[index];
         // The peer may end the link before its device has acknowledged the goodbye itself.
         let is_retired = retirement.stops_records() && error == Error::FI_ECANCELED
-            || retirement == Retirement::Agreed && error == Error::FI_ECONNRESET && sending.count() == 0;
+            || retirement == RetirementState::Agreed && error == Error::FI_ECONNRESET && sending.count() == 0;
         self.kill(index);
-        if role != Role::Primary {
+        if role != LinkRole::Primary {
             return;
         } else if is_retired {
             self.forget(peer);
@@ -139,13 +139,13 @@ impl Verbs {
                     None => {
                         // The new attempt needs its knock answered before the deadline.
                         dial.next = dial.next.min(now + (dial.deadline - now) / 2);
-                        self.request(peer, socket, Role::Primary)
+                        self.request(peer, socket, LinkRole::Primary)
                     }
                     // A peer that is busy or stopped does not answer, and nor does a dead host. Nothing can listen
                     // on port 0, so a living host's kernel refuses that, and then we go on waiting.
-                    Some((State::Requested | State::Accepted, None)) => {
+                    Some((LinkState::Requested | LinkState::Accepted, None)) => {
                         socket.set_port(0);
-                        self.request(peer, socket, Role::Knock)
+                        self.request(peer, socket, LinkRole::HostProbe)
                     }
                     Some(_) => Ok(()),
                 }
@@ -162,7 +162,11 @@ impl Verbs {
         let outcome = match event.kind {
             RdmaEventKind::Request(id) => return self.answer(id, &event.data, sink),
             _ if event.token & LANE != 0 => return self.handle_lane_event(PeerId(event.token as u32), &event.kind),
-            _ if self.links.get(index).is_none_or(|link| matches!(link.state, State::Failed(_) | State::Dead)) => {
+            _ if self
+                .links
+                .get(index)
+                .is_none_or(|link| matches!(link.state, LinkState::Failed(_) | LinkState::Dead)) =>
+            {
                 return;
             }
             RdmaEventKind::AddressResolved => {
@@ -170,9 +174,10 @@ impl Verbs {
             }
             RdmaEventKind::RouteResolved => {
                 let link = &mut self.links[index];
-                link.state = State::Requested;
-                let hello = Hello { attempt: Attempt { serial: link.serial(), ..self.attempt }, address: self.address };
-                match link.connection.connect(&hello.encode()).map_err(Error::from) {
+                link.state = LinkState::Requested;
+                let request =
+                    LinkRequest { attempt: Attempt { serial: link.serial(), ..self.attempt }, address: self.address };
+                match link.connection.connect(&request.encode()).map_err(Error::from) {
                     // Soft-iWARP refuses within the call.
                     Err(Error::FI_ECONNREFUSED) => Err(self.rejected(index, &[])),
                     asked => asked,
@@ -180,15 +185,15 @@ impl Verbs {
             }
             RdmaEventKind::Response => {
                 let established = self.links[index].connection.establish().map_err(|_| Error::FI_ECONNRESET);
-                established.and_then(|()| self.welcomed(index, &event.data))
+                established.and_then(|()| self.take_acceptance(index, &event.data))
             }
-            RdmaEventKind::Established if self.links[index].state == State::Requested => {
-                self.welcomed(index, &event.data)
+            RdmaEventKind::Established if self.links[index].state == LinkState::Requested => {
+                self.take_acceptance(index, &event.data)
             }
             RdmaEventKind::Established => Ok(()),
             RdmaEventKind::Rejected => Err(self.rejected(index, &event.data)),
             RdmaEventKind::Failed(libc::ECONNABORTED) | RdmaEventKind::Disconnected => Err(Error::FI_ECONNRESET),
-            RdmaEventKind::Failed(libc::ETIMEDOUT) if self.links[index].state == State::Resolving => {
+            RdmaEventKind::Failed(libc::ETIMEDOUT) if self.links[index].state == LinkState::Resolving => {
                 Err(Error::FI_EHOSTUNREACH)
             }
             RdmaEventKind::Failed(errno) => Err(Error(errno)),
@@ -198,123 +203,135 @@ impl Verbs {
         }
     }
 
-    fn welcomed(&mut self, index: usize, data: &[u8]) -> Result {
+    fn take_acceptance(&mut self, index: usize, data: &[u8]) -> Result {
         let link = &mut self.links[index];
-        let Some(welcome) = Welcome::decode(data).filter(|welcome| link.credits.add(welcome.credits)) else {
+        let Some(acceptance) = LinkAcceptance::decode(data).filter(|acceptance| link.credits.add(acceptance.credits))
+        else {
             return Err(refuse!(FI_EIO, "what accepted our connection is not an RDM endpoint of this version of Weft"));
         };
-        (link.remote, link.probe_page) = (welcome.attempt, Some(welcome.probe_page));
+        (link.remote, link.probe_page) = (acceptance.attempt, Some(acceptance.probe_page));
         self.come_up(index);
         Ok(())
     }
 
     pub(super) fn come_up(&mut self, index: usize) {
         let link = &mut self.links[index];
-        if !matches!(link.state, State::Failed(_)) {
-            link.state = State::Up;
+        if !matches!(link.state, LinkState::Failed(_)) {
+            link.state = LinkState::Up;
             link.connection.shorten_receiver_backoff();
         }
-        if link.role == Role::Primary {
+        if link.role == LinkRole::Primary {
             self.dials.remove(&link.peer);
         }
-        self.note(index);
+        self.mark_pending(index);
     }
 
     fn rejected(&mut self, index: usize, data: &[u8]) -> Error {
         let link = &self.links[index];
-        if let Some(dial) = self.dials.get_mut(&link.peer).filter(|_| link.role == Role::Knock) {
+        if let Some(dial) = self.dials.get_mut(&link.peer).filter(|_| link.role == LinkRole::HostProbe) {
             let (now, timeout) = (coarse_time(), self.settings.connect_timeout);
             (dial.next, dial.deadline) = (now + timeout / 2, now + timeout);
         }
-        match Refusal::decode(data) {
+        match RejectReason::decode(data) {
             None if self.dials.get(&link.peer).is_some_and(|dial| !dial.patient) => Error::FI_EHOSTUNREACH,
-            None | Some(Refusal::Crossed) => Error::FI_ECONNREFUSED,
-            Some(Refusal::Version) => refuse!(FI_EIO, "the peer does not speak version {VERSION} of Weft's protocol"),
-            Some(Refusal::Limit) => refuse!(FI_ENOBUFS, "the peer has no room for us; its own warning names the limit"),
+            None | Some(RejectReason::Crossed) => Error::FI_ECONNREFUSED,
+            Some(RejectReason::Version) => {
+                refuse!(FI_EIO, "the peer does not speak version {VERSION} of Weft's protocol")
+            }
+            Some(RejectReason::Limit) => {
+                refuse!(FI_ENOBUFS, "the peer has no room for us; its own warning names the limit")
+            }
         }
     }
 
     fn answer(&mut self, id: CmId, data: &[u8], sink: &mut impl Sink) {
-        if let Some(pass) = wire::read_lane_request(data) {
-            return self.serve_lane(id, pass);
+        if let Some(epoch) = wire::read_rdma_qp_request(data) {
+            return self.serve_lane(id, epoch);
         }
         let id = Arc::new(id);
-        let accepted = match Hello::decode(data) {
-            Some(hello) => {
-                self.make_way(&hello, sink).and_then(|(peer, role)| self.accept(&id, &hello, peer, role, sink))
-            }
+        let accepted = match LinkRequest::decode(data) {
+            Some(request) => self
+                .settle_crossing(&request, sink)
+                .and_then(|(peer, role)| self.accept(&id, &request, peer, role, sink)),
             None => {
                 log::warn!(
                     "refusing a connection that is not from an RDM endpoint with version {VERSION} of the protocol"
                 );
-                Err(Refusal::Version)
+                Err(RejectReason::Version)
             }
         };
-        if let Err(refusal) = accepted {
+        if let Err(reason) = accepted {
             // This fails only if the peer has given up already.
-            _ = id.reject(&refusal.encode());
+            _ = id.reject(&reason.encode());
         }
     }
 
     /// Decides between a request and the link that we may have to its sender already.
-    fn make_way(&mut self, hello: &Hello, sink: &mut impl Sink) -> std::result::Result<(PeerId, Role), Refusal> {
+    fn settle_crossing(
+        &mut self,
+        request: &LinkRequest,
+        sink: &mut impl Sink,
+    ) -> std::result::Result<(PeerId, LinkRole), RejectReason> {
         // A goodbye on the old link comes first.
         self.drain(sink);
-        self.attend(sink);
-        let peer = sink.identify(&hello.address);
+        self.serve_pending(sink);
+        let peer = sink.identify(&request.address);
         if !sink.admits(peer) {
-            return Err(Refusal::Crossed);
+            return Err(RejectReason::Crossed);
         }
         let rank = |attempt: Attempt, address: &Address| (attempt.endpoint, address.to_native());
-        let order = rank(self.attempt, &self.address).cmp(&rank(hello.attempt, &hello.address));
+        let order = rank(self.attempt, &self.address).cmp(&rank(request.attempt, &request.address));
         let Some(index) = self.primary(peer) else {
-            return if order.is_eq() { Err(Refusal::Crossed) } else { Ok((peer, Role::Primary)) };
+            return if order.is_eq() { Err(RejectReason::Crossed) } else { Ok((peer, LinkRole::Primary)) };
         };
         let link = &self.links[index];
         match link.state {
-            State::Requested if order.is_eq() && link.serial() == hello.attempt.serial => {
-                if let Some(knock) = link.companion {
-                    self.kill(knock);
+            LinkState::Requested if order.is_eq() && link.serial() == request.attempt.serial => {
+                if let Some(probe) = link.companion {
+                    self.kill(probe);
                 }
-                return Ok((peer, Role::Mirror));
+                return Ok((peer, LinkRole::Loopback));
             }
-            _ if order.is_eq() => return Err(Refusal::Crossed),
-            State::Requested if order.is_gt() => return Err(Refusal::Crossed),
-            State::Resolving | State::Requested => self.kill(index),
+            _ if order.is_eq() => return Err(RejectReason::Crossed),
+            LinkState::Requested if order.is_gt() => return Err(RejectReason::Crossed),
+            LinkState::Resolving | LinkState::Requested => self.kill(index),
             // It lost to ours, and has been slow to arrive.
-            _ if hello.attempt.precedes(link.remote) => return Err(Refusal::Crossed),
-            State::Accepted => self.kill(index),
+            _ if request.attempt.precedes(link.remote) => return Err(RejectReason::Crossed),
+            LinkState::Accepted => self.kill(index),
             // The old link's last records come first.
-            _ if !link.deferred.is_empty() => return Err(Refusal::Crossed),
+            _ if !link.deferred.is_empty() => return Err(RejectReason::Crossed),
             // The peer has dropped the old link, or is a new process under the old name.
             _ => {
-                let same = hello.attempt.endpoint == link.remote.endpoint;
+                let same = request.attempt.endpoint == link.remote.endpoint;
                 self.end(index, if same { Error::FI_ECANCELED } else { Error::FI_ECONNRESET }, sink);
-                return Ok((sink.identify(&hello.address), Role::Primary));
+                return Ok((sink.identify(&request.address), LinkRole::Primary));
             }
         }
-        Ok((peer, Role::Primary))
+        Ok((peer, LinkRole::Primary))
     }
 
     fn accept(
         &mut self,
         id: &Arc<CmId>,
-        hello: &Hello,
+        request: &LinkRequest,
         peer: PeerId,
-        role: Role,
+        role: LinkRole,
         sink: &mut impl Sink,
-    ) -> std::result::Result<(), Refusal> {
-        let socket = self.destination(&hello.address).map_err(|_| Refusal::Version)?;
-        let index = self.add_link(id.clone(), peer, socket, role).map_err(|_| Refusal::Limit)?;
+    ) -> std::result::Result<(), RejectReason> {
+        let socket = self.destination(&request.address).map_err(|_| RejectReason::Version)?;
+        let index = self.add_link(id.clone(), peer, socket, role).map_err(|_| RejectReason::Limit)?;
         let link = &mut self.links[index];
-        (link.state, link.remote) = (State::Accepted, hello.attempt);
-        let welcome =
-            Welcome { attempt: self.attempt, credits: link.credits.take_grant(), probe_page: self.probe_page.remote() };
-        if let Err(failure) = link.connection.accept(&welcome.encode()) {
+        (link.state, link.remote) = (LinkState::Accepted, request.attempt);
+        let acceptance = LinkAcceptance {
+            attempt: self.attempt,
+            credits: link.credits.take_grant(),
+            probe_page: self.probe_page.remote(),
+        };
+        if let Err(failure) = link.connection.accept(&acceptance.encode()) {
             log::info!("cannot accept {socket}, which may have given up: {failure}");
             self.fail(index, Error::FI_ECONNRESET);
         }
-        if role == Role::Primary {
+        if role == LinkRole::Primary {
             if !self.dials.contains_key(&peer) {
                 self.add_dial(peer, socket, None, false);
             }

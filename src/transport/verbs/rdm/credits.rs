@@ -113,18 +113,18 @@ mod tests {
 
     const BUFFERS: usize = 40;
 
-    struct Side {
+    struct Party {
         credits: Credits,
         spare: usize,
         /// The grant and the surrender of each frame on its way here.
         arriving: VecDeque<(u16, u16)>,
     }
 
-    fn side(window: u16) -> Side {
-        Side { credits: Credits::new(window), spare: BUFFERS - usize::from(window), arriving: VecDeque::new() }
+    fn side(window: u16) -> Party {
+        Party { credits: Credits::new(window), spare: BUFFERS - usize::from(window), arriving: VecDeque::new() }
     }
 
-    impl Side {
+    impl Party {
         fn control(&mut self, peer: &mut Self, target: u16, surrender: bool) {
             if self.credits.allow_control() {
                 self.credits.resize(target, &mut self.spare);

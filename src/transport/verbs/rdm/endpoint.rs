@@ -8,9 +8,9 @@ use slab::Slab;
 use super::{
     buffers::{ReceivePool, SEND_FRAMES, SendPool},
     credits::MIN_WINDOW,
-    lanes::{Lane, UNHEARD},
-    link::{Link, Work},
+    link::{VerbsLink, WorkId},
     moves::{CHUNKS_IN_FLIGHT, Granted, KeyEpoch},
+    rdma_qp::{Lane, UNHEARD},
     wire::{Attempt, GOODBYE_FRAME},
 };
 use crate::{
@@ -54,27 +54,27 @@ pub struct Dial {
 }
 
 pub struct Verbs {
-    pub(super) links: Slab<Link>,
+    pub(super) links: Slab<VerbsLink>,
     /// Each peer's primary link.
     pub(super) primaries: Vec<usize>,
     /// Links that have ended, each with the time at which it can be destroyed.
     pub(super) dead: VecDeque<(Duration, usize)>,
     /// Where a peer has just been found gone, and until when that is believed.
-    pub(super) vacant: HashMap<SocketAddr, Duration>,
+    pub(super) absent_until: HashMap<SocketAddr, Duration>,
     pub(super) by_queue_pair: HashMap<u32, usize>,
     pub(super) dials: HashMap<PeerId, Dial>,
     /// Not part of a link, because one that is not up may be replaced unknown to the engine.
     pub(super) granted: HashMap<PeerId, Granted>,
     /// The latest that was given out.
-    pub(super) pass: KeyEpoch,
-    pub(super) lanes: HashMap<PeerId, Lane>,
+    pub(super) epoch: KeyEpoch,
+    pub(super) rdma_qp: HashMap<PeerId, Lane>,
     pub(super) dialling_lanes: usize,
     /// Moves that have lost their lane, which the engine has yet to hear.
     pub(super) refused: Vec<(PeerId, u64)>,
     /// Links that have failed or owe a control frame.
-    pub(super) agenda: Vec<usize>,
+    pub(super) pending_links: Vec<usize>,
     /// Completions that were taken from the queue outside a poll.
-    pub(super) stash: Vec<WorkCompletion>,
+    pub(super) early_completions: Vec<WorkCompletion>,
     pub(super) sends: SendPool,
     pub(super) receives: ReceivePool,
     pub(super) probe_page: ProbePage,
@@ -90,9 +90,9 @@ pub struct Verbs {
     pub(super) settings: Settings,
     pub(super) max_peers: usize,
     /// When events were last read.
-    pub(super) looked: Duration,
+    pub(super) events_polled_at: Duration,
     /// The earliest time at which a dial or a dead link needs something.
-    pub(super) next_chore: Duration,
+    pub(super) next_timeout: Duration,
     pub(super) next_watch: Duration,
     /// Something happened outside a poll that the next one must deal with.
     pub(super) urgent: bool,
@@ -108,7 +108,7 @@ pub(super) fn listening_port(service: u16, context: u8) -> Result<u16> {
 /// The shared receive buffers and the peers that the settings ask for and the device's queues have room for.
 fn capacity(port: &Port, settings: &Settings) -> Option<(usize, usize)> {
     let completions = port.limits.completion_depth.checked_sub(SEND_FRAMES)?;
-    let receives = port.limits.shared_depth.min(Work::INDICES);
+    let receives = port.limits.shared_depth.min(WorkId::INDICES);
     let shared = settings.receive_buffers.min(receives.min(completions) / 2);
     // The pool rounds up to whole blocks, and the depth for no link at all covers that.
     let fixed = ReceivePool::depth(shared, 0) + ReceivePool::depth(0, 0);
@@ -160,16 +160,16 @@ impl Verbs {
             links: Slab::new(),
             primaries: Vec::new(),
             dead: VecDeque::new(),
-            vacant: HashMap::new(),
+            absent_until: HashMap::new(),
             by_queue_pair: HashMap::new(),
             dials: HashMap::new(),
             granted: HashMap::new(),
-            pass: KeyEpoch((name >> 32) as u32),
-            lanes: HashMap::new(),
+            epoch: KeyEpoch((name >> 32) as u32),
+            rdma_qp: HashMap::new(),
             dialling_lanes: 0,
             refused: Vec::new(),
-            agenda: Vec::new(),
-            stash: Vec::new(),
+            pending_links: Vec::new(),
+            early_completions: Vec::new(),
             sends: SendPool::default(),
             queues: Queues {
                 domain,
@@ -188,8 +188,8 @@ impl Verbs {
             attempt: Attempt { endpoint: name as u32, serial: 0 },
             settings: settings.clone(),
             max_peers,
-            looked: Duration::ZERO,
-            next_chore: Duration::MAX,
+            events_polled_at: Duration::ZERO,
+            next_timeout: Duration::MAX,
             next_watch: Duration::ZERO,
             urgent: false,
             needs_rearm: false,

@@ -7,9 +7,9 @@ use std::{
 
 use super::{
     Verbs,
-    lanes::WITHOUT_RDMA,
-    link::{Retirement, Role, State},
+    link::{LinkRole, LinkState, RetirementState},
     moves::{Granted, KeyEpoch},
+    rdma_qp::WITHOUT_RDMA,
     wire,
 };
 use crate::{
@@ -84,17 +84,17 @@ impl Links for Verbs {
         if link.companion.is_some() || link.retirement.stops_records() {
             return;
         }
-        if link.state == State::Up {
-            (link.retirement, link.errands.leave) = (Retirement::Asked, true);
-            self.note(index);
+        if link.state == LinkState::Up {
+            (link.retirement, link.owed.leave) = (RetirementState::Asked, true);
+            self.mark_pending(index);
             self.send_control(index);
         } else {
-            link.retirement = Retirement::Declined;
+            link.retirement = RetirementState::Declined;
         }
     }
 
     fn disconnect(&mut self, peer: PeerId, error: Error) {
-        let up = self.primary(peer).filter(|&index| self.links[index].state == State::Up);
+        let up = self.primary(peer).filter(|&index| self.links[index].state == LinkState::Up);
         if let Some(work) = up.filter(|_| error == Error::FI_ECANCELED).and_then(|index| self.post_goodbye(index)) {
             self.await_work(1, |other| other == work);
         }
@@ -121,12 +121,12 @@ impl Records for Verbs {
 
     fn hold(&mut self, peer: PeerId, hold: bool) {
         let Some(primary) = self.primary(peer) else { return };
-        let mirror = self.links[primary].companion.filter(|&index| self.links[index].role == Role::Mirror);
-        let index = mirror.unwrap_or(primary);
+        let loopback = self.links[primary].companion.filter(|&index| self.links[index].role == LinkRole::Loopback);
+        let index = loopback.unwrap_or(primary);
         let link = &mut self.links[index];
-        link.errands.announce_hold |= std::mem::replace(&mut link.holding, hold) != hold;
+        link.owed.announce_hold |= std::mem::replace(&mut link.holding, hold) != hold;
         if !self.send_control(index) {
-            self.note(index);
+            self.mark_pending(index);
         }
     }
 
@@ -142,8 +142,8 @@ impl Copies for Verbs {
             return None;
         }
         let all = self.granted.entry(peer).or_insert_with(|| {
-            self.pass = KeyEpoch(self.pass.0.wrapping_add(1));
-            Granted::new(self.pass)
+            self.epoch = KeyEpoch(self.epoch.0.wrapping_add(1));
+            Granted::new(self.epoch)
         });
         let granted = all.add(&self.queues.domain, buffer, direction);
         granted.map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)).ok()?
@@ -177,14 +177,14 @@ impl Progress for Verbs {
     }
 
     fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
-        self.look_around(sink);
+        self.poll_events(sink);
         self.drain(sink);
-        self.attend(sink);
+        self.serve_pending(sink);
     }
 
     #[inline(always)]
     fn is_poll_due(&self) -> bool {
-        coarse_time() != self.looked
+        coarse_time() != self.events_polled_at
     }
 
     fn arm(&mut self) -> bool {
@@ -192,12 +192,12 @@ impl Progress for Verbs {
         if self.queues.send_completions.arm().is_err() {
             return false;
         }
-        self.stash_completions();
-        match if self.links.is_empty() { self.next_chore } else { self.next_chore.min(self.next_watch) } {
+        self.take_early_completions();
+        match if self.links.is_empty() { self.next_timeout } else { self.next_timeout.min(self.next_watch) } {
             Duration::MAX => self.timer.stop(),
             time => self.timer.start(time.saturating_sub(coarse_time()) + CLOCK_LAG),
         }
-        self.stash.is_empty() && !self.urgent
+        self.early_completions.is_empty() && !self.urgent
     }
 
     fn take_needs_rearm(&mut self) -> bool {

@@ -20,7 +20,7 @@ pub const FRAMES_IN_FLIGHT: usize = 44;
 
 /// A work request's id: its kind, and a receive buffer, a link, or the peer of a lane.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Work(pub u64);
+pub struct WorkId(pub u64);
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum WorkKind {
@@ -31,7 +31,7 @@ pub enum WorkKind {
     Goodbye,
 }
 
-impl Work {
+impl WorkId {
     /// The most links, and receive buffers, that an id can tell apart.
     pub const INDICES: usize = 1 << 24;
 
@@ -68,7 +68,7 @@ impl Work {
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum State {
+pub enum LinkState {
     Resolving,
     Requested,
     /// We accepted. The link is up at the peer's first frame, since on iWARP that side must speak first.
@@ -81,18 +81,18 @@ pub enum State {
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Role {
+pub enum LinkRole {
     /// The peer's link.
     Primary,
     /// The accepting end of an endpoint's link to itself.
-    Mirror,
+    Loopback,
     /// A request that the peer's kernel is bound to refuse, which shows that its host is alive.
-    Knock,
+    HostProbe,
 }
 
 /// How far a link is on its way to being given up with no loss.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Retirement {
+pub enum RetirementState {
     None,
     /// It could not be done. The engine hears of that at the next watch, so that it does not ask all the time.
     Declined,
@@ -102,7 +102,7 @@ pub enum Retirement {
     Agreed,
 }
 
-impl Retirement {
+impl RetirementState {
     #[inline(always)]
     pub fn stops_records(self) -> bool {
         matches!(self, Self::Asked | Self::Agreed)
@@ -111,7 +111,7 @@ impl Retirement {
 
 /// What the next control frame is needed for.
 #[derive(Clone, Copy, Default, Eq, PartialEq)]
-pub struct Errands {
+pub struct ControlOwed {
     pub announce_hold: bool,
     pub recall: bool,
     pub surrender: bool,
@@ -162,15 +162,15 @@ impl Sending {
     }
 }
 
-pub struct Link {
+pub struct VerbsLink {
     pub connection: Connection,
     pub peer: PeerId,
     /// Where the peer takes connections.
     pub listener: SocketAddr,
-    pub role: Role,
-    pub state: State,
+    pub role: LinkRole,
+    pub state: LinkState,
     /// The id of its frames.
-    name: Work,
+    name: WorkId,
     /// A primary link's mirror or knock.
     pub companion: Option<usize>,
     /// The peer's name for the link.
@@ -181,26 +181,26 @@ pub struct Link {
     pub holding: bool,
     /// The peer tells us to.
     pub held: bool,
-    pub retirement: Retirement,
+    pub retirement: RetirementState,
     /// The peer has asked to retire the link, and has no answer yet.
     pub peer_leaving: bool,
     /// The receive buffers and lengths of frames that the engine has had no memory for, and of all behind them.
     pub deferred: VecDeque<(usize, usize)>,
-    pub errands: Errands,
+    pub owed: ControlOwed,
     pub sending: Sending,
     pub probing: bool,
     pub activity: Activity,
     /// Watches in a row at which work was outstanding and none had completed.
     pub stalled: u32,
-    pub on_agenda: bool,
+    pub is_pending: bool,
 }
 
-impl Link {
+impl VerbsLink {
     pub fn new(
         connection: Connection,
         (peer, listener): (PeerId, SocketAddr),
-        role: Role,
-        name: Work,
+        role: LinkRole,
+        name: WorkId,
         window: u16,
     ) -> Self {
         Self {
@@ -208,7 +208,7 @@ impl Link {
             peer,
             listener,
             role,
-            state: State::Resolving,
+            state: LinkState::Resolving,
             name,
             companion: None,
             remote: Attempt::default(),
@@ -216,15 +216,15 @@ impl Link {
             credits: Credits::new(window),
             holding: false,
             held: false,
-            retirement: Retirement::None,
+            retirement: RetirementState::None,
             peer_leaving: false,
             deferred: VecDeque::new(),
-            errands: Errands::default(),
+            owed: ControlOwed::default(),
             sending: Sending::after(u64::from(name.serial()) << 40),
             probing: false,
             activity: Activity::default(),
             stalled: 0,
-            on_agenda: false,
+            is_pending: false,
         }
     }
 
@@ -239,23 +239,23 @@ impl Link {
     }
 
     #[inline]
-    pub fn work(&self, kind: WorkKind) -> Work {
-        Work::new(kind, self.index(), self.serial())
+    pub fn work(&self, kind: WorkKind) -> WorkId {
+        WorkId::new(kind, self.index(), self.serial())
     }
 
     #[inline]
     pub fn is_dead(&self) -> bool {
-        matches!(self.state, State::Dead)
+        matches!(self.state, LinkState::Dead)
     }
 
     #[inline]
     pub fn can_post(&self, pool: &SendPool) -> bool {
-        matches!(self.state, State::Up) && self.sending.count() < FRAMES_IN_FLIGHT && !pool.free.is_empty()
+        matches!(self.state, LinkState::Up) && self.sending.count() < FRAMES_IN_FLIGHT && !pool.free.is_empty()
     }
 
     #[inline]
     pub fn needs_control(&self) -> bool {
-        self.credits.is_grant_due() || self.errands != Errands::default()
+        self.credits.is_grant_due() || self.owed != ControlOwed::default()
     }
 
     /// Gives the frame's ticket. Call it only if [`Self::can_post`] and the credits allow. After a failure the buffer

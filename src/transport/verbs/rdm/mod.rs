@@ -6,8 +6,8 @@
 
 mod connect;
 mod progress;
-mod lanes;
-mod roster;
+mod rdma_qp;
+mod links;
 mod endpoint;
 mod buffers;
 mod link;
@@ -21,7 +21,7 @@ pub use wire::fuzz;
 
 use endpoint::GOODBYE_AT;
 pub use endpoint::Verbs;
-use link::{State, Work, WorkKind};
+use link::{LinkState, WorkId, WorkKind};
 
 use super::device::{PostFlags, SendOpcode};
 use crate::{
@@ -37,11 +37,11 @@ impl Verbs {
         let completions = self.take_completions(sink);
         // Reading events is a system call, so it waits for the clock to tick unless a link is being made.
         let is_dialling = !self.dials.is_empty() || self.dialling_lanes > 0;
-        if is_dialling || coarse_time() != self.looked {
-            self.look_around(sink);
+        if is_dialling || coarse_time() != self.events_polled_at {
+            self.poll_events(sink);
         }
-        if !self.agenda.is_empty() || self.urgent {
-            self.attend(sink);
+        if !self.pending_links.is_empty() || self.urgent {
+            self.serve_pending(sink);
         }
         completions > 0 || is_dialling
     }
@@ -67,7 +67,7 @@ impl Verbs {
     }
 
     /// Tells the peer that the link is ending on purpose. Gives the request's id, if it could be posted.
-    fn post_goodbye(&mut self, index: usize) -> Option<Work> {
+    fn post_goodbye(&mut self, index: usize) -> Option<WorkId> {
         let link = &self.links[index];
         let (work, frame) =
             (link.work(WorkKind::Goodbye), self.probe_page.element(GOODBYE_AT, size_of_val(&wire::GOODBYE_FRAME)));
@@ -79,7 +79,7 @@ impl Verbs {
 impl Drop for Verbs {
     /// An injected message has no completion to wait for, so the application may close while it is on its way.
     fn drop(&mut self) {
-        let up = self.links.iter().map(|(_, link)| link).filter(|link| link.state == State::Up);
+        let up = self.links.iter().map(|(_, link)| link).filter(|link| link.state == LinkState::Up);
         let (frames, works): (Vec<_>, Vec<_>) =
             up.map(|link| (link.sending.count(), link.work(WorkKind::Frame))).unzip();
         self.await_work(frames.iter().sum(), |work| works.contains(&work));

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use hashbrown::HashMap;
 
-use super::{lanes::LaneEnd, link::Work};
+use super::{link::WorkId, rdma_qp::RdmaQp};
 use crate::{
     base::{RmaIov, RmaIovs},
     mem::Buffer,
@@ -85,15 +85,15 @@ impl Transfer {
 /// What one peer may move data from or to, and the lane that it does so through.
 pub struct Granted {
     /// First, so that the queue pair is gone before the regions are.
-    pub lane: Option<LaneEnd>,
-    pub pass: KeyEpoch,
+    pub lane: Option<RdmaQp>,
+    pub epoch: KeyEpoch,
     /// By remote key.
     regions: HashMap<u32, PinnedRegion>,
 }
 
 impl Granted {
-    pub fn new(pass: KeyEpoch) -> Self {
-        Self { lane: None, pass, regions: HashMap::new() }
+    pub fn new(epoch: KeyEpoch) -> Self {
+        Self { lane: None, epoch, regions: HashMap::new() }
     }
 
     pub fn add(&mut self, domain: &Arc<ProtectionDomain>, buffer: &Buffer, way: Direction) -> Result<Option<RmaIovs>> {
@@ -104,7 +104,7 @@ impl Granted {
         Ok(RmaIovs::collect(register(domain, buffer, access)?.into_iter().map(|(span, region)| {
             let RemoteMemory { address, key } = region.remote();
             self.regions.insert(key, region);
-            RmaIov { address, len: span.len() as u64, key: u64::from(self.pass.0) << 32 | u64::from(key) }
+            RmaIov { address, len: span.len() as u64, key: u64::from(self.epoch.0) << 32 | u64::from(key) }
         })))
     }
 
@@ -151,7 +151,7 @@ impl Bulk {
     pub fn pump(
         &mut self,
         queue_pair: &Connection,
-        work: Work,
+        work: WorkId,
         message_size: usize,
         probe: (RemoteMemory, Sge),
     ) -> Result<()> {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use super::{
     credits::MIN_WINDOW,
     endpoint::{PROBE_AT, Verbs},
-    link::{Errands, Retirement, Role, State, Work, WorkKind},
-    wire::{self, Control, Frame},
+    link::{ControlOwed, LinkRole, LinkState, RetirementState, WorkId, WorkKind},
+    wire::{self, ControlFrame, Frame},
 };
 use crate::{
     base::Error,
@@ -27,8 +27,8 @@ impl Verbs {
     /// Handles one batch of completions, and says how many there were.
     #[inline]
     pub(super) fn take_completions(&mut self, sink: &mut impl Sink) -> usize {
-        if !self.stash.is_empty() {
-            std::mem::take(&mut self.stash).iter().for_each(|completion| self.complete(completion, sink));
+        if !self.early_completions.is_empty() {
+            std::mem::take(&mut self.early_completions).iter().for_each(|completion| self.complete(completion, sink));
         }
         let mut room = WorkCompletions::<BATCH>::default();
         let completions = self.queues.send_completions.poll(&mut room);
@@ -44,18 +44,18 @@ impl Verbs {
     }
 
     /// Moves completions to the stash, and says whether there were any.
-    pub(super) fn stash_completions(&mut self) -> bool {
+    pub(super) fn take_early_completions(&mut self) -> bool {
         let mut room = WorkCompletions::<BATCH>::default();
         let completions = self.queues.send_completions.poll(&mut room);
-        self.stash.extend_from_slice(completions);
+        self.early_completions.extend_from_slice(completions);
         !completions.is_empty()
     }
 
     /// Waits, outside a poll, until `count` requests of those `wanted` have ended, or [`PATIENCE`] has.
-    pub(super) fn await_work(&mut self, count: usize, wanted: impl Fn(Work) -> bool) {
+    pub(super) fn await_work(&mut self, count: usize, wanted: impl Fn(WorkId) -> bool) {
         let deadline = Instant::now() + PATIENCE;
-        while self.stash.iter().filter(|completion| wanted(Work(completion.id()))).count() < count {
-            if !self.stash_completions() {
+        while self.early_completions.iter().filter(|completion| wanted(WorkId(completion.id()))).count() < count {
+            if !self.take_early_completions() {
                 if Instant::now() > deadline {
                     return;
                 }
@@ -66,7 +66,7 @@ impl Verbs {
 
     fn complete(&mut self, completion: &WorkCompletion, sink: &mut impl Sink) {
         self.needs_rearm = true;
-        let work = Work(completion.id());
+        let work = WorkId(completion.id());
         let index = work.index();
         if work.kind() == WorkKind::Receive {
             return self.receive(index, completion, sink);
@@ -85,10 +85,10 @@ impl Verbs {
         }
         link.activity.completed = true;
         match work.kind() {
-            WorkKind::Frame if link.role == Role::Primary => sink.confirmed(link.peer, link.sending.ended),
+            WorkKind::Frame if link.role == LinkRole::Primary => sink.confirmed(link.peer, link.sending.ended),
             WorkKind::Probe => link.probing = false,
             // All our frames are with the peer, which may not be polling.
-            WorkKind::Goodbye if link.retirement == Retirement::Agreed => self.fail(index, Error::FI_ECANCELED),
+            WorkKind::Goodbye if link.retirement == RetirementState::Agreed => self.fail(index, Error::FI_ECANCELED),
             _ => {}
         }
     }
@@ -99,7 +99,7 @@ impl Verbs {
             return self.fail(index, Error::FI_ECONNRESET);
         }
         let link = &self.links[index];
-        if let Some(socket) = link.connection.id().peer_address().filter(|_| link.state == State::Up) {
+        if let Some(socket) = link.connection.id().peer_address().filter(|_| link.state == LinkState::Up) {
             log::warn!("the link to {} has failed: {status}", socket.ip());
         }
         self.fail(index, if status.errno() == libc::ETIMEDOUT { Error::FI_ETIMEDOUT } else { Error::FI_EIO });
@@ -115,7 +115,7 @@ impl Verbs {
                 if self.links[index].deferred.is_empty() && self.take(index, frame, completion.length(), sink) => {}
             Some(index) => {
                 self.links[index].deferred.push_back((frame, completion.length()));
-                return self.note(index);
+                return self.mark_pending(index);
             }
         }
         self.repost(frame);
@@ -134,8 +134,8 @@ impl Verbs {
         let link = &mut self.links[index];
         let sound = match wire::read(self.receives.frames.view(frame).slice(0, len)) {
             Some((_, Frame::Goodbye)) => {
-                link.state = State::Failed(Error::FI_ECANCELED);
-                self.note(index);
+                link.state = LinkState::Failed(Error::FI_ECANCELED);
+                self.mark_pending(index);
                 return true;
             }
             Some((stamp, Frame::Record(record))) => {
@@ -147,14 +147,14 @@ impl Verbs {
             }
             Some((stamp, Frame::Control(control))) if link.credits.receive(stamp.grant) => {
                 link.held = stamp.hold;
-                self.obey(index, control)
+                self.take_control(index, control)
             }
             _ => false,
         };
         if !sound {
             self.cut_off(index, sink);
         } else if self.links[index].needs_control() {
-            self.note(index);
+            self.mark_pending(index);
         }
         true
     }
@@ -176,11 +176,11 @@ impl Verbs {
     #[cold]
     fn answer_leave(&mut self, index: usize, sink: &mut impl Sink) {
         let link = &mut self.links[index];
-        if link.state == State::Up && sink.is_idle(link.peer) {
-            link.retirement = Retirement::Agreed;
+        if link.state == LinkState::Up && sink.is_idle(link.peer) {
+            link.retirement = RetirementState::Agreed;
             self.post_goodbye(index);
         } else {
-            link.errands.stay = true;
+            link.owed.stay = true;
         }
     }
 
@@ -191,18 +191,18 @@ impl Verbs {
         self.end(index, Error::FI_EIO, sink);
     }
 
-    fn obey(&mut self, index: usize, control: Control) -> bool {
+    fn take_control(&mut self, index: usize, control: ControlFrame) -> bool {
         let link = &mut self.links[index];
-        link.errands.surrender |= control.recall;
-        if control.stay && link.retirement == Retirement::Asked {
-            link.retirement = Retirement::Declined;
+        link.owed.surrender |= control.recall;
+        if control.stay && link.retirement == RetirementState::Asked {
+            link.retirement = RetirementState::Declined;
         }
-        link.peer_leaving |= control.leave && link.role == Role::Primary;
+        link.peer_leaving |= control.leave && link.role == LinkRole::Primary;
         let honest = link.credits.take_back(control.surrendered, &mut self.receives.spare);
-        if link.probe_page.replace(control.probe_page).is_none() && link.state != State::Requested {
+        if link.probe_page.replace(control.probe_page).is_none() && link.state != LinkState::Requested {
             self.come_up(index);
         } else if control.leave {
-            self.note(index);
+            self.mark_pending(index);
         }
         honest
     }
@@ -217,12 +217,12 @@ impl Verbs {
         if !link.can_post(&self.sends) || !link.credits.allow_control() {
             return false;
         }
-        let Errands { recall, surrender, leave, stay, .. } = std::mem::take(&mut link.errands);
+        let ControlOwed { recall, surrender, leave, stay, .. } = std::mem::take(&mut link.owed);
         if link.activity.received && !recall {
             self.receives.lend(&mut link.credits, links);
         }
         let surrendered = if surrender { link.credits.surrender() } else { 0 };
-        let header = Control { probe_page: self.probe_page.remote(), recall, surrendered, leave, stay }.header();
+        let header = ControlFrame { probe_page: self.probe_page.remote(), recall, surrendered, leave, stay }.header();
         let frame = Outgoing {
             header,
             extra: &[],
@@ -236,11 +236,11 @@ impl Verbs {
 
     /// Goes through the agenda: reports failed links and refused moves, and sends control frames.
     #[inline(never)]
-    pub(super) fn attend(&mut self, sink: &mut impl Sink) {
+    pub(super) fn serve_pending(&mut self, sink: &mut impl Sink) {
         self.urgent = false;
         let mut at = 0;
-        while let Some(&index) = self.agenda.get(at) {
-            if matches!(self.links[index].state, State::Failed(_)) {
+        while let Some(&index) = self.pending_links.get(at) {
+            if matches!(self.links[index].state, LinkState::Failed(_)) {
                 self.drain(sink);
             }
             if !self.links[index].deferred.is_empty() && !self.take_deferred(index, sink) {
@@ -252,12 +252,12 @@ impl Verbs {
                 self.answer_leave(index, sink);
             }
             // Draining may have brought a goodbye, or ended the link.
-            if let State::Failed(error) = self.links[index].state {
+            if let LinkState::Failed(error) = self.links[index].state {
                 self.end(index, error, sink);
             }
             if self.send_control(index) {
-                self.links[index].on_agenda = false;
-                self.agenda.swap_remove(at);
+                self.links[index].is_pending = false;
+                self.pending_links.swap_remove(at);
             } else {
                 at += 1;
             }
@@ -269,17 +269,17 @@ impl Verbs {
 
     /// Reads connection events, and does what the clock asks for.
     #[inline(never)]
-    pub(super) fn look_around(&mut self, sink: &mut impl Sink) {
+    pub(super) fn poll_events(&mut self, sink: &mut impl Sink) {
         while let Some(event) = self.events.next() {
             self.needs_rearm = true;
             self.handle_event(event, sink);
         }
         let now = coarse_time();
-        self.looked = now;
-        if now >= self.next_chore {
-            (self.next_chore, self.needs_rearm) = (Duration::MAX, true);
+        self.events_polled_at = now;
+        if now >= self.next_timeout {
+            (self.next_timeout, self.needs_rearm) = (Duration::MAX, true);
             self.drain(sink);
-            self.attend(sink);
+            self.serve_pending(sink);
             self.destroy_dead_links(now);
             self.tend_dials(now, sink);
         }
@@ -305,24 +305,24 @@ impl Verbs {
     fn watch(&mut self, sink: &mut impl Sink) {
         let recall = std::mem::take(&mut self.receives.is_short);
         self.receives.busy_links = 0;
-        let up = self.links.iter().filter(|(_, link)| link.state == State::Up).map(|(index, _)| index);
+        let up = self.links.iter().filter(|(_, link)| link.state == LinkState::Up).map(|(index, _)| index);
         for index in up.collect::<Vec<_>>() {
             let link = &mut self.links[index];
-            if link.retirement == Retirement::Declined {
-                link.retirement = Retirement::None;
+            if link.retirement == RetirementState::Declined {
+                link.retirement = RetirementState::None;
                 sink.stayed(link.peer);
             }
             let activity = std::mem::take(&mut link.activity);
             let waiting = link.probing || link.sending.count() > 0;
             self.receives.busy_links += usize::from(activity.received);
             link.stalled = if waiting && !activity.completed { link.stalled + 1 } else { 0 };
-            link.errands.recall |= recall && !activity.received && link.credits.window() > MIN_WINDOW + 1;
+            link.owed.recall |= recall && !activity.received && link.credits.window() > MIN_WINDOW + 1;
             if link.stalled > 1 && WATCH_INTERVAL * link.stalled >= self.settings.peer_timeout {
                 let variable = self.settings.profile.variable("peer_timeout");
                 log::warn!("a peer's device has not answered for {} s, the limit that {variable} sets", link.stalled);
                 self.fail(index, Error::FI_ETIMEDOUT);
-            } else if link.errands.recall {
-                self.note(index);
+            } else if link.owed.recall {
+                self.mark_pending(index);
             } else if let Some(from) = link.probe_page.filter(|_| !waiting && !activity.completed) {
                 link.probing = true;
                 let (work, sink) = (link.work(WorkKind::Probe), self.probe_page.element(PROBE_AT, 1));

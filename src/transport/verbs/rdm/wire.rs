@@ -48,12 +48,12 @@ impl Attempt {
 
 /// A connection request's data. It fills the 56 bytes that InfiniBand allows.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Hello {
+pub struct LinkRequest {
     pub attempt: Attempt,
     pub address: Address,
 }
 
-impl Hello {
+impl LinkRequest {
     pub fn encode(&self) -> Vec<u8> {
         [&self.attempt.encode()[..], &self.address.to_native()].concat()
     }
@@ -68,23 +68,23 @@ impl Hello {
 const MAGIC: &[u8; 4] = b"Weft";
 
 /// The data of a request for a lane. Only a peer that has a link has a pass, so it needs no version.
-pub fn lane_request(pass: KeyEpoch) -> Vec<u8> {
-    [*MAGIC, pass.0.to_le_bytes()].concat()
+pub fn rdma_qp_request(epoch: KeyEpoch) -> Vec<u8> {
+    [*MAGIC, epoch.0.to_le_bytes()].concat()
 }
 
-pub fn read_lane_request(bytes: &[u8]) -> Option<KeyEpoch> {
+pub fn read_rdma_qp_request(bytes: &[u8]) -> Option<KeyEpoch> {
     Some(KeyEpoch(u32::from_le_bytes(*bytes.strip_prefix(MAGIC)?.first_chunk()?)))
 }
 
 /// An acceptance's data.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Welcome {
+pub struct LinkAcceptance {
     pub attempt: Attempt,
     pub credits: u16,
     pub probe_page: RemoteMemory,
 }
 
-impl Welcome {
+impl LinkAcceptance {
     pub fn encode(&self) -> Vec<u8> {
         let RemoteMemory { address, key } = self.probe_page;
         [MAGIC, &self.attempt.encode()[..], &self.credits.to_le_bytes(), &address.to_le_bytes(), &key.to_le_bytes()]
@@ -103,7 +103,7 @@ impl Welcome {
 
 /// A rejection's data. Its form is the same in every version.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Refusal {
+pub enum RejectReason {
     /// The peer's own request wins, or has won.
     Crossed = 1,
     Version = 2,
@@ -111,14 +111,14 @@ pub enum Refusal {
     Limit = 3,
 }
 
-impl Refusal {
+impl RejectReason {
     pub fn encode(self) -> Vec<u8> {
         [MAGIC, &[self as u8][..]].concat()
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let code = *bytes.strip_prefix(MAGIC)?.first()?;
-        [Self::Crossed, Self::Version, Self::Limit].into_iter().find(|&refusal| refusal as u8 == code)
+        [Self::Crossed, Self::Version, Self::Limit].into_iter().find(|&reason| reason as u8 == code)
     }
 }
 
@@ -131,7 +131,7 @@ pub struct Stamp {
 
 /// What a frame with no record carries besides its stamp.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Control {
+pub struct ControlFrame {
     /// Where a probe may read.
     pub probe_page: RemoteMemory,
     /// Asks for unused credits back.
@@ -142,7 +142,7 @@ pub struct Control {
     pub stay: bool,
 }
 
-impl Control {
+impl ControlFrame {
     pub fn header(self) -> Header {
         let words = [self.probe_page.address, u64::from(self.probe_page.key) | u64::from(self.surrendered) << 32];
         Header {
@@ -155,7 +155,7 @@ impl Control {
 
 pub enum Frame<'a> {
     Record(Record<'a>),
-    Control(Control),
+    Control(ControlFrame),
     Goodbye,
 }
 
@@ -190,7 +190,7 @@ pub fn read(from: View<'_>) -> Option<(Stamp, Frame<'_>)> {
             payload: from.slice(HEADER + extra, usize::MAX),
             path: Path::VerbsSend,
         }),
-        CONTROL => Frame::Control(Control {
+        CONTROL => Frame::Control(ControlFrame {
             probe_page: RemoteMemory { address: second, key: third as u32 },
             recall: header.flags & 1 != 0,
             leave: header.flags & 2 != 0,
@@ -206,10 +206,11 @@ pub fn read(from: View<'_>) -> Option<(Stamp, Frame<'_>)> {
 /// Whatever is understood has to survive being written and read again.
 #[cfg(test)]
 pub fn fuzz(bytes: &[u8]) {
-    Hello::decode(bytes).inspect(|hello| assert_eq!(Hello::decode(&hello.encode()), Some(*hello)));
-    Welcome::decode(bytes).inspect(|welcome| assert_eq!(Welcome::decode(&welcome.encode()), Some(*welcome)));
-    read_lane_request(bytes).inspect(|&pass| assert!(bytes.starts_with(&lane_request(pass))));
-    Refusal::decode(bytes).inspect(|refusal| assert!(bytes.starts_with(&refusal.encode())));
+    LinkRequest::decode(bytes).inspect(|request| assert_eq!(LinkRequest::decode(&request.encode()), Some(*request)));
+    LinkAcceptance::decode(bytes)
+        .inspect(|acceptance| assert_eq!(LinkAcceptance::decode(&acceptance.encode()), Some(*acceptance)));
+    read_rdma_qp_request(bytes).inspect(|&epoch| assert!(bytes.starts_with(&rdma_qp_request(epoch))));
+    RejectReason::decode(bytes).inspect(|reason| assert!(bytes.starts_with(&reason.encode())));
     if let Some((_, Frame::Record(record))) = read(bytes.into()) {
         let mut rest = Vec::new();
         [record.extra, record.payload].iter().for_each(|view| view.append_to(&mut rest));
@@ -224,9 +225,9 @@ mod tests {
     use super::*;
     use crate::mem::Payload;
 
-    fn hello() -> Hello {
+    fn request() -> LinkRequest {
         let address = Address { socket: "[fe80::1%3]:7".parse().ok(), rdma: true, ..Address::default() };
-        Hello { attempt: Attempt { endpoint: u32::MAX, serial: Attempt::SERIALS - 1 }, address }
+        LinkRequest { attempt: Attempt { endpoint: u32::MAX, serial: Attempt::SERIALS - 1 }, address }
     }
 
     #[test]
@@ -235,28 +236,31 @@ mod tests {
             bytes.resize(196, 0);
             bytes
         };
-        let welcome =
-            Welcome { attempt: hello().attempt, credits: 9, probe_page: RemoteMemory { address: 1 << 46, key: 5 } };
-        assert!(hello().encode().len() <= 56);
-        assert_eq!(Hello::decode(&padded(hello().encode())), Some(hello()));
-        assert_eq!(Welcome::decode(&padded(welcome.encode())), Some(welcome));
-        assert_eq!(Refusal::decode(&padded(Refusal::Limit.encode())), Some(Refusal::Limit));
-        assert_eq!(Refusal::decode(&padded(Vec::new())), None);
-        assert_eq!(read_lane_request(&padded(lane_request(KeyEpoch(7)))), Some(KeyEpoch(7)));
-        assert_eq!(read_lane_request(&hello().encode()), None);
+        let acceptance = LinkAcceptance {
+            attempt: request().attempt,
+            credits: 9,
+            probe_page: RemoteMemory { address: 1 << 46, key: 5 },
+        };
+        assert!(request().encode().len() <= 56);
+        assert_eq!(LinkRequest::decode(&padded(request().encode())), Some(request()));
+        assert_eq!(LinkAcceptance::decode(&padded(acceptance.encode())), Some(acceptance));
+        assert_eq!(RejectReason::decode(&padded(RejectReason::Limit.encode())), Some(RejectReason::Limit));
+        assert_eq!(RejectReason::decode(&padded(Vec::new())), None);
+        assert_eq!(read_rdma_qp_request(&padded(rdma_qp_request(KeyEpoch(7)))), Some(KeyEpoch(7)));
+        assert_eq!(read_rdma_qp_request(&request().encode()), None);
     }
 
     #[test]
     fn a_short_hello_or_another_version_is_refused() {
-        let mut bytes = hello().encode();
-        assert!((0..bytes.len()).all(|len| Hello::decode(&bytes[..len]).is_none()));
+        let mut bytes = request().encode();
+        assert!((0..bytes.len()).all(|len| LinkRequest::decode(&bytes[..len]).is_none()));
         bytes[0] += 1;
-        assert_eq!(Hello::decode(&bytes), None);
+        assert_eq!(LinkRequest::decode(&bytes), None);
     }
 
     #[test]
     fn attempts_stay_ordered_when_serials_wrap() {
-        let (last, first) = (hello().attempt, Attempt { serial: 0, ..hello().attempt });
+        let (last, first) = (request().attempt, Attempt { serial: 0, ..request().attempt });
         assert!(last.precedes(first) && !first.precedes(last) && !last.precedes(last));
         assert!(!last.precedes(Attempt { endpoint: 1, ..first }));
     }

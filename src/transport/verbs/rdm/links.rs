@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
     endpoint::{Dial, LINK_WORK, SPARE_LINKS, Verbs},
-    link::{FRAMES_IN_FLIGHT, Link, Role, State, Work, WorkKind},
+    link::{FRAMES_IN_FLIGHT, LinkRole, LinkState, VerbsLink, WorkId, WorkKind},
     wire::Attempt,
 };
 use crate::{
@@ -31,7 +31,7 @@ impl Verbs {
     }
 
     #[inline]
-    pub(super) fn link(&mut self, peer: PeerId) -> Option<&mut Link> {
+    pub(super) fn link(&mut self, peer: PeerId) -> Option<&mut VerbsLink> {
         self.links.get_mut(*self.primaries.get(peer.index())?)
     }
 
@@ -61,7 +61,13 @@ impl Verbs {
     }
 
     /// Makes a link on an id that is bound to our device.
-    pub(super) fn add_link(&mut self, id: Arc<CmId>, peer: PeerId, listener: SocketAddr, role: Role) -> Result<usize> {
+    pub(super) fn add_link(
+        &mut self,
+        id: Arc<CmId>,
+        peer: PeerId,
+        listener: SocketAddr,
+        role: LinkRole,
+    ) -> Result<usize> {
         if self.links.len() >= self.max_peers + SPARE_LINKS {
             let (limit, variable) = (self.max_peers, self.settings.profile.variable("max_peers"));
             return Err(refuse!(
@@ -74,10 +80,10 @@ impl Verbs {
         let connection = Connection::new(id, self.queues.clone(), DEPTHS, (&self.settings).into())
             .map_err(cannot("make a queue pair"))?;
         let window = self.admit()?;
-        let name = Work::new(WorkKind::Frame, index, self.next_serial());
+        let name = WorkId::new(WorkKind::Frame, index, self.next_serial());
         self.by_queue_pair.insert(connection.number(), index);
-        self.links.insert(Link::new(connection, (peer, listener), role, name, window));
-        if role == Role::Primary {
+        self.links.insert(VerbsLink::new(connection, (peer, listener), role, name, window));
+        if role == LinkRole::Primary {
             self.primaries.resize(self.primaries.len().max(peer.index() + 1), NO_LINK);
             self.primaries[peer.index()] = index;
         } else if let Some(primary) = self.link(peer) {
@@ -87,15 +93,15 @@ impl Verbs {
     }
 
     pub(super) fn schedule(&mut self, time: Duration) {
-        self.next_chore = self.next_chore.min(time);
+        self.next_timeout = self.next_timeout.min(time);
         self.needs_rearm = true;
     }
 
     /// Has the next poll look at a link.
-    pub(super) fn note(&mut self, index: usize) {
+    pub(super) fn mark_pending(&mut self, index: usize) {
         self.urgent = true;
-        if !std::mem::replace(&mut self.links[index].on_agenda, true) {
-            self.agenda.push(index);
+        if !std::mem::replace(&mut self.links[index].is_pending, true) {
+            self.pending_links.push(index);
         }
     }
 
@@ -103,9 +109,9 @@ impl Verbs {
     #[cold]
     pub(super) fn fail(&mut self, index: usize, error: Error) {
         let link = &mut self.links[index];
-        if !matches!(link.state, State::Failed(_) | State::Dead) {
-            link.state = State::Failed(error);
-            self.note(index);
+        if !matches!(link.state, LinkState::Failed(_) | LinkState::Dead) {
+            link.state = LinkState::Failed(error);
+            self.mark_pending(index);
         }
     }
 
@@ -134,12 +140,12 @@ impl Verbs {
         if link.is_dead() {
             return;
         }
-        link.state = State::Dead;
+        link.state = LinkState::Dead;
         self.dead.push_back((until, index));
         let deferred = std::mem::take(&mut link.deferred);
         link.connection.disconnect();
         let (peer, role, companion) = (link.peer, link.role, link.companion.take());
-        if role == Role::Primary {
+        if role == LinkRole::Primary {
             self.primaries[peer.index()] = NO_LINK;
         } else if let Some(primary) = self.link(peer) {
             primary.companion = None;
@@ -155,8 +161,8 @@ impl Verbs {
     pub(super) fn destroy(&mut self, index: usize) {
         let mut link = self.links.remove(index);
         self.by_queue_pair.remove(&link.connection.number());
-        if link.on_agenda {
-            self.agenda.retain(|&other| other != index);
+        if link.is_pending {
+            self.pending_links.retain(|&other| other != index);
         }
         self.sends.free.extend(std::iter::from_fn(|| link.sending.pop()));
         self.receives.spare += usize::from(link.credits.window());

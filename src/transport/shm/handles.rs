@@ -9,7 +9,7 @@ use std::{
 use hashbrown::{HashMap, HashSet};
 use nix::errno::Errno;
 
-use super::{events::Source, hello};
+use super::{events::Watched, hello};
 use crate::{
     base::PeerId,
     os::{
@@ -20,7 +20,7 @@ use crate::{
 
 /// A link to ourselves has none. A copy serves a wait that outlasts the endpoint's lock.
 #[derive(Clone, Default)]
-pub struct Ties {
+pub struct PeerHandles {
     pub socket: Option<Arc<Socket>>,
     /// After crossed connects, the socket that the peer made, until the peer closes it.
     pub spare: Option<Arc<Socket>>,
@@ -30,7 +30,7 @@ pub struct Ties {
     pub pid: i32,
 }
 
-impl Ties {
+impl PeerHandles {
     #[cold]
     pub fn wake(&self, own_timer: &Timer) {
         match &self.socket {
@@ -74,20 +74,20 @@ pub struct Processes(HashMap<usize, HashSet<PeerId>>);
 
 impl Processes {
     /// Watches the process at the other end of the socket, if the kernel can.
-    pub fn watch(&mut self, poller: &Poller, peer: PeerId, ties: &mut Ties) -> Result<(), Errno> {
-        let Some(socket) = ties.socket.as_ref().filter(|_| ties.process.is_none()) else { return Ok(()) };
+    pub fn watch(&mut self, poller: &Poller, peer: PeerId, handles: &mut PeerHandles) -> Result<(), Errno> {
+        let Some(socket) = handles.socket.as_ref().filter(|_| handles.process.is_none()) else { return Ok(()) };
         let Some(process) = socket.watch_peer_jointly()? else { return Ok(()) };
         let number = process.as_raw_fd() as usize;
         if !self.0.contains_key(&number) {
-            poller.add(&process, Source::Process.token(number))?;
+            poller.add(&process, Watched::Process.token(number))?;
         }
         self.0.entry(number).or_default().insert(peer);
-        ties.process = Some(process);
+        handles.process = Some(process);
         Ok(())
     }
 
-    pub fn forget(&mut self, poller: &Poller, peer: PeerId, ties: &Ties) {
-        let Some(process) = &ties.process else { return };
+    pub fn forget(&mut self, poller: &Poller, peer: PeerId, handles: &PeerHandles) {
+        let Some(process) = &handles.process else { return };
         let number = process.as_raw_fd() as usize;
         if self.0.get_mut(&number).is_some_and(|peers| peers.remove(&peer) && peers.is_empty()) {
             self.0.remove(&number);

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, os::fd::BorrowedFd, sync::atomic::Ordering::Rel
 use super::{
     channel,
     ending::LAST_PACKETS,
-    hello::{Heard, Hello, Packet, hear},
+    hello::{Hello, LinkPacket, Peeked, peek_packet},
     inbox::{self, Location},
 };
 use crate::{
@@ -22,9 +22,9 @@ struct Part {
 }
 
 #[derive(Default)]
-pub struct Remains(VecDeque<Part>);
+pub struct LeftParts(VecDeque<Part>);
 
-impl Remains {
+impl LeftParts {
     /// For a channel that we leave before its writer does.
     pub fn add(&mut self, hello: &Hello, pid: i32) {
         self.push(hello, pid, false);
@@ -40,9 +40,9 @@ impl Remains {
     pub fn refuse_greetings(&mut self, inbox: BorrowedFd, socket: &Socket, pid: i32) {
         socket.hang_up();
         for _ in 0..LAST_PACKETS {
-            match hear(socket) {
-                Heard::Nothing | Heard::End => break,
-                Heard::Packet(Packet::Hello(hello), _) if inbox::has_channel(inbox, hello.part, hello.token) => {
+            match peek_packet(socket) {
+                Peeked::Nothing | Peeked::End => break,
+                Peeked::Packet(LinkPacket::Hello(hello), _) if inbox::has_channel(inbox, hello.part, hello.token) => {
                     let is_told = leave(inbox, hello.part, hello.token);
                     self.push(&hello, pid, !is_told);
                 }
