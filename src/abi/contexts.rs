@@ -54,6 +54,11 @@ impl ScalableObject {
     }
 }
 
+// SAFETY: the two pointers in `opening` are never followed again: each context is opened with its own in their place.
+unsafe impl Send for ScalableObject {}
+// SAFETY: as above.
+unsafe impl Sync for ScalableObject {}
+
 impl Object for ScalableObject {
     type Fid = fid_ep;
     const CLASS: u32 = sys::FI_CLASS_SEP;

@@ -5,15 +5,18 @@ use std::{
     ffi::{CStr, c_char, c_int, c_void},
 };
 
-use super::{arguments::required_mut, guard::guard};
+use super::{
+    arguments::required_mut,
+    guard::{Status, guard},
+};
 use crate::{
     base::{Error, Flags, Result, refuse},
     os::fork::{self, Owner},
     sys::{self, fi_ops, fid},
 };
 
-/// A value behind a `fid`, and its part of `fi_ops`.
-pub trait Object: Sized + 'static {
+/// A value behind a `fid`, and its part of `fi_ops`. The application may call on it, or close it, from any thread.
+pub trait Object: Send + Sync + Sized + 'static {
     /// The C structure, which starts with a `fid`.
     type Fid;
     const CLASS: u32;
@@ -53,24 +56,32 @@ struct Boxed<T: Object> {
     owner: Owner,
 }
 
-/// What `fid.ops` points at. [`Foreign`] tells ours from others by their `tostr`, and then reads the type.
+/// Its address tells this copy of the library from others in the process, whose types may be laid out differently.
+static TAG: u8 = 0;
+
+/// What `fid.ops` points at. `ops.size` covers all of it, so [`Foreign`] can tell whether a table has a `tag` to read.
 #[repr(C)]
 struct ObjectOps {
     ops: fi_ops,
+    /// Null, for the slots that a later libfabric may add to `fi_ops`.
+    reserved: [usize; 16],
+    tag: *const u8,
     kind: fn() -> TypeId,
 }
 
 impl<T: Object> Boxed<T> {
     const TABLE: &ObjectOps = &ObjectOps {
         ops: fi_ops {
-            size: size_of::<fi_ops>(),
+            size: size_of::<ObjectOps>(),
             close: Some(close::<T>),
             bind: Some(bind::<T>),
             control: Some(control::<T>),
             ops_open: Some(ops_open::<T>),
-            tostr: Some(tostr),
+            tostr: unsupported(),
             ops_set: unsupported(),
         },
+        reserved: [0; 16],
+        tag: &raw const TAG,
         kind: TypeId::of::<T>,
     };
 }
@@ -109,14 +120,29 @@ pub const fn table<T>(table: &'static T) -> *mut T {
     std::ptr::from_ref(table).cast_mut()
 }
 
+/// The type of a slot in a table: a C function that returns a [`Status`].
+pub trait TableSlot {
+    const UNSUPPORTED: Self;
+}
+
+macro_rules! table_slots {
+    ($($first:ident $($rest:ident)*)?) => {
+        impl<R: Status, $($first, $($rest),*)?> TableSlot for unsafe extern "C" fn($($first, $($rest),*)?) -> R {
+            const UNSUPPORTED: Self = {
+                extern "C" fn refuse<R: Status, $($first, $($rest),*)?>($(_: $first, $(_: $rest),*)?) -> R {
+                    R::failure(Error::FI_ENOSYS)
+                }
+                refuse
+            };
+        }
+        $(table_slots!($($rest)*);)?
+    };
+}
+table_slots!(A B C D E F G H I J K L M N O P);
+
 /// Fills a slot of any table with a function that gives `-FI_ENOSYS`.
-pub const fn unsupported<F: Copy>() -> Option<F> {
-    extern "C" fn refuse() -> isize {
-        -(Error::FI_ENOSYS.0 as isize)
-    }
-    assert!(size_of::<F>() == size_of::<extern "C" fn() -> isize>());
-    // SAFETY: only C calls it, where a function may ignore its arguments and an `int` result is the low half.
-    Some(unsafe { std::mem::transmute_copy(&(refuse as extern "C" fn() -> isize)) })
+pub const fn unsupported<F: TableSlot>() -> Option<F> {
+    Some(F::UNSUPPORTED)
 }
 
 /// A `fid` that the application has passed, which may be of any type or provider.
@@ -140,23 +166,20 @@ impl<'a> Foreign<'a> {
         matches!(self.class(), Some(sys::FI_CLASS_EP | sys::FI_CLASS_TX_CTX | sys::FI_CLASS_RX_CTX))
     }
 
+    fn ops(self) -> Option<&'a ObjectOps> {
+        let ops = Some(self.0?.ops.cast::<ObjectOps>()).filter(|ops| !ops.is_null())?;
+        // SAFETY: an open object's table starts with its size, and has that many bytes. Only ours have our tag.
+        unsafe { ((*ops).ops.size == size_of::<ObjectOps>() && (*ops).tag == &raw const TAG).then(|| &*ops) }
+    }
+
     pub fn is_ours(self) -> bool {
-        let is_marker = |theirs| std::ptr::fn_addr_eq(theirs, tostr as unsafe extern "C" fn(_, _, _) -> _);
-        let ops = self.0.map(|fid| fid.ops).filter(|ops| !ops.is_null());
-        // SAFETY: every table has its size.
-        ops.is_some_and(|ops| unsafe { (*ops).size == size_of::<fi_ops>() && (*ops).tostr.is_some_and(is_marker) })
+        self.ops().is_some()
     }
 
     pub fn get<T: Object>(self) -> Option<&'a T> {
-        let ops = self.0.filter(|_| self.is_ours())?.ops;
-        // SAFETY: a table with our `tostr` is a `ObjectOps`, and that names the object's type.
-        unsafe { (((*ops.cast::<ObjectOps>()).kind)() == TypeId::of::<T>()).then(|| get(self.1)) }
+        // SAFETY: only `open` gives an object the table that names `T`, and the object is open during `'a`.
+        ((self.ops()?.kind)() == TypeId::of::<T>()).then(|| unsafe { get(self.1) })
     }
-}
-
-#[inline(never)]
-unsafe extern "C" fn tostr(_: *const fid, _: *mut c_char, _: usize) -> c_int {
-    -Error::FI_ENOSYS.0
 }
 
 pub unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {

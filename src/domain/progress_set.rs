@@ -10,7 +10,7 @@ use std::{
 use super::{Failure, WaitFd, Waiter, blocking::Pause, wait_fd::Wakeup, waiter::Sleeper};
 use crate::{
     base::{Flags, Result},
-    mem::{Entries, Guard, Lock, Threading},
+    mem::{Entries, Guard, Lock, Poison, Threading},
     os::fork::Owner,
     transport::PeerCopy,
 };
@@ -101,6 +101,11 @@ pub(super) struct EndpointList {
     pub turn: usize,
     fruitless: u32,
     owner: Owner,
+}
+
+/// A panic in one endpoint leaves the list whole, and the others usable.
+impl Poison for EndpointList {
+    const IS_NEEDED: bool = false;
 }
 
 impl EndpointList {

@@ -2,6 +2,8 @@
 //!
 //! Control calls must stay thread safe even then. They pay instead: one announces itself, fences every
 //! thread of the process, and waits for the data call that may be inside.
+//!
+//! A thread that takes a lock which it holds never gets a second guard: it panics, or waits for ever as on any mutex.
 
 use std::{
     cell::UnsafeCell,
@@ -40,6 +42,28 @@ impl Threading {
     }
 }
 
+/// A value under a [`Lock`]. A panic may leave it half changed, and the process goes on, since panics stop in `abi/`.
+pub trait Poison {
+    /// `false` if no panic can do that, so that a guard need not look for one.
+    const IS_NEEDED: bool = true;
+
+    /// Makes the value refuse all further use but its close. It runs while the panic unwinds, and must not panic itself.
+    fn poison(&mut self) {}
+}
+
+/// An `Option` that a panic empties. The half-changed value is set aside, for whoever has to take it apart.
+pub struct Poisonable<T> {
+    pub healthy: Option<T>,
+    pub poisoned: Option<T>,
+}
+
+impl<T> Poison for Poisonable<T> {
+    fn poison(&mut self) {
+        self.poisoned = self.healthy.take().or(self.poisoned.take());
+    }
+}
+
+/// Guards an endpoint's state or a queue's list of endpoints. Data calls use [`Self::data`], others [`Self::control`].
 pub struct Lock<T> {
     /// Sends data calls to the mutex: always if they are concurrent, otherwise during a control call.
     contended: AtomicBool,
@@ -58,14 +82,14 @@ pub struct Lock<T> {
 // SAFETY: a guard gives one thread at a time access to the value.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
-pub struct Guard<'a, T> {
+pub struct Guard<'a, T: Poison> {
     lock: &'a Lock<T>,
     holds_mutex: bool,
     /// Sharing a guard shares the value, so it must not be `Sync` on the strength of `T: Send`.
     exclusive: std::marker::PhantomData<&'a mut T>,
 }
 
-impl<T> Lock<T> {
+impl<T: Poison> Lock<T> {
     pub fn new(threading: Threading, value: T) -> Self {
         let (contended, inside) = (AtomicBool::new(!threading.serial), AtomicBool::new(false));
         Self {
@@ -79,7 +103,7 @@ impl<T> Lock<T> {
         }
     }
 
-    /// For calls that the threading level covers. It is not re-entrant.
+    /// For calls that the threading level covers.
     #[inline(always)]
     pub fn data(&self) -> Guard<'_, T> {
         let serial = self.serial.load(Ordering::Relaxed).then(|| self.data_if_serial()).flatten();
@@ -89,21 +113,35 @@ impl<T> Lock<T> {
     /// As [`Self::data`], if that needs no mutex.
     #[inline(always)]
     pub fn data_if_serial(&self) -> Option<Guard<'_, T>> {
-        // If calls are concurrent, `contended` is always set and nothing reads `inside`.
+        // If calls are concurrent, `contended` is always set and `inside` means nothing.
+        let was_inside = self.inside.load(Ordering::Relaxed);
         self.inside.store(true, Ordering::Relaxed);
         // Becomes a full fence when `control` fences all threads.
         compiler_fence(Ordering::SeqCst);
         // Acquire: pairs with the release in `unlock`.
-        if self.contended.load(Ordering::Acquire) {
+        if self.contended.load(Ordering::Acquire) | was_inside {
             // Release: the control call may read this store rather than the one that ended our last visit.
-            self.inside.store(false, Ordering::Release);
+            self.inside.store(was_inside, Ordering::Release);
             return None;
         }
         Some(Guard { lock: self, holds_mutex: false, exclusive: std::marker::PhantomData })
     }
 
+    /// As [`Self::data_if_serial`], for the small-message path: only a `work` that panics pays for poisoning.
+    #[inline(always)]
+    pub fn if_serial<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let mut guard = self.data_if_serial()?;
+        let outcome = work(&mut guard);
+        std::mem::forget(guard);
+        self.inside.store(false, Ordering::Release);
+        Some(outcome)
+    }
+
     #[inline(never)]
     fn lock_for_data(&self) -> Guard<'_, T> {
+        // While data calls are serial, only this thread can have set `inside`.
+        let is_nested = self.serial.load(Ordering::Relaxed) && self.inside.load(Ordering::Relaxed);
+        assert!(!is_nested, "a data call has begun inside another on the same object");
         self.mutex.lock();
         Guard { lock: self, holds_mutex: true, exclusive: std::marker::PhantomData }
     }
@@ -164,52 +202,66 @@ impl<T> Lock<T> {
     }
 }
 
-impl<T> Drop for Guard<'_, T> {
+impl<T: Poison> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
+        if T::IS_NEEDED && std::thread::panicking() {
+            self.poison();
+        }
         if self.holds_mutex { self.lock.unlock() } else { self.lock.inside.store(false, Ordering::Release) }
     }
 }
 
-impl<T> Deref for Guard<'_, T> {
+impl<T: Poison> Deref for Guard<'_, T> {
     type Target = T;
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: this is the only guard.
+        // SAFETY: the mutex, or `inside` and the promise behind `Threading::serial`, admit one guard at a time.
         unsafe { &*self.lock.value.get() }
     }
 }
 
-impl<T> DerefMut for Guard<'_, T> {
+impl<T: Poison> DerefMut for Guard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: this is the only guard.
+        // SAFETY: the mutex, or `inside` and the promise behind `Threading::serial`, admit one guard at a time.
         unsafe { &mut *self.lock.value.get() }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
     use super::*;
+
+    impl Poison for u64 {}
+
+    fn serial<T: Poison>(value: T) -> Lock<T> {
+        // SAFETY: in each test one thread calls `data`, and a second only after `make_concurrent`.
+        let lock = Lock::new(unsafe { Threading::serial() }, value);
+        assert!(lock.data_if_serial().is_some(), "without membarrier(2) these tests would only try a mutex");
+        lock
+    }
+
+    fn bump(mut count: Guard<u64>) {
+        *count = std::hint::black_box(*count) + 1;
+    }
 
     #[test]
     fn control_calls_exclude_a_serial_data_thread() {
-        // SAFETY: one thread calls `data`.
-        let lock = Lock::new(unsafe { Threading::serial() }, 0_u64);
-        let bump = |mut count: Guard<u64>| *count = std::hint::black_box(*count) + 1;
+        let lock = serial(0);
         std::thread::scope(|scope| {
             scope.spawn(|| (0..2_000_000).for_each(|_| bump(lock.data())));
             (0..2_000).for_each(|_| bump(lock.control()));
         });
-        assert_eq!(*lock.control(), 2_002_000);
+        assert_eq!(lock.if_serial(|count| *count), Some(2_002_000));
     }
 
     #[test]
     fn control_calls_that_share_a_fence_exclude_a_serial_data_thread() {
-        // SAFETY: one thread calls `data`.
-        let locks = [(); 3].map(|()| Lock::new(unsafe { Threading::serial() }, 0_u64));
-        let bump = |mut count: Guard<u64>| *count = std::hint::black_box(*count) + 1;
+        let locks = [0; 3].map(serial);
         std::thread::scope(|scope| {
             scope.spawn(|| (0..300_000).for_each(|_| locks.iter().for_each(|lock| bump(lock.data()))));
             for _ in 0..2_000 {
@@ -218,19 +270,47 @@ mod tests {
                 locks.iter().for_each(|lock| lock.expect_control_calls(false));
             }
         });
-        assert_eq!(locks.each_ref().map(|lock| *lock.control()), [302_000; 3]);
+        assert_eq!(locks.each_ref().map(|lock| lock.if_serial(|count| *count)), [Some(302_000); 3]);
     }
 
     #[test]
     fn a_lock_made_concurrent_takes_a_second_data_thread() {
-        // SAFETY: the second thread calls `data` only after `make_concurrent`.
-        let lock = Lock::new(unsafe { Threading::serial() }, 0_u64);
-        let bump = |mut count: Guard<u64>| *count = std::hint::black_box(*count) + 1;
+        let lock = serial(0);
         std::thread::scope(|scope| {
             scope.spawn(|| (0..500_000).for_each(|_| bump(lock.data())));
             lock.make_concurrent();
             (0..500_000).for_each(|_| bump(lock.data()));
         });
         assert_eq!(*lock.control(), 1_000_000);
+    }
+
+    #[test]
+    fn a_nested_data_call_gets_no_second_guard() {
+        for expects_control_calls in [false, true] {
+            let lock = serial(0);
+            let outer = lock.data();
+            if expects_control_calls {
+                lock.expect_control_calls(true);
+            }
+            assert!(lock.data_if_serial().is_none());
+            assert!(catch_unwind(AssertUnwindSafe(|| drop(lock.data()))).is_err());
+            drop(outer);
+            bump(lock.data());
+        }
+    }
+
+    #[test]
+    fn a_panic_under_any_kind_of_guard_poisons_the_value_and_frees_the_lock() {
+        let fail = |_: &mut Poisonable<u8>| panic!("on purpose");
+        for way in 0..3 {
+            let lock = serial(Poisonable { healthy: Some(7), poisoned: None });
+            let call = || match way {
+                0 => _ = lock.if_serial(fail),
+                1 => _ = fail(&mut lock.data()),
+                _ => _ = fail(&mut lock.control()),
+            };
+            assert!(catch_unwind(AssertUnwindSafe(call)).is_err());
+            assert_eq!((lock.if_serial(|value| value.healthy), lock.control().poisoned), (Some(None), Some(7)));
+        }
     }
 }

@@ -12,7 +12,7 @@ mod view;
 
 pub use buffer::{Buffer, Iov, Payload};
 pub use entries::Entries;
-pub use lock::{Guard, Lock, Threading};
+pub use lock::{Guard, Lock, Poison, Poisonable, Threading};
 pub use mapping::Extension;
 pub use scratch::Scratch;
 pub use segment::{Published, ReadOnly, Segment, Words};

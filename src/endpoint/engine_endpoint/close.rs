@@ -25,8 +25,11 @@ impl EngineEndpoint {
         self.domain.stop_driving(&member);
         let control = self.domain.control_call();
         let mut closing = self.closing.lock();
-        *closing = self.state.control().take();
-        let Some(state) = closing.as_deref_mut() else { return };
+        *closing = self.state.control().healthy.take();
+        let Some(state) = closing.as_deref_mut() else {
+            drop((closing, control));
+            return self.close_poisoned(&member);
+        };
         // Those of event queues, for joins that have not ended.
         for (waiter, _) in std::mem::take(&mut state.waiters) {
             waiter.remove(state.engine.transport.descriptor());
@@ -59,6 +62,20 @@ impl EngineEndpoint {
         self.domain.remove_endpoint(&member);
         // A read that drives a join may still hold the endpoint, and with it the domain.
         bindings.events.inspect(|events| events.wait_for_readers());
+    }
+
+    /// After a panic the engine is not run again. The transport still has to keep peers out of the application's memory.
+    fn close_poisoned(&self, member: &Arc<dyn Pollable>) {
+        let withdraw = |state: &mut Box<State>| {
+            state.waiters.drain(..).for_each(|(waiter, _)| waiter.remove(state.engine.transport.descriptor()));
+            Side::BOTH.into_iter().for_each(|side| self.forget_held(state, side));
+            !self.is_inherited() && state.engine.transport.withdraw_all()
+        };
+        while self.state.control().poisoned.as_mut().is_some_and(withdraw) {
+            pause_for_copy();
+        }
+        self.state.control().poisoned = None;
+        self.domain.remove_endpoint(member);
     }
 
     pub(super) fn with_closing<R>(&self, work: impl FnOnce(&mut State) -> R) -> Option<R> {
@@ -97,5 +114,45 @@ impl EngineEndpoint {
         if settings.stats {
             self.with_closing(|state| state.engine.stats().print(settings.profile, state.engine.transport.address()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use super::*;
+    use crate::{
+        base::{Address, Error, Order, Profile, Settings, limits::MESSAGE_SIZE},
+        domain::Domain,
+        endpoint::{Config, Endpoint, Service, Setup},
+        mem::Threading,
+        os::host,
+    };
+
+    #[test]
+    fn after_a_panic_calls_fail_and_the_close_frees_the_engine() {
+        let settings = Arc::new(Settings::read(&Profile::SHM, |_| None));
+        let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false).unwrap());
+        let config = Config {
+            service: Service::Reliable,
+            transmit_size: 8,
+            receive_size: 8,
+            order: Order::empty(),
+            directed: false,
+            with_source: false,
+            source_errors: false,
+            unexpected_budget: 0,
+        };
+        let source = Address { place: host::place(None), ..Address::default() };
+        let (largest, [wants_port, is_context, has_events]) = (MESSAGE_SIZE, [false; 3]);
+        let setup = Setup { config, port: None, source, wants_port, largest, is_context, has_events };
+        let endpoint = Arc::new(EngineEndpoint::open(domain.clone(), setup).unwrap());
+        assert_eq!(endpoint.try_with(|_| Ok(())), Ok(()));
+        assert!(catch_unwind(AssertUnwindSafe(|| endpoint.with(|_| panic!("on purpose")))).is_err());
+        assert_eq!(endpoint.try_with(|_| Ok(())), Err(Error::FI_EOPBADSTATE));
+        endpoint.close();
+        // The engine held the other reference.
+        assert_eq!(Arc::strong_count(&domain.regions), 1);
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     base::{Address, Error, Flags, Result, limits::MESSAGE_SIZE, refuse},
     domain::{Domain, Failure, Pollable, QueueHead, Side, Waiter},
     engine::{Counted, Engine},
-    mem::{Buffer, Entries, Lock, View},
+    mem::{Buffer, Entries, Lock, Poisonable, View},
     os::fork::Owner,
     transport::{Enabling, PeerCopy, Progress, Resources, Withdraw, routes::Routes, verbs::device::Port},
 };
@@ -71,8 +71,8 @@ impl State {
 }
 
 pub struct EngineEndpoint {
-    /// `None` once a close has begun.
-    state: Lock<Option<Box<State>>>,
+    /// Empty once a close has begun, or a call has panicked.
+    state: Lock<Poisonable<Box<State>>>,
     /// The state during the close. Only the closes of regions look at it meanwhile.
     closing: Mutex<Option<Box<State>>>,
     pub(super) bindings: Mutex<Bindings>,
@@ -99,13 +99,14 @@ fn new_state(domain: &Domain, setup: &Setup, transport: Box<Routes>) -> Box<Stat
 
 #[cold]
 fn closed() -> Error {
-    refuse!(FI_EOPBADSTATE, "the endpoint has been closed")
+    refuse!(FI_EOPBADSTATE, "the endpoint has been closed, or an earlier call on it has failed on a bug in Weft")
 }
 
 impl EngineEndpoint {
     pub fn open(domain: Arc<Domain>, setup: Setup) -> Result<Self> {
         let state = new_state(&domain, &setup, open_transport(&domain, &setup, setup.source)?);
-        let (state, closing) = (Lock::new(domain.threading, Some(state)), Mutex::default());
+        let (state, closing) =
+            (Lock::new(domain.threading, Poisonable { healthy: Some(state), poisoned: None }), Mutex::default());
         Ok(Self { state, closing, bindings: Mutex::default(), setup, domain, owner: Owner::current() })
     }
 
@@ -113,12 +114,24 @@ impl EngineEndpoint {
     #[inline(always)]
     pub(super) fn with<R>(&self, work: impl FnOnce(&mut State) -> R) -> Option<R> {
         let mut state = self.state.data();
-        let state = state.as_deref_mut()?;
+        let state = state.healthy.as_deref_mut()?;
         let outcome = work(state);
         if state.watched {
             state.attend();
         }
         Some(outcome)
+    }
+
+    /// Runs a small-message path if that needs no mutex, and says whether it has taken the operation.
+    #[inline(always)]
+    fn quickly(&self, work: impl FnOnce(&mut State) -> bool) -> bool {
+        self.state.if_serial(
+            #[inline(always)]
+            |state| match &mut state.healthy {
+                Some(state) => work(state),
+                None => false,
+            },
+        ) == Some(true)
     }
 
     #[inline(always)]
@@ -138,7 +151,7 @@ impl EngineEndpoint {
     /// Runs a control call, which may come from any thread. `None` after a close.
     pub(super) fn with_state<R>(&self, work: impl FnOnce(&mut State) -> R) -> Option<R> {
         let _control = self.domain.control_call();
-        self.state.control().as_deref_mut().map(work)
+        self.state.control().healthy.as_deref_mut().map(work)
     }
 
     pub(super) fn try_with_state<R>(&self, work: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
@@ -175,30 +188,36 @@ impl Endpoint for EngineEndpoint {
 
     #[inline(always)]
     fn send_quickly(&self, envelope: &Envelope, data: View, shortcut: Shortcut) -> bool {
-        let Some(mut state) = self.state.data_if_serial() else { return false };
-        let Some(State { engine, watched: false, .. }) = state.as_deref_mut() else { return false };
-        shortcut == Shortcut::Ring && engine.send_quickly(envelope, data)
+        self.quickly(
+            #[inline(always)]
+            |State { engine, watched, .. }| {
+                !*watched && shortcut == Shortcut::Ring && engine.send_quickly(envelope, data)
+            },
+        )
     }
 
     #[inline(always)]
     fn write_quickly(&self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool {
-        let Some(mut state) = self.state.data_if_serial() else { return false };
-        let Some(State { engine, watched: false, .. }) = state.as_deref_mut() else { return false };
-        engine.write_quickly(envelope, data, address, key)
+        self.quickly(
+            #[inline(always)]
+            |State { engine, watched, .. }| !*watched && engine.write_quickly(envelope, data, address, key),
+        )
     }
 
     #[inline(always)]
     fn read_quickly(&self, envelope: &Envelope, buffer: &Buffer, address: u64, key: u64) -> bool {
-        let Some(mut state) = self.state.data_if_serial() else { return false };
-        let Some(State { engine, watched: false, .. }) = state.as_deref_mut() else { return false };
-        engine.read_quickly(envelope, buffer, address, key)
+        self.quickly(
+            #[inline(always)]
+            |State { engine, watched, .. }| !*watched && engine.read_quickly(envelope, buffer, address, key),
+        )
     }
 
     #[inline(always)]
     fn receive_quickly(&self, request: &Receive) -> bool {
-        let Some(mut state) = self.state.data_if_serial() else { return false };
-        let Some(state) = state.as_deref_mut() else { return false };
-        state.engine.receive_quickly(request)
+        self.quickly(
+            #[inline(always)]
+            |state| state.engine.receive_quickly(request),
+        )
     }
 
     fn transmit(&self, request: &Transmit) -> Result {
@@ -324,19 +343,21 @@ impl Endpoint for EngineEndpoint {
 
 impl Pollable for EngineEndpoint {
     fn read(&self, side: Side, entries: &mut Entries) -> QueueHead {
-        if let Some(mut state) = self.state.data_if_serial()
-            && let Some(State { engine, watched: false, .. }) = state.as_deref_mut()
-        {
-            return engine.read(side, entries);
-        }
-        self.read_watched(side, entries)
+        let head = self.state.if_serial(
+            #[inline(always)]
+            |state| match state.healthy.as_deref_mut() {
+                Some(State { engine, watched: false, .. }) => Some(engine.read(side, entries)),
+                _ => None,
+            },
+        );
+        head.flatten().unwrap_or_else(|| self.read_watched(side, entries))
     }
 
     fn take_failure(&self, side: Side) -> Option<Failure> {
         if self.is_inherited() {
             return None;
         }
-        self.state.data().as_mut()?.engine.report().queue(side).take_failure()
+        self.state.data().healthy.as_mut()?.engine.report().queue(side).take_failure()
     }
 
     fn progress(&self) {
@@ -348,7 +369,7 @@ impl Pollable for EngineEndpoint {
     }
 
     fn arm(&self, side: Option<Side>) -> bool {
-        self.state.data().as_mut().is_none_or(|state| state.arm(side))
+        self.state.data().healthy.as_mut().is_none_or(|state| state.arm(side))
     }
 
     /// Attaching again changes nothing.
@@ -391,7 +412,8 @@ impl Pollable for EngineEndpoint {
             state.engine.transport.copies_in_region(key)
         };
         let open = self.with_state(|state| (forget(state), state.attend()).0);
-        open.or_else(|| self.with_closing(forget)).unwrap_or_default()
+        let poisoned = || Some(self.state.control().poisoned.as_mut()?.engine.transport.copies_in_region(key));
+        open.or_else(|| self.with_closing(forget)).or_else(poisoned).unwrap_or_default()
     }
 
     fn make_concurrent(&self) {

@@ -76,6 +76,17 @@ impl State {
     }
 }
 
+/// Stops the device, and leaves the endpoint as one that has no queue pair.
+impl crate::mem::Poison for State {
+    fn poison(&mut self) {
+        if let Some(work) = self.work.take() {
+            _ = work.pair.queue_pair().fail();
+            self.waiters.iter().for_each(|waiter| work.descriptors().for_each(|descriptor| waiter.remove(descriptor)));
+        }
+        self.ready = [false; 2];
+    }
+}
+
 pub struct Native {
     state: Lock<State>,
     bindings: Mutex<Bindings>,
