@@ -26,6 +26,14 @@ pub enum Outcome {
     Unsupported,
     Fail,
     Hang,
+    Panic,
+}
+
+impl Outcome {
+    /// Whether it fails the run. A panic does even in a case that is not expected to pass.
+    pub fn fails(self, is_expected: bool) -> bool {
+        self == Self::Panic || is_expected && self != Self::Pass
+    }
 }
 
 impl fmt::Display for Outcome {
@@ -119,6 +127,7 @@ impl<'a> Launch<'a> {
             } else if case.kind == Kind::Spoken && outcome == Outcome::Pass && !output.contains("GOOD") {
                 outcome = Outcome::Fail;
             }
+            outcome = judge_panics(outcome, &output);
             let ending = status.map_or("killed by the runner".into(), |status| status.to_string());
             report += &format!("    ---- {} ({ending})\n", process.command);
             let lines: Vec<&str> = output.lines().collect();
@@ -179,13 +188,18 @@ impl<'a> Launch<'a> {
     }
 }
 
-/// The server's status comes first. If it finds a feature missing, its client fails in some other way.
+/// The provider turns a panic into an error code, which a test may ignore, or take for the one that it expects.
+fn judge_panics(outcome: Outcome, output: &str) -> Outcome {
+    if output.contains("panicked at") { Outcome::Panic } else { outcome }
+}
+
 /// `fi_rdm_stress` ignores how its forked clients end, so each has to be seen to reach the script's last step.
 fn judge_clients(output: &str) -> Outcome {
     let [started, finished] = [") running", "rpc op exit"].map(|text| output.matches(text).count());
     if started > 0 && started == finished { Outcome::Pass } else { Outcome::Fail }
 }
 
+/// The server's status comes first. If it finds a feature missing, its client fails in some other way.
 fn judge(statuses: &[Option<ExitStatus>]) -> Outcome {
     match statuses.iter().flatten().find(|status| !status.success()) {
         Some(status) if status.code().is_some_and(|code| UNSUPPORTED.contains(&code)) => Outcome::Unsupported,
@@ -212,6 +226,8 @@ fn judge_summary(output: &str) -> Outcome {
 mod tests {
     use std::os::unix::process::ExitStatusExt;
 
+    use clap::Parser;
+
     use super::*;
 
     #[test]
@@ -222,6 +238,21 @@ mod tests {
         assert_eq!(judge(&[None, exit(1)]), Outcome::Fail);
         assert_eq!(judge(&[exit(61), exit(111)]), Outcome::Unsupported);
         assert_eq!(judge(&[Some(ExitStatus::from_raw(11)), exit(61)]), Outcome::Fail);
+    }
+
+    #[test]
+    fn a_panic_in_the_provider_fails_a_case_whose_processes_succeed() {
+        let run = |script: &str| {
+            let bin = tempfile::tempdir().unwrap();
+            fs::write(bin.path().join("fi_mock"), script).unwrap();
+            let folder = bin.path().to_str().unwrap();
+            let options = Options::parse_from(["runner", "--provider", "mock", "--bin", folder, "--wrap", "sh"]);
+            let case = Case { command: "fi_mock".into(), kind: Kind::Unit, expected: false };
+            let outcome = Launch::new(&options, options.variant[0], 0).run(&case).unwrap().0;
+            (outcome, outcome.fails(case.expected))
+        };
+        assert_eq!(run("echo done"), (Outcome::Pass, false));
+        assert_eq!(run("echo \"thread '<unnamed>' panicked at src/lib.rs:1:1:\" >&2"), (Outcome::Panic, true));
     }
 
     #[test]

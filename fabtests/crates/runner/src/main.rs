@@ -43,7 +43,7 @@ fn run(options: &Options) -> Result<Tally> {
         let started = Instant::now();
         let (outcome, output) = Launch::new(options, variant, serial).run(case)?;
         let name = format!("{} [{}]", case.command, variant.name());
-        let failed = case.expected && outcome != Outcome::Pass;
+        let failed = outcome.fails(case.expected);
         let verdict = if failed { format!("FAILED ({outcome})") } else { outcome.to_string() };
         println!("{verdict:<12} {:>5.1}s  {name}", started.elapsed().as_secs_f32());
         if failed || options.verbose {
