@@ -19,7 +19,6 @@ use crate::{
     info,
     os::host,
     sys::{self, compat::fi_ops_av, fi_addr_t, fi_av_attr, fid_av, fid_domain},
-    transport::routes,
 };
 
 /// The rest of an `fi_addr_t` is the index.
@@ -29,7 +28,6 @@ pub struct AddressesObject {
     pub addresses: Arc<AddressVector>,
     pub domain: Arc<Domain>,
     format: Format,
-    has_device: bool,
 }
 
 impl Object for AddressesObject {
@@ -89,10 +87,9 @@ pub unsafe extern "C" fn open(
         let only_user_ids = flags.contains(Flags::AV_USER_ID);
         let options = AddressOptions { context_bits: attr.rx_ctx_bits as u32, only_user_ids, named };
         let addresses = Arc::new(AddressVector::with(host::place(directory), options));
-        let (format, has_device) = (domain.info.format, domain.port.is_some());
         let fid = fid_av { ops: table(&OPS).cast(), ..fid_av::default() };
         object::open(out, context, || {
-            Ok((fid, AddressesObject { addresses, domain: domain.domain.clone(), format, has_device }))
+            Ok((fid, AddressesObject { addresses, domain: domain.domain.clone(), format: domain.info.format }))
         })
     })
 }
@@ -129,7 +126,7 @@ impl AddressesObject {
         let mut inserted = 0;
         for (index, address) in addresses.enumerate() {
             let outcome = address.and_then(|address| {
-                routes::can_reach(&self.domain.settings, self.has_device, self.addresses.here, &address)?;
+                self.domain.check_reach(self.addresses.here, &address)?;
                 // SAFETY: the caller's promise.
                 self.addresses.insert(address, has_ids.then(|| unsafe { out.add(index).read() }))
             });

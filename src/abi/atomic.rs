@@ -275,7 +275,7 @@ pub unsafe extern "C" fn query(
             }
         };
         // SAFETY: the table's contract.
-        let device = unsafe { object::get::<DomainObject>(domain) }.protection.as_ref();
+        let device = unsafe { object::get::<DomainObject>(domain) }.domain.native_protection();
         let atomic =
             Atomic::new(family, datatype, op).filter(|_| device.is_none_or(|device| device.port().limits.atomics));
         // SAFETY: the table's contract.

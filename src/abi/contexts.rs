@@ -246,7 +246,7 @@ pub unsafe extern "C" fn open_shared_transmits(
     guard(|| unsafe {
         let domain = object::get::<DomainObject>(domain);
         let asked = attr.as_ref().map_or_else(ContextAttr::default, |attr| read_attributes!(attr));
-        let offer = crate::info::offer(domain.info.endpoint.kind, &domain.domain.settings, domain.port.as_ref())?;
+        let offer = crate::info::offer(domain.info.endpoint.kind, &domain.domain.settings, domain.domain.port())?;
         check_context(&offer.transmit, offer.caps, &asked).map_err(unsupported_attributes)?;
         let (shared, order, size) = (Arc::new(TransmitContext(domain.domain.clone())), asked.order, asked.size);
         let fid = fid_stx { ops: table(&NO_CALLS), ..fid_stx::default() };
@@ -264,7 +264,7 @@ pub unsafe extern "C" fn open_shared_receives(
     guard(|| unsafe {
         let domain = object::get::<DomainObject>(domain);
         let receive = attr.as_ref().map_or_else(ContextAttr::default, |attr| read_attributes!(attr));
-        if domain.protection.is_some() {
+        if domain.domain.native_protection().is_some() {
             let info = Info { receive, ..domain.info.clone() };
             return native::open_shared_receives(domain, &info, Opening::new(domain, &info, out, context)?);
         }

@@ -16,20 +16,15 @@ use super::{
 };
 use crate::{
     base::{Flags, Result, refuse},
-    domain::Domain,
+    domain::{DeviceMemory, Domain},
     info::{EndpointKind, Info, Progress},
     mem::Threading,
-    os::fork,
     sys::{self, fi_info, fi_ops_domain, fid_domain, fid_fabric},
-    transport::verbs::device::{Port, ProtectionDomain, warned},
 };
 
 pub struct DomainObject {
     pub domain: Arc<Domain>,
     pub info: Info,
-    pub port: Option<Arc<Port>>,
-    /// Only if it was opened for the message or datagram endpoints of a device.
-    pub protection: Option<Arc<ProtectionDomain>>,
     pub fabric: Arc<Fabric>,
 }
 
@@ -95,19 +90,17 @@ pub unsafe extern "C" fn open_with_flags(
         // SAFETY: the table's contract.
         let (fabric, info) = unsafe { (object::get::<FabricObject>(fabric).0.clone(), info::read(info)?) };
         let (settings, automatic) = (provider::settings(), info.domain.data_progress == Progress::Auto);
-        let port = crate::info::port(&info, &settings)?;
-        let device = port.as_ref().filter(|_| info.endpoint.kind != EndpointKind::Rdm);
-        let protection = device.map(ProtectionDomain::new).transpose().map_err(warned)?;
-        protection.as_ref().inspect(|_| fork::note_device_objects());
+        let (port, is_native) = (crate::info::port(&info, &settings)?, info.endpoint.kind != EndpointKind::Rdm);
+        let device = port.map(|port| DeviceMemory::open(&port, is_native)).transpose()?;
         let threading = match info.domain.threading {
             // SAFETY: with this level the application serialises its data calls, and the domain makes its locks
             // concurrent before it adds any.
             crate::info::ThreadingLevel::Domain if !automatic => unsafe { Threading::serial() },
             _ => Threading::CONCURRENT,
         };
-        let domain = Arc::new(Domain::new(settings, threading, automatic)?);
+        let domain = Arc::new(Domain::new(settings, threading, automatic, device)?);
         let fid = fid_domain { ops: table(&OPS), mr: table(&region::OPS), ..fid_domain::default() };
-        Ok((fid, DomainObject { domain, info, port, protection, fabric }))
+        Ok((fid, DomainObject { domain, info, fabric }))
     };
     // SAFETY: the table's contract.
     guard(|| unsafe { object::open(out, context, make) })

@@ -1,4 +1,4 @@
-//! Opening what a domain has only if it is an RDMA device's own: endpoints without an engine, and pinned regions.
+//! Opening what a domain has only if it is an RDMA device's own: endpoints without an engine.
 
 use std::{ffi::c_int, sync::Arc};
 
@@ -8,16 +8,14 @@ use super::{
     opening::{Opening, Role, setup},
 };
 use crate::{
-    base::{Flags, Result, refuse},
+    base::{Result, refuse},
     endpoint::{Bounds, Connected, Native},
     info::{EndpointKind, Info},
-    mem::Buffer,
     sys,
-    transport::verbs::device::{AccessFlags, PinnedRegion, ProtectionDomain, warned},
 };
 
 fn bare(domain: &DomainObject, info: &Info, offer: &Info) -> Result<Native> {
-    let Some(protection) = &domain.protection else {
+    let Some(protection) = domain.domain.native_protection() else {
         return Err(refuse!(
             FI_EDOMAIN,
             "open the domain from an fi_info of the endpoint's type, so that it pins regions"
@@ -64,19 +62,4 @@ pub unsafe fn open_shared_receives(domain: &DomainObject, info: &Info, opening: 
     unsafe {
         opening.finish(Arc::new(shared), Role::Plain).inspect(|_| (**out).fid.fclass = sys::FI_CLASS_SRX_CTX as usize)
     }
-}
-
-/// An atomic both reads and writes, so it needs both rights.
-pub fn pin(protection: &Arc<ProtectionDomain>, buffer: &Buffer, access: Flags) -> Result<PinnedRegion> {
-    let port = protection.port();
-    let atomics = port.limits.atomics && access.contains(Flags::REMOTE_READ | Flags::REMOTE_WRITE);
-    let rights = [
-        (access.contains(Flags::RECV), AccessFlags::LOCAL_WRITE),
-        (access.contains(Flags::READ), AccessFlags::read_sink(port)),
-        (access.contains(Flags::REMOTE_READ), AccessFlags::REMOTE_READ),
-        (access.contains(Flags::REMOTE_WRITE), AccessFlags::REMOTE_WRITE),
-        (atomics, AccessFlags::REMOTE_ATOMIC),
-    ];
-    let rights = rights.into_iter().filter_map(|(asked, right)| asked.then_some(right)).collect();
-    PinnedRegion::new(protection, buffer, rights).map_err(warned)
 }

@@ -46,7 +46,9 @@ pub unsafe extern "C" fn open_with_flags(
         let (domain, info) = (object::get::<DomainObject>(domain), info::read_boxed(info)?);
         let opening = Opening::new(domain, &info, out, context)?;
         match info.endpoint.kind {
-            EndpointKind::Msg | EndpointKind::Dgram if domain.port.is_some() => native::open(domain, &info, opening),
+            EndpointKind::Msg | EndpointKind::Dgram if domain.domain.port().is_some() => {
+                native::open(domain, &info, opening)
+            }
             EndpointKind::Msg => open_connected(domain, &info, opening),
             EndpointKind::Rdm | EndpointKind::Dgram => open_unconnected(domain, &info, opening),
         }
@@ -110,7 +112,7 @@ impl Opening {
             return Err(refuse!(FI_EINVAL, "the place for the new endpoint is a null pointer"));
         }
         let (format, settings) = (domain.info.format, domain.domain.settings.clone());
-        let offer = Arc::<Info>::from(crate::info::offer(info.endpoint.kind, &settings, domain.port.as_ref())?);
+        let offer = Arc::<Info>::from(crate::info::offer(info.endpoint.kind, &settings, domain.domain.port())?);
         check_endpoint(&offer, info).map_err(unsupported_attributes)?;
         let (caps, order, sizes) = (info.caps | info.receive.caps, info.receive.order, Sizes::default());
         let (destination, defaults) = (info.destination, Default::default());
@@ -187,15 +189,7 @@ pub fn setup(domain: &DomainObject, info: &Info, offer: &Info) -> Result<Setup> 
     let unnamed = Address { local: 0, ..domain.info.source.unwrap_or_default() };
     let unnamed = Address { socket: unnamed.socket.map(|socket| (socket.ip(), 0).into()), ..unnamed };
     let source = Address { place: host::place(settings.socket_dir.as_deref()), ..info.source.unwrap_or(unnamed) };
-    let (port, wants_port) = (domain.port.clone(), domain.info.format.is_socket());
+    let wants_port = domain.info.format.is_socket();
     let largest = offer.endpoint.max_msg_size;
-    Ok(Setup {
-        config,
-        largest,
-        port,
-        source,
-        wants_port,
-        is_context: false,
-        has_events: caps.contains(Flags::RMA_EVENT),
-    })
+    Ok(Setup { config, largest, source, wants_port, is_context: false, has_events: caps.contains(Flags::RMA_EVENT) })
 }

@@ -2,7 +2,6 @@
 
 use std::{
     ffi::{c_int, c_void},
-    ops::Range,
     sync::Arc,
 };
 
@@ -11,16 +10,13 @@ use super::{
     counter::CounterObject,
     domain::DomainObject,
     guard::guard,
-    native,
     object::{self, Foreign, Object},
 };
 use crate::{
     base::{Error, Flags, Result, refuse},
     domain::{Domain, Region},
-    endpoint::Descriptors,
     mem::Buffer,
     sys::{self, compat, fi_mr_attr, fi_mr_map_raw, fi_mr_raw_attr, fi_ops_mr, fid, fid_mr, iovec},
-    transport::verbs::device,
 };
 
 /// Hints that change nothing here. `ofi_rxm` sets bit 60.
@@ -28,8 +24,6 @@ const FLAGS: Flags = Flags::RMA_EVENT.union(Flags::from_bits_retain(1 << 60));
 
 pub struct RegionObject {
     pub region: Arc<Region>,
-    pinned: Option<device::PinnedRegion>,
-    memory: Range<usize>,
     /// Each of its sub-regions holds a clone as its `_base`.
     sub_regions: Arc<()>,
     _base: Option<Arc<()>>,
@@ -52,12 +46,12 @@ impl Object for RegionObject {
 
     /// The memory has to be closed to the peers that the child may yet have, and that waits for no lock.
     fn can_drop_inherited(&self) -> bool {
-        self.pinned.is_none()
+        !self.region.is_pinned()
     }
 
     fn bind(&self, other: Foreign, flags: Flags) -> Result {
         match other.get::<CounterObject>() {
-            Some(_) if self.pinned.is_some() => {
+            Some(_) if self.region.is_pinned() => {
                 Err(refuse!(FI_ENOSYS, "a device does not report accesses to a region; use FI_EP_RDM"))
             }
             Some(CounterObject(counter, ..)) if Arc::ptr_eq(&counter.domain, &self.domain) => {
@@ -73,7 +67,7 @@ impl Object for RegionObject {
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
         match command {
-            sys::FI_REFRESH if self.pinned.is_some() => {
+            sys::FI_REFRESH if self.region.is_pinned() => {
                 Err(refuse!(FI_ENOSYS, "a device keeps a region's first pages; register the memory again"))
             }
             sys::FI_ENABLE | sys::FI_REFRESH => Ok(()),
@@ -125,12 +119,7 @@ fn register(
     &Registration { access, offset, key, .. }: &Registration,
     parent: Option<&RegionObject>,
 ) -> Result<(fid_mr, RegionObject)> {
-    let memory = buffer.address()..buffer.address() + buffer.len();
-    let holds = |parent: &RegionObject| {
-        Arc::ptr_eq(&parent.domain, &domain.domain)
-            && parent.memory.start <= memory.start
-            && memory.end <= parent.memory.end
-    };
+    let holds = |parent: &RegionObject| Arc::ptr_eq(&parent.domain, &domain.domain) && parent.region.contains(&buffer);
     if offset != 0 {
         return Err(refuse!(FI_EINVAL, "a region's offset is reserved, and has to be 0"));
     } else if !parent.is_none_or(holds) {
@@ -138,15 +127,12 @@ fn register(
     }
     let mode = domain.info.domain.mr_mode;
     let base = if mode.has_virtual_addresses() { buffer.address() as u64 } else { 0 };
-    let protection = domain.protection.as_ref().filter(|_| buffer.len() > 0);
-    let pinned =
-        protection.map(|protection| native::pin(protection, &buffer, Flags::from_bits_retain(access))).transpose()?;
-    let key = pinned.as_ref().map(|pinned| pinned.remote().key.into()).or((!mode.has_provider_keys()).then_some(key));
+    let key = (!mode.has_provider_keys()).then_some(key);
     let region = domain.domain.regions.add(buffer, base, Flags::from_bits_retain(access), key)?;
-    let descriptor = pinned.as_ref().map_or(Arc::as_ptr(&region).addr(), |pinned| Descriptors::of(pinned.local_key()));
-    let fid = fid_mr { mem_desc: std::ptr::without_provenance_mut(descriptor), key: region.key(), ..fid_mr::default() };
+    let mem_desc = std::ptr::without_provenance_mut(region.descriptor.0);
+    let fid = fid_mr { mem_desc, key: region.key(), ..fid_mr::default() };
     let (sub_regions, _base) = (Arc::default(), parent.map(|parent| parent.sub_regions.clone()));
-    Ok((fid, RegionObject { region, pinned, memory, sub_regions, _base, domain: domain.domain.clone() }))
+    Ok((fid, RegionObject { region, sub_regions, _base, domain: domain.domain.clone() }))
 }
 
 unsafe extern "C" fn reg(

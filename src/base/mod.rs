@@ -20,7 +20,7 @@ pub use flags::{Flags, Order};
 pub use format::Format;
 pub use list::{LazyIndex, List, ListNodes};
 pub use profile::Profile;
-pub use rma_iov::{RmaIov, RmaIovs};
+pub use rma_iov::{RegionExtent, RmaIov, RmaIovs};
 pub use settings::Settings;
 
 /// An endpoint's number for one of its peers: small, dense, and reused once the peer is forgotten.

@@ -1,6 +1,9 @@
 //! Lists of remote memory, as applications name it and as it travels between peers.
 
-use super::limits::{MESSAGE_SIZE, VECTORS};
+use super::{
+    Flags,
+    limits::{MESSAGE_SIZE, VECTORS},
+};
 
 /// Bytes in another process: part of a region, or of a buffer that a transport has granted.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -8,6 +11,28 @@ pub struct RmaIov {
     pub address: u64,
     pub len: u64,
     pub key: u64,
+}
+
+/// Where a region lies and what it allows: all that a target, or an initiator, needs to check an access.
+#[derive(Clone, Copy)]
+pub struct RegionExtent {
+    pub key: u64,
+    /// The RMA address of the first byte.
+    pub base: u64,
+    pub len: u64,
+    /// The virtual address of the first byte.
+    pub address: u64,
+    /// The `access` of `fi_mr_reg`, and `RMA_EVENT` if the target has to see each write.
+    pub access: Flags,
+}
+
+impl RegionExtent {
+    /// How far into the region the bytes start, if the access to them is allowed.
+    #[inline]
+    pub fn offset_of(&self, iov: RmaIov, access: Flags) -> Option<u64> {
+        let offset = iov.address.checked_sub(self.base)?;
+        (self.access.contains(access) && offset <= self.len && iov.len <= self.len - offset).then_some(offset)
+    }
 }
 
 /// At most [`VECTORS`] pieces, whose lengths add up to no more than [`MESSAGE_SIZE`].

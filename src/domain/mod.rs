@@ -8,6 +8,7 @@ mod completion;
 mod counter;
 mod deferred;
 mod event_queue;
+mod memory;
 mod named;
 mod progress;
 mod regions;
@@ -32,6 +33,7 @@ pub use completion::{Completion, CompletionQueue, Completions, Failure};
 pub use counter::Counter;
 pub use deferred::{Action, Condition, Deferred};
 pub use event_queue::{Event, EventQueue, EventSource, Subject};
+pub use memory::{Descriptor, DeviceMemory};
 pub use named::Named;
 use parking_lot::{Mutex, MutexGuard};
 use progress::ProgressThread;
@@ -42,9 +44,13 @@ pub use wait_fd::WaitFd;
 pub use waiter::Waiter;
 
 use crate::{
-    base::{Flags, Result, Settings},
+    base::{Address, Flags, Place, Result, Settings},
     mem::Threading,
     os::fork::Owner,
+    transport::{
+        routes,
+        verbs::device::{Port, ProtectionDomain},
+    },
 };
 
 #[derive(Default)]
@@ -100,9 +106,14 @@ impl Drop for ControlBatch {
 
 impl Domain {
     /// With automatic progress, `threading` has to be concurrent.
-    pub fn new(settings: Arc<Settings>, threading: Threading, is_automatic: bool) -> Result<Self> {
+    pub fn new(
+        settings: Arc<Settings>,
+        threading: Threading,
+        is_automatic: bool,
+        device: Option<DeviceMemory>,
+    ) -> Result<Self> {
         let (regions, progress_set) =
-            (Arc::new(Regions::new()?), Arc::new(ProgressSet::new(threading, WaitKind::Sleep)));
+            (Arc::new(Regions::new(device)?), Arc::new(ProgressSet::new(threading, WaitKind::Sleep)));
         let progress = is_automatic.then(|| ProgressThread::start(progress_set.clone())).transpose()?;
         let are_concurrent = !threading.is_serial();
         let endpoints =
@@ -118,6 +129,25 @@ impl Domain {
             unserialised,
             is_automatic,
         })
+    }
+
+    /// That of its RDMA device, if it has one.
+    pub fn protection(&self) -> Option<&Arc<ProtectionDomain>> {
+        self.regions.device.as_ref().map(|device| &device.protection)
+    }
+
+    /// The same, only if it was opened for the device's own MSG or DGRAM endpoints.
+    pub fn native_protection(&self) -> Option<&Arc<ProtectionDomain>> {
+        self.regions.device.as_ref().filter(|device| device.is_native).map(|device| &device.protection)
+    }
+
+    pub fn port(&self) -> Option<&Arc<Port>> {
+        self.protection().map(|protection| protection.port())
+    }
+
+    /// Refuses an address that none of its transports can reach from `here`.
+    pub fn check_reach(&self, here: Place, address: &Address) -> Result {
+        routes::can_reach(&self.settings, self.port().is_some(), here, address)
     }
 
     /// A forked child that goes on with the domain leaves its parent's endpoints alone.
@@ -194,9 +224,13 @@ impl Domain {
 
     /// Executes the writes that have arrived for the region. On return nothing touches its memory.
     pub fn close_region(&self, region: &Region) {
-        if region.remote_access().is_empty() || self.regions.remove_if_inherited(region) {
-            return;
+        if !region.remote_access().is_empty() && !self.regions.remove_if_inherited(region) {
+            self.end_remote_access(region);
         }
+        self.regions.unpin(region);
+    }
+
+    fn end_remote_access(&self, region: &Region) {
         // The list is copied, so that an endpoint that is slow holds up only this call.
         let endpoints = || self.endpoints().all.clone();
         let batch = ControlBatch::begin(endpoints());

@@ -9,47 +9,66 @@ use crossbeam_utils::atomic::AtomicCell;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use super::Counter;
+use super::{
+    Counter,
+    memory::{Descriptor, DeviceMemory, MemoryDomain},
+};
 use crate::{
-    base::{Error, Flags, Result, RmaIov, RmaIovs, refuse},
+    base::{Error, Flags, RegionExtent, Result, RmaIov, RmaIovs, refuse},
     mem::Buffer,
     os::{fork::Owner, process},
-    transport::shm::{Listing, RegionTable},
+    transport::{shm::RegionTable, verbs::device::PinnedRegion},
 };
 
 /// After this long, a forked child takes the registry's lock to be held by a thread that only its parent has.
 const ABANDONED_AFTER: Duration = Duration::from_millis(100);
 
+/// Memory that the application has registered, from `fi_mr_reg` until [`super::Domain::close_region`].
+///
+/// Engines check their peers' accesses against it. It is also registered with each [`MemoryDomain`] that wants it: the
+/// shared-memory table if peers may access it, and the device if the domain's endpoints are native.
 pub struct Region {
-    listing: Listing,
+    extent: RegionExtent,
+    pub descriptor: Descriptor,
+    /// The device's registration, which ends at the close even if something still holds the region.
+    pinned: Mutex<Option<PinnedRegion>>,
     buffer: Buffer,
     counter: OnceLock<Arc<Counter>>,
 }
 
 impl Region {
     pub fn key(&self) -> u64 {
-        self.listing.key
+        self.extent.key
     }
 
     /// The RMA address of the first byte.
     pub fn base(&self) -> u64 {
-        self.listing.base
+        self.extent.base
+    }
+
+    pub fn contains(&self, buffer: &Buffer) -> bool {
+        let iov = RmaIov { address: buffer.address() as u64, len: buffer.len() as u64, key: 0 };
+        RegionExtent { base: self.extent.address, ..self.extent }.offset_of(iov, Flags::empty()).is_some()
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.descriptor.device_key().is_some()
     }
 
     pub(super) fn remote_access(&self) -> Flags {
-        self.listing.access
+        self.extent.access
     }
 
     /// What peers are told.
-    fn published(&self) -> Listing {
+    fn published(&self) -> RegionExtent {
         let events = if self.counter.get().is_some() { Flags::RMA_EVENT } else { Flags::empty() };
-        Listing { access: self.listing.access | events, ..self.listing }
+        RegionExtent { access: self.extent.access | events, ..self.extent }
     }
 
     /// The memory behind a piece, if the access is allowed.
     #[inline(always)]
     pub fn admit(&self, piece: RmaIov, access: Flags) -> Option<Buffer> {
-        self.listing.admit(piece, access).map(|offset| self.buffer.slice(offset as usize, piece.len as usize))
+        self.extent.offset_of(piece, access).map(|offset| self.buffer.slice(offset as usize, piece.len as usize))
     }
 
     #[inline(always)]
@@ -66,20 +85,22 @@ struct Registry {
     table: Arc<RegionTable>,
 }
 
+/// A domain's regions by their keys, and the memory domains that they are registered with.
 pub struct Regions {
+    pub(super) device: Option<DeviceMemory>,
     registry: Mutex<Registry>,
     /// The process that the table belongs to.
     owner: AtomicCell<Owner>,
 }
 
 impl Regions {
-    pub fn new() -> Result<Self> {
+    pub fn new(device: Option<DeviceMemory>) -> Result<Self> {
         let made = RegionTable::new().and_then(|table| Ok((Arc::new(table), process::random()?))).map_err(Error::from);
         let (table, seed) = made.inspect_err(|error| log::warn!("cannot open a domain: {error}"))?;
         // A random start keeps a key of an earlier process from fitting by chance.
         let last_key = seed as u32 >> 1;
         let registry = Registry { by_key: HashMap::new(), last_key, table };
-        Ok(Self { registry: Mutex::new(registry), owner: AtomicCell::default() })
+        Ok(Self { device, registry: Mutex::new(registry), owner: AtomicCell::default() })
     }
 
     /// The table for a new endpoint to show its peers. A forked child gets its own here, with the regions that it has.
@@ -95,19 +116,25 @@ impl Regions {
         Ok(registry.table.clone())
     }
 
-    /// Registers contiguous memory whose first byte has the RMA address `base`. With no `key`, one is chosen.
+    /// Registers contiguous memory whose first byte has the RMA address `base`. With no `key`, one is chosen. A device
+    /// that pins the memory always chooses.
     pub fn add(&self, buffer: Buffer, base: u64, access: Flags, key: Option<u64>) -> Result<Arc<Region>> {
+        let extent = RegionExtent { key: 0, base, len: buffer.len() as u64, address: buffer.address() as u64, access };
+        // Pinning is slow, so it comes before the lock.
+        let device = self.device.as_ref().filter(|device| device.is_native && extent.len > 0);
+        let pinned = device.map(|device| device.register(&extent, &buffer)).transpose()?;
+        let descriptor = Descriptor::new(pinned.as_ref().map(PinnedRegion::local_key));
+        let key = pinned.as_ref().map(|pinned| pinned.remote().key.into()).or(key);
         let access = access & (Flags::REMOTE_READ | Flags::REMOTE_WRITE);
         let mut registry = self.registry.lock();
-        let key = key.unwrap_or_else(|| Self::choose_key(&mut registry));
-        let listing = Listing { key, base, len: buffer.len() as u64, address: buffer.address() as u64, access };
-        let region = Arc::new(Region { listing, buffer, counter: OnceLock::new() });
+        let extent = RegionExtent { key: key.unwrap_or_else(|| Self::choose_key(&mut registry)), access, ..extent };
+        let region = Arc::new(Region { extent, descriptor, pinned: pinned.into(), buffer, counter: OnceLock::new() });
         // The manual has the key of a region without remote access ignored.
         if !access.is_empty() {
-            if registry.by_key.try_insert(key, region.clone()).is_err() {
-                return Err(refuse!(FI_ENOKEY, "the key {key:#x} already belongs to a region of this domain"));
+            if registry.by_key.try_insert(extent.key, region.clone()).is_err() {
+                return Err(refuse!(FI_ENOKEY, "the key {:#x} already belongs to a region of this domain", extent.key));
             }
-            registry.table.add(&listing);
+            registry.table.register(&extent, &region.buffer)?;
         }
         Ok(region)
     }
@@ -128,7 +155,7 @@ impl Regions {
     pub fn bind(&self, region: &Region, counter: Arc<Counter>) -> Result {
         let registry = self.registry.lock();
         region.counter.set(counter).map_err(|_| refuse!(FI_EINVAL, "the region already has a counter"))?;
-        if !region.listing.access.is_empty() {
+        if !region.extent.access.is_empty() {
             registry.table.update(&region.published());
         }
         Ok(())
@@ -136,11 +163,18 @@ impl Regions {
 
     /// Stops peers from starting accesses on the table's word. Those that they have sent can still be executed.
     pub(super) fn unpublish(&self, region: &Region) {
-        self.registry.lock().table.remove(region.key());
+        self.registry.lock().table.deregister(region.key());
     }
 
     pub(super) fn remove(&self, region: &Region) {
         self.registry.lock().by_key.remove(&region.key());
+    }
+
+    /// The last step of a close, since the device may give the key to another region at once.
+    pub(super) fn unpin(&self, region: &Region) {
+        if let Some((device, pinned)) = self.device.as_ref().zip(region.pinned.lock().take()) {
+            device.deregister(pinned);
+        }
     }
 
     /// The whole of a close in a forked child that has opened no endpoint, and says whether this is one.

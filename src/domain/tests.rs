@@ -39,7 +39,7 @@ impl Pollable for Quiet {
 fn one_signal_ends_every_wait_and_no_later_one() {
     const FOR_EVER: Duration = Duration::from_secs(60);
     let settings = Arc::new(Settings::read(&Profile::SHM, |_| None));
-    let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false).unwrap());
+    let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false, None).unwrap());
     let (queue, endpoint) = (CompletionQueue::new(domain, WaitKind::Sleep), Arc::new(Quiet::default()));
     queue.progress_set.join(&(endpoint.clone() as _), Some(Side::Receive)).unwrap();
     let started = Instant::now();

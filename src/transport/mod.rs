@@ -256,7 +256,7 @@ impl<T: Links + Records + Withdraw + Progress> Transport for T {}
 pub struct Resources<'a> {
     pub settings: &'a Arc<Settings>,
     pub regions: &'a Arc<shm::RegionTable>,
-    pub port: Option<&'a Arc<verbs::device::Port>>,
+    pub protection: Option<&'a Arc<verbs::device::ProtectionDomain>>,
     /// Whether all of the endpoint's names have to be one port number, so that a socket address says it all.
     pub wants_port: bool,
 }

@@ -133,7 +133,7 @@ mod tests {
     #[test]
     fn after_a_panic_calls_fail_and_the_close_frees_the_engine() {
         let settings = Arc::new(Settings::read(&Profile::SHM, |_| None));
-        let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false).unwrap());
+        let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false, None).unwrap());
         let config = Config {
             service: Service::Reliable,
             transmit_size: 8,
@@ -146,7 +146,7 @@ mod tests {
         };
         let source = Address { place: host::place(None), ..Address::default() };
         let (largest, [wants_port, is_context, has_events]) = (MESSAGE_SIZE, [false; 3]);
-        let setup = Setup { config, port: None, source, wants_port, largest, is_context, has_events };
+        let setup = Setup { config, source, wants_port, largest, is_context, has_events };
         let endpoint = Arc::new(EngineEndpoint::open(domain.clone(), setup).unwrap());
         assert_eq!(endpoint.try_with(|_| Ok(())), Ok(()));
         assert!(catch_unwind(AssertUnwindSafe(|| endpoint.with(|_| panic!("on purpose")))).is_err());

@@ -16,14 +16,13 @@ use crate::{
     engine::{Counted, Engine},
     mem::{Buffer, Entries, Lock, Poisonable, View},
     os::fork::Owner,
-    transport::{Enabling, PeerCopy, Progress, Resources, Withdraw, routes::Routes, verbs::device::Port},
+    transport::{Enabling, PeerCopy, Progress, Resources, Withdraw, routes::Routes},
 };
 
 /// What an endpoint is opened with.
 #[derive(Clone)]
 pub struct Setup {
     pub config: Config,
-    pub port: Option<Arc<Port>>,
     pub source: Address,
     /// Whether its name has to be a socket address.
     pub wants_port: bool,
@@ -85,8 +84,9 @@ pub struct EngineEndpoint {
 #[inline(never)]
 fn open_transport(domain: &Domain, setup: &Setup, source: Address) -> Result<Box<Routes>> {
     let regions = domain.regions.table()?;
-    let (port, wants_port) = (setup.port.as_ref(), setup.wants_port);
-    Routes::open(&Resources { settings: &domain.settings, regions: &regions, port, wants_port }, source).map(Box::new)
+    let (protection, wants_port) = (domain.protection(), setup.wants_port);
+    Routes::open(&Resources { settings: &domain.settings, regions: &regions, protection, wants_port }, source)
+        .map(Box::new)
 }
 
 #[inline(never)]

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     base::{Error, Flags, Path, Result, limits::VECTORS, refuse},
-    domain::Side,
+    domain::{Descriptor, Side},
     endpoint::{Envelope, Operands, Receive, Transmit},
     engine::Reporter,
     mem::{
@@ -29,16 +29,10 @@ pub struct Descriptors(pub [usize; VECTORS]);
 
 impl Descriptors {
     pub const NONE: Self = Self([0; VECTORS]);
-    /// A descriptor is this plus a local key. It is never followed, so a wrong one harms no memory.
-    const MARK: usize = 1 << 32;
-
-    pub fn of(key: u32) -> usize {
-        Self::MARK | key as usize
-    }
 
     #[inline(always)]
     fn key(&self, index: usize) -> Option<u32> {
-        if self.0[index] >> 32 == 1 { Some(self.0[index] as u32) } else { None }
+        Descriptor(self.0[index]).device_key()
     }
 
     fn cover(&self, buffer: &Buffer) -> bool {

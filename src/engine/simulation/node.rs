@@ -87,7 +87,7 @@ impl Node {
         addresses: Option<Arc<AddressVector>>,
     ) -> Self {
         let settings = Arc::new(Settings::read(&Profile::SHM, |_| None));
-        let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false).unwrap());
+        let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false, None).unwrap());
         let addresses = addresses.unwrap_or_else(|| {
             let own = Arc::new(AddressVector::new(Place::default()));
             (0..NODES).for_each(|node| assert_eq!(own.insert(address(node), None), Ok(node as u64)));

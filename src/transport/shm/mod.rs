@@ -52,7 +52,7 @@ use nix::errno::Errno;
 use peers::{LinkTable, PendingWork};
 use pool::{InjectPool, Staging};
 use slab::Slab;
-pub use table::{Listing, RegionTable};
+pub use table::RegionTable;
 
 use crate::{
     base::{Address, Error, PeerId, Result, Settings, address, refuse},

@@ -9,7 +9,7 @@ use std::{
 };
 
 use crate::{
-    base::{Flags, RmaIov, RmaIovs},
+    base::{Flags, RegionExtent, RmaIov, RmaIovs},
     mem::{Published, ReadOnly, Segment, Words},
     os::fork::Owner,
     transport::Verdict,
@@ -45,28 +45,6 @@ pub(super) fn read_slot<const N: usize>(memory: &impl Published, slot: usize) ->
     (version & 1 == 0 && version == memory.peek(slot)).then_some(fields)
 }
 
-/// What peers are told of one region.
-#[derive(Clone, Copy)]
-pub struct Listing {
-    pub key: u64,
-    /// The RMA address of the first byte.
-    pub base: u64,
-    pub len: u64,
-    /// Its virtual address.
-    pub address: u64,
-    /// `REMOTE_READ`, `REMOTE_WRITE`, and `RMA_EVENT` if the target has to see each write.
-    pub access: Flags,
-}
-
-impl Listing {
-    /// How far into the region a piece starts, if it is allowed.
-    #[inline]
-    pub fn admit(&self, piece: RmaIov, access: Flags) -> Option<u64> {
-        let offset = piece.address.checked_sub(self.base)?;
-        (self.access.contains(access) && offset <= self.len && piece.len <= self.len - offset).then_some(offset)
-    }
-}
-
 /// The domain's side. Its methods that change it need one caller at a time.
 pub struct RegionTable {
     memory: Segment<LEN>,
@@ -88,11 +66,11 @@ impl RegionTable {
         (self.memory.load(slot(key) + 40, Relaxed) != 0).then(|| self.memory.load(slot(key) + 8, Relaxed))
     }
 
-    pub fn add(&self, region: &Listing) {
+    pub fn add(&self, region: &RegionExtent) {
         if self.occupant(region.key).is_some() { self.count_unlisted(1) } else { self.list(region) }
     }
 
-    pub fn update(&self, region: &Listing) {
+    pub fn update(&self, region: &RegionExtent) {
         if self.occupant(region.key) == Some(region.key) {
             self.list(region);
         }
@@ -102,7 +80,7 @@ impl RegionTable {
         if self.occupant(key) == Some(key) { self.write(key, [0; 5]) } else { self.count_unlisted(-1) }
     }
 
-    fn list(&self, region: &Listing) {
+    fn list(&self, region: &RegionExtent) {
         self.write(region.key, [region.key, region.base, region.len, region.address, region.access.bits() | LISTED]);
     }
 
@@ -133,10 +111,10 @@ impl PeerRegions {
     }
 
     #[inline(always)]
-    fn find(&self, key: u64) -> Result<Listing, Verdict> {
+    fn find(&self, key: u64) -> Result<RegionExtent, Verdict> {
         let [listed, base, len, address, access] = read_slot(&self.0, slot(key)).ok_or(Verdict::Unknown)?;
         if access != 0 && listed == key {
-            Ok(Listing { key, base, len, address, access: Flags::from_bits_retain(access) })
+            Ok(RegionExtent { key, base, len, address, access: Flags::from_bits_retain(access) })
         } else {
             Err(if self.0.peek(UNLISTED) == 0 { Verdict::Denied } else { Verdict::Unknown })
         }
@@ -146,7 +124,7 @@ impl PeerRegions {
     pub fn check(&self, piece: RmaIov, access: Flags) -> Verdict {
         match self.find(piece.key) {
             Err(verdict) => verdict,
-            Ok(region) if region.admit(piece, access).is_none() => Verdict::Denied,
+            Ok(region) if region.offset_of(piece, access).is_none() => Verdict::Denied,
             Ok(region) if region.access.contains(Flags::RMA_EVENT) => Verdict::Allowed,
             Ok(_) => Verdict::Direct,
         }
@@ -156,7 +134,7 @@ impl PeerRegions {
     pub fn locate(&self, pieces: &RmaIovs, access: Flags) -> Option<RmaIovs> {
         let located = pieces.iter().map_while(|piece| {
             let region = self.find(piece.key).ok()?;
-            Some(RmaIov { address: region.address.wrapping_add(region.admit(piece, access)?), ..piece })
+            Some(RmaIov { address: region.address.wrapping_add(region.offset_of(piece, access)?), ..piece })
         });
         RmaIovs::collect(located).filter(|located| located.count() == pieces.count())
     }

@@ -125,7 +125,8 @@ impl Verbs {
 
     /// Binds `service` on the port's address, or a free one for 0. Peers are refused until [`Self::listen`].
     /// A context of a scalable endpoint listens that many ports above the one in its address.
-    pub fn new(port: &Arc<Port>, service: u16, context: u8, settings: &Settings) -> Result<Self> {
+    pub fn new(domain: &Arc<ProtectionDomain>, service: u16, context: u8, settings: &Settings) -> Result<Self> {
+        let (port, domain) = (domain.port(), domain.clone());
         let Some((shared, max_peers)) = capacity(port, settings) else {
             return Err(refuse!(FI_EOPNOTSUPP, "{} has no shared receive queue, or too small a one", port.device));
         };
@@ -138,7 +139,6 @@ impl Verbs {
         listener.bind(socket).map_err(cannot(&format!("bind {socket}")))?;
         socket.set_port(listener.local_address().filter(|_| service == 0).map_or(service, |bound| bound.port()));
 
-        let domain = ProtectionDomain::new(port).map_err(&failed)?;
         let notifications = CompletionChannel::new(port).map_err(&failed)?;
         let depth = ReceivePool::depth(shared, links) + SEND_FRAMES + OTHER_WORK * links;
         let completions = DeviceCompletionQueue::new(port, depth, Some(&notifications)).map_err(&failed)?;

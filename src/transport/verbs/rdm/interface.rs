@@ -31,8 +31,8 @@ impl Routable for Verbs {
     fn open(resources: &Resources, address: &mut Address) -> Result<Option<Box<Self>>> {
         let given = address.socket.map(|socket| socket.port()).filter(|&service| service != 0);
         let service = given.or(u16::try_from(address.local).ok()).unwrap_or(0);
-        let open = |port| Self::new(port, service, address.context, resources.settings).map(Box::new);
-        let verbs = resources.port.map(open).transpose()?;
+        let open = |domain| Self::new(domain, service, address.context, resources.settings).map(Box::new);
+        let verbs = resources.protection.map(open).transpose()?;
         *address = verbs.as_ref().map_or(Address { rdma: false, ..*address }, |verbs| verbs.address(*address));
         Ok(verbs)
     }
