@@ -1,15 +1,17 @@
-// Tagged round trips between two RDM endpoints of one process, for callgrind to count.
+// Operations between two RDM endpoints that one thread drives, for callgrind to count.
 //
-//   rdm_cost PROVIDER ADDRESS BYTES ROUNDS [BYSTANDER]
+//   rdm_cost WORKLOAD PROVIDER ADDRESS BYTES ROUNDS [BYSTANDER]
 //
-// Count within counted_send or counted_round. With BYSTANDER, an endpoint of that provider first exchanges a
-// message with each of the two, and then stays connected and idle.
+// A round of the workload "pingpong" is a tagged round trip. One of "stream", "write" or "read" is WINDOW operations,
+// whose completions are read in batches. Count within counted_send or counted_round. With BYSTANDER, an endpoint of
+// that provider first exchanges a message with each of the two, and then stays connected and idle.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
+#include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,7 +21,10 @@
 
 #include "check.h"
 
-enum { MOST_BYTES = 4096, WARM_UP = 300 };
+enum { MOST_BYTES = 4096, WARM_UP = 300, WINDOW = 16 };
+
+static enum { PINGPONG, STREAM, WRITE, READ, WORKLOADS } workload;
+static const char *const workloads[WORKLOADS] = {"pingpong", "stream", "write", "read"};
 
 // Under emulation and callgrind a round takes milliseconds, so the work that providers do at each tick of the coarse
 // clock would be counted in every round. Once the links are up, that clock ticks every 1,000 rounds instead: about
@@ -52,7 +57,8 @@ struct side {
     struct fid_cq *queue;
     struct fid_av *addresses;
     void *descriptor;
-    struct fi_context2 context;
+    uint64_t key, base;
+    struct fi_context2 context, window[WINDOW];
     _Alignas(64) char buffer[MOST_BYTES];
 };
 
@@ -62,7 +68,8 @@ static void open_side(struct side *side, const char *provider, const char *addre
     struct fid_fabric *fabric;
     struct fid_domain *domain;
     struct fid_mr *region;
-    hints->caps = FI_TAGGED;
+    uint64_t rma = workload >= WRITE ? FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE : 0;
+    hints->caps = rma ? FI_TAGGED | FI_RMA : FI_TAGGED;
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
     hints->ep_attr->type = FI_EP_RDM;
     hints->domain_attr->threading = FI_THREAD_DOMAIN;
@@ -78,8 +85,10 @@ static void open_side(struct side *side, const char *provider, const char *addre
     CHECK(fi_ep_bind(side->endpoint, &side->queue->fid, FI_SEND | FI_RECV));
     CHECK(fi_ep_bind(side->endpoint, &side->addresses->fid, 0));
     CHECK(fi_enable(side->endpoint));
-    CHECK(fi_mr_reg(domain, side->buffer, MOST_BYTES, FI_SEND | FI_RECV, 0, 0, 0, &region, NULL));
+    CHECK(fi_mr_reg(domain, side->buffer, MOST_BYTES, FI_SEND | FI_RECV | rma, 0, 0, 0, &region, NULL));
     side->descriptor = fi_mr_desc(region);
+    side->key = fi_mr_key(region);
+    side->base = info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)side->buffer : 0;
 }
 
 static fi_addr_t insert(struct side *side, struct side *peer)
@@ -116,8 +125,43 @@ static void deliver(struct side *from, struct side *to, fi_addr_t index, size_t 
     CHECK(to->buffer[bytes - 1] == mark ? 0 : -FI_EIO);
 }
 
+static long completions(struct side *side)
+{
+    struct fi_cq_tagged_entry entries[WINDOW];
+    long count = CHECK(fi_cq_read(side->queue, entries, WINDOW));
+    return count > 0 ? count : 0;
+}
+
+static long post(struct side *own, struct side *peer, fi_addr_t index, size_t bytes, void *context)
+{
+    if (workload == STREAM)
+        return fi_tsend(own->endpoint, own->buffer, bytes, own->descriptor, index, 7, context);
+    if (workload == WRITE)
+        return fi_write(own->endpoint, own->buffer, bytes, own->descriptor, index, peer->base, peer->key, context);
+    return fi_read(own->endpoint, own->buffer, bytes, own->descriptor, index, peer->base, peer->key, context);
+}
+
+static void run_window(struct side *own, struct side *peer, fi_addr_t index, size_t bytes)
+{
+    struct side *source = workload == READ ? peer : own, *target = workload == READ ? own : peer;
+    char mark = ++source->buffer[bytes - 1];
+    long outstanding = workload == STREAM ? 2 * WINDOW : WINDOW;
+    for (int n = 0; workload == STREAM && n < WINDOW; n++)
+        CHECK(fi_trecv(peer->endpoint, peer->buffer, bytes, peer->descriptor, FI_ADDR_UNSPEC, 7, 0, &peer->window[n]));
+    for (int n = 0; n < WINDOW; n++)
+        while (CHECK(post(own, peer, index, bytes, &own->window[n])))
+            outstanding -= completions(peer) + completions(own);
+    // A write may complete before it has landed.
+    while (outstanding > 0 || target->buffer[bytes - 1] != mark) {
+        outstanding -= completions(peer);
+        outstanding -= completions(own);
+    }
+}
+
 __attribute__((noipa)) static void counted_round(struct side *sides, const fi_addr_t *peers, size_t bytes)
 {
+    if (workload != PINGPONG)
+        return run_window(&sides[0], &sides[1], peers[0], bytes);
     deliver(&sides[0], &sides[1], peers[0], bytes);
     deliver(&sides[1], &sides[0], peers[1], bytes);
 }
@@ -125,22 +169,25 @@ __attribute__((noipa)) static void counted_round(struct side *sides, const fi_ad
 int main(int count, char **arguments)
 {
     static struct side sides[3];
-    size_t bytes = count < 5 ? 0 : strtoul(arguments[3], NULL, 10);
-    if (bytes < 1 || bytes > MOST_BYTES) {
-        fprintf(stderr, "usage: rdm_cost PROVIDER ADDRESS BYTES ROUNDS [BYSTANDER], with 1 to %d bytes\n", MOST_BYTES);
+    size_t bytes = count < 6 ? 0 : strtoul(arguments[4], NULL, 10);
+    while (bytes && workload < WORKLOADS && strcmp(arguments[1], workloads[workload]))
+        workload++;
+    if (bytes < 1 || bytes > MOST_BYTES || workload == WORKLOADS) {
+        fprintf(stderr, "usage: rdm_cost pingpong|stream|write|read PROVIDER ADDRESS BYTES ROUNDS [BYSTANDER], "
+                        "with 1 to %d bytes\n", MOST_BYTES);
         return 2;
     }
-    open_side(&sides[0], arguments[1], arguments[2]);
-    open_side(&sides[1], arguments[1], arguments[2]);
+    open_side(&sides[0], arguments[2], arguments[3]);
+    open_side(&sides[1], arguments[2], arguments[3]);
     fi_addr_t peers[] = {insert(&sides[0], &sides[1]), insert(&sides[1], &sides[0])};
-    if (count > 5) {
-        open_side(&sides[2], arguments[5], arguments[2]);
+    if (count > 6) {
+        open_side(&sides[2], arguments[6], arguments[3]);
         for (int side = 0; side < 2; side++)
             deliver(&sides[side], &sides[2], insert(&sides[side], &sides[2]), bytes);
     }
     counted_round(sides, peers, bytes);
     tick();
-    for (int round = -WARM_UP, rounds = atoi(arguments[4]); round < rounds; round++) {
+    for (int round = -WARM_UP, rounds = atoi(arguments[5]); round < rounds; round++) {
         if (round == 0)
             CALLGRIND_ZERO_STATS;
         if (round % ROUNDS_PER_TICK == 0)
