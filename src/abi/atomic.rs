@@ -2,20 +2,20 @@
 
 use std::{
     ffi::{c_int, c_void},
-    ptr::null_mut,
+    ptr::{null, null_mut},
 };
 
 use super::{
-    arguments::{self, gather, pieces_for, required, required_mut, vectors},
+    arguments::{self, gather, pieces_for, required_mut, vectors},
     domain::DomainObject,
     endpoint::EndpointObject,
     guard::guard,
     object,
-    post::{Call, Desc, Form, calls},
+    post::{Desc, Form, GeneralCall, general_calls},
 };
 use crate::{
-    base::{Error, Flags, Result, RmaIov, limits::ATOMIC_SIZE, refuse},
-    endpoint::{Endpoint, Envelope, Operands, Transmit, has_atomic},
+    base::{Error, Flags, Result, RmaIov, quirks, refuse},
+    endpoint::{Descriptors, Endpoint, Envelope, Operands, Transmit},
     mem::{
         Buffer, Iov,
         atomic::{Atomic, Family, Op},
@@ -23,49 +23,47 @@ use crate::{
     sys::{self, fi_addr_t, fi_atomic_attr, fi_ioc, fi_msg_atomic, fi_ops_atomic, fi_rma_ioc, fid_domain, fid_ep},
 };
 
-pub fn ops<E: Endpoint>() -> &'static fi_ops_atomic {
-    const {
-        &fi_ops_atomic {
-            size: size_of::<fi_ops_atomic>(),
-            write: Some(write::<E>),
-            writev: Some(writev::<E>),
-            writemsg: Some(writemsg::<E>),
-            inject: Some(inject::<E>),
-            readwrite: Some(readwrite::<E>),
-            readwritev: Some(readwritev::<E>),
-            readwritemsg: Some(readwritemsg::<E>),
-            compwrite: Some(compwrite::<E>),
-            compwritev: Some(compwritev::<E>),
-            compwritemsg: Some(compwritemsg::<E>),
-            writevalid: Some(valid::<E, { Family::Base as usize }>),
-            readwritevalid: Some(valid::<E, { Family::Fetch as usize }>),
-            compwritevalid: Some(valid::<E, { Family::Compare as usize }>),
-        }
-    }
-}
+pub static OPS: fi_ops_atomic = fi_ops_atomic {
+    size: size_of::<fi_ops_atomic>(),
+    write: Some(write),
+    writev: Some(writev),
+    writemsg: Some(writemsg),
+    inject: Some(inject),
+    readwrite: Some(readwrite),
+    readwritev: Some(readwritev),
+    readwritemsg: Some(readwritemsg),
+    compwrite: Some(compwrite),
+    compwritev: Some(compwritev),
+    compwritemsg: Some(compwritemsg),
+    writevalid: Some(valid::<{ Family::Base as usize }>),
+    readwritevalid: Some(valid::<{ Family::Fetch as usize }>),
+    compwritevalid: Some(valid::<{ Family::Compare as usize }>),
+};
 
 /// An array of `fi_ioc` and its length.
 type Vectors = (*const fi_ioc, usize);
 
 /// The local memory of a call. What it has decides the family.
 #[derive(Clone, Copy)]
-struct Local {
+struct AtomicMemory {
     values: Vectors,
     compare: Option<Vectors>,
     results: Option<Vectors>,
+    /// The descriptors of the results. An endpoint that needs them has one element in an atomic, and so uses the first.
+    desc: *const Desc,
 }
 
-impl Local {
+impl AtomicMemory {
     fn base(values: Vectors) -> Self {
-        Self { values, compare: None, results: None }
+        Self { values, compare: None, results: None, desc: null() }
     }
 
-    fn fetch(values: Vectors, results: Vectors) -> Self {
-        Self { results: Some(results), ..Self::base(values) }
+    fn fetch(values: Vectors, results: Vectors, desc: *const Desc) -> Self {
+        Self { results: Some(results), desc, ..Self::base(values) }
     }
 
-    fn compare(values: Vectors, compare: Vectors, results: Vectors) -> Self {
-        Self { compare: Some(compare), ..Self::fetch(values, results) }
+    fn compare(values: Vectors, compare: Vectors, results: Vectors, desc: *const Desc) -> Self {
+        Self { compare: Some(compare), ..Self::fetch(values, results, desc) }
     }
 
     fn family(&self) -> Family {
@@ -74,7 +72,7 @@ impl Local {
 }
 
 /// The rest of a call that names one region.
-struct Target {
+struct AtomicTarget {
     peer: fi_addr_t,
     address: u64,
     key: u64,
@@ -87,17 +85,13 @@ fn one(start: *const c_void, count: usize) -> fi_ioc {
     fi_ioc { addr: start.cast_mut(), count }
 }
 
-fn most_elements(atomic: Atomic) -> usize {
-    ATOMIC_SIZE / atomic.operand_len(atomic.size()).max(atomic.size())
-}
-
 /// # Safety
-/// The table's contract.
-unsafe fn post_one<E: Endpoint>(call: Call<E>, local: Local, target: Target) -> Result {
-    let Target { peer, address, key, datatype, op, context } = target;
+/// As for the methods of [`GeneralCall`].
+unsafe fn post_one(call: &GeneralCall, local: AtomicMemory, target: AtomicTarget) -> Result {
+    let AtomicTarget { peer, address, key, datatype, op, context } = target;
     // A read has no operands, and need not say how many it would have had.
     let (iov, count) = local.results.filter(|_| op == sys::FI_ATOMIC_READ).unwrap_or(local.values);
-    // SAFETY: the caller's promise.
+    // SAFETY: each array is null or as long as it is said to be, and the application lends the memory.
     unsafe {
         let count = vectors(iov, count)?.iter().fold(0, |sum: usize, part| sum.saturating_add(part.count));
         let rma_iov = &fi_rma_ioc { addr: address, count, key };
@@ -110,27 +104,27 @@ unsafe fn post_one<E: Endpoint>(call: Call<E>, local: Local, target: Target) -> 
 }
 
 /// # Safety
-/// The table's contract.
-unsafe fn post<E: Endpoint>(call: Call<E>, local: Local, message: &fi_msg_atomic) -> Result {
+/// As for the methods of [`GeneralCall`].
+unsafe fn post(call: &GeneralCall, local: AtomicMemory, message: &fi_msg_atomic) -> Result {
     let (family, datatype, op) = (local.family(), message.datatype, message.op);
     let atomic = Atomic::new(family, datatype, op).ok_or_else(|| {
         refuse!(FI_EOPNOTSUPP, "{family:?} atomics do not have operation {op} on datatype {datatype}")
     })?;
     let bytes = |count: usize| count.saturating_mul(atomic.size());
-    // SAFETY: the caller's promise.
+    // SAFETY: each array is null or as long as it is said to be, and the application lends the memory.
     let lend = |given: Option<Vectors>| unsafe {
         let Some((iov, count)) = given else { return Ok(Buffer::default()) };
         gather(vectors(iov, count)?.iter().map(|part| Iov { address: part.addr as usize, len: bytes(part.count) }))
     };
     let values = lend(Some(local.values).filter(|_| atomic.op != Op::Read))?;
     let (compare, buffer) = (lend(local.compare)?, lend(local.results)?);
-    // SAFETY: the caller's promise.
+    // SAFETY: each array is null or as long as it is said to be, and the application lends the memory.
     let remote = unsafe { vectors(message.rma_iov, message.rma_iov_count) }?.iter();
     let has_target = remote.clone().any(|part| part.count > 0);
     let remote = remote.map(|part| RmaIov { address: part.addr, len: bytes(part.count) as u64, key: part.key });
     // The operands say how many elements there are. The other vectors may have room for more.
     let remote = pieces_for(if atomic.op == Op::Read { buffer.len() } else { values.len() }, remote)?;
-    let (len, most) = (remote.len(), most_elements(atomic));
+    let (len, most) = (remote.len(), Endpoint::most_elements(atomic));
     let (compare, buffer) = (compare.slice(0, len), buffer.slice(0, len));
     if len > bytes(most) {
         return Err(refuse!(FI_EMSGSIZE, "an atomic has {} elements, and the limit is {most}", len / atomic.size()));
@@ -145,34 +139,40 @@ unsafe fn post<E: Endpoint>(call: Call<E>, local: Local, message: &fi_msg_atomic
     let envelope =
         Envelope { destination: message.addr, context: message.context as u64, flags, tag: 0, data: message.data };
     let operands = Some(Operands { atomic, family, values, compare });
-    call.transmit(&Transmit { envelope: call.seal(envelope)?, buffer, remote, operands })
+    let mut descriptors = Descriptors::NONE;
+    // SAFETY: there is a descriptor for each result vector, and the context is as `GeneralCall` asks.
+    unsafe {
+        let given = call.descriptors(local.desc, local.results.map_or(0, |(_, count)| count))?;
+        descriptors.0[0] = given.first().map_or(0, |descriptor| descriptor.addr());
+        call.transmit(&mut Transmit { envelope, buffer, remote, operands }, &descriptors)
+    }
 }
 
-calls! {
+general_calls! {
     fn write(
         values: *const c_void, count: usize, _desc: Desc,
         peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
     ) as Form::Plain => |call| {
-        post_one(call, Local::base((&one(values, count), 1)), Target { peer, address, key, datatype, op, context })
+        post_one(call, AtomicMemory::base((&one(values, count), 1)), AtomicTarget { peer, address, key, datatype, op, context })
     };
 
     fn writev(
         values: *const fi_ioc, _desc: *mut Desc, count: usize,
         peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
     ) as Form::Plain => |call| {
-        post_one(call, Local::base((values, count)), Target { peer, address, key, datatype, op, context })
+        post_one(call, AtomicMemory::base((values, count)), AtomicTarget { peer, address, key, datatype, op, context })
     };
 
     fn writemsg(message: *const fi_msg_atomic, flags: u64) as Form::Flags(flags) => |call| {
-        let message = required(message, "the message")?;
-        post(call, Local::base((message.msg_iov, message.iov_count)), message)
+        let message = call.message(message)?;
+        post(call, AtomicMemory::base((message.msg_iov, message.iov_count)), message)
     };
 
     fn inject(
         values: *const c_void, count: usize, peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32
     ) as Form::Inject => |call| {
-        let target = Target { peer, address, key, datatype, op, context: null_mut() };
-        post_one(call, Local::base((&one(values, count), 1)), target)
+        let target = AtomicTarget { peer, address, key, datatype, op, context: null_mut() };
+        post_one(call, AtomicMemory::base((&one(values, count), 1)), target)
     };
 
     fn readwrite(
@@ -180,8 +180,8 @@ calls! {
         peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
     ) as Form::Plain => |call| {
         let (values, results) = (one(values, count), one(results, count));
-        let local = Local::fetch((&values, 1), (&results, 1));
-        post_one(call.with(desc), local, Target { peer, address, key, datatype, op, context })
+        let local = AtomicMemory::fetch((&values, 1), (&results, 1), &desc);
+        post_one(call, local, AtomicTarget { peer, address, key, datatype, op, context })
     };
 
     fn readwritev(
@@ -189,16 +189,16 @@ calls! {
         results: *mut fi_ioc, desc: *mut Desc, result_count: usize,
         peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
     ) as Form::Plain => |call| {
-        let local = Local::fetch((values, count), (results, result_count));
-        post_one(call.with_first(desc, result_count), local, Target { peer, address, key, datatype, op, context })
+        let local = AtomicMemory::fetch((values, count), (results, result_count), desc);
+        post_one(call, local, AtomicTarget { peer, address, key, datatype, op, context })
     };
 
     fn readwritemsg(
         message: *const fi_msg_atomic, results: *mut fi_ioc, desc: *mut Desc, result_count: usize, flags: u64
     ) as Form::Flags(flags) => |call| {
-        let message = required(message, "the message")?;
-        let local = Local::fetch((message.msg_iov, message.iov_count), (results, result_count));
-        post(call.with_first(desc, result_count), local, message)
+        let message = call.message(message)?;
+        let local = AtomicMemory::fetch((message.msg_iov, message.iov_count), (results, result_count), desc);
+        post(call, local, message)
     };
 
     fn compwrite(
@@ -207,8 +207,8 @@ calls! {
         peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
     ) as Form::Plain => |call| {
         let (values, compare, results) = (one(values, count), one(compare, count), one(results, count));
-        let local = Local::compare((&values, 1), (&compare, 1), (&results, 1));
-        post_one(call.with(desc), local, Target { peer, address, key, datatype, op, context })
+        let local = AtomicMemory::compare((&values, 1), (&compare, 1), (&results, 1), &desc);
+        post_one(call, local, AtomicTarget { peer, address, key, datatype, op, context })
     };
 
     fn compwritev(
@@ -217,38 +217,28 @@ calls! {
         results: *mut fi_ioc, desc: *mut Desc, result_count: usize,
         peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
     ) as Form::Plain => |call| {
-        let local = Local::compare((values, count), (compare, compare_count), (results, result_count));
-        post_one(call.with_first(desc, result_count), local, Target { peer, address, key, datatype, op, context })
+        let local = AtomicMemory::compare((values, count), (compare, compare_count), (results, result_count), desc);
+        post_one(call, local, AtomicTarget { peer, address, key, datatype, op, context })
     };
 
     fn compwritemsg(
         message: *const fi_msg_atomic, compare: *const fi_ioc, _compare_desc: *mut Desc, compare_count: usize,
         results: *mut fi_ioc, desc: *mut Desc, result_count: usize, flags: u64
     ) as Form::Flags(flags) => |call| {
-        let message = required(message, "the message")?;
-        let local = Local::compare((message.msg_iov, message.iov_count), (compare, compare_count), (results, result_count));
-        post(call.with_first(desc, result_count), local, message)
+        let message = call.message(message)?;
+        let local = AtomicMemory::compare((message.msg_iov, message.iov_count), (compare, compare_count), (results, result_count), desc);
+        post(call, local, message)
     };
 }
 
-fn offered(atomic: Option<Atomic>, is_native: bool) -> Result<fi_atomic_attr> {
-    let atomic = atomic.filter(|&atomic| !is_native || has_atomic(atomic)).ok_or(Error::FI_EOPNOTSUPP)?;
-    Ok(fi_atomic_attr { count: if is_native { 1 } else { most_elements(atomic) }, size: atomic.size() })
-}
-
-/// Programs probe every pair, so a missing one gets no warning.
-unsafe extern "C" fn valid<E: Endpoint, const FAMILY: usize>(
-    ep: *mut fid_ep,
-    datatype: u32,
-    op: u32,
-    count: *mut usize,
-) -> c_int {
-    guard(|| {
-        // SAFETY: the table's contract.
-        let has_atomics = unsafe { object::get::<EndpointObject<E>>(ep) }.offer().caps.contains(Flags::ATOMIC);
-        let most = offered(Atomic::new(Family::ALL[FAMILY], datatype, op).filter(|_| has_atomics), E::IS_NATIVE)?.count;
-        // SAFETY: the table's contract.
-        *unsafe { required_mut(count, "the place for the count") }? = most;
+unsafe extern "C" fn valid<const FAMILY: usize>(ep: *mut fid_ep, datatype: u32, op: u32, count: *mut usize) -> c_int {
+    // SAFETY: only an endpoint's own table leads here, and `count` is null or writable.
+    guard(|| unsafe {
+        let object = object::get::<EndpointObject>(ep);
+        let atomic = Atomic::new(Family::ALL[FAMILY], datatype, op)
+            .filter(|_| object.attributes().offer.caps.contains(Flags::ATOMIC));
+        let most = atomic.and_then(|atomic| object.endpoint.atomic_limit(atomic)).ok_or(quirks::UNSUPPORTED_PAIR)?;
+        *required_mut(count, "the place for the count")? = most;
         Ok(0)
     })
 }
@@ -274,12 +264,13 @@ pub unsafe extern "C" fn query(
                 ));
             }
         };
-        // SAFETY: the table's contract.
-        let device = unsafe { object::get::<DomainObject>(domain) }.domain.native_protection();
-        let atomic =
-            Atomic::new(family, datatype, op).filter(|_| device.is_none_or(|device| device.port().limits.atomics));
-        // SAFETY: the table's contract.
-        *unsafe { required_mut(attr, "the place for the attributes") }? = offered(atomic, device.is_some())?;
+        let atomic = Atomic::new(family, datatype, op).ok_or(quirks::UNSUPPORTED_PAIR)?;
+        // SAFETY: only a domain's own table leads here, and `attr` is null or writable.
+        unsafe {
+            let count =
+                object::get::<DomainObject>(domain).endpoints().atomic_limit(atomic).ok_or(quirks::UNSUPPORTED_PAIR)?;
+            *required_mut(attr, "the place for the attributes")? = fi_atomic_attr { count, size: atomic.size() };
+        }
         Ok(0)
     })
 }

@@ -8,97 +8,81 @@ use std::{
 use super::{
     address,
     arguments::{self, array},
-    endpoint::EndpointObject,
+    endpoint::{EndpointAttributes, EndpointObject},
     guard::guard,
     object::{self, unsupported},
 };
 use crate::{
-    base::{Error, Flags, Result},
-    endpoint::{Connect, Endpoint},
+    base::{Flags, Result, quirks},
+    endpoint::MsgConnection,
     sys::{fi_ops_cm, fid, fid_ep},
 };
 
-pub fn ops<E: Endpoint>() -> &'static fi_ops_cm {
-    const {
-        &fi_ops_cm {
-            size: size_of::<fi_ops_cm>(),
-            setname: Some(setname::<E>),
-            getname: Some(getname::<E>),
-            getpeer: Some(getpeer::<E>),
-            connect: Some(connect::<E>),
-            listen: unsupported(),
-            accept: Some(accept::<E>),
-            reject: unsupported(),
-            shutdown: Some(shutdown::<E>),
-            join: Some(super::collective::join::<E>),
-        }
-    }
-}
+pub static OPS: fi_ops_cm = fi_ops_cm {
+    size: size_of::<fi_ops_cm>(),
+    setname: Some(setname),
+    getname: Some(getname),
+    getpeer: Some(getpeer),
+    connect: Some(connect),
+    listen: unsupported(),
+    accept: Some(accept),
+    reject: unsupported(),
+    shutdown: Some(shutdown),
+    join: Some(super::collective::join),
+};
 
 /// # Safety
-/// The table's contract.
-unsafe fn connection<E: Endpoint>(ep: *mut fid_ep) -> Result<Arc<dyn Connect>> {
-    // SAFETY: the caller's promise.
-    let connection = unsafe { object::get::<EndpointObject<E>>(ep) }.endpoint.connection();
-    // Programs shut down endpoints of every type before they close them, so this gets no warning.
-    connection.ok_or(Error::FI_ENOSYS)
+/// `ep` is an [`EndpointObject`] that is not closed during `'a`.
+unsafe fn connection<'a>(ep: *mut fid_ep) -> Result<&'a Arc<MsgConnection>> {
+    // SAFETY: the caller vouches for the object's type.
+    unsafe { object::get::<EndpointObject>(ep) }.endpoint.connection.as_ref().ok_or(quirks::NO_CONNECTION)
 }
 
-unsafe extern "C" fn getname<E: Endpoint>(ep: *mut fid, to: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: the table's contract.
+unsafe extern "C" fn getname(ep: *mut fid, to: *mut c_void, len: *mut usize) -> c_int {
+    // SAFETY: only an endpoint's own table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe {
-        let object = object::get::<EndpointObject<E>>(ep);
-        let (format, settings) = object.spelling();
-        address::copy_out(&address::encode(format, &object.endpoint.name(), settings.profile), to, len).map(|()| 0)
+        let object = object::get::<EndpointObject>(ep);
+        object.attributes().copy_name(&object.endpoint.name(), to, len)
     })
 }
 
-unsafe extern "C" fn getpeer<E: Endpoint>(ep: *mut fid_ep, to: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: the table's contract.
-    guard(|| unsafe {
-        let ((format, settings), peer) =
-            (object::get::<EndpointObject<E>>(ep).spelling(), connection::<E>(ep)?.peer()?);
-        address::copy_out(&address::encode(format, &peer, settings.profile), to, len).map(|()| 0)
-    })
+unsafe extern "C" fn getpeer(ep: *mut fid_ep, to: *mut c_void, len: *mut usize) -> c_int {
+    // SAFETY: only an endpoint's own table leads here, and the manual has the other pointers null or valid.
+    guard(|| unsafe { object::get::<EndpointObject>(ep).attributes().copy_name(&connection(ep)?.peer()?, to, len) })
 }
 
-unsafe extern "C" fn setname<E: Endpoint>(ep: *mut fid, from: *mut c_void, len: usize) -> c_int {
-    // SAFETY: the table's contract.
+unsafe extern "C" fn setname(ep: *mut fid, from: *mut c_void, len: usize) -> c_int {
+    // SAFETY: only an endpoint's own table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe {
-        let object = object::get::<EndpointObject<E>>(ep);
-        let (format, settings) = object.spelling();
-        object.endpoint.rename(address::read_name(format, from, len, settings)?).map(|()| 0)
+        let object = object::get::<EndpointObject>(ep);
+        let EndpointAttributes { format, settings, .. } = object.attributes();
+        object.endpoint.rename(address::read_name(*format, from, len, settings)?).map(|()| 0)
     })
 }
 
 /// Without an address, it goes to the `dest_addr` that the endpoint was opened with.
-unsafe extern "C" fn connect<E: Endpoint>(
-    ep: *mut fid_ep,
-    to: *const c_void,
-    data: *const c_void,
-    len: usize,
-) -> c_int {
-    // SAFETY: the table's contract.
+unsafe extern "C" fn connect(ep: *mut fid_ep, to: *const c_void, data: *const c_void, len: usize) -> c_int {
+    // SAFETY: only an endpoint's own table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe {
-        let (object, connection) = (object::get::<EndpointObject<E>>(ep), connection::<E>(ep)?);
-        let (format, settings) = object.spelling();
-        let to = match object.destination() {
+        let (object, connection) = (object::get::<EndpointObject>(ep), connection(ep)?);
+        let EndpointAttributes { format, settings, destination, .. } = object.attributes();
+        let to = match *destination {
             Some(destination) if to.is_null() => destination,
-            _ => address::read(format, to, settings)?.0,
+            _ => address::read(*format, to, settings)?.0,
         };
         connection.connect(to, array(data.cast(), len, "the private data")?).map(|()| 0)
     })
 }
 
-unsafe extern "C" fn accept<E: Endpoint>(ep: *mut fid_ep, data: *const c_void, len: usize) -> c_int {
-    // SAFETY: the table's contract.
-    guard(|| unsafe { connection::<E>(ep)?.accept(array(data.cast(), len, "the private data")?) }.map(|()| 0))
+unsafe extern "C" fn accept(ep: *mut fid_ep, data: *const c_void, len: usize) -> c_int {
+    // SAFETY: only an endpoint's own table leads here, and the manual has the other pointers null or valid.
+    guard(|| unsafe { connection(ep)?.accept(array(data.cast(), len, "the private data")?) }.map(|()| 0))
 }
 
-unsafe extern "C" fn shutdown<E: Endpoint>(ep: *mut fid_ep, flags: u64) -> c_int {
+unsafe extern "C" fn shutdown(ep: *mut fid_ep, flags: u64) -> c_int {
     guard(|| {
         arguments::flags(flags, Flags::empty(), "fi_shutdown")?;
-        // SAFETY: the table's contract.
-        unsafe { connection::<E>(ep) }?.shutdown().map(|()| 0)
+        // SAFETY: only an endpoint's own table leads here, and the manual has the other pointers null or valid.
+        unsafe { connection(ep) }?.shutdown().map(|()| 0)
     })
 }

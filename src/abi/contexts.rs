@@ -6,58 +6,51 @@ use std::{
 };
 
 use super::{
-    address,
     domain::DomainObject,
-    endpoint,
+    endpoint::{self, EndpointAttributes, OpenEndpoint, TransmitContextObject},
     guard::guard,
-    info, native,
+    info,
     object::{self, Foreign, Object, table, unsupported},
-    opening::{Opening, Role, queue_size, setup, unsupported_attributes},
+    opening::{self, unsupported_attributes},
     options::{NO_CALLS, Options},
 };
 use crate::{
-    base::{Error, Flags, Order, Result, limits, refuse},
+    base::{EndpointKind, Error, Flags, Order, Result, refuse},
     domain::Side,
-    endpoint::{Endpoint, EngineEndpoint, Require, Scalable, Setup, SharedContext, TransmitContext},
-    info::{ContextAttr, EndpointKind, Info, address::open_at, check_context},
+    endpoint::{Endpoint, ScalableEndpoint, TransmitContext},
+    info::{ContextAttr, Info, check_context},
     sys::{self, fi_info, fi_ops_cm, fi_ops_ep, fi_rx_attr, fi_tx_attr, fid, fid_domain, fid_ep, fid_stx},
 };
 
 struct ScalableObject {
-    scalable: Arc<Scalable>,
+    scalable: Arc<ScalableEndpoint>,
+    /// One for each index, for the calls that concern them all.
+    endpoints: Vec<Endpoint>,
     /// What each context is opened with.
-    opening: Opening,
-    /// The attributes that a context of each side inherits.
-    attributes: Box<[ContextAttr; 2]>,
+    attributes: EndpointAttributes,
+    /// The `fi_tx_attr` and the `fi_rx_attr` that contexts inherit.
+    inherited: Box<[ContextAttr; 2]>,
 }
 
 impl ScalableObject {
-    fn new(domain: &DomainObject, info: &Info, opening: Opening) -> Result<Self> {
-        let counts = [info.endpoint.tx_ctx_cnt, info.endpoint.rx_ctx_cnt].map(|count| count.max(1));
-        let setup = setup(domain, info, &opening.offer)?;
-        let open = |source| Scalable::open(&domain.domain, &Setup { source, ..setup.clone() }, counts);
-        let (scalable, config) = (Arc::new(open_at(setup.source, open)?), &setup.config);
+    fn new(domain: &DomainObject, info: &Info, attributes: EndpointAttributes) -> Result<Self> {
+        let scalable = Arc::new(domain.endpoints().open_scalable(info, &attributes.offer)?);
+        let config = scalable.config();
         let inherited = |own: &ContextAttr, offer: &ContextAttr, size| {
             let caps = if own.caps.is_empty() { info.caps & offer.caps } else { own.caps };
             ContextAttr { caps, order: config.order, size, ..*offer }
         };
-        let attributes = Box::new([
-            inherited(&info.transmit, &opening.offer.transmit, config.transmit_size),
-            inherited(&info.receive, &opening.offer.receive, config.receive_size),
+        let inherited = Box::new([
+            inherited(&info.transmit, &attributes.offer.transmit, config.transmit_size),
+            inherited(&info.receive, &attributes.offer.receive, config.receive_size),
         ]);
-        Ok(Self { scalable, opening, attributes })
+        Ok(Self { endpoints: Endpoint::all_of(&scalable), scalable, attributes, inherited })
     }
 
-    fn options(&self) -> Options<'_, EngineEndpoint> {
-        let Opening { offer, sizes, settings, .. } = &self.opening;
-        Options { endpoints: &self.scalable.endpoints, offer, sizes, settings }
+    fn options(&self) -> Options<'_> {
+        Options { endpoints: &self.endpoints, attributes: &self.attributes }
     }
 }
-
-// SAFETY: the two pointers in `opening` are never followed again: each context is opened with its own in their place.
-unsafe impl Send for ScalableObject {}
-// SAFETY: as above.
-unsafe impl Sync for ScalableObject {}
 
 impl Object for ScalableObject {
     type Fid = fid_ep;
@@ -75,16 +68,6 @@ impl Object for ScalableObject {
     unsafe fn control(&self, _: *mut fid, command: u32, _: *mut c_void) -> Result {
         if command == sys::FI_ENABLE { Ok(()) } else { Err(Error::FI_ENOSYS) }
     }
-}
-
-/// A table in which every slot gives `-FI_ENOSYS`, for the calls that only a context takes.
-#[repr(C)]
-struct Refusals(usize, [Option<unsafe extern "C" fn() -> isize>; Self::SLOTS]);
-
-impl Refusals {
-    /// More than any table has.
-    const SLOTS: usize = 16;
-    const TABLE: &Self = &Self(size_of::<Self>(), [unsupported(); Self::SLOTS]);
 }
 
 pub unsafe extern "C" fn open_scalable(
@@ -112,37 +95,33 @@ pub unsafe extern "C" fn open_scalable(
         shutdown: unsupported(),
         join: unsupported(),
     };
-    // SAFETY: the table's contract.
+    // SAFETY: only a domain's own table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe {
         let (domain, info) = (object::get::<DomainObject>(domain), info::read_boxed(info)?);
         if info.endpoint.kind != EndpointKind::Rdm {
             return Err(refuse!(FI_ENOSYS, "a scalable endpoint has the type FI_EP_RDM"));
         }
-        let (opening, none) = (Opening::new(domain, &info, out, context)?, table(Refusals::TABLE));
-        let (msg, rma, tagged, atomic, collective) = (none.cast(), none.cast(), none.cast(), none.cast(), none.cast());
-        let fid =
-            fid_ep { fid: fid::default(), ops: table(&OPS), cm: table(&CM), msg, rma, tagged, atomic, collective };
-        let object = ScalableObject::new(domain, &info, opening)?;
-        object::open(out, context, || Ok((fid, object)))
+        let attributes = opening::attributes(domain, &info, out)?;
+        let object = ScalableObject::new(domain, &info, attributes)?;
+        object::open(out, context, || Ok((endpoint::without_data_calls(&OPS, &CM), object)))
     })
 }
 
 unsafe extern "C" fn getname(sep: *mut fid, to: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only a scalable endpoint's table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe {
-        let ScalableObject { scalable, opening, .. } = object::get(sep);
-        let bytes = address::encode(opening.format, &scalable.endpoints[0].name(), opening.settings.profile);
-        address::copy_out(&bytes, to, len).map(|()| 0)
+        let ScalableObject { endpoints, attributes, .. } = object::get(sep);
+        attributes.copy_name(&endpoints[0].name(), to, len)
     })
 }
 
 unsafe extern "C" fn getopt(sep: *mut fid, level: c_int, option: c_int, to: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only a scalable endpoint's table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe { object::get::<ScalableObject>(sep).options().get(level, option, to, len) })
 }
 
 unsafe extern "C" fn setopt(sep: *mut fid, level: c_int, option: c_int, from: *const c_void, len: usize) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only a scalable endpoint's table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe { object::get::<ScalableObject>(sep).options().set(level, option, from, len) })
 }
 
@@ -163,33 +142,29 @@ macro_rules! read_attributes {
 /// Gives the attributes that the context has got.
 ///
 /// # Safety
-/// The table's contract.
+/// `sep` is an open [`ScalableObject`], and `out` is null or writable.
 unsafe fn open_context(
     (sep, side, index): (*mut fid_ep, Side, c_int),
     asked: Option<ContextAttr>,
     out: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> Result<ContextAttr> {
-    // SAFETY: the caller's promise.
-    let ScalableObject { scalable, opening, attributes } = unsafe { object::get(sep) };
-    let (mut opening, mut given) = (opening.clone(), attributes[side as usize]);
-    (opening.out, opening.context) = (out, context);
+    // SAFETY: the caller vouches for the object's type.
+    let ScalableObject { scalable, attributes, inherited, .. } = unsafe { object::get(sep) };
+    let (mut attributes, mut given) = (attributes.clone(), inherited[side as usize]);
     if let Some(asked) = asked {
-        let offer = side.of(&opening.offer.transmit, &opening.offer.receive);
-        check_context(offer, opening.caps, &asked).map_err(unsupported_attributes)?;
-        opening.set_defaults(side, asked.op_flags.bits())?;
+        let offer = side.of(&attributes.offer.transmit, &attributes.offer.receive);
+        check_context(offer, attributes.caps, &asked).map_err(unsupported_attributes)?;
+        attributes.set_defaults(side, asked.op_flags.bits())?;
         if !asked.caps.is_empty() {
-            (opening.caps, given.caps) = (asked.caps, asked.caps);
+            (attributes.caps, given.caps) = (asked.caps, asked.caps);
         }
         (given.order, given.size) = (given.order | asked.order, given.size.max(asked.size));
     }
-    let own = scalable.context(side, index as usize)?;
-    own.endpoint().require(given.order, side.of(given.size, 0));
-    // SAFETY: the caller's promise, and `out` has the new object after a success.
-    unsafe {
-        opening.finish(own.endpoint().clone(), Role::Context(own))?;
-        (**out).fid.fclass = side.of(sys::FI_CLASS_TX_CTX, sys::FI_CLASS_RX_CTX) as usize;
-    }
+    let endpoint = Endpoint::context_of(scalable, side, index as usize, given.order, given.size)?;
+    let class = side.of(sys::FI_CLASS_TX_CTX, sys::FI_CLASS_RX_CTX);
+    // SAFETY: `publish` asks the same of `out`.
+    unsafe { OpenEndpoint { endpoint, attributes, request: None }.publish(class, out, context) }?;
     Ok(given)
 }
 
@@ -203,7 +178,7 @@ macro_rules! context_call {
             out: *mut *mut fid_ep,
             context: *mut c_void,
         ) -> c_int {
-            // SAFETY: the table's contract.
+            // SAFETY: only a scalable endpoint's table leads here, and the manual has the other pointers null or valid.
             guard(|| unsafe {
                 let asked = attr.as_ref().map(|attr| read_attributes!(attr));
                 let given = open_context((sep, $side, index), asked, out, context)?;
@@ -220,37 +195,21 @@ macro_rules! context_call {
 context_call!(transmit_context, fi_tx_attr, Side::Transmit, size iov_limit rma_iov_limit inject_size);
 context_call!(receive_context, fi_rx_attr, Side::Receive, size iov_limit);
 
-pub struct SharedTransmits {
-    pub context: Arc<TransmitContext>,
-    /// What each endpoint that is bound to it has at least.
-    pub order: Order,
-    pub size: usize,
-}
-
-impl Object for SharedTransmits {
-    type Fid = fid_stx;
-    const CLASS: u32 = sys::FI_CLASS_STX_CTX;
-
-    fn users(&self) -> Option<&'static str> {
-        (Arc::strong_count(&self.context) > 1).then_some("the endpoints that are bound to it")
-    }
-}
-
 pub unsafe extern "C" fn open_shared_transmits(
     domain: *mut fid_domain,
     attr: *mut fi_tx_attr,
     out: *mut *mut fid_stx,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only a domain's own table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe {
         let domain = object::get::<DomainObject>(domain);
         let asked = attr.as_ref().map_or_else(ContextAttr::default, |attr| read_attributes!(attr));
-        let offer = crate::info::offer(domain.info.endpoint.kind, &domain.domain.settings, domain.domain.port())?;
+        let offer = domain.endpoints().offer(domain.info.endpoint.kind)?;
         check_context(&offer.transmit, offer.caps, &asked).map_err(unsupported_attributes)?;
-        let (shared, order, size) = (Arc::new(TransmitContext(domain.domain.clone())), asked.order, asked.size);
+        let shared = TransmitContext { domain: domain.domain.clone(), order: asked.order, size: asked.size };
         let fid = fid_stx { ops: table(&NO_CALLS), ..fid_stx::default() };
-        object::open(out, context, || Ok((fid, SharedTransmits { context: shared, order, size })))
+        object::open(out, context, || Ok((fid, TransmitContextObject(Arc::new(shared)))))
     })
 }
 
@@ -260,20 +219,13 @@ pub unsafe extern "C" fn open_shared_receives(
     out: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only a domain's own table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe {
         let domain = object::get::<DomainObject>(domain);
         let receive = attr.as_ref().map_or_else(ContextAttr::default, |attr| read_attributes!(attr));
-        if domain.domain.native_protection().is_some() {
-            let info = Info { receive, ..domain.info.clone() };
-            return native::open_shared_receives(domain, &info, Opening::new(domain, &info, out, context)?);
-        }
-        let caps = if receive.caps.is_empty() { domain.info.caps } else { receive.caps };
-        let opening = Opening::new(domain, &Info { caps, receive, ..Info::default() }, out, context)?;
-        let size = queue_size(receive.size, limits::RECEIVE_QUEUE_SIZE)?;
-        let shared = SharedContext::new(domain.domain.clone(), size, caps.intersects(Flags::DIRECTED));
-        opening.finish(Arc::new(shared), Role::Plain)?;
-        (**out).fid.fclass = sys::FI_CLASS_SRX_CTX as usize;
-        Ok(0)
+        let info = domain.endpoints().receive_context_info(receive);
+        let attributes = opening::attributes(domain, &info, out)?;
+        let endpoint = domain.endpoints().open_receive_context(&info, &attributes.offer)?;
+        OpenEndpoint { endpoint, attributes, request: None }.publish(sys::FI_CLASS_SRX_CTX, out, context)
     })
 }

@@ -17,6 +17,7 @@ use super::{
 use crate::{
     base::{Flags, Result, refuse},
     domain::{DeviceMemory, Domain},
+    endpoint::EndpointFactory,
     info::{EndpointKind, Info, Progress},
     mem::Threading,
     sys::{self, fi_info, fi_ops_domain, fid_domain, fid_fabric},
@@ -26,6 +27,12 @@ pub struct DomainObject {
     pub domain: Arc<Domain>,
     pub info: Info,
     pub fabric: Arc<Fabric>,
+}
+
+impl DomainObject {
+    pub fn endpoints(&self) -> EndpointFactory<'_> {
+        EndpointFactory { domain: &self.domain, info: &self.info }
+    }
 }
 
 impl Object for DomainObject {

@@ -9,23 +9,14 @@ use crate::{
     sys::{self, fi_addr_t, fi_weft_ops_v1, fi_weft_path_stats, fid_ep},
 };
 
-pub fn find<E: Endpoint>(name: &CStr) -> Option<*const c_void> {
-    let ops = const {
-        &fi_weft_ops_v1 {
-            size: size_of::<fi_weft_ops_v1>(),
-            flush: Some(flush::<E>),
-            path_stats: Some(path_stats::<E>),
-        }
-    };
-    (name.to_bytes_with_nul() == sys::FI_WEFT_OPS_V1).then_some(std::ptr::from_ref(ops).cast())
+static OPS: fi_weft_ops_v1 =
+    fi_weft_ops_v1 { size: size_of::<fi_weft_ops_v1>(), flush: Some(flush), path_stats: Some(path_stats) };
+
+pub fn find(name: &CStr) -> Option<*const c_void> {
+    (name.to_bytes_with_nul() == sys::FI_WEFT_OPS_V1).then_some((&raw const OPS).cast())
 }
 
-unsafe extern "C" fn flush<E: Endpoint>(
-    ep: *mut fid_ep,
-    destination: fi_addr_t,
-    kind: u32,
-    context: *mut c_void,
-) -> isize {
+unsafe extern "C" fn flush(ep: *mut fid_ep, destination: fi_addr_t, kind: u32, context: *mut c_void) -> isize {
     guard(|| {
         let kind = match kind {
             sys::FI_WEFT_FLUSH_LOCAL => FlushKind::Local,
@@ -33,22 +24,18 @@ unsafe extern "C" fn flush<E: Endpoint>(
             sys::FI_WEFT_FLUSH_CANCEL => FlushKind::Cancel,
             other => return Err(refuse!(FI_EINVAL, "{other} is not a kind of flush")),
         };
-        // SAFETY: the table's contract.
-        unsafe { endpoint::<E>(ep) }?.flush(destination, kind, context as u64).map(|()| 0)
+        // SAFETY: the header asks for an open endpoint.
+        unsafe { endpoint(ep) }?.flush(destination, kind, context as u64).map(|()| 0)
     })
 }
 
-unsafe extern "C" fn path_stats<E: Endpoint>(
-    ep: *mut fid_ep,
-    name: *const c_char,
-    out: *mut fi_weft_path_stats,
-) -> c_int {
-    // SAFETY: the table's contract.
+unsafe extern "C" fn path_stats(ep: *mut fid_ep, name: *const c_char, out: *mut fi_weft_path_stats) -> c_int {
+    // SAFETY: the header asks for an open endpoint, a string and a place to write; each is checked for null.
     guard(|| unsafe {
         let name = string(name).unwrap_or_default();
         let path = Path::NAMES.iter().position(|known| *known == name);
         let path = path.ok_or_else(|| refuse!(FI_EINVAL, "{name:?} is not one of the paths {:?}", Path::NAMES))?;
-        let (messages, bytes) = endpoint::<E>(ep)?.path_counts(path);
+        let (messages, bytes) = endpoint(ep)?.path_counts(path);
         *required_mut(out, "the place for the counts")? = fi_weft_path_stats { messages, bytes };
         Ok(0)
     })
@@ -58,10 +45,10 @@ unsafe extern "C" fn path_stats<E: Endpoint>(
 ///
 /// # Safety
 /// `ep` is null, or an object that is not closed during `'a`.
-unsafe fn endpoint<'a, E: Endpoint>(ep: *mut fid_ep) -> crate::base::Result<&'a E> {
-    // SAFETY: the caller's promise.
-    let object = unsafe { object::Foreign::new(ep.cast()) }.get::<EndpointObject<E>>();
+unsafe fn endpoint<'a>(ep: *mut fid_ep) -> crate::base::Result<&'a Endpoint> {
+    // SAFETY: `Foreign` asks the same of its pointer.
+    let object = unsafe { object::Foreign::new(ep.cast()) }.get::<EndpointObject>();
     object
-        .map(|object| &*object.endpoint)
-        .ok_or_else(|| refuse!(FI_EINVAL, "the table is for another kind of endpoint"))
+        .map(|object| &object.endpoint)
+        .ok_or_else(|| refuse!(FI_EINVAL, "the table is for this provider's endpoints"))
 }

@@ -19,36 +19,35 @@ use super::{
 use crate::{
     base::{Address, Result, refuse},
     domain::{Event, Subject},
-    endpoint::{Connect, Passive},
+    endpoint::{MsgConnection, PassiveEndpoint, Request},
     info::Info,
     sys::{self, fi_ops, fid},
-    transport::connector::Request,
 };
 
 /// How many later requests have to end before a request's handle is given to another.
 const QUARANTINE: usize = 256;
 
 /// What an `fi_info.handle` stands for.
-enum Handle {
-    Listener(Weak<Passive>),
+enum InfoHandle {
+    Listener(Weak<PassiveEndpoint>),
     /// With the fabric with which it goes if it is never answered, and the address of its event's info.
     Request(Box<Request>, Weak<Fabric>, usize),
     /// A request that an endpoint has been opened for. With `None` that has closed or failed to open, which has refused
     /// the request.
-    Taken(Option<Weak<dyn Connect>>),
+    Taken(Option<Weak<MsgConnection>>),
 }
 
 /// Programs keep a request's `fi_info` after they have answered it, print it, and pass its handle again. So handles are
 /// looked up and never followed, and the `fid` behind a request's is never freed, only reused much later.
-struct Handles {
-    known: BTreeMap<usize, Handle>,
+struct HandleTable {
+    known: BTreeMap<usize, InfoHandle>,
     /// The handles of requests that have ended, oldest first.
     retired: VecDeque<usize>,
 }
 
-static HANDLES: Mutex<Handles> = Mutex::new(Handles { known: BTreeMap::new(), retired: VecDeque::new() });
+static HANDLES: Mutex<HandleTable> = Mutex::new(HandleTable { known: BTreeMap::new(), retired: VecDeque::new() });
 
-impl Handles {
+impl HandleTable {
     fn new_handle(&mut self) -> usize {
         if self.retired.len() > QUARANTINE
             && let Some(handle) = self.retired.pop_front()
@@ -61,9 +60,9 @@ impl Handles {
     }
 
     fn take_request(&mut self, handle: usize) -> Result<Request> {
-        let is_request = matches!(self.known.get(&handle), Some(Handle::Request(..)));
+        let is_request = matches!(self.known.get(&handle), Some(InfoHandle::Request(..)));
         match is_request.then(|| self.known.remove(&handle)).flatten() {
-            Some(Handle::Request(request, ..)) => Ok(*request),
+            Some(InfoHandle::Request(request, ..)) => Ok(*request),
             _ => Err(refuse!(FI_EINVAL, "the handle is not that of a connection request, or that has been answered")),
         }
     }
@@ -75,19 +74,19 @@ impl Handles {
 }
 
 /// Keeps a request's handle for as long as the endpoint that was opened for it.
-pub struct Lease(usize);
+pub struct RequestHandle(usize);
 
-impl Lease {
+impl RequestHandle {
     /// Lets `fi_reject` reach the endpoint.
-    pub fn assign(&self, connection: &Arc<dyn Connect>) {
-        HANDLES.lock().known.insert(self.0, Handle::Taken(Some(Arc::downgrade(connection))));
+    pub fn assign(&self, connection: &Arc<MsgConnection>) {
+        HANDLES.lock().known.insert(self.0, InfoHandle::Taken(Some(Arc::downgrade(connection))));
     }
 }
 
-impl Drop for Lease {
+impl Drop for RequestHandle {
     fn drop(&mut self) {
         let mut handles = HANDLES.lock();
-        handles.known.entry(self.0).and_modify(|handle| *handle = Handle::Taken(None));
+        handles.known.entry(self.0).and_modify(|handle| *handle = InfoHandle::Taken(None));
         handles.retired.push_back(self.0);
     }
 }
@@ -102,19 +101,19 @@ static TOKEN_OPS: fi_ops = fi_ops {
     ops_set: unsupported(),
 };
 
-pub fn add_listener(handle: usize, passive: &Arc<Passive>) {
-    HANDLES.lock().known.insert(handle, Handle::Listener(Arc::downgrade(passive)));
+pub fn add_listener(handle: usize, passive: &Arc<PassiveEndpoint>) {
+    HANDLES.lock().known.insert(handle, InfoHandle::Listener(Arc::downgrade(passive)));
 }
 
-pub fn remove_listener(passive: &Arc<Passive>) {
+pub fn remove_listener(passive: &Arc<PassiveEndpoint>) {
     let own = Arc::downgrade(passive);
-    HANDLES.lock().known.retain(|_, handle| !matches!(handle, Handle::Listener(other) if other.ptr_eq(&own)));
+    HANDLES.lock().known.retain(|_, handle| !matches!(handle, InfoHandle::Listener(other) if other.ptr_eq(&own)));
 }
 
 /// Refuses a request that has not been accepted, whether or not an endpoint has been opened for it.
 pub fn reject(handle: usize, data: &[u8]) -> Result {
     let mut handles = HANDLES.lock();
-    if let Some(Handle::Taken(connection)) = handles.known.get(&handle) {
+    if let Some(InfoHandle::Taken(connection)) = handles.known.get(&handle) {
         let connection = connection.as_ref().and_then(Weak::upgrade);
         // A connection's lock comes before this one.
         drop(handles);
@@ -129,18 +128,19 @@ pub fn reject(handle: usize, data: &[u8]) -> Result {
 
 /// Refuses the requests of fabrics that have been closed.
 pub fn drop_orphans() {
-    let Handles { known, retired } = &mut *HANDLES.lock();
+    let HandleTable { known, retired } = &mut *HANDLES.lock();
     known.retain(|&address, handle| {
-        let is_orphan = matches!(handle, Handle::Request(_, fabric, _) if fabric.strong_count() == 0);
+        let is_orphan = matches!(handle, InfoHandle::Request(_, fabric, _) if fabric.strong_count() == 0);
         retired.extend(is_orphan.then_some(address));
         !is_orphan
     });
 }
 
-/// Gives an active endpoint what its handle stands for: a request, or a passive endpoint's name in `name`.
-pub fn inherit(handle: usize, name: &mut Address) -> Result<Option<(Request, Lease)>> {
+/// Gives an active endpoint what its handle stands for: a request, whose handle goes into `taken`, or a
+/// passive endpoint's name in `name`.
+pub fn inherit(handle: usize, name: &mut Address, taken: &mut Option<RequestHandle>) -> Result<Option<Request>> {
     let mut handles = HANDLES.lock();
-    if let Some(Handle::Listener(passive)) = handles.known.get(&handle)
+    if let Some(InfoHandle::Listener(passive)) = handles.known.get(&handle)
         && let Some(passive) = passive.upgrade()
     {
         // A passive endpoint's lock comes before this one.
@@ -148,8 +148,9 @@ pub fn inherit(handle: usize, name: &mut Address) -> Result<Option<(Request, Lea
         *name = passive.surrender()?;
     } else if handle != 0 {
         let request = handles.take_request(handle)?;
-        handles.known.insert(handle, Handle::Taken(None));
-        return Ok(Some((request, Lease(handle))));
+        handles.known.insert(handle, InfoHandle::Taken(None));
+        *taken = Some(RequestHandle(handle));
+        return Ok(Some(request));
     }
     Ok(None)
 }
@@ -157,23 +158,15 @@ pub fn inherit(handle: usize, name: &mut Address) -> Result<Option<(Request, Lea
 /// Closing a request refuses it, unless an endpoint has taken it over.
 extern "C" fn close_request(handle: *mut fid) -> c_int {
     guard(|| {
-        let is_taken = matches!(HANDLES.lock().known.get(&handle.addr()), Some(Handle::Taken(_)));
+        let is_taken = matches!(HANDLES.lock().known.get(&handle.addr()), Some(InfoHandle::Taken(_)));
         if is_taken { Ok(0) } else { reject(handle.addr(), &[]).map(|()| 0) }
     })
 }
 
 /// This info does not pass through the core, so it gets the provider's name and the versions here.
-pub fn announce(template: &Info, fabric: &Arc<Fabric>, request: Request, subject: Subject) -> Result<Event> {
+pub fn announce(described: &Info, fabric: &Arc<Fabric>, request: Request, subject: Subject) -> Result<Event> {
     let profile = provider::settings().profile;
-    let mut described = Info { source: Some(request.name), destination: Some(request.peer), ..template.clone() };
-    let [listener, asked] = [template.source, described.source].map(|name| Some(name?.socket?.ip()));
-    if request.names_device && listener != asked {
-        // A wildcard listener serves every device.
-        described.domain.name.clear();
-        let port = crate::info::port(&described, &provider::settings())?;
-        described.domain.name = port.map_or(template.domain.name.clone(), |port| port.device.clone());
-    }
-    let raw = info::write(std::slice::from_ref(&described), profile)?;
+    let raw = info::write(std::slice::from_ref(described), profile)?;
     // SAFETY: the info is fresh and has all its attributes, and the provider's version never changes once it is loaded.
     unsafe {
         let attr = (*raw).fabric_attr;
@@ -185,11 +178,11 @@ pub fn announce(template: &Info, fabric: &Arc<Fabric>, request: Request, subject
     unsafe { (*raw).handle = ptr::with_exposed_provenance_mut(handle) };
     let raw = raw.expose_provenance();
     let event = Event::of_connection(sys::FI_CONNREQ, subject, raw, &request.data);
-    HANDLES.lock().known.insert(handle, Handle::Request(Box::new(request), Arc::downgrade(fabric), raw));
+    HANDLES.lock().known.insert(handle, InfoHandle::Request(Box::new(request), Arc::downgrade(fabric), raw));
     let discard = move || {
         // After a peek the request may have been answered, and its handle may even be another's by now.
         let mut handles = HANDLES.lock();
-        if matches!(handles.known.get(&handle), Some(Handle::Request(.., info)) if *info == raw) {
+        if matches!(handles.known.get(&handle), Some(InfoHandle::Request(.., info)) if *info == raw) {
             handles.retire(handle);
         }
         drop(handles);

@@ -2,30 +2,30 @@
 
 use std::{ffi::c_void, ptr::null_mut};
 
-use super::{
-    arguments::{buffer, buffers, required},
-    post::{Desc, Form, data_calls},
+use super::post::{
+    Desc, Form,
+    LocalMemory::{One, Vectors},
+    Wanted, data_calls,
 };
 use crate::{
     base::Flags,
-    endpoint::{Endpoint, Envelope, Receive},
-    mem::Buffer,
+    endpoint::{Envelope, QuickTier},
     sys::{fi_addr_t, fi_msg, fi_ops_msg, fid_ep, iovec},
 };
 
-pub fn ops<E: Endpoint, const HAS_SHM: bool>() -> &'static fi_ops_msg {
+pub fn ops<Q: QuickTier>() -> &'static fi_ops_msg {
     const {
         &fi_ops_msg {
             size: size_of::<fi_ops_msg>(),
-            recv: Some(recv::<E, HAS_SHM>),
-            recvv: Some(recvv::<E, HAS_SHM>),
-            recvmsg: Some(recvmsg::<E, HAS_SHM>),
-            send: Some(send::<E, HAS_SHM>),
-            sendv: Some(sendv::<E, HAS_SHM>),
-            sendmsg: Some(sendmsg::<E, HAS_SHM>),
-            inject: Some(inject::<E, HAS_SHM>),
-            senddata: Some(senddata::<E, HAS_SHM>),
-            injectdata: Some(injectdata::<E, HAS_SHM>),
+            recv: Some(recv::<Q>),
+            recvv: Some(recvv::<Q>),
+            recvmsg: Some(recvmsg::<Q>),
+            send: Some(send::<Q>),
+            sendv: Some(sendv::<Q>),
+            sendmsg: Some(sendmsg::<Q>),
+            inject: Some(inject::<Q>),
+            senddata: Some(senddata::<Q>),
+            injectdata: Some(injectdata::<Q>),
         }
     }
 }
@@ -36,61 +36,57 @@ fn envelope(destination: fi_addr_t, context: *mut c_void) -> Envelope {
 }
 
 #[inline(always)]
-fn request(buffer: Buffer, source: fi_addr_t, context: *mut c_void) -> Receive {
-    Receive { source, context: context as u64, flags: Flags::MSG, tag: 0, ignore: 0, buffer }
+fn wanted(source: fi_addr_t, context: *mut c_void) -> Wanted {
+    Wanted { source, context, kind: Flags::MSG, tag: 0, ignore: 0 }
 }
 
 data_calls! {
     fn recv(
         start: *mut c_void, len: usize, desc: Desc, from: fi_addr_t, context: *mut c_void
     ) as Form::Plain => |call| {
-        let len = if E::TAKES_NULL && start.is_null() { 0 } else { len };
-        call.with(desc).receive(request(buffer(start, len)?, from, context))
+        call.receive(wanted(from, context), One(start, len, desc))
     };
 
     fn recvv(
         iov: *const iovec, desc: *mut Desc, count: usize, from: fi_addr_t, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.with_each(desc, iov, count)?.receive(request(buffers(iov, count)?, from, context))
+        call.receive(wanted(from, context), Vectors(iov, desc, count))
     };
 
     fn recvmsg(message: *const fi_msg, flags: u64) as Form::Flags(flags) => |call| {
-        let message = required(message, "the message")?;
-        let buffer = buffers(message.msg_iov, message.iov_count)?;
-        let call = call.with_each(message.desc, message.msg_iov, message.iov_count)?;
-        call.receive(request(buffer, message.addr, message.context))
+        let message = call.message(message)?;
+        call.receive(wanted(message.addr, message.context), Vectors(message.msg_iov, message.desc, message.iov_count))
     };
 
     fn send(
         start: *const c_void, len: usize, desc: Desc, to: fi_addr_t, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.with(desc).send(envelope(to, context), buffer(start, len)?)
+        call.send(envelope(to, context), One(start, len, desc))
     };
 
     fn sendv(
         iov: *const iovec, desc: *mut Desc, count: usize, to: fi_addr_t, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.with_each(desc, iov, count)?.send(envelope(to, context), buffers(iov, count)?)
+        call.send(envelope(to, context), Vectors(iov, desc, count))
     };
 
     fn sendmsg(message: *const fi_msg, flags: u64) as Form::Flags(flags) => |call| {
-        let message = required(message, "the message")?;
+        let message = call.message(message)?;
         let envelope = Envelope { data: message.data, ..envelope(message.addr, message.context) };
-        let call = call.with_each(message.desc, message.msg_iov, message.iov_count)?;
-        call.send(envelope, buffers(message.msg_iov, message.iov_count)?)
+        call.send(envelope, Vectors(message.msg_iov, message.desc, message.iov_count))
     };
 
     fn inject(start: *const c_void, len: usize, to: fi_addr_t) as Form::Inject => |call| {
-        call.send(envelope(to, null_mut()), buffer(start, len)?)
+        call.send(envelope(to, null_mut()), One(start, len, null_mut()))
     };
 
     fn senddata(
         start: *const c_void, len: usize, desc: Desc, data: u64, to: fi_addr_t, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.with(desc).send(envelope(to, context).with_data(data), buffer(start, len)?)
+        call.send(envelope(to, context).with_data(data), One(start, len, desc))
     };
 
     fn injectdata(start: *const c_void, len: usize, data: u64, to: fi_addr_t) as Form::Inject => |call| {
-        call.send(envelope(to, null_mut()).with_data(data), buffer(start, len)?)
+        call.send(envelope(to, null_mut()).with_data(data), One(start, len, null_mut()))
     };
 }

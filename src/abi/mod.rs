@@ -24,7 +24,6 @@ mod handles;
 mod info;
 mod log;
 mod message;
-mod native;
 mod object;
 mod opening;
 mod options;

@@ -1,24 +1,18 @@
 //! `fi_ops_ep`: options, room and cancelling.
 
-use std::{
-    ffi::{c_int, c_void},
-    sync::Arc,
-};
-
-use parking_lot::Mutex;
+use std::ffi::{c_int, c_void};
 
 use super::{
     address,
     arguments::array,
-    endpoint::EndpointObject,
+    endpoint::{EndpointAttributes, EndpointObject},
     guard::guard,
     object::{self, unsupported},
 };
 use crate::{
-    base::{Error, Result, Settings, limits, refuse},
+    base::{Error, Result, refuse},
     domain::Side,
     endpoint::Endpoint,
-    info::Info,
     sys::{self, compat, fi_ops_ep, fid, fid_ep},
 };
 
@@ -34,53 +28,33 @@ pub const NO_CALLS: fi_ops_ep = fi_ops_ep {
     tx_size_left: unsupported(),
 };
 
-pub fn ops<E: Endpoint>() -> &'static fi_ops_ep {
-    const {
-        &fi_ops_ep {
-            cancel: Some(cancel::<E>),
-            getopt: Some(getopt::<E>),
-            setopt: Some(setopt::<E>),
-            rx_size_left: Some(size_left::<E, true>),
-            tx_size_left: Some(size_left::<E, false>),
-            ..NO_CALLS
-        }
-    }
-}
-
-const SIZE_OPTIONS: usize = (compat::FI_OPT_INJECT_ATOMIC_SIZE - compat::FI_OPT_MAX_MSG_SIZE + 1) as usize;
-
-/// The values that the options `FI_OPT_MAX_MSG_SIZE` to `FI_OPT_INJECT_ATOMIC_SIZE` have been set to. Each is the
-/// application's promise to stay within it, so no transfer is checked against it.
-#[derive(Default)]
-pub struct Sizes(Box<Mutex<[Option<usize>; SIZE_OPTIONS]>>);
-
-impl Clone for Sizes {
-    fn clone(&self) -> Self {
-        Self(Box::new(Mutex::new(*self.0.lock())))
-    }
-}
+pub static OPS: fi_ops_ep = fi_ops_ep {
+    cancel: Some(cancel),
+    getopt: Some(getopt),
+    setopt: Some(setopt),
+    rx_size_left: Some(size_left::<true>),
+    tx_size_left: Some(size_left::<false>),
+    ..NO_CALLS
+};
 
 /// An endpoint, or a scalable endpoint, as its options see it.
-pub struct Options<'a, E> {
+pub struct Options<'a> {
     /// One, or one for each index of a scalable endpoint.
-    pub endpoints: &'a [Arc<E>],
-    pub offer: &'a Info,
-    pub sizes: &'a Sizes,
-    pub settings: &'a Settings,
+    pub endpoints: &'a [Endpoint],
+    pub attributes: &'a EndpointAttributes,
 }
 
-impl<'a, E: Endpoint> Options<'a, E> {
-    fn of(object: &'a EndpointObject<E>) -> Self {
-        let endpoints = std::slice::from_ref(&object.endpoint);
-        Self { endpoints, offer: object.offer(), sizes: object.sizes(), settings: object.spelling().1 }
+impl<'a> Options<'a> {
+    fn of(object: &'a EndpointObject) -> Self {
+        Self { endpoints: std::slice::from_ref(&object.endpoint), attributes: object.attributes() }
     }
 
-    /// For an option that states a size, its place in [`Sizes`] and the most that it can be.
+    /// For an option that states a size, its place among the `sizes` and the most that it can be.
     fn size(&self, option: u32) -> Result<(usize, usize)> {
-        let (inject_size, atomic_size) =
-            (self.offer.transmit.inject_size, if E::IS_NATIVE { size_of::<u64>() } else { limits::ATOMIC_SIZE });
+        let offer = &self.attributes.offer;
+        let (inject_size, atomic_size) = (offer.transmit.inject_size, self.endpoints[0].atomic_size());
         let limit = match option {
-            compat::FI_OPT_MAX_MSG_SIZE..=compat::FI_OPT_MAX_RMA_SIZE => self.offer.endpoint.max_msg_size,
+            compat::FI_OPT_MAX_MSG_SIZE..=compat::FI_OPT_MAX_RMA_SIZE => offer.endpoint.max_msg_size,
             compat::FI_OPT_MAX_ATOMIC_SIZE => atomic_size,
             compat::FI_OPT_INJECT_MSG_SIZE..compat::FI_OPT_INJECT_ATOMIC_SIZE => inject_size,
             compat::FI_OPT_INJECT_ATOMIC_SIZE => inject_size.min(atomic_size),
@@ -96,17 +70,17 @@ impl<'a, E: Endpoint> Options<'a, E> {
         let value = match option as u32 {
             _ if level as u32 != sys::FI_OPT_ENDPOINT => return Err(Error::FI_ENOPROTOOPT),
             sys::FI_OPT_MIN_MULTI_RECV => endpoint.min_multi_recv(None),
-            sys::FI_OPT_CM_DATA_SIZE => endpoint.connection().ok_or(Error::FI_ENOPROTOOPT)?.data_size(),
-            option => self.size(option).map(|(place, limit)| self.sizes.0.lock()[place].unwrap_or(limit))?,
+            sys::FI_OPT_CM_DATA_SIZE => endpoint.connection.as_ref().ok_or(Error::FI_ENOPROTOOPT)?.data_size,
+            option => self.size(option).map(|(place, limit)| self.attributes.sizes.0.lock()[place].unwrap_or(limit))?,
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: `copy_out` asks the same of the two pointers.
         unsafe { address::copy_out(&value.to_ne_bytes(), to, len) }.map(|()| 0)
     }
 
     /// # Safety
     /// `from` is null, or has `len` bytes.
     pub unsafe fn set(&self, level: c_int, option: c_int, from: *const c_void, len: usize) -> Result<c_int> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `array` asks the same of the pointer.
         let bytes = unsafe { array(from.cast::<u8>(), len, "the value") }?;
         let size =
             || bytes.try_into().map(usize::from_ne_bytes).map_err(|_| refuse!(FI_EINVAL, "the option takes a size_t"));
@@ -118,12 +92,7 @@ impl<'a, E: Endpoint> Options<'a, E> {
             }
             compat::FI_OPT_CUDA_API_PERMITTED => return Err(refuse!(FI_EINVAL, "this provider has no CUDA support")),
             compat::FI_OPT_SHARED_MEMORY_PERMITTED => match bytes {
-                [0] if !E::IS_NATIVE && self.settings.profile.has_shm => {
-                    return Err(refuse!(
-                        FI_ENOPROTOOPT,
-                        "shared memory cannot be turned off; use the provider weft_verbs"
-                    ));
-                }
+                [0] => self.endpoints[0].forbid_shared_memory()?,
                 [_] => {}
                 _ => return Err(refuse!(FI_EINVAL, "the option takes a bool")),
             },
@@ -132,48 +101,30 @@ impl<'a, E: Endpoint> Options<'a, E> {
                 if size > limit {
                     return Err(refuse!(FI_EINVAL, "option {option} is at most {limit}"));
                 }
-                self.sizes.0.lock()[place] = Some(size);
+                self.attributes.sizes.0.lock()[place] = Some(size);
             }
         }
         Ok(0)
     }
 }
 
-unsafe extern "C" fn cancel<E: Endpoint>(ep: *mut fid, context: *mut c_void) -> isize {
-    guard(|| {
-        if E::IS_NATIVE {
-            return Err(refuse!(FI_ENOSYS, "a device cannot take a request back; use fi_shutdown or fi_close"));
-        }
-        // SAFETY: the table's contract.
-        unsafe { object::get::<EndpointObject<E>>(ep) }.endpoint.cancel(context as u64);
-        Ok(0)
-    })
+unsafe extern "C" fn cancel(ep: *mut fid, context: *mut c_void) -> isize {
+    // SAFETY: only an endpoint's own table leads here.
+    guard(|| unsafe { object::get::<EndpointObject>(ep) }.endpoint.cancel(context as u64).map(|()| 0))
 }
 
-unsafe extern "C" fn size_left<E: Endpoint, const RECEIVE: bool>(ep: *mut fid_ep) -> isize {
+unsafe extern "C" fn size_left<const RECEIVE: bool>(ep: *mut fid_ep) -> isize {
     let side = if RECEIVE { Side::Receive } else { Side::Transmit };
-    // SAFETY: the table's contract.
-    guard(|| unsafe { object::get::<EndpointObject<E>>(ep) }.endpoint.room(side).map(|room| room as isize))
+    // SAFETY: only an endpoint's own table leads here, and the manual has the other pointers null or valid.
+    guard(|| unsafe { object::get::<EndpointObject>(ep) }.endpoint.room(side).map(|room| room as isize))
 }
 
-unsafe extern "C" fn getopt<E: Endpoint>(
-    ep: *mut fid,
-    level: c_int,
-    option: c_int,
-    to: *mut c_void,
-    len: *mut usize,
-) -> c_int {
-    // SAFETY: the table's contract.
-    guard(|| unsafe { Options::<E>::of(object::get(ep)).get(level, option, to, len) })
+unsafe extern "C" fn getopt(ep: *mut fid, level: c_int, option: c_int, to: *mut c_void, len: *mut usize) -> c_int {
+    // SAFETY: only an endpoint's own table leads here, and the manual has the other pointers null or valid.
+    guard(|| unsafe { Options::of(object::get(ep)).get(level, option, to, len) })
 }
 
-unsafe extern "C" fn setopt<E: Endpoint>(
-    ep: *mut fid,
-    level: c_int,
-    option: c_int,
-    from: *const c_void,
-    len: usize,
-) -> c_int {
-    // SAFETY: the table's contract.
-    guard(|| unsafe { Options::<E>::of(object::get(ep)).set(level, option, from, len) })
+unsafe extern "C" fn setopt(ep: *mut fid, level: c_int, option: c_int, from: *const c_void, len: usize) -> c_int {
+    // SAFETY: only an endpoint's own table leads here, and the manual has the other pointers null or valid.
+    guard(|| unsafe { Options::of(object::get(ep)).set(level, option, from, len) })
 }

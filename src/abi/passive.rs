@@ -17,15 +17,15 @@ use super::{
     provider,
 };
 use crate::{
-    base::{Address, Error, Flags, Format, Result, refuse},
+    base::{Error, Flags, Format, Result, refuse},
     domain::Subject,
-    endpoint::{Passive, truncated},
+    endpoint::{PassiveEndpoint, truncated},
     info::EndpointKind,
     sys::{self, fi_info, fi_ops_cm, fi_ops_ep, fid, fid_fabric, fid_pep},
 };
 
 struct PassiveObject {
-    passive: Arc<Passive>,
+    passive: Arc<PassiveEndpoint>,
     format: Format,
 }
 
@@ -47,7 +47,7 @@ impl Object for PassiveObject {
 
     unsafe fn control(&self, _: *mut fid, command: u32, argument: *mut c_void) -> Result {
         match command {
-            // SAFETY: the caller's promise.
+            // SAFETY: this command takes an `int`.
             sys::FI_BACKLOG => self.passive.set_backlog(*unsafe { required(argument.cast(), "the backlog") }?),
             _ => Err(Error::FI_ENOSYS),
         }
@@ -75,18 +75,17 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_pep,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only a fabric's own table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe {
         let (fabric, info) = (object::get::<FabricObject>(fabric).0.clone(), info::read_boxed(info)?);
         if info.endpoint.kind != EndpointKind::Msg {
             return Err(refuse!(FI_EINVAL, "a passive endpoint is of type FI_EP_MSG, not {:?}", info.endpoint.kind));
         }
         object::open(out, context, || {
-            let (settings, format) = (provider::settings(), info.format);
-            let home = Address { place: crate::info::address::here(&settings), ..info.source.unwrap_or_default() };
-            let port = crate::info::port(&info, &settings)?;
-            let announce = Box::new(move |request, subject| handles::announce(&info, &fabric, request, subject));
-            let passive = Arc::new(Passive::open(settings, port, home, announce)?);
+            let announce =
+                Box::new(move |info: &_, request, subject| handles::announce(info, &fabric, request, subject));
+            let (format, passive) =
+                (info.format, Arc::new(PassiveEndpoint::open(provider::settings(), info, announce)?));
             Ok((fid_pep { fid: fid::default(), ops: table(&OPS), cm: table(&CM) }, PassiveObject { passive, format }))
         })?;
         let (passive, fid) = (&object::get::<PassiveObject>(*out).passive, (*out).expose_provenance());
@@ -97,7 +96,7 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn getopt(pep: *mut fid, level: c_int, option: c_int, to: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only a passive endpoint's table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe {
         if (level as u32, option as u32) != (sys::FI_OPT_ENDPOINT, sys::FI_OPT_CM_DATA_SIZE) {
             return Err(Error::FI_ENOPROTOOPT);
@@ -111,7 +110,7 @@ extern "C" fn setopt(_: *mut fid, _: c_int, _: c_int, _: *const c_void, _: usize
 }
 
 unsafe extern "C" fn getname(pep: *mut fid, to: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only a passive endpoint's table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe {
         let PassiveObject { passive, format } = object::get(pep);
         address::copy_out(&address::encode(*format, &passive.name()?, provider::settings().profile), to, len)
@@ -120,7 +119,7 @@ unsafe extern "C" fn getname(pep: *mut fid, to: *mut c_void, len: *mut usize) ->
 }
 
 unsafe extern "C" fn setname(pep: *mut fid, from: *mut c_void, len: usize) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only a passive endpoint's table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe {
         let PassiveObject { passive, format } = object::get(pep);
         passive.rename(address::read_name(*format, from, len, &provider::settings())?).map(|()| 0)
@@ -128,12 +127,12 @@ unsafe extern "C" fn setname(pep: *mut fid, from: *mut c_void, len: usize) -> c_
 }
 
 unsafe extern "C" fn listen(pep: *mut fid_pep) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only a passive endpoint's table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe { object::get::<PassiveObject>(pep) }.passive.listen().map(|()| 0))
 }
 
 unsafe extern "C" fn reject(pep: *mut fid_pep, handle: *mut fid, data: *const c_void, len: usize) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only a passive endpoint's table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe {
         let limit = object::get::<PassiveObject>(pep).passive.data_size();
         handles::reject(handle.addr(), truncated(array(data.cast(), len, "the private data")?, limit)).map(|()| 0)

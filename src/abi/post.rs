@@ -1,23 +1,32 @@
-//! What all the data calls share: the flags that each form of call gets, and the way into the endpoint.
+//! What all the data calls share: the flags that each form of call gets, and the two ways into the endpoint.
+//!
+//! A call is first a [`QuickCall`], compiled for each [`QuickTier`]. That reports no bad argument: whatever is not plain
+//! it declines, and the call starts again as a [`GeneralCall`], which is compiled once and checks everything.
 
-use std::ffi::c_void;
+use std::{ffi::c_void, marker::PhantomData};
 
-use super::{arguments, endpoint::EndpointObject, guard::guard, object, trigger};
+use super::{
+    arguments::{self, pieces, pieces_for, vectors},
+    endpoint::EndpointObject,
+    guard::guard,
+    object, trigger,
+};
 use crate::{
-    base::{Error, Flags, Result, RmaIov, RmaIovs, limits::INJECT_SIZE, refuse},
+    base::{Flags, Result, RmaIov, RmaIovs, limits::MESSAGE_SIZE, quirks::IGNORED_CALL_FLAGS, refuse},
     domain::Side,
-    endpoint::{Descriptors, Endpoint, Envelope, Post, Receive, Shortcut, Transmit},
-    mem::{Buffer, Payload},
-    sys::{fid_ep, iovec},
+    endpoint::{Declined, Descriptors, Envelope, Post, QuickTier, Receive, Transmit, Tried},
+    mem::Buffer,
+    sys::{fi_addr_t, fi_rma_iov, fid_ep, iovec},
 };
 
-const TRANSMIT_FLAGS: Flags =
-    Flags::TRANSMIT_DEFAULTS.union(Flags::MORE).union(Flags::FENCE).union(Flags::REMOTE_CQ_DATA);
-const RECEIVE_FLAGS: Flags = Flags::RECEIVE_DEFAULTS.union(Flags::MORE);
+const TRANSMIT_FLAGS: Flags = Flags::TRANSMIT_DEFAULTS
+    .union(Flags::MORE)
+    .union(Flags::FENCE)
+    .union(Flags::REMOTE_CQ_DATA)
+    .union(IGNORED_CALL_FLAGS);
+const IGNORED_RECEIVE_FLAGS: Flags = IGNORED_CALL_FLAGS.union(Flags::REMOTE_CQ_DATA);
+const RECEIVE_FLAGS: Flags = Flags::RECEIVE_DEFAULTS.union(Flags::MORE).union(IGNORED_RECEIVE_FLAGS);
 const SEARCH_FLAGS: Flags = Flags::PEEK.union(Flags::CLAIM).union(Flags::DISCARD);
-const ONE_SIDED: Flags = Flags::RMA.union(Flags::ATOMIC);
-/// Programs pass these to calls on which they mean nothing, and other providers let them.
-const HARMLESS_FLAGS: Flags = Flags::MSG.union(Flags::TAGGED).union(Flags::SEND).union(Flags::RECV);
 
 /// The forms of a call, by where their flags come from.
 #[derive(Clone, Copy)]
@@ -30,224 +39,329 @@ pub enum Form {
     Flags(u64),
 }
 
+impl Form {
+    /// The flags that the application has passed.
+    #[inline(always)]
+    fn given(self) -> Flags {
+        if let Self::Flags(bits) = self { Flags::from_bits_retain(bits) } else { Flags::empty() }
+    }
+
+    /// Adds the call's flags to those that name the operation's kind.
+    #[inline(always)]
+    fn seal(self, object: &EndpointObject, envelope: Envelope) -> Envelope {
+        let flags = match self {
+            Self::Plain => object.defaults(Side::Transmit) | Flags::REPORTABLE,
+            Self::Inject => (object.defaults(Side::Transmit) - Flags::COMPLETION - Flags::TRIGGER) | Flags::INJECT,
+            Self::Flags(_) => (self.given() - IGNORED_CALL_FLAGS) | Flags::REPORTABLE,
+        };
+        Envelope { flags: envelope.flags | flags, ..envelope }
+    }
+
+    #[inline(always)]
+    fn receive(self, object: &EndpointObject, wanted: Wanted, buffer: Buffer) -> Receive {
+        let (Wanted { kind, source, tag, ignore, context }, tagged) = (wanted, wanted.kind == Flags::TAGGED);
+        let flags = match self {
+            Self::Flags(_) => self.given() - IGNORED_RECEIVE_FLAGS,
+            _ if tagged => object.tagged_defaults(),
+            _ => object.defaults(Side::Receive),
+        };
+        let (source, flags) = (source | object.ignored_source(tagged), kind | flags | Flags::REPORTABLE);
+        Receive { source, context: context as u64, flags, tag, ignore, buffer }
+    }
+}
+
 /// A memory descriptor.
 pub type Desc = *mut c_void;
 
-/// One data call on an endpoint.
-pub struct Call<'a, E: Endpoint> {
-    object: &'a EndpointObject<E>,
-    form: Form,
-    /// The one small-message path that is tried, with `Error::FI_EAGAIN` if it does not apply. `Any` is the call in full.
-    shortcut: Shortcut,
-    descriptors: Descriptors,
+/// A call's own memory as C has passed it, not yet checked.
+#[derive(Clone, Copy)]
+pub enum LocalMemory {
+    /// A start, a length and a descriptor.
+    One(*const c_void, usize, Desc),
+    /// Vectors, their descriptors and their number.
+    Vectors(*const iovec, *mut Desc, usize),
 }
 
-/// Runs a data call inside the guard.
-///
-/// # Safety
-/// The table's contract.
-#[inline(always)]
-pub unsafe fn attempt<E: Endpoint>(
-    ep: *mut fid_ep,
-    form: Form,
-    shortcut: Shortcut,
-    body: impl FnOnce(Call<E>) -> Result,
-) -> isize {
-    // SAFETY: the caller's promise.
-    let object = unsafe { object::get(ep) };
-    guard(
-        #[inline(always)]
-        || body(Call { object, form, shortcut, descriptors: Descriptors::NONE }).map(|()| 0),
-    )
+/// The arguments of a receive but its memory.
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    /// `FI_MSG` or `FI_TAGGED`.
+    pub kind: Flags,
+    pub source: fi_addr_t,
+    pub tag: u64,
+    pub ignore: u64,
+    pub context: *mut c_void,
 }
 
-/// Defines functions of a table that have no small-message path.
-macro_rules! calls {
+/// Defines functions of a table that take only the general path.
+macro_rules! general_calls {
     ($(fn $name:ident($($argument:ident: $type:ty),*) as $form:expr => |$call:ident| $body:expr;)*) => {$(
         #[inline(never)]
-        unsafe extern "C" fn $name<E: Endpoint>(ep: *mut fid_ep, $($argument: $type),*) -> isize {
-            use $crate::{abi::post::attempt, endpoint::Shortcut};
-            // SAFETY: the table's contract.
-            unsafe { attempt::<E>(ep, $form, Shortcut::Any, #[inline(always)] |$call| $body) }
+        unsafe extern "C" fn $name(ep: *mut fid_ep, $($argument: $type),*) -> isize {
+            // SAFETY: only an endpoint's own table leads here. The manual has each pointer valid during the call, and
+            // the buffers until the operation ends.
+            unsafe { $crate::abi::post::GeneralCall::run(ep, $form, |$call| $body) }
         }
     )*};
 }
-pub(super) use calls;
+pub(super) use general_calls;
 
-/// Defines the functions of a table, each compiled twice: for the small-message path alone, and in full. The first
-/// passes its own arguments to the second, so it never builds the structures that only the second needs.
+/// Defines the functions of a table for the tier `Q`. The body is compiled for both kinds of call. The quick one passes
+/// its own arguments to the general one, so it never builds the structures that only that needs.
 macro_rules! data_calls {
     ($(fn $name:ident($($argument:ident: $type:ty),*) as $form:expr => |$call:ident| $body:expr;)*) => {$(
-        unsafe extern "C" fn $name<E: Endpoint, const HAS_SHM: bool>(ep: *mut fid_ep, $($argument: $type),*) -> isize {
-            use $crate::{abi::post::{AGAIN, attempt}, endpoint::Shortcut};
-            $crate::abi::post::calls! { fn in_full($($argument: $type),*) as $form => |$call| $body; }
-            let shortcut = if HAS_SHM { Shortcut::Ring } else { Shortcut::Device };
-            // SAFETY: the table's contract.
+        unsafe extern "C" fn $name<Q: QuickTier>(ep: *mut fid_ep, $($argument: $type),*) -> isize {
+            $crate::abi::post::general_calls! { fn general($($argument: $type),*) as $form => |$call| $body; }
+            // SAFETY: as for the general call, and an endpoint gets this table only if the tier serves it.
             unsafe {
-                match attempt::<E>(ep, $form, shortcut, #[inline(always)] |$call| $body) {
-                    AGAIN => in_full::<E>(ep, $($argument),*),
-                    status => status,
+                if Q::EXISTS
+                    && let Ok(status) = $crate::abi::post::QuickCall::<Q>::run(ep, $form, #[inline(always)] |$call| $body)
+                {
+                    return status;
                 }
+                general(ep, $($argument),*)
             }
         }
     )*};
 }
 pub(super) use data_calls;
 
-pub const AGAIN: isize = -(Error::FI_EAGAIN.0 as isize);
+/// One data call, as the quick tier tries it.
+///
+/// # Safety
+/// For each method: the pointers are null or valid during the call, and the buffers are lent until the operation ends.
+pub struct QuickCall<'a, Q> {
+    object: &'a EndpointObject,
+    form: Form,
+    tier: PhantomData<Q>,
+}
 
-impl<E: Endpoint> Call<'_, E> {
-    #[inline(always)]
-    fn is_quick(&self) -> bool {
-        self.shortcut != Shortcut::Any
-    }
-
-    /// Gives the call the descriptor of its one buffer.
-    #[inline(always)]
-    pub fn with(mut self, descriptor: Desc) -> Self {
-        self.descriptors.0[0] = descriptor.addr();
-        self
-    }
-
-    /// The same for vectors. Programs pass stale arrays to endpoints that need none, so only a native one reads it.
-    ///
+impl<Q: QuickTier> QuickCall<'_, Q> {
     /// # Safety
-    /// The table's contract.
+    /// `ep` is an open [`EndpointObject`] that `Q` serves.
     #[inline(always)]
-    pub unsafe fn with_each(mut self, descriptors: *mut Desc, iov: *const iovec, count: usize) -> Result<Self> {
-        if E::IS_NATIVE && !descriptors.is_null() {
-            // SAFETY: the caller's promise.
-            let (iov, descriptors) =
-                unsafe { (arguments::vectors(iov, count)?, arguments::vectors(descriptors, count)?) };
-            let used = iov.iter().zip(descriptors).filter(|(part, _)| part.iov_len > 0);
-            self.descriptors.0.iter_mut().zip(used).for_each(|(place, (_, descriptor))| *place = descriptor.addr());
+    pub unsafe fn run(ep: *mut fid_ep, form: Form, body: impl FnOnce(QuickCall<Q>) -> Tried) -> Tried<isize> {
+        // SAFETY: the caller vouches for the object's type.
+        let (object, mut is_declined) = (unsafe { object::get::<EndpointObject>(ep) }, false);
+        let status = guard(
+            #[inline(always)]
+            || {
+                // SAFETY: the caller vouches for the tier, and an endpoint's kind never changes.
+                unsafe { std::hint::assert_unchecked(Q::serves(&object.endpoint)) };
+                let tried = body(QuickCall { object, form, tier: PhantomData });
+                is_declined = tried.is_err();
+                tried.unwrap_or(Ok(())).map(|()| 0)
+            },
+        );
+        if is_declined { Err(Declined) } else { Ok(status) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn message<'m, T>(&self, message: *const T) -> Tried<&'m T> {
+        // SAFETY: it is null or valid.
+        unsafe { message.as_ref() }.ok_or(Declined)
+    }
+
+    /// The one buffer of a call that has no flags but `allowed`.
+    #[inline(always)]
+    unsafe fn lend(&self, memory: LocalMemory, allowed: Flags) -> Tried<(Buffer, Descriptors)> {
+        let mut descriptors = Descriptors::NONE;
+        let (start, len, descriptor) = match memory {
+            LocalMemory::One(start, len, descriptor) => (start, len, Some(descriptor)),
+            // SAFETY: each array is null or has one element. The descriptors may be stale unless they are needed.
+            LocalMemory::Vectors(iov, desc, 1) => unsafe {
+                let one = iov.as_ref().ok_or(Declined)?;
+                (
+                    one.iov_base.cast_const(),
+                    one.iov_len,
+                    if Q::NEEDS_DESCRIPTORS { desc.as_ref().copied() } else { None },
+                )
+            },
+            LocalMemory::Vectors(..) => return Err(Declined),
+        };
+        if len > if start.is_null() { 0 } else { MESSAGE_SIZE } || !allowed.contains(self.form.given()) {
+            return Err(Declined);
         }
-        Ok(self)
+        descriptors.0[0] = descriptor.map_or(0, Desc::addr);
+        // SAFETY: the application lends the memory until the operation ends.
+        Ok((unsafe { Buffer::new(start as usize, len) }, descriptors))
     }
 
-    /// The same for an atomic's results. A device's atomic has one.
-    ///
-    /// # Safety
-    /// The table's contract.
-    pub unsafe fn with_first(self, descriptors: *mut Desc, count: usize) -> Self {
-        // SAFETY: the caller's promise.
-        if E::IS_NATIVE && count > 0 && !descriptors.is_null() { self.with(unsafe { *descriptors }) } else { self }
-    }
-
-    /// Adds the call's flags to those that name the operation's kind.
     #[inline(always)]
-    pub fn seal(&self, envelope: Envelope) -> Result<Envelope> {
-        let flags = match self.form {
-            Form::Plain => self.object.defaults(Side::Transmit) | Flags::REPORTABLE,
-            Form::Inject => (self.object.defaults(Side::Transmit) - Flags::COMPLETION - Flags::TRIGGER) | Flags::INJECT,
-            Form::Flags(bits) if envelope.flags.intersects(ONE_SIDED) && bits & Flags::TAGGED.bits() != 0 => {
+    pub unsafe fn send(&self, envelope: Envelope, memory: LocalMemory) -> Tried {
+        // SAFETY: the memory is as the type asks.
+        let (buffer, descriptors) = unsafe { self.lend(memory, TRANSMIT_FLAGS) }?;
+        Q::send(&self.object.endpoint, self.form.seal(self.object, envelope), buffer, &descriptors)
+    }
+
+    #[inline(always)]
+    pub unsafe fn rma(
+        &self,
+        envelope: Envelope,
+        memory: LocalMemory,
+        remote: *const fi_rma_iov,
+        count: usize,
+    ) -> Tried {
+        // SAFETY: the memory is as the type asks.
+        let (buffer, _) = unsafe { self.lend(memory, TRANSMIT_FLAGS - Flags::TAGGED) }?;
+        // SAFETY: the array is null or has `count` elements.
+        let region = if count == 1 { unsafe { remote.as_ref() } } else { None };
+        let region = region.filter(|region| region.len >= buffer.len()).ok_or(Declined)?;
+        let (endpoint, sealed) = (&self.object.endpoint, self.form.seal(self.object, envelope));
+        if envelope.flags.contains(Flags::READ) {
+            Q::read(endpoint, sealed, buffer, region.addr, region.key)
+        } else if sealed.flags.contains(Flags::REMOTE_CQ_DATA) {
+            Err(Declined)
+        } else {
+            Q::write(endpoint, sealed, buffer, region.addr, region.key)
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn receive(&self, wanted: Wanted, memory: LocalMemory) -> Tried {
+        // SAFETY: the memory is as the type asks.
+        let (buffer, descriptors) = unsafe { self.lend(memory, RECEIVE_FLAGS) }?;
+        Q::receive(&self.object.endpoint, self.form.receive(self.object, wanted, buffer), &descriptors)
+    }
+}
+
+/// One data call on the general path.
+///
+/// # Safety
+/// As for [`QuickCall`]. With `FI_TRIGGER`, the call's context is an `fi_triggered_context`.
+pub struct GeneralCall<'a> {
+    object: &'a EndpointObject,
+    form: Form,
+}
+
+impl GeneralCall<'_> {
+    /// # Safety
+    /// `ep` is an open [`EndpointObject`].
+    #[inline(always)]
+    pub unsafe fn run(ep: *mut fid_ep, form: Form, body: impl FnOnce(&GeneralCall) -> Result) -> isize {
+        // SAFETY: the caller vouches for the object's type.
+        guard(|| body(&GeneralCall { object: unsafe { object::get(ep) }, form }).map(|()| 0))
+    }
+
+    #[inline(always)]
+    pub unsafe fn message<'m, T>(&self, message: *const T) -> Result<&'m T> {
+        // SAFETY: it is null or valid.
+        unsafe { arguments::required(message, "the message") }
+    }
+
+    /// An array of descriptors may be stale unless the endpoint needs them (`base::quirks`), so it is read only then.
+    #[inline]
+    pub unsafe fn descriptors<'d>(&self, desc: *const Desc, count: usize) -> Result<&'d [Desc]> {
+        if self.object.endpoint.needs_descriptors() && !desc.is_null() {
+            // SAFETY: an endpoint that needs descriptors is given one for each vector.
+            unsafe { vectors(desc, count) }
+        } else {
+            Ok(&[])
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn lend(&self, memory: LocalMemory, descriptors: &mut Descriptors) -> Result<Buffer> {
+        // SAFETY: the arrays are null or have `count` elements, and the application lends the memory.
+        unsafe {
+            match memory {
+                LocalMemory::One(start, len, descriptor) => {
+                    descriptors.0[0] = descriptor.addr();
+                    arguments::buffer(start, len)
+                }
+                LocalMemory::Vectors(iov, desc, count) => {
+                    let used =
+                        vectors(iov, count)?.iter().zip(self.descriptors(desc, count)?).filter(|it| it.0.iov_len > 0);
+                    descriptors.0.iter_mut().zip(used).for_each(|(place, (_, descriptor))| *place = descriptor.addr());
+                    arguments::buffers(iov, count)
+                }
+            }
+        }
+    }
+
+    /// Posts an operation whose envelope has only the flags that name its kind.
+    #[inline(always)]
+    pub unsafe fn transmit(&self, request: &mut Transmit, descriptors: &Descriptors) -> Result {
+        let (endpoint, kind) = (&self.object.endpoint, request.envelope.flags);
+        if let Form::Flags(bits) = self.form {
+            if kind.intersects(Flags::RMA | Flags::ATOMIC) && self.form.given().contains(Flags::TAGGED) {
                 return Err(refuse!(FI_EOPNOTSUPP, "an RMA or atomic cannot target a tagged receive (FI_TAGGED)"));
             }
-            Form::Flags(bits) => {
-                let flags = arguments::flags(bits, TRANSMIT_FLAGS | HARMLESS_FLAGS | E::TRIGGER, "a transmit call")?;
-                (flags - HARMLESS_FLAGS) | Flags::REPORTABLE
-            }
-        };
-        Ok(Envelope { flags: envelope.flags | flags, ..envelope })
+            arguments::flags(bits, TRANSMIT_FLAGS | endpoint.trigger_flag(), "a transmit call")?;
+        }
+        request.envelope = self.form.seal(self.object, request.envelope);
+        if kind.contains(Flags::RMA | Flags::READ) {
+            request.envelope.flags -= Flags::INJECT | Flags::REMOTE_CQ_DATA;
+        }
+        if request.envelope.flags.contains(Flags::TRIGGER) {
+            // SAFETY: the call has FI_TRIGGER.
+            return unsafe { self.defer(Post::Transmit(Box::new(*request)), request.envelope.context) };
+        }
+        endpoint.transmit(request, descriptors)
     }
 
-    #[inline(always)]
-    pub fn send(&self, envelope: Envelope, buffer: Buffer) -> Result {
-        let envelope = self.seal(envelope)?;
-        match buffer.payload() {
-            Payload::Whole(data) if self.object.endpoint.send_quickly(&envelope, data, self.shortcut) => Ok(()),
-            _ => self.transmit(&Transmit { envelope, buffer, remote: RmaIovs::NONE, operands: None }),
+    #[cold]
+    unsafe fn defer(&self, post: Post, context: u64) -> Result {
+        // SAFETY: with FI_TRIGGER, the context is an `fi_triggered_context`, or that of our deferred work.
+        self.object.endpoint.defer(post, unsafe { trigger::read(context) }?)
+    }
+
+    #[inline(never)]
+    pub unsafe fn send(&self, envelope: Envelope, memory: LocalMemory) -> Result {
+        let mut descriptors = Descriptors::NONE;
+        // SAFETY: the memory and the context are as the type asks.
+        unsafe {
+            let buffer = self.lend(memory, &mut descriptors)?;
+            self.transmit(&mut Transmit { envelope, buffer, remote: RmaIovs::NONE, operands: None }, &descriptors)
         }
     }
 
-    /// A read or a write of one region.
-    #[inline(always)]
-    pub fn access(&self, envelope: Envelope, buffer: Buffer, address: u64, key: u64) -> Result {
-        let envelope = self.seal(envelope)?;
-        let plain_write = envelope.flags & (Flags::WRITE | Flags::REMOTE_CQ_DATA) == Flags::WRITE;
-        let may_be_short = plain_write && self.shortcut == Shortcut::Ring;
-        match buffer.payload() {
-            Payload::Whole(data)
-                if may_be_short && self.object.endpoint.write_quickly(&envelope, data, address, key) =>
-            {
-                Ok(())
-            }
-            _ if self.is_quick()
-                && envelope.flags.contains(Flags::READ)
-                && self.object.endpoint.read_quickly(&envelope, &buffer, address, key) =>
-            {
-                Ok(())
-            }
-            _ => self.access_all(
-                envelope,
-                buffer,
-                arguments::pieces([RmaIov { address, len: buffer.len() as u64, key }])?,
-            ),
-        }
-    }
-
-    /// The same with a sealed envelope, for any number of regions.
-    #[inline(always)]
-    pub fn access_all(&self, mut envelope: Envelope, buffer: Buffer, remote: RmaIovs) -> Result {
+    /// A read or a write. The remote vectors may have room for more than the local ones.
+    #[inline(never)]
+    pub unsafe fn rma(
+        &self,
+        envelope: Envelope,
+        memory: LocalMemory,
+        remote: *const fi_rma_iov,
+        count: usize,
+    ) -> Result {
+        let mut descriptors = Descriptors::NONE;
+        // SAFETY: the memory is as the type asks, and the array is null or has `count` elements.
+        let (buffer, remote) = unsafe { (self.lend(memory, &mut descriptors)?, vectors(remote, count)?) };
+        let iov = |given: &fi_rma_iov| RmaIov { address: given.addr, len: given.len as u64, key: given.key };
+        let remote = match remote {
+            [one] => pieces([RmaIov { len: one.len.min(buffer.len()) as u64, ..iov(one) }]),
+            all => pieces_for(buffer.len(), all.iter().map(iov)),
+        }?;
         let (here, there) = (buffer.len(), remote.len());
         if here != there {
             return Err(refuse!(FI_EINVAL, "an RMA has {here} bytes, and its remote vectors have room for {there}"));
         }
-        if envelope.flags.contains(Flags::READ) {
-            envelope.flags -= Flags::INJECT | Flags::REMOTE_CQ_DATA;
+        // SAFETY: the context is as the type asks.
+        unsafe { self.transmit(&mut Transmit { envelope, buffer, remote, operands: None }, &descriptors) }
+    }
+
+    #[inline(never)]
+    pub unsafe fn receive(&self, wanted: Wanted, mut memory: LocalMemory) -> Result {
+        let (endpoint, mut descriptors) = (&self.object.endpoint, Descriptors::NONE);
+        if let Form::Flags(bits) = self.form {
+            let searches = if wanted.kind == Flags::TAGGED { SEARCH_FLAGS } else { Flags::empty() };
+            let flags = arguments::flags(bits, RECEIVE_FLAGS | searches | endpoint.trigger_flag(), "a receive call")?;
+            if flags & SEARCH_FLAGS == Flags::DISCARD {
+                return Err(refuse!(FI_EBADFLAGS, "FI_DISCARD goes with FI_PEEK or FI_CLAIM"));
+            }
+        } else if let LocalMemory::One(start, len, _) = &mut memory
+            && start.is_null()
+            && wanted.kind == Flags::MSG
+        {
+            *len = endpoint.null_receive_len(*len);
         }
-        self.transmit(&Transmit { envelope, buffer, remote, operands: None })
-    }
-
-    /// Takes a sealed envelope.
-    #[inline(always)]
-    pub fn transmit(&self, request: &Transmit) -> Result {
-        let len = request.len();
-        if E::IS_NATIVE {
-            return self.object.endpoint.transmit_described(request, &self.descriptors, self.is_quick());
-        } else if self.is_quick() {
-            return Err(Error::FI_EAGAIN);
-        } else if len > INJECT_SIZE && request.envelope.flags.contains(Flags::INJECT) {
-            return Err(refuse!(FI_EMSGSIZE, "an inject of {len} bytes is over inject_size, {INJECT_SIZE}"));
-        } else if request.envelope.flags.contains(Flags::TRIGGER) {
-            return self.defer(Post::Transmit(Box::new(*request)), request.envelope.context);
+        // SAFETY: the memory is as the type asks.
+        let mut request = self.form.receive(self.object, wanted, unsafe { self.lend(memory, &mut descriptors) }?);
+        if request.flags.contains(Flags::TRIGGER) {
+            // SAFETY: the call has FI_TRIGGER.
+            return unsafe { self.defer(Post::Receive(request), request.context) };
         }
-        self.object.endpoint.transmit(request)
+        endpoint.receive(&mut request, &descriptors)
     }
-
-    #[cold]
-    fn defer(&self, post: Post, context: u64) -> Result {
-        // SAFETY: with FI_TRIGGER, the table's contract covers the context.
-        self.object.endpoint.defer(post, unsafe { trigger::read(context) }?)
-    }
-
-    /// The request's flags name its kind.
-    #[inline(always)]
-    pub fn receive(&self, mut request: Receive) -> Result {
-        let tagged = request.flags.contains(Flags::TAGGED);
-        request.source |= self.object.ignored_source(tagged);
-        request.flags |= Flags::REPORTABLE;
-        request.flags |= match self.form {
-            Form::Flags(bits) => receive_flags(bits, tagged, E::TRIGGER)?,
-            _ if tagged => self.object.tagged_defaults(),
-            _ => self.object.defaults(Side::Receive),
-        };
-        match self.is_quick() {
-            quick if E::IS_NATIVE => self.object.endpoint.receive_described(&request, &self.descriptors, quick),
-            true if self.object.endpoint.receive_quickly(&request) => Ok(()),
-            true => Err(Error::FI_EAGAIN),
-            false if request.flags.contains(Flags::TRIGGER) => self.defer(Post::Receive(request), request.context),
-            false => self.object.endpoint.receive(&request),
-        }
-    }
-}
-
-#[inline(always)]
-fn receive_flags(bits: u64, tagged: bool, trigger: Flags) -> Result<Flags> {
-    let allowed = RECEIVE_FLAGS | trigger | if tagged { SEARCH_FLAGS } else { Flags::empty() };
-    let flags = arguments::flags(bits, allowed | HARMLESS_FLAGS | Flags::REMOTE_CQ_DATA, "a receive call")? & allowed;
-    if flags & SEARCH_FLAGS == Flags::DISCARD {
-        return Err(refuse!(FI_EBADFLAGS, "FI_DISCARD goes with FI_PEEK or FI_CLAIM"));
-    }
-    Ok(flags)
 }

@@ -1,31 +1,31 @@
-//! `fi_ops_tagged`. Descriptors are never read: no transport under the engine needs them.
+//! `fi_ops_tagged`.
 
 use std::{ffi::c_void, ptr::null_mut};
 
-use super::{
-    arguments::{buffer, buffers, required},
-    post::{Desc, Form, data_calls},
+use super::post::{
+    Desc, Form,
+    LocalMemory::{One, Vectors},
+    Wanted, data_calls,
 };
 use crate::{
     base::Flags,
-    endpoint::{Endpoint, Envelope, Receive},
-    mem::Buffer,
+    endpoint::{Envelope, QuickTier},
     sys::{fi_addr_t, fi_msg_tagged, fi_ops_tagged, fid_ep, iovec},
 };
 
-pub fn ops<E: Endpoint, const HAS_SHM: bool>() -> &'static fi_ops_tagged {
+pub fn ops<Q: QuickTier>() -> &'static fi_ops_tagged {
     const {
         &fi_ops_tagged {
             size: size_of::<fi_ops_tagged>(),
-            recv: Some(recv::<E, HAS_SHM>),
-            recvv: Some(recvv::<E, HAS_SHM>),
-            recvmsg: Some(recvmsg::<E, HAS_SHM>),
-            send: Some(send::<E, HAS_SHM>),
-            sendv: Some(sendv::<E, HAS_SHM>),
-            sendmsg: Some(sendmsg::<E, HAS_SHM>),
-            inject: Some(inject::<E, HAS_SHM>),
-            senddata: Some(senddata::<E, HAS_SHM>),
-            injectdata: Some(injectdata::<E, HAS_SHM>),
+            recv: Some(recv::<Q>),
+            recvv: Some(recvv::<Q>),
+            recvmsg: Some(recvmsg::<Q>),
+            send: Some(send::<Q>),
+            sendv: Some(sendv::<Q>),
+            sendmsg: Some(sendmsg::<Q>),
+            inject: Some(inject::<Q>),
+            senddata: Some(senddata::<Q>),
+            injectdata: Some(injectdata::<Q>),
         }
     }
 }
@@ -36,59 +36,60 @@ fn envelope(destination: fi_addr_t, tag: u64, context: *mut c_void) -> Envelope 
 }
 
 #[inline(always)]
-fn request(buffer: Buffer, source: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void) -> Receive {
-    Receive { source, context: context as u64, flags: Flags::TAGGED, tag, ignore, buffer }
+fn wanted(source: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void) -> Wanted {
+    Wanted { source, context, kind: Flags::TAGGED, tag, ignore }
 }
 
 data_calls! {
     fn recv(
-        start: *mut c_void, len: usize, _desc: Desc, from: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void
+        start: *mut c_void, len: usize, desc: Desc, from: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.receive(request(buffer(start, len)?, from, tag, ignore, context))
+        call.receive(wanted(from, tag, ignore, context), One(start, len, desc))
     };
 
     fn recvv(
-        iov: *const iovec, _desc: *mut Desc, count: usize, from: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void
+        iov: *const iovec, desc: *mut Desc, count: usize, from: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.receive(request(buffers(iov, count)?, from, tag, ignore, context))
+        call.receive(wanted(from, tag, ignore, context), Vectors(iov, desc, count))
     };
 
     fn recvmsg(message: *const fi_msg_tagged, flags: u64) as Form::Flags(flags) => |call| {
-        let message = required(message, "the message")?;
+        let message = call.message(message)?;
         // The manual has the vectors of a discard ignored, so they may be anything.
-        let buffer = buffers(message.msg_iov, if flags & Flags::DISCARD.bits() == 0 { message.iov_count } else { 0 })?;
-        call.receive(request(buffer, message.addr, message.tag, message.ignore, message.context))
+        let count = if flags & Flags::DISCARD.bits() == 0 { message.iov_count } else { 0 };
+        let memory = Vectors(message.msg_iov, message.desc, count);
+        call.receive(wanted(message.addr, message.tag, message.ignore, message.context), memory)
     };
 
     fn send(
-        start: *const c_void, len: usize, _desc: Desc, to: fi_addr_t, tag: u64, context: *mut c_void
+        start: *const c_void, len: usize, desc: Desc, to: fi_addr_t, tag: u64, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.send(envelope(to, tag, context), buffer(start, len)?)
+        call.send(envelope(to, tag, context), One(start, len, desc))
     };
 
     fn sendv(
-        iov: *const iovec, _desc: *mut Desc, count: usize, to: fi_addr_t, tag: u64, context: *mut c_void
+        iov: *const iovec, desc: *mut Desc, count: usize, to: fi_addr_t, tag: u64, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.send(envelope(to, tag, context), buffers(iov, count)?)
+        call.send(envelope(to, tag, context), Vectors(iov, desc, count))
     };
 
     fn sendmsg(message: *const fi_msg_tagged, flags: u64) as Form::Flags(flags) => |call| {
-        let message = required(message, "the message")?;
+        let message = call.message(message)?;
         let envelope = Envelope { data: message.data, ..envelope(message.addr, message.tag, message.context) };
-        call.send(envelope, buffers(message.msg_iov, message.iov_count)?)
+        call.send(envelope, Vectors(message.msg_iov, message.desc, message.iov_count))
     };
 
     fn inject(start: *const c_void, len: usize, to: fi_addr_t, tag: u64) as Form::Inject => |call| {
-        call.send(envelope(to, tag, null_mut()), buffer(start, len)?)
+        call.send(envelope(to, tag, null_mut()), One(start, len, null_mut()))
     };
 
     fn senddata(
-        start: *const c_void, len: usize, _desc: Desc, data: u64, to: fi_addr_t, tag: u64, context: *mut c_void
+        start: *const c_void, len: usize, desc: Desc, data: u64, to: fi_addr_t, tag: u64, context: *mut c_void
     ) as Form::Plain => |call| {
-        call.send(envelope(to, tag, context).with_data(data), buffer(start, len)?)
+        call.send(envelope(to, tag, context).with_data(data), One(start, len, desc))
     };
 
     fn injectdata(start: *const c_void, len: usize, data: u64, to: fi_addr_t, tag: u64) as Form::Inject => |call| {
-        call.send(envelope(to, tag, null_mut()).with_data(data), buffer(start, len)?)
+        call.send(envelope(to, tag, null_mut()).with_data(data), One(start, len, null_mut()))
     };
 }

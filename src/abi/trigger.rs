@@ -26,7 +26,7 @@ struct WorkContext {
 /// # Safety
 /// `pointer` is null, or an open object.
 unsafe fn counter(pointer: *mut fid_cntr, what: &str) -> Result<Arc<Counter>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `Foreign` asks the same of its pointer.
     let object = unsafe { Foreign::new(pointer.cast()) }.get::<CounterObject>();
     object.map(|object| object.0.clone()).ok_or_else(|| refuse!(FI_EINVAL, "{what} is not a counter of this provider"))
 }
@@ -34,7 +34,7 @@ unsafe fn counter(pointer: *mut fid_cntr, what: &str) -> Result<Arc<Counter>> {
 /// # Safety
 /// `work` is as the manual describes.
 unsafe fn condition(work: &fi_deferred_work) -> Result<Condition> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the manual has `triggering_cntr` null or open.
     let counter = unsafe { counter(work.triggering_cntr, "triggering_cntr") }?;
     Ok(Condition { counter, threshold: work.threshold, work: Some(std::ptr::from_ref(work).addr()) })
 }
@@ -44,7 +44,7 @@ unsafe fn condition(work: &fi_deferred_work) -> Result<Condition> {
 /// # Safety
 /// `context` is null, an `fi_triggered_context` or a [`WorkContext`].
 pub unsafe fn read(context: u64) -> Result<Trigger> {
-    // SAFETY: the caller's promise. Both start with the type.
+    // SAFETY: the context is one of the two structures. Both start with the type.
     unsafe {
         match *required(context as *const u32, "the context of a triggered operation")? {
             sys::FI_TRIGGER_THRESHOLD => {
@@ -85,7 +85,7 @@ unsafe fn queue(domain: &Arc<Domain>, work: &fi_deferred_work) -> Result {
             slot(ep, &message, $($further,)* $operation.flags | Flags::TRIGGER.bits())
         }};
     }
-    // SAFETY: the caller's promise: the union holds what `op_type` says.
+    // SAFETY: the work is as the manual describes: the union holds what `op_type` says.
     let status = unsafe {
         match work.op_type {
             sys::FI_OP_RECV => post!(msg => msg.recvmsg()),
@@ -120,7 +120,7 @@ unsafe fn queue_count(
     if !work.completion_cntr.is_null() {
         return Err(refuse!(FI_EINVAL, "deferred work on a counter cannot have a completion_cntr"));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the operation is null or valid, and its counters are null or open.
     let (condition, target, value) = unsafe {
         let operation = required(work.op.cntr, "the deferred operation")?;
         (condition(work)?, counter(operation.cntr, "the operation's cntr")?, operation.value)
@@ -136,7 +136,7 @@ unsafe fn queue_count(
 /// # Safety
 /// `argument` is null, or what the command takes.
 pub unsafe fn control(domain: &Arc<Domain>, command: u32, argument: *mut c_void) -> Option<Result> {
-    // SAFETY: the caller's promise.
+    // SAFETY: each of these commands takes an `fi_deferred_work`, or null.
     unsafe {
         let work = || required(argument.cast::<fi_deferred_work>(), "the deferred work");
         Some(match command {

@@ -2,14 +2,21 @@
 
 use std::sync::Arc;
 
-use super::TransmitContext;
-use super::native::DeviceReceives;
 use crate::{
-    base::{Flags, Result, refuse},
+    base::{Flags, Order, Result, refuse},
     domain::{AddressVector, CompletionQueue, Completions, Counter, Domain, EventQueue, Pollable, ProgressSet, Side},
     engine::{Counted, Reporter, SharedReceives},
 };
 
+/// A shared transmit context. An endpoint's queue takes memory only while it is in use, so there is nothing to share.
+pub struct TransmitContext {
+    pub domain: Arc<Domain>,
+    /// What each endpoint that is bound to it has at least.
+    pub order: Order,
+    pub size: usize,
+}
+
+/// An object that `fi_ep_bind` is given. Those that do not know their domain come with it.
 #[derive(Clone)]
 pub enum Binding {
     Addresses(Arc<AddressVector>, Arc<Domain>),
@@ -18,11 +25,11 @@ pub enum Binding {
     Events(Arc<EventQueue>),
     SharedTransmits(Arc<TransmitContext>),
     SharedReceives(Arc<SharedReceives>, Arc<Domain>),
-    DeviceReceives(Arc<DeviceReceives>),
 }
 
 const SIDES: [(Side, Flags); 2] = [(Side::Transmit, Flags::SEND), (Side::Receive, Flags::RECV)];
 
+/// All that one endpoint is bound to. Its lock comes before the endpoint's own.
 #[derive(Clone, Default)]
 pub struct Bindings {
     pub addresses: Option<Arc<AddressVector>>,
@@ -38,9 +45,9 @@ impl Bindings {
     pub fn add(&mut self, domain: &Arc<Domain>, report: &mut Reporter, binding: Binding, flags: Flags) -> Result {
         let (its_domain, allowed) = match &binding {
             Binding::Addresses(_, domain) => (domain, Flags::all()),
-            Binding::SharedTransmits(transmits) => (&transmits.0, Flags::SEND),
+            Binding::SharedTransmits(transmits) => (&transmits.domain, Flags::SEND),
             Binding::SharedReceives(_, domain) => (domain, Flags::RECV),
-            Binding::Events(_) | Binding::DeviceReceives(_) => (domain, Flags::all()),
+            Binding::Events(_) => (domain, Flags::all()),
             Binding::Queue(queue) => (&queue.domain, Flags::SEND | Flags::RECV | Flags::SELECTIVE_COMPLETION),
             Binding::Counter(counter) => (&counter.domain, Counted::ALL.iter().map(|counted| counted.1).collect()),
         };
@@ -57,12 +64,6 @@ impl Bindings {
         match binding {
             Binding::Addresses(..) if self.addresses.is_some() => return taken(),
             Binding::Addresses(addresses, _) => self.addresses = Some(addresses),
-            Binding::DeviceReceives(_) => {
-                return Err(refuse!(
-                    FI_EINVAL,
-                    "a device's shared receive context is bound once, to its endpoints of type FI_EP_MSG"
-                ));
-            }
             Binding::Events(events) => self.events = Some(events),
             Binding::SharedTransmits(_) if self.transmits.is_some() => return taken(),
             Binding::SharedTransmits(transmits) => self.transmits = Some(transmits),
@@ -113,14 +114,14 @@ impl Bindings {
         SIDES.into_iter().filter_map(|(side, _)| Some((self.queues[side as usize].as_deref()?, side)))
     }
 
-    fn watches(&self) -> impl Iterator<Item = (&ProgressSet, Option<Side>)> {
+    fn progress_sets(&self) -> impl Iterator<Item = (&ProgressSet, Option<Side>)> {
         let queues = self.queues().map(|(queue, side)| (&queue.progress_set, Some(side)));
         queues.chain(self.counters.iter().map(|counter| (&counter.progress_set, None)))
     }
 
     /// Whether the endpoint has what it needs to be enabled.
     pub fn check(&self, needs_addresses: bool) -> Result {
-        if self.watches().next().is_none() {
+        if self.progress_sets().next().is_none() {
             Err(refuse!(FI_ENOCQ, "the endpoint needs a completion queue before fi_enable"))
         } else if needs_addresses && self.addresses.is_none() {
             Err(refuse!(FI_ENOAV, "the endpoint needs an address vector before fi_enable"))
@@ -132,7 +133,7 @@ impl Bindings {
     /// Joins all, then calls `start`, and leaves again if either fails. The caller must not hold the endpoint's lock.
     pub fn join(&self, domain: &Domain, member: &Arc<dyn Pollable>, start: impl FnOnce() -> Result) -> Result {
         self.addresses.iter().for_each(|addresses| addresses.join(member));
-        let started = domain.add_endpoint(member).and_then(|()| self.join_watches(member)).and_then(|()| start());
+        let started = domain.add_endpoint(member).and_then(|()| self.join_progress_sets(member)).and_then(|()| start());
         started.inspect_err(|_| {
             domain.remove_endpoint(member);
             self.leave(member);
@@ -140,17 +141,17 @@ impl Bindings {
     }
 
     /// Joining again changes nothing.
-    pub fn join_watches(&self, member: &Arc<dyn Pollable>) -> Result {
-        self.watches().try_for_each(|(watch, side)| watch.join(member, side))
+    pub fn join_progress_sets(&self, member: &Arc<dyn Pollable>) -> Result {
+        self.progress_sets().try_for_each(|(set, side)| set.join(member, side))
     }
 
-    pub fn leave_watches(&self, member: &Arc<dyn Pollable>) {
-        self.watches().for_each(|(watch, _)| watch.leave(member));
+    pub fn leave_progress_sets(&self, member: &Arc<dyn Pollable>) {
+        self.progress_sets().for_each(|(set, _)| set.leave(member));
     }
 
     /// The caller must not hold the endpoint's lock.
     pub fn leave(&self, member: &Arc<dyn Pollable>) {
-        self.leave_watches(member);
+        self.leave_progress_sets(member);
         self.addresses.iter().for_each(|addresses| addresses.leave(member));
     }
 }

@@ -7,12 +7,15 @@ use parking_lot::Mutex;
 use crate::{
     base::{Address, Result, Settings, refuse},
     domain::{Event, EventQueue, EventSource, Subject},
-    info::address::open_at,
+    info::{
+        self, Info,
+        address::{here, open_at},
+    },
     transport::{
-        connector::{Connector, Listen, Request},
-        shm::handshake::{ShmConnector, ShmListener},
+        connector::{Listen, Request},
+        shm::handshake::{self, ShmListener},
         verbs::{
-            connector::{VerbsConnector, VerbsListener},
+            connector::{self, VerbsListener},
             device::Port,
         },
     },
@@ -20,10 +23,10 @@ use crate::{
 
 const DEFAULT_BACKLOG: i32 = 4096;
 
-/// Turns a request into its `FI_CONNREQ`.
-pub type Announce = Box<dyn Fn(Request, Subject) -> Result<Event> + Send + Sync>;
+/// Turns a request, and the info that describes it, into its `FI_CONNREQ`.
+pub type Announce = Box<dyn Fn(&Info, Request, Subject) -> Result<Event> + Send + Sync>;
 
-struct State {
+struct ListenerState {
     /// None until it has a name, and after it has given that away.
     listener: Option<Box<dyn Listen>>,
     listening: bool,
@@ -32,21 +35,26 @@ struct State {
     subject: Subject,
 }
 
-pub struct Passive {
-    state: Mutex<State>,
+/// Reads of its event queue drive it once it listens, and get an `FI_CONNREQ` for each request.
+pub struct PassiveEndpoint {
+    state: Mutex<ListenerState>,
     /// The name that it takes if it is given no other.
     home: Address,
     port: Option<Arc<Port>>,
+    /// What it was opened with.
+    info: Box<Info>,
     announce: Announce,
     settings: Arc<Settings>,
 }
 
-impl Passive {
+impl PassiveEndpoint {
     /// It takes the name at once, unless that has no port.
-    pub fn open(settings: Arc<Settings>, port: Option<Arc<Port>>, home: Address, announce: Announce) -> Result<Self> {
+    pub fn open(settings: Arc<Settings>, info: Box<Info>, announce: Announce) -> Result<Self> {
+        let (home, port) =
+            (Address { place: here(&settings), ..info.source.unwrap_or_default() }, info::port(&info, &settings)?);
         let (backlog, subject) = (DEFAULT_BACKLOG, Subject::default());
-        let state = Mutex::new(State { listener: None, listening: false, backlog, events: None, subject });
-        let passive = Self { state, home, port, announce, settings };
+        let state = Mutex::new(ListenerState { listener: None, listening: false, backlog, events: None, subject });
+        let passive = Self { state, home, port, info, announce, settings };
         if home.local != 0 || home.socket.is_some_and(|socket| socket.port() != 0) {
             open_at(home, |name| passive.rename(name))?;
         }
@@ -58,7 +66,7 @@ impl Passive {
     }
 
     pub fn data_size(&self) -> usize {
-        if self.port.is_some() { VerbsConnector::DATA_SIZE } else { ShmConnector::DATA_SIZE }
+        if self.port.is_some() { connector::DATA_SIZE } else { handshake::DATA_SIZE }
     }
 
     fn take_name(&self, name: Address) -> Result<Box<dyn Listen>> {
@@ -128,6 +136,20 @@ impl Passive {
         Ok(())
     }
 
+    /// The info of a request's event.
+    fn describe(&self, request: &Request) -> Result<Info> {
+        let mut described =
+            Info { source: Some(request.name), destination: Some(request.peer), ..(*self.info).clone() };
+        let [listener, asked] = [self.info.source, described.source].map(|name| Some(name?.socket?.ip()));
+        if request.names_device && listener != asked {
+            // A wildcard listener serves every device.
+            described.domain.name.clear();
+            let port = info::port(&described, &self.settings)?;
+            described.domain.name = port.map_or(self.info.domain.name.clone(), |port| port.device.clone());
+        }
+        Ok(described)
+    }
+
     /// Refuses the requests that the application has not read.
     pub fn close(&self) {
         let mut state = self.state.lock();
@@ -141,14 +163,16 @@ impl Passive {
     }
 }
 
-impl EventSource for Passive {
+impl EventSource for PassiveEndpoint {
     fn advance(&self) {
-        let State { listener: Some(listener), events: Some(events), subject, .. } = &mut *self.state.lock() else {
+        let ListenerState { listener: Some(listener), events: Some(events), subject, .. } = &mut *self.state.lock()
+        else {
             return;
         };
         while let Some(request) = listener.next() {
             let failure = |error| Event { subject: *subject, failure: Some(error), ..Event::default() };
-            events.push((self.announce)(request, *subject).unwrap_or_else(failure));
+            let event = self.describe(&request).and_then(|info| (self.announce)(&info, request, *subject));
+            events.push(event.unwrap_or_else(failure));
         }
     }
 }

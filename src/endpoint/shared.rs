@@ -1,83 +1,47 @@
-//! A shared receive context, as the data calls see it: an endpoint that only receives.
+//! Shared receive contexts, as the data calls see them: endpoints that only receive.
 
 use std::sync::Arc;
 
-use super::{Binding, Endpoint, FlushKind, Receive, Transmit};
+use super::native::{Descriptors, DeviceReceives};
 use crate::{
-    base::{Address, Error, Flags, Result, refuse},
-    domain::{Domain, Side},
-    engine::SharedReceives,
+    base::{Order, Result},
+    domain::Domain,
+    engine::{Receive, SharedReceives},
 };
 
-/// A shared transmit context. An endpoint's queue takes memory only while it is in use, so there is nothing to share.
-pub struct TransmitContext(pub Arc<Domain>);
+/// Where a context's receives wait. Each endpoint that is bound to the context holds a reference.
+pub enum SharedQueue {
+    Engine(Arc<SharedReceives>),
+    Device(Arc<DeviceReceives>),
+}
 
-pub struct SharedContext {
-    pub receives: Arc<SharedReceives>,
+pub struct ReceiveContext {
+    pub queue: SharedQueue,
     pub domain: Arc<Domain>,
+    /// The order that its endpoints have to keep.
+    pub order: Order,
 }
 
-impl SharedContext {
-    pub fn new(domain: Arc<Domain>, size: usize, directed: bool) -> Self {
-        Self { receives: Arc::new(SharedReceives::new(size, directed)), domain }
-    }
-}
-
-fn only_receives() -> Error {
-    refuse!(FI_EOPNOTSUPP, "a shared receive context only takes receives; make this call on one of its endpoints")
-}
-
-impl Endpoint for SharedContext {
-    const TAKES_NULL: bool = true;
-
-    fn transmit(&self, _: &Transmit) -> Result {
-        Err(only_receives())
+impl ReceiveContext {
+    #[inline(never)]
+    pub fn receive(&self, request: &Receive, descriptors: &Descriptors) -> Result {
+        match &self.queue {
+            SharedQueue::Engine(receives) => receives.receive(request),
+            SharedQueue::Device(receives) => receives.receive(request, descriptors),
+        }
     }
 
-    fn receive(&self, request: &Receive) -> Result {
-        self.receives.receive(request)
+    pub fn room(&self) -> usize {
+        match &self.queue {
+            SharedQueue::Engine(receives) => receives.room(),
+            SharedQueue::Device(receives) => receives.room(),
+        }
     }
 
-    fn cancel(&self, context: u64) {
-        self.receives.cancel(context);
-    }
-
-    fn flush(&self, _: u64, _: FlushKind, _: u64) -> Result {
-        Err(only_receives())
-    }
-
-    fn room(&self, side: Side) -> Result<usize> {
-        if side == Side::Receive { Ok(self.receives.room()) } else { Err(only_receives()) }
-    }
-
-    fn bind(&self, _: Binding, _: Flags) -> Result {
-        Err(only_receives())
-    }
-
-    /// It takes receives from the start.
-    fn enable(self: &Arc<Self>) -> Result {
-        Ok(())
-    }
-
-    fn users(&self) -> Option<&'static str> {
-        (Arc::strong_count(&self.receives) > 1).then_some("the endpoints that are bound to it")
-    }
-
-    fn close(self: &Arc<Self>) {}
-
-    fn name(&self) -> Address {
-        Address::default()
-    }
-
-    fn rename(&self, _: Address) -> Result {
-        Err(only_receives())
-    }
-
-    fn min_multi_recv(&self, value: Option<usize>) -> usize {
-        self.receives.min_multi_recv(value)
-    }
-
-    fn path_counts(&self, _: usize) -> (u64, u64) {
-        (0, 0)
+    pub fn is_bound(&self) -> bool {
+        match &self.queue {
+            SharedQueue::Engine(receives) => Arc::strong_count(receives) > 1,
+            SharedQueue::Device(receives) => Arc::strong_count(receives) > 1,
+        }
     }
 }

@@ -13,13 +13,27 @@ use std::{
 use parking_lot::Mutex;
 use slab::Slab;
 
-use super::{Receive, Transmit, extras::Owner};
+use super::{Receive, Transmit};
 use crate::{
     base::{Error, Flags, Result},
     domain::{Condition, Counter, Side, Waiter},
     engine::{Ended, Engine},
     transport::Transport,
 };
+
+/// Who has posted an operation with `Flags::DIVERTED`, and so hears of its end in place of the application.
+#[derive(Clone, Copy)]
+pub enum Poster {
+    Deferred,
+    Collective,
+}
+
+impl Poster {
+    /// No pointer has these top bits, so `fi_cancel` cannot name such an operation.
+    pub fn context(self, ticket: usize) -> u64 {
+        (0xd1e0 | self as u64) << 48 | ticket as u64
+    }
+}
 
 #[derive(Clone)]
 pub enum Post {
@@ -138,7 +152,7 @@ impl Released {
             while let Some((mut post, debt)) = queue.pop_front() {
                 let (context, flags) = post.context_and_flags();
                 (*context, *flags) = match debt.is_work {
-                    true => (Owner::Deferred.context(self.posted.vacant_key()), debt.flags | Flags::DIVERTED),
+                    true => (Poster::Deferred.context(self.posted.vacant_key()), debt.flags | Flags::DIVERTED),
                     false => (debt.context, debt.flags),
                 };
                 let posted = match &post {
@@ -175,6 +189,6 @@ impl Released {
             return true;
         }
         let posted = self.tickets.range((context, 0)..=(context, usize::MAX)).next();
-        posted.inspect(|(_, ticket)| engine.cancel(Owner::Deferred.context(*ticket))).is_some()
+        posted.inspect(|(_, ticket)| engine.cancel(Poster::Deferred.context(*ticket))).is_some()
     }
 }

@@ -6,12 +6,9 @@ use super::{ContextAttr, DomainAttr, EndpointAttr, EndpointKind, Info, MrMode};
 use crate::{
     base::{Flags, Order, limits::VECTORS},
     sys,
-    transport::{
-        connector::Connector,
-        verbs::{
-            connector::VerbsConnector,
-            device::{LinkLayer, Port},
-        },
+    transport::verbs::{
+        connector,
+        device::{LinkLayer, Port},
     },
 };
 
@@ -80,7 +77,7 @@ pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: DomainAttr, fa
         max_ep_rx_ctx: 1,
         max_ep_stx_ctx: 0,
         max_ep_srx_ctx: if is_connected && limits.shared_depth > 0 { endpoints } else { 0 },
-        max_err_data: VerbsConnector::DATA_SIZE,
+        max_err_data: connector::DATA_SIZE,
         ..domain
     };
     let (caps, data_takes_receive) =

@@ -6,8 +6,7 @@ use super::{ContextAttr, DomainAttr, EndpointAttr, EndpointKind, Info, native};
 use crate::{
     base::{Flags, Order, Result, Settings, limits, refuse},
     transport::{
-        connector::Connector,
-        shm::handshake::ShmConnector,
+        shm::handshake,
         verbs::{
             device::{NoPort, Port},
             rdm::Verbs,
@@ -49,7 +48,7 @@ fn connected(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>>
         return native::offer(EndpointKind::Msg, port, domain(settings, Some(port)), settings.profile.name);
     }
     let mut info = engine_as(EndpointKind::Msg, settings, Flags::DIRECTED | Flags::SOURCE | Flags::SOURCE_ERR)?;
-    info.domain.max_err_data = ShmConnector::DATA_SIZE;
+    info.domain.max_err_data = handshake::DATA_SIZE;
     Some(info)
 }
 

@@ -19,9 +19,6 @@ pub enum CmEvent {
 
 /// One end of a connection. Its descriptor is readable while [`Self::next`] has work.
 pub trait Connector: AsFd + Send + 'static {
-    /// The most private data in one step.
-    const DATA_SIZE: usize;
-
     fn name(&self) -> Address;
     /// Takes another name, before the endpoint is enabled.
     fn rename(&mut self, name: Address) -> Result;

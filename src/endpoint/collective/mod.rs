@@ -4,18 +4,16 @@
 //! A tag is a lane, in which operations run one after another. A failure does not stop a plan: its later messages
 //! carry the error and no data, so that every member who depends on a dead one hears of it, and none waits for ever.
 
-mod group;
 mod plan;
 
 use std::collections::VecDeque;
 
-pub use group::Group;
 use hashbrown::HashMap;
-pub use plan::Kind;
+pub use plan::CollectiveKind;
 use plan::{Plan, Step};
 use slab::Slab;
 
-use super::{Envelope, Receive, Transmit, extras::Owner};
+use super::{Envelope, Receive, Transmit, triggered::Poster};
 use crate::{
     base::{Error, Flags, Result, limits::QUEUED_COLLECTIVES, refuse},
     engine::{Ended, Engine},
@@ -30,7 +28,7 @@ use crate::{
 
 /// A collective operation as the application posts it.
 pub struct Collective {
-    pub kind: Kind,
+    pub kind: CollectiveKind,
     /// What `fi_mc_addr` gave.
     pub group: u64,
     pub root: u64,
@@ -66,7 +64,7 @@ enum Purpose {
 
 struct Run {
     group: u64,
-    kind: Kind,
+    kind: CollectiveKind,
     plan: Plan,
     purpose: Purpose,
     next: usize,
@@ -128,7 +126,8 @@ impl Collectives {
             let mut memory = Scratch::default();
             let agreed = memory.lend(8)?;
             agreed.write(0, process::random()?.to_ne_bytes().as_slice().into());
-            let kind = Kind::Agree(Atomic::new(Family::Base, sys::FI_UINT64, sys::FI_MAX).ok_or(Error::FI_EOTHER)?);
+            let kind =
+                CollectiveKind::Agree(Atomic::new(Family::Base, sys::FI_UINT64, sys::FI_MAX).ok_or(Error::FI_EOTHER)?);
             let plan = Plan::new(kind, [count, rank, 0], [agreed; 2], &mut roster.meshed)?;
             self.queue(fingerprint | JOINING, group, kind, plan, Purpose::Join { agreed, _memory: memory });
             roster.announce = Some(announce);
@@ -139,7 +138,7 @@ impl Collectives {
         Ok(group)
     }
 
-    fn queue(&mut self, lane: u64, group: u64, kind: Kind, plan: Plan, purpose: Purpose) {
+    fn queue(&mut self, lane: u64, group: u64, kind: CollectiveKind, plan: Plan, purpose: Purpose) {
         let run = Run { group, kind, plan, purpose, next: 0, open: 0, outcome: Ok(()), culprit: None };
         self.lanes.entry(lane).or_default().push_back(run);
     }
@@ -228,7 +227,7 @@ impl Collectives {
         for (ticket, transfer) in transfers.iter().filter(|(_, transfer)| transfer.expected.is_some()) {
             let Some(roster) = groups.get_mut(&transfer.group) else { continue };
             if let Err(error) = roster.check(engine, transfer.rank)
-                && engine.cancel_receive(Owner::Collective.context(ticket))
+                && engine.cancel_receive(Poster::Collective.context(ticket))
             {
                 roster.lost.insert(transfer.rank, error);
             }
@@ -275,7 +274,7 @@ impl Run {
     ) -> bool {
         while let Some(&step) = self.plan.steps.get(self.next) {
             let (context, flags) =
-                (Owner::Collective.context(transfers.vacant_key()), Flags::MSG | Flags::COLLECTIVE | Flags::DIVERTED);
+                (Poster::Collective.context(transfers.vacant_key()), Flags::MSG | Flags::COLLECTIVE | Flags::DIVERTED);
             let posted = match step {
                 Step::Wait if self.open > 0 => return false,
                 Step::Send(rank, buffer) => {

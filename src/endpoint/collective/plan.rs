@@ -14,7 +14,7 @@ const FORWARDED_BLOCK: usize = 256;
 const WINDOW: usize = 32;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Kind {
+pub enum CollectiveKind {
     Barrier,
     /// An all-reduce for operations that may meet a value twice, such as the maximum.
     Agree(Atomic),
@@ -28,7 +28,7 @@ pub enum Kind {
     Gather,
 }
 
-impl Kind {
+impl CollectiveKind {
     /// The same in all members' calls.
     pub fn number(self) -> u64 {
         match self {
@@ -100,20 +100,20 @@ fn rotated(buffer: Buffer, offset: usize) -> Buffer {
 }
 
 impl Plan {
-    /// The buffers have the lengths that [`Kind::blocks`] gives. The root is 0 for a kind that has none. `meshed` is
+    /// The buffers have the lengths that [`CollectiveKind::blocks`] gives. The root is 0 for a kind that has none. `meshed` is
     /// the group's record of whether it has links between all its members.
     pub fn new(
-        kind: Kind,
+        kind: CollectiveKind,
         [members, rank, root]: [usize; 3],
         [input, output]: [Buffer; 2],
         meshed: &mut bool,
     ) -> Result<Self> {
         let mut plan = Self { steps: Vec::new(), makes_links: false, scratch: Scratch::default(), members, rank, root };
         match kind {
-            Kind::Barrier => plan.barrier(),
-            Kind::Agree(atomic) => plan.exchange_all(input, output, atomic, Self::ring_partners)?,
-            Kind::Broadcast => plan.broadcast(if rank == root { input } else { output }),
-            Kind::AllToAll if input.len() / members > FORWARDED_BLOCK => {
+            CollectiveKind::Barrier => plan.barrier(),
+            CollectiveKind::Agree(atomic) => plan.exchange_all(input, output, atomic, Self::ring_partners)?,
+            CollectiveKind::Broadcast => plan.broadcast(if rank == root { input } else { output }),
+            CollectiveKind::AllToAll if input.len() / members > FORWARDED_BLOCK => {
                 plan.makes_links = !*meshed;
                 if plan.makes_links {
                     // Spreads the news of a dead member before others try to connect to it.
@@ -122,22 +122,22 @@ impl Plan {
                 plan.direct_all_to_all(input, output)?;
                 *meshed = true;
             }
-            Kind::AllToAll => plan.all_to_all(input, output)?,
-            Kind::AllReduce(atomic) if members.is_power_of_two() => {
+            CollectiveKind::AllToAll => plan.all_to_all(input, output)?,
+            CollectiveKind::AllReduce(atomic) if members.is_power_of_two() => {
                 plan.exchange_all(input, output, atomic, |plan, distance| [plan.rank ^ distance; 2])?;
             }
-            Kind::AllReduce(atomic) => {
+            CollectiveKind::AllReduce(atomic) => {
                 plan.reduce(input, Some(output), atomic)?;
                 plan.broadcast(output);
             }
-            Kind::AllGather => plan.all_gather(input, output),
-            Kind::ReduceScatter(atomic) => {
+            CollectiveKind::AllGather => plan.all_gather(input, output),
+            CollectiveKind::ReduceScatter(atomic) => {
                 let total = plan.reduce(input, None, atomic)?;
                 plan.scatter(total, output)?;
             }
-            Kind::Reduce(atomic) => drop(plan.reduce(input, (rank == root).then_some(output), atomic)?),
-            Kind::Scatter => plan.scatter(input, output)?,
-            Kind::Gather => plan.gather(input, output)?,
+            CollectiveKind::Reduce(atomic) => drop(plan.reduce(input, (rank == root).then_some(output), atomic)?),
+            CollectiveKind::Scatter => plan.scatter(input, output)?,
+            CollectiveKind::Gather => plan.gather(input, output)?,
         }
         plan.steps.push(Step::Wait);
         Ok(plan)
@@ -366,28 +366,40 @@ mod tests {
         unreachable!()
     }
 
-    fn expected(kind: Kind, inputs: &[Vec<u8>], rank: usize, root: usize, block: usize) -> Vec<u8> {
+    fn expected(kind: CollectiveKind, inputs: &[Vec<u8>], rank: usize, root: usize, block: usize) -> Vec<u8> {
         let nth = |bytes: &[u8]| bytes[rank * block..][..block].to_vec();
         let fold = |op: fn(u8, u8) -> u8| -> Vec<u8> {
             (0..inputs[0].len()).map(|at| inputs.iter().map(|input| input[at]).fold(0, op)).collect()
         };
         match kind {
-            Kind::Barrier => Vec::new(),
-            Kind::Agree(_) => fold(u8::max),
-            Kind::Broadcast => inputs[root].clone(),
-            Kind::AllToAll => inputs.iter().flat_map(|input| nth(input)).collect(),
-            Kind::AllReduce(_) | Kind::Reduce(_) => fold(u8::wrapping_add),
-            Kind::AllGather | Kind::Gather => inputs.concat(),
-            Kind::ReduceScatter(_) => nth(&fold(u8::wrapping_add)),
-            Kind::Scatter => nth(&inputs[root]),
+            CollectiveKind::Barrier => Vec::new(),
+            CollectiveKind::Agree(_) => fold(u8::max),
+            CollectiveKind::Broadcast => inputs[root].clone(),
+            CollectiveKind::AllToAll => inputs.iter().flat_map(|input| nth(input)).collect(),
+            CollectiveKind::AllReduce(_) | CollectiveKind::Reduce(_) => fold(u8::wrapping_add),
+            CollectiveKind::AllGather | CollectiveKind::Gather => inputs.concat(),
+            CollectiveKind::ReduceScatter(_) => nth(&fold(u8::wrapping_add)),
+            CollectiveKind::Scatter => nth(&inputs[root]),
         }
     }
 
     #[test]
     fn every_kind_gives_its_result_in_logarithmic_rounds() {
         let [sum, max] = [sys::FI_SUM, sys::FI_MAX].map(|op| Atomic::new(Family::Base, sys::FI_UINT8, op).unwrap());
-        let reductions = [Kind::Agree(max), Kind::AllReduce(sum), Kind::ReduceScatter(sum), Kind::Reduce(sum)];
-        let moves = [Kind::Barrier, Kind::Broadcast, Kind::AllToAll, Kind::AllGather, Kind::Scatter, Kind::Gather];
+        let reductions = [
+            CollectiveKind::Agree(max),
+            CollectiveKind::AllReduce(sum),
+            CollectiveKind::ReduceScatter(sum),
+            CollectiveKind::Reduce(sum),
+        ];
+        let moves = [
+            CollectiveKind::Barrier,
+            CollectiveKind::Broadcast,
+            CollectiveKind::AllToAll,
+            CollectiveKind::AllGather,
+            CollectiveKind::Scatter,
+            CollectiveKind::Gather,
+        ];
         let shapes =
             (1..=19).chain([32, 67]).flat_map(|members| [0, 3, FORWARDED_BLOCK + 1].map(|block| (members, block)));
         for (members, block) in shapes {

@@ -1,28 +1,32 @@
 //! Endpoints that are a queue pair of an RDMA device, with no engine: `FI_EP_MSG`, `FI_EP_DGRAM`, and the shared
 //! receive contexts of the first.
 
-mod carrier;
+mod msg;
 mod post;
 mod shared;
 mod work;
 
 use std::{
     collections::VecDeque,
+    os::fd::BorrowedFd,
     sync::{Arc, Once},
 };
 
-use parking_lot::Mutex;
-pub use post::{Bounds, Descriptors, has_atomic};
+pub use msg::connection;
+pub use post::{Descriptors, has_atomic};
 pub use shared::DeviceReceives;
-use work::{Pair, Sends, Work};
+use work::{NativeQueuePair, SendQueue, WorkQueues};
 
-use super::{Binding, Endpoint, FlushKind, Receive, Setup, Transmit, bindings::Bindings};
+use super::{
+    base::{ActiveEndpoint, Lifecycle, Polled, Setup, Waiters},
+    bindings::Bindings,
+};
 use crate::{
     base::{Address, Error, Flags, Result, refuse},
-    domain::{AddressVector, Domain, Failure, Pollable, QueueHead, Side, Waiter},
-    engine::{Reporter, Stats},
-    mem::{Entries, Guard, Lock},
-    os::fork::Owner,
+    domain::{AddressVector, Domain, QueueHead, Side},
+    engine::{Reporter, Service, Stats},
+    info::Info,
+    mem::Entries,
     transport::verbs::{
         device::{
             CompletionChannel, DatagramQueuePair, Depths, DeviceCompletionQueue, ProtectionDomain, Queues, warned,
@@ -31,22 +35,47 @@ use crate::{
     },
 };
 
-struct State {
-    /// None until there is a queue pair, and in a shared receive context.
-    work: Option<Work>,
+pub type NativeEndpoint = ActiveEndpoint<NativeState>;
+
+/// What one operation may be.
+#[derive(Clone, Copy)]
+pub struct OperationLimits {
+    caps: Flags,
+    largest: usize,
+    inject_size: usize,
+    vectors: usize,
+    has_data: bool,
+}
+
+impl OperationLimits {
+    pub fn of(offer: &Info) -> Self {
+        Self {
+            caps: offer.caps,
+            largest: offer.endpoint.max_msg_size,
+            inject_size: offer.transmit.inject_size,
+            vectors: offer.transmit.iov_limit,
+            has_data: offer.domain.cq_data_size > 0,
+        }
+    }
+}
+
+/// All that is under the lock of a [`NativeEndpoint`].
+pub struct NativeState {
+    /// None until there is a queue pair. A MSG endpoint gets its own when it is enabled, and so knows what it shares.
+    work: Option<WorkQueues>,
     /// For each side, whether operations may be posted.
     ready: [bool; 2],
     enabled: bool,
-    bounds: Bounds,
+    limits: OperationLimits,
     report: Reporter,
     stats: Stats,
     shared: Option<Arc<DeviceReceives>>,
     addresses: Option<Arc<AddressVector>>,
-    waiters: Vec<Arc<Waiter>>,
+    waiters: Waiters,
     protection: Arc<ProtectionDomain>,
 }
 
-impl State {
+impl NativeState {
     fn check_ready(&self, side: Side) -> Result {
         match self.ready[side as usize] {
             true => Ok(()),
@@ -56,7 +85,7 @@ impl State {
     }
 
     fn wake_waiters(&self) {
-        self.waiters.iter().for_each(|waiter| waiter.wake());
+        self.waiters.iter().for_each(|(waiter, _)| waiter.wake());
     }
 
     /// Says whether anything has ended.
@@ -72,44 +101,47 @@ impl State {
 
     #[inline]
     fn directory(&mut self) -> Option<&mut Directory> {
-        if let Pair::Datagram(directory) = &mut self.work.as_mut()?.pair { Some(directory) } else { None }
+        if let NativeQueuePair::Datagram(directory) = &mut self.work.as_mut()?.pair { Some(directory) } else { None }
     }
-}
 
-/// Stops the device, and leaves the endpoint as one that has no queue pair.
-impl crate::mem::Poison for State {
-    fn poison(&mut self) {
-        if let Some(work) = self.work.take() {
-            _ = work.pair.queue_pair().fail();
-            self.waiters.iter().for_each(|waiter| work.descriptors().for_each(|descriptor| waiter.remove(descriptor)));
+    /// How many more operations are sure to be accepted.
+    pub fn room(&self, side: Side) -> Result<usize> {
+        self.check_ready(side)?;
+        Ok(match (side, &self.shared, &self.work) {
+            (Side::Receive, Some(shared), _) => shared.room(),
+            (Side::Receive, _, Some(work)) => work.receive_size - work.receives.len(),
+            (Side::Transmit, _, Some(work)) => work.sends.room(),
+            _ => 0,
+        })
+    }
+
+    /// Binds a shared receive context.
+    pub fn share(&mut self, receives: &Arc<DeviceReceives>) -> Result {
+        if !Arc::ptr_eq(&receives.protection, &self.protection) {
+            return Err(refuse!(FI_EDOMAIN, "an endpoint can only be bound to objects of its own domain"));
+        } else if self.work.is_some() || self.shared.is_some() {
+            return Err(refuse!(
+                FI_EINVAL,
+                "a device's shared receive context is bound once, to endpoints of type FI_EP_MSG"
+            ));
         }
-        self.ready = [false; 2];
+        self.shared = Some(receives.clone());
+        Ok(())
     }
-}
-
-pub struct Native {
-    state: Lock<State>,
-    bindings: Mutex<Bindings>,
-    setup: Setup,
-    is_datagram: bool,
-    /// The queue that a shared receive context stands for.
-    pub context: Option<Arc<DeviceReceives>>,
-    domain: Arc<Domain>,
-    owner: Owner,
 }
 
 /// A queue of fixed size, which warns the first time that one of its kind is full.
 #[derive(Clone, Copy)]
-enum Ceiling {
+enum DeviceQueue {
     Sends,
     Receives,
     SharedReceives,
 }
 
-impl Ceiling {
+impl DeviceQueue {
     #[cold]
     #[inline(never)]
-    fn reach(self) -> Error {
+    fn full(self) -> Error {
         static WARNED: [Once; 3] = [const { Once::new() }; 3];
         let (queue, name) = match self {
             Self::Sends => ("transmit queue", "tx_attr.size"),
@@ -123,274 +155,136 @@ impl Ceiling {
     }
 }
 
-impl Native {
-    /// The state, for a queue or a counter. `None` in a forked child that has closed it, whose device is its parent's.
-    #[inline(always)]
-    fn driven(&self) -> Option<Guard<'_, State>> {
-        self.state.data_if_serial().or_else(|| (!self.owner.is_inherited()).then(|| self.state.data()))
-    }
-
-    /// One that has no queue pair yet.
-    pub fn new(domain: &Arc<Domain>, protection: &Arc<ProtectionDomain>, setup: Setup, bounds: Bounds) -> Self {
-        let state = State {
-            work: None,
-            ready: [false; 2],
-            enabled: false,
-            bounds,
-            report: Reporter::default(),
-            stats: Stats::default(),
-            shared: None,
-            addresses: None,
-            waiters: Vec::new(),
-            protection: protection.clone(),
-        };
-        let (state, bindings) = (Lock::new(domain.threading, state), Mutex::default());
-        Self {
-            state,
-            bindings,
-            setup,
-            is_datagram: false,
-            context: None,
-            domain: domain.clone(),
-            owner: Owner::current(),
+impl NativeEndpoint {
+    #[inline(never)]
+    pub(super) fn open(
+        domain: &Arc<Domain>,
+        protection: &Arc<ProtectionDomain>,
+        setup: Setup,
+        limits: OperationLimits,
+    ) -> Result<Arc<Self>> {
+        let (report, stats, waiters, protection) =
+            (Reporter::default(), Stats::default(), Vec::new(), protection.clone());
+        let (work, shared, addresses, ready, enabled) = Default::default();
+        let state = NativeState { work, ready, enabled, limits, report, stats, shared, addresses, waiters, protection };
+        let endpoint = Self::new(domain, setup, Box::new(state));
+        if endpoint.setup.config.service == Service::Datagram {
+            endpoint.create_queue_pair(|queues, depths| {
+                let port = queues.domain.port().clone();
+                let queue_pair = DatagramQueuePair::new(queues, depths).map_err(warned)?;
+                let directory = Directory::new(&domain.settings, &port, queue_pair, endpoint.setup.source)?;
+                Ok(NativeQueuePair::Datagram(Box::new(directory)))
+            })?;
         }
+        Ok(endpoint)
     }
 
-    pub fn for_datagrams(mut self) -> Result<Self> {
-        self.is_datagram = true;
-        self.equip(|queues, depths| {
-            let port = queues.domain.port().clone();
-            let queue_pair = DatagramQueuePair::new(queues, depths).map_err(warned)?;
-            let directory = Directory::new(&self.domain.settings, &port, queue_pair, self.setup.source)?;
-            Ok(Pair::Datagram(Box::new(directory)))
-        })?;
-        Ok(self)
-    }
-
-    pub fn for_shared_receives(mut self) -> Result<Self> {
-        let mut state = self.state.control();
-        self.context = Some(DeviceReceives::new(&state.protection, self.setup.config.receive_size)?);
-        (state.shared, state.enabled, state.ready) = (self.context.clone(), true, [false, true]);
-        drop(state);
-        Ok(self)
-    }
-
-    /// Gives it a queue pair, with a completion queue that has room for all its work.
-    fn equip(&self, make: impl FnOnce(Queues, Depths) -> Result<Pair>) -> Result {
-        let (state, config) = (&mut *self.state.control(), &self.setup.config);
-        if state.work.is_some() {
-            return Ok(());
-        }
-        let (port, shared, vectors) = (state.protection.port(), state.shared.clone(), state.bounds.vectors as u32);
-        let receive_size = if shared.is_some() { 0 } else { config.receive_size };
-        let depth = config.transmit_size + shared.as_ref().map_or(receive_size, |shared| shared.size);
-        let channel = CompletionChannel::new(port).map_err(warned)?;
-        let completions = DeviceCompletionQueue::new(port, depth, Some(&channel)).map_err(warned)?;
-        let queues = Queues {
-            domain: state.protection.clone(),
-            send_completions: completions.clone(),
-            receive_completions: completions.clone(),
-            shared_receives: shared.as_ref().map(|shared| shared.queue.clone()),
-        };
-        let depths = Depths {
-            sends: config.transmit_size as u32,
-            receives: receive_size as u32,
-            send_elements: vectors,
-            receive_elements: vectors + if self.is_datagram { 2 } else { 0 },
-            inline: state.bounds.inject_size as u32,
-        };
-        let (pair, sends) = (make(queues, depths)?, Sends::new(config.transmit_size, self.is_datagram));
-        state.bounds.inject_size = state.bounds.inject_size.min(pair.queue_pair().inline_size());
-        let receives = VecDeque::with_capacity(receive_size);
-        state.work = Some(Work { pair, sends, receives, receive_size, shared, sink: None, completions, channel });
-        Ok(())
-    }
-}
-
-impl Endpoint for Native {
-    const IS_NATIVE: bool = true;
-    const TAKES_NULL: bool = true;
-
-    fn transmit(&self, request: &Transmit) -> Result {
-        self.transmit_described(request, &Descriptors::NONE, false)
-    }
-
-    fn receive(&self, request: &Receive) -> Result {
-        self.receive_described(request, &Descriptors::NONE, false)
-    }
-
-    #[inline(always)]
-    fn transmit_described(&self, request: &Transmit, descriptors: &Descriptors, quick: bool) -> Result {
-        if !quick {
-            return self.state.data().transmit(request, descriptors);
-        }
-        let Some(mut state) = self.state.data_if_serial() else { return Err(Error::FI_EAGAIN) };
-        if !request.envelope.flags.contains(Flags::REPORTABLE) {
-            return state.send_quickly(request, descriptors).ok_or(Error::FI_EAGAIN);
-        }
-        state.send_plainly(request, descriptors).unwrap_or(Err(Error::FI_EAGAIN))
-    }
-
-    #[inline(always)]
-    fn receive_described(&self, request: &Receive, descriptors: &Descriptors, quick: bool) -> Result {
-        if !quick {
-            return self.state.data().receive(request, descriptors);
-        }
-        let Some(mut state) = self.state.data_if_serial() else { return Err(Error::FI_EAGAIN) };
-        state.receive_quickly(request, descriptors).ok_or(Error::FI_EAGAIN)
-    }
-
-    /// A device cannot give a request back, so `fi_cancel` is refused before it gets here.
-    fn cancel(&self, _: u64) {}
-
-    fn flush(&self, _: u64, _: FlushKind, _: u64) -> Result {
-        Err(refuse!(FI_EOPNOTSUPP, "on an RDMA device only endpoints of type FI_EP_RDM can flush"))
-    }
-
-    fn room(&self, side: Side) -> Result<usize> {
-        let state = self.state.data();
-        state.check_ready(side)?;
-        Ok(match (side, &state.shared, &state.work) {
-            (Side::Receive, Some(shared), _) => shared.room(),
-            (Side::Receive, _, Some(work)) => work.receive_size - work.receives.len(),
-            (Side::Transmit, _, Some(work)) => work.sends.room(),
-            _ => 0,
-        })
-    }
-
-    fn bind(&self, binding: Binding, flags: Flags) -> Result {
-        let (mut bindings, state) = (self.bindings.lock(), &mut *self.state.control());
-        match binding {
-            _ if state.enabled => Err(refuse!(FI_EOPBADSTATE, "nothing can be bound to an endpoint that is enabled")),
-            Binding::SharedTransmits(_) | Binding::SharedReceives(..) => {
-                Err(refuse!(FI_EINVAL, "an endpoint of this type and device cannot use that shared context"))
+    /// Gives it a queue pair if it has none, with a completion queue that has room for all its work.
+    fn create_queue_pair(&self, make: impl FnOnce(Queues, Depths) -> Result<NativeQueuePair>) -> Result {
+        let (config, is_datagram) = (&self.setup.config, self.setup.config.service == Service::Datagram);
+        self.try_control(|state| {
+            if state.work.is_some() {
+                return Ok(());
             }
-            Binding::DeviceReceives(shared) if !Arc::ptr_eq(&shared.protection, &state.protection) => {
-                Err(refuse!(FI_EDOMAIN, "an endpoint can only be bound to objects of its own domain"))
-            }
-            Binding::DeviceReceives(shared) if state.work.is_none() && state.shared.is_none() => {
-                state.shared = Some(shared);
-                Ok(())
-            }
-            other => bindings.add(&self.domain, &mut state.report, other, flags),
-        }
-    }
-
-    fn enable(self: &Arc<Self>) -> Result {
-        let (bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Pollable>);
-        if self.state.control().enabled {
-            return Ok(());
-        }
-        bindings.check(self.is_datagram)?;
-        bindings.join(&self.domain, &member, || {
-            let state = &mut *self.state.control();
-            state.ready = Side::BOTH.map(|side| state.report.is_bound(side));
-            (state.enabled, state.addresses) = (true, bindings.addresses.clone());
+            let (port, shared, vectors) = (state.protection.port(), state.shared.clone(), state.limits.vectors as u32);
+            let receive_size = if shared.is_some() { 0 } else { config.receive_size };
+            let depth = config.transmit_size + shared.as_ref().map_or(receive_size, |shared| shared.size);
+            let channel = CompletionChannel::new(port).map_err(warned)?;
+            let completions = DeviceCompletionQueue::new(port, depth, Some(&channel)).map_err(warned)?;
+            let queues = Queues {
+                domain: state.protection.clone(),
+                send_completions: completions.clone(),
+                receive_completions: completions.clone(),
+                shared_receives: shared.as_ref().map(|shared| shared.queue.clone()),
+            };
+            let depths = Depths {
+                sends: config.transmit_size as u32,
+                receives: receive_size as u32,
+                send_elements: vectors,
+                receive_elements: vectors + if is_datagram { 2 } else { 0 },
+                inline: state.limits.inject_size as u32,
+            };
+            let (pair, sends) = (make(queues, depths)?, SendQueue::new(config.transmit_size, is_datagram));
+            state.limits.inject_size = state.limits.inject_size.min(pair.queue_pair().inline_size());
+            let receives = VecDeque::with_capacity(receive_size);
+            state.work =
+                Some(WorkQueues { pair, sends, receives, receive_size, shared, sink: None, completions, channel });
             Ok(())
         })
     }
+}
 
-    fn users(&self) -> Option<&'static str> {
-        // The context's own state has the queue too.
-        self.context
-            .as_ref()
-            .filter(|shared| Arc::strong_count(shared) > 2)
-            .map(|_| "the endpoints that are bound to it")
+impl Polled for NativeState {
+    fn report(&mut self) -> &mut Reporter {
+        &mut self.report
     }
 
-    fn close(self: &Arc<Self>) {
-        let (bindings, member) = (std::mem::take(&mut *self.bindings.lock()), self.clone() as Arc<dyn Pollable>);
-        bindings.leave(&member);
-        self.domain.remove_endpoint(&member);
-        let name = self.name();
-        let mut state = self.state.control();
-        // A shared receive that a message has taken can be reported by no other endpoint.
-        if state.shared.is_some() {
-            state.work.iter().for_each(|work| _ = work.pair.queue_pair().fail());
-            state.progress();
+    #[inline]
+    fn read(&mut self, side: Side, entries: &mut Entries) -> QueueHead {
+        if entries.room() == 0 || self.report.queue(side).len() < entries.room() {
+            self.progress();
         }
-        if self.domain.settings.stats && state.work.is_some() {
-            state.stats.print(self.domain.settings.profile, name);
-        }
-        (state.work, state.shared) = (None, None);
-        let leftovers = bindings.leftovers(&mut state.report);
-        drop(state);
-        leftovers.into_iter().for_each(|(queue, completions)| queue.inherit(completions));
+        self.report.queue(side).read(entries)
     }
 
-    fn disown(&self) {
-        self.state.bar_serial_path();
+    fn progress_ready(&mut self) {
+        self.directory().into_iter().for_each(Directory::serve);
+        self.progress();
     }
 
-    fn name(&self) -> Address {
-        self.state.control().directory().map_or(self.setup.source, |directory| directory.name(self.setup.wants_port))
+    fn arm(&mut self, side: Option<Side>) -> bool {
+        let armed = self.work.as_ref().is_none_or(|work| work.arm().is_ok());
+        armed && !self.progress() && side.is_none_or(|side| self.report.queue(side).is_empty())
     }
 
-    fn rename(&self, name: Address) -> Result {
-        let mut state = self.state.control();
-        let is_open = !state.enabled;
-        let directory = state.directory().filter(|_| is_open);
-        directory.ok_or_else(|| refuse!(FI_EOPBADSTATE, "an endpoint keeps its name once it is enabled"))?.rename(name)
+    fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.work.iter().flat_map(WorkQueues::descriptors)
     }
 
-    fn min_multi_recv(&self, _: Option<usize>) -> usize {
-        0
+    fn change_waiters<R>(&mut self, change: impl FnOnce(&mut Waiters) -> R) -> R {
+        change(&mut self.waiters)
     }
 
-    fn path_counts(&self, path: usize) -> (u64, u64) {
-        self.state.control().stats.path(path)
+    fn forget_addresses(&mut self, indices: &[u64]) {
+        let is_idle = self.work.as_ref().is_none_or(|work| work.sends.is_empty());
+        self.directory().into_iter().for_each(|directory| directory.forget(indices, is_idle));
     }
 }
 
-impl Pollable for Native {
-    fn read(&self, side: Side, entries: &mut Entries) -> QueueHead {
-        let Some(mut state) = self.driven() else { return QueueHead::Nothing };
-        if state.report.queue(side).len() < entries.room().max(1) {
-            state.progress();
-        }
-        state.report.queue(side).read(entries)
-    }
-
-    fn take_failure(&self, side: Side) -> Option<Failure> {
-        self.driven()?.report.queue(side).take_failure()
-    }
-
-    fn progress(&self) {
-        if let Some(mut state) = self.driven() {
-            state.progress();
+impl Lifecycle for NativeState {
+    fn address(&self, setup: &Setup) -> Address {
+        match self.work.as_ref().map(|work| &work.pair) {
+            Some(NativeQueuePair::Datagram(directory)) => directory.name(setup.wants_port),
+            _ => setup.source,
         }
     }
 
-    fn progress_ready(&self) {
-        let mut state = self.state.data();
-        state.directory().into_iter().for_each(Directory::serve);
-        state.progress();
+    /// The name of a MSG endpoint is its connection's.
+    fn rename(&mut self, _: &NativeEndpoint, name: Address) -> Result {
+        self.directory().ok_or(Error::FI_EOPBADSTATE)?.rename(name)
     }
 
-    fn arm(&self, side: Option<Side>) -> bool {
-        let mut state = self.state.data();
-        let armed = state.work.as_ref().is_none_or(|work| work.arm().is_ok());
-        armed && !state.progress() && side.is_none_or(|side| state.report.queue(side).is_empty())
+    fn is_enabled(&self) -> bool {
+        self.enabled
     }
 
-    fn attach(&self, waiter: &Arc<Waiter>, _: Option<Side>) -> Result {
-        let mut state = self.state.control();
-        if !state.waiters.iter().any(|other| Arc::ptr_eq(other, waiter)) {
-            state.work.iter().flat_map(Work::descriptors).try_for_each(|descriptor| waiter.add(descriptor))?;
-            state.waiters.push(waiter.clone());
-        }
+    fn start(&mut self, _: &Arc<NativeEndpoint>, bindings: &Bindings) -> Result {
+        self.ready = Side::BOTH.map(|side| self.report.is_bound(side));
+        (self.enabled, self.addresses) = (true, bindings.addresses.clone());
         Ok(())
     }
 
-    fn detach(&self, waiter: &Arc<Waiter>) {
-        let mut state = self.state.control();
-        state.waiters.retain(|other| !Arc::ptr_eq(other, waiter));
-        state.work.iter().flat_map(Work::descriptors).for_each(|descriptor| waiter.remove(descriptor));
+    /// A shared receive that a message has taken can be reported by no other endpoint.
+    fn stop(endpoint: &NativeEndpoint) {
+        endpoint.while_closing(|state| {
+            if state.shared.is_some() {
+                state.work.iter().for_each(|work| _ = work.pair.queue_pair().fail());
+                state.progress();
+            }
+        });
     }
 
-    fn forget_addresses(&self, indices: &[u64]) {
-        let mut state = self.state.control();
-        let is_idle = state.work.as_ref().is_none_or(|work| work.sends.is_empty());
-        state.directory().into_iter().for_each(|directory| directory.forget(indices, is_idle));
+    fn stats(&self) -> &Stats {
+        &self.stats
     }
 }

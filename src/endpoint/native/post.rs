@@ -5,13 +5,14 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{
-    Ceiling, State,
-    work::{Pair, Posted, RECEIVE, SINK_LEN, Work, fail_receive},
+    DeviceQueue, NativeState, OperationLimits,
+    shared::{DeviceReceives, PostedReceive, RECEIVE},
+    work::{NativeQueuePair, SINK_LEN, WorkQueues, fail_receive},
 };
 use crate::{
     base::{Error, Flags, Path, Result, limits::VECTORS, refuse},
     domain::{Descriptor, Side},
-    endpoint::{Envelope, Operands, Receive, Transmit},
+    endpoint::{Declined, Envelope, Operands, Receive, Transmit, Tried},
     engine::Reporter,
     mem::{
         Buffer, Iov,
@@ -58,16 +59,6 @@ pub fn has_atomic(atomic: Atomic) -> bool {
     atomic.is_word() && matches!(atomic.op, Op::Sum | Op::Read | Op::SwapEqual)
 }
 
-/// What one operation may be.
-#[derive(Clone, Copy)]
-pub struct Bounds {
-    pub caps: Flags,
-    pub largest: usize,
-    pub inject_size: usize,
-    pub vectors: usize,
-    pub has_data: bool,
-}
-
 fn word(buffer: &Buffer) -> u64 {
     let mut bytes = [0; 8];
     buffer.payload().copy_to(bytes.as_mut_slice().into());
@@ -96,7 +87,7 @@ fn post_flags(report: &Reporter, flags: Flags, inline: bool) -> PostFlags {
         | when(flags.contains(Flags::FENCE), PostFlags::FENCE)
 }
 
-impl Pair {
+impl NativeQueuePair {
     /// None for a datagram whose route is not known yet.
     #[inline(always)]
     fn message(&self, envelope: &Envelope) -> Option<WorkRequest<'_>> {
@@ -113,12 +104,12 @@ impl Pair {
 }
 
 #[inline(always)]
-fn posted(request: &Receive) -> Posted {
+fn posted(request: &Receive) -> PostedReceive {
     let Receive { context, flags, buffer, .. } = *request;
-    Posted { context, flags, address: buffer.address(), len: buffer.len() }
+    PostedReceive { context, flags, address: buffer.address(), len: buffer.len() }
 }
 
-impl Bounds {
+impl OperationLimits {
     fn check(&self, flags: Flags, buffer: &Buffer) -> Result {
         let (kind, vectors) =
             (flags & (Flags::MSG | Flags::TAGGED | Flags::RMA | Flags::ATOMIC), buffer.iovs().count());
@@ -175,68 +166,71 @@ fn sink<'a>(
     sink.as_ref().ok_or(Error::FI_ENOMEM)
 }
 
-impl State {
-    /// The commonest send: on a connection, with a descriptor and a completion entry. After `None`, nothing has been done.
-    #[inline(always)]
-    pub(super) fn send_plainly(&mut self, request: &Transmit, descriptors: &Descriptors) -> Option<Result> {
-        const TOLD_APART: Flags = Flags::MSG.union(Flags::FENCE).union(Flags::INJECT).union(Flags::REMOTE_CQ_DATA);
-        let (Envelope { context, flags, .. }, buffer) = (request.envelope, &request.buffer);
-        let Some(Work { pair: Pair::Connected(wire), sends, .. }) = &mut self.work else { return None };
-        let plain = flags & TOLD_APART == Flags::MSG && self.report.earns_entry(Side::Transmit, flags);
-        if !plain || !buffer.is_contiguous() || buffer.len().wrapping_sub(1) >= self.bounds.largest || sends.room() == 0
-        {
-            return None;
-        }
-        let element = Sge::lent(buffer, descriptors.key(0)?);
-        let how = if buffer.len() <= self.bounds.inject_size { PostFlags::INLINE } else { PostFlags::empty() };
-        self.stats.note(Path::VerbsSend, buffer.len());
-        Some(sends.post_plain(&wire.connection, (context, flags), element, how))
+fn receive_elements<'a>(
+    buffer: &'a Buffer,
+    descriptors: &Descriptors,
+    protection: &ProtectionDomain,
+) -> Result<SmallVec<[Sge<'a>; VECTORS + 2]>> {
+    let mut elements = descriptors.elements(buffer, false)?;
+    if elements.is_empty() && protection.port().link == LinkLayer::Iwarp {
+        // Soft-iWARP refuses a receive with no element.
+        elements.push(Sge::default());
     }
+    Ok(elements)
+}
 
-    /// The small-message path: a contiguous message that is not empty. After `None`, nothing has been done.
+impl DeviceReceives {
+    pub fn receive(&self, request: &Receive, descriptors: &Descriptors) -> Result {
+        self.limits.check(request.flags, &request.buffer)?;
+        let buffer = request.buffer.slice(0, self.limits.largest);
+        self.post(posted(request), &receive_elements(&buffer, descriptors, &self.protection)?)
+    }
+}
+
+impl NativeState {
+    /// The quick tier's send: a contiguous message that is not empty.
     #[inline(always)]
-    pub(super) fn send_quickly(&mut self, request: &Transmit, descriptors: &Descriptors) -> Option<()> {
-        let (envelope, len) = (&request.envelope, request.buffer.len());
-        let (flags, work) = (envelope.flags, self.work.as_mut()?);
-        let inline = len <= self.bounds.inject_size;
+    pub fn send_quickly(&mut self, envelope: &Envelope, buffer: &Buffer, descriptors: &Descriptors) -> Tried {
+        let (flags, len, work) = (envelope.flags, buffer.len(), self.work.as_mut().ok_or(Declined)?);
+        let inline = len <= self.limits.inject_size;
         let unusual = flags & (Flags::MSG | Flags::FENCE) != Flags::MSG
-            || !request.buffer.is_contiguous()
-            || flags.contains(Flags::REMOTE_CQ_DATA) && !self.bounds.has_data
-            || !inline && (flags.contains(Flags::INJECT) || len > self.bounds.largest);
+            || !buffer.is_contiguous()
+            || flags.contains(Flags::REMOTE_CQ_DATA) && !self.limits.has_data
+            || !inline && (flags.contains(Flags::INJECT) || len > self.limits.largest);
         if unusual || len == 0 || !self.ready[Side::Transmit as usize] || work.sends.room() == 0 {
-            return None;
+            return Err(Declined);
         }
-        let elements = [Sge::lent(&request.buffer, if inline { 0 } else { descriptors.key(0)? })];
-        let (what, how) = ((work.pair.message(envelope)?, &elements[..]), post_flags(&self.report, flags, inline));
-        work.sends.post((envelope.context, flags), what, how).ok()?;
-        self.stats.note(Path::VerbsSend, len);
-        Some(())
+        let elements = [Sge::lent(buffer, if inline { 0 } else { descriptors.key(0).ok_or(Declined)? })];
+        let (what, how) = (work.pair.message(envelope).ok_or(Declined)?, post_flags(&self.report, flags, inline));
+        let posted = work.sends.post((envelope.context, flags), (what, &elements), how).map_err(warned);
+        Ok(posted.map(|()| self.stats.note(Path::VerbsSend, len)))
     }
 
-    pub(super) fn transmit(&mut self, request: &Transmit, descriptors: &Descriptors) -> Result {
-        if self.send_quickly(request, descriptors).is_some() {
-            return Ok(());
+    #[inline(never)]
+    pub fn transmit(&mut self, request: &Transmit, descriptors: &Descriptors) -> Result {
+        if let Ok(outcome) = self.send_quickly(&request.envelope, &request.buffer, descriptors) {
+            return outcome;
         }
         self.check_ready(Side::Transmit)?;
-        self.bounds.check_transmit(request)?;
+        self.limits.check_transmit(request)?;
         if self.work.as_ref().is_some_and(|work| work.sends.room() == 0) {
             self.progress();
         }
         let (envelope, flags) = (&request.envelope, request.envelope.flags);
         let work = self.work.as_mut().filter(|work| !work.is_stopped());
         let work = work.ok_or_else(|| refuse!(FI_ENOTCONN, "the endpoint's queue pair has failed"))?;
-        if let (Pair::Datagram(directory), Some(addresses)) = (&mut work.pair, &self.addresses)
+        if let (NativeQueuePair::Datagram(directory), Some(addresses)) = (&mut work.pair, &self.addresses)
             && directory.route(envelope.destination).is_none()
         {
             directory.find(envelope.destination, addresses.get(envelope.destination)?.address)?;
         }
         if work.sends.room() == 0 {
-            return Err(Ceiling::Sends.reach());
+            return Err(DeviceQueue::Sends.full());
         }
         let gives = flags.intersects(Flags::SEND | Flags::WRITE) && request.operands.is_none();
         // Inline data is copied at once, and a fenced operation has to see what earlier reads put into its buffer.
         let waits = flags & (Flags::FENCE | Flags::INJECT) == Flags::FENCE && descriptors.cover(&request.buffer);
-        let inline = gives && !waits && request.len() <= self.bounds.inject_size;
+        let inline = gives && !waits && request.len() <= self.limits.inject_size;
         let mut elements = descriptors.elements(&request.buffer, inline)?;
         let connected = |operation| work.pair.connected(operation).ok_or(Error::FI_EOPNOTSUPP);
         let operation = match &request.operands {
@@ -260,49 +254,49 @@ impl State {
         Ok(())
     }
 
-    /// The same for a contiguous receive on a connection.
+    /// The quick tier's receive: a contiguous buffer that is not empty, on a connection.
     #[inline(always)]
-    pub(super) fn receive_quickly(&mut self, request: &Receive, descriptors: &Descriptors) -> Option<()> {
-        let Work { pair: Pair::Connected(wire), receives, receive_size, .. } = self.work.as_mut()? else { return None };
-        let plain = (1..=self.bounds.largest).contains(&request.buffer.len())
+    pub fn receive_quickly(&mut self, request: &Receive, descriptors: &Descriptors) -> Tried {
+        let Some(WorkQueues { pair: NativeQueuePair::Connected(connected), receives, receive_size, .. }) =
+            &mut self.work
+        else {
+            return Err(Declined);
+        };
+        let plain = (1..=self.limits.largest).contains(&request.buffer.len())
             && request.buffer.is_contiguous()
             && request.flags & (Flags::MSG | Flags::MULTI_RECV) == Flags::MSG;
         if !plain || !self.ready[Side::Receive as usize] || receives.len() >= *receive_size {
-            return None;
+            return Err(Declined);
         }
-        wire.connection.receive(RECEIVE, &[Sge::lent(&request.buffer, descriptors.key(0)?)]).ok()?;
-        receives.push_back(posted(request));
-        Some(())
+        let elements = [Sge::lent(&request.buffer, descriptors.key(0).ok_or(Declined)?)];
+        let outcome = connected.connection.receive(RECEIVE, &elements).map_err(warned);
+        Ok(outcome.map(|()| receives.push_back(posted(request))))
     }
 
-    pub(super) fn receive(&mut self, request: &Receive, descriptors: &Descriptors) -> Result {
-        if self.receive_quickly(request, descriptors).is_some() {
-            return Ok(());
+    #[inline(never)]
+    pub fn receive(&mut self, request: &Receive, descriptors: &Descriptors) -> Result {
+        if let Ok(outcome) = self.receive_quickly(request, descriptors) {
+            return outcome;
         }
         self.check_ready(Side::Receive)?;
-        self.bounds.check(request.flags, &request.buffer)?;
-        let buffer = request.buffer.slice(0, self.bounds.largest);
-        let mut elements = descriptors.elements(&buffer, false)?;
-        if elements.is_empty() && self.protection.port().link == LinkLayer::Iwarp {
-            // Soft-iWARP refuses a receive with no element.
-            elements.push(Sge::default());
+        if let Some(shared) = &self.shared {
+            return shared.receive(request, descriptors);
         }
-        let work = match (&self.shared, &mut self.work) {
-            (Some(shared), _) => return shared.post(posted(request), &elements),
-            (_, Some(work)) if !work.is_stopped() => work,
-            _ => {
-                fail_receive(&mut self.report, posted(request), Error::FI_ECANCELED);
-                self.waiters.iter().for_each(|waiter| waiter.wake());
-                return Ok(());
-            }
+        self.limits.check(request.flags, &request.buffer)?;
+        let buffer = request.buffer.slice(0, self.limits.largest);
+        let mut elements = receive_elements(&buffer, descriptors, &self.protection)?;
+        let Some(work) = self.work.as_mut().filter(|work| !work.is_stopped()) else {
+            fail_receive(&mut self.report, posted(request), Error::FI_ECANCELED);
+            self.waiters.iter().for_each(|(waiter, _)| waiter.wake());
+            return Ok(());
         };
         if work.receives.len() >= work.receive_size {
-            return Err(Ceiling::Receives.reach());
-        } else if let Pair::Datagram(_) = work.pair {
+            return Err(DeviceQueue::Receives.full());
+        } else if let NativeQueuePair::Datagram(_) = work.pair {
             // The sink takes the header, and the excess that would otherwise stop the queue pair.
             let sink = sink(&mut work.sink, &self.protection)?;
             elements.insert(0, sink.element(0, ROUTING_HEADER));
-            elements.push(sink.element(ROUTING_HEADER, self.bounds.largest));
+            elements.push(sink.element(ROUTING_HEADER, self.limits.largest));
         }
         work.pair.queue_pair().receive(RECEIVE, &elements).map_err(warned)?;
         work.receives.push_back(posted(request));

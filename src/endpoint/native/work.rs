@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use super::shared::DeviceReceives;
+use super::shared::{DeviceReceives, PostedReceive, RECEIVE};
 use crate::{
     base::{Error, Flags, Result},
     domain::{Completion, Side},
@@ -17,45 +17,42 @@ use crate::{
     transport::verbs::{
         connector::ConnectedQueuePair,
         device::{
-            self, CompletionChannel, Connection, DeviceCompletionQueue, PostFlags, QueuePair, ROUTING_HEADER,
-            RegisteredBuffer, RemoteMemory, SendOpcode, Sge, WorkCompletion, WorkCompletions, WorkRequest, WorkStatus,
-            warned,
+            self, CompletionChannel, DeviceCompletionQueue, PostFlags, QueuePair, ROUTING_HEADER, RegisteredBuffer,
+            RemoteMemory, SendOpcode, Sge, WorkCompletion, WorkCompletions, WorkRequest, WorkStatus, warned,
         },
         directory::Directory,
     },
 };
 
-/// In a request's id. The rest is a send's number, or a shared receive's slot.
-pub const RECEIVE: u64 = 1 << 63;
 /// Room for a routing header and the largest datagram.
 pub const SINK_LEN: usize = 8192;
 const BATCH: usize = 16;
 /// Stands for a request of our own among the sends. Each of the application's has a flag for its kind.
 const PROBE: (u64, Flags) = (0, Flags::empty());
 
-pub enum Pair {
+pub enum NativeQueuePair {
     Connected(Arc<ConnectedQueuePair>),
     Datagram(Box<Directory>),
 }
 
-impl Pair {
+impl NativeQueuePair {
     #[inline(always)]
     pub fn queue_pair(&self) -> &QueuePair {
         match self {
-            Self::Connected(wire) => &wire.connection,
+            Self::Connected(connected) => &connected.connection,
             Self::Datagram(directory) => directory.queue_pair.queue_pair(),
         }
     }
 
     /// None for datagrams, which can only be sent.
     pub fn connected(&self, operation: SendOpcode) -> Option<WorkRequest<'_>> {
-        let Self::Connected(wire) = self else { return None };
-        Some(WorkRequest::Connected(&wire.connection, operation))
+        let Self::Connected(connected) = self else { return None };
+        Some(WorkRequest::Connected(&connected.connection, operation))
     }
 }
 
 /// The transmit operations that have not been seen to end.
-pub struct Sends {
+pub struct SendQueue {
     /// The context and flags of each.
     ring: Box<[(u64, Flags)]>,
     /// The numbers of the oldest and of the next. The ring's length is a power of two, and a number's low bits its place.
@@ -67,7 +64,7 @@ pub struct Sends {
     stride: u64,
 }
 
-impl Sends {
+impl SendQueue {
     /// With `all_signalled`, every request gives a completion.
     pub fn new(size: usize, all_signalled: bool) -> Self {
         let stride = if all_signalled { 0 } else { (1 << (size / 2).clamp(1, 64).ilog2()) - 1 };
@@ -105,20 +102,6 @@ impl Sends {
         Ok(())
     }
 
-    /// As [`Self::post`] for a signalled send, but booked first, so that little has to outlive the driver's call.
-    #[inline(always)]
-    pub fn post_plain(&mut self, queue_pair: &Connection, send: (u64, Flags), element: Sge, how: PostFlags) -> Result {
-        let number = self.next;
-        *self.place(number) = send;
-        self.next += 1;
-        queue_pair.post(number, SendOpcode::Send { immediate: None }, &[element], how | PostFlags::SIGNALED).map_err(
-            |failure| {
-                self.next -= 1;
-                warned(failure)
-            },
-        )
-    }
-
     fn newest(&mut self) -> Option<(u64, Flags)> {
         (!self.is_empty()).then(|| *self.place(self.next - 1))
     }
@@ -133,19 +116,12 @@ impl Sends {
     }
 }
 
-/// A receive that has been posted.
-#[derive(Clone, Copy)]
-pub struct Posted {
-    pub context: u64,
-    pub flags: Flags,
-    pub address: usize,
-    pub len: usize,
-}
-
-pub struct Work {
-    pub pair: Pair,
-    pub sends: Sends,
-    pub receives: VecDeque<Posted>,
+/// A queue pair with its completion queue, and the operations that are outstanding on it. It works until a request
+/// fails or the connection ends, and is then stopped for good.
+pub struct WorkQueues {
+    pub pair: NativeQueuePair,
+    pub sends: SendQueue,
+    pub receives: VecDeque<PostedReceive>,
     /// Zero once the queue pair has stopped, and with a shared queue.
     pub receive_size: usize,
     pub shared: Option<Arc<DeviceReceives>>,
@@ -171,18 +147,19 @@ fn fail_send(report: &mut Reporter, (context, flags): (u64, Flags), error: Error
     }
 }
 
-pub fn fail_receive(report: &mut Reporter, posted: Posted, error: Error) {
+pub fn fail_receive(report: &mut Reporter, posted: PostedReceive, error: Error) {
     let flags = posted.flags | Flags::RECV;
     report.conclude(flags, &Ended::bare(posted.context, flags, Err(error)));
 }
 
-impl Work {
+impl WorkQueues {
     pub fn is_stopped(&self) -> bool {
         self.sends.size == 0
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let directory = if let Pair::Datagram(directory) = &self.pair { Some(directory.as_fd()) } else { None };
+        let directory =
+            if let NativeQueuePair::Datagram(directory) = &self.pair { Some(directory.as_fd()) } else { None };
         directory.into_iter().chain([self.channel.as_fd()])
     }
 
@@ -207,8 +184,8 @@ impl Work {
         }
         if failed && !self.is_stopped() {
             self.stop(report);
-            if let Pair::Connected(wire) = &self.pair {
-                wire.report_failure();
+            if let NativeQueuePair::Connected(connected) = &self.pair {
+                connected.report_failure();
             }
         }
         found
@@ -227,8 +204,8 @@ impl Work {
     /// Says whether the queue pair works. If no transmit would show its failure, sends an empty write, which the
     /// peer's device acknowledges without a word to its process.
     pub fn probe(&mut self, report: &Reporter) -> bool {
-        let is_watched = self.sends.newest().is_some_and(|send| send == PROBE || report.is_observed(send.1));
-        if is_watched || self.sends.room() == 0 {
+        let will_show = self.sends.newest().is_some_and(|send| send == PROBE || report.is_observed(send.1));
+        if will_show || self.sends.room() == 0 {
             return !self.is_stopped();
         }
         let write = SendOpcode::Write { to: RemoteMemory::default(), immediate: None };
@@ -253,7 +230,7 @@ impl Work {
         if !completion.status().is_success() {
             return fail_receive(report, posted, error_of(completion.status()));
         }
-        let header = if matches!(self.pair, Pair::Datagram(_)) { ROUTING_HEADER } else { 0 };
+        let header = if matches!(self.pair, NativeQueuePair::Datagram(_)) { ROUTING_HEADER } else { 0 };
         let (len, data) = (completion.length().saturating_sub(header), completion.immediate());
         let mut entry =
             Completion { len, data: data.unwrap_or(0).into(), ..Completion::new(posted.context, Flags::empty()) };

@@ -24,7 +24,7 @@ use crate::{
 
 const VERSION: u8 = 1;
 const MAGIC: &[u8; 4] = b"Wfcm";
-const DATA_SIZE: usize = 256;
+pub const DATA_SIZE: usize = 256;
 const PACKET_LEN: usize = MAGIC.len() + 2 + 2 * NATIVE_LEN + DATA_SIZE;
 /// No scalable endpoint has this context, so connections have ports of their own.
 const CONTEXT: u8 = u8::MAX;
@@ -284,8 +284,6 @@ impl ShmConnector {
 }
 
 impl Connector for ShmConnector {
-    const DATA_SIZE: usize = DATA_SIZE;
-
     fn name(&self) -> Address {
         self.name
     }

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// What a request has room for, less the length.
-const DATA_SIZE: usize = 55;
+pub const DATA_SIZE: usize = 55;
 /// How long a connect waits for its route, so that the request normally leaves without a read of the event queue.
 const PROMPT: Duration = Duration::from_millis(50);
 
@@ -202,8 +202,6 @@ impl VerbsConnector {
 }
 
 impl Connector for VerbsConnector {
-    const DATA_SIZE: usize = DATA_SIZE;
-
     fn name(&self) -> Address {
         address_of(self.id.local_address())
     }

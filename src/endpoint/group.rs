@@ -5,10 +5,13 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
+use super::{
+    base::{Polled, closed},
+    engine_endpoint::EngineEndpoint,
+};
 use crate::{
     base::{Result, address::stable_hash, refuse},
     domain::{AddressVector, Event, EventQueue, Pollable, Side, Subject, Waiter},
-    endpoint::{Endpoint, EngineEndpoint},
     sys,
 };
 
@@ -24,7 +27,7 @@ pub struct Group {
 
 impl Group {
     pub fn new(endpoint: &Arc<EngineEndpoint>, addresses: &Arc<AddressVector>) -> Result<Arc<Self>> {
-        let bindings = endpoint.bindings();
+        let bindings = endpoint.bindings.lock().clone();
         if !bindings.addresses.as_ref().is_some_and(|own| Arc::ptr_eq(own, addresses)) {
             return Err(refuse!(FI_EINVAL, "the set belongs to another address vector than the endpoint's"));
         }
@@ -36,7 +39,6 @@ impl Group {
 
     /// Starts the join, and gives the group's address.
     pub fn join(self: &Arc<Self>, addresses: &AddressVector, members: Vec<u64>, subject: Subject) -> Result<u64> {
-        let closed = || refuse!(FI_EOPBADSTATE, "the endpoint has been closed");
         let endpoint = self.endpoint.upgrade().ok_or_else(closed)?;
         let names = members.iter().map(|&member| Ok(addresses.get(member)?.address)).collect::<Result<Vec<_>>>()?;
         let own = endpoint.name().identity(addresses.here);
@@ -59,9 +61,9 @@ impl Group {
                 ..Event::default()
             });
         });
-        let address = endpoint.control_extras(|extras, engine| {
+        let address = endpoint.control_scheduled(|scheduled, engine| {
             engine.check_enabled(Side::Transmit)?;
-            extras.collectives.join(engine, (members, rank), fingerprint, announce)
+            scheduled.collectives.join(engine, (members, rank), fingerprint, announce)
         });
         let address = address.ok_or_else(closed)??;
         self.address.get_or_init(|| address);
@@ -75,14 +77,14 @@ impl Group {
 
     pub fn has_operations(&self) -> bool {
         self.parts().is_some_and(|(endpoint, address)| {
-            endpoint.control_extras(|extras, _| extras.collectives.has_operations(address)) == Some(true)
+            endpoint.control_scheduled(|scheduled, _| scheduled.collectives.has_operations(address)) == Some(true)
         })
     }
 
     pub fn close(self: &Arc<Self>) {
         self.events.progress_set.leave(&(self.clone() as _));
         if let Some((endpoint, address)) = self.parts() {
-            endpoint.control_extras(|extras, _| extras.collectives.leave(address));
+            endpoint.control_scheduled(|scheduled, _| scheduled.collectives.leave(address));
         }
         self.subject.get().inspect(|&&subject| self.events.forget(subject));
     }
@@ -92,10 +94,10 @@ impl Group {
 impl Pollable for Group {
     fn progress(&self) {
         let Some((endpoint, address)) = self.parts().filter(|_| self.joining.load(Relaxed)) else { return };
-        let joining = endpoint.control_extras(|extras, engine| {
+        let joining = endpoint.control_scheduled(|scheduled, engine| {
             engine.progress_thoroughly();
-            extras.advance(engine);
-            extras.collectives.is_joining(address)
+            scheduled.advance(engine);
+            scheduled.collectives.is_joining(address)
         }) == Some(true);
         if !joining {
             self.waiter.get().inspect(|waiter| self.detach(waiter));
@@ -110,7 +112,8 @@ impl Pollable for Group {
     fn arm(&self, _: Option<Side>) -> bool {
         let (Some((endpoint, _)), Some(waiter)) = (self.parts(), self.waiter.get()) else { return true };
         // Attached anew each time, since the end of another join detaches the endpoint.
-        !self.joining.load(Relaxed) || endpoint.attach(waiter, None).is_ok() && endpoint.arm_from_any_thread()
+        !self.joining.load(Relaxed)
+            || endpoint.attach(waiter, None).is_ok() && endpoint.control(|state| state.arm(None)) != Some(false)
     }
 
     fn attach(&self, waiter: &Arc<Waiter>, _: Option<Side>) -> Result {

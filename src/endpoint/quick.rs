@@ -1,0 +1,187 @@
+//! The quick tier: every way in which a call with one contiguous buffer can skip the general path.
+//!
+//! A method does the whole job or answers [`Declined`], and the general path gives the same result either way. `abi`
+//! compiles each data call once for each tier, so that the tier's code is inlined and keeps its arguments in registers.
+//! The lock is taken in [`super::base::ActiveEndpoint::quickly`] alone.
+
+use super::{
+    base::{Declined, Tried},
+    connection::{MsgConnection, PEER},
+    dispatch::{Backend, Endpoint},
+    native::Descriptors,
+};
+use crate::{
+    domain::NO_ADDRESS,
+    engine::{Engine, Envelope, Receive},
+    mem::{Buffer, Payload, View},
+    transport::routes::Routes,
+};
+
+/// The quick paths of one kind of endpoint. The defaults are those of a kind that has none.
+pub trait QuickTier {
+    /// Whether calls are worth trying at all.
+    const EXISTS: bool = true;
+    /// Whether the methods look at their descriptors.
+    const NEEDS_DESCRIPTORS: bool = false;
+
+    /// Whether the endpoint is of this kind.
+    fn serves(endpoint: &Endpoint) -> bool;
+
+    #[inline(always)]
+    fn send(_: &Endpoint, _: Envelope, _: Buffer, _: &Descriptors) -> Tried {
+        Err(Declined)
+    }
+
+    /// A write to one region, without remote data.
+    #[inline(always)]
+    fn write(_: &Endpoint, _: Envelope, _: Buffer, _address: u64, _key: u64) -> Tried {
+        Err(Declined)
+    }
+
+    /// A read of one region.
+    #[inline(always)]
+    fn read(_: &Endpoint, _: Envelope, _: Buffer, _address: u64, _key: u64) -> Tried {
+        Err(Declined)
+    }
+
+    #[inline(always)]
+    fn receive(_: &Endpoint, _: Receive, _: &Descriptors) -> Tried {
+        Err(Declined)
+    }
+}
+
+/// For the tables whose calls all take the general path.
+pub struct NoTier;
+
+impl QuickTier for NoTier {
+    const EXISTS: bool = false;
+
+    fn serves(_: &Endpoint) -> bool {
+        true
+    }
+}
+
+/// That of an endpoint with an engine. One of type `FI_EP_MSG` is `CONNECTED`.
+pub struct EngineTier<const CONNECTED: bool>;
+
+impl<const CONNECTED: bool> EngineTier<CONNECTED> {
+    /// `work` says whether it has posted the operation.
+    #[inline(always)]
+    fn transmit(
+        endpoint: &Endpoint,
+        mut envelope: Envelope,
+        work: impl FnOnce(&mut Engine<Routes>, &Envelope) -> bool,
+    ) -> Tried {
+        let Backend::Engine(active) = &endpoint.backend else { return Err(Declined) };
+        if CONNECTED {
+            check_up(endpoint)?;
+            envelope.destination = PEER;
+        }
+        active.quickly(
+            #[inline(always)]
+            |state| posted(work(state.quick_engine().ok_or(Declined)?, &envelope)),
+        )
+    }
+}
+
+impl<const CONNECTED: bool> QuickTier for EngineTier<CONNECTED> {
+    #[inline(always)]
+    fn serves(endpoint: &Endpoint) -> bool {
+        matches!(endpoint.backend, Backend::Engine(_)) && endpoint.connection.is_some() == CONNECTED
+    }
+
+    #[inline(always)]
+    fn send(endpoint: &Endpoint, envelope: Envelope, buffer: Buffer, _: &Descriptors) -> Tried {
+        let data = whole(&buffer)?;
+        Self::transmit(
+            endpoint,
+            envelope,
+            #[inline(always)]
+            |engine, envelope| engine.send_quickly(envelope, data),
+        )
+    }
+
+    #[inline(always)]
+    fn write(endpoint: &Endpoint, envelope: Envelope, buffer: Buffer, address: u64, key: u64) -> Tried {
+        let data = whole(&buffer)?;
+        Self::transmit(
+            endpoint,
+            envelope,
+            #[inline(always)]
+            |engine, envelope| engine.write_quickly(envelope, data, address, key),
+        )
+    }
+
+    #[inline(always)]
+    fn read(endpoint: &Endpoint, envelope: Envelope, buffer: Buffer, address: u64, key: u64) -> Tried {
+        Self::transmit(
+            endpoint,
+            envelope,
+            #[inline(always)]
+            |engine, envelope| engine.read_quickly(envelope, &buffer, address, key),
+        )
+    }
+
+    #[inline(always)]
+    fn receive(endpoint: &Endpoint, mut request: Receive, _: &Descriptors) -> Tried {
+        let Backend::Engine(active) = &endpoint.backend else { return Err(Declined) };
+        if CONNECTED {
+            if endpoint.connection.as_deref().is_some_and(MsgConnection::has_ended) {
+                return Err(Declined);
+            }
+            request.source = NO_ADDRESS;
+        }
+        // A receive that matches nothing gives no work and wakes nobody, so it needs no follow-up.
+        active.quickly(
+            #[inline(always)]
+            |state| posted(state.engine.receive_quickly(&request)),
+        )
+    }
+}
+
+/// That of a native endpoint, for untagged messages.
+pub struct NativeTier;
+
+impl QuickTier for NativeTier {
+    const NEEDS_DESCRIPTORS: bool = true;
+
+    #[inline(always)]
+    fn serves(endpoint: &Endpoint) -> bool {
+        matches!(endpoint.backend, Backend::Native(_))
+    }
+
+    #[inline(always)]
+    fn send(endpoint: &Endpoint, envelope: Envelope, buffer: Buffer, descriptors: &Descriptors) -> Tried {
+        let Backend::Native(active) = &endpoint.backend else { return Err(Declined) };
+        check_up(endpoint)?;
+        active.quickly(
+            #[inline(always)]
+            |state| state.send_quickly(&envelope, &buffer, descriptors),
+        )
+    }
+
+    #[inline(always)]
+    fn receive(endpoint: &Endpoint, request: Receive, descriptors: &Descriptors) -> Tried {
+        let Backend::Native(active) = &endpoint.backend else { return Err(Declined) };
+        active.quickly(
+            #[inline(always)]
+            |state| state.receive_quickly(&request, descriptors),
+        )
+    }
+}
+
+/// Declines if the endpoint has a connection that is not up.
+#[inline(always)]
+fn check_up(endpoint: &Endpoint) -> Tried<()> {
+    if endpoint.connection.as_deref().is_none_or(MsgConnection::is_up) { Ok(()) } else { Err(Declined) }
+}
+
+#[inline(always)]
+fn whole(buffer: &Buffer) -> Tried<View<'_>> {
+    if let Payload::Whole(data) = buffer.payload() { Ok(data) } else { Err(Declined) }
+}
+
+#[inline(always)]
+fn posted(is_posted: bool) -> Tried {
+    if is_posted { Ok(Ok(())) } else { Err(Declined) }
+}
