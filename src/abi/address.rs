@@ -20,7 +20,7 @@ pub unsafe fn length(format: Format, pointer: *const c_void) -> usize {
     match format {
         Format::Native => NATIVE_LEN,
         Format::QueuePair => QUEUE_PAIR_LEN,
-        // SAFETY: the caller's promise.
+        // SAFETY: an address in this format is a string.
         Format::Text => unsafe { CStr::from_ptr(pointer.cast()) }.count_bytes() + 1,
         // SAFETY: every socket address starts with its family.
         Format::Socket if unsafe { pointer.cast::<[u8; 2]>().read() } == IPV6_FAMILY => IPV6_LEN,
@@ -37,7 +37,7 @@ pub unsafe fn read(format: Format, pointer: *const c_void, settings: &Settings) 
     if pointer.is_null() {
         return Err(refuse!(FI_EINVAL, "the address is null"));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `length` gives the size of an address in this format.
     let bytes = unsafe { slice::from_raw_parts(pointer.cast(), length(format, pointer)) };
     Ok((decode(format, bytes, settings)?, bytes.len()))
 }
@@ -47,7 +47,7 @@ pub unsafe fn read(format: Format, pointer: *const c_void, settings: &Settings) 
 /// # Safety
 /// `from` is null, or has `len` bytes.
 pub unsafe fn read_name(format: Format, from: *const c_void, len: usize, settings: &Settings) -> Result<Address> {
-    // SAFETY: the caller's promise. The copy has zeros behind it, which end a string and pad a short address.
+    // SAFETY: `from` has `len` bytes. The copy has zeros behind it, which end a string and pad a short address.
     let (name, used) = unsafe {
         let padded = [super::arguments::array(from.cast::<u8>(), len, "the name")?, &[0; 64]].concat();
         read(format, padded.as_ptr().cast(), settings)?
@@ -63,11 +63,11 @@ pub unsafe fn read_name(format: Format, from: *const c_void, len: usize, setting
 /// # Safety
 /// `len` is null or valid, and `to` is null or has room for `*len` bytes.
 pub unsafe fn copy_out(bytes: &[u8], to: *mut c_void, len: *mut usize) -> Result {
-    // SAFETY: the caller's promise.
+    // SAFETY: `len` is null or valid.
     let len = unsafe { len.as_mut() }.ok_or_else(|| refuse!(FI_EINVAL, "the pointer to the length is null"))?;
     let room = std::mem::replace(len, bytes.len());
     if room > 0 && !to.is_null() {
-        // SAFETY: the caller's promise.
+        // SAFETY: `to` has room for that many bytes.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to.cast(), room.min(bytes.len())) };
     }
     match room < bytes.len() {
@@ -83,10 +83,10 @@ pub unsafe fn copy_out(bytes: &[u8], to: *mut c_void, len: *mut usize) -> Result
 /// As for [`copy_out`].
 pub unsafe fn copy_text_out(text: &str, to: *mut c_char, len: *mut usize) -> Result {
     let mut bytes = [text.as_bytes(), &[0]].concat();
-    // SAFETY: the caller's promise.
+    // SAFETY: `len` is null or valid.
     if let Some(last) = unsafe { len.as_ref() }.and_then(|room| bytes.get_mut(room.checked_sub(1)?)) {
         *last = 0;
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `to` and `len` are as `copy_out` needs them.
     unsafe { copy_out(&bytes, to.cast(), len) }
 }

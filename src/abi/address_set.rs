@@ -67,7 +67,7 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_av_set,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: this is called on an open address vector; `attr` and `out` are null or valid.
     guard(|| unsafe {
         let addresses = object::get::<AddressesObject>(av).addresses.clone();
         let members = first_members(&addresses, required(attr, "the set's attributes")?)?.into();
@@ -79,16 +79,16 @@ pub unsafe extern "C" fn open(
 /// # Safety
 /// `set` is null, or an object that is not closed during `'a`.
 pub unsafe fn find<'a>(set: *const fid_av_set) -> Result<&'a SetObject> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `set` is null, or stays open for `'a`.
     let object = unsafe { Foreign::new(set.cast_mut().cast()) }.get();
     object.ok_or_else(|| refuse!(FI_EINVAL, "the set is not an address vector set of this provider"))
 }
 
 /// # Safety
-/// The table's contract.
+/// Each set is null or an open object.
 unsafe fn combine(to: *mut fid_av_set, from: *const fid_av_set, change: fn(&mut Vec<u64>, Vec<u64>)) -> c_int {
     guard(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: each is null or an open object.
         let (to, from) = unsafe { (find(to)?, find(from)?) };
         if !Arc::ptr_eq(&to.addresses, &from.addresses) {
             return Err(refuse!(FI_EINVAL, "the two sets belong to different address vectors"));
@@ -104,7 +104,7 @@ unsafe extern "C" fn union(to: *mut fid_av_set, from: *const fid_av_set) -> c_in
         let ours: HashSet<u64> = members.iter().copied().collect();
         members.extend(theirs.into_iter().filter(|member| !ours.contains(member)));
     };
-    // SAFETY: the table's contract.
+    // SAFETY: the application passes open sets, or null.
     unsafe { combine(to, from, change) }
 }
 
@@ -113,13 +113,13 @@ unsafe extern "C" fn keep<const COMMON: bool>(to: *mut fid_av_set, from: *const 
         let theirs: HashSet<u64> = theirs.into_iter().collect();
         members.retain(|member| theirs.contains(member) == COMMON);
     };
-    // SAFETY: the table's contract.
+    // SAFETY: the application passes open sets, or null.
     unsafe { combine(to, from, change) }
 }
 
 unsafe extern "C" fn insert(set: *mut fid_av_set, member: fi_addr_t) -> c_int {
     guard(|| {
-        // SAFETY: the table's contract.
+        // SAFETY: only the table of an open set leads here.
         let set = unsafe { find(set) }?;
         set.addresses.get(member)?;
         let mut members = set.members.lock();
@@ -133,7 +133,7 @@ unsafe extern "C" fn insert(set: *mut fid_av_set, member: fi_addr_t) -> c_int {
 
 unsafe extern "C" fn remove(set: *mut fid_av_set, member: fi_addr_t) -> c_int {
     guard(|| {
-        // SAFETY: the table's contract.
+        // SAFETY: only the table of an open set leads here.
         let removed = unsafe { find(set) }?.members.lock().extract_if(.., |other| *other == member).count();
         if removed == 0 { Err(refuse!(FI_EINVAL, "{member:#x} is not in the set")) } else { Ok(0) }
     })
@@ -142,7 +142,7 @@ unsafe extern "C" fn remove(set: *mut fid_av_set, member: fi_addr_t) -> c_int {
 /// A join needs only the members of its set, so this address is no more than a name.
 unsafe extern "C" fn address(set: *mut fid_av_set, out: *mut fi_addr_t) -> c_int {
     guard(|| {
-        // SAFETY: the table's contract.
+        // SAFETY: `out` is null or writable.
         *unsafe { required_mut(out, "the place for the address") }? = set as fi_addr_t;
         Ok(0)
     })

@@ -59,7 +59,7 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_av,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: this is called on an open domain; `attr` and `out` are null or valid.
     guard(|| unsafe {
         let (domain, attr) =
             (object::get::<DomainObject>(domain), required_mut(attr, "the address vector's attributes")?);
@@ -127,11 +127,11 @@ impl AddressesObject {
         for (index, address) in addresses.enumerate() {
             let outcome = address.and_then(|address| {
                 self.domain.check_reach(self.addresses.here, &address)?;
-                // SAFETY: the caller's promise.
+                // SAFETY: `out` is not null, and holds a user id for each address.
                 self.addresses.insert(address, has_ids.then(|| unsafe { out.add(index).read() }))
             });
             inserted += c_int::from(outcome.is_ok());
-            // SAFETY: the caller's promise.
+            // SAFETY: each array that is not null has room for all the addresses.
             unsafe {
                 if !out.is_null() {
                     out.add(index).write(outcome.unwrap_or(NO_ADDRESS));
@@ -151,7 +151,7 @@ unsafe extern "C" fn insert(
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the table's contract: `count` addresses follow each other.
+    // SAFETY: only the table of an open vector leads here: `count` addresses follow each other.
     guard(|| unsafe {
         let object = object::get::<AddressesObject>(av);
         array(next.cast::<u8>(), count.min(1), "the array of addresses")?;
@@ -172,7 +172,7 @@ unsafe extern "C" fn insertsvc(
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: one node and one service are a range of one, as `fi_av_insertsym` takes it.
     unsafe { insertsym(av, node, 1, service, 1, out, flags, context) }
 }
 
@@ -186,7 +186,7 @@ unsafe extern "C" fn insertsym(
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open vector leads here; the names are null or strings, and `out` has room.
     guard(|| unsafe {
         let (object, node, service) = (object::get::<AddressesObject>(av), string(node), string(service));
         if node.is_none() && service.is_none() {
@@ -203,7 +203,7 @@ unsafe extern "C" fn insertsym(
 }
 
 unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usize, flags: u64) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open vector leads here, and there are `count` indices.
     guard(|| unsafe {
         arguments::flags(flags, Flags::empty(), "fi_av_remove")?;
         object::get::<AddressesObject>(av)
@@ -216,7 +216,7 @@ unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usi
 unsafe extern "C" fn set_user_id(av: *mut fid_av, index: fi_addr_t, id: fi_addr_t, flags: u64) -> c_int {
     guard(|| {
         arguments::flags(flags, Flags::empty(), "fi_av_set_user_id")?;
-        // SAFETY: the table's contract.
+        // SAFETY: only the table of an open vector leads here.
         let addresses = &unsafe { object::get::<AddressesObject>(av) }.addresses;
         if !addresses.options.only_user_ids {
             return Err(refuse!(
@@ -229,7 +229,7 @@ unsafe extern "C" fn set_user_id(av: *mut fid_av, index: fi_addr_t, id: fi_addr_
 }
 
 unsafe extern "C" fn lookup(av: *mut fid_av, index: fi_addr_t, to: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open vector leads here, and `to` has room for `*len` bytes.
     guard(|| unsafe {
         let object = object::get::<AddressesObject>(av);
         let bytes =
@@ -243,7 +243,7 @@ unsafe extern "C" fn lookup(av: *mut fid_av, index: fi_addr_t, to: *mut c_void, 
 }
 
 unsafe extern "C" fn straddr(av: *mut fid_av, raw: *const c_void, to: *mut c_char, len: *mut usize) -> *const c_char {
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open vector leads here; `raw` is null or in its format, and `to` has `*len` bytes.
     let status: c_int = guard(|| unsafe {
         let (object, _) = (object::get::<AddressesObject>(av), required(len, "the length")?);
         let (format, settings) = (object.format, &object.domain.settings);

@@ -43,8 +43,10 @@ impl Object for QueueObject {
     }
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
-        // SAFETY: the caller's promise.
-        unsafe { wait::control(&self.queue.progress_set, command, argument) }
+        // SAFETY: `argument` is null, or what the command takes.
+        unsafe {
+            wait::control(self.queue.progress_set.kind(), || self.queue.progress_set.get_wait(), command, argument)
+        }
     }
 }
 
@@ -67,7 +69,7 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_cq,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: this is called on an open domain; `attr` and `out` are null or valid.
     guard(|| unsafe {
         let (domain, attr) = (object::get::<DomainObject>(domain), required_mut(attr, "the queue's attributes")?);
         arguments::flags(attr.flags, Flags::AFFINITY, "fi_cq_open")?;
@@ -98,7 +100,7 @@ pub unsafe extern "C" fn open(
 }
 
 /// # Safety
-/// The table's contract.
+/// `cq` is open during `'a`. Each array is null, or has room for `count` entries.
 #[inline(always)]
 unsafe fn destination<'a>(
     cq: *mut fid_cq,
@@ -117,7 +119,7 @@ unsafe fn destination<'a>(
 }
 
 unsafe extern "C" fn read(cq: *mut fid_cq, start: *mut c_void, count: usize) -> isize {
-    // SAFETY: the table's contract.
+    // SAFETY: `fi_cq_readfrom` takes the same, and null for no sources.
     unsafe { readfrom(cq, start, count, ptr::null_mut()) }
 }
 
@@ -125,7 +127,7 @@ unsafe extern "C" fn readfrom(cq: *mut fid_cq, start: *mut c_void, count: usize,
     guard(
         #[inline(always)]
         || {
-            // SAFETY: the table's contract.
+            // SAFETY: only the table of an open queue leads here, and the arrays have room for `count` entries.
             let (queue, mut entries) = unsafe { destination(cq, start, count, sources) }?;
             queue.read(&mut entries).map(|count| count as isize)
         },
@@ -139,7 +141,7 @@ unsafe extern "C-unwind" fn sread(
     condition: *const c_void,
     timeout: c_int,
 ) -> isize {
-    // SAFETY: the table's contract.
+    // SAFETY: `fi_cq_sreadfrom` takes the same, and null for no sources.
     unsafe { sreadfrom(cq, start, count, ptr::null_mut(), condition, timeout) }
 }
 
@@ -153,14 +155,15 @@ unsafe extern "C-unwind" fn sreadfrom(
     timeout: c_int,
 ) -> isize {
     guard_blocking(timeout, |blocking| {
-        // SAFETY: the table's contract.
+        // SAFETY: only the table of an open queue leads here, and the arrays have room for `count` entries.
         let (queue, mut entries) = unsafe { destination(cq, start, count, sources) }?;
         queue.wait(&mut entries, blocking).map_ok(|count| count as isize)
     })
 }
 
 unsafe extern "C" fn readerr(cq: *mut fid_cq, entry: *mut fi_cq_err_entry, _: u64) -> isize {
-    // SAFETY: the table's contract. The structure has grown, so only the fields that the application has are written.
+    // SAFETY: the queue is open, and `entry` null or valid. The structure has grown, so only the fields that the
+    // application has are written.
     guard(|| unsafe {
         required(entry.cast::<u64>(), "the error entry")?;
         let object = object::get::<QueueObject>(cq);
@@ -196,7 +199,7 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, entry: *mut fi_cq_err_entry, _: u6
 
 unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
     guard(|| {
-        // SAFETY: the table's contract.
+        // SAFETY: only the table of an open queue leads here.
         unsafe { object::get::<QueueObject>(cq) }.queue.signal();
         Ok(0)
     })

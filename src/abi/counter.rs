@@ -29,8 +29,8 @@ impl Object for CounterObject {
     }
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
-        // SAFETY: the caller's promise.
-        unsafe { wait::control(&self.0.progress_set, command, argument) }
+        // SAFETY: `argument` is null, or what the command takes.
+        unsafe { wait::control(self.0.progress_set.kind(), || self.0.progress_set.get_wait(), command, argument) }
     }
 }
 
@@ -51,7 +51,7 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_cntr,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: this is called on an open domain; `attr` and `out` are null or valid.
     guard(|| unsafe {
         let (domain, attr) = (object::get::<DomainObject>(domain), required(attr, "the counter's attributes")?);
         arguments::flags(attr.flags, Flags::empty(), "fi_cntr_open")?;
@@ -67,11 +67,11 @@ pub unsafe extern "C" fn open(
 }
 
 /// # Safety
-/// The table's contract.
+/// `cntr` is an open counter.
 #[inline(always)]
 unsafe fn with(cntr: *mut fid_cntr, work: impl FnOnce(&Counter)) -> c_int {
     guard_data_call(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: `cntr` is an open counter.
         work(unsafe { &object::get::<CounterObject>(cntr).0 });
         Ok(0)
     })
@@ -79,23 +79,23 @@ unsafe fn with(cntr: *mut fid_cntr, work: impl FnOnce(&Counter)) -> c_int {
 
 unsafe extern "C" fn read<const ERRORS: bool>(cntr: *mut fid_cntr) -> u64 {
     let mut value = 0;
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open counter leads here.
     unsafe { with(cntr, |counter| value = counter.read(ERRORS)) };
     value
 }
 
 unsafe extern "C" fn add<const ERRORS: bool>(cntr: *mut fid_cntr, amount: u64) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open counter leads here.
     unsafe { with(cntr, |counter| counter.update(ERRORS, |old| old.wrapping_add(amount))) }
 }
 
 unsafe extern "C" fn set<const ERRORS: bool>(cntr: *mut fid_cntr, value: u64) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open counter leads here.
     unsafe { with(cntr, |counter| counter.update(ERRORS, |_| value)) }
 }
 
 unsafe extern "C-unwind" fn wait(cntr: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open counter leads here.
     let counter = unsafe { &object::get::<CounterObject>(cntr).0 };
     guard_blocking(timeout, |blocking| counter.wait(threshold, blocking).map_ok(|()| 0))
 }

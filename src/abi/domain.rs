@@ -53,7 +53,7 @@ impl Object for DomainObject {
     }
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
-        // SAFETY: the caller's promise.
+        // SAFETY: `argument` is null, or what the command takes.
         unsafe {
             trigger::control(&self.domain, command, argument).unwrap_or_else(|| region::map_key(command, argument))
         }
@@ -81,7 +81,7 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_domain,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: `fi_domain` has the arguments of `fi_domain2`, with no flags.
     unsafe { open_with_flags(fabric, info, out, 0, context) }
 }
 
@@ -94,8 +94,8 @@ pub unsafe extern "C" fn open_with_flags(
 ) -> c_int {
     let make = || {
         arguments::flags(flags, Flags::empty(), "fi_domain2")?;
-        // SAFETY: the table's contract.
-        let (fabric, info) = unsafe { (object::get::<FabricObject>(fabric).0.clone(), info::read(info)?) };
+        // SAFETY: this is called on an open fabric, and `info` is null or valid.
+        let (fabric, info) = unsafe { (object::get::<FabricObject>(fabric).0.clone(), *info::read_boxed(info)?) };
         let (settings, automatic) = (provider::settings(), info.domain.data_progress == Progress::Auto);
         let (port, is_native) = (crate::info::port(&info, &settings)?, info.endpoint.kind != EndpointKind::Rdm);
         let device = port.map(|port| DeviceMemory::open(&port, is_native)).transpose()?;
@@ -109,6 +109,6 @@ pub unsafe extern "C" fn open_with_flags(
         let fid = fid_domain { ops: table(&OPS), mr: table(&region::OPS), ..fid_domain::default() };
         Ok((fid, DomainObject { domain, info, fabric }))
     };
-    // SAFETY: the table's contract.
+    // SAFETY: `out` is null or writable.
     guard(|| unsafe { object::open(out, context, make) })
 }

@@ -39,8 +39,10 @@ impl Object for EventsObject {
     }
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
-        // SAFETY: the caller's promise.
-        unsafe { wait::control(&self.queue.progress_set, command, argument) }
+        // SAFETY: `argument` is null, or what the command takes.
+        unsafe {
+            wait::control(self.queue.progress_set.kind(), || self.queue.progress_set.get_wait(), command, argument)
+        }
     }
 }
 
@@ -59,7 +61,7 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_eq,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: this is called on an open fabric; `attr` and `out` are null or valid.
     guard(|| unsafe {
         let (fabric, attr) = (object::get::<FabricObject>(fabric), required(attr, "the queue's attributes")?);
         arguments::flags(attr.flags, Flags::WRITE | Flags::AFFINITY, "fi_eq_open")?;
@@ -74,7 +76,7 @@ pub unsafe extern "C" fn open(
 }
 
 /// # Safety
-/// The table's contract.
+/// `eq` is an open event queue, `kind` is null or writable, and `to` is null or has `room` bytes.
 unsafe fn fill(
     eq: *mut fid_eq,
     (kind, to, room): (*mut u32, *mut c_void, usize),
@@ -83,7 +85,7 @@ unsafe fn fill(
 ) -> Poll<Result<isize>> {
     // Connections are driven through other libraries.
     let _uncancellable = Uncancellable::begin();
-    // SAFETY: the caller's promise, and the queue gives no event that is longer than the room.
+    // SAFETY: `eq` is open, `to` has `room` bytes, and the queue gives no event that is longer than the room.
     unsafe {
         let peek = arguments::flags(flags, Flags::PEEK, "fi_eq_read")?.contains(Flags::PEEK);
         let kind = required_mut(kind, "the place for the event")?;
@@ -102,7 +104,7 @@ unsafe fn fill(
 }
 
 unsafe extern "C" fn read(eq: *mut fid_eq, kind: *mut u32, to: *mut c_void, room: usize, flags: u64) -> isize {
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open queue leads here, and the buffer has `room` bytes.
     guard(|| match unsafe { fill(eq, (kind, to, room), flags, None) } {
         Poll::Ready(outcome) => outcome,
         Poll::Pending => Err(Error::FI_EAGAIN),
@@ -117,12 +119,12 @@ unsafe extern "C-unwind" fn sread(
     timeout: c_int,
     flags: u64,
 ) -> isize {
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open queue leads here, and the buffer has `room` bytes.
     guard_blocking(timeout, |blocking| unsafe { fill(eq, (kind, to, room), flags, Some(blocking)) })
 }
 
 unsafe extern "C" fn readerr(eq: *mut fid_eq, entry: *mut fi_eq_err_entry, flags: u64) -> isize {
-    // SAFETY: the table's contract. Before API 1.5 the last two fields are only written.
+    // SAFETY: the queue is open, and `entry` null or valid. Before API 1.5 the last two fields are only written.
     guard(|| unsafe {
         let peek = arguments::flags(flags, Flags::PEEK, "fi_eq_readerr")?.contains(Flags::PEEK);
         let (object, entry) = (object::get::<EventsObject>(eq), required_mut(entry, "the error entry")?);
@@ -146,7 +148,7 @@ unsafe extern "C" fn readerr(eq: *mut fid_eq, entry: *mut fi_eq_err_entry, flags
 }
 
 unsafe extern "C" fn write(eq: *mut fid_eq, kind: u32, from: *const c_void, len: usize, _: u64) -> isize {
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open queue leads here, and `from` has `len` bytes.
     guard(|| unsafe {
         let bytes = array(from.cast::<u8>(), len, "the event")?.to_vec();
         object::get::<EventsObject>(eq).queue.push(Event { kind, bytes, ..Event::default() });

@@ -18,8 +18,8 @@ use super::{
     sets::{self, WaitObject},
 };
 use crate::{
-    base::{Error, refuse},
-    domain::{ProgressSet, WaitKind, Waitable},
+    base::{Error, Result, refuse},
+    domain::{WaitKind, Waitable},
     sys::{self, fi_fabric_attr, fi_ops_fabric, fid, fid_fabric},
 };
 
@@ -57,7 +57,7 @@ static OPS: fi_ops_fabric = fi_ops_fabric {
 };
 
 pub unsafe extern "C" fn open(attr: *mut fi_fabric_attr, out: *mut *mut fid_fabric, context: *mut c_void) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: `attr` and `out` are null or valid, as fi_fabric(3) demands.
     guard(|| unsafe {
         let api_version = required(attr, "the fabric's attributes")?.api_version;
         let fid = fid_fabric { ops: table(&OPS), api_version, ..fid_fabric::default() };
@@ -65,24 +65,24 @@ pub unsafe extern "C" fn open(attr: *mut fi_fabric_attr, out: *mut *mut fid_fabr
     })
 }
 
+/// Whether the application may sleep on an object's descriptor. `None` if it has none of ours.
+fn is_quiet(object: Foreign) -> Option<Result<bool>> {
+    let waitable: &dyn Waitable = match (object.get(), object.get(), object.get(), object.get()) {
+        (Some(QueueObject { queue, .. }), ..) => &**queue,
+        (_, Some(CounterObject(counter, _)), ..) => &**counter,
+        (.., Some(EventsObject { queue, .. }), _) => &**queue,
+        (.., Some(WaitObject { set, .. })) => return (set.kind == WaitKind::Sleep).then(|| set.try_wait()),
+        _ => return None,
+    };
+    (waitable.progress_set().kind() == WaitKind::Sleep).then(|| waitable.try_wait())
+}
+
 unsafe extern "C" fn trywait(_: *mut fid_fabric, fids: *mut *mut fid, count: c_int) -> c_int {
-    guard(|| {
-        // SAFETY: the table's contract.
-        for &fid in unsafe { array(fids, count.max(0) as usize, "fi_trywait's array") }? {
-            // SAFETY: the table's contract.
-            let object = unsafe { Foreign::new(fid) };
-            let sleeps = |progress_set: &ProgressSet| progress_set.kind() == WaitKind::Sleep;
-            let quiet = match (object.get::<QueueObject>(), object.get::<CounterObject>(), object.get::<EventsObject>())
-            {
-                (Some(object), ..) if sleeps(&object.queue.progress_set) => object.queue.try_wait(),
-                (_, Some(object), _) if sleeps(&object.0.progress_set) => object.0.try_wait(),
-                (.., Some(object)) if sleeps(&object.queue.progress_set) => object.queue.try_wait(),
-                _ => match object.get::<WaitObject>().filter(|object| object.set.kind == WaitKind::Sleep) {
-                    Some(object) => object.set.try_wait(),
-                    None => return Err(refuse!(FI_EINVAL, "fi_trywait takes this provider's objects with FI_WAIT_FD")),
-                },
-            };
-            if !quiet? {
+    let foreign = || Err(refuse!(FI_EINVAL, "fi_trywait takes this provider's objects with FI_WAIT_FD"));
+    // SAFETY: fi_trywait(3) takes an array of `count` open objects.
+    guard(|| unsafe {
+        for &fid in array(fids, count.max(0) as usize, "fi_trywait's array")? {
+            if !is_quiet(Foreign::new(fid)).unwrap_or_else(foreign)? {
                 return Err(Error::FI_EAGAIN);
             }
         }

@@ -29,22 +29,14 @@ macro_rules! numbers {
     };
 }
 
-/// Reads the info that an object is opened with. What is unspecified becomes the default choice, or zero.
+/// Reads the info that an object is opened with. What is unspecified becomes the default choice, or zero. It is
+/// boxed, to spare small stacks.
 ///
 /// # Safety
 /// `raw` is null or a valid `fi_info`, in which any pointer may be null.
-pub unsafe fn read(raw: *const fi_info) -> Result<Info> {
-    // SAFETY: the caller's promise.
-    unsafe { read_boxed(raw) }.map(|info| *info)
-}
-
-/// The same, for calls that need much of a small stack themselves.
-///
-/// # Safety
-/// As for [`read`].
 #[inline(never)]
 pub unsafe fn read_boxed(raw: *const fi_info) -> Result<Box<Info>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `raw` is null or valid, and every supported libfabric has the fields of 1.17.
     match unsafe { read_hints(raw, compat::version(1, 17), &provider::settings()) } {
         Ok(Some(Hints { info, .. })) if info.caps.contains(Flags::HMEM) => {
             Err(refuse!(FI_EINVAL, "the fi_info has FI_HMEM, and device memory is not supported"))
@@ -61,7 +53,7 @@ pub unsafe fn read_boxed(raw: *const fi_info) -> Result<Box<Info>> {
 /// Reads the fields that the API `version` has.
 ///
 /// # Safety
-/// As for [`read`], with structures of that version or a later one.
+/// As for [`read_boxed`], with structures of that version or a later one.
 pub unsafe fn read_hints(
     raw: *const fi_info,
     version: u32,
@@ -71,7 +63,7 @@ pub unsafe fn read_hints(
         return Ok(None);
     }
     let (mut info, mut any_kind) = (Box::<Info>::default(), true);
-    // SAFETY: the caller's promise. Each pointer is checked before it is followed.
+    // SAFETY: `raw` is a valid `fi_info`. Each pointer is checked before it is followed.
     unsafe {
         macro_rules! get {
             ($attr:ident, $part:ident: $($field:ident)*) => {
@@ -121,10 +113,8 @@ pub unsafe fn read_hints(
         let ends = [((*raw).src_addr, (*raw).src_addrlen), ((*raw).dest_addr, (*raw).dest_addrlen)]
             .map(|(bytes, len)| (!bytes.is_null() && len > 0).then(|| slice::from_raw_parts(bytes.cast::<u8>(), len)));
         read_addresses(&mut info, (*raw).addr_format, ends, settings)?;
+        Ok(Some(Hints { info, any_kind, any_format: (*raw).addr_format == sys::FI_FORMAT_UNSPEC }))
     }
-    // SAFETY: the caller's promise.
-    let any_format = unsafe { (*raw).addr_format } == sys::FI_FORMAT_UNSPEC;
-    Ok(Some(Hints { info, any_kind, any_format }))
 }
 
 fn read_addresses(
@@ -182,7 +172,7 @@ pub fn write(infos: &[Info], profile: &Profile) -> Result<*mut fi_info> {
 /// # Safety
 /// `raw` is fresh from `fi_dupinfo`.
 unsafe fn fill(raw: *mut fi_info, info: &Info, profile: &Profile) -> Result {
-    // SAFETY: the caller's promise.
+    // SAFETY: `fi_dupinfo` has given `raw` all its attributes, and nothing else uses it.
     unsafe {
         macro_rules! set {
             ($attr:ident, $part:ident: $($field:ident)*) => { $((*(*raw).$attr).$field = info.$part.$field;)* };

@@ -35,19 +35,10 @@ impl Log for Forward {
         let to_c = |text: &str| CString::new(text.replace('\0', "\\0")).unwrap_or_default();
         let module = to_c(record.target().rsplit("::").next().unwrap_or_default());
         let text = to_c(&record.args().to_string());
-        let (level, line) = (fabric_level(record.level()), record.line().unwrap_or(0) as c_int);
+        let (level, line, format) =
+            (fabric_level(record.level()), record.line().unwrap_or(0) as c_int, c"%s\n".as_ptr());
         // SAFETY: the provider is static, and the format takes the one string that follows it.
-        unsafe {
-            sys::fi_log(
-                provider::raw(),
-                level,
-                sys::FI_LOG_CORE,
-                module.as_ptr(),
-                line,
-                c"%s\n".as_ptr(),
-                text.as_ptr(),
-            );
-        }
+        unsafe { sys::fi_log(provider::raw(), level, sys::FI_LOG_CORE, module.as_ptr(), line, format, text.as_ptr()) };
     }
 
     fn flush(&self) {}

@@ -47,6 +47,6 @@ use std::{
 /// # Safety
 /// `pointer` is null, or a string that lives for `'a`.
 unsafe fn string<'a>(pointer: *const c_char) -> Option<Cow<'a, str>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: it is not null, so it is a string that lives for `'a`.
     (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_string_lossy())
 }

@@ -95,7 +95,7 @@ pub unsafe fn open<T: Object>(
     context: *mut c_void,
     make: impl FnOnce() -> Result<(T::Fid, T)>,
 ) -> Result<c_int> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `out` is null or writable.
     let out = unsafe { required_mut(out, "the place for the new object") }?;
     let (fid, value) = make()?;
     let boxed = Box::into_raw(Box::new(Boxed { fid, value, owner: Owner::current() }));
@@ -111,7 +111,8 @@ pub unsafe fn open<T: Object>(
 /// `pointer` came from [`open`] with this type, and is not closed during `'a`.
 #[inline(always)]
 pub unsafe fn get<'a, T: Object>(pointer: *mut impl Sized) -> &'a T {
-    // SAFETY: the caller's promise. The application may write to the `fid`, so the reference leaves it out.
+    // SAFETY: the pointer is to a `Boxed<T>` that is open. The application may write to the `fid`, so the reference
+    // leaves it out.
     unsafe { &(*pointer.cast::<Boxed<T>>()).value }
 }
 
@@ -153,7 +154,7 @@ impl<'a> Foreign<'a> {
     /// # Safety
     /// `pointer` is null, or an object that is not closed during `'a`.
     pub unsafe fn new(pointer: *mut fid) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: it is null, or starts with a `fid` that stays open.
         Self(unsafe { pointer.as_ref() }, pointer)
     }
 
@@ -184,14 +185,12 @@ impl<'a> Foreign<'a> {
 
 pub unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {
     guard(|| {
-        // SAFETY: the table's contract.
-        if unsafe { (*fid.cast::<Boxed<T>>()).owner.is_inherited() && !get::<T>(fid).can_drop_inherited() } {
-            // SAFETY: as above.
-            unsafe { get::<T>(fid) }.disown();
+        // SAFETY: only the table of a `Boxed<T>` leads here, and the application closes an object once.
+        let (owner, object) = unsafe { ((*fid.cast::<Boxed<T>>()).owner, get::<T>(fid)) };
+        if owner.is_inherited() && !object.can_drop_inherited() {
+            object.disown();
             return Ok(0);
-        }
-        // SAFETY: the table's contract.
-        if let Some(users) = unsafe { get::<T>(fid) }.users() {
+        } else if let Some(users) = object.users() {
             return Err(refuse!(FI_EBUSY, "the object is still in use; close {users} first"));
         }
         // SAFETY: `open` made the box, and the application gives it back.
@@ -201,12 +200,12 @@ pub unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {
 }
 
 unsafe extern "C" fn bind<T: Object>(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open `T` leads here, and `other` is null or an open object.
     guard(|| unsafe { get::<T>(fid).bind(Foreign::new(other), Flags::from_bits_retain(flags)) }.map(|()| 0))
 }
 
 unsafe extern "C" fn control<T: Object>(fid: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open `T` leads here, and `argument` is null, or what the command takes.
     guard(|| unsafe { get::<T>(fid).control(fid, command as u32, argument) }.map(|()| 0))
 }
 
@@ -221,7 +220,7 @@ unsafe extern "C" fn ops_open<T: Object>(
         if name.is_null() {
             return Err(refuse!(FI_EINVAL, "fi_open_ops needs a name"));
         }
-        // SAFETY: the table's contract.
+        // SAFETY: only the table of an open `T` leads here; `name` is a string, and `out` is null or writable.
         unsafe {
             let ops = get::<T>(fid).extension(CStr::from_ptr(name)).ok_or(Error::FI_ENOSYS)?;
             *required_mut(out, "the place for the table")? = ops.cast_mut();

@@ -128,7 +128,7 @@ extern "C" fn cleanup() {
 /// # Safety
 /// `hints` is null or valid.
 unsafe fn is_wanted(hints: *const fi_info) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: each pointer of a valid `fi_info` is null or valid.
     let hinted = unsafe { hints.as_ref().and_then(|hints| string(hints.fabric_attr.as_ref()?.prov_name)) };
     let lists = [hinted.map(String::from), variable("FI_PROVIDER")];
     LIBRARY.answers_unnamed || lists.iter().flatten().any(|list| is_named(LIBRARY.profile, list))
@@ -155,7 +155,7 @@ unsafe extern "C" fn getinfo(
             return Err(decline(format!("to use this provider, set FI_PROVIDER={}", LIBRARY.profile.name)));
         }
         let settings = settings();
-        // SAFETY: as above.
+        // SAFETY: `hints` is null, or an `fi_info` of the API `version`.
         let hints = unsafe { info::read_hints(hints, version, &settings) }.map_err(decline)?;
         let [node, service] = [&node, &service].map(|text| text.as_deref().filter(|text| !text.is_empty()));
         let query = Query { version, node, service, flags: Flags::from_bits_retain(flags), hints };

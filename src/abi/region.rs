@@ -71,7 +71,7 @@ impl Object for RegionObject {
                 Err(refuse!(FI_ENOSYS, "a device keeps a region's first pages; register the memory again"))
             }
             sys::FI_ENABLE | sys::FI_REFRESH => Ok(()),
-            // SAFETY: the caller's promise.
+            // SAFETY: this command's argument, and each pointer in it, is null or valid.
             sys::FI_GET_RAW_MR => unsafe {
                 let attr = required(argument.cast::<fi_mr_raw_attr>(), "fi_mr_raw_attr's argument")?;
                 *required_mut(attr.base_addr, "the place for the base address")? = self.region.base();
@@ -89,7 +89,7 @@ impl Object for RegionObject {
 pub unsafe fn map_key(command: u32, argument: *mut c_void) -> Result {
     match command {
         sys::FI_UNMAP_KEY => Ok(()),
-        // SAFETY: the caller's promise.
+        // SAFETY: this command's argument is null or valid, with a raw key of `key_size` bytes.
         sys::FI_MAP_RAW_MR => unsafe {
             let map = required(argument.cast::<fi_mr_map_raw>(), "fi_mr_map_raw's argument")?;
             let raw = arguments::array(map.raw_key, map.key_size, "the raw key")?;
@@ -147,7 +147,7 @@ unsafe extern "C" fn reg(
     context: *mut c_void,
 ) -> c_int {
     let iov = iovec { iov_base: start.cast_mut(), iov_len: len };
-    // SAFETY: the table's contract.
+    // SAFETY: the one vector outlives the call, and the rest is as `fi_mr_regv` takes it.
     unsafe { regv(domain, &iov, 1, access, offset, key, flags, out, context) }
 }
 
@@ -162,12 +162,13 @@ unsafe extern "C" fn regv(
     out: *mut *mut fid_mr,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: this is called on an open domain, with `count` vectors that are lent until the region's close.
     guard(|| unsafe { open(domain, (iov, count), &Registration { access, offset, key, flags, context }, None, out) })
 }
 
 /// # Safety
-/// The table's contract. The memory is lent until the region is closed.
+/// `domain` is open, `out` is null or writable, and `iov` has `count` vectors. Their memory is lent until the region is
+/// closed.
 unsafe fn open(
     domain: *mut fid,
     (iov, count): (*const iovec, usize),
@@ -176,7 +177,7 @@ unsafe fn open(
     out: *mut *mut fid_mr,
 ) -> Result<c_int> {
     arguments::flags(asked.flags, FLAGS, "fi_mr_reg")?;
-    // SAFETY: the caller's promise.
+    // SAFETY: `domain` is open, `iov` has `count` vectors of lent memory, and `out` is null or writable.
     unsafe {
         let buffer = match arguments::array(iov, count, "the array of vectors")? {
             [] => Buffer::default(),
@@ -194,7 +195,8 @@ unsafe fn open(
 
 /// `iface` and `device` mean nothing without `FI_HMEM`, which no domain has.
 unsafe extern "C" fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> c_int {
-    // SAFETY: the table's contract. The structure has grown, so only the fields that the application has are read.
+    // SAFETY: this is called on an open domain, with null or valid attributes. The structure has grown, so only the
+    // fields that the application has are read.
     guard(|| unsafe {
         let iov = *required(compat::mr_iov(attr), "the region's attributes")?;
         let version = object::get::<DomainObject>(domain).fabric.api_version;

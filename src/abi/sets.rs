@@ -38,8 +38,8 @@ impl Object for WaitObject {
     }
 
     unsafe fn control(&self, _: *mut fid, command: u32, argument: *mut c_void) -> Result {
-        // SAFETY: the caller's promise.
-        unsafe { wait::describe(self.set.kind, || self.set.get_wait(), command, argument) }
+        // SAFETY: `argument` is null, or what the command takes.
+        unsafe { wait::control(self.set.kind, || self.set.get_wait(), command, argument) }
     }
 }
 
@@ -55,7 +55,7 @@ pub unsafe fn make_waitable<T: Waitable + 'static>(
     if wait_object != sys::FI_WAIT_SET {
         return Ok((Arc::new(make(wait::kind(wait_object)?)), None));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: with this wait object, `set` is null or an open object.
     let object = unsafe { Foreign::new(set.cast()) }.get::<WaitObject>();
     let object = object.ok_or_else(|| refuse!(FI_EINVAL, "FI_WAIT_SET needs a wait set of this provider"))?;
     let member = Arc::new(make(WaitKind::Sleep));
@@ -70,7 +70,7 @@ pub fn is_used<T>(member: &Arc<T>, membership: &Option<Membership>) -> bool {
 pub unsafe extern "C" fn open_wait(fabric: *mut fid_fabric, attr: *mut fi_wait_attr, out: *mut *mut fid_wait) -> c_int {
     static OPS: fi_ops_wait =
         fi_ops_wait { size: size_of::<fi_ops_wait>(), wait: blocking_slot!(wait(*mut fid_wait, c_int) -> c_int) };
-    // SAFETY: the table's contract.
+    // SAFETY: this is called on an open fabric; `attr` and `out` are null or valid.
     guard(|| unsafe {
         let (fabric, attr) = (object::get::<FabricObject>(fabric), required(attr, "the wait set's attributes")?);
         arguments::flags(attr.flags, Flags::empty(), "fi_wait_open")?;
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn open_wait(fabric: *mut fid_fabric, attr: *mut fi_wait_a
 }
 
 unsafe extern "C-unwind" fn wait(set: *mut fid_wait, timeout: c_int) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open wait set leads here.
     let set = unsafe { &object::get::<WaitObject>(set).set };
     guard_blocking(timeout, |blocking| {
         let _uncancellable = Uncancellable::begin();
@@ -115,7 +115,7 @@ pub unsafe extern "C" fn open_poll(domain: *mut fid_domain, attr: *mut fi_poll_a
         poll_add: Some(change::<true>),
         poll_del: Some(change::<false>),
     };
-    // SAFETY: the table's contract.
+    // SAFETY: this is called on an open domain; `attr` and `out` are null or valid.
     guard(|| unsafe {
         arguments::flags(attr.as_ref().map_or(0, |attr| attr.flags), Flags::empty(), "fi_poll_open")?;
         let object = PollObject { set: PollSet::default(), domain: object::get::<DomainObject>(domain).domain.clone() };
@@ -124,7 +124,7 @@ pub unsafe extern "C" fn open_poll(domain: *mut fid_domain, attr: *mut fi_poll_a
 }
 
 unsafe extern "C" fn change<const ADD: bool>(set: *mut fid_poll, member: *mut fid, flags: u64) -> c_int {
-    // SAFETY: the table's contract.
+    // SAFETY: only the table of an open poll set leads here, and `member` is null or an open object.
     guard(|| unsafe {
         arguments::flags(flags, Flags::empty(), "a change to a poll set")?;
         let (object, other) = (object::get::<PollObject>(set), Foreign::new(member));
@@ -143,7 +143,7 @@ unsafe extern "C" fn poll(set: *mut fid_poll, contexts: *mut *mut c_void, count:
         if contexts.is_null() || count <= 0 {
             return Err(refuse!(FI_EINVAL, "fi_poll needs room for a context"));
         }
-        // SAFETY: the table's contract. The array is only written.
+        // SAFETY: the set is open, and the array has room for `count` contexts. The array is only written.
         unsafe {
             let contexts = std::slice::from_raw_parts_mut(contexts.cast(), count as usize);
             Ok(object::get::<PollObject>(set).set.poll(contexts) as c_int)

@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use super::{address, arguments::required_mut};
 use crate::{
     base::{Error, Result, refuse},
-    domain::{ProgressSet, WaitKind},
+    domain::WaitKind,
     sys,
 };
 
@@ -18,23 +18,18 @@ pub fn kind(wait_object: u32) -> Result<WaitKind> {
     }
 }
 
+/// `FI_GETWAIT` and `FI_GETWAITOBJ`, for an object that waits in this way.
+///
 /// # Safety
 /// `argument` is null, or what the command takes.
-pub unsafe fn control(progress_set: &ProgressSet, command: u32, argument: *mut c_void) -> Result {
-    // SAFETY: the caller's promise.
-    unsafe { describe(progress_set.kind(), || progress_set.get_wait(), command, argument) }
-}
-
-/// # Safety
-/// As for [`control`].
-pub unsafe fn describe(
+pub unsafe fn control(
     kind: WaitKind,
-    descriptor: impl FnOnce() -> Result<c_int>,
+    get_wait: impl FnOnce() -> Result<c_int>,
     command: u32,
     argument: *mut c_void,
 ) -> Result {
     let value = match (command, kind) {
-        (sys::FI_GETWAIT, WaitKind::Sleep) => descriptor()?,
+        (sys::FI_GETWAIT, WaitKind::Sleep) => get_wait()?,
         (sys::FI_GETWAIT, _) => return Err(Error::FI_ENODATA),
         (sys::FI_GETWAITOBJ, WaitKind::None) => sys::FI_WAIT_NONE as c_int,
         (sys::FI_GETWAITOBJ, WaitKind::Yield) => sys::FI_WAIT_YIELD as c_int,
@@ -54,7 +49,7 @@ pub unsafe extern "C" fn strerror<Fid>(
     to: *mut c_char,
     mut len: usize,
 ) -> *const c_char {
-    // SAFETY: libfabric gives a static string for any code, and the table's contract covers the buffer.
+    // SAFETY: libfabric gives a static string for any code, and `to` is null or has `len` bytes.
     unsafe {
         let text = sys::fi_strerror(code.saturating_abs());
         if to.is_null() || len == 0 {

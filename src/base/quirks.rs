@@ -47,14 +47,14 @@ pub const IMPLIED_ORDER: Order = Order::SAW;
 /// the one that it has to endpoints of every type.
 pub const BIND_UNUSED_ADDRESS_VECTOR: Result = Ok(());
 
-/// The flags with which a queue or a counter is bound to one context of a scalable endpoint: those of the other side are
-/// dropped. No program is known to need this; upstream's `sockets` accepts them.
+/// The flags with which a queue or a counter is bound to one context of a scalable endpoint: those of the other side
+/// are dropped. No program is known to need this; upstream's `sockets` accepts them.
 pub fn context_bind_flags(flags: Flags, other_side: Flags) -> Flags {
     flags - other_side
 }
 
-/// The answer, with no warning, to a connection call on an endpoint that has no connection. fabtests' `fi_cq_data` calls
-/// `fi_shutdown` on endpoints of every type.
+/// The answer, with no warning, to a connection call on an endpoint that has no connection. fabtests' `fi_cq_data`
+/// calls `fi_shutdown` on endpoints of every type.
 pub const NO_CONNECTION: Error = Error::FI_ENOSYS;
 
 /// The answer, with no warning, to a query for an operation and a datatype that do not go together. MPICH probes every

@@ -8,7 +8,7 @@ use super::Profile;
 trait Value: Sized {
     const KIND: ValueType;
     const FORM: &str;
-    fn parse(text: &str) -> Option<Self>;
+    const PARSE: fn(&str) -> Option<Self>;
 }
 
 #[derive(Clone, Copy)]
@@ -19,77 +19,50 @@ pub enum ValueType {
     Text,
 }
 
-impl Value for bool {
-    const KIND: ValueType = ValueType::Switch;
-    const FORM: &str = "1, yes, true, on, 0, no, false or off";
-
-    fn parse(text: &str) -> Option<Self> {
-        match text.to_ascii_lowercase().as_str() {
-            "1" | "yes" | "true" | "on" => Some(true),
-            "0" | "no" | "false" | "off" => Some(false),
-            _ => None,
+macro_rules! values {
+    ($($type:ty: $kind:ident, $form:literal, $parse:expr;)*) => {$(
+        impl Value for $type {
+            const KIND: ValueType = ValueType::$kind;
+            const FORM: &str = $form;
+            const PARSE: fn(&str) -> Option<Self> = $parse;
         }
+    )*};
+}
+
+values! {
+    bool: Switch, "1, yes, true, on, 0, no, false or off", parse_switch;
+    usize: Size, "a size such as 4096, 64K, 1M or 2G", parse_size;
+    u8: Number, "a small whole number", |text| text.parse().ok();
+    String: Text, "a name", |text| Some(text.into());
+    Duration: Number, "a whole number of milliseconds", |ms| Some(Self::from_millis(ms.parse::<u32>().ok()?.into()));
+    Option<PathBuf>: Text, "an absolute path", |text| match text {
+        "none" => Some(None),
+        _ => text.starts_with('/').then(|| Some(text.into())),
+    };
+}
+
+fn parse_switch(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "yes" | "true" | "on" => Some(true),
+        "0" | "no" | "false" | "off" => Some(false),
+        _ => None,
     }
 }
 
-impl Value for usize {
-    const KIND: ValueType = ValueType::Size;
-    const FORM: &str = "a size such as 4096, 64K, 1M or 2G";
-
-    fn parse(text: &str) -> Option<Self> {
-        let text = text.to_ascii_lowercase();
-        if let Some(digits) = text.strip_prefix("0x") {
-            return Self::from_str_radix(digits, 16).ok();
-        }
-        let (digits, unit) = text.split_at(text.find(|letter: char| !letter.is_ascii_digit()).unwrap_or(text.len()));
-        let shift = match unit.trim_start() {
-            "" | "b" => 0,
-            "k" | "kb" | "kib" => 10,
-            "m" | "mb" | "mib" => 20,
-            "g" | "gb" | "gib" => 30,
-            _ => return None,
-        };
-        digits.parse::<Self>().ok()?.checked_mul(1 << shift)
+fn parse_size(text: &str) -> Option<usize> {
+    let text = text.to_ascii_lowercase();
+    if let Some(digits) = text.strip_prefix("0x") {
+        return usize::from_str_radix(digits, 16).ok();
     }
-}
-
-impl Value for u8 {
-    const KIND: ValueType = ValueType::Number;
-    const FORM: &str = "a small whole number";
-
-    fn parse(text: &str) -> Option<Self> {
-        text.parse().ok()
-    }
-}
-
-impl Value for String {
-    const KIND: ValueType = ValueType::Text;
-    const FORM: &str = "a name";
-
-    fn parse(text: &str) -> Option<Self> {
-        Some(text.into())
-    }
-}
-
-impl Value for Duration {
-    const KIND: ValueType = ValueType::Number;
-    const FORM: &str = "a whole number of milliseconds";
-
-    fn parse(text: &str) -> Option<Self> {
-        text.parse::<u32>().ok().map(|millis| Self::from_millis(millis.into()))
-    }
-}
-
-impl Value for Option<PathBuf> {
-    const KIND: ValueType = ValueType::Text;
-    const FORM: &str = "an absolute path";
-
-    fn parse(text: &str) -> Option<Self> {
-        match text {
-            "none" => Some(None),
-            _ => text.starts_with('/').then(|| Some(text.into())),
-        }
-    }
+    let (digits, unit) = text.split_at(text.find(|letter: char| !letter.is_ascii_digit()).unwrap_or(text.len()));
+    let shift = match unit.trim_start() {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        _ => return None,
+    };
+    digits.parse::<usize>().ok()?.checked_mul(1 << shift)
 }
 
 pub struct Parameter {
@@ -102,13 +75,13 @@ pub struct Parameter {
 
 fn value<T: Value>(variable: &str, given: Option<String>, default: &str) -> T {
     let parsed = given.as_deref().map(str::trim).filter(|text| !text.is_empty()).and_then(|text| {
-        let parsed = T::parse(text);
+        let parsed = T::PARSE(text);
         if parsed.is_none() {
             log::warn!("{variable}={text:?} is not {}; using the default, {default}", T::FORM);
         }
         parsed
     });
-    parsed.or_else(|| T::parse(default)).expect("a test parses every default")
+    parsed.or_else(|| T::PARSE(default)).expect("a test parses every default")
 }
 
 /// The providers that have a parameter.

@@ -46,6 +46,7 @@ pub struct AddressOptions {
     pub named: Option<Named>,
 }
 
+/// `fid_av`. Endpoints look an entry up at its first use and remember it, so they are told when one is removed.
 pub struct AddressVector {
     pub here: Place,
     pub options: AddressOptions,

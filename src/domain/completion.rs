@@ -125,6 +125,7 @@ impl Pollable for ClosedEndpoint {
     }
 }
 
+/// `fid_cq`. It holds no entries: a read asks each bound endpoint in turn for its [`Completions`].
 pub struct CompletionQueue {
     pub progress_set: ProgressSet,
     /// Twice the number of signals, plus one while the last has not been heard.

@@ -41,6 +41,7 @@ impl SplitCount {
     }
 }
 
+/// `fid_cntr`. Endpoints and regions count on it with [`Self::note`]; reading it drives the endpoints that are bound.
 pub struct Counter {
     successes: SplitCount,
     errors: SplitCount,
@@ -86,7 +87,7 @@ impl Counter {
     }
 
     /// Leaves deferred work to the caller.
-    pub(super) fn change(&self, errors: bool, change: impl Fn(u64) -> u64) -> &Self {
+    pub(super) fn change(&self, errors: bool, change: impl Fn(u64) -> u64) {
         let count = self.count(errors);
         let serial = count.serial.load(SeqCst);
         // The closures never decline.
@@ -97,7 +98,6 @@ impl Counter {
             let _ = self.known_errors.fetch_update(SeqCst, SeqCst, |known| Some(change(known)));
         }
         self.progress_set.wake();
-        self
     }
 
     /// Says whether any may have been due.
@@ -133,7 +133,8 @@ impl Counter {
 
     /// The application's own change, which starts the work that it releases.
     pub fn update(&self, errors: bool, change: impl Fn(u64) -> u64) {
-        if self.change(errors, change).release_work() {
+        self.change(errors, change);
+        if self.release_work() {
             self.progress();
         }
     }

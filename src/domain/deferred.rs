@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::Counter;
 use crate::base::{Error, Result, limits::DEFERRED_WORK};
 
+/// When a triggered operation, or deferred work, is due.
 pub struct Condition {
     pub counter: Arc<Counter>,
     pub threshold: u64,
@@ -28,7 +29,7 @@ pub enum Action {
 }
 
 struct DeferredEntry {
-    work: Option<usize>,
+    condition: Condition,
     action: Action,
 }
 
@@ -46,97 +47,75 @@ impl DeferredEntry {
             Action::Post { endpoint, context, .. } => Some(CancelKey::Post(endpoint, context)),
             _ => None,
         };
-        self.work.map(CancelKey::Work).into_iter().chain(post)
+        self.condition.work.map(CancelKey::Work).into_iter().chain(post)
     }
 }
 
-/// Where an entry waits.
-#[derive(Clone, Copy)]
+/// Where an entry waits. The order of the fields puts each counter's triggered operations, and then its deferred work,
+/// in the order in which they are due.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 struct Position {
     counter: usize,
     is_work: bool,
     threshold: u64,
-}
-
-struct CounterQueue {
-    counter: Arc<Counter>,
-    /// Triggered operations and deferred work, each by threshold and then in the order of posting.
-    waiting: [BTreeMap<(u64, u64), DeferredEntry>; 2],
-}
-
-impl CounterQueue {
-    /// With its number.
-    fn take_due(&mut self) -> Option<(u64, DeferredEntry)> {
-        let firsts = self.waiting.each_ref().map(|waiting| waiting.keys().next().copied());
-        // Stored before the values are read, so that a change is seen either here or by its maker.
-        self.counter.set_due_at(firsts.iter().flatten().map(|key| key.0).min().unwrap_or(u64::MAX));
-        let [successes, errors] = self.counter.values();
-        let reached = [successes, successes.saturating_add(errors)];
-        let due = (0..2).filter(|&kind| firsts[kind].is_some_and(|key| key.0 <= reached[kind]));
-        self.waiting[due.min_by_key(|&kind| firsts[kind])?].pop_first().map(|((_, number), it)| (number, it))
-    }
-
-    fn len(&self) -> usize {
-        self.waiting.iter().map(BTreeMap::len).sum()
-    }
+    /// Counts the entries in the order of posting.
+    number: u64,
 }
 
 #[derive(Default)]
-struct DeferredQueues {
-    /// By the counter's address. None is empty.
-    all: BTreeMap<usize, CounterQueue>,
+struct DeferredQueue {
+    entries: BTreeMap<Position, DeferredEntry>,
     /// By each name of an entry, and its number.
     positions: BTreeMap<(CancelKey, u64), Position>,
-    len: usize,
     has_warned: bool,
     numbered: u64,
 }
 
-fn key(counter: &Counter) -> usize {
-    std::ptr::from_ref(counter).addr()
-}
+impl DeferredQueue {
+    /// The entry of one kind that is next for a counter.
+    fn first(&self, counter: &Counter, is_work: bool) -> Option<Position> {
+        let start = Position { counter: std::ptr::from_ref(counter).addr(), is_work, threshold: 0, number: 0 };
+        self.entries.range(start..=Position { threshold: u64::MAX, number: u64::MAX, ..start }).next().map(|it| *it.0)
+    }
 
-impl DeferredQueues {
+    fn take_due(&mut self, counter: &Counter) -> Option<Action> {
+        let firsts = [false, true].map(|is_work| self.first(counter, is_work)).into_iter().flatten();
+        // Stored before the values are read, so that a change is seen either here or by its maker.
+        counter.set_due_at(firsts.clone().map(|first| first.threshold).min().unwrap_or(u64::MAX));
+        let [successes, errors] = counter.values();
+        let due = firsts.filter(|it| it.threshold <= successes.saturating_add(if it.is_work { errors } else { 0 }));
+        self.take(due.min_by_key(|first| (first.threshold, first.number))?)
+    }
+
     /// Work on counters may release more, to any depth.
     fn release(&mut self, counter: &Counter) {
-        let (mut current, mut changed) = (Some(key(counter)), Vec::new());
-        while let Some(counter) = current {
-            while let Some((number, waiting)) = self.all.get_mut(&counter).and_then(CounterQueue::take_due) {
-                match self.unindex(number, waiting) {
-                    Action::Post { release, .. } => release(Ok(())),
-                    Action::Set(target, value) => changed.push(key(target.change(false, |_| value))),
-                    Action::Add(target, amount) => {
-                        changed.push(key(target.change(false, |old| old.wrapping_add(amount))))
-                    }
+        let (mut changed, mut current) = (Vec::new(), None::<Arc<Counter>>);
+        loop {
+            match self.take_due(current.as_deref().unwrap_or(counter)) {
+                Some(Action::Post { release, .. }) => release(Ok(())),
+                Some(Action::Set(target, value)) => {
+                    target.change(false, |_| value);
+                    changed.push(target);
                 }
+                Some(Action::Add(target, amount)) => {
+                    target.change(false, |old| old.wrapping_add(amount));
+                    changed.push(target);
+                }
+                None if changed.is_empty() => return,
+                None => current = changed.pop(),
             }
-            if self.all.get(&counter).is_some_and(|queue| queue.len() == 0) {
-                self.all.remove(&counter);
-            }
-            current = changed.pop();
         }
     }
 
-    /// Follows an entry's removal from its queue.
-    fn unindex(&mut self, number: u64, waiting: DeferredEntry) -> Action {
-        waiting.names().for_each(|name| _ = self.positions.remove(&(name, number)));
-        self.len -= 1;
-        waiting.action
-    }
-
-    fn withdraw_at(&mut self, number: u64, position: Position) -> Option<Action> {
-        let queue = self.all.get_mut(&position.counter)?;
-        let waiting = queue.waiting[usize::from(position.is_work)].remove(&(position.threshold, number))?;
-        if queue.len() == 0 {
-            self.all.remove(&position.counter);
-        }
-        Some(self.unindex(number, waiting))
+    fn take(&mut self, position: Position) -> Option<Action> {
+        let entry = self.entries.remove(&position)?;
+        entry.names().for_each(|name| _ = self.positions.remove(&(name, position.number)));
+        Some(entry.action)
     }
 
     /// Takes out the first entry that has one of the names.
     fn withdraw(&mut self, first: CancelKey, last: CancelKey) -> Option<Action> {
-        let (&(_, number), &position) = self.positions.range((first, 0)..=(last, u64::MAX)).next()?;
-        self.withdraw_at(number, position)
+        self.take(*self.positions.range((first, 0)..=(last, u64::MAX)).next()?.1)
     }
 
     /// Drops all such entries, and says whether there were any.
@@ -145,15 +124,17 @@ impl DeferredQueues {
     }
 }
 
+/// All of a domain's work that waits for counters. A counter calls [`Self::release`] when it passes the lowest
+/// threshold.
 #[derive(Default)]
-pub struct Deferred(Mutex<DeferredQueues>);
+pub struct Deferred(Mutex<DeferredQueue>);
 
 impl Deferred {
     /// The counter has been through [`Counter::prepare_for_deferred_work`].
-    pub fn add(&self, Condition { counter, threshold, work }: Condition, action: Action) -> Result {
-        let queues = &mut *self.0.lock();
-        if queues.len >= DEFERRED_WORK {
-            if !std::mem::replace(&mut queues.has_warned, true) {
+    pub fn add(&self, condition: Condition, action: Action) -> Result {
+        let queue = &mut *self.0.lock();
+        if queue.entries.len() >= DEFERRED_WORK {
+            if !std::mem::replace(&mut queue.has_warned, true) {
                 log::warn!(
                     "{DEFERRED_WORK} triggered operations and deferred work wait in one domain, which is the ceiling on \
                      deferred work; further ones get -FI_EAGAIN"
@@ -161,14 +142,14 @@ impl Deferred {
             }
             return Err(Error::FI_EAGAIN);
         }
-        (queues.len, queues.numbered) = (queues.len + 1, queues.numbered + 1);
-        let queue = queues.all.entry(key(&counter));
-        let queue = queue.or_insert_with(|| CounterQueue { counter: counter.clone(), waiting: Default::default() });
-        let (waiting, number) = (DeferredEntry { work, action }, queues.numbered);
-        let position = Position { counter: key(&counter), is_work: work.is_some(), threshold };
-        queues.positions.extend(waiting.names().map(|name| ((name, number), position)));
-        queue.waiting[usize::from(position.is_work)].insert((threshold, number), waiting);
-        queues.release(&counter);
+        queue.numbered += 1;
+        let (counter, threshold, number) = (condition.counter.clone(), condition.threshold, queue.numbered);
+        let position =
+            Position { counter: Arc::as_ptr(&counter).addr(), is_work: condition.work.is_some(), threshold, number };
+        let entry = DeferredEntry { condition, action };
+        queue.positions.extend(entry.names().map(|name| ((name, number), position)));
+        queue.entries.insert(position, entry);
+        queue.release(&counter);
         Ok(())
     }
 
@@ -183,15 +164,10 @@ impl Deferred {
 
     /// Drops all deferred work, or all that waits for one counter.
     pub fn flush_work(&self, only: Option<&Counter>) {
-        let mut queues = self.0.lock();
-        let Some(counter) = only.map(key) else {
-            queues.discard(CancelKey::Work(0), CancelKey::Work(usize::MAX));
-            return;
-        };
-        while let Some((&(threshold, number), _)) =
-            queues.all.get(&counter).and_then(|it| it.waiting[1].first_key_value())
-        {
-            queues.withdraw_at(number, Position { counter, is_work: true, threshold });
+        let mut queue = self.0.lock();
+        match only {
+            Some(counter) => while queue.first(counter, true).and_then(|first| queue.take(first)).is_some() {},
+            None => _ = queue.discard(CancelKey::Work(0), CancelKey::Work(usize::MAX)),
         }
     }
 

@@ -80,6 +80,7 @@ impl Pollable for EventSources {
     }
 }
 
+/// `fid_eq`. A read first advances each [`EventSource`] whose descriptor is readable, and those push their events.
 pub struct EventQueue {
     events: Mutex<VecDeque<Event>>,
     sources: Mutex<Option<Arc<EventSources>>>,

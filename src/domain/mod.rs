@@ -65,6 +65,10 @@ struct DomainEndpoints {
     owner: Owner,
 }
 
+/// `fid_domain`: the regions and deferred work that its endpoints share, and the list of those endpoints.
+///
+/// An endpoint is added when it is enabled and removed when its close has ended. The list lets a region's close reach
+/// every endpoint, and lets a progress thread or a counter drive them all.
 pub struct Domain {
     pub settings: Arc<Settings>,
     /// As the application has promised. See [`Self::make_concurrent`].
@@ -119,16 +123,8 @@ impl Domain {
         let endpoints =
             DomainEndpoints { are_driven: is_automatic, are_concurrent, progress, ..DomainEndpoints::default() };
         let (endpoints, unserialised) = (Mutex::new(endpoints), AtomicUsize::new(are_concurrent.into()));
-        Ok(Self {
-            settings,
-            threading,
-            regions,
-            deferred: Deferred::default(),
-            endpoints,
-            progress_set,
-            unserialised,
-            is_automatic,
-        })
+        let deferred = Deferred::default();
+        Ok(Self { settings, threading, regions, deferred, endpoints, progress_set, unserialised, is_automatic })
     }
 
     /// That of its RDMA device, if it has one.
@@ -159,7 +155,7 @@ impl Domain {
         endpoints
     }
 
-    /// Takes in an endpoint that is being enabled. After a failure, it is to be dismissed.
+    /// Takes in an endpoint that is being enabled. Even after a failure, [`Self::remove_endpoint`] has to follow.
     pub fn add_endpoint(&self, endpoint: &Arc<dyn Pollable>) -> Result {
         let mut endpoints = self.endpoints();
         endpoints.all.push(endpoint.clone());

@@ -15,10 +15,10 @@ use crate::{
     transport::PeerCopy,
 };
 
-/// Fruitless reads after which the core is offered to others, in case the peer is waiting for it.
+/// Empty reads after which the core is offered to others, in case the peer is waiting for it.
 const READS_PER_YIELD: u32 = 256;
 const SLOW_YIELD: Duration = Duration::from_micros(500);
-const MOST_RELUCTANCE: u32 = 128;
+const MOST_SKIPPED_YIELDS: u32 = 128;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Side {
@@ -50,7 +50,7 @@ pub enum QueueHead {
     Nothing,
     Entries,
     Failure,
-    /// Nothing, now or ever.
+    /// Nothing, now or ever: the endpoint has closed, and the queue drops it.
     Gone,
 }
 
@@ -87,6 +87,7 @@ pub trait Pollable: Send + Sync {
     fn forget_addresses(&self, _: &[u64]) {}
 }
 
+/// `wait_obj`: whether a blocking call is refused, yields the core, or sleeps on descriptors.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum WaitKind {
     None,
@@ -99,7 +100,7 @@ pub(super) struct EndpointList {
     pub all: Vec<(Arc<dyn Pollable>, Option<Side>)>,
     /// The endpoint that the next read starts at.
     pub turn: usize,
-    fruitless: u32,
+    empty_reads: u32,
     owner: Owner,
 }
 
@@ -116,11 +117,11 @@ impl EndpointList {
         }
     }
 
-    /// Says whether it is time to yield.
+    /// Counts a read, and says whether so many have found nothing that it is time to yield.
     #[inline]
     pub fn note(&mut self, found: bool) -> bool {
-        self.fruitless = if found { 0 } else { self.fruitless.wrapping_add(1) };
-        !found && self.fruitless.is_multiple_of(READS_PER_YIELD)
+        self.empty_reads = if found { 0 } else { self.empty_reads.wrapping_add(1) };
+        !found && self.empty_reads.is_multiple_of(READS_PER_YIELD)
     }
 }
 
@@ -130,24 +131,28 @@ impl EndpointList {
 pub(super) fn yield_core() {
     thread_local! {
         /// The offers still to leave out, and how many that were last time.
-        static RELUCTANCE: Cell<(u32, u32)> = const { Cell::new((0, 0)) };
+        static SKIPPED_YIELDS: Cell<(u32, u32)> = const { Cell::new((0, 0)) };
     }
-    let (skip, last) = RELUCTANCE.get();
+    let (skip, last) = SKIPPED_YIELDS.get();
     if skip > 0 {
-        return RELUCTANCE.set((skip - 1, last));
+        return SKIPPED_YIELDS.set((skip - 1, last));
     }
     let started = Instant::now();
     std::thread::yield_now();
-    let next = if started.elapsed() > SLOW_YIELD { MOST_RELUCTANCE.min(2 * last + 8) } else { last / 2 };
-    RELUCTANCE.set((next, next));
+    let next = if started.elapsed() > SLOW_YIELD { MOST_SKIPPED_YIELDS.min(2 * last + 8) } else { last / 2 };
+    SKIPPED_YIELDS.set((next, next));
 }
 
+/// The endpoints that a completion queue, a counter or an event queue drives whenever it is read or waited on.
+///
+/// An endpoint joins when it is enabled and leaves when it closes. A blocking call arms them all and sleeps through the
+/// [`Waiter`]; an application that sleeps by itself gets the [`WaitFd`].
 pub struct ProgressSet {
     endpoints: Lock<EndpointList>,
     waiter: Option<Arc<Waiter>>,
     wait_fd: Arc<WaitFd>,
-    /// The progress set of all the domain's endpoints, if this one drives those. Any number of progress sets can follow it, and no
-    /// endpoint has to know them.
+    /// The progress set of all the domain's endpoints, if this one drives those. Any number of progress sets can follow
+    /// it, and no endpoint has to know them.
     followed: OnceLock<Arc<ProgressSet>>,
     kind: WaitKind,
 }
@@ -247,7 +252,8 @@ impl ProgressSet {
         std::ptr::eq(driven, self.driven()) && endpoints.all.iter().all(|(endpoint, side)| endpoint.arm(*side))
     }
 
-    /// Arms for the application to sleep on a descriptor, this progress set's or its wait set's. `false` if it should read.
+    /// Arms for the application to sleep on a descriptor, this progress set's or its wait set's. `false` if it should
+    /// read.
     pub(super) fn arm_wait_fd(&self, wait_fd: &Arc<WaitFd>, wakeup: &Arc<Wakeup>) -> bool {
         self.arm(|| self.share_with(wait_fd, wakeup))
     }

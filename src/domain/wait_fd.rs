@@ -1,8 +1,8 @@
 //! The descriptor that `FI_GETWAIT` gives: an epoll set of endpoints' descriptors, and a `Wakeup` for news from this
 //! process. It is opened at first use.
 //!
-//! Only an `fi_trywait` clears the `Wakeup`, and one that is refused signals it again. So the descriptor is either readable
-//! or fully armed, whatever other threads do while one of them sleeps on it.
+//! Only an `fi_trywait` clears the `Wakeup`, and one that is refused signals it again. So the descriptor is either
+//! readable or fully armed, whatever other threads do while one of them sleeps on it.
 
 use std::{
     os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
@@ -24,7 +24,7 @@ use crate::{
 /// How often a sleeper looks for news that no descriptor would show it.
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-/// An event that makes a system call only when its state changes.
+/// An eventfd that wakes one sleeper, and makes a system call only when its state changes.
 pub(super) struct Wakeup {
     event: EventFd,
     is_set: Mutex<bool>,

@@ -1,7 +1,7 @@
 //! Who has to be woken when a queue or a counter has news, and the endpoints' descriptors that show news from peers.
 //!
-//! A sleeper listens, arms the endpoints, looks again, and sleeps. Each has a [`Wakeup`] of its own, so none can clear a
-//! wake-up that another has yet to see. A waiter itself owns no descriptor, and so costs none until it is slept on.
+//! A sleeper listens, arms the endpoints, looks again, and sleeps. Each has a [`Wakeup`] of its own, so none can clear
+//! a wake-up that another has yet to see. A waiter itself owns no descriptor, and so costs none until it is slept on.
 
 use std::{
     os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},

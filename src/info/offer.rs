@@ -21,7 +21,8 @@ const OBJECTS: usize = 1 << 16;
 /// 64 fields of one bit.
 const ANY_TAG: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 
-/// Describes one kind of endpoint in a domain, if the domain has that kind. Infos travel in boxes, to spare small stacks.
+/// Describes one kind of endpoint in a domain, if the domain has that kind. Infos travel in boxes, to spare small
+/// stacks.
 type Describe = fn(&Settings, Option<&Arc<Port>>) -> Option<Box<Info>>;
 
 /// In the order in which `fi_getinfo` lists them.

@@ -47,7 +47,8 @@ pub trait Poison {
     /// `false` if no panic can do that, so that a guard need not look for one.
     const IS_NEEDED: bool = true;
 
-    /// Makes the value refuse all further use but its close. It runs while the panic unwinds, and must not panic itself.
+    /// Makes the value refuse all further use but its close. It runs while the panic unwinds, and must not panic
+    /// itself.
     fn poison(&mut self) {}
 }
 
@@ -168,7 +169,8 @@ impl<T: Poison> Lock<T> {
         Guard { lock: self, holds_mutex: true, exclusive: std::marker::PhantomData }
     }
 
-    /// Between `true` and `false`, data calls take the mutex. Control calls on any number of such locks share one fence.
+    /// Between `true` and `false`, data calls take the mutex. Control calls on any number of such locks share one
+    /// fence.
     pub fn expect_control_calls(&self, are_coming: bool) {
         self.mutex.lock();
         if !are_coming {

@@ -7,6 +7,7 @@ use std::{
 };
 
 use nix::errno::Errno;
+use nix::sys::signal::{SigSet, SigmaskHow};
 
 pub fn random() -> nix::Result<u64> {
     let mut bits = 0_u64;
@@ -57,13 +58,8 @@ pub fn fence_all_threads() {
 
 /// Starts a thread that takes none of the application's signals.
 pub fn spawn_quietly(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<std::thread::JoinHandle<()>> {
-    // SAFETY: both sets are plain data that the calls fill, and the mask is put back before returning.
-    unsafe {
-        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let thread = std::thread::Builder::new().name(name.into()).spawn(work);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        thread
-    }
+    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let thread = std::thread::Builder::new().name(name.into()).spawn(work);
+    before.thread_set_mask()?;
+    thread
 }
