@@ -4,6 +4,8 @@
 
 #[cfg(test)]
 pub mod fuzz;
+#[cfg(test)]
+mod layout;
 #[allow(unsafe_code)]
 mod abi;
 mod info;

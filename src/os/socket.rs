@@ -12,7 +12,9 @@ use std::{
 use nix::{
     errno::Errno,
     fcntl::{Flock, FlockArg},
+    sys::signal::kill,
     sys::socket::{self, AddressFamily, Backlog, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, sockopt},
+    unistd::Pid,
 };
 
 use super::fork::Owner;
@@ -29,8 +31,7 @@ fn open() -> nix::Result<OwnedFd> {
 
 /// Whether a process is gone for good. It serves where the kernel has no descriptors for processes.
 pub fn has_no_process(pid: i32) -> bool {
-    // SAFETY: the call takes no pointer, and signal 0 is not delivered.
-    Errno::result(unsafe { libc::kill(pid, 0) }) == Err(Errno::ESRCH)
+    kill(Pid::from_raw(pid), None) == Err(Errno::ESRCH)
 }
 
 /// An abstract address, which leaves nothing behind, or a file in `directory`.

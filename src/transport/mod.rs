@@ -5,6 +5,7 @@
 //! and ends with [`Links::disconnect`], [`Sink::closed`] or [`Sink::retired`].
 
 pub mod connector;
+pub mod dialler;
 mod record;
 pub mod routes;
 pub mod shm;

@@ -9,16 +9,19 @@ use std::{
         Arc,
         atomic::Ordering::{Relaxed, SeqCst},
     },
+    time::Duration,
 };
 
 use nix::errno::Errno;
 
 use super::{
-    Shm, channel,
-    events::Watched,
+    Shm,
+    acceptor::Incoming,
+    channel,
+    handles::Watched,
     hello::{self, Hello, LinkPacket, Peeked, Traits, peek_packet},
     inbox::Location,
-    link::{Greeting, ShmLink},
+    link::ShmLink,
     remote::{PeerMappings, Segments},
 };
 use crate::{
@@ -28,7 +31,10 @@ use crate::{
         poll,
         socket::{Socket, has_no_process},
     },
-    transport::{Dial, Sink},
+    transport::{
+        Dial, Sink,
+        dialler::{Crossing, LinkStage},
+    },
 };
 
 /// Other users' connections that one call refuses: a full backlog, so that it still comes to all that were waiting.
@@ -66,7 +72,7 @@ impl ShmLink {
         }
         // A peer that has read our channel may have closed either socket, and its records may answer ours.
         let has_ended = self.handles.is_gone() || has_left || self.handles.pid != pid;
-        let is_rival = matches!(self.greeting, Greeting::Sent) && has_ended && !self.is_read_by(hello.token);
+        let is_rival = self.has_greeted() && has_ended && !self.is_read_by(hello.token);
         if is_rival || reply.is_some() { Relation::Rival } else { Relation::Same }
     }
 }
@@ -74,24 +80,11 @@ impl ShmLink {
 impl Shm {
     pub(super) fn accept(&mut self, sink: &mut impl Sink) {
         let mut refusals = 0;
-        while refusals < MOST_REFUSALS && poll::wait_readable(self.listener.as_fd(), Some(std::time::Duration::ZERO)) {
-            let accepted = self.make_room().and_then(|()| self.listener.accept()).and_then(|socket| {
-                self.poller.add(&socket, Watched::Accepted.token(self.strangers.vacant_key()))?;
-                Ok((socket.credentials()?, socket))
-            });
-            match accepted {
-                Ok((credentials, socket)) if credentials.is_same_user() => {
-                    let index = self.strangers.insert(socket);
-                    self.read_accepted(index, sink);
-                }
-                Ok((credentials, socket)) => {
-                    if !std::mem::replace(&mut self.warned_refused, true) {
-                        log::warn!("refused a connection from user {}: shared memory is for one user", credentials.uid);
-                    }
-                    refusals += 1;
-                    self.poller.remove(&socket);
-                }
-                Err(Errno::EAGAIN | Errno::EINTR | Errno::ECONNABORTED | Errno::EINVAL) => break,
+        while refusals < MOST_REFUSALS && poll::wait_readable(self.acceptor.listener.as_fd(), Some(Duration::ZERO)) {
+            match self.make_room().and_then(|()| self.acceptor.accept(&self.poller, Watched::Accepted.token(0))) {
+                Ok(Incoming::Accepted(index)) => self.read_accepted(index, sink),
+                Ok(Incoming::OtherUser) => refusals += 1,
+                Ok(Incoming::Nothing) => break,
                 Err(error) => {
                     self.starve(Watched::Listener, 0, error);
                     break;
@@ -101,8 +94,9 @@ impl Shm {
         self.restore_reserve();
     }
 
+    /// Reads the first packet of an accepted connection. A greeting joins the peer's link, or begins one.
     pub(super) fn read_accepted(&mut self, index: usize, sink: &mut impl Sink) {
-        let Some(socket) = self.strangers.get(index) else { return };
+        let Some(socket) = self.acceptor.sockets.get(index) else { return };
         let pid = socket.credentials().map_or(0, |peer| peer.pid);
         let greeted = match peek_packet(socket) {
             Peeked::Nothing => return,
@@ -143,7 +137,8 @@ impl Shm {
         if self.links.get(peer).is_some_and(is_in_the_way) || self.follows_postponed(&remote.hello) {
             return self.postpone(Watched::Accepted, index);
         }
-        let socket = self.take_stranger(index);
+        let socket = self.acceptor.take(&self.poller, index);
+        socket.skip();
         match self.links.get_mut(peer) {
             Some(link) if is_earlier => {
                 fresh.remote = Some(remote);
@@ -175,31 +170,23 @@ impl Shm {
     /// records are delivered once there is room.
     pub(super) fn reject_accepted(&mut self, index: usize, error: Errno) {
         if error == Errno::ENOMEM && self.check_headroom().is_ok() {
-            self.strangers[index].hang_up_sending();
+            self.acceptor.sockets[index].hang_up_sending();
             return self.starve(Watched::Accepted, index, error);
         } else if is_scarcity(error) {
             log::warn!("turned a peer away, with what it had sent: {}", Error::from(error));
         }
-        let socket = self.strangers.remove(index);
-        self.poller.remove(&socket);
+        let socket = self.acceptor.take(&self.poller, index);
         let pid = socket.credentials().map_or(0, |peer| peer.pid);
         self.left_parts.refuse_greetings(self.inbox.as_fd(), &socket, pid);
     }
 
     /// Whether an older greeting of the same endpoint still waits.
     fn follows_postponed(&self, hello: &Hello) -> bool {
-        let strangers = self.postponed.iter().filter(|(source, _)| *source == Watched::Accepted);
-        strangers.filter_map(|&(_, index)| self.strangers.get(index)).any(|socket| {
+        let waiting = self.postponed.iter().filter(|(source, _)| *source == Watched::Accepted);
+        waiting.filter_map(|&(_, index)| self.acceptor.sockets.get(index)).any(|socket| {
             matches!(peek_packet(socket), Peeked::Packet(LinkPacket::Hello(other), _)
                 if other.token == hello.token && other.serial < hello.serial)
         })
-    }
-
-    fn take_stranger(&mut self, index: usize) -> Socket {
-        let socket = self.strangers.remove(index);
-        socket.skip();
-        self.poller.remove(&socket);
-        socket
     }
 
     pub(super) fn map_remote(&self, hello: &Hello, mut files: Vec<OwnedFd>, pid: i32) -> nix::Result<PeerMappings> {
@@ -218,10 +205,11 @@ impl Shm {
         Ok(remote)
     }
 
-    /// Joins an accepted socket to the peer's link.
+    /// Joins an accepted socket to the peer's link. Both channels stay after a crossing, so only a socket is chosen.
     fn adopt(&mut self, peer: PeerId, socket: Socket, token: u64, pid: i32) -> nix::Result<()> {
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
-        if matches!(link.greeting, Greeting::Sent) && *self.token > token {
+        let stage = if link.has_greeted() { LinkStage::Requested } else { LinkStage::Preparing };
+        if Crossing::decide(stage, (*self.token).cmp(&token), false) == Crossing::KeepOurs {
             self.poller.add(&socket, Watched::Spare.token(peer.index()))?;
             link.handles.spare = Some(Arc::new(socket));
             return Ok(());
@@ -239,6 +227,7 @@ impl Shm {
         Ok(())
     }
 
+    /// Starts to read the peer's channel.
     pub(super) fn establish(&mut self, peer: PeerId, mut remote: PeerMappings) {
         let Some(link) = self.links.get_mut(peer) else { return };
         link.copies.direct = (remote.hello.traits & self.traits).contains(Traits::ALLOWS_DIRECT);

@@ -77,6 +77,11 @@ pub fn leave(channel: &Channel) -> bool {
 pub const HEADER: usize = 24;
 const LONGEST_RECORD: usize = HEADER + 8 * EXTRA_WORDS + INJECT_SIZE;
 
+/// A record has not been written, because the ring, the pool or the overflow area has no room for it now.
+#[derive(Debug)]
+pub struct ChannelFull;
+
+/// Where the ring lies in a channel.
 pub struct Ring;
 
 impl Geometry for Ring {

@@ -4,24 +4,21 @@
 //! the peer's memory through the gate, a chunk at a time. The helper needs no gate: the driver waits for it.
 
 use std::{
-    cell::Cell,
-    collections::VecDeque,
     sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
 use nix::errno::Errno;
-use slab::Slab;
 
 use super::{
     Shm,
-    channel::{CLAIMS, Channel, GATE, Ring, VISIT_SLOT},
+    channel::{CLAIMS, GATE, Ring, VISIT_SLOT},
     claims::{self, Driver, Help},
+    copies::{Abandoned, Job, Share},
     doorbell::{self, VISITS},
     gate,
     hello::Traits,
     link::ShmLink,
-    visits::Abandoned,
 };
 use crate::{
     base::{Flags, Path, PeerId, RmaIov, RmaIovs, limits},
@@ -57,54 +54,6 @@ fn access(direction: Direction) -> Flags {
 fn describe(buffer: &Buffer, key: u64) -> RmaIovs {
     let pieces = buffer.iovs().map(|span| RmaIov { address: span.address as u64, len: span.len as u64, key });
     RmaIovs::collect(pieces).unwrap_or_default()
-}
-
-enum Share {
-    Unstarted,
-    /// The next chunk.
-    Alone(usize),
-    /// With the index of its counter.
-    Shared(Driver, usize),
-}
-
-struct Job {
-    work: Move,
-    share: Share,
-    /// A chunk that is ours and not copied yet.
-    claimed: Option<u32>,
-    /// Set once we have nothing more to copy.
-    outcome: Option<Moved>,
-    /// Since when only the helper's chunk has been missing.
-    waiting_since: Option<Instant>,
-}
-
-#[derive(Default)]
-pub struct Copies {
-    /// Those that have begun, and those that wait.
-    jobs: VecDeque<Job>,
-    waiting: VecDeque<Move>,
-    pub abandoned: Vec<Abandoned>,
-    generation: u32,
-    /// For each counter, the ring position behind its last invitation, and that one's generation.
-    invited: [(u64, u32); CLAIMS.len()],
-    /// When the peer was last seen alive before we helped it.
-    seen_alive: Cell<Duration>,
-    visits: u32,
-    /// What the peer may copy, and which way. A key is the epoch and then the index here.
-    granted: Slab<(Buffer, Direction)>,
-    epoch: u32,
-    /// Whether anything has been granted since the peer was last seen to have left all that was.
-    pub may_be_entered: bool,
-    /// Set when help has failed, in either role.
-    alone: Cell<bool>,
-    /// Whether both sides allow help and direct writes.
-    pub direct: bool,
-}
-
-impl Copies {
-    pub fn publish_epoch(&self, channel: &Channel) {
-        gate::set_epoch(channel, GATE, self.epoch.into());
-    }
 }
 
 impl ShmLink {
@@ -260,7 +209,7 @@ impl ShmLink {
             holdable: false,
             urgency: Urgency::Normal,
         };
-        if self.write_inline(&record).is_some() {
+        if self.write_inline(&record).is_ok() {
             self.copies.invited[counter] = (self.writer.position(), generation);
             self.notify(own_timer);
         }

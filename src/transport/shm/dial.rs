@@ -1,4 +1,7 @@
 //! Our half of making a link: connecting to the peer's socket, and sending the greeting with a new channel.
+//!
+//! An attempt ends within the call, so none has to be timed out or probed for. The link's `Dialler` says after each
+//! failure whether to go on, and the next attempt comes with the endpoint's one retry timer.
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
@@ -8,8 +11,8 @@ use std::{
 use nix::errno::Errno;
 
 use super::{
-    Shm,
-    events::{FIRST_RETRY, Watched},
+    RETRY, Shm,
+    handles::Watched,
     hello::Hello,
     inbox::{self, Location},
     link::{Greeting, ShmLink},
@@ -19,8 +22,13 @@ use super::{
 use crate::{
     base::{Address, Error, PeerId, Result, is_scarcity, refuse},
     os::{memfd::FileId, process, socket::Socket},
-    transport::Dial,
+    transport::{
+        Dial,
+        dialler::{DialAction, DialEvent, Dialler},
+    },
 };
+
+const IN_FLIGHT: &str = "this user has RLIMIT_NOFILE descriptors in flight";
 
 fn unconnected(address: &Address, error: Errno) -> Error {
     log::warn!("cannot connect to {address}: {}", Error::from(error));
@@ -39,7 +47,7 @@ impl Shm {
         };
         let link = self.new_link(address, dial).map_err(|error| unconnected(address, error))?;
         self.links.insert(peer, link);
-        (self.needs_rearm, self.retry) = (true, FIRST_RETRY);
+        (self.needs_rearm, self.retry) = (true, RETRY);
         let greeted = socket.and_then(|socket| self.attach_socket(peer, socket)).and_then(|()| self.send_hello(peer));
         match greeted {
             // Links that are about to retire will free what is lacking.
@@ -50,8 +58,8 @@ impl Shm {
     }
 
     pub(super) fn new_link(&self, address: &Address, dial: Dial) -> nix::Result<Box<ShmLink>> {
-        let deadline = process::coarse_time().saturating_add(self.settings.connect_timeout);
-        ShmLink::new(Greeting::Unsent { address: *address, deadline, dial })
+        let dialler = Dialler::new(Some(dial), self.settings.connect_timeout, RETRY, process::coarse_time());
+        ShmLink::new(Greeting::Unsent { address: *address, dialler })
     }
 
     fn link_to_self(&mut self, peer: PeerId) -> nix::Result<()> {
@@ -106,30 +114,30 @@ impl Shm {
             self.pending.unwatched.insert(peer);
             self.retry_later();
         }
-        let (Err(error), Some(&ShmLink { greeting: Greeting::Unsent { address, deadline, dial }, .. })) =
-            (greeted, self.links.get(peer))
+        let (Err(error), Some(ShmLink { greeting: Greeting::Unsent { address, dialler }, .. })) =
+            (greeted, self.links.get_mut(peer))
         else {
             return Ok(());
         };
-        let late = process::coarse_time() >= deadline;
+        let mut goes_on = |event| dialler.handle(event, process::coarse_time()) == DialAction::Wait;
         match error {
-            Errno::ECONNREFUSED | Errno::ENOENT if dial == Dial::Once => return Err(Error::FI_EHOSTUNREACH),
-            Errno::ECONNREFUSED | Errno::ENOENT if late => {
-                let (timeout, variable) =
-                    (self.settings.connect_timeout, self.settings.profile.variable("connect_timeout"));
-                return Err(refuse!(
-                    FI_EHOSTUNREACH,
-                    "no endpoint has appeared at {address} within {timeout:?} ({variable})"
-                ));
+            // The peer is there, with a full backlog.
+            Errno::EAGAIN | Errno::EINTR => {}
+            Errno::ECONNREFUSED | Errno::ENOENT if goes_on(DialEvent::NobodyListens) => {}
+            Errno::ECONNREFUSED | Errno::ENOENT => {
+                if dialler.waits_for_peer() {
+                    let (limit, variable) =
+                        (self.settings.connect_timeout, self.settings.profile.variable("connect_timeout"));
+                    log::warn!("no endpoint has appeared at {address} within {limit:?} ({variable})");
+                }
+                return Err(Error::FI_EHOSTUNREACH);
             }
-            // Not there yet, or there with a full backlog.
-            Errno::ECONNREFUSED | Errno::ENOENT | Errno::EAGAIN | Errno::EINTR => {}
-            Errno::ETOOMANYREFS if late => {
-                log::warn!("cannot greet {address}: this user has RLIMIT_NOFILE descriptors in flight");
-                return Err(Errno::EMFILE.into());
+            Errno::ETOOMANYREFS if goes_on(DialEvent::Starved(error.into())) => {
+                self.warn_starved("greeting a peer", IN_FLIGHT)
             }
             Errno::ETOOMANYREFS => {
-                self.warn_starved("greeting a peer", "this user has RLIMIT_NOFILE descriptors in flight")
+                log::warn!("cannot greet {address}: {IN_FLIGHT}");
+                return Err(Errno::EMFILE.into());
             }
             Errno::EACCES => return Err(refuse!(FI_EACCES, "the endpoint at {address} belongs to another user")),
             // The socket's end is noticed in the usual way, after the peer's records are read.
@@ -139,12 +147,12 @@ impl Shm {
                 self.retry_later();
                 return Ok(());
             }
-            error if is_scarcity(error) && !late => {
+            error if is_scarcity(error) && goes_on(DialEvent::Starved(error.into())) => {
                 if self.pending.retiring.is_empty() {
                     self.warn_starved("greeting a peer", Error::from(error));
                 }
             }
-            error => return Err(unconnected(&address, error)),
+            error => return Err(unconnected(address, error)),
         }
         self.pending.ungreeted.insert(peer);
         self.retry_later();
@@ -188,7 +196,7 @@ impl Shm {
             Location::Inbox(part) => socket.send(&Hello { part: *part, ..hello }.encode(), &[]),
             Location::File(file) => {
                 self.pending.passing.insert(peer);
-                link.clear_greeting().and_then(|()| socket.send(&hello.encode(), &[file.as_fd()]))
+                link.passing.permit_greeting(&socket).and_then(|()| socket.send(&hello.encode(), &[file.as_fd()]))
             }
         }
         .inspect_err(|_| channel.discard())?;

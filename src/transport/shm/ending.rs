@@ -8,9 +8,9 @@ use std::{
 use super::{
     Shm, channel,
     events::SocketState,
-    hello::Traits,
+    hello::{LAST_PACKETS, Traits},
     left_parts::LeftParts,
-    link::{Greeting, ShmLink},
+    link::ShmLink,
     pool::{InjectPool, Staging},
     receive::Drained,
 };
@@ -19,9 +19,6 @@ use crate::{
     mem::Words,
     transport::Sink,
 };
-
-/// Packets taken from a peer that has gone: more than a socket holds, since a segment may come behind wake-ups.
-pub const LAST_PACKETS: usize = 1 << 16;
 
 impl ShmLink {
     /// For a link that has ended: takes back what it can, and says whether the peer may still read our buffers, be
@@ -41,7 +38,7 @@ impl ShmLink {
 
     fn release_channel(&mut self, inbox: BorrowedFd, left_parts: &mut LeftParts) {
         self.handles.socket.iter().for_each(|socket| left_parts.refuse_greetings(inbox, socket, self.handles.pid));
-        if matches!(self.greeting, Greeting::Sent) && channel::leave(&self.channel) {
+        if self.has_greeted() && channel::leave(&self.channel) {
             self.channel.discard();
             self.overflow.discard();
         }
@@ -95,7 +92,7 @@ impl Shm {
         self.pending.forget(peer);
         self.itself.take_if(|itself| *itself == peer);
         link.stop_copies();
-        if !matches!(link.greeting, Greeting::Sent) {
+        if !link.has_greeted() {
             link.passing.drop_permits();
         } else if [0, channel::RETIRED_UNREAD].contains(&link.channel.load(channel::READER, Relaxed)) {
             self.traits |= Traits::HAS_LEFT_UNREAD;
@@ -123,15 +120,13 @@ impl Drop for Shm {
     fn drop(&mut self) {
         // A forked child only lets go of its copies; the links are still its parent's.
         if !self.poller.is_inherited() {
-            self.listener.stop();
+            self.acceptor.listener.stop();
             self.links.peers().for_each(|peer| self.remove_link(peer));
             for link in &mut self.ended_links {
                 // Nobody could tell a region's close of these copies afterwards.
                 link.handles.wait_until(|| !link.is_visited());
                 link.release_channel(self.inbox.as_fd(), &mut self.left_parts);
             }
-            self.strangers.iter().for_each(|(_, socket)| socket.hang_up());
-            std::iter::from_fn(|| self.listener.accept().ok()).for_each(|socket| socket.hang_up());
         }
     }
 }

@@ -9,7 +9,8 @@ use std::{
 use nix::errno::Errno;
 
 use super::{
-    Shm, channel,
+    RETRY, Shm, channel,
+    handles::Watched,
     hello::{LinkPacket, Peeked, Traits, peek_packet},
     link::ShmLink,
     remote::{PeerStaging, Segments},
@@ -21,32 +22,10 @@ use crate::{
     transport::Sink,
 };
 
-pub const FIRST_RETRY: Duration = Duration::from_micros(500);
-const LONGEST_RETRY: Duration = Duration::from_millis(32);
 /// How often we ask after the processes that have no descriptor.
 const PROCESS_CHECK: Duration = Duration::from_secs(1);
-/// Packets taken from one socket in one look.
+/// Packets taken from one socket at a time.
 pub const PACKETS_PER_TURN: usize = 64;
-
-/// What a descriptor in the poller is. A token is one of these and an index.
-#[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Watched {
-    Listener,
-    Timer,
-    /// Accepted, and not yet greeted.
-    Accepted,
-    Socket,
-    Spare,
-    Process,
-}
-
-impl Watched {
-    const ALL: [Self; 6] = [Self::Listener, Self::Timer, Self::Accepted, Self::Socket, Self::Spare, Self::Process];
-
-    pub fn token(self, index: usize) -> u64 {
-        (self as u64) << 32 | index as u64
-    }
-}
 
 /// Why reading a socket stopped.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -60,15 +39,21 @@ pub enum SocketState {
 impl Shm {
     pub(super) fn retry_later(&mut self) {
         if !std::mem::replace(&mut self.retrying, true) {
-            self.timer.start(self.retry);
+            self.timer.start(self.retry.pause);
         }
+    }
+
+    /// Starts the timer's backoff anew.
+    pub(super) fn retry_soon(&mut self) {
+        self.retry = RETRY;
+        self.retry_later();
     }
 
     #[inline(never)]
     pub(super) fn poll_descriptors(&mut self, sink: &mut impl Sink) {
         self.must_poll_descriptors = false;
         // Enough rounds to see each descriptor once, since ready ones take turns.
-        for _ in 0..=(self.links.slots() * 3 + self.strangers.len()) / Poller::BATCH {
+        for _ in 0..=(self.links.slots() * 3 + self.acceptor.sockets.len()) / Poller::BATCH {
             let mut ready = self.poller.ready();
             let more = ready.len() == Poller::BATCH;
             for token in &mut ready {
@@ -101,7 +86,7 @@ impl Shm {
         if !std::mem::take(&mut self.retrying) {
             return;
         }
-        self.retry = LONGEST_RETRY.min(self.retry * 2);
+        self.retry.grow();
         self.advance_retirements(sink);
         for peer in self.pending.deferred.to_vec() {
             match self.links.get(peer).and_then(|link| link.ending) {
@@ -207,8 +192,7 @@ impl Shm {
             (LinkPacket::Answer, ..) => {
                 link.passing.take_answer();
                 self.pending.ungreeted.insert(peer);
-                self.retry = FIRST_RETRY;
-                self.retry_later();
+                self.retry_soon();
             }
             (LinkPacket::SegmentsWanted, ..) => self.owe_segments(peer),
             // If they cannot be mapped, the link does without.
@@ -255,7 +239,7 @@ impl Shm {
         self.visit_cold(peer, sink);
     }
 
-    /// The event may be about a link that was replaced earlier in the same look.
+    /// The event may be about a link that was replaced earlier in the same batch.
     pub(super) fn check_alive(&mut self, peer: PeerId, sink: &mut impl Sink) {
         self.accept_first(peer, sink);
         if self.links.get(peer).is_some_and(|link: &ShmLink| link.ending.is_none() && link.handles.is_gone()) {

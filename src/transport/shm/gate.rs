@@ -10,7 +10,7 @@ use crate::{base::limits::VECTORS, mem::Words};
 /// Changes whenever the owner takes back the buffers that it has granted.
 const EPOCH: usize = 0;
 const VISIT: usize = 64;
-/// How many regions the visit is in, and then their keys. A visit to an granted buffer has none.
+/// How many regions the visit is in, and then their keys. A visit to a granted buffer has none.
 pub const REGIONS: usize = 72;
 /// The epoch of a gate that is shut for good.
 pub const SHUT: u64 = u64::MAX;

@@ -1,4 +1,4 @@
-//! The descriptors that tie us to a peer, through which we wake it and learn of its end.
+//! The descriptors that lead to a peer, through which we wake it and learn of its end.
 
 use std::{
     os::fd::{AsFd, AsRawFd, OwnedFd},
@@ -9,7 +9,7 @@ use std::{
 use hashbrown::{HashMap, HashSet};
 use nix::errno::Errno;
 
-use super::{events::Watched, hello};
+use super::hello;
 use crate::{
     base::PeerId,
     os::{
@@ -18,7 +18,27 @@ use crate::{
     },
 };
 
-/// A link to ourselves has none. A copy serves a wait that outlasts the endpoint's lock.
+/// What a descriptor in the poller is. A token is one of these and an index.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Watched {
+    Listener,
+    Timer,
+    /// Accepted, and not yet greeted.
+    Accepted,
+    Socket,
+    Spare,
+    Process,
+}
+
+impl Watched {
+    pub const ALL: [Self; 6] = [Self::Listener, Self::Timer, Self::Accepted, Self::Socket, Self::Spare, Self::Process];
+
+    pub fn token(self, index: usize) -> u64 {
+        (self as u64) << 32 | index as u64
+    }
+}
+
+/// The descriptors of one peer. A link to ourselves has none. A copy serves a wait that outlasts the endpoint's lock.
 #[derive(Clone, Default)]
 pub struct PeerHandles {
     pub socket: Option<Arc<Socket>>,

@@ -9,9 +9,11 @@ use std::{
 };
 
 use nix::errno::Errno;
-use slab::Slab;
 
-use super::{bind, socket_name};
+use super::{
+    acceptor::{Acceptor, Incoming},
+    bind, socket_name,
+};
 use crate::{
     base::{Address, Error, Result, Settings, address::NATIVE_LEN, refuse},
     os::{
@@ -71,7 +73,7 @@ impl CmPacket {
         }
     }
 
-    /// `AGAIN` if there is none yet, and `CONNECTION_RESET` at the socket's end.
+    /// `FI_EAGAIN` if there is none yet, and `FI_ECONNRESET` at the socket's end.
     fn receive(socket: &Socket) -> Result<Self> {
         let mut bytes = [0; PACKET_LEN + 1];
         match socket.receive(&mut bytes) {
@@ -135,11 +137,10 @@ impl ConnRequest for ShmConnRequest {
     }
 }
 
+/// The socket of a passive endpoint.
 pub struct ShmListener {
-    listener: Listener,
+    acceptor: Acceptor,
     name: Address,
-    /// Accepted, and yet to ask.
-    strangers: Slab<CmSocket>,
     poller: Poller,
     warned: bool,
 }
@@ -147,37 +148,31 @@ pub struct ShmListener {
 impl ShmListener {
     pub fn bind(settings: &Settings, name: Address) -> Result<Self> {
         let (listener, name) = reserve(settings, name)?;
-        Ok(Self { listener, name, strangers: Slab::new(), poller: Poller::new().map_err(failed)?, warned: false })
+        Ok(Self { acceptor: Acceptor::new(listener), name, poller: Poller::new().map_err(failed)?, warned: false })
     }
 
-    fn admit(&mut self) -> nix::Result<usize> {
-        let socket = CmSocket::from(self.listener.accept()?);
-        let credentials = socket.socket.credentials()?;
-        if !credentials.is_same_user() {
-            log::warn!("refused a connection from user {}: shared memory is for one user", credentials.uid);
-            return Err(Errno::ECONNABORTED);
-        }
-        self.poller.add(&socket.socket, self.strangers.vacant_key() as u64)?;
-        Ok(self.strangers.insert(socket))
+    fn accept(&mut self) -> Option<usize> {
+        let accepted = self.acceptor.accept(&self.poller, 0).inspect_err(|&error| {
+            if !std::mem::replace(&mut self.warned, true) {
+                log::warn!("a connection request has to wait: {}", Error::from(error));
+            }
+        });
+        if let Ok(Incoming::Accepted(index)) = accepted { Some(index) } else { None }
     }
 
-    fn hear(&mut self, index: usize) -> Option<Request> {
-        let heard = Some(CmPacket::receive(&self.strangers.get(index)?.socket))
-            .filter(|heard| *heard != Err(Error::FI_EAGAIN))?;
-        let socket = self.strangers.remove(index);
-        self.poller.remove(&socket.socket);
-        if let Ok(CmPacket { kind: CmPacketKind::Request, name: peer, engine, data }) = heard {
-            return Some(Request {
-                caller: Box::new(ShmConnRequest { socket, engine }),
-                names_device: false,
-                name: self.name,
-                peer,
-                data,
-            });
+    fn read_request(&mut self, index: usize) -> Option<Request> {
+        let packet = CmPacket::receive(self.acceptor.sockets.get(index)?);
+        if packet == Err(Error::FI_EAGAIN) {
+            return None;
         }
-        // It tells a peer of another version ours.
-        ShmConnRequest { socket, engine: Address::default() }.reject(&[]);
-        None
+        let socket = CmSocket::from(self.acceptor.take(&self.poller, index));
+        let Ok(CmPacket { kind: CmPacketKind::Request, name: peer, engine, data }) = packet else {
+            // It tells a peer of another version ours.
+            socket.reject(&[]);
+            return None;
+        };
+        let caller = Box::new(ShmConnRequest { socket, engine });
+        Some(Request { caller, names_device: false, name: self.name, peer, data })
     }
 }
 
@@ -188,19 +183,13 @@ impl Listen for ShmListener {
 
     /// Requests wait in the kernel, which has room for `net.core.somaxconn` of them.
     fn listen(&mut self, _: i32) -> Result {
-        self.listener.listen().and_then(|()| self.poller.add(&self.listener, LISTENER)).map_err(failed)
+        self.acceptor.listen(&self.poller, LISTENER).map_err(failed)
     }
 
     fn next(&mut self) -> Option<Request> {
-        self.poller.ready().find_map(|token| match if token == LISTENER { self.admit() } else { Ok(token as usize) } {
-            Ok(index) => self.hear(index),
-            Err(Errno::EAGAIN | Errno::EINTR | Errno::ECONNABORTED) => None,
-            Err(error) => {
-                if !std::mem::replace(&mut self.warned, true) {
-                    log::warn!("a connection request has to wait: {}", Error::from(error));
-                }
-                None
-            }
+        self.poller.ready().find_map(|token| {
+            let index = if token == LISTENER { self.accept()? } else { token as usize };
+            self.read_request(index)
         })
     }
 }
@@ -211,15 +200,7 @@ impl AsFd for ShmListener {
     }
 }
 
-impl Drop for ShmListener {
-    fn drop(&mut self) {
-        if !self.poller.is_inherited() {
-            self.listener.stop();
-            std::iter::from_fn(|| self.listener.accept().ok()).for_each(|socket| socket.hang_up());
-        }
-    }
-}
-
+/// The connection of one message endpoint, from its name to its end. Its data takes an ordinary link between the engines.
 pub struct ShmConnector {
     name: Address,
     /// Keeps others from taking a connecting endpoint's name.
@@ -230,7 +211,7 @@ pub struct ShmConnector {
     socket: Option<CmSocket>,
     /// Shows the peer's death while a forked child of it holds the socket.
     process: Option<OwnedFd>,
-    /// What `connect` or `accept` found out at once. The caller looks for a signal after either.
+    /// What `connect` or `accept` found out at once. The caller looks for an event after either.
     known: Option<CmEvent>,
     poller: Poller,
     settings: Arc<Settings>,
@@ -264,7 +245,7 @@ impl ShmConnector {
     }
 
     /// Sends our one packet, and from then on watches the peer.
-    fn speak(&mut self, kind: CmPacketKind, data: &[u8]) -> nix::Result<()> {
+    fn send_and_watch(&mut self, kind: CmPacketKind, data: &[u8]) -> nix::Result<()> {
         let socket = &self.socket.as_ref().ok_or(Errno::ENOTCONN)?.socket;
         self.process = socket.watch_peer()?;
         self.process.iter().try_for_each(|process| self.poller.add(process, 0))?;
@@ -279,7 +260,7 @@ impl ShmConnector {
             return Err(Errno::EACCES);
         }
         self.socket = Some(socket.into());
-        self.speak(CmPacketKind::Request, data)
+        self.send_and_watch(CmPacketKind::Request, data)
     }
 }
 
@@ -313,7 +294,7 @@ impl Connector for ShmConnector {
     }
 
     fn accept(&mut self, data: &[u8]) {
-        self.known = Some(match self.speak(CmPacketKind::Accept, data) {
+        self.known = Some(match self.send_and_watch(CmPacketKind::Accept, data) {
             Ok(()) => CmEvent::Established(Vec::new()),
             Err(Errno::EPIPE | Errno::ECONNRESET) => CmEvent::Closed,
             Err(error) => CmEvent::Failed(failed(error)),

@@ -25,6 +25,9 @@ pub const WAKE: &[u8] = b"w";
 /// Carries the descriptor of the staging segment.
 pub const STAGING: &[u8] = b"s";
 
+/// Packets taken from a peer that has gone: more than a socket holds, since a segment may come behind wake-ups.
+pub const LAST_PACKETS: usize = 1 << 16;
+
 bitflags::bitflags! {
     /// What an endpoint says of itself.
     #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -39,6 +42,7 @@ bitflags::bitflags! {
     }
 }
 
+/// The greeting.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Hello {
     pub traits: Traits,
@@ -120,6 +124,7 @@ impl LinkPacket {
     }
 }
 
+/// What is at the head of a socket.
 pub enum Peeked {
     Nothing,
     Packet(LinkPacket, Vec<OwnedFd>),

@@ -2,11 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use super::{
-    Shm, bind, channel,
-    hello::Traits,
-    link::{Greeting, ShmLink},
-};
+use super::{Shm, bind, channel, hello::Traits, link::ShmLink};
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
     mem::{Buffer, View},
@@ -52,7 +48,7 @@ impl Routable for Shm {
     }
 
     fn is_established(&self, peer: PeerId) -> bool {
-        self.links.get(peer).is_some_and(|link| link.remote.is_some() || matches!(link.greeting, Greeting::Sent))
+        self.links.get(peer).is_some_and(|link| link.remote.is_some() || link.has_greeted())
     }
 }
 
@@ -62,7 +58,7 @@ impl Links for Shm {
     }
 
     fn is_connecting(&self, peer: PeerId) -> bool {
-        self.links.get(peer).is_some_and(|link| !matches!(link.greeting, Greeting::Sent) || link.is_retired())
+        self.links.get(peer).is_some_and(|link| !link.has_greeted() || link.is_retired())
     }
 
     #[inline]

@@ -4,8 +4,7 @@ use std::{collections::VecDeque, os::fd::BorrowedFd, sync::atomic::Ordering::Rel
 
 use super::{
     channel,
-    ending::LAST_PACKETS,
-    hello::{Hello, LinkPacket, Peeked, peek_packet},
+    hello::{Hello, LAST_PACKETS, LinkPacket, Peeked, peek_packet},
     inbox::{self, Location},
 };
 use crate::{
@@ -21,6 +20,7 @@ struct Part {
     is_untold: bool,
 }
 
+/// The parts that their writers have yet to free. One is looked at in each tick of the clock.
 #[derive(Default)]
 pub struct LeftParts(VecDeque<Part>);
 

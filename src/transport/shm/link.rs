@@ -1,37 +1,46 @@
 //! One peer as the shared-memory transport sees it: our channel to it, its segments, and the socket between us.
 
-use std::{os::fd::BorrowedFd, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{os::fd::BorrowedFd, sync::atomic::Ordering::Relaxed, time::Instant};
 
 use super::{
     channel::{self, Channel, Ring},
-    cma::Copies,
     copier::Copier,
+    copies::CopyState,
     doorbell::{self, RECORDS},
     handles::PeerHandles,
     overflow,
     passing::Passing,
     pool::Leases,
     remote::PeerMappings,
-    retire::RetirementRequest,
     ring::RingWriter,
 };
 use crate::{
     base::{Address, Error, PeerId},
     mem::{Extension, Words},
     os::poll::Timer,
-    transport::Dial,
+    transport::dialler::Dialler,
 };
 
+/// Whether our greeting has gone.
 pub enum Greeting {
     /// The peer knows of no channel, so nothing can be written.
     Unsent {
         address: Address,
-        deadline: Duration,
-        dial: Dial,
+        dialler: Dialler,
     },
     Sent,
 }
 
+/// Our wish to retire a link, which `retire.rs` carries out.
+pub struct RetirementRequest {
+    /// The link's positions when we wished it. Any change keeps the link.
+    pub activity: [u64; 4],
+    /// When the signal was set.
+    pub asked: Option<Instant>,
+}
+
+/// The link to one peer. Its two directions come up apart: we can write once `greeting` is sent (`dial.rs`), and read once
+/// the peer's greeting has given us `remote` (`accept.rs`). It ends in `ending.rs`, or idle in `retire.rs`.
 pub struct ShmLink {
     /// Private memory until the greeting has gone.
     pub channel: Channel,
@@ -50,7 +59,7 @@ pub struct ShmLink {
     pub shares_staging: bool,
     /// How much the reader had read, and its signals, at the last send that found no room.
     pub blocked: (u64, u64),
-    pub copies: Copies,
+    pub copies: CopyState,
     pub retirement: Option<RetirementRequest>,
     /// The error with which it ends once its records are delivered.
     pub ending: Option<Error>,
@@ -76,7 +85,7 @@ impl ShmLink {
             staging_leases: Leases::default(),
             shares_staging: false,
             blocked: (0, 0),
-            copies: Copies::default(),
+            copies: CopyState::default(),
             retirement: None,
             ending: None,
         }))
@@ -94,6 +103,11 @@ impl ShmLink {
         (self.channel, self.overflow.memory, self.greeting) = (channel, Some(overflow), Greeting::Sent);
         // A send that waited for the greeting finds room now.
         self.blocked.0 = u64::MAX;
+    }
+
+    #[inline(always)]
+    pub fn has_greeted(&self) -> bool {
+        matches!(self.greeting, Greeting::Sent)
     }
 
     /// Acts as if the reader had closed.

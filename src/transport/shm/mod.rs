@@ -4,10 +4,12 @@
 //! behind. A peer is not trusted to be correct: whatever it writes is copied once, and the copy is checked.
 
 mod accept;
+mod acceptor;
 mod channel;
 mod claims;
 mod cma;
 mod copier;
+mod copies;
 mod dial;
 mod doorbell;
 mod ending;
@@ -43,15 +45,14 @@ mod tests;
 
 use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
+use acceptor::Acceptor;
 use doorbell::Doorbell;
-use events::Watched;
-use handles::Processes;
+use handles::{Processes, Watched};
 use hello::Traits;
 use link::ShmLink;
 use nix::errno::Errno;
 use peers::{LinkTable, PendingWork};
 use pool::{InjectPool, Staging};
-use slab::Slab;
 pub use table::RegionTable;
 
 use crate::{
@@ -60,14 +61,23 @@ use crate::{
         host::refused,
         poll::{Poller, Timer},
         process,
-        socket::{Listener, Socket},
+        socket::Listener,
     },
+    transport::dialler::Backoff,
 };
+
+/// The pace of the one timer that tries everything again, greetings included.
+const RETRY: Backoff = Backoff { pause: Duration::from_micros(500), longest: Duration::from_millis(32) };
 
 fn socket_name(address: &Address) -> String {
     format!("weft-{:x}-{}", address.local, address.context)
 }
 
+/// The shared-memory transport of one endpoint: its segments, its listening socket, and a link to each peer.
+///
+/// The engine calls it through `interface.rs`, under the endpoint's lock. Records touch only shared memory (`send.rs`,
+/// `receive.rs`). Sockets, the ends of processes and the timer share one poller, which is read about once in a tick of the
+/// coarse clock (`events.rs`).
 pub struct Shm {
     links: LinkTable,
     /// The rings that every poll reads.
@@ -90,6 +100,7 @@ pub struct Shm {
     clock_mask: u64,
     busy_polls_at_tick: u64,
     last_tick: Duration,
+    /// A send has found its peer closed, so the next poll reads the poller whatever the clock says.
     must_poll_descriptors: bool,
     needs_rearm: bool,
     /// Whether peers have been told that we sleep, which costs them a fence for each record.
@@ -100,12 +111,11 @@ pub struct Shm {
     rung: Vec<PeerId>,
 
     poller: Poller,
-    listener: Listener,
-    strangers: Slab<Socket>,
+    acceptor: Acceptor,
     processes: Processes,
     timer: Timer,
     /// The timer's delay, and whether it runs for the sake of work that has to be tried again.
-    retry: Duration,
+    retry: Backoff,
     retrying: bool,
     /// The descriptors that are not watched until the timer.
     postponed: Vec<(Watched, usize)>,
@@ -114,7 +124,6 @@ pub struct Shm {
     /// Closed to make room for a connection when there is no other.
     reserve: Option<OwnedFd>,
     warned_starved: bool,
-    warned_refused: bool,
     /// When we last asked after the processes that have no descriptor.
     processes_checked: Duration,
 
@@ -204,17 +213,15 @@ impl Shm {
                 swept: 0,
                 rung: Vec::new(),
                 poller: Poller::new().map_err(refused("epoll_create1"))?,
-                listener,
-                strangers: Slab::new(),
+                acceptor: Acceptor::new(listener),
                 processes: Processes::default(),
                 timer: Timer::new().map_err(refused("timerfd_create"))?,
-                retry: Duration::from_millis(1),
+                retry: RETRY,
                 retrying: false,
                 postponed: Vec::new(),
                 starved_since: None,
                 reserve: Some(inbox.try_clone().map_err(|_| Errno::EMFILE)?),
                 warned_starved: false,
-                warned_refused: false,
                 processes_checked: Duration::ZERO,
                 address,
                 traits,
@@ -235,11 +242,8 @@ impl Shm {
     fn listen(&mut self, counts_rma: bool, transmit_size: usize) -> Result {
         self.transmit_size = transmit_size;
         self.traits.set(Traits::COUNTS_RMA, counts_rma);
-        self.listener
-            .listen()
-            .and_then(|()| self.poller.add(&self.listener, Watched::Listener.token(0)))
-            .and_then(|()| self.poller.add(&self.timer, Watched::Timer.token(0)))
-            .map_err(unopened)
+        let listening = self.acceptor.listen(&self.poller, Watched::Listener.token(0));
+        listening.and_then(|()| self.poller.add(&self.timer, Watched::Timer.token(0))).map_err(unopened)
     }
 
     #[inline]

@@ -12,7 +12,7 @@ use std::{
 };
 
 use super::{
-    channel::{self, Channel, PayloadPlace, Ring, RingFrame},
+    channel::{self, Channel, ChannelFull, PayloadPlace, Ring, RingFrame},
     ring::RingWriter,
 };
 use crate::{
@@ -51,6 +51,7 @@ pub fn close(memory: &impl Words, marker: usize, count: u64) -> bool {
     memory.replace(marker + COUNT, count, count | CLOSED, Relaxed)
 }
 
+/// The writer's side of one overflow area: its chunks, and the batch that it is adding to.
 #[derive(Default)]
 pub struct OverflowWriter {
     /// There from the greeting on.
@@ -100,31 +101,41 @@ impl OverflowWriter {
 
     /// Writes a record behind all that are in the ring. Unless it is final, there is no room for it while `limit`
     /// of its urgency are unread.
-    pub fn write(&mut self, channel: &Channel, ring: &mut RingWriter, record: &Outgoing, limit: usize) -> Option<()> {
+    pub fn write(
+        &mut self,
+        channel: &Channel,
+        ring: &mut RingWriter,
+        record: &Outgoing,
+        limit: usize,
+    ) -> Result<(), ChannelFull> {
         let (is_limited, class) = (record.urgency != Urgency::Final, usize::from(record.urgency == Urgency::Inject));
         if is_limited && self.limited[class].len() >= limit {
             self.refresh(channel);
-            (self.limited[class].len() < limit).then_some(())?;
         }
-        if ring.is_behind_marker() && self.batch.1 == LONGEST_BATCH {
-            return None;
+        let is_full = is_limited && self.limited[class].len() >= limit
+            || ring.is_behind_marker() && self.batch.1 == LONGEST_BATCH;
+        if is_full || self.limited[class].try_reserve(1).is_err() {
+            return Err(ChannelFull);
         }
-        self.limited[class].try_reserve(1).ok()?;
         let frame = RingFrame::of(record, PayloadPlace::Ring);
         let (entry, len) = (self.room.start, (frame.body() + frame.len).next_multiple_of(8));
-        let start = self.reserve(channel, len)?;
-        let memory = self.memory.as_ref()?;
+        let start = self.reserve(channel, len).ok_or(ChannelFull)?;
+        let mut to = self
+            .memory
+            .as_ref()
+            .and_then(|memory| memory.view_mut(start, frame.body() + frame.len))
+            .ok_or(ChannelFull)?;
         let words = [frame.encode() | RECORD, record.header.words[0], record.header.words[1]];
-        View::from(&words[..]).copy_to(memory.view_mut(start, channel::HEADER)?);
-        View::from(record.extra).copy_to(memory.view_mut(start + channel::HEADER, 8 * frame.extra_words)?);
-        record.payload.copy_to(memory.view_mut(start + frame.body(), frame.len)?);
+        View::from(&words[..]).copy_to(to.skip(0));
+        View::from(record.extra).copy_to(to.skip(channel::HEADER));
+        record.payload.copy_to(to.skip(frame.body()));
 
         if ring.is_behind_marker() && extend(channel, self.batch.0, self.batch.1) {
             self.batch.1 += 1;
         } else {
             // The ring keeps a line free, except behind a marker. A reader that has closed that has freed the rest.
             channel.fence(Acquire);
-            let marker = ring.reserve_marker::<Ring>(channel)?;
+            let marker = ring.reserve_marker::<Ring>(channel).ok_or(ChannelFull)?;
             channel.store(marker + START, entry as u64, Relaxed);
             channel.store(marker + COUNT, 1, Relaxed);
             ring.publish_marker::<Ring>(channel, RingFrame::MARKER.encode());
@@ -132,7 +143,7 @@ impl OverflowWriter {
         }
         self.limited[class].extend(is_limited.then_some(self.written));
         (self.written, self.drained) = (self.written + 1, None);
-        Some(())
+        Ok(())
     }
 
     /// Finds a place for `len` bytes, and leaves a jump if that is in another chunk.
@@ -198,6 +209,7 @@ pub enum OverflowEntry<'a> {
     Nonsense,
 }
 
+/// The reader's side. It follows the markers that it meets in the ring.
 pub struct OverflowReader {
     memory: Extension,
     /// The next entry, and how many of this batch came before it.

@@ -6,7 +6,7 @@
 //! the staging segment.
 
 use std::{
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::BorrowedFd,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::{Duration, Instant},
 };
@@ -14,13 +14,10 @@ use std::{
 use nix::errno::Errno;
 
 use super::{
-    Shm,
     channel::{self, Channel},
     hello,
-    link::{Greeting, ShmLink},
 };
 use crate::{
-    base::PeerId,
     mem::Words,
     os::{
         process,
@@ -73,6 +70,7 @@ enum Attention {
     Reading,
 }
 
+/// One link's permits, and the packets that it owes its peer.
 #[derive(Default)]
 pub struct Passing {
     greeting: Option<Permit>,
@@ -80,7 +78,7 @@ pub struct Passing {
     staging: Option<Permit>,
     /// The coarse time at which the staging segment last could not be sent.
     staging_tried: Duration,
-    owes_segments: bool,
+    pub owes_segments: bool,
     pub owes_answer: bool,
     attention: Attention,
     questions: u8,
@@ -120,91 +118,28 @@ impl Passing {
             self.attention = if reads { Attention::Reading } else { Attention::Unknown };
         }
     }
-}
 
-impl ShmLink {
+    /// Says whether the greeting has a permit now.
+    pub fn take_greeting_permit(&mut self) -> bool {
+        self.greeting = self.greeting.take().or_else(|| Permit::take(GREETINGS));
+        self.greeting.is_some()
+    }
+
     /// Gives `EINPROGRESS` if a greeting with a descriptor has to wait for the peer's answer.
-    pub(super) fn clear_greeting(&mut self) -> nix::Result<()> {
-        let passing = &mut self.passing;
-        passing.greeting = passing.greeting.take().or_else(|| Permit::take(GREETINGS));
-        match (&passing.attention, &self.handles.socket) {
-            _ if passing.greeting.is_some() => return Ok(()),
-            (Attention::Reading, _) | (_, None) => return Ok(()),
-            (Attention::Asked(_), _) => {}
-            (Attention::Unknown, Some(socket)) => {
-                socket.send(hello::QUESTION, &[])?;
-                (passing.attention, passing.questions) =
-                    (Attention::Asked(Instant::now()), passing.questions.saturating_add(1));
-            }
+    pub fn permit_greeting(&mut self, socket: &Socket) -> nix::Result<()> {
+        if self.take_greeting_permit() || matches!(self.attention, Attention::Reading) {
+            return Ok(());
+        } else if matches!(self.attention, Attention::Unknown) {
+            socket.send(hello::QUESTION, &[])?;
+            (self.attention, self.questions) = (Attention::Asked(Instant::now()), self.questions.saturating_add(1));
         }
         Err(Errno::EINPROGRESS)
     }
-}
 
-impl Shm {
-    /// Answers the peer's question, and asks for its segments if `/proc` did not give them. What finds the socket full
-    /// is left to the timer.
-    pub(super) fn send_owed(&mut self, peer: PeerId) {
-        self.pending.owing.remove(peer);
-        let Some(link) = self.links.get_mut(peer) else { return };
-        let Some(socket) = &link.handles.socket else { return };
-        link.passing.owes_answer = link.passing.owes_answer && !hello::send_word(socket, hello::ANSWER);
-        let mut owes = link.passing.owes_answer;
-        if let (Some(remote), Greeting::Sent) = (&mut link.remote, &link.greeting)
-            && remote.segments.is_none()
-            && !remote.has_asked
-        {
-            remote.has_asked = hello::send_word(socket, hello::SEGMENTS_WANTED);
-            owes |= !remote.has_asked;
-        }
-        if owes {
-            self.pending.owing.insert(peer);
-            self.retry_later();
-        }
-    }
-
-    /// Gives permits that have come free to the greetings that wait.
-    pub(super) fn retry_permits(&mut self) {
-        for peer in self.pending.unpermitted.to_vec() {
-            let Some(link) = self.links.get_mut(peer) else { continue };
-            link.passing.greeting = Permit::take(GREETINGS);
-            if link.passing.greeting.is_none() {
-                return self.retry_later();
-            }
-            self.pending.unpermitted.remove(peer);
-            self.pending.passing.insert(peer);
-            self.pending.ungreeted.insert(peer);
-        }
-    }
-
-    pub(super) fn owe_segments(&mut self, peer: PeerId) {
-        self.links.get_mut(peer).into_iter().for_each(|link| link.passing.owes_segments = true);
-        self.pending.passing.insert(peer);
-        self.advance_passing();
-    }
-
-    /// Gives back the permits for what has been read, and sends the segments that are owed as far as permits go.
-    #[inline(never)]
-    pub(super) fn advance_passing(&mut self) {
-        let (files, mut has_permits) = ([self.inbox.as_fd(), self.pool.file(), self.regions.file()], true);
-        self.pending.passing.retain(|peer| {
-            let Some(link) = self.links.get_mut(peer) else { return false };
-            let passing = &mut link.passing;
-            if let Some(socket) = link.handles.socket.as_ref().filter(|_| passing.owes_segments && has_permits) {
-                passing.segments = Permit::take(SEGMENTS).filter(|_| socket.send(hello::SEGMENTS, &files).is_ok());
-                has_permits = passing.segments.is_some();
-                passing.owes_segments = !has_permits;
-            }
-            passing.release(&link.channel) || passing.owes_segments
-        });
-    }
-
-    /// A link needs their descriptors more.
-    pub(super) fn drop_permits(&mut self) {
-        for peer in self.pending.passing.to_vec() {
-            self.links.get_mut(peer).into_iter().for_each(|link| link.passing.drop_permits());
-        }
-        self.ended_links.iter_mut().for_each(|link| link.passing.drop_permits());
-        self.reclaim_ended_links();
+    /// Says whether the segments have gone.
+    pub fn send_segments(&mut self, socket: &Socket, files: &[BorrowedFd]) -> bool {
+        self.segments = Permit::take(SEGMENTS).filter(|_| socket.send(hello::SEGMENTS, files).is_ok());
+        self.owes_segments = self.segments.is_none();
+        !self.owes_segments
     }
 }

@@ -3,6 +3,7 @@
 use super::link::ShmLink;
 use crate::base::PeerId;
 
+/// The links, by peer number.
 #[derive(Default)]
 pub struct LinkTable(Vec<Option<Box<ShmLink>>>);
 
@@ -87,65 +88,45 @@ impl PeerSet {
     }
 }
 
-/// The links that have each kind of work.
-#[derive(Default)]
-pub struct PendingWork {
-    /// Our greeting has yet to go.
-    pub ungreeted: PeerSet,
-    /// The peer has no standing request to wake us, or may have used it.
-    pub unarmed: PeerSet,
-    /// A send has found no room.
-    pub blocked: PeerSet,
-    /// The next record cannot be taken yet, for want of memory or descriptors.
-    pub deferred: PeerSet,
-    /// They may hold buffers of our pools.
-    pub leasing: PeerSet,
-    /// Their overflow areas hold pages.
-    pub overflowing: PeerSet,
-    /// The peer may be copying in one of our regions.
-    pub visitors: PeerSet,
-    pub retiring: PeerSet,
-    /// They hold permits to pass descriptors, or wait for one.
-    pub passing: PeerSet,
-    /// Our greeting waits for a permit, or for the peer's answer.
-    pub unpermitted: PeerSet,
-    /// An answer or a request found the socket full.
-    pub owing: PeerSet,
-    /// The kernel has no descriptor for the peer's process.
-    pub unwatched: PeerSet,
+/// Defines [`PendingWork`], so that no set can be left out of `forget`.
+macro_rules! pending_work {
+    ($($(#[$doc:meta])* $set:ident,)*) => {
+        /// The links that have each kind of work, for the timer, a tick of the clock, or going to sleep.
+        #[derive(Default)]
+        pub struct PendingWork {
+            $($(#[$doc])* pub $set: PeerSet,)*
+        }
+
+        impl PendingWork {
+            pub fn forget(&mut self, peer: PeerId) {
+                $(self.$set.remove(peer);)*
+            }
+        }
+    };
 }
 
-impl PendingWork {
-    pub fn forget(&mut self, peer: PeerId) {
-        let Self {
-            ungreeted,
-            unarmed,
-            blocked,
-            deferred,
-            leasing,
-            overflowing,
-            visitors,
-            retiring,
-            passing,
-            unpermitted,
-            owing,
-            unwatched,
-        } = self;
-        for set in [
-            ungreeted,
-            unarmed,
-            blocked,
-            deferred,
-            leasing,
-            overflowing,
-            visitors,
-            retiring,
-            passing,
-            unpermitted,
-            owing,
-            unwatched,
-        ] {
-            set.remove(peer);
-        }
-    }
+pending_work! {
+    /// Our greeting has yet to go.
+    ungreeted,
+    /// The peer has no standing request to wake us, or may have used it.
+    unarmed,
+    /// A send has found no room.
+    blocked,
+    /// The next record cannot be taken yet, for want of memory or descriptors.
+    deferred,
+    /// They may hold buffers of our pools.
+    leasing,
+    /// Their overflow areas hold pages.
+    overflowing,
+    /// The peer may be copying in one of our regions.
+    visitors,
+    retiring,
+    /// They hold permits to pass descriptors, or wait for one.
+    passing,
+    /// Our greeting waits for a permit, or for the peer's answer.
+    unpermitted,
+    /// An answer or a request found the socket full.
+    owing,
+    /// The kernel has no descriptor for the peer's process.
+    unwatched,
 }

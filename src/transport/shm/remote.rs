@@ -27,10 +27,10 @@ use crate::{
 /// How closely we watch a peer's ring.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Heat {
-    /// PollOutcome, and it has had records since the last tick.
+    /// Polled, and it has had records since the last tick.
     Busy,
     Idle,
-    /// PollOutcome for one more tick, while the writer starts to ring the doorbell.
+    /// Polled for one more tick, while the writer starts to ring the doorbell.
     Cooling,
     Cold,
 }
@@ -67,6 +67,7 @@ pub enum PeerStaging {
     File(OwnedFd),
 }
 
+/// The receiving half of a link: the peer's channel with our cursors in it, and whatever else of the peer's we have mapped.
 pub struct PeerMappings {
     pub channel: Channel,
     pub reader: RingReader,

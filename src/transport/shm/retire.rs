@@ -13,8 +13,7 @@ use std::{
 use super::{
     Shm,
     channel::{self, RETIREMENT},
-    events::FIRST_RETRY,
-    link::{Greeting, ShmLink},
+    link::{RetirementRequest, ShmLink},
 };
 use crate::{base::PeerId, mem::Words, transport::Sink};
 
@@ -24,12 +23,6 @@ const STAYS: u64 = 0;
 const ASKED: u64 = 1;
 /// With the leaver's position in the ring, and below that its count of the mailbox.
 const RETIRED: u64 = 1 << 63;
-
-pub struct RetirementRequest {
-    activity: [u64; 4],
-    /// When the signal was set.
-    asked: Option<Instant>,
-}
 
 enum RetirementStep {
     Waiting,
@@ -73,8 +66,8 @@ impl ShmLink {
         };
         let Some(remote) = &mut self.remote else {
             // A peer that has taken our channel is about to greet us.
-            let is_unread = !matches!(self.greeting, Greeting::Sent)
-                || self.channel.replace(channel::READER, 0, channel::RETIRED_UNREAD, Relaxed);
+            let is_unread =
+                !self.has_greeted() || self.channel.replace(channel::READER, 0, channel::RETIRED_UNREAD, Relaxed);
             return if is_unread { RetirementStep::Retired } else { RetirementStep::Waiting };
         };
         let Some(asked) = retirement.asked else {
@@ -106,8 +99,7 @@ impl Shm {
             link.advance_retirement(true);
         }
         self.pending.retiring.insert(peer);
-        self.retry = FIRST_RETRY;
-        self.retry_later();
+        self.retry_soon();
     }
 
     #[inline(never)]

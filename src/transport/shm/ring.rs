@@ -31,6 +31,7 @@ fn stamp<G: Geometry>(position: u64) -> u8 {
     (position / G::LINES as u64) as u8 | 0x80
 }
 
+/// The writer's private cursors. A record is reserved, filled, and then published.
 pub struct RingWriter {
     position: u64,
     /// The reader's position when we last looked.

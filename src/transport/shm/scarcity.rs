@@ -1,4 +1,4 @@
-//! Running out of descriptors or memory while a link is made.
+//! Running out of descriptors or memory while a link is made, and sending what had to wait for room or a permit.
 //!
 //! A link that we ask for is refused. One that a peer asks for waits, since its ring may hold sends that have
 //! completed: the greeting stays in its socket, and the timer tries again. After half the connect timeout, such links
@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::errno::Errno;
 
-use super::{Shm, events::Watched};
+use super::{Shm, handles::Watched, hello};
 use crate::{
     base::{Error, PeerId},
     os::{process, socket::DESCRIPTORS},
@@ -56,8 +56,8 @@ impl Shm {
 
     fn watched(&self, source: Watched, index: usize) -> Option<BorrowedFd<'_>> {
         match source {
-            Watched::Listener => Some(self.listener.as_fd()),
-            Watched::Accepted => self.strangers.get(index).map(AsFd::as_fd),
+            Watched::Listener => Some(self.acceptor.listener.as_fd()),
+            Watched::Accepted => self.acceptor.sockets.get(index).map(AsFd::as_fd),
             _ => self.links.get(PeerId(index as u32))?.handles.socket.as_ref().map(AsFd::as_fd),
         }
     }
@@ -102,5 +102,69 @@ impl Shm {
         if !std::mem::replace(&mut self.warned_starved, true) {
             log::warn!("{doing} has to wait: {cause}");
         }
+    }
+
+    /// Answers the peer's question, and asks for its segments if `/proc` did not give them. What finds the socket full
+    /// is left to the timer.
+    pub(super) fn send_owed(&mut self, peer: PeerId) {
+        self.pending.owing.remove(peer);
+        let Some(link) = self.links.get_mut(peer) else { return };
+        let Some(socket) = &link.handles.socket else { return };
+        link.passing.owes_answer = link.passing.owes_answer && !hello::send_word(socket, hello::ANSWER);
+        let mut owes = link.passing.owes_answer;
+        if link.has_greeted()
+            && let Some(remote) = &mut link.remote
+            && remote.segments.is_none()
+            && !remote.has_asked
+        {
+            remote.has_asked = hello::send_word(socket, hello::SEGMENTS_WANTED);
+            owes |= !remote.has_asked;
+        }
+        if owes {
+            self.pending.owing.insert(peer);
+            self.retry_later();
+        }
+    }
+
+    /// Gives permits that have come free to the greetings that wait.
+    pub(super) fn retry_permits(&mut self) {
+        for peer in self.pending.unpermitted.to_vec() {
+            let Some(link) = self.links.get_mut(peer) else { continue };
+            if !link.passing.take_greeting_permit() {
+                return self.retry_later();
+            }
+            self.pending.unpermitted.remove(peer);
+            self.pending.passing.insert(peer);
+            self.pending.ungreeted.insert(peer);
+        }
+    }
+
+    pub(super) fn owe_segments(&mut self, peer: PeerId) {
+        self.links.get_mut(peer).into_iter().for_each(|link| link.passing.owes_segments = true);
+        self.pending.passing.insert(peer);
+        self.advance_passing();
+    }
+
+    /// Gives back the permits for what has been read, and sends the segments that are owed as far as permits go.
+    #[inline(never)]
+    pub(super) fn advance_passing(&mut self) {
+        let (files, mut has_permits) = ([self.inbox.as_fd(), self.pool.file(), self.regions.file()], true);
+        self.pending.passing.retain(|peer| {
+            let Some(link) = self.links.get_mut(peer) else { return false };
+            let passing = &mut link.passing;
+            if let Some(socket) = link.handles.socket.as_ref().filter(|_| passing.owes_segments && has_permits) {
+                has_permits = passing.send_segments(socket, &files);
+            }
+            passing.release(&link.channel) || passing.owes_segments
+        });
+    }
+
+    /// A link needs their descriptors more.
+    pub(super) fn drop_permits(&mut self) {
+        for peer in self.pending.passing.to_vec() {
+            self.links.get_mut(peer).into_iter().for_each(|link| link.passing.drop_permits());
+        }
+        self.ended_links.iter_mut().for_each(|link| link.passing.drop_permits());
+        self.reclaim_ended_links();
     }
 }

@@ -8,8 +8,8 @@ use std::{
 
 use super::{
     Shm,
-    channel::{self, Channel, PayloadPlace, Ring, RingFrame},
-    link::{Greeting, ROOM_SIGNALS, ShmLink},
+    channel::{self, Channel, ChannelFull, PayloadPlace, Ring, RingFrame},
+    link::{ROOM_SIGNALS, ShmLink},
     pool::{INJECT_BUFFER, InjectPool, STAGING_BUFFER, Staging},
     remote::PeerStaging,
     ring::LINE,
@@ -46,7 +46,7 @@ fn write_words(channel: &Channel, start: usize, record: &Outgoing) {
 
 impl ShmLink {
     #[inline(always)]
-    pub(super) fn write_inline(&mut self, record: &Outgoing) -> Option<()> {
+    pub(super) fn write_inline(&mut self, record: &Outgoing) -> Result<(), ChannelFull> {
         let frame = RingFrame::of(record, PayloadPlace::Ring);
         let lines = frame.lines();
         if let Some(remote) = &mut self.remote
@@ -60,9 +60,9 @@ impl ShmLink {
             write_words(channel, channel::MAILBOX, record);
             remote.mailbox.publish(channel, self.writer.position(), frame.encode());
             channel.hand_over(channel::MAILBOX, LINE);
-            return Some(());
+            return Ok(());
         }
-        let start = self.writer.reserve::<Ring>(&self.channel, lines)?;
+        let start = self.writer.reserve::<Ring>(&self.channel, lines).ok_or(ChannelFull)?;
         record.payload.copy_to(self.channel.view_mut(start + frame.body(), frame.len));
         write_words(&self.channel, start, record);
         self.writer.publish::<Ring>(&self.channel, lines, frame.encode());
@@ -74,7 +74,7 @@ impl ShmLink {
         } else {
             (1..lines).for_each(prepare)
         }
-        Some(())
+        Ok(())
     }
 
     /// Apart, so that the code for the shortest records has no loop and no call. The header comes in registers, since each
@@ -82,7 +82,7 @@ impl ShmLink {
     #[inline(never)]
     fn write_longer(&mut self, [kind, flags]: [u8; 2], first: u64, second: u64, data: View) -> bool {
         let header = Header { kind, flags, words: [first, second] };
-        self.write_inline(&Outgoing::new(header, Payload::Whole(data))).is_some()
+        self.write_inline(&Outgoing::new(header, Payload::Whole(data))).is_ok()
     }
 
     /// `fill` gets the position behind the record, and gives the offset of the buffer that it has leased.
@@ -91,20 +91,20 @@ impl ShmLink {
         record: &Outgoing,
         place: PayloadPlace,
         fill: impl FnOnce(&mut Self, u64, Payload) -> Option<u64>,
-    ) -> Option<()> {
+    ) -> Result<(), ChannelFull> {
         let frame = RingFrame::of(record, place);
-        let start = self.writer.reserve::<Ring>(&self.channel, frame.lines())?;
-        let buffer = fill(self, self.writer.position() + frame.lines() as u64, record.payload)?;
+        let start = self.writer.reserve::<Ring>(&self.channel, frame.lines()).ok_or(ChannelFull)?;
+        let buffer = fill(self, self.writer.position() + frame.lines() as u64, record.payload).ok_or(ChannelFull)?;
         self.channel.store(start + frame.body(), buffer, Relaxed);
         write_words(&self.channel, start, record);
         self.writer.publish::<Ring>(&self.channel, frame.lines(), frame.encode());
-        Some(())
+        Ok(())
     }
 
     #[inline(always)]
     pub(super) fn accepts(&self, signals: u64, holdable: bool) -> bool {
         let stop = channel::CLOSED | if holdable { channel::HOLD } else { 0 };
-        matches!(self.greeting, Greeting::Sent) && signals & stop == 0
+        self.has_greeted() && signals & stop == 0
     }
 
     pub(super) fn give_back(&mut self, read: u64, pool: &mut InjectPool, staging: &mut Option<Staging>) {
@@ -128,7 +128,7 @@ impl Shm {
         let record = Outgoing::new(header, Payload::Whole(data));
         link.accepts(link.signals(), holdable)
             && match data.len() <= View::SHORT {
-                true => link.write_inline(&record).is_some(),
+                true => link.write_inline(&record).is_ok(),
                 false => link.write_longer([header.kind, header.flags], header.words[0], header.words[1], data),
             }
             && link.notify(&self.timer)
@@ -138,7 +138,7 @@ impl Shm {
     pub(super) fn send_record(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
         if record.payload.len() <= INLINE_LIMIT {
             let link = self.links.get_mut(peer)?;
-            if link.accepts(link.signals(), record.holdable) && link.write_inline(&record).is_some() {
+            if link.accepts(link.signals(), record.holdable) && link.write_inline(&record).is_ok() {
                 return link.notify(&self.timer).then_some(Path::Inline);
             }
         }
@@ -162,7 +162,7 @@ impl Shm {
         if record.payload.len() > INLINE_LIMIT {
             return self.write_large(peer, record);
         }
-        self.links.get_mut(peer)?.write_inline(record).map(|()| Path::Inline)
+        self.links.get_mut(peer)?.write_inline(record).ok().map(|()| Path::Inline)
     }
 
     #[cold]
@@ -181,7 +181,7 @@ impl Shm {
         }
         let link = self.links.get_mut(peer)?;
         self.pending.overflowing.insert(peer);
-        link.overflow.write(&link.channel, &mut link.writer, record, limit)?;
+        link.overflow.write(&link.channel, &mut link.writer, record, limit).ok()?;
         Some(match len {
             ..=INLINE_LIMIT => Path::Inline,
             _ if record.total > len => Path::Sar,
@@ -220,7 +220,7 @@ impl Shm {
                 let fill = |link: &mut ShmLink, end, payload: Payload| {
                     staging.fill(&mut link.staging_leases, &mut link.copier, end, payload)
                 };
-                return link.write_leased(record, PayloadPlace::Staging, fill).map(|()| Path::Mmap);
+                return link.write_leased(record, PayloadPlace::Staging, fill).ok().map(|()| Path::Mmap);
             }
             if len > INJECT_BUFFER || !link.staging_leases.is_empty() {
                 return None;
@@ -232,11 +232,11 @@ impl Shm {
             let fill = |link: &mut ShmLink, end, payload: Payload| {
                 self.pool.fill(&mut link.pool_leases, &mut link.copier, end, payload)
             };
-            link.write_leased(record, PayloadPlace::Pool, fill)?;
+            link.write_leased(record, PayloadPlace::Pool, fill).ok()?;
             Some(if record.total > len { Path::Sar } else { Path::Inject })
         } else if link.pool_leases.is_empty() && len <= INJECT_SIZE && link.signals() & channel::HAS_POOL != 0 {
             // Other peers hold the whole pool, and this one must not wait for them.
-            link.write_inline(record).map(|()| Path::Inline)
+            link.write_inline(record).ok().map(|()| Path::Inline)
         } else {
             None
         }
@@ -272,7 +272,7 @@ impl Shm {
             return false;
         };
         // Before the peer's greeting it is not settled which socket stays.
-        if !link.shares_staging && link.remote.is_some() && matches!(link.greeting, Greeting::Sent) {
+        if !link.shares_staging && link.remote.is_some() && link.has_greeted() {
             self.staging = self.staging.take().or_else(|| Staging::new("weft-staging").ok());
             link.shares_staging = self.staging.as_ref().is_some_and(|staging| match &link.handles.socket {
                 Some(socket) => {

@@ -4,7 +4,7 @@ use std::{os::fd::AsFd, sync::Arc, time::Duration};
 
 use nix::errno::Errno;
 
-use super::{RegionTable, Shm, bind, claims, events::Watched, hello};
+use super::{RegionTable, Shm, bind, claims, handles::Watched, hello};
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Profile, RmaIovs, Settings},
     mem::{Buffer, Payload},
@@ -465,7 +465,7 @@ fn a_peer_that_cannot_be_mapped_is_told_at_once_and_heard_later_or_leaves_no_pag
         let before = inbox_pages(&receiver);
         sender.connect(&receiver);
         sender.send_numbered(Urgency::Inject, OTHER, 0..500);
-        let index = receiver.shm.strangers.insert(receiver.shm.listener.accept().unwrap());
+        let index = receiver.shm.acceptor.sockets.insert(receiver.shm.acceptor.listener.accept().unwrap());
         receiver.shm.reject_accepted(index, error);
         assert_eq!(sender.hear(), [GONE]);
         if error == Errno::ENOMEM {

@@ -3,21 +3,12 @@
 use super::{
     Shm,
     channel::GATE,
-    claims::{Driver, Help},
+    claims::Help,
     doorbell::{self, VISITS},
     gate,
     link::ShmLink,
 };
 use crate::{base::PeerId, transport::PeerCopy};
-
-/// A move that we have dropped, one chunk of which its helper was still copying.
-pub struct Abandoned {
-    pub driver: Driver,
-    pub counter: usize,
-    /// Whether the next close of a region has to wait for it: the close that dropped it, or any if it spans several.
-    pub awaited: bool,
-    pub spans_regions: bool,
-}
 
 impl ShmLink {
     /// Whether the peer is copying in our memory, other than for a move that is in progress.

@@ -9,8 +9,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::cm_driver;
 use super::device::{
-    self, CmChannel, CmId, Connection, Depths, LinkLayer, Port, Queues, RdmaEvent, RdmaEventKind, warned,
+    self, CmChannel, CmId, CmOutcome, Connection, Depths, LinkLayer, Port, Queues, RdmaEvent, RdmaEventKind, warned,
 };
 use crate::{
     base::{Address, Error, Result, Settings, refuse},
@@ -37,9 +38,7 @@ fn address_of(socket: Option<SocketAddr>) -> Address {
 
 /// An id with a name. What the name leaves open is the port's address, and any free port number.
 fn bound(channel: &Arc<CmChannel>, port: &Port, name: Address) -> Result<CmId> {
-    let id = CmId::new(channel, 0).map_err(warned)?;
-    id.bind(name.socket.unwrap_or(port.address)).map_err(warned)?;
-    Ok(id)
+    CmId::new(channel, 0, name.socket.unwrap_or(port.address)).map_err(warned)
 }
 
 struct VerbsConnRequest(CmId);
@@ -102,19 +101,20 @@ pub struct ConnectedQueuePair {
 }
 
 impl ConnectedQueuePair {
-    /// Makes the line ask for a check at once.
+    /// Makes the connector ask for a check at once.
     pub fn report_failure(&self) {
         self.alarm.start(Duration::ZERO);
     }
 }
 
+/// The connection of one native message endpoint, from its name to its end. The data path shares only the queue pair.
 pub struct VerbsConnector {
-    wire: Option<Arc<ConnectedQueuePair>>,
+    queue_pair: Option<Arc<ConnectedQueuePair>>,
     id: Arc<CmId>,
     channel: Arc<CmChannel>,
     /// The private data of a request that waits for its route.
     unsent: Option<Vec<u8>>,
-    /// What `connect` or `accept` found out at once. The caller looks for a signal after either.
+    /// What `connect` or `accept` found out at once. The caller looks for an event after either.
     known: Option<CmEvent>,
     is_caller: bool,
     established: bool,
@@ -125,7 +125,7 @@ pub struct VerbsConnector {
 }
 
 impl VerbsConnector {
-    /// The line that answers a caller, or else one with the name.
+    /// The connector that answers a caller, or else one with the name.
     pub fn open(
         settings: &Arc<Settings>,
         port: &Arc<Port>,
@@ -147,8 +147,20 @@ impl VerbsConnector {
         let watched = watch().map_err(Error::from);
         let (alarm, poller) = watched.inspect_err(|error| log::warn!("cannot open a message endpoint: {error}"))?;
         let (id, port, settings) = (Arc::new(id), port.clone(), settings.clone());
-        let (wire, unsent, known) = (None, None, None);
-        Ok(Self { wire, id, channel, unsent, known, is_caller, established: false, alarm, poller, port, settings })
+        let (queue_pair, unsent, known) = (None, None, None);
+        Ok(Self {
+            queue_pair,
+            id,
+            channel,
+            unsent,
+            known,
+            is_caller,
+            established: false,
+            alarm,
+            poller,
+            port,
+            settings,
+        })
     }
 
     /// Makes the queue pair, which has to come before a connect or an accept.
@@ -161,29 +173,22 @@ impl VerbsConnector {
             libc::EINVAL if !self.is_caller => refuse!(FI_ECONNRESET, "the caller has given up ({failure})"),
             _ => warned(failure),
         })?;
-        Ok(self.wire.insert(Arc::new(ConnectedQueuePair { connection, alarm: self.alarm.clone() })).clone())
+        Ok(self.queue_pair.insert(Arc::new(ConnectedQueuePair { connection, alarm: self.alarm.clone() })).clone())
     }
 
     fn react(&mut self, event: RdmaEvent) -> device::Result<Option<CmEvent>> {
-        let Some(ConnectedQueuePair { connection, .. }) = self.wire.as_deref() else { return Ok(None) };
-        match event.kind {
-            RdmaEventKind::AddressResolved => {
-                return self.id.resolve_route(self.settings.connect_timeout).map(|()| None);
+        let Some(ConnectedQueuePair { connection, .. }) = self.queue_pair.as_deref() else { return Ok(None) };
+        let (timeout, request) = (self.settings.connect_timeout, || self.unsent.take().unwrap_or_default());
+        Ok(cm_driver::advance(&event, &self.id, Some(connection), timeout, request)?.map(|outcome| match outcome {
+            CmOutcome::Established => {
+                connection.shorten_receiver_backoff();
+                self.plan_check();
+                CmEvent::Established(if self.is_caller { unframe(&event.data) } else { Vec::new() })
             }
-            RdmaEventKind::RouteResolved => {
-                return connection.connect(&self.unsent.take().unwrap_or_default()).map(|()| None);
-            }
-            RdmaEventKind::Response => connection.establish()?,
-            RdmaEventKind::Established => {}
-            RdmaEventKind::Rejected => return Ok(Some(CmEvent::Rejected(unframe(&event.data)))),
-            RdmaEventKind::Failed(errno) => return Ok(Some(self.failure(Error(errno)))),
-            RdmaEventKind::Disconnected => return Ok(Some(CmEvent::Closed)),
-            RdmaEventKind::Request(_) => return Ok(None),
-        }
-        connection.shorten_receiver_backoff();
-        self.plan_check();
-        self.established = true;
-        Ok(Some(CmEvent::Established(if self.is_caller { unframe(&event.data) } else { Vec::new() })))
+            CmOutcome::Rejected => CmEvent::Rejected(unframe(&event.data)),
+            CmOutcome::Failed(errno) => self.failure(Error(errno)),
+            CmOutcome::Disconnected => CmEvent::Closed,
+        }))
     }
 
     /// On iWARP a write completes once TCP has taken it, so a probe would show nothing.
@@ -230,10 +235,13 @@ impl Connector for VerbsConnector {
 
     fn accept(&mut self, data: &[u8]) {
         self.alarm.start(self.settings.connect_timeout);
-        self.known = self.wire.as_ref().and_then(|wire| wire.connection.accept(&frame(data)).err()).map(|failure| {
-            // rdma_cm finds the state invalid when the caller has given up.
-            if failure.errno == libc::EINVAL { CmEvent::Closed } else { CmEvent::Failed(warned(failure)) }
-        });
+        self.known =
+            self.queue_pair.as_ref().and_then(|queue_pair| queue_pair.connection.accept(&frame(data)).err()).map(
+                |failure| {
+                    // rdma_cm finds the state invalid when the caller has given up.
+                    if failure.errno == libc::EINVAL { CmEvent::Closed } else { CmEvent::Failed(warned(failure)) }
+                },
+            );
     }
 
     fn reject(&mut self, data: &[u8]) {
@@ -242,7 +250,7 @@ impl Connector for VerbsConnector {
     }
 
     fn hang_up(&mut self) {
-        self.wire.take().inspect(|wire| wire.connection.disconnect());
+        self.queue_pair.take().inspect(|queue_pair| queue_pair.connection.disconnect());
     }
 
     fn next(&mut self) -> Option<CmEvent> {
@@ -250,6 +258,7 @@ impl Connector for VerbsConnector {
             && let Some(event) = self.channel.next()
         {
             self.known = self.react(event).unwrap_or_else(|failure| Some(CmEvent::Failed(warned(failure))));
+            self.established |= matches!(self.known, Some(CmEvent::Established(_)));
         }
         self.known.take().or_else(|| match wait_readable(self.alarm.as_fd(), Some(Duration::ZERO)) {
             false => None,

@@ -13,6 +13,7 @@ use std::{
 
 use hashbrown::HashMap;
 
+use super::cm_driver;
 use super::device::{
     self, AddressHandle, CmChannel, CmId, DatagramQueuePair, Port, PortAddress, RdmaEventKind, warned,
 };
@@ -42,6 +43,7 @@ struct PendingLookup {
     found: Option<(PortAddress, u32)>,
 }
 
+/// A native datagram endpoint's queue pair, its routes to its peers, and the listener at which peers look it up.
 pub struct Directory {
     /// By `fi_addr_t`, as are the lookups.
     routes: Vec<Option<DatagramRoute>>,
@@ -57,9 +59,9 @@ pub struct Directory {
 }
 
 fn listen(channel: &Arc<CmChannel>, port: &Port, name: Address) -> device::Result<CmId> {
-    let (id, mut address) = (CmId::for_datagrams(channel, u64::MAX)?, port.address);
+    let mut address = port.address;
     address.set_port(name.socket.map_or(0, |socket| socket.port()));
-    id.bind(address).and_then(|()| id.listen(BACKLOG)).map(|()| id)
+    CmId::for_datagrams(channel, u64::MAX, address).and_then(|id| id.listen(BACKLOG).map(|()| id))
 }
 
 impl Directory {
@@ -145,8 +147,8 @@ impl Directory {
                 refuse!(FI_EHOSTUNREACH, "no datagram endpoint has answered at {peer} within {timeout:?} ({variable})")
             });
         } else if lookup.id.is_none() && now >= lookup.next_attempt {
-            let id = CmId::for_datagrams(&self.channel, index).map_err(warned)?;
-            id.bind(self.port.address).and_then(|()| id.resolve_address(peer, timeout)).map_err(warned)?;
+            let id = CmId::for_datagrams(&self.channel, index, self.port.address).map_err(warned)?;
+            id.resolve_address(peer, timeout).map_err(warned)?;
             (lookup.id, lookup.next_attempt) = (Some(id), now + PAUSE);
         }
         Err(Error::FI_EAGAIN)
@@ -177,11 +179,8 @@ impl Directory {
                 _ = id.answer(self.queue_pair.queue_pair().number());
             } else if let Some(lookup) = self.lookups.get_mut(&event.token) {
                 lookup.found = lookup.found.or(event.found);
-                lookup.id = lookup.id.take().filter(|id| match event.kind {
-                    RdmaEventKind::AddressResolved => id.resolve_route(self.settings.connect_timeout).is_ok(),
-                    RdmaEventKind::RouteResolved => id.ask().is_ok(),
-                    _ => false,
-                });
+                let timeout = self.settings.connect_timeout;
+                lookup.id.take_if(|id| cm_driver::advance(&event, id, None, timeout, Vec::new) != Ok(None));
             }
         }
     }

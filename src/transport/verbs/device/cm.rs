@@ -10,8 +10,8 @@ use std::time::Duration;
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use parking_lot::Mutex;
 
-use super::error::{DeviceError, Result, check, created, set_nonblocking};
-use super::library::{load, loaded};
+use super::error::{DeviceError, Result, check, set_nonblocking};
+use super::library::{Owned, load, loaded};
 use crate::os::fork::Withheld;
 use crate::sys::verbs as sys;
 
@@ -19,12 +19,11 @@ use crate::sys::verbs as sys;
 pub(super) static EVENT_LOCK: Mutex<()> = Mutex::new(());
 
 /// Where the events of some ids arrive. Its descriptor is readable while one is waiting.
-pub struct CmChannel(NonNull<sys::rdma_event_channel>, Option<Withheld>);
-
-// SAFETY: librdmacm is thread safe.
-unsafe impl Send for CmChannel {}
-// SAFETY: as above.
-unsafe impl Sync for CmChannel {}
+pub struct CmChannel {
+    /// First, since it has to go before the descriptor is closed.
+    _withheld: Withheld,
+    raw: Owned<sys::rdma_event_channel, ()>,
+}
 
 /// What a datagram needs to reach a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +50,12 @@ pub enum RdmaEventKind {
     Request(CmId),
     /// The peer accepted, and the queue pair is external: call `Connection::establish`.
     Response,
+    Outcome(CmOutcome),
+}
+
+/// How a connect or an accept has ended, or later the connection.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum CmOutcome {
     Established,
     /// Refused by the peer, or because nothing listens there.
     Rejected,
@@ -62,17 +67,13 @@ pub enum RdmaEventKind {
 impl CmChannel {
     pub fn new() -> Result<Arc<Self>> {
         let library = load().map_err(|_| DeviceError { call: "dlopen", errno: libc::ELIBACC })?;
-        // SAFETY: takes no arguments.
-        let raw = created("rdma_create_event_channel", unsafe { library.rdma_create_event_channel() })?;
-        let mut channel = Self(raw, None);
-        channel.1 = Some(Withheld::new(channel.descriptor()));
-        set_nonblocking(channel.descriptor())?;
-        Ok(Arc::new(channel))
-    }
-
-    fn descriptor(&self) -> i32 {
-        // SAFETY: the channel is alive, and this field never changes.
-        unsafe { (*self.0.as_ptr()).fd }
+        // SAFETY: the channel has no parent, each id holds it, and its descriptor never changes.
+        let channel = unsafe {
+            let raw = library.rdma_create_event_channel();
+            let raw = Owned::new("rdma_create_event_channel", raw, sys::Rdma::rdma_destroy_event_channel)?;
+            Self { _withheld: Withheld::new((*raw.as_ptr()).fd), raw }
+        };
+        set_nonblocking(&channel).map(|()| Arc::new(channel))
     }
 
     /// Takes the next event. It costs a system call even when there is none.
@@ -81,7 +82,7 @@ impl CmChannel {
             let mut raw = ptr::null_mut();
             let guard = EVENT_LOCK.lock();
             // SAFETY: the channel is alive and does not block.
-            if unsafe { loaded().rdma_get_cm_event(self.0.as_ptr(), &mut raw) } != 0 {
+            if unsafe { loaded().rdma_get_cm_event(self.raw.as_ptr(), &mut raw) } != 0 {
                 return None;
             }
             drop(guard);
@@ -100,26 +101,29 @@ impl CmChannel {
     /// # Safety
     /// The event came from this channel and has not been acknowledged.
     unsafe fn copy_event(self: &Arc<Self>, event: &sys::rdma_cm_event) -> Option<RdmaEvent> {
-        let id = NonNull::new(event.id)?;
+        use RdmaEventKind::Outcome;
+        let id = NonNull::new(event.id)?.as_ptr();
         // SAFETY: both kinds of parameters are plain data, and start with the private data.
         let parameters = unsafe { event.param.conn };
-        let failed = |otherwise| RdmaEventKind::Failed(if event.status < 0 { -event.status } else { otherwise });
+        let failed = |otherwise| Outcome(CmOutcome::Failed(if event.status < 0 { -event.status } else { otherwise }));
         let kind = match event.event {
             sys::RDMA_CM_EVENT_ADDR_RESOLVED => RdmaEventKind::AddressResolved,
             sys::RDMA_CM_EVENT_ROUTE_RESOLVED => RdmaEventKind::RouteResolved,
             sys::RDMA_CM_EVENT_CONNECT_REQUEST => {
                 let asked = Some((parameters.responder_resources, parameters.initiator_depth));
-                RdmaEventKind::Request(CmId { raw: id, channel: Mutex::new(self.clone()), asked })
+                // SAFETY: a request's id is new and ours, and `next` acknowledges the event before it can be dropped.
+                let raw = unsafe { Owned::new("rdma_get_cm_event", id, sys::Rdma::rdma_destroy_id) }.ok()?;
+                RdmaEventKind::Request(CmId { raw, channel: Mutex::new(self.clone()), asked })
             }
             sys::RDMA_CM_EVENT_CONNECT_RESPONSE => RdmaEventKind::Response,
-            sys::RDMA_CM_EVENT_ESTABLISHED => RdmaEventKind::Established,
-            sys::RDMA_CM_EVENT_REJECTED => RdmaEventKind::Rejected,
-            sys::RDMA_CM_EVENT_DISCONNECTED => RdmaEventKind::Disconnected,
+            sys::RDMA_CM_EVENT_ESTABLISHED => Outcome(CmOutcome::Established),
+            sys::RDMA_CM_EVENT_REJECTED => Outcome(CmOutcome::Rejected),
+            sys::RDMA_CM_EVENT_DISCONNECTED => Outcome(CmOutcome::Disconnected),
             sys::RDMA_CM_EVENT_ADDR_ERROR | sys::RDMA_CM_EVENT_ROUTE_ERROR | sys::RDMA_CM_EVENT_UNREACHABLE => {
                 failed(libc::EHOSTUNREACH)
             }
             sys::RDMA_CM_EVENT_CONNECT_ERROR => failed(libc::ECONNABORTED),
-            sys::RDMA_CM_EVENT_DEVICE_REMOVAL => RdmaEventKind::Failed(libc::ENODEV),
+            sys::RDMA_CM_EVENT_DEVICE_REMOVAL => Outcome(CmOutcome::Failed(libc::ENODEV)),
             _ => return None,
         };
         let data = match NonNull::new(parameters.private_data.cast_mut()) {
@@ -133,9 +137,9 @@ impl CmChannel {
         let token = unsafe { token_of(id) }.load(Ordering::Relaxed).addr() as u64;
         // SAFETY: the id is alive, and a datagram id's events have parameters of that kind.
         let found = unsafe {
-            let (is_datagram, answer) = ((*id.as_ptr()).ps == sys::RDMA_PS_UDP, &event.param.ud);
+            let (is_datagram, answer) = ((*id).ps == sys::RDMA_PS_UDP, &event.param.ud);
             let port = || PortAddress { gid: answer.ah_attr.grh.dgid.raw, lid: answer.ah_attr.dlid };
-            (is_datagram && matches!(kind, RdmaEventKind::Established)).then(|| (port(), answer.qp_num))
+            (is_datagram && matches!(kind, Outcome(CmOutcome::Established))).then(|| (port(), answer.qp_num))
         };
         Some(RdmaEvent { token, kind, data, found })
     }
@@ -144,60 +148,57 @@ impl CmChannel {
 impl AsFd for CmChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: open until the channel is dropped.
-        unsafe { BorrowedFd::borrow_raw(self.descriptor()) }
-    }
-}
-
-impl Drop for CmChannel {
-    fn drop(&mut self) {
-        self.1 = None;
-        // SAFETY: each id holds its channel, so none is left.
-        unsafe { loaded().rdma_destroy_event_channel(self.0.as_ptr()) }
+        unsafe { BorrowedFd::borrow_raw((*self.raw.as_ptr()).fd) }
     }
 }
 
 /// # Safety
 /// The id outlives the result.
-unsafe fn token_of<'a>(id: NonNull<sys::rdma_cm_id>) -> &'a AtomicPtr<libc::c_void> {
+unsafe fn token_of<'a>(id: *mut sys::rdma_cm_id) -> &'a AtomicPtr<libc::c_void> {
     // SAFETY: the field is ours, and is only accessed through here.
-    unsafe { AtomicPtr::from_ptr(&raw mut (*id.as_ptr()).context) }
+    unsafe { AtomicPtr::from_ptr(&raw mut (*id).context) }
 }
 
 /// rdma_cm's counterpart of a socket. Events that were not read when it is dropped are discarded.
 pub struct CmId {
-    raw: NonNull<sys::rdma_cm_id>,
+    raw: Owned<sys::rdma_cm_id>,
     channel: Mutex<Arc<CmChannel>>,
     /// For a request: how many RDMA reads at once it wants us to serve, and allows us to issue.
     pub(super) asked: Option<(u8, u8)>,
 }
-
-// SAFETY: librdmacm is thread safe.
-unsafe impl Send for CmId {}
-// SAFETY: as above.
-unsafe impl Sync for CmId {}
 
 fn milliseconds(timeout: Duration) -> i32 {
     i32::try_from(timeout.as_millis()).unwrap_or(i32::MAX)
 }
 
 impl CmId {
+    /// Binds to a local address, and so to its device unless the address is a wildcard. Port 0 picks a free one.
     /// `token` comes back in each event of this id.
-    pub fn new(channel: &Arc<CmChannel>, token: u64) -> Result<Self> {
-        Self::in_space(channel, token, sys::RDMA_PS_TCP)
+    pub fn new(channel: &Arc<CmChannel>, token: u64, address: SocketAddr) -> Result<Self> {
+        Self::in_space(channel, token, address, sys::RDMA_PS_TCP)
     }
 
-    /// An id that looks up datagram queue pairs, or listens for those who do.
-    pub fn for_datagrams(channel: &Arc<CmChannel>, token: u64) -> Result<Self> {
-        Self::in_space(channel, token, sys::RDMA_PS_UDP)
+    /// The same for an id that looks up datagram queue pairs, or listens for those who do.
+    pub fn for_datagrams(channel: &Arc<CmChannel>, token: u64, address: SocketAddr) -> Result<Self> {
+        Self::in_space(channel, token, address, sys::RDMA_PS_UDP)
     }
 
-    fn in_space(channel: &Arc<CmChannel>, token: u64, space: sys::rdma_port_space) -> Result<Self> {
-        let mut raw = ptr::null_mut();
-        let context = ptr::without_provenance_mut(token as usize);
-        // SAFETY: the channel is alive, and the library never follows the context.
-        let status = unsafe { loaded().rdma_create_id(channel.0.as_ptr(), &mut raw, context, space) };
-        check("rdma_create_id", status)?;
-        Ok(Self { raw: created("rdma_create_id", raw)?, channel: Mutex::new(channel.clone()), asked: None })
+    fn in_space(
+        channel: &Arc<CmChannel>,
+        token: u64,
+        address: SocketAddr,
+        space: sys::rdma_port_space,
+    ) -> Result<Self> {
+        let (mut raw, context) = (ptr::null_mut(), ptr::without_provenance_mut(token as usize));
+        let address = SockaddrStorage::from(address);
+        // SAFETY: the id holds its channel, and its queue pair holds the id. The library never follows the context, and
+        // only reads the address, which is complete for its family.
+        unsafe {
+            check("rdma_create_id", loaded().rdma_create_id(channel.raw.as_ptr(), &mut raw, context, space))?;
+            let raw = Owned::new("rdma_create_id", raw, sys::Rdma::rdma_destroy_id)?;
+            check("rdma_bind_addr", loaded().rdma_bind_addr(raw.as_ptr(), address.as_ptr().cast_mut().cast()))?;
+            Ok(Self { raw, channel: Mutex::new(channel.clone()), asked: None })
+        }
     }
 
     pub(super) fn raw(&self) -> *mut sys::rdma_cm_id {
@@ -206,14 +207,14 @@ impl CmId {
 
     pub fn set_token(&self, token: u64) {
         // SAFETY: the id is alive.
-        unsafe { token_of(self.raw) }.store(ptr::without_provenance_mut(token as usize), Ordering::Relaxed);
+        unsafe { token_of(self.raw()) }.store(ptr::without_provenance_mut(token as usize), Ordering::Relaxed);
     }
 
     /// Moves the id, with its unread events, to another channel.
     pub fn migrate(&self, channel: &Arc<CmChannel>) -> Result<()> {
         let mut current = self.channel.lock();
         // SAFETY: both are alive.
-        check("rdma_migrate_id", unsafe { loaded().rdma_migrate_id(self.raw(), channel.0.as_ptr()) })?;
+        check("rdma_migrate_id", unsafe { loaded().rdma_migrate_id(self.raw(), channel.raw.as_ptr()) })?;
         *current = channel.clone();
         Ok(())
     }
@@ -226,32 +227,19 @@ impl CmId {
         })
     }
 
-    /// Binds to a local address, and so to its device unless the address is a wildcard. Port 0 picks a free one.
-    pub fn bind(&self, address: SocketAddr) -> Result<()> {
-        let address = SockaddrStorage::from(address);
-        // SAFETY: the address is complete for its family, and is only read.
-        check("rdma_bind_addr", unsafe { loaded().rdma_bind_addr(self.raw(), address.as_ptr().cast_mut().cast()) })
-    }
-
     pub fn listen(&self, backlog: i32) -> Result<()> {
         // SAFETY: the id is alive.
         check("rdma_listen", unsafe { loaded().rdma_listen(self.raw(), backlog) })
     }
 
-    /// Ends in `AddressResolved` or `Failed`. Bind first to choose the source.
+    /// Ends in `AddressResolved` or `Failed`.
     pub fn resolve_address(&self, destination: SocketAddr, timeout: Duration) -> Result<()> {
-        let source = self.local_address().map(SockaddrStorage::from);
-        let source = source.as_ref().map_or(ptr::null_mut(), |source| source.as_ptr().cast_mut().cast());
-        let destination = SockaddrStorage::from(destination);
+        let (source, destination) =
+            (self.local_address().map(SockaddrStorage::from), SockaddrStorage::from(destination));
+        let from = source.as_ref().map_or(ptr::null_mut(), |source| source.as_ptr().cast_mut().cast());
+        let to = destination.as_ptr().cast_mut().cast();
         // SAFETY: the addresses are complete for their families, and are only read.
-        check("rdma_resolve_addr", unsafe {
-            loaded().rdma_resolve_addr(
-                self.raw(),
-                source,
-                destination.as_ptr().cast_mut().cast(),
-                milliseconds(timeout),
-            )
-        })
+        check("rdma_resolve_addr", unsafe { loaded().rdma_resolve_addr(self.raw(), from, to, milliseconds(timeout)) })
     }
 
     /// Ends in `RouteResolved` or `Failed`.
@@ -294,13 +282,6 @@ impl CmId {
     pub(super) fn context(&self) -> *mut sys::ibv_context {
         // SAFETY: the id is alive.
         unsafe { (*self.raw()).verbs }
-    }
-}
-
-impl Drop for CmId {
-    fn drop(&mut self) {
-        // SAFETY: its queue pair holds it, so that is gone; `next` acknowledges every event before returning it.
-        unsafe { loaded().rdma_destroy_id(self.raw()) };
     }
 }
 

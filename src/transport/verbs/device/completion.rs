@@ -4,31 +4,32 @@ use std::ffi::CStr;
 use std::fmt;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::ptr::{self, NonNull};
+use std::ptr;
 use std::sync::Arc;
 
-use super::error::{DeviceError, Result, check, created, set_nonblocking};
-use super::library::loaded;
+use super::error::{DeviceError, Result, check, set_nonblocking};
+use super::library::{Owned, loaded};
 use super::port::Port;
 use crate::sys::verbs as sys;
 
 /// Its descriptor becomes readable when an armed queue gets a completion.
 pub struct CompletionChannel {
-    raw: NonNull<sys::ibv_comp_channel>,
+    raw: Owned<sys::ibv_comp_channel>,
     port: Arc<Port>,
 }
-
-// SAFETY: libibverbs is thread safe.
-unsafe impl Send for CompletionChannel {}
-// SAFETY: as above.
-unsafe impl Sync for CompletionChannel {}
 
 impl CompletionChannel {
     pub fn new(port: &Arc<Port>) -> Result<Arc<Self>> {
         // SAFETY: the port keeps its context alive.
-        let raw = created("ibv_create_comp_channel", unsafe { loaded().ibv_create_comp_channel(port.context()) })?;
+        let raw = unsafe {
+            Owned::new(
+                "ibv_create_comp_channel",
+                loaded().ibv_create_comp_channel(port.context()),
+                sys::Rdma::ibv_destroy_comp_channel,
+            )
+        }?;
         let channel = Self { raw, port: port.clone() };
-        set_nonblocking(std::os::fd::AsRawFd::as_raw_fd(&channel.as_fd()))?;
+        set_nonblocking(&channel)?;
         Ok(Arc::new(channel))
     }
 
@@ -48,13 +49,6 @@ impl AsFd for CompletionChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: open until the channel is dropped.
         unsafe { BorrowedFd::borrow_raw((*self.raw.as_ptr()).fd) }
-    }
-}
-
-impl Drop for CompletionChannel {
-    fn drop(&mut self) {
-        // SAFETY: each queue holds its channel, so none is left.
-        unsafe { loaded().ibv_destroy_comp_channel(self.raw.as_ptr()) };
     }
 }
 
@@ -170,18 +164,14 @@ impl<const N: usize> Default for WorkCompletions<N> {
 
 type Poll = unsafe extern "C" fn(*mut sys::ibv_cq, i32, *mut sys::ibv_wc) -> i32;
 
+/// A completion queue of the device, as opposed to the application's. Each queue pair holds an `Arc` of its own.
 pub struct DeviceCompletionQueue {
-    raw: NonNull<sys::ibv_cq>,
+    raw: Owned<sys::ibv_cq>,
     /// The driver's function, which the header's inline would look up on every call.
     poll: Poll,
     pub(super) port: Arc<Port>,
     _channel: Option<Arc<CompletionChannel>>,
 }
-
-// SAFETY: libibverbs is thread safe.
-unsafe impl Send for DeviceCompletionQueue {}
-// SAFETY: as above.
-unsafe impl Sync for DeviceCompletionQueue {}
 
 impl DeviceCompletionQueue {
     /// `depth` is capped at the device's limit. Overrunning a queue is fatal to it: never have more outstanding.
@@ -195,8 +185,11 @@ impl DeviceCompletionQueue {
         let poll = unsafe { (*port.context()).ops.poll_cq };
         let poll = poll.ok_or(DeviceError { call: "ibv_poll_cq", errno: libc::ENOSYS })?;
         // SAFETY: the context and the channel are alive, and the queue holds both.
-        let raw = unsafe { loaded().ibv_create_cq(port.context(), depth, ptr::null_mut(), raw_channel, 0) };
-        Ok(Arc::new(Self { raw: created("ibv_create_cq", raw)?, poll, port: port.clone(), _channel: channel.cloned() }))
+        let raw = unsafe {
+            let raw = loaded().ibv_create_cq(port.context(), depth, ptr::null_mut(), raw_channel, 0);
+            Owned::new("ibv_create_cq", raw, sys::Rdma::ibv_destroy_cq)
+        }?;
+        Ok(Arc::new(Self { raw, poll, port: port.clone(), _channel: channel.cloned() }))
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_cq {
@@ -221,12 +214,5 @@ impl DeviceCompletionQueue {
         // SAFETY: the port keeps its context alive, and the function is its driver's.
         let status = unsafe { (*self.port.context()).ops.req_notify_cq.map(|notify| notify(self.raw(), 0)) };
         check("ibv_req_notify_cq", status.unwrap_or(libc::ENOSYS))
-    }
-}
-
-impl Drop for DeviceCompletionQueue {
-    fn drop(&mut self) {
-        // SAFETY: each queue pair holds its queues, so none is left.
-        unsafe { loaded().ibv_destroy_cq(self.raw()) };
     }
 }

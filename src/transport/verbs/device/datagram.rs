@@ -1,11 +1,10 @@
 //! Unreliable datagram queue pairs, and the address handles that they send to.
 
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::cm::PortAddress;
-use super::error::{DeviceError, Result, created};
-use super::library::loaded;
+use super::error::{DeviceError, Result};
+use super::library::{Owned, loaded};
 use super::memory::ProtectionDomain;
 use super::port::{LinkLayer, Port};
 use super::queue_pair::{Depths, QueuePair, Queues};
@@ -42,21 +41,10 @@ fn gid_index(port: &Port) -> Result<u8> {
     best.map(|(_, index)| index).ok_or(DeviceError { call: "ibv_query_gid_ex", errno: libc::EADDRNOTAVAIL })
 }
 
+/// The path to a port. A send that still names it when it is dropped fails, and harms no memory.
 pub struct AddressHandle {
-    pub(super) raw: NonNull<sys::ibv_ah>,
+    pub(super) raw: Owned<sys::ibv_ah>,
     domain: Arc<ProtectionDomain>,
-}
-
-// SAFETY: libibverbs is thread safe.
-unsafe impl Send for AddressHandle {}
-// SAFETY: as above.
-unsafe impl Sync for AddressHandle {}
-
-impl Drop for AddressHandle {
-    fn drop(&mut self) {
-        // SAFETY: it is destroyed once. A send that still names it fails, and harms no memory.
-        unsafe { loaded().ibv_destroy_ah(self.raw.as_ptr()) };
-    }
 }
 
 /// Ready to send and receive from the start.
@@ -110,7 +98,13 @@ impl DatagramQueuePair {
             ..Default::default()
         };
         // SAFETY: the domain is alive, and the handle holds it.
-        let raw = created("ibv_create_ah", unsafe { loaded().ibv_create_ah(domain.raw(), &mut attributes) })?;
+        let raw = unsafe {
+            Owned::new(
+                "ibv_create_ah",
+                loaded().ibv_create_ah(domain.raw(), &mut attributes),
+                sys::Rdma::ibv_destroy_ah,
+            )
+        }?;
         Ok(AddressHandle { raw, domain: domain.clone() })
     }
 }

@@ -1,7 +1,9 @@
 //! A failed library call, worded so that a warning names the limit behind it.
 
-use std::ptr::NonNull;
-use std::{fmt, io};
+use std::{fmt, io, os::fd::AsFd, ptr::NonNull};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 pub type Result<T> = std::result::Result<T, DeviceError>;
 
@@ -39,13 +41,10 @@ pub(super) fn created<T>(call: &'static str, object: *mut T) -> Result<NonNull<T
     NonNull::new(object).ok_or_else(|| DeviceError::last(call))
 }
 
-fn write_limit(f: &mut fmt::Formatter<'_>, name: &str, resource: libc::__rlimit_resource_t, flag: char) -> fmt::Result {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
-    // SAFETY: the pointer is to a local of the right type.
-    unsafe { libc::getrlimit(resource, &mut limit) };
-    match limit.rlim_cur {
-        libc::RLIM_INFINITY => Ok(()),
-        value => write!(f, "; {name} is {value}, raise it with ulimit -{flag}"),
+fn write_limit(f: &mut fmt::Formatter<'_>, resource: Resource, flag: char) -> fmt::Result {
+    match getrlimit(resource) {
+        Ok((RLIM_INFINITY, _)) | Err(_) => Ok(()),
+        Ok((value, _)) => write!(f, "; {resource:?} is {value}, raise it with ulimit -{flag}"),
     }
 }
 
@@ -55,12 +54,12 @@ impl fmt::Display for DeviceError {
         // Adapters pin the memory of their queues too.
         let pins = matches!(self.call, "ibv_create_cq" | "ibv_create_qp" | "rdma_create_qp" | "ibv_create_srq");
         match self.errno {
-            libc::EMFILE => write_limit(f, "RLIMIT_NOFILE", libc::RLIMIT_NOFILE, 'n'),
+            libc::EMFILE => write_limit(f, Resource::RLIMIT_NOFILE, 'n'),
             errno if self.is_memlock() || pins && errno == libc::ENOMEM => {
-                write_limit(f, "RLIMIT_MEMLOCK", libc::RLIMIT_MEMLOCK, 'l')?;
-                write_limit(f, "RLIMIT_AS", libc::RLIMIT_AS, 'v')
+                write_limit(f, Resource::RLIMIT_MEMLOCK, 'l')?;
+                write_limit(f, Resource::RLIMIT_AS, 'v')
             }
-            libc::ENOMEM => write_limit(f, "RLIMIT_AS", libc::RLIMIT_AS, 'v'),
+            libc::ENOMEM => write_limit(f, Resource::RLIMIT_AS, 'v'),
             _ => Ok(()),
         }
     }
@@ -88,7 +87,6 @@ pub fn cannot(what: &str) -> impl Fn(DeviceError) -> crate::base::Error {
 }
 
 /// Lets a descriptor be drained without blocking.
-pub(super) fn set_nonblocking(descriptor: i32) -> Result<()> {
-    // SAFETY: F_SETFL takes an integer and touches no memory.
-    check("fcntl", unsafe { libc::fcntl(descriptor, libc::F_SETFL, libc::O_NONBLOCK) })
+pub(super) fn set_nonblocking(descriptor: impl AsFd) -> Result<()> {
+    fcntl(descriptor, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(drop).map_err(|_| DeviceError::last("fcntl"))
 }

@@ -1,7 +1,8 @@
 //! librdmacm and libibverbs, opened at first use so that Weft loads where they are absent.
 
-use std::{ops::Deref, sync::OnceLock};
+use std::{ffi::c_int, ops::Deref, ptr::NonNull, sync::OnceLock};
 
+use super::error::{self, created};
 use crate::{os::cancel::Uncancellable, sys::verbs::Rdma};
 
 /// The functions of both libraries, or why they cannot be had now. They are never unloaded.
@@ -34,4 +35,41 @@ impl Deref for Loaded {
 pub fn loaded() -> Loaded {
     let library = load().expect("a verbs object exists, so the library is loaded");
     Loaded { library, _uncancellable: Uncancellable::begin() }
+}
+
+/// An object of either library, which is destroyed when this is dropped. In a struct it comes before the fields that
+/// hold the object's parents, since fields are dropped in order.
+pub struct Owned<T, Return = c_int> {
+    raw: NonNull<T>,
+    destroy: unsafe fn(&Rdma, *mut T) -> Return,
+}
+
+// SAFETY: the libraries tie no object to a thread.
+unsafe impl<T, Return> Send for Owned<T, Return> {}
+// SAFETY: the libraries lock what threads may share.
+unsafe impl<T, Return> Sync for Owned<T, Return> {}
+
+impl<T, Return> Owned<T, Return> {
+    /// # Safety
+    /// `raw` is null or a new object from `call`, and `destroy` is that call's counterpart. The object's parents outlive
+    /// the result, and its children do not.
+    pub unsafe fn new(
+        call: &'static str,
+        raw: *mut T,
+        destroy: unsafe fn(&Rdma, *mut T) -> Return,
+    ) -> error::Result<Self> {
+        created(call, raw).map(|raw| Self { raw, destroy })
+    }
+
+    #[inline(always)]
+    pub fn as_ptr(&self) -> *mut T {
+        self.raw.as_ptr()
+    }
+}
+
+impl<T, Return> Drop for Owned<T, Return> {
+    fn drop(&mut self) {
+        // SAFETY: this happens once, between the ends of the children and of the parents, as `new` demands.
+        unsafe { (self.destroy)(&loaded(), self.as_ptr()) };
+    }
 }

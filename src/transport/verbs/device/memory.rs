@@ -9,26 +9,23 @@ use std::sync::Arc;
 
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 
-use super::error::{DeviceError, Result, created};
-use super::library::loaded;
+use super::error::{DeviceError, Result};
+use super::library::{Owned, loaded};
 use super::port::{LinkLayer, Port};
 use crate::mem::{Buffer, View, ViewMut};
 use crate::sys::verbs as sys;
 
+/// Says which queue pairs may use which regions. Each child holds an `Arc` of it.
 pub struct ProtectionDomain {
-    raw: NonNull<sys::ibv_pd>,
+    raw: Owned<sys::ibv_pd>,
     port: Arc<Port>,
 }
-
-// SAFETY: libibverbs is thread safe.
-unsafe impl Send for ProtectionDomain {}
-// SAFETY: as above.
-unsafe impl Sync for ProtectionDomain {}
 
 impl ProtectionDomain {
     pub fn new(port: &Arc<Port>) -> Result<Arc<Self>> {
         // SAFETY: the port keeps its context alive, and the domain holds the port.
-        let raw = created("ibv_alloc_pd", unsafe { loaded().ibv_alloc_pd(port.context()) })?;
+        let raw =
+            unsafe { Owned::new("ibv_alloc_pd", loaded().ibv_alloc_pd(port.context()), sys::Rdma::ibv_dealloc_pd) }?;
         Ok(Arc::new(Self { raw, port: port.clone() }))
     }
 
@@ -38,13 +35,6 @@ impl ProtectionDomain {
 
     pub(super) fn raw(&self) -> *mut sys::ibv_pd {
         self.raw.as_ptr()
-    }
-}
-
-impl Drop for ProtectionDomain {
-    fn drop(&mut self) {
-        // SAFETY: each child holds its domain, so none is left.
-        unsafe { loaded().ibv_dealloc_pd(self.raw()) };
     }
 }
 
@@ -102,16 +92,11 @@ pub struct RemoteMemory {
 
 /// Pinned memory. Once it is dropped the device no longer touches it, so drop it before the loan ends.
 pub struct PinnedRegion {
-    raw: NonNull<sys::ibv_mr>,
+    _raw: Owned<sys::ibv_mr>,
     local_key: u32,
     remote: RemoteMemory,
     _domain: Arc<ProtectionDomain>,
 }
-
-// SAFETY: libibverbs is thread safe.
-unsafe impl Send for PinnedRegion {}
-// SAFETY: as above.
-unsafe impl Sync for PinnedRegion {}
 
 impl PinnedRegion {
     /// The buffer must be contiguous and not empty.
@@ -119,12 +104,12 @@ impl PinnedRegion {
         if !buffer.is_contiguous() {
             return Err(DeviceError { call: "ibv_reg_mr", errno: libc::EINVAL });
         }
-        // SAFETY: the memory is lent, the domain is alive, and a region's keys never change.
+        // SAFETY: the memory is lent, the region holds its domain and gets no window, and its keys never change.
         unsafe {
             let raw = loaded().ibv_reg_mr(domain.raw(), buffer.address() as *mut _, buffer.len(), access.bits() as i32);
-            let raw = created("ibv_reg_mr", raw)?;
-            let remote = RemoteMemory { address: buffer.address() as u64, key: raw.as_ref().rkey };
-            Ok(Self { raw, local_key: raw.as_ref().lkey, remote, _domain: domain.clone() })
+            let raw = Owned::new("ibv_reg_mr", raw, sys::Rdma::ibv_dereg_mr)?;
+            let remote = RemoteMemory { address: buffer.address() as u64, key: (*raw.as_ptr()).rkey };
+            Ok(Self { local_key: (*raw.as_ptr()).lkey, _raw: raw, remote, _domain: domain.clone() })
         }
     }
 
@@ -136,13 +121,6 @@ impl PinnedRegion {
     /// How a peer names the region's first byte.
     pub fn remote(&self) -> RemoteMemory {
         self.remote
-    }
-}
-
-impl Drop for PinnedRegion {
-    fn drop(&mut self) {
-        // SAFETY: it is deregistered once. That fails only for a region with windows, and we make none.
-        unsafe { loaded().ibv_dereg_mr(self.raw.as_ptr()) };
     }
 }
 

@@ -14,7 +14,7 @@ mod port;
 mod post;
 mod queue_pair;
 
-pub use cm::{CmChannel, CmId, PortAddress, RdmaEvent, RdmaEventKind};
+pub use cm::{CmChannel, CmId, CmOutcome, PortAddress, RdmaEvent, RdmaEventKind};
 pub use completion::{CompletionChannel, DeviceCompletionQueue, WorkCompletion, WorkCompletions, WorkStatus};
 pub use connection::{ConnectOptions, Connection};
 pub use datagram::{AddressHandle, DatagramQueuePair, ROUTING_HEADER};

@@ -127,8 +127,7 @@ impl Port {
     }
 
     fn open(channel: &Arc<CmChannel>, interface: String, address: SocketAddr) -> Result<Arc<Self>> {
-        let anchor = CmId::new(channel, 0)?;
-        anchor.bind(address)?;
+        let anchor = CmId::new(channel, 0, address)?;
         let context = anchor.context();
         if context.is_null() {
             return Err(DeviceError { call: "rdma_bind_addr", errno: libc::ENODEV });

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::cm::{CmId, EVENT_LOCK};
 use super::completion::DeviceCompletionQueue;
 use super::error::{DeviceError, Result, check, created};
-use super::library::loaded;
+use super::library::{Owned, loaded};
 use super::memory::ProtectionDomain;
 use super::port::Port;
 use crate::sys::verbs as sys;
@@ -21,15 +21,10 @@ pub(super) type PostReceive<Queue> =
 const NO_POSTING: DeviceError = DeviceError { call: "ibv_post_send", errno: libc::ENOSYS };
 
 pub struct SharedReceiveQueue {
-    pub(super) raw: NonNull<sys::ibv_srq>,
+    pub(super) raw: Owned<sys::ibv_srq>,
     pub(super) post: PostReceive<sys::ibv_srq>,
     domain: Arc<ProtectionDomain>,
 }
-
-// SAFETY: libibverbs is thread safe.
-unsafe impl Send for SharedReceiveQueue {}
-// SAFETY: as above.
-unsafe impl Sync for SharedReceiveQueue {}
 
 impl SharedReceiveQueue {
     pub fn new(domain: &Arc<ProtectionDomain>, depth: u32, elements: u32) -> Result<Arc<Self>> {
@@ -38,15 +33,14 @@ impl SharedReceiveQueue {
         // SAFETY: the domain keeps its context alive.
         let post = unsafe { (*domain.port().context()).ops.post_srq_recv }.ok_or(NO_POSTING)?;
         // SAFETY: the domain is alive, and the queue holds it.
-        let raw = created("ibv_create_srq", unsafe { loaded().ibv_create_srq(domain.raw(), &mut attributes) })?;
+        let raw = unsafe {
+            Owned::new(
+                "ibv_create_srq",
+                loaded().ibv_create_srq(domain.raw(), &mut attributes),
+                sys::Rdma::ibv_destroy_srq,
+            )
+        }?;
         Ok(Arc::new(Self { raw, post, domain: domain.clone() }))
-    }
-}
-
-impl Drop for SharedReceiveQueue {
-    fn drop(&mut self) {
-        // SAFETY: each queue pair holds its queues, so none is left.
-        unsafe { loaded().ibv_destroy_srq(self.raw.as_ptr()) };
     }
 }
 
@@ -69,6 +63,7 @@ pub struct Depths {
     pub inline: u32,
 }
 
+/// What a `Connection` and a `DatagramQueuePair` have in common: receiving, and failing. Only those two can send.
 pub struct QueuePair {
     pub(super) raw: NonNull<sys::ibv_qp>,
     /// The driver's functions, which the header's inlines would look up on every call.

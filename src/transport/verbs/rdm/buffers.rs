@@ -5,15 +5,22 @@ use std::sync::Arc;
 
 use super::{
     credits::{Credits, MAX_WINDOW, MIN_WINDOW},
-    link::WorkId,
     wire::FRAME,
+    work_id::WorkId,
 };
-use crate::transport::verbs::device::{AccessFlags, ProtectionDomain, Result, SharedReceiveQueue, Slots};
+use crate::transport::verbs::device::{
+    AccessFlags, ProtectionDomain, RegisteredBuffer, Result, SharedReceiveQueue, Slots,
+};
 
 const BLOCK_FRAMES: usize = 16;
 pub const SEND_FRAMES: usize = 5 * BLOCK_FRAMES;
 /// Receive buffers that no credit stands for, since a goodbye is sent without one.
 const GOODBYE_FRAMES: usize = 4;
+
+/// A page that peers read as a probe. It also holds the goodbye frame, and takes what our own probes read.
+pub type ProbePage = RegisteredBuffer<4096>;
+pub const GOODBYE_AT: usize = 64;
+pub const PROBE_AT: usize = 128;
 
 type Frames = Slots<FRAME, { BLOCK_FRAMES * FRAME }>;
 

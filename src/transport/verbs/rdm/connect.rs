@@ -1,26 +1,34 @@
-//! Making links through rdma_cm: dialling until a deadline, accepting, and choosing between crossed requests.
+//! Making links through rdma_cm. A `Dialler` decides when to try again and when to give up, and `Crossing` which of two
+//! requests wins; this file turns rdma_cm's events into theirs, and carries out what they say.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
-    endpoint::{Dial, Verbs, listening_port},
+    endpoint::{PendingLink, Verbs, listening_port},
     link::{LinkRole, LinkState, RetirementState, VerbsLink},
-    rdma_qp::LANE,
+    rdma_qp::RDMA_QP_TOKEN,
     wire::{self, Attempt, LinkAcceptance, LinkRequest, RejectReason, VERSION},
 };
 use crate::{
     base::{Address, Error, PeerId, Result, refuse},
     os::process::coarse_time,
     transport::{
-        Sink,
-        verbs::device::{CmId, RdmaEvent, RdmaEventKind, cannot},
+        Dial, Sink,
+        dialler::{Backoff, Crossing, DialAction, DialEvent, Dialler, LinkStage},
+        verbs::{
+            cm_driver,
+            device::{CmId, CmOutcome, RdmaEvent, RdmaEventKind, cannot},
+        },
     },
 };
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(10);
-const LAST_BACKOFF: Duration = Duration::from_millis(320);
-/// A refused dial stands for this long, so that operations to a peer that has gone do not each cost a queue pair.
-const VACANCY: Duration = Duration::from_millis(20);
+const BACKOFF: Backoff = Backoff { pause: Duration::from_millis(10), longest: Duration::from_millis(320) };
+/// A peer that was found gone is taken to be so for this long, so that operations to it do not each cost a queue pair.
+const ABSENCE: Duration = Duration::from_millis(20);
+/// The error of an attempt that found nothing listening. It stands for the event, and never reaches the engine.
+const NOBODY_LISTENS: Error = Error(libc::ENOENT);
+
+type Admission<T> = std::result::Result<T, RejectReason>;
 
 impl Verbs {
     /// Where to connect to for an address. A link-local scope means something only on its own host, so ours is used.
@@ -41,55 +49,67 @@ impl Verbs {
         }
     }
 
-    fn add_dial(&mut self, peer: PeerId, socket: SocketAddr, backoff: Option<Duration>, patient: bool) {
-        let (now, timeout) = (coarse_time(), self.settings.connect_timeout);
-        let dial = Dial {
-            socket,
-            began: now,
-            deadline: now + timeout,
-            next: now + timeout / 2,
-            backoff,
-            patient,
-            error: Error::FI_ETIMEDOUT,
-        };
-        self.schedule(dial.next);
-        self.dials.insert(peer, dial);
+    fn add_dial(&mut self, peer: PeerId, socket: SocketAddr, dial: Option<Dial>) {
+        let began = coarse_time();
+        let dialler = Dialler::new(dial, self.settings.connect_timeout, BACKOFF, began);
+        self.schedule(dialler.next_timeout());
+        self.dials.insert(peer, PendingLink { socket, began, dialler });
     }
 
-    pub(super) fn dial(&mut self, peer: PeerId, address: &Address, patient: bool) -> Result {
+    pub(super) fn dial(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
         if self.primary(peer).is_none() {
             let socket = self.destination(address)?;
-            if !patient && self.absent_until.get(&socket).is_some_and(|&until| coarse_time() < until) {
+            if dial == Dial::Once && self.absent_until.get(&socket).is_some_and(|&until| coarse_time() < until) {
                 return Err(Error::FI_EHOSTUNREACH);
             }
             self.request(peer, socket, LinkRole::Primary)?;
-            self.add_dial(peer, socket, Some(FIRST_BACKOFF), patient);
+            self.add_dial(peer, socket, Some(dial));
         }
         Ok(())
     }
 
     fn request(&mut self, peer: PeerId, socket: SocketAddr, role: LinkRole) -> Result {
         let what = format!("connect to {socket}");
-        let id = Arc::new(CmId::new(&self.events, 0).map_err(cannot(&what))?);
-        id.bind(self.port().address).map_err(cannot(&what))?;
+        let id = Arc::new(CmId::new(&self.events, 0, self.port().address).map_err(cannot(&what))?);
         let index = self.add_link(id.clone(), peer, socket, role)?;
-        id.resolve_address(socket, self.settings.connect_timeout)
-            .map_err(cannot(&what))
-            .inspect_err(|_| self.kill(index))
+        let started = id.resolve_address(socket, self.settings.connect_timeout);
+        started.map_err(cannot(&what)).inspect_err(|_| self.kill(index))
     }
 
-    /// Ends a dial and its link, and tells the engine.
-    fn give_up(&mut self, peer: PeerId, error: Error, sink: &mut impl Sink) {
-        let dial = self.forget(peer).filter(|_| error != Error::FI_ECANCELED);
-        if let Some(dial) = dial.as_ref().filter(|dial| !dial.patient && error == Error::FI_EHOSTUNREACH) {
-            let now = coarse_time();
+    /// Tells a peer's dialler of an event, and does what it says.
+    fn advance_dial(&mut self, peer: PeerId, event: DialEvent, sink: &mut impl Sink) {
+        let (now, is_probing) = (coarse_time(), self.link(peer).is_some_and(|link| link.companion.is_some()));
+        let Some(pending) = self.dials.get_mut(&peer) else { return };
+        let action = pending.dialler.handle(event, now);
+        let PendingLink { socket, dialler, .. } = *pending;
+        let outcome = match action {
+            DialAction::Attempt => self.request(peer, socket, LinkRole::Primary),
+            // Nothing can listen on port 0, so a living host's kernel refuses that.
+            DialAction::ProbeHost if !is_probing => {
+                let mut host = socket;
+                host.set_port(0);
+                self.request(peer, host, LinkRole::HostProbe)
+            }
+            DialAction::ProbeHost | DialAction::Wait => Ok(()),
+            DialAction::GiveUp(error) => Err(error),
+        };
+        let Err(error) = outcome else { return self.schedule(dialler.next_timeout()) };
+        if error == Error::FI_EHOSTUNREACH && !dialler.waits_for_peer() {
             self.absent_until.retain(|_, until| now < *until);
-            self.absent_until.insert(dial.socket, now + VACANCY);
-        } else if let Some(dial) = dial {
+            self.absent_until.insert(socket, now + ABSENCE);
+        } else if error != Error::FI_ECANCELED {
             let variable = self.settings.profile.variable("connect_timeout");
-            log::warn!("cannot connect to {}: {error} ({variable} sets how long that is tried)", dial.socket);
+            log::warn!("cannot connect to {socket}: {error} ({variable} sets how long that is tried)");
         }
+        self.forget(peer);
         sink.closed(peer, error);
+    }
+
+    pub(super) fn advance_dials(&mut self, sink: &mut impl Sink) {
+        for peer in self.dials.keys().copied().collect::<Vec<_>>() {
+            let stage = self.link(peer).map_or(LinkStage::None, |link| link.stage());
+            self.advance_dial(peer, DialEvent::Timeout(stage), sink);
+        }
     }
 
     /// Ends a link whose records have all been given. If it never came up, its dial may go on.
@@ -101,106 +121,43 @@ impl Verbs {
         self.kill(index);
         if role != LinkRole::Primary {
             return;
-        } else if is_retired {
-            self.forget(peer);
-            return sink.retired(peer);
+        } else if !is_retired && self.dials.contains_key(&peer) {
+            let event = if error == NOBODY_LISTENS { DialEvent::NobodyListens } else { DialEvent::Failed(error) };
+            return self.advance_dial(peer, event, sink);
         }
-        // These mean that the peer is not listening yet, or that its own request is on its way.
-        let passing = matches!(error, Error::FI_ECONNREFUSED | Error::FI_ECONNRESET | Error::FI_ETIMEDOUT);
-        match self.dials.get_mut(&peer) {
-            Some(Dial { backoff: Some(backoff), next, error: last, .. }) if passing => {
-                let time = coarse_time() + *backoff;
-                (*next, *backoff, *last) = (time, (*backoff * 2).min(LAST_BACKOFF), error);
-                self.schedule(time);
-            }
-            Some(Dial { backoff: None, .. }) => self.give_up(peer, Error::FI_ECANCELED, sink),
-            _ => self.give_up(peer, error, sink),
-        }
-    }
-
-    /// Retries, knocks and gives up, as each dial's time comes.
-    pub(super) fn tend_dials(&mut self, now: Duration, sink: &mut impl Sink) {
-        let peers: Vec<_> = self.dials.keys().copied().collect();
-        for peer in peers {
-            let link = self.link(peer).map(|link| (link.state, link.companion));
-            let Some(dial) = self.dials.get_mut(&peer) else { continue };
-            let (mut socket, error, half) = (dial.socket, dial.error, self.settings.connect_timeout / 2);
-            let outcome = if now < dial.next.min(dial.deadline) {
-                Ok(())
-            } else if now >= dial.deadline && (dial.next >= dial.deadline || now < dial.next + half / 2) {
-                Err(error)
-            } else {
-                // The application was away for the step that was due, so that step gets its time now.
-                if now >= dial.deadline {
-                    dial.deadline = now + half;
-                }
-                dial.next = (now + half).min(dial.deadline);
-                match link {
-                    None => {
-                        // The new attempt needs its knock answered before the deadline.
-                        dial.next = dial.next.min(now + (dial.deadline - now) / 2);
-                        self.request(peer, socket, LinkRole::Primary)
-                    }
-                    // A peer that is busy or stopped does not answer, and nor does a dead host. Nothing can listen
-                    // on port 0, so a living host's kernel refuses that, and then we go on waiting.
-                    Some((LinkState::Requested | LinkState::Accepted, None)) => {
-                        socket.set_port(0);
-                        self.request(peer, socket, LinkRole::HostProbe)
-                    }
-                    Some(_) => Ok(()),
-                }
-            };
-            match outcome {
-                Ok(()) => self.schedule(self.dials[&peer].next.min(self.dials[&peer].deadline)),
-                Err(error) => self.give_up(peer, error, sink),
-            }
-        }
+        self.forget(peer);
+        if is_retired { sink.retired(peer) } else { sink.closed(peer, error) }
     }
 
     pub(super) fn handle_event(&mut self, event: RdmaEvent, sink: &mut impl Sink) {
-        let index = event.token as usize;
-        let outcome = match event.kind {
-            RdmaEventKind::Request(id) => return self.answer(id, &event.data, sink),
-            _ if event.token & LANE != 0 => return self.handle_lane_event(PeerId(event.token as u32), &event.kind),
-            _ if self
-                .links
-                .get(index)
-                .is_none_or(|link| matches!(link.state, LinkState::Failed(_) | LinkState::Dead)) =>
-            {
-                return;
-            }
-            RdmaEventKind::AddressResolved => {
-                self.links[index].connection.id().resolve_route(self.settings.connect_timeout).map_err(Error::from)
-            }
-            RdmaEventKind::RouteResolved => {
-                let link = &mut self.links[index];
-                link.state = LinkState::Requested;
-                let request =
-                    LinkRequest { attempt: Attempt { serial: link.serial(), ..self.attempt }, address: self.address };
-                match link.connection.connect(&request.encode()).map_err(Error::from) {
-                    // Soft-iWARP refuses within the call.
-                    Err(Error::FI_ECONNREFUSED) => Err(self.rejected(index, &[])),
-                    asked => asked,
-                }
-            }
-            RdmaEventKind::Response => {
-                let established = self.links[index].connection.establish().map_err(|_| Error::FI_ECONNRESET);
-                established.and_then(|()| self.take_acceptance(index, &event.data))
-            }
-            RdmaEventKind::Established if self.links[index].state == LinkState::Requested => {
-                self.take_acceptance(index, &event.data)
-            }
-            RdmaEventKind::Established => Ok(()),
-            RdmaEventKind::Rejected => Err(self.rejected(index, &event.data)),
-            RdmaEventKind::Failed(libc::ECONNABORTED) | RdmaEventKind::Disconnected => Err(Error::FI_ECONNRESET),
-            RdmaEventKind::Failed(libc::ETIMEDOUT) if self.links[index].state == LinkState::Resolving => {
-                Err(Error::FI_EHOSTUNREACH)
-            }
-            RdmaEventKind::Failed(errno) => Err(Error(errno)),
-        };
-        if let Err(error) = outcome {
-            self.fail(index, error);
+        if let RdmaEventKind::Request(id) = event.kind {
+            return self.answer(id, &event.data, sink);
+        } else if event.token & RDMA_QP_TOKEN != 0 {
+            return self.rdma.handle_event(&event);
         }
+        let (index, timeout) = (event.token as usize, self.settings.connect_timeout);
+        let is_live = |link: &&mut VerbsLink| !matches!(link.state, LinkState::Failed(_) | LinkState::Dead);
+        let Some(link) = self.links.get_mut(index).filter(is_live) else { return };
+        let request = LinkRequest { attempt: Attempt { serial: link.serial(), ..self.attempt }, address: self.address };
+        let outcome = cm_driver::advance(&event, link.connection.id(), Some(&link.connection), timeout, || {
+            link.state = LinkState::Requested;
+            request.encode()
+        });
+        let advanced = match (outcome, link.state) {
+            (Ok(Some(CmOutcome::Established)), LinkState::Requested) => self.take_acceptance(index, &event.data),
+            (Ok(None | Some(CmOutcome::Established)), _) => Ok(()),
+            (Ok(Some(CmOutcome::Rejected)), _) => Err(self.rejected(index, &event.data, sink)),
+            (Ok(Some(CmOutcome::Failed(libc::ECONNABORTED) | CmOutcome::Disconnected)), _) => Err(Error::FI_ECONNRESET),
+            (Ok(Some(CmOutcome::Failed(libc::ETIMEDOUT))), LinkState::Resolving) => Err(Error::FI_EHOSTUNREACH),
+            (Ok(Some(CmOutcome::Failed(errno))), _) => Err(Error(errno)),
+            (Err(_), _) if matches!(event.kind, RdmaEventKind::Response) => Err(Error::FI_ECONNRESET),
+            // Soft-iWARP refuses within the call.
+            (Err(failure), LinkState::Requested) if failure.errno == libc::ECONNREFUSED => {
+                Err(self.rejected(index, &[], sink))
+            }
+            (Err(failure), _) => Err(failure.into()),
+        };
+        advanced.unwrap_or_else(|error| self.fail(index, error));
     }
 
     fn take_acceptance(&mut self, index: usize, data: &[u8]) -> Result {
@@ -226,14 +183,13 @@ impl Verbs {
         self.mark_pending(index);
     }
 
-    fn rejected(&mut self, index: usize, data: &[u8]) -> Error {
-        let link = &self.links[index];
-        if let Some(dial) = self.dials.get_mut(&link.peer).filter(|_| link.role == LinkRole::HostProbe) {
-            let (now, timeout) = (coarse_time(), self.settings.connect_timeout);
-            (dial.next, dial.deadline) = (now + timeout / 2, now + timeout);
+    fn rejected(&mut self, index: usize, data: &[u8], sink: &mut impl Sink) -> Error {
+        let VerbsLink { peer, role, .. } = self.links[index];
+        if role == LinkRole::HostProbe {
+            self.advance_dial(peer, DialEvent::HostAnswered, sink);
         }
         match RejectReason::decode(data) {
-            None if self.dials.get(&link.peer).is_some_and(|dial| !dial.patient) => Error::FI_EHOSTUNREACH,
+            None if self.dials.contains_key(&peer) => NOBODY_LISTENS,
             None | Some(RejectReason::Crossed) => Error::FI_ECONNREFUSED,
             Some(RejectReason::Version) => {
                 refuse!(FI_EIO, "the peer does not speak version {VERSION} of Weft's protocol")
@@ -246,7 +202,7 @@ impl Verbs {
 
     fn answer(&mut self, id: CmId, data: &[u8], sink: &mut impl Sink) {
         if let Some(epoch) = wire::read_rdma_qp_request(data) {
-            return self.serve_lane(id, epoch);
+            return self.rdma.accept(id, epoch);
         }
         let id = Arc::new(id);
         let accepted = match LinkRequest::decode(data) {
@@ -267,11 +223,7 @@ impl Verbs {
     }
 
     /// Decides between a request and the link that we may have to its sender already.
-    fn settle_crossing(
-        &mut self,
-        request: &LinkRequest,
-        sink: &mut impl Sink,
-    ) -> std::result::Result<(PeerId, LinkRole), RejectReason> {
+    fn settle_crossing(&mut self, request: &LinkRequest, sink: &mut impl Sink) -> Admission<(PeerId, LinkRole)> {
         // A goodbye on the old link comes first.
         self.drain(sink);
         self.serve_pending(sink);
@@ -285,23 +237,20 @@ impl Verbs {
             return if order.is_eq() { Err(RejectReason::Crossed) } else { Ok((peer, LinkRole::Primary)) };
         };
         let link = &self.links[index];
-        match link.state {
-            LinkState::Requested if order.is_eq() && link.serial() == request.attempt.serial => {
-                if let Some(probe) = link.companion {
-                    self.kill(probe);
-                }
-                return Ok((peer, LinkRole::Loopback));
+        if order.is_eq() {
+            // It is our own request, and only the current one is answered.
+            if link.state != LinkState::Requested || link.serial() != request.attempt.serial {
+                return Err(RejectReason::Crossed);
             }
-            _ if order.is_eq() => return Err(RejectReason::Crossed),
-            LinkState::Requested if order.is_gt() => return Err(RejectReason::Crossed),
-            LinkState::Resolving | LinkState::Requested => self.kill(index),
-            // It lost to ours, and has been slow to arrive.
-            _ if request.attempt.precedes(link.remote) => return Err(RejectReason::Crossed),
-            LinkState::Accepted => self.kill(index),
+            link.companion.into_iter().for_each(|probe| self.kill(probe));
+            return Ok((peer, LinkRole::Loopback));
+        }
+        match Crossing::decide(link.stage(), order, request.attempt.precedes(link.remote)) {
+            Crossing::KeepOurs => return Err(RejectReason::Crossed),
+            Crossing::TakeTheirs => self.kill(index),
             // The old link's last records come first.
-            _ if !link.deferred.is_empty() => return Err(RejectReason::Crossed),
-            // The peer has dropped the old link, or is a new process under the old name.
-            _ => {
+            Crossing::Restart if !link.deferred.is_empty() => return Err(RejectReason::Crossed),
+            Crossing::Restart => {
                 let same = request.attempt.endpoint == link.remote.endpoint;
                 self.end(index, if same { Error::FI_ECANCELED } else { Error::FI_ECONNRESET }, sink);
                 return Ok((sink.identify(&request.address), LinkRole::Primary));
@@ -317,7 +266,7 @@ impl Verbs {
         peer: PeerId,
         role: LinkRole,
         sink: &mut impl Sink,
-    ) -> std::result::Result<(), RejectReason> {
+    ) -> Admission<()> {
         let socket = self.destination(&request.address).map_err(|_| RejectReason::Version)?;
         let index = self.add_link(id.clone(), peer, socket, role).map_err(|_| RejectReason::Limit)?;
         let link = &mut self.links[index];
@@ -333,7 +282,7 @@ impl Verbs {
         }
         if role == LinkRole::Primary {
             if !self.dials.contains_key(&peer) {
-                self.add_dial(peer, socket, None, false);
+                self.add_dial(peer, socket, None);
             }
             sink.opened(peer);
         }

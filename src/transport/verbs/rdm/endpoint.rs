@@ -6,12 +6,13 @@ use hashbrown::HashMap;
 use slab::Slab;
 
 use super::{
-    buffers::{ReceivePool, SEND_FRAMES, SendPool},
+    buffers::{GOODBYE_AT, ProbePage, ReceivePool, SEND_FRAMES, SendPool},
     credits::MIN_WINDOW,
-    link::{VerbsLink, WorkId},
-    moves::{CHUNKS_IN_FLIGHT, Granted, KeyEpoch},
-    rdma_qp::{Lane, UNHEARD},
-    wire::{Attempt, GOODBYE_FRAME},
+    link::VerbsLink,
+    moves::CHUNKS_IN_FLIGHT,
+    rdma_qp::{IGNORED_TOKEN, RdmaQps},
+    wire::{Attempt, GOODBYE_FRAME, KeyEpoch},
+    work_id::WorkId,
 };
 use crate::{
     base::{Address, Error, PeerId, Result, Settings, refuse},
@@ -20,39 +21,29 @@ use crate::{
         poll::{Poller, Timer},
         process::random,
     },
+    transport::dialler::Dialler,
     transport::verbs::device::{
         AccessFlags, CmChannel, CmId, CompletionChannel, DeviceCompletionQueue, DeviceError, Port, ProtectionDomain,
-        Queues, RegisteredBuffer, WorkCompletion, cannot,
+        Queues, WorkCompletion, cannot,
     },
 };
 
 /// Besides frames, a link may have a probe and a goodbye on their way.
 pub const LINK_WORK: usize = 2;
 const OTHER_WORK: usize = LINK_WORK + CHUNKS_IN_FLIGHT;
-/// Links beyond `max_peers`: those that are dying, knocks, and a mirror.
+/// Links beyond `max_peers`: those that are dying, host probes, and a loopback end.
 pub const SPARE_LINKS: usize = 64;
 const BACKLOG: i32 = 1024;
 
-/// A page that peers read as a probe. It also holds the goodbye frame, and takes what our own probes read.
-pub type ProbePage = RegisteredBuffer<4096>;
-pub const GOODBYE_AT: usize = 64;
-pub const PROBE_AT: usize = 128;
-
-/// A link that is not up yet, over all its attempts.
-pub struct Dial {
+/// A link that is not up yet.
+pub struct PendingLink {
     pub socket: SocketAddr,
     pub began: Duration,
-    pub deadline: Duration,
-    /// When to try again, or to knock if an attempt is under way.
-    pub next: Duration,
-    /// The wait after the next failed attempt. `None` if the peer began, so that we do not try ourselves.
-    pub backoff: Option<Duration>,
-    /// Whether to go on when nothing listens there yet.
-    pub patient: bool,
-    /// What the engine hears if the deadline comes.
-    pub error: Error,
+    pub dialler: Dialler,
 }
 
+/// The verbs transport of one RDM endpoint: a listener, one completion queue and one shared receive queue for all its
+/// links, and the links. The engine calls it through `interface.rs`, under the endpoint's lock.
 pub struct Verbs {
     pub(super) links: Slab<VerbsLink>,
     /// Each peer's primary link.
@@ -62,22 +53,15 @@ pub struct Verbs {
     /// Where a peer has just been found gone, and until when that is believed.
     pub(super) absent_until: HashMap<SocketAddr, Duration>,
     pub(super) by_queue_pair: HashMap<u32, usize>,
-    pub(super) dials: HashMap<PeerId, Dial>,
-    /// Not part of a link, because one that is not up may be replaced unknown to the engine.
-    pub(super) granted: HashMap<PeerId, Granted>,
-    /// The latest that was given out.
-    pub(super) epoch: KeyEpoch,
-    pub(super) rdma_qp: HashMap<PeerId, Lane>,
-    pub(super) dialling_lanes: usize,
-    /// Moves that have lost their lane, which the engine has yet to hear.
-    pub(super) refused: Vec<(PeerId, u64)>,
+    pub(super) dials: HashMap<PeerId, PendingLink>,
+    pub(super) rdma: RdmaQps,
     /// Links that have failed or owe a control frame.
     pub(super) pending_links: Vec<usize>,
     /// Completions that were taken from the queue outside a poll.
     pub(super) early_completions: Vec<WorkCompletion>,
     pub(super) sends: SendPool,
     pub(super) receives: ReceivePool,
-    pub(super) probe_page: ProbePage,
+    pub(super) probe_page: Arc<ProbePage>,
     pub(super) queues: Queues,
     pub(super) notifications: Arc<CompletionChannel>,
     pub(super) events: Arc<CmChannel>,
@@ -133,10 +117,9 @@ impl Verbs {
         let links = max_peers + SPARE_LINKS;
         let failed = cannot("open an RDM endpoint on the RDMA device");
         let events = CmChannel::new().map_err(&failed)?;
-        let listener = CmId::new(&events, UNHEARD).map_err(&failed)?;
         let mut socket = port.address;
         socket.set_port(listening_port(service, context)?);
-        listener.bind(socket).map_err(cannot(&format!("bind {socket}")))?;
+        let listener = CmId::new(&events, IGNORED_TOKEN, socket).map_err(cannot(&format!("bind {socket}")))?;
         socket.set_port(listener.local_address().filter(|_| service == 0).map_or(service, |bound| bound.port()));
 
         let notifications = CompletionChannel::new(port).map_err(&failed)?;
@@ -156,6 +139,9 @@ impl Verbs {
         };
         let (poller, timer, name) =
             waiting().map_err(Error::from).inspect_err(|error| log::warn!("cannot open an RDM endpoint: {error}"))?;
+        let (probe_page, shared_receives) = (Arc::new(probe_page), Some(receives.queue.clone()));
+        let queues =
+            Queues { domain, send_completions: completions.clone(), receive_completions: completions, shared_receives };
         Ok(Self {
             links: Slab::new(),
             primaries: Vec::new(),
@@ -163,20 +149,11 @@ impl Verbs {
             absent_until: HashMap::new(),
             by_queue_pair: HashMap::new(),
             dials: HashMap::new(),
-            granted: HashMap::new(),
-            epoch: KeyEpoch((name >> 32) as u32),
-            rdma_qp: HashMap::new(),
-            dialling_lanes: 0,
-            refused: Vec::new(),
+            rdma: RdmaQps::new(&queues, probe_page.clone(), KeyEpoch((name >> 32) as u32), settings),
             pending_links: Vec::new(),
             early_completions: Vec::new(),
             sends: SendPool::default(),
-            queues: Queues {
-                domain,
-                send_completions: completions.clone(),
-                receive_completions: completions,
-                shared_receives: Some(receives.queue.clone()),
-            },
+            queues,
             receives,
             probe_page,
             notifications,

@@ -6,11 +6,10 @@ use std::{
 };
 
 use super::{
-    Verbs,
+    endpoint::Verbs,
     link::{LinkRole, LinkState, RetirementState},
-    moves::{Granted, KeyEpoch},
-    rdma_qp::WITHOUT_RDMA,
     wire,
+    work_id::WorkKind,
 };
 use crate::{
     base::{Address, Error, Path, PeerId, Place, Result, RmaIovs, Settings},
@@ -22,6 +21,7 @@ use crate::{
     },
 };
 
+const WITHOUT_RDMA: &str = "large transfers are copied through buffers while RDMA is not to be had";
 /// The coarse clock may lag the timer by this much.
 const CLOCK_LAG: Duration = Duration::from_millis(10);
 /// A link that takes longer to come up is waiting for a peer that computes.
@@ -65,7 +65,7 @@ impl Routable for Verbs {
 
 impl Links for Verbs {
     fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
-        self.dial(peer, address, dial == Dial::UntilTimeout)
+        self.dial(peer, address, dial)
     }
 
     fn is_connecting(&self, peer: PeerId) -> bool {
@@ -80,7 +80,7 @@ impl Links for Verbs {
     fn retire(&mut self, peer: PeerId) {
         let Some(index) = self.primary(peer) else { return };
         let link = &mut self.links[index];
-        // A link to ourselves has a mirror.
+        // A link to ourselves has a second end.
         if link.companion.is_some() || link.retirement.stops_records() {
             return;
         }
@@ -106,7 +106,17 @@ impl Records for Verbs {
     /// Out of line, so that it does not weigh on the shared-memory path beside it.
     #[inline(never)]
     fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
-        self.post(peer, &record).map(|_| Path::VerbsSend)
+        let link = self.links.get_mut(*self.primaries.get(peer.index())?)?;
+        let is_stopped = record.holdable && link.held || link.retirement.stops_records();
+        if !link.can_post(&self.sends) || !link.credits.allow_record() || is_stopped {
+            return None;
+        }
+        if let Err(failure) = link.post(&mut self.sends, &record) {
+            // The record is lost with the link, as if that had broken just after it.
+            let index = link.index();
+            self.fail_to_post(index, failure);
+        }
+        Some(Path::VerbsSend)
     }
 
     fn fragment(&mut self, _: PeerId, _: usize) -> usize {
@@ -141,30 +151,27 @@ impl Copies for Verbs {
         if buffer.len() <= self.settings.rdma_threshold {
             return None;
         }
-        let all = self.granted.entry(peer).or_insert_with(|| {
-            self.epoch = KeyEpoch(self.epoch.0.wrapping_add(1));
-            Granted::new(self.epoch)
-        });
-        let granted = all.add(&self.queues.domain, buffer, direction);
-        granted.map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)).ok()?
+        self.rdma.grant(peer, buffer, direction).map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)).ok()?
     }
 
     fn release(&mut self, peer: PeerId, granted: &RmaIovs) {
-        if let Some(all) = self.granted.get_mut(&peer) {
-            all.remove(granted);
-        }
+        self.rdma.release(peer, granted);
     }
 
     fn revoke(&mut self, peer: PeerId) {
-        self.granted.remove(&peer);
+        self.rdma.revoke(peer);
     }
 
     fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {
-        !work.remote_is_regions && (1..=work.remote.len()).contains(&work.local.len()) && self.add_move(peer, work)
+        let is_possible = !work.remote_is_regions && (1..=work.remote.len()).contains(&work.local.len());
+        let link = self.primary(peer).map(|index| &self.links[index]);
+        let Some(link) = link.filter(|link| is_possible && link.state == LinkState::Up) else { return false };
+        let started = self.rdma.start_move(link, &self.events, work);
+        started.map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)) == Ok(true)
     }
 
     fn stop_move(&mut self, peer: PeerId, token: u64) {
-        self.remove_move(peer, token);
+        self.rdma.stop_move(peer, token);
     }
 }
 
@@ -172,8 +179,18 @@ impl Copies for Verbs {
 impl Withdraw for Verbs {}
 
 impl Progress for Verbs {
+    #[inline]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        self.advance(sink)
+        let completions = self.take_completions(sink);
+        // Reading events is a system call, so it waits for the clock to tick unless a link is being made.
+        let is_dialling = !self.dials.is_empty() || self.rdma.is_dialling();
+        if is_dialling || self.is_poll_due() {
+            self.poll_events(sink);
+        }
+        if !self.pending_links.is_empty() || self.urgent || self.rdma.has_refused() {
+            self.serve_pending(sink);
+        }
+        completions > 0 || is_dialling
     }
 
     fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
@@ -197,14 +214,25 @@ impl Progress for Verbs {
             Duration::MAX => self.timer.stop(),
             time => self.timer.start(time.saturating_sub(coarse_time()) + CLOCK_LAG),
         }
-        self.early_completions.is_empty() && !self.urgent
+        self.early_completions.is_empty() && !self.urgent && !self.rdma.has_refused()
     }
 
     fn take_needs_rearm(&mut self) -> bool {
-        std::mem::take(&mut self.needs_rearm)
+        std::mem::take(&mut self.needs_rearm) || self.rdma.has_refused()
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
+    }
+}
+
+impl Drop for Verbs {
+    /// An injected message has no completion to wait for, so the application may close while it is on its way.
+    fn drop(&mut self) {
+        let up = self.links.iter().map(|(_, link)| link).filter(|link| link.state == LinkState::Up);
+        let (frames, works): (Vec<_>, Vec<_>) =
+            up.map(|link| (link.sending.count(), link.work(WorkKind::Frame))).unzip();
+        self.await_work(frames.iter().sum(), |work| works.contains(&work));
+        self.links.iter().for_each(|(_, link)| link.connection.disconnect());
     }
 }

@@ -6,11 +6,13 @@ use super::{
     buffers::SendPool,
     credits::Credits,
     wire::{self, Attempt, Stamp},
+    work_id::{WorkId, WorkKind},
 };
 use crate::{
     base::{Error, PeerId},
     transport::{
         Outgoing,
+        dialler::LinkStage,
         verbs::device::{Connection, PostFlags, RemoteMemory, Result, SendOpcode},
     },
 };
@@ -18,55 +20,7 @@ use crate::{
 /// Frames on their way at once. Less than the pool has, so that a dead link cannot stop the others.
 pub const FRAMES_IN_FLIGHT: usize = 44;
 
-/// A work request's id: its kind, and a receive buffer, a link, or the peer of a lane.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct WorkId(pub u64);
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum WorkKind {
-    Receive,
-    Frame,
-    Chunk,
-    Probe,
-    Goodbye,
-}
-
-impl WorkId {
-    /// The most links, and receive buffers, that an id can tell apart.
-    pub const INDICES: usize = 1 << 24;
-
-    pub fn new(kind: WorkKind, index: usize, serial: u32) -> Self {
-        Self(kind as u64 | (index as u64) << 8 | u64::from(serial) << 32)
-    }
-
-    #[inline]
-    pub fn receive(frame: usize) -> Self {
-        Self((frame as u64) << 8)
-    }
-
-    #[inline]
-    pub fn kind(self) -> WorkKind {
-        match self.0 as u8 {
-            0 => WorkKind::Receive,
-            1 => WorkKind::Frame,
-            2 => WorkKind::Chunk,
-            3 => WorkKind::Probe,
-            _ => WorkKind::Goodbye,
-        }
-    }
-
-    #[inline]
-    pub fn index(self) -> usize {
-        (self.0 as u32 >> 8) as usize
-    }
-
-    /// Tells a link from earlier ones with the same index.
-    #[inline]
-    pub fn serial(self) -> u32 {
-        (self.0 >> 32) as u32
-    }
-}
-
+/// A link goes through these in order. One that we dial skips `Accepted`, and one that we accept starts there.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum LinkState {
     Resolving,
@@ -147,10 +101,9 @@ impl Sending {
     }
 
     #[inline]
-    fn push(&mut self, buffer: u16) -> u64 {
+    fn push(&mut self, buffer: u16) {
         self.posted += 1;
         self.buffers[self.posted as usize % Self::SLOTS] = buffer;
-        self.posted
     }
 
     #[inline]
@@ -162,6 +115,8 @@ impl Sending {
     }
 }
 
+/// One reliable connection, with its credits and the frames that are on their way. `connect.rs` brings it up,
+/// `progress.rs` reads its frames and watches it, and `links.rs` ends it.
 pub struct VerbsLink {
     pub connection: Connection,
     pub peer: PeerId,
@@ -171,7 +126,7 @@ pub struct VerbsLink {
     pub state: LinkState,
     /// The id of its frames.
     name: WorkId,
-    /// A primary link's mirror or knock.
+    /// A primary link's loopback end or host probe.
     pub companion: Option<usize>,
     /// The peer's name for the link.
     pub remote: Attempt,
@@ -192,6 +147,7 @@ pub struct VerbsLink {
     pub activity: Activity,
     /// Watches in a row at which work was outstanding and none had completed.
     pub stalled: u32,
+    /// Whether it is in the endpoint's `pending_links`.
     pub is_pending: bool,
 }
 
@@ -243,6 +199,16 @@ impl VerbsLink {
         WorkId::new(kind, self.index(), self.serial())
     }
 
+    /// One that has failed counts as established until it is ended, since it may have records left.
+    pub fn stage(&self) -> LinkStage {
+        match self.state {
+            LinkState::Resolving => LinkStage::Preparing,
+            LinkState::Requested => LinkStage::Requested,
+            LinkState::Accepted => LinkStage::Accepted,
+            LinkState::Up | LinkState::Failed(_) | LinkState::Dead => LinkStage::Established,
+        }
+    }
+
     #[inline]
     pub fn is_dead(&self) -> bool {
         matches!(self.state, LinkState::Dead)
@@ -258,12 +224,11 @@ impl VerbsLink {
         self.credits.is_grant_due() || self.owed != ControlOwed::default()
     }
 
-    /// Gives the frame's ticket. Call it only if [`Self::can_post`] and the credits allow. After a failure the buffer
-    /// is still the link's.
+    /// Call it only if [`Self::can_post`] and the credits allow. After a failure the buffer is still the link's.
     #[inline(always)]
-    pub fn post(&mut self, pool: &mut SendPool, record: &Outgoing) -> (u64, Result<()>) {
+    pub fn post(&mut self, pool: &mut SendPool, record: &Outgoing) -> Result<()> {
         let frame = pool.free.pop().expect("`can_post` has seen a free buffer");
-        let ticket = self.sending.push(frame);
+        self.sending.push(frame);
         let stamp = Stamp { grant: self.credits.spend(), hold: self.holding };
         let (len, element) = pool.frames.fill(
             frame.into(),
@@ -272,6 +237,6 @@ impl VerbsLink {
         );
         let mut flags = PostFlags::SIGNALED;
         flags.set(PostFlags::INLINE, len <= self.connection.inline_size());
-        (ticket, self.connection.post(self.name.0, SendOpcode::Send { immediate: None }, &[element], flags))
+        self.connection.post(self.name.0, SendOpcode::Send { immediate: None }, &[element], flags)
     }
 }

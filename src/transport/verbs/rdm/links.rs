@@ -3,9 +3,10 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
-    endpoint::{Dial, LINK_WORK, SPARE_LINKS, Verbs},
-    link::{FRAMES_IN_FLIGHT, LinkRole, LinkState, VerbsLink, WorkId, WorkKind},
+    endpoint::{LINK_WORK, SPARE_LINKS, Verbs},
+    link::{FRAMES_IN_FLIGHT, LinkRole, LinkState, VerbsLink},
     wire::Attempt,
+    work_id::{WorkId, WorkKind},
 };
 use crate::{
     base::{Error, PeerId, Result, refuse},
@@ -55,7 +56,7 @@ impl Verbs {
         }
     }
 
-    pub(super) fn next_serial(&mut self) -> u32 {
+    fn next_serial(&mut self) -> u32 {
         self.attempt.serial = (self.attempt.serial + 1) % Attempt::SERIALS;
         self.attempt.serial
     }
@@ -123,14 +124,12 @@ impl Verbs {
     }
 
     /// Drops all that concerns a peer. Nothing touches the application's memory on its behalf afterwards.
-    pub(super) fn forget(&mut self, peer: PeerId) -> Option<Dial> {
+    pub(super) fn forget(&mut self, peer: PeerId) {
         if let Some(index) = self.primary(peer) {
             self.kill(index);
         }
-        self.granted.remove(&peer);
-        self.drop_lane(peer);
-        self.refused.retain(|refused| refused.0 != peer);
-        self.dials.remove(&peer)
+        self.rdma.forget(peer);
+        self.dials.remove(&peer);
     }
 
     /// Ends a link at once, with no word to the engine.

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use hashbrown::HashMap;
 
-use super::{link::WorkId, rdma_qp::RdmaQp};
+use super::{wire::KeyEpoch, work_id::WorkId};
 use crate::{
     base::{RmaIov, RmaIovs},
     mem::Buffer,
@@ -22,17 +22,12 @@ pub const CHUNKS_IN_FLIGHT: usize = 2;
 /// Registrations for one peer. A million sends may wait for their match, and further ones go in records.
 const MOST_GRANTED: usize = 1024;
 
-/// Names all that is granted to one peer, until it is taken back. It travels in the upper half of each key.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct KeyEpoch(pub u32);
+/// One end of a queue pair for RDMA. Once it is dropped, the device moves nothing more for it.
+pub struct RdmaQp(pub Connection);
 
-impl KeyEpoch {
-    pub fn of(pieces: &RmaIovs) -> Option<Self> {
-        pieces.iter().next().map(|piece| Self((piece.key >> 32) as u32))
-    }
-
-    pub fn precedes(self, other: Self) -> bool {
-        self.0.wrapping_sub(other.0).cast_signed() < 0
+impl Drop for RdmaQp {
+    fn drop(&mut self) {
+        self.0.disconnect();
     }
 }
 
@@ -82,10 +77,10 @@ impl Transfer {
     }
 }
 
-/// What one peer may move data from or to, and the lane that it does so through.
+/// What one peer may move data from or to, and the queue pair that it does so through.
 pub struct Granted {
     /// First, so that the queue pair is gone before the regions are.
-    pub lane: Option<RdmaQp>,
+    pub queue_pair: Option<RdmaQp>,
     pub epoch: KeyEpoch,
     /// By remote key.
     regions: HashMap<u32, PinnedRegion>,
@@ -93,7 +88,7 @@ pub struct Granted {
 
 impl Granted {
     pub fn new(epoch: KeyEpoch) -> Self {
-        Self { lane: None, epoch, regions: HashMap::new() }
+        Self { queue_pair: None, epoch, regions: HashMap::new() }
     }
 
     pub fn add(&mut self, domain: &Arc<ProtectionDomain>, buffer: &Buffer, way: Direction) -> Result<Option<RmaIovs>> {
@@ -115,7 +110,7 @@ impl Granted {
     }
 }
 
-/// One lane's moves, which are posted and end in order.
+/// One queue pair's moves, which are posted and end in order.
 #[derive(Default)]
 pub struct Bulk {
     transfers: VecDeque<Transfer>,

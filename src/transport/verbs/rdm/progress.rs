@@ -3,17 +3,19 @@
 use std::time::{Duration, Instant};
 
 use super::{
+    buffers::{GOODBYE_AT, PROBE_AT},
     credits::MIN_WINDOW,
-    endpoint::{PROBE_AT, Verbs},
-    link::{ControlOwed, LinkRole, LinkState, RetirementState, WorkId, WorkKind},
+    endpoint::Verbs,
+    link::{ControlOwed, LinkRole, LinkState, RetirementState},
     wire::{self, ControlFrame, Frame},
+    work_id::{WorkId, WorkKind},
 };
 use crate::{
     base::Error,
     mem::Payload,
     os::process::coarse_time,
     transport::{
-        Flow, Moved, Outgoing, Sink, Urgency,
+        Flow, Outgoing, Sink,
         verbs::device::{PostFlags, SendOpcode, WorkCompletion, WorkCompletions, WorkStatus},
     },
 };
@@ -43,7 +45,7 @@ impl Verbs {
         while self.take_completions(sink) == BATCH {}
     }
 
-    /// Moves completions to the stash, and says whether there were any.
+    /// Takes completions for a later poll, and says whether there were any.
     pub(super) fn take_early_completions(&mut self) -> bool {
         let mut room = WorkCompletions::<BATCH>::default();
         let completions = self.queues.send_completions.poll(&mut room);
@@ -71,7 +73,7 @@ impl Verbs {
         if work.kind() == WorkKind::Receive {
             return self.receive(index, completion, sink);
         } else if work.kind() == WorkKind::Chunk {
-            return self.finish_chunk(work, completion.status(), sink);
+            return self.rdma.finish_chunk(work, completion.status(), sink);
         }
         let Some(link) = self.links.get_mut(index).filter(|link| link.serial() == work.serial()) else { return };
         if work.kind() == WorkKind::Frame {
@@ -172,6 +174,15 @@ impl Verbs {
         true
     }
 
+    /// Tells the peer that the link is ending on purpose. Gives the request's id, if it could be posted.
+    pub(super) fn post_goodbye(&mut self, index: usize) -> Option<WorkId> {
+        let link = &self.links[index];
+        let (work, frame) =
+            (link.work(WorkKind::Goodbye), self.probe_page.element(GOODBYE_AT, size_of_val(&wire::GOODBYE_FRAME)));
+        let posted = link.connection.post(work.0, SendOpcode::Send { immediate: None }, &[frame], PostFlags::SIGNALED);
+        posted.map_err(|failure| self.fail_to_post(index, failure)).ok().map(|()| work)
+    }
+
     /// Answers a peer that wants to retire the link. The peer ends the link when it reads the goodbye.
     #[cold]
     fn answer_leave(&mut self, index: usize, sink: &mut impl Sink) {
@@ -223,18 +234,11 @@ impl Verbs {
         }
         let surrendered = if surrender { link.credits.surrender() } else { 0 };
         let header = ControlFrame { probe_page: self.probe_page.remote(), recall, surrendered, leave, stay }.header();
-        let frame = Outgoing {
-            header,
-            extra: &[],
-            payload: Payload::bytes(&[]),
-            total: 0,
-            holdable: false,
-            urgency: Urgency::Normal,
-        };
-        link.post(&mut self.sends, &frame).1.map_err(|failure| self.fail_to_post(index, failure)).is_ok()
+        let frame = Outgoing::new(header, Payload::bytes(&[]));
+        link.post(&mut self.sends, &frame).map_err(|failure| self.fail_to_post(index, failure)).is_ok()
     }
 
-    /// Goes through the agenda: reports failed links and refused moves, and sends control frames.
+    /// Goes through the pending links: reports failed links and refused moves, and sends control frames.
     #[inline(never)]
     pub(super) fn serve_pending(&mut self, sink: &mut impl Sink) {
         self.urgent = false;
@@ -262,9 +266,7 @@ impl Verbs {
                 at += 1;
             }
         }
-        for (peer, token) in self.refused.drain(..) {
-            sink.moved(peer, token, Moved::Refused);
-        }
+        self.rdma.report_refused(sink);
     }
 
     /// Reads connection events, and does what the clock asks for.
@@ -281,7 +283,7 @@ impl Verbs {
             self.drain(sink);
             self.serve_pending(sink);
             self.destroy_dead_links(now);
-            self.tend_dials(now, sink);
+            self.advance_dials(sink);
         }
         if now >= self.next_watch && !self.links.is_empty() {
             (self.next_watch, self.needs_rearm) = (now + WATCH_INTERVAL, true);

@@ -1,166 +1,209 @@
-//! Lanes: the queue pairs that carry RDMA, apart from those that carry frames.
+//! The queue pairs that carry RDMA reads and writes, apart from the links that carry frames.
 //!
-//! A device can be kept from a buffer only by breaking the queue pair. So the side that moves data makes a lane at its
+//! A device can be kept from a buffer only by breaking the queue pair. So the side that moves data makes one at its
 //! first move, and either side may drop it at any time: its moves are refused, the engine sends their data in records,
-//! and no frame is lost. A lane is good for one pass of the peer's, so a key that was taken back is never used.
+//! and no frame is lost. It is good for one [`KeyEpoch`] of the peer's, so a key that was taken back is never used.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
+
+use hashbrown::HashMap;
 
 use super::{
-    endpoint::{PROBE_AT, Verbs},
-    link::{LinkState, WorkId, WorkKind},
-    moves::{Bulk, CHUNKS_IN_FLIGHT, KeyEpoch},
-    wire,
+    buffers::{PROBE_AT, ProbePage},
+    link::VerbsLink,
+    moves::{Bulk, CHUNKS_IN_FLIGHT, Granted, RdmaQp},
+    wire::{self, KeyEpoch},
+    work_id::{WorkId, WorkKind},
 };
 use crate::{
-    base::{Path, PeerId},
+    base::{Path, PeerId, RmaIovs, Settings},
+    mem::Buffer,
     transport::{
-        Move, Moved, Sink,
-        verbs::device::{CmId, Connection, Depths, Queues, RdmaEventKind, Result, WorkStatus},
+        Direction, Move, Moved, Sink,
+        verbs::{
+            cm_driver,
+            device::{
+                CmChannel, CmId, CmOutcome, ConnectOptions, Connection, Depths, Queues, RdmaEvent, RemoteMemory,
+                Result, WorkStatus,
+            },
+        },
     },
 };
 
 const DEPTHS: Depths =
     Depths { sends: CHUNKS_IN_FLIGHT as u32, receives: 1, send_elements: 1, receive_elements: 1, inline: 0 };
-/// In the token of a lane's id. The rest is the peer.
-pub const LANE: u64 = 1 << 32;
+/// In the token of an id that [`RdmaQps`] has dialled. The rest is the peer.
+pub const RDMA_QP_TOKEN: u64 = 1 << 32;
 /// The token of an id whose events mean nothing to us.
-pub const UNHEARD: u64 = u32::MAX as u64;
-pub const WITHOUT_RDMA: &str = "large transfers are copied through buffers while RDMA is not to be had";
+pub const IGNORED_TOKEN: u64 = u32::MAX as u64;
 
-/// One end of a lane. Once it is dropped, the device moves nothing more for it.
-pub struct RdmaQp(Connection);
-
-impl Drop for RdmaQp {
-    fn drop(&mut self) {
-        self.0.disconnect();
-    }
-}
-
-pub struct Lane {
+/// The queue pair that we have made to one peer, and the moves on it.
+struct DialledQp {
     /// First, so that the queue pair is gone before the regions are.
-    end: RdmaQp,
+    queue_pair: RdmaQp,
     bulk: Bulk,
     epoch: KeyEpoch,
     work: WorkId,
+    peer_probe_page: RemoteMemory,
     is_up: bool,
 }
 
-impl Verbs {
-    fn lane_end(&self, id: CmId) -> Result<RdmaQp> {
-        let queues = Queues { shared_receives: None, ..self.queues.clone() };
-        Connection::new(Arc::new(id), queues, DEPTHS, (&self.settings).into()).map(RdmaQp)
+/// All of an endpoint's RDMA: the moves that it makes, and the memory that it has granted for its peers' moves.
+/// It is kept by peer and not in the link, because a link that is not up may be replaced unknown to the engine.
+pub struct RdmaQps {
+    dialled: HashMap<PeerId, DialledQp>,
+    /// How many of those are not up yet.
+    dialling: usize,
+    granted: HashMap<PeerId, Granted>,
+    /// The latest that was given out.
+    epoch: KeyEpoch,
+    /// Counts the queue pairs, so that a completion of an earlier one is told apart.
+    serial: u32,
+    /// Moves that have lost their queue pair, which the engine has yet to hear.
+    refused: Vec<(PeerId, u64)>,
+    probe_page: Arc<ProbePage>,
+    queues: Queues,
+    options: ConnectOptions,
+    timeout: Duration,
+}
+
+impl RdmaQps {
+    pub fn new(queues: &Queues, probe_page: Arc<ProbePage>, epoch: KeyEpoch, settings: &Settings) -> Self {
+        let (dialled, dialling, granted, serial, refused) = Default::default();
+        let queues = Queues { shared_receives: None, ..queues.clone() };
+        let (options, timeout) = (settings.into(), settings.connect_timeout);
+        Self { dialled, dialling, granted, epoch, serial, refused, probe_page, queues, options, timeout }
     }
 
-    fn dial_lane(&mut self, peer: PeerId, index: usize, epoch: KeyEpoch) -> Result<()> {
-        let id = CmId::new(&self.events, LANE | u64::from(peer.0))?;
-        id.bind(self.port().address)?;
-        let end = self.lane_end(id)?;
-        end.0.id().resolve_address(self.links[index].listener, self.settings.connect_timeout)?;
-        let work = WorkId::new(WorkKind::Chunk, peer.index(), self.next_serial());
-        self.rdma_qp.insert(peer, Lane { end, bulk: Bulk::default(), epoch, work, is_up: false });
-        self.dialling_lanes += 1;
-        Ok(())
+    #[inline]
+    pub fn is_dialling(&self) -> bool {
+        self.dialling > 0
     }
 
-    /// Takes the lane of a peer that has asked for one. Dropping the id refuses it.
-    pub(super) fn serve_lane(&mut self, id: CmId, epoch: KeyEpoch) {
+    /// Whether [`Self::report_refused`] has work.
+    #[inline]
+    pub fn has_refused(&self) -> bool {
+        !self.refused.is_empty()
+    }
+
+    pub fn report_refused(&mut self, sink: &mut impl Sink) {
+        self.refused.drain(..).for_each(|(peer, token)| sink.moved(peer, token, Moved::Refused));
+    }
+
+    /// Drops all that concerns a peer, with no word to the engine.
+    pub fn forget(&mut self, peer: PeerId) {
+        self.revoke(peer);
+        self.refuse_moves(peer);
+        self.refused.retain(|refused| refused.0 != peer);
+    }
+
+    pub fn grant(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Result<Option<RmaIovs>> {
+        let all = self.granted.entry(peer).or_insert_with(|| {
+            self.epoch = KeyEpoch(self.epoch.0.wrapping_add(1));
+            Granted::new(self.epoch)
+        });
+        all.add(&self.queues.domain, buffer, direction)
+    }
+
+    pub fn release(&mut self, peer: PeerId, granted: &RmaIovs) {
+        self.granted.get_mut(&peer).into_iter().for_each(|all| all.remove(granted));
+    }
+
+    pub fn revoke(&mut self, peer: PeerId) {
+        self.granted.remove(&peer);
+    }
+
+    fn queue_pair(&self, id: CmId) -> Result<RdmaQp> {
+        Connection::new(Arc::new(id), self.queues.clone(), DEPTHS, self.options).map(RdmaQp)
+    }
+
+    /// Answers a peer that asks for a queue pair. Dropping the id refuses it.
+    pub fn accept(&mut self, id: CmId, epoch: KeyEpoch) {
         let Some(peer) = self.granted.iter().find_map(|(&peer, all)| (all.epoch == epoch).then_some(peer)) else {
             return;
         };
-        id.set_token(UNHEARD);
-        match self.lane_end(id).and_then(|end| end.0.accept(&[]).map(|()| end)) {
-            Ok(end) => _ = self.granted.entry(peer).and_modify(|all| all.lane = Some(end)),
-            Err(failure) => log::info!("cannot accept a queue pair for RDMA: {failure}"),
+        id.set_token(IGNORED_TOKEN);
+        match self.queue_pair(id).and_then(|accepted| accepted.0.accept(&[]).map(|()| accepted)) {
+            Ok(accepted) => _ = self.granted.entry(peer).and_modify(|all| all.queue_pair = Some(accepted)),
+            Err(error) => log::info!("cannot accept a queue pair for RDMA: {error}"),
         }
     }
 
-    /// `false` if the move cannot be done.
-    pub(super) fn add_move(&mut self, peer: PeerId, work: &Move) -> bool {
-        let index = self.primary(peer).filter(|&index| self.links[index].state == LinkState::Up);
-        let (Some(index), Some(epoch)) = (index, KeyEpoch::of(&work.remote)) else { return false };
-        match self.rdma_qp.get(&peer).map(|lane| lane.epoch) {
-            Some(current) if epoch.precedes(current) => return false,
+    /// Starts a move to the peer of a link that is up. `false` if it cannot be done.
+    pub fn start_move(&mut self, link: &VerbsLink, events: &Arc<CmChannel>, work: &Move) -> Result<bool> {
+        let (peer, Some(epoch), Some(peer_probe_page)) = (link.peer, KeyEpoch::of(&work.remote), link.probe_page)
+        else {
+            return Ok(false);
+        };
+        match self.dialled.get(&peer).map(|dialled| dialled.epoch) {
+            Some(current) if epoch.precedes(current) => return Ok(false),
             Some(current) if epoch != current => self.refuse_moves(peer),
             _ => {}
         }
-        let dialled = if self.rdma_qp.contains_key(&peer) { Ok(()) } else { self.dial_lane(peer, index, epoch) };
-        let added = dialled
-            .and_then(|()| self.rdma_qp.get_mut(&peer).map_or(Ok(()), |lane| lane.bulk.add(&self.queues.domain, work)));
-        added.map(|()| self.pump(peer)).map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)).is_ok()
+        if !self.dialled.contains_key(&peer) {
+            let id = CmId::new(events, RDMA_QP_TOKEN | u64::from(peer.0), self.queues.domain.port().address)?;
+            let queue_pair = self.queue_pair(id)?;
+            queue_pair.0.id().resolve_address(link.listener, self.timeout)?;
+            (self.serial, self.dialling) = (self.serial.wrapping_add(1), self.dialling + 1);
+            let (bulk, work) = (Bulk::default(), WorkId::new(WorkKind::Chunk, peer.index(), self.serial));
+            self.dialled.insert(peer, DialledQp { queue_pair, bulk, epoch, work, peer_probe_page, is_up: false });
+        }
+        self.dialled.get_mut(&peer).map_or(Ok(()), |dialled| dialled.bulk.add(&self.queues.domain, work))?;
+        self.post_chunks(peer);
+        Ok(true)
     }
 
-    pub(super) fn remove_move(&mut self, peer: PeerId, token: u64) {
-        if self.rdma_qp.get_mut(&peer).is_some_and(|lane| !lane.bulk.remove_if_still(token)) {
+    pub fn stop_move(&mut self, peer: PeerId, token: u64) {
+        if self.dialled.get_mut(&peer).is_some_and(|dialled| !dialled.bulk.remove_if_still(token)) {
             self.refuse_moves(peer);
         }
         self.refused.retain(|&refused| refused != (peer, token));
     }
 
-    /// Drops a lane, and gives the tokens of its moves.
-    pub(super) fn drop_lane(&mut self, peer: PeerId) -> Vec<u64> {
-        let Some(lane) = self.rdma_qp.remove(&peer) else { return Vec::new() };
-        self.dialling_lanes -= usize::from(!lane.is_up);
-        lane.bulk.tokens().collect()
-    }
-
-    /// Drops a lane. The next poll tells the engine of its moves.
+    /// Drops the queue pair that we have made to a peer. The next poll tells the engine of its moves.
     #[cold]
     fn refuse_moves(&mut self, peer: PeerId) {
-        let tokens = self.drop_lane(peer);
-        self.refused.extend(tokens.into_iter().map(|token| (peer, token)));
-        (self.urgent, self.needs_rearm) = (true, true);
+        let Some(dialled) = self.dialled.remove(&peer) else { return };
+        self.dialling -= usize::from(!dialled.is_up);
+        self.refused.extend(dialled.bulk.tokens().map(|token| (peer, token)));
     }
 
-    fn pump(&mut self, peer: PeerId) {
-        let (message_size, probe_page) =
-            (self.port().limits.message_size, self.link(peer).and_then(|link| link.probe_page));
-        let (Some(lane), Some(probe_page)) = (self.rdma_qp.get_mut(&peer).filter(|lane| lane.is_up), probe_page) else {
-            return;
-        };
-        let probe = (probe_page, self.probe_page.element(PROBE_AT, 1));
-        if let Err(failure) = lane.bulk.pump(&lane.end.0, lane.work, message_size, probe) {
-            log::info!("a queue pair for RDMA is lost: {failure}");
+    fn post_chunks(&mut self, peer: PeerId) {
+        let Some(dialled) = self.dialled.get_mut(&peer).filter(|dialled| dialled.is_up) else { return };
+        let probe = (dialled.peer_probe_page, self.probe_page.element(PROBE_AT, 1));
+        let message_size = self.queues.domain.port().limits.message_size;
+        if let Err(error) = dialled.bulk.pump(&dialled.queue_pair.0, dialled.work, message_size, probe) {
+            log::info!("a queue pair for RDMA is lost: {error}");
             self.refuse_moves(peer);
         }
     }
 
-    pub(super) fn finish_chunk(&mut self, work: WorkId, status: WorkStatus, sink: &mut impl Sink) {
+    pub fn finish_chunk(&mut self, work: WorkId, status: WorkStatus, sink: &mut impl Sink) {
         let peer = PeerId(work.index() as u32);
-        let Some(lane) = self.rdma_qp.get_mut(&peer).filter(|lane| lane.work == work) else { return };
+        let Some(dialled) = self.dialled.get_mut(&peer).filter(|dialled| dialled.work == work) else { return };
         if !status.is_success() {
             log::info!("an RDMA transfer has failed, perhaps because the peer has cancelled it: {status}");
             return self.refuse_moves(peer);
         }
-        if let Some(token) = lane.bulk.finish_chunk() {
+        if let Some(token) = dialled.bulk.finish_chunk() {
             sink.moved(peer, token, Moved::Done(Path::VerbsRdma));
         }
-        self.pump(peer);
+        self.post_chunks(peer);
     }
 
-    pub(super) fn handle_lane_event(&mut self, peer: PeerId, kind: &RdmaEventKind) {
-        let Some(lane) = self.rdma_qp.get_mut(&peer) else { return };
-        let connection = &lane.end.0;
-        let is_up = match kind {
-            RdmaEventKind::AddressResolved => {
-                connection.id().resolve_route(self.settings.connect_timeout).map(|()| false)
+    /// For an event with [`RDMA_QP_TOKEN`].
+    pub fn handle_event(&mut self, event: &RdmaEvent) {
+        let peer = PeerId(event.token as u32);
+        let Some(dialled) = self.dialled.get_mut(&peer) else { return };
+        let (connection, request) = (&dialled.queue_pair.0, || wire::rdma_qp_request(dialled.epoch));
+        let outcome = cm_driver::advance(event, connection.id(), Some(connection), self.timeout, request);
+        match outcome.inspect_err(|error| log::info!("cannot connect a queue pair for RDMA: {error}")) {
+            Ok(None) => {}
+            Ok(Some(CmOutcome::Established)) => {
+                self.dialling -= usize::from(!std::mem::replace(&mut dialled.is_up, true));
+                self.post_chunks(peer);
             }
-            RdmaEventKind::RouteResolved => connection.connect(&wire::rdma_qp_request(lane.epoch)).map(|()| false),
-            RdmaEventKind::Response => connection.establish().map(|()| true),
-            RdmaEventKind::Established => Ok(true),
-            _ => return self.refuse_moves(peer),
-        };
-        match is_up {
-            Ok(true) if !lane.is_up => {
-                lane.is_up = true;
-                self.dialling_lanes -= 1;
-                self.pump(peer);
-            }
-            Ok(_) => {}
-            Err(failure) => {
-                log::info!("cannot connect a queue pair for RDMA: {failure}");
-                self.refuse_moves(peer);
-            }
+            _ => self.refuse_moves(peer),
         }
     }
 }

@@ -1,9 +1,8 @@
 //! What travels between two RDM endpoints: connection data, and the frame around each message.
 //! Everything that a peer sent is checked here.
 
-use super::moves::KeyEpoch;
 use crate::{
-    base::{Address, Path, address::NATIVE_LEN},
+    base::{Address, Path, RmaIovs, address::NATIVE_LEN},
     mem::{View, ViewMut},
     transport::{EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Record, verbs::device::RemoteMemory},
 };
@@ -67,7 +66,21 @@ impl LinkRequest {
 
 const MAGIC: &[u8; 4] = b"Weft";
 
-/// The data of a request for a lane. Only a peer that has a link has a pass, so it needs no version.
+/// Names all that is granted to one peer, until it is taken back. It travels in the upper half of each key.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct KeyEpoch(pub u32);
+
+impl KeyEpoch {
+    pub fn of(pieces: &RmaIovs) -> Option<Self> {
+        pieces.iter().next().map(|piece| Self((piece.key >> 32) as u32))
+    }
+
+    pub fn precedes(self, other: Self) -> bool {
+        self.0.wrapping_sub(other.0).cast_signed() < 0
+    }
+}
+
+/// The data of a request for a queue pair for RDMA. Only a peer that has a link knows an epoch, so it needs no version.
 pub fn rdma_qp_request(epoch: KeyEpoch) -> Vec<u8> {
     [*MAGIC, epoch.0.to_le_bytes()].concat()
 }
