@@ -8,7 +8,7 @@ use crate::{
         limits::{MESSAGE_SIZE, VECTORS},
         refuse,
     },
-    mem::{Buffer, Iov},
+    mem::{Iov, Iovs},
     sys::iovec,
 };
 
@@ -63,51 +63,40 @@ pub unsafe fn vectors<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T]>
     unsafe { array(pointer, count, "the array of vectors") }
 }
 
-/// # Safety
-/// The application lends the memory until the operation ends.
 #[inline(always)]
-pub unsafe fn buffer(start: *const c_void, len: usize) -> Result<Buffer> {
-    if len > if start.is_null() { 0 } else { MESSAGE_SIZE } {
-        Err(if len > MESSAGE_SIZE { too_long() } else { null("the buffer") })
-    } else {
-        // SAFETY: the caller's promise.
-        Ok(unsafe { Buffer::new(start as usize, len) })
+pub fn iov(start: *const c_void, len: usize) -> Result<Iovs> {
+    match len > if start.is_null() { 0 } else { MESSAGE_SIZE } {
+        true => Err(if len > MESSAGE_SIZE { too_long() } else { null("the buffer") }),
+        false => Ok(Iovs::one(start as usize, len)),
     }
 }
 
-/// # Safety
-/// As for [`buffer`], for at most [`VECTORS`] spans.
+/// For at most [`VECTORS`] vectors.
 #[inline]
-pub unsafe fn gather(spans: impl Iterator<Item = Iov> + Clone) -> Result<Buffer> {
-    if spans.clone().any(|span| span.address == 0 && span.len > 0) {
+pub fn gather(iovs: impl Iterator<Item = Iov> + Clone) -> Result<Iovs> {
+    if iovs.clone().any(|iov| iov.address == 0 && iov.len > 0) {
         return Err(null("a vector's buffer"));
     }
-    // SAFETY: the caller's promise.
-    unsafe { Buffer::gather(spans) }.ok_or_else(too_long)
+    Iovs::collect(iovs).ok_or_else(too_long)
 }
 
-/// # Safety
-/// As for [`array`] and [`buffer`].
 #[inline(always)]
-pub unsafe fn buffers(iov: *const iovec, count: usize) -> Result<Buffer> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match vectors(iov, count)? {
-            [one] => buffer(one.iov_base, one.iov_len),
-            all => gather(all.iter().map(|part| Iov { address: part.iov_base as usize, len: part.iov_len })),
-        }
+pub fn iovs(vectors: &[iovec]) -> Result<Iovs> {
+    match vectors {
+        [one] => iov(one.iov_base, one.iov_len),
+        all => gather(all.iter().map(|part| Iov { address: part.iov_base as usize, len: part.iov_len })),
     }
 }
 
 #[inline]
-pub fn pieces(pieces: impl IntoIterator<Item = RmaIov>) -> Result<RmaIovs> {
-    RmaIovs::collect(pieces).ok_or_else(too_long)
+pub fn rma_iovs(rma_iovs: impl IntoIterator<Item = RmaIov>) -> Result<RmaIovs> {
+    RmaIovs::collect(rma_iovs).ok_or_else(too_long)
 }
 
 /// The first `len` bytes of remote vectors, which may have room for more.
 #[inline]
-pub fn pieces_for(mut len: usize, vectors: impl Iterator<Item = RmaIov>) -> Result<RmaIovs> {
-    pieces(vectors.enumerate().map_while(|(index, piece)| {
+pub fn rma_iovs_for(mut len: usize, vectors: impl Iterator<Item = RmaIov>) -> Result<RmaIovs> {
+    rma_iovs(vectors.enumerate().map_while(|(index, piece)| {
         let (is_needed, used) = (index == 0 || len > 0, piece.len.min(len as u64));
         len -= used as usize;
         is_needed.then_some(RmaIov { len: used, ..piece })

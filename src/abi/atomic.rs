@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    arguments::{self, gather, pieces_for, required_mut, vectors},
+    arguments::{self, gather, required_mut, rma_iovs_for, vectors},
     domain::DomainObject,
     endpoint::EndpointObject,
     guard::guard,
@@ -15,9 +15,9 @@ use super::{
 };
 use crate::{
     base::{Error, Flags, Result, RmaIov, quirks, refuse},
-    endpoint::{Descriptors, Endpoint, Envelope, Operands, Transmit},
+    endpoint::{Descriptors, Endpoint, Envelope, Operands, Rma, Transmit},
     mem::{
-        Buffer, Iov,
+        Buffer, Iov, Iovs, SourceBuffer, TargetBuffer,
         atomic::{Atomic, Family, Op},
     },
     sys::{self, fi_addr_t, fi_atomic_attr, fi_ioc, fi_msg_atomic, fi_ops_atomic, fi_rma_ioc, fid_domain, fid_ep},
@@ -91,7 +91,7 @@ unsafe fn post_one(call: &GeneralCall, local: AtomicMemory, target: AtomicTarget
     let AtomicTarget { peer, address, key, datatype, op, context } = target;
     // A read has no operands, and need not say how many it would have had.
     let (iov, count) = local.results.filter(|_| op == sys::FI_ATOMIC_READ).unwrap_or(local.values);
-    // SAFETY: each array is null or as long as it is said to be, and the application lends the memory.
+    // SAFETY: each array is null or as long as it is said to be.
     unsafe {
         let count = vectors(iov, count)?.iter().fold(0, |sum: usize, part| sum.saturating_add(part.count));
         let rma_iov = &fi_rma_ioc { addr: address, count, key };
@@ -111,19 +111,19 @@ unsafe fn post(call: &GeneralCall, local: AtomicMemory, message: &fi_msg_atomic)
         refuse!(FI_EOPNOTSUPP, "{family:?} atomics do not have operation {op} on datatype {datatype}")
     })?;
     let bytes = |count: usize| count.saturating_mul(atomic.size());
-    // SAFETY: each array is null or as long as it is said to be, and the application lends the memory.
+    // SAFETY: each array is null or as long as it is said to be.
     let lend = |given: Option<Vectors>| unsafe {
-        let Some((iov, count)) = given else { return Ok(Buffer::default()) };
+        let Some((iov, count)) = given else { return Ok(Iovs::default()) };
         gather(vectors(iov, count)?.iter().map(|part| Iov { address: part.addr as usize, len: bytes(part.count) }))
     };
     let values = lend(Some(local.values).filter(|_| atomic.op != Op::Read))?;
     let (compare, buffer) = (lend(local.compare)?, lend(local.results)?);
-    // SAFETY: each array is null or as long as it is said to be, and the application lends the memory.
+    // SAFETY: each array is null or as long as it is said to be.
     let remote = unsafe { vectors(message.rma_iov, message.rma_iov_count) }?.iter();
     let has_target = remote.clone().any(|part| part.count > 0);
     let remote = remote.map(|part| RmaIov { address: part.addr, len: bytes(part.count) as u64, key: part.key });
     // The operands say how many elements there are. The other vectors may have room for more.
-    let remote = pieces_for(if atomic.op == Op::Read { buffer.len() } else { values.len() }, remote)?;
+    let remote = rma_iovs_for(if atomic.op == Op::Read { buffer.len() } else { values.len() }, remote)?;
     let (len, most) = (remote.len(), Endpoint::most_elements(atomic));
     let (compare, buffer) = (compare.slice(0, len), buffer.slice(0, len));
     if len > bytes(most) {
@@ -138,13 +138,16 @@ unsafe fn post(call: &GeneralCall, local: AtomicMemory, message: &fi_msg_atomic)
     let flags = Flags::ATOMIC | if family == Family::Base { Flags::WRITE } else { Flags::READ };
     let envelope =
         Envelope { destination: message.addr, context: message.context as u64, flags, tag: 0, data: message.data };
-    let operands = Some(Operands { atomic, family, values, compare });
     let mut descriptors = Descriptors::NONE;
-    // SAFETY: there is a descriptor for each result vector, and the context is as `GeneralCall` asks.
+    // SAFETY: there is a descriptor for each result vector, the application lends the memory, of which only the
+    // results are filled, and the context is as `GeneralCall` asks.
     unsafe {
         let given = call.descriptors(local.desc, local.results.map_or(0, |(_, count)| count))?;
         descriptors.0[0] = given.first().map_or(0, |descriptor| descriptor.addr());
-        call.transmit(&mut Transmit { envelope, buffer, remote, operands }, &descriptors)
+        let (values, compare) = (SourceBuffer::new(values), SourceBuffer::new(compare));
+        let rma = &mut Rma { iovs: remote, operands: Some(Operands { atomic, family, values, compare }) };
+        let buffer = &mut Buffer::Target(TargetBuffer::new(buffer));
+        call.transmit(&mut Transmit { envelope, buffer, rma: Some(rma) }, &descriptors)
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     address_set,
-    arguments::{self, buffer, required, required_mut},
+    arguments::{self, required, required_mut},
     endpoint::EndpointObject,
     guard::guard,
     object::{self, Object, unsupported},
@@ -21,7 +21,10 @@ use crate::{
     },
     domain::{Side, Subject},
     endpoint::{Collective, CollectiveKind, EngineEndpoint, Group},
-    mem::atomic::{Atomic, Family, Op},
+    mem::{
+        SourceBuffer, TargetBuffer,
+        atomic::{Atomic, Family, Op},
+    },
     sys::{self, fi_addr_t, fi_collective_addr, fi_collective_attr, fi_ops_collective, fid_domain, fid_ep, fid_mc},
 };
 
@@ -86,9 +89,11 @@ unsafe fn post(
         let (kind, size) = describe(collective, datatype, op).ok_or_else(|| {
             refuse!(FI_EOPNOTSUPP, "the collective does not have operation {op} on datatype {datatype}")
         })?;
-        let lend = |start, blocks: usize| buffer(start, count.saturating_mul(size).saturating_mul(blocks));
+        let lend = |start, blocks: usize| arguments::iov(start, count.saturating_mul(size).saturating_mul(blocks));
         let request = Collective { kind, group, root, context: context as u64, flags };
-        collectives(object)?.collective(&request, |blocks| Ok([lend(input, blocks[0])?, lend(output, blocks[1])?]))?;
+        collectives(object)?.collective(&request, |blocks| {
+            Ok((SourceBuffer::new(lend(input, blocks[0])?), TargetBuffer::new(lend(output, blocks[1])?)))
+        })?;
         Ok(0)
     })
 }

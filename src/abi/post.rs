@@ -6,16 +6,16 @@
 use std::{ffi::c_void, marker::PhantomData};
 
 use super::{
-    arguments::{self, pieces, pieces_for, vectors},
+    arguments::{self, rma_iovs, rma_iovs_for, vectors},
     endpoint::EndpointObject,
     guard::guard,
     object, trigger,
 };
 use crate::{
-    base::{Flags, Result, RmaIov, RmaIovs, limits::MESSAGE_SIZE, quirks::IGNORED_CALL_FLAGS, refuse},
+    base::{Flags, Result, RmaIov, limits::MESSAGE_SIZE, quirks::IGNORED_CALL_FLAGS, refuse},
     domain::Side,
-    endpoint::{Declined, Descriptors, Envelope, Post, QuickTier, Receive, Transmit, Tried},
-    mem::Buffer,
+    endpoint::{Declined, Descriptors, Envelope, Post, QuickTier, Receive, Rma, Transmit, Tried},
+    mem::{Buffer, Iovs, SourceBuffer, TargetBuffer},
     sys::{fi_addr_t, fi_rma_iov, fid_ep, iovec},
 };
 
@@ -58,7 +58,7 @@ impl Form {
     }
 
     #[inline(always)]
-    fn receive(self, object: &EndpointObject, wanted: Wanted, buffer: Buffer) -> Receive {
+    fn receive(self, object: &EndpointObject, wanted: Wanted, buffer: TargetBuffer) -> Receive {
         let (Wanted { kind, source, tag, ignore, context }, tagged) = (wanted, wanted.kind == Flags::TAGGED);
         let flags = match self {
             Self::Flags(_) => self.given() - IGNORED_RECEIVE_FLAGS,
@@ -164,7 +164,7 @@ impl<Q: QuickTier> QuickCall<'_, Q> {
 
     /// The one buffer of a call that has no flags but `allowed`.
     #[inline(always)]
-    unsafe fn lend(&self, memory: LocalMemory, allowed: Flags) -> Tried<(Buffer, Descriptors)> {
+    unsafe fn iovs(&self, memory: LocalMemory, allowed: Flags) -> Tried<(Iovs, Descriptors)> {
         let mut descriptors = Descriptors::NONE;
         let (start, len, descriptor) = match memory {
             LocalMemory::One(start, len, descriptor) => (start, len, Some(descriptor)),
@@ -183,14 +183,14 @@ impl<Q: QuickTier> QuickCall<'_, Q> {
             return Err(Declined);
         }
         descriptors.0[0] = descriptor.map_or(0, Desc::addr);
-        // SAFETY: the application lends the memory until the operation ends.
-        Ok((unsafe { Buffer::new(start as usize, len) }, descriptors))
+        Ok((Iovs::one(start as usize, len), descriptors))
     }
 
     #[inline(always)]
     pub unsafe fn send(&self, envelope: Envelope, memory: LocalMemory) -> Tried {
-        // SAFETY: the memory is as the type asks.
-        let (buffer, descriptors) = unsafe { self.lend(memory, TRANSMIT_FLAGS) }?;
+        // SAFETY: the application lends the memory until the operation ends.
+        let (buffer, descriptors) =
+            unsafe { self.iovs(memory, TRANSMIT_FLAGS).map(|(iovs, it)| (SourceBuffer::new(iovs), it)) }?;
         Q::send(&self.object.endpoint, self.form.seal(self.object, envelope), buffer, &descriptors)
     }
 
@@ -203,24 +203,27 @@ impl<Q: QuickTier> QuickCall<'_, Q> {
         count: usize,
     ) -> Tried {
         // SAFETY: the memory is as the type asks.
-        let (buffer, _) = unsafe { self.lend(memory, TRANSMIT_FLAGS - Flags::TAGGED) }?;
+        let (iovs, _) = unsafe { self.iovs(memory, TRANSMIT_FLAGS - Flags::TAGGED) }?;
         // SAFETY: the array is null or has `count` elements.
         let region = if count == 1 { unsafe { remote.as_ref() } } else { None };
-        let region = region.filter(|region| region.len >= buffer.len()).ok_or(Declined)?;
+        let region = region.filter(|region| region.len >= iovs.len()).ok_or(Declined)?;
         let (endpoint, sealed) = (&self.object.endpoint, self.form.seal(self.object, envelope));
         if envelope.flags.contains(Flags::READ) {
-            Q::read(endpoint, sealed, buffer, region.addr, region.key)
+            // SAFETY: the application lends the memory for the read to fill.
+            Q::read(endpoint, sealed, unsafe { TargetBuffer::new(iovs) }, region.addr, region.key)
         } else if sealed.flags.contains(Flags::REMOTE_CQ_DATA) {
             Err(Declined)
         } else {
-            Q::write(endpoint, sealed, buffer, region.addr, region.key)
+            // SAFETY: the application lends the memory until the write ends.
+            Q::write(endpoint, sealed, unsafe { SourceBuffer::new(iovs) }, region.addr, region.key)
         }
     }
 
     #[inline(always)]
     pub unsafe fn receive(&self, wanted: Wanted, memory: LocalMemory) -> Tried {
-        // SAFETY: the memory is as the type asks.
-        let (buffer, descriptors) = unsafe { self.lend(memory, RECEIVE_FLAGS) }?;
+        // SAFETY: the application lends the memory for the receive to fill.
+        let (buffer, descriptors) =
+            unsafe { self.iovs(memory, RECEIVE_FLAGS).map(|(iovs, it)| (TargetBuffer::new(iovs), it)) }?;
         Q::receive(&self.object.endpoint, self.form.receive(self.object, wanted, buffer), &descriptors)
     }
 }
@@ -261,19 +264,19 @@ impl GeneralCall<'_> {
     }
 
     #[inline(always)]
-    unsafe fn lend(&self, memory: LocalMemory, descriptors: &mut Descriptors) -> Result<Buffer> {
-        // SAFETY: the arrays are null or have `count` elements, and the application lends the memory.
+    unsafe fn iovs(&self, memory: LocalMemory, descriptors: &mut Descriptors) -> Result<Iovs> {
+        // SAFETY: the arrays are null or have `count` elements.
         unsafe {
             match memory {
                 LocalMemory::One(start, len, descriptor) => {
                     descriptors.0[0] = descriptor.addr();
-                    arguments::buffer(start, len)
+                    arguments::iov(start, len)
                 }
                 LocalMemory::Vectors(iov, desc, count) => {
                     let used =
                         vectors(iov, count)?.iter().zip(self.descriptors(desc, count)?).filter(|it| it.0.iov_len > 0);
                     descriptors.0.iter_mut().zip(used).for_each(|(place, (_, descriptor))| *place = descriptor.addr());
-                    arguments::buffers(iov, count)
+                    arguments::iovs(vectors(iov, count)?)
                 }
             }
         }
@@ -295,7 +298,7 @@ impl GeneralCall<'_> {
         }
         if request.envelope.flags.contains(Flags::TRIGGER) {
             // SAFETY: the call has FI_TRIGGER.
-            return unsafe { self.defer(Post::Transmit(Box::new(*request)), request.envelope.context) };
+            return unsafe { self.defer(Post::transmit(request), request.envelope.context) };
         }
         endpoint.transmit(request, descriptors)
     }
@@ -311,8 +314,8 @@ impl GeneralCall<'_> {
         let mut descriptors = Descriptors::NONE;
         // SAFETY: the memory and the context are as the type asks.
         unsafe {
-            let buffer = self.lend(memory, &mut descriptors)?;
-            self.transmit(&mut Transmit { envelope, buffer, remote: RmaIovs::NONE, operands: None }, &descriptors)
+            let buffer = &mut Buffer::Source(SourceBuffer::new(self.iovs(memory, &mut descriptors)?));
+            self.transmit(&mut Transmit { envelope, buffer, rma: None }, &descriptors)
         }
     }
 
@@ -327,18 +330,27 @@ impl GeneralCall<'_> {
     ) -> Result {
         let mut descriptors = Descriptors::NONE;
         // SAFETY: the memory is as the type asks, and the array is null or has `count` elements.
-        let (buffer, remote) = unsafe { (self.lend(memory, &mut descriptors)?, vectors(remote, count)?) };
+        let (local, remote) = unsafe { (self.iovs(memory, &mut descriptors)?, vectors(remote, count)?) };
         let iov = |given: &fi_rma_iov| RmaIov { address: given.addr, len: given.len as u64, key: given.key };
         let remote = match remote {
-            [one] => pieces([RmaIov { len: one.len.min(buffer.len()) as u64, ..iov(one) }]),
-            all => pieces_for(buffer.len(), all.iter().map(iov)),
+            [one] => rma_iovs([RmaIov { len: one.len.min(local.len()) as u64, ..iov(one) }]),
+            all => rma_iovs_for(local.len(), all.iter().map(iov)),
         }?;
-        let (here, there) = (buffer.len(), remote.len());
+        let (here, there) = (local.len(), remote.len());
         if here != there {
             return Err(refuse!(FI_EINVAL, "an RMA has {here} bytes, and its remote vectors have room for {there}"));
         }
-        // SAFETY: the context is as the type asks.
-        unsafe { self.transmit(&mut Transmit { envelope, buffer, remote, operands: None }, &descriptors) }
+        // SAFETY: the application lends the memory, which only a read fills, and the context is as the type asks.
+        unsafe {
+            let buffer = &mut match envelope.flags.contains(Flags::READ) {
+                true => Buffer::Target(TargetBuffer::new(local)),
+                false => Buffer::Source(SourceBuffer::new(local)),
+            };
+            self.transmit(
+                &mut Transmit { envelope, buffer, rma: Some(&mut Rma { iovs: remote, operands: None }) },
+                &descriptors,
+            )
+        }
     }
 
     #[inline(never)]
@@ -356,11 +368,12 @@ impl GeneralCall<'_> {
         {
             *len = endpoint.null_receive_len(*len);
         }
-        // SAFETY: the memory is as the type asks.
-        let mut request = self.form.receive(self.object, wanted, unsafe { self.lend(memory, &mut descriptors) }?);
+        // SAFETY: the application lends the memory for the receive to fill.
+        let buffer = unsafe { TargetBuffer::new(self.iovs(memory, &mut descriptors)?) };
+        let mut request = self.form.receive(self.object, wanted, buffer);
         if request.flags.contains(Flags::TRIGGER) {
             // SAFETY: the call has FI_TRIGGER.
-            return unsafe { self.defer(Post::Receive(request), request.context) };
+            return unsafe { self.defer(Post::Receive(request), wanted.context as u64) };
         }
         endpoint.receive(&mut request, &descriptors)
     }

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     base::{Error, Flags, Result, refuse},
     domain::{Domain, Region},
-    mem::Buffer,
+    mem::{Buffer, Iovs, SourceBuffer, TargetBuffer},
     sys::{self, compat, fi_mr_attr, fi_mr_map_raw, fi_mr_raw_attr, fi_ops_mr, fid, fid_mr, iovec},
 };
 
@@ -179,12 +179,17 @@ unsafe fn open(
     arguments::flags(asked.flags, FLAGS, "fi_mr_reg")?;
     // SAFETY: `domain` is open, `iov` has `count` vectors of lent memory, and `out` is null or writable.
     unsafe {
-        let buffer = match arguments::array(iov, count, "the array of vectors")? {
-            [] => Buffer::default(),
+        let iovs = match arguments::array(iov, count, "the array of vectors")? {
+            [] => Iovs::default(),
             // With virtual addresses, a region may start at zero and cover all memory.
-            [one] => Buffer::new(one.iov_base as usize, one.iov_len.min(usize::MAX - one.iov_base as usize)),
+            [one] => Iovs::one(one.iov_base as usize, one.iov_len.min(usize::MAX - one.iov_base as usize)),
             _ => return Err(refuse!(FI_EINVAL, "a region has {count} vectors, and mr_iov_limit is 1")),
         };
+        let buffer =
+            match Flags::from_bits_retain(asked.access).intersects(Flags::REMOTE_WRITE | Flags::RECV | Flags::READ) {
+                true => Buffer::Target(TargetBuffer::new(iovs)),
+                false => Buffer::Source(SourceBuffer::new(iovs)),
+            };
         let domain = object::get::<DomainObject>(domain);
         if buffer.address() == 0 && (1..crate::base::limits::MESSAGE_SIZE).contains(&buffer.len()) {
             return Err(refuse!(FI_EINVAL, "the region's buffer is a null pointer"));

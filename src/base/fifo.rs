@@ -14,7 +14,7 @@ impl<T> Default for Fifo<T> {
     }
 }
 
-impl<T: Copy + Default> Fifo<T> {
+impl<T: Default> Fifo<T> {
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.tail - self.head
@@ -43,8 +43,10 @@ impl<T: Copy + Default> Fifo<T> {
 
     #[cold]
     fn grow(&mut self) {
-        // With a copy behind the original, every entry is in place under the wider mask too.
-        if self.slots.is_empty() { self.slots.resize(16, T::default()) } else { self.slots.extend_from_within(..) }
+        let (oldest, len) = (self.slot(self.head).min(self.slots.len()), self.slots.len());
+        self.slots.rotate_left(oldest);
+        self.slots.resize_with(16.max(2 * len), T::default);
+        (self.head, self.tail) = (0, len);
     }
 
     #[inline(always)]
@@ -52,7 +54,7 @@ impl<T: Copy + Default> Fifo<T> {
         if self.is_empty() { None } else { self.slots.get(self.slot(self.head)) }
     }
 
-    /// There has to be one.
+    /// There has to be one. It is out of reach from now on, and dropped when its slot is next used.
     #[inline(always)]
     pub fn drop_first(&mut self) {
         debug_assert!(!self.is_empty());
@@ -79,8 +81,8 @@ impl<T: Copy + Default> Fifo<T> {
     /// Moves the entries before it.
     #[inline]
     pub fn remove(&mut self, index: usize) -> T {
-        let value = *self.get_mut(index);
-        (0..index).rev().for_each(|earlier| *self.get_mut(earlier + 1) = *self.get_mut(earlier));
+        let mut value = std::mem::take(self.get_mut(0));
+        (1..=index).for_each(|later| std::mem::swap(&mut value, self.get_mut(later)));
         self.head += 1;
         value
     }

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     base::{Error, Flags, RegionExtent, Result, RmaIov, RmaIovs, refuse},
-    mem::Buffer,
+    mem::{Buffer, Loan, Payload, View, ViewMut},
     os::{fork::Owner, process},
     transport::{shm::RegionTable, verbs::device::PinnedRegion},
 };
@@ -32,7 +32,8 @@ pub struct Region {
     pub descriptor: Descriptor,
     /// The device's registration, which ends at the close even if something still holds the region.
     pinned: Mutex<Option<PinnedRegion>>,
-    buffer: Buffer,
+    /// The loan ends at the close, even if something still holds the region.
+    buffer: Loan,
     counter: OnceLock<Arc<Counter>>,
 }
 
@@ -65,10 +66,24 @@ impl Region {
         RegionExtent { access: self.extent.access | events, ..self.extent }
     }
 
-    /// The memory behind a piece, if the access is allowed.
+    /// The memory behind a vector, if the access is allowed.
+    #[inline]
+    pub fn admit(&self, iov: RmaIov, access: Flags) -> Option<Loan> {
+        self.extent.offset_of(iov, access).map(|offset| self.buffer.slice(offset as usize, iov.len as usize))
+    }
+
+    /// The same for a read that is made at once.
     #[inline(always)]
-    pub fn admit(&self, piece: RmaIov, access: Flags) -> Option<Buffer> {
-        self.extent.offset_of(piece, access).map(|offset| self.buffer.slice(offset as usize, piece.len as usize))
+    pub fn view(&self, iov: RmaIov) -> Option<View<'_>> {
+        let offset = self.extent.offset_of(iov, Flags::REMOTE_READ)?;
+        if let Payload::Whole(view) = self.buffer.part(offset as usize, iov.len as usize) { Some(view) } else { None }
+    }
+
+    /// The same for a write.
+    #[inline(always)]
+    pub fn view_mut(&self, iov: RmaIov) -> Option<ViewMut<'_>> {
+        let offset = self.extent.offset_of(iov, Flags::REMOTE_WRITE)?;
+        Some(self.buffer.target()?.view(offset as usize, iov.len as usize))
     }
 
     #[inline(always)]
@@ -128,7 +143,13 @@ impl Regions {
         let access = access & (Flags::REMOTE_READ | Flags::REMOTE_WRITE);
         let mut registry = self.registry.lock();
         let extent = RegionExtent { key: key.unwrap_or_else(|| Self::choose_key(&mut registry)), access, ..extent };
-        let region = Arc::new(Region { extent, descriptor, pinned: pinned.into(), buffer, counter: OnceLock::new() });
+        let region = Arc::new(Region {
+            extent,
+            descriptor,
+            pinned: pinned.into(),
+            buffer: buffer.into_loan(),
+            counter: OnceLock::new(),
+        });
         // The manual has the key of a region without remote access ignored.
         if !access.is_empty() {
             if registry.by_key.try_insert(extent.key, region.clone()).is_err() {
@@ -172,6 +193,7 @@ impl Regions {
 
     /// The last step of a close, since the device may give the key to another region at once.
     pub(super) fn unpin(&self, region: &Region) {
+        region.buffer.end();
         if let Some((device, pinned)) = self.device.as_ref().zip(region.pinned.lock().take()) {
             device.deregister(pinned);
         }
@@ -219,11 +241,11 @@ impl RegionCache {
         self.known.get(&key).map(Arc::as_ref)
     }
 
-    /// The memory behind all the pieces, if the access is allowed to each.
-    pub fn admit(&mut self, pieces: &RmaIovs, access: Flags) -> Option<Buffer> {
-        let mut buffers = pieces.iter().map(|piece| self.get(piece.key)?.admit(piece, access));
-        let first = buffers.next().unwrap_or(Some(Buffer::default()))?;
-        buffers.try_fold(first, |all, next| all.join(&next?))
+    /// The memory behind all the vectors, if the access is allowed to each.
+    pub fn admit(&mut self, iovs: &RmaIovs, access: Flags) -> Option<Loan> {
+        let mut loans = iovs.iter().map(|iov| self.get(iov.key)?.admit(iov, access));
+        let first = loans.next().unwrap_or(Some(Loan::default()))?;
+        loans.try_fold(first, |all, next| all.join(&next?))
     }
 
     pub fn forget(&mut self, key: u64) {

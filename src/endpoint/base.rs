@@ -7,9 +7,9 @@ use parking_lot::Mutex;
 
 use super::bindings::{Binding, Bindings};
 use crate::{
-    base::{Address, Error, Flags, Result, refuse},
+    base::{Address, EndpointKind, Error, Flags, Result, refuse},
     domain::{Domain, Failure, Pollable, QueueHead, Side, Waiter},
-    engine::{Config, Reporter, Service, Stats},
+    engine::{Config, Reporter, Stats},
     mem::{Entries, Lock, Poisonable},
     os::{cancel::Uncancellable, fork::Owner},
     transport::PeerCopy,
@@ -214,7 +214,7 @@ impl<S: Lifecycle> ActiveEndpoint<S> {
         if self.try_control(|state| Ok(state.is_enabled()))? {
             return bindings.join_progress_sets(&member);
         }
-        bindings.check(self.setup.config.service != Service::Connected)?;
+        bindings.check(self.setup.config.kind != EndpointKind::Msg)?;
         bindings.join(&self.domain, &member, || self.try_control(|state| state.start(self, &bindings)))
     }
 

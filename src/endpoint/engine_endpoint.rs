@@ -17,7 +17,7 @@ use crate::{
     base::{Address, Error, Flags, Order, Result, limits::INJECT_SIZE, refuse},
     domain::{Action, Domain, Pollable, QueueHead, Side},
     engine::{Counted, Ended, Engine, FlushKind, Reporter, SrxCall, SrxMember, Stats, Transmit, WindDown},
-    mem::{Buffer, Entries},
+    mem::{Entries, SourceBuffer, TargetBuffer},
     transport::{Enabling, PeerCopy, Progress, Resources, Withdraw, routes::Routes},
 };
 
@@ -320,7 +320,7 @@ impl EngineEndpoint {
     }
 
     #[inline]
-    pub(super) fn transmit(&self, request: &Transmit) -> Result {
+    pub(super) fn transmit(&self, request: &mut Transmit) -> Result {
         self.check_size(request)?;
         self.try_data(|state| state.engine.transmit(request))
     }
@@ -345,13 +345,17 @@ impl EngineEndpoint {
     }
 
     /// `lend` gives the input and the output, for their numbers of blocks.
-    pub fn collective(&self, request: &Collective, lend: impl FnOnce([usize; 2]) -> Result<[Buffer; 2]>) -> Result {
+    pub fn collective(
+        &self,
+        request: &Collective,
+        lend: impl FnOnce([usize; 2]) -> Result<(SourceBuffer, TargetBuffer)>,
+    ) -> Result {
         self.try_data(|state| state.scheduled().0.collectives.post(request, lend))
     }
 
     pub(super) fn defer(&self, mut post: Post, Trigger { condition, context, completion_counter }: Trigger) -> Result {
-        if let Post::Transmit(request) = &post {
-            self.check_size(request)?;
+        if let Post::Transmit(operation) = &mut post {
+            self.check_size(&operation.request())?;
         }
         let (side, is_work) = (post.side(), condition.work.is_some());
         let flags = (*post.context_and_flags().1 - Flags::TRIGGER) | side.of(Flags::empty(), Flags::RECV);
@@ -478,8 +482,8 @@ mod tests {
 
     use super::*;
     use crate::{
-        base::{Profile, Settings, limits::MESSAGE_SIZE},
-        engine::{Config, Service},
+        base::{EndpointKind, Profile, Settings, limits::MESSAGE_SIZE},
+        engine::Config,
         mem::Threading,
         os::host,
     };
@@ -489,7 +493,7 @@ mod tests {
         let settings = Arc::new(Settings::read(&Profile::SHM, |_| None));
         let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false, None).unwrap());
         let config = Config {
-            service: Service::Reliable,
+            kind: EndpointKind::Rdm,
             transmit_size: 8,
             receive_size: 8,
             order: Order::empty(),

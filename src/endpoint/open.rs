@@ -22,7 +22,7 @@ use super::{
 use crate::{
     base::{Address, EndpointKind, Flags, Result, limits, refuse},
     domain::Domain,
-    engine::{Config, Service, SharedReceives},
+    engine::{Config, SharedReceives},
     info::{ContextAttr, Info, address::open_at},
     mem::atomic::Atomic,
     os::host,
@@ -126,11 +126,7 @@ impl EndpointFactory<'_> {
     fn setup(&self, info: &Info, offer: &Info) -> Result<Setup> {
         let (settings, caps) = (&self.domain.settings, info.caps | info.receive.caps);
         let config = Config {
-            service: match info.endpoint.kind {
-                EndpointKind::Rdm => Service::Reliable,
-                EndpointKind::Msg => Service::Connected,
-                EndpointKind::Dgram => Service::Datagram,
-            },
+            kind: info.endpoint.kind,
             transmit_size: queue_size(info.transmit.size, offer.transmit.size)?,
             receive_size: queue_size(info.receive.size, offer.receive.size)?,
             order: info.transmit.order | info.receive.order,

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     domain::NO_ADDRESS,
     engine::{Engine, Envelope, Receive},
-    mem::{Buffer, Payload, View},
+    mem::{Payload, SourceBuffer, TargetBuffer, View},
     transport::routes::Routes,
 };
 
@@ -28,19 +28,19 @@ pub trait QuickTier {
     fn serves(endpoint: &Endpoint) -> bool;
 
     #[inline(always)]
-    fn send(_: &Endpoint, _: Envelope, _: Buffer, _: &Descriptors) -> Tried {
+    fn send(_: &Endpoint, _: Envelope, _: SourceBuffer, _: &Descriptors) -> Tried {
         Err(Declined)
     }
 
     /// A write to one region, without remote data.
     #[inline(always)]
-    fn write(_: &Endpoint, _: Envelope, _: Buffer, _address: u64, _key: u64) -> Tried {
+    fn write(_: &Endpoint, _: Envelope, _: SourceBuffer, _address: u64, _key: u64) -> Tried {
         Err(Declined)
     }
 
     /// A read of one region.
     #[inline(always)]
-    fn read(_: &Endpoint, _: Envelope, _: Buffer, _address: u64, _key: u64) -> Tried {
+    fn read(_: &Endpoint, _: Envelope, _: TargetBuffer, _address: u64, _key: u64) -> Tried {
         Err(Declined)
     }
 
@@ -91,7 +91,7 @@ impl<const CONNECTED: bool> QuickTier for EngineTier<CONNECTED> {
     }
 
     #[inline(always)]
-    fn send(endpoint: &Endpoint, envelope: Envelope, buffer: Buffer, _: &Descriptors) -> Tried {
+    fn send(endpoint: &Endpoint, envelope: Envelope, buffer: SourceBuffer, _: &Descriptors) -> Tried {
         let data = whole(&buffer)?;
         Self::transmit(
             endpoint,
@@ -102,7 +102,7 @@ impl<const CONNECTED: bool> QuickTier for EngineTier<CONNECTED> {
     }
 
     #[inline(always)]
-    fn write(endpoint: &Endpoint, envelope: Envelope, buffer: Buffer, address: u64, key: u64) -> Tried {
+    fn write(endpoint: &Endpoint, envelope: Envelope, buffer: SourceBuffer, address: u64, key: u64) -> Tried {
         let data = whole(&buffer)?;
         Self::transmit(
             endpoint,
@@ -113,12 +113,12 @@ impl<const CONNECTED: bool> QuickTier for EngineTier<CONNECTED> {
     }
 
     #[inline(always)]
-    fn read(endpoint: &Endpoint, envelope: Envelope, buffer: Buffer, address: u64, key: u64) -> Tried {
+    fn read(endpoint: &Endpoint, envelope: Envelope, mut buffer: TargetBuffer, address: u64, key: u64) -> Tried {
         Self::transmit(
             endpoint,
             envelope,
             #[inline(always)]
-            |engine, envelope| engine.read_quickly(envelope, &buffer, address, key),
+            |engine, envelope| engine.read_quickly(envelope, &mut buffer, address, key),
         )
     }
 
@@ -134,7 +134,7 @@ impl<const CONNECTED: bool> QuickTier for EngineTier<CONNECTED> {
         // A receive that matches nothing gives no work and wakes nobody, so it needs no follow-up.
         active.quickly(
             #[inline(always)]
-            |state| posted(state.engine.receive_quickly(&request)),
+            |state| posted(state.engine.receive_quickly(&mut request)),
         )
     }
 }
@@ -151,7 +151,7 @@ impl QuickTier for NativeTier {
     }
 
     #[inline(always)]
-    fn send(endpoint: &Endpoint, envelope: Envelope, buffer: Buffer, descriptors: &Descriptors) -> Tried {
+    fn send(endpoint: &Endpoint, envelope: Envelope, buffer: SourceBuffer, descriptors: &Descriptors) -> Tried {
         let Backend::Native(active) = &endpoint.backend else { return Err(Declined) };
         check_up(endpoint)?;
         active.quickly(
@@ -177,7 +177,7 @@ fn check_up(endpoint: &Endpoint) -> Tried<()> {
 }
 
 #[inline(always)]
-fn whole(buffer: &Buffer) -> Tried<View<'_>> {
+fn whole(buffer: &SourceBuffer) -> Tried<View<'_>> {
     if let Payload::Whole(data) = buffer.payload() { Ok(data) } else { Err(Declined) }
 }
 

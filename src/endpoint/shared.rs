@@ -24,7 +24,7 @@ pub struct ReceiveContext {
 
 impl ReceiveContext {
     #[inline(never)]
-    pub fn receive(&self, request: &Receive, descriptors: &Descriptors) -> Result {
+    pub fn receive(&self, request: &mut Receive, descriptors: &Descriptors) -> Result {
         match &self.queue {
             SharedQueue::Engine(receives) => receives.receive(request),
             SharedQueue::Device(receives) => receives.receive(request, descriptors),

@@ -13,11 +13,11 @@ use std::{
 use parking_lot::Mutex;
 use slab::Slab;
 
-use super::{Receive, Transmit};
 use crate::{
     base::{Error, Flags, Result},
     domain::{Condition, Counter, Side, Waiter},
-    engine::{Ended, Engine},
+    engine::{Ended, Engine, Envelope, Receive, Rma, Transmit},
+    mem::Buffer,
     transport::Transport,
 };
 
@@ -35,13 +35,32 @@ impl Poster {
     }
 }
 
-#[derive(Clone)]
+/// A [`Transmit`] that owns what it names.
+pub struct DeferredTransmit {
+    pub envelope: Envelope,
+    buffer: Buffer,
+    rma: Option<Rma>,
+}
+
+impl DeferredTransmit {
+    pub fn request(&mut self) -> Transmit<'_> {
+        Transmit { envelope: self.envelope, buffer: &mut self.buffer, rma: self.rma.as_mut() }
+    }
+}
+
+/// An operation that is kept until its counter releases it.
 pub enum Post {
-    Transmit(Box<Transmit>),
+    Transmit(Box<DeferredTransmit>),
     Receive(Receive),
 }
 
 impl Post {
+    /// Takes the request's buffers.
+    pub fn transmit(request: &mut Transmit) -> Self {
+        let (buffer, rma) = (std::mem::take(request.buffer), request.rma.as_deref_mut().map(std::mem::take));
+        Self::Transmit(Box::new(DeferredTransmit { envelope: request.envelope, buffer, rma }))
+    }
+
     pub fn side(&self) -> Side {
         if matches!(self, Self::Transmit(_)) { Side::Transmit } else { Side::Receive }
     }
@@ -61,7 +80,7 @@ pub struct Trigger {
     pub completion_counter: Option<Arc<Counter>>,
 }
 
-/// Whom the end of an operation is owed to.
+/// Where the end of a released operation is reported: the context and the flags that the application gave it.
 #[derive(Clone)]
 pub struct PendingCompletion {
     pub context: u64,
@@ -72,7 +91,7 @@ pub struct PendingCompletion {
 }
 
 impl PendingCompletion {
-    fn settle<T: Transport>(self, engine: &mut Engine<T>, mut ended: Ended) {
+    fn report<T: Transport>(self, engine: &mut Engine<T>, mut ended: Ended) {
         ended.completion.context = self.context;
         if !self.is_work || self.flags.contains(Flags::COMPLETION) {
             engine.report().conclude(self.flags, &ended);
@@ -84,7 +103,7 @@ impl PendingCompletion {
 
     fn fail<T: Transport>(self, engine: &mut Engine<T>, error: Error) {
         let ended = Ended::bare(self.context, self.flags, Err(error));
-        self.settle(engine, ended);
+        self.report(engine, ended);
     }
 }
 
@@ -102,8 +121,8 @@ impl Mailbox {
         self.has_mail.load(SeqCst)
     }
 
-    pub fn deliver(&self, post: Post, debt: PendingCompletion, outcome: Result) {
-        self.mail.lock().push((post, debt, outcome));
+    pub fn deliver(&self, post: Post, pending: PendingCompletion, outcome: Result) {
+        self.mail.lock().push((post, pending, outcome));
         self.has_mail.store(true, SeqCst);
         self.waiters.lock().iter().for_each(|waiter| waiter.wake());
     }
@@ -141,41 +160,43 @@ impl Released {
         if self.mailbox.has_mail() {
             self.mailbox.has_mail.store(false, SeqCst);
             let mail = std::mem::take(&mut *self.mailbox.mail.lock());
-            for (post, debt, outcome) in mail {
+            for (post, pending, outcome) in mail {
                 match outcome {
-                    Ok(()) => self.queues[post.side() as usize].push_back((post, debt)),
-                    Err(error) => debt.fail(engine, error),
+                    Ok(()) => self.queues[post.side() as usize].push_back((post, pending)),
+                    Err(error) => pending.fail(engine, error),
                 }
             }
         }
         for queue in &mut self.queues {
-            while let Some((mut post, debt)) = queue.pop_front() {
+            while let Some((mut post, pending)) = queue.pop_front() {
                 let (context, flags) = post.context_and_flags();
-                (*context, *flags) = match debt.is_work {
-                    true => (Poster::Deferred.context(self.posted.vacant_key()), debt.flags | Flags::DIVERTED),
-                    false => (debt.context, debt.flags),
+                (*context, *flags) = match pending.is_work {
+                    true => (Poster::Deferred.context(self.posted.vacant_key()), pending.flags | Flags::DIVERTED),
+                    false => (pending.context, pending.flags),
                 };
-                let posted = match &post {
-                    Post::Transmit(request) => engine.transmit(request),
+                let posted = match &mut post {
+                    Post::Transmit(request) => engine.transmit(&mut request.request()),
                     Post::Receive(request) => engine.receive(request),
                 };
                 match posted {
-                    Ok(()) if debt.is_work => _ = self.tickets.insert((debt.context, self.posted.insert(debt))),
+                    Ok(()) if pending.is_work => {
+                        _ = self.tickets.insert((pending.context, self.posted.insert(pending)))
+                    }
                     Ok(()) => {}
                     Err(Error::FI_EAGAIN) => {
-                        queue.push_front((post, debt));
+                        queue.push_front((post, pending));
                         break;
                     }
-                    Err(error) => debt.fail(engine, error),
+                    Err(error) => pending.fail(engine, error),
                 }
             }
         }
     }
 
     pub fn on_ended<T: Transport>(&mut self, engine: &mut Engine<T>, ticket: usize, ended: Ended) {
-        let debt = self.posted.remove(ticket);
-        self.tickets.remove(&(debt.context, ticket));
-        debt.settle(engine, ended);
+        let pending = self.posted.remove(ticket);
+        self.tickets.remove(&(pending.context, ticket));
+        pending.report(engine, ended);
     }
 
     /// Cancels an operation that has been released, and says whether there was one that only this layer knows.
@@ -184,8 +205,8 @@ impl Released {
         let take = |queue: &mut VecDeque<(Post, PendingCompletion)>| {
             queue.remove(queue.iter().position(|it| it.1.context == context)?)
         };
-        if let Some((_, debt)) = self.queues.iter_mut().find_map(take) {
-            debt.fail(engine, Error::FI_ECANCELED);
+        if let Some((_, pending)) = self.queues.iter_mut().find_map(take) {
+            pending.fail(engine, Error::FI_ECANCELED);
             return true;
         }
         let posted = self.tickets.range((context, 0)..=(context, usize::MAX)).next();

@@ -44,14 +44,18 @@ impl<T: Keyed> Handles<T> {
     }
 
     #[inline(always)]
-    pub fn insert(&mut self, list: &mut List, value: T) -> Handle {
+    pub fn insert(&mut self, list: &mut List, value: T) -> (Handle, &mut T) {
         let slot = self.entries.vacant_key();
         let handle = self.mark | u64::from(self.generation) << 31 | slot as u64;
         self.generation = self.generation.wrapping_add(1);
         self.lookup.add(value.key(), slot);
-        self.entries.insert((handle, value));
         self.links.push(list, slot);
-        handle
+        (handle, &mut self.entries.vacant_entry().insert((handle, value)).1)
+    }
+
+    #[inline]
+    pub fn get(&self, handle: Handle) -> Option<&T> {
+        self.entries.get(slot(handle)).filter(|entry| entry.0 == handle).map(|entry| &entry.1)
     }
 
     #[inline]

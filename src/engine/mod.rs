@@ -1,182 +1,71 @@
-//! The protocol of a reliable endpoint, over any transport: matching, multi-recv, rendezvous, RMA and atomics
-//! at the target, ordering and flush. It does no I/O of its own and reads no clock.
+//! The protocol of an endpoint, over any transport: matching, multi-recv, rendezvous, RMA and atomics at the target,
+//! ordering and flush. It does no I/O of its own and reads no clock.
 //!
-//! An accepted operation ends exactly once. Receiving never waits on sending: while the transport polls, what
-//! has to be sent is only noted with its peer, and `outbox` sends it afterwards.
+//! An accepted operation ends exactly once. Receiving never waits on sending: while the transport polls, what has to
+//! be sent is only noted in the outbox, and each peer is served afterwards.
 
-mod answers;
-mod arrive;
-mod budget;
-mod cancel;
-mod departed;
-mod flush;
-mod gets;
+mod ceilings;
+mod close;
+mod common;
+mod dispatch;
 mod handles;
-mod kept;
-mod layers;
-mod links;
-mod matching;
-mod opening;
-mod operation;
-mod ordering;
 mod outbox;
 mod peers;
+mod post;
+mod protocol;
 mod read;
 mod receive;
 mod report;
 mod request;
-mod shared;
+mod rma;
 #[cfg(test)]
 pub mod simulation;
-mod target;
+mod stats;
 mod transfer;
 mod transmit;
 mod wire;
 
-use std::{collections::VecDeque, sync::Arc};
+use std::sync::Arc;
 
-use budget::{Budget, Ceilings};
-pub use cancel::WindDown;
-use flush::Flush;
-pub use flush::FlushKind;
-use handles::Handles;
-use hashbrown::HashMap;
-use kept::{Awaiting, Kept};
-use matching::{Posted, Unexpected};
-use operation::{Operation, Target};
-use ordering::Rules;
-use peers::Peers;
-use receive::{Landing, MultiReceive, Slot};
-pub use report::{Counted, Ended, Reporter, Stats};
-pub use request::{Envelope, Operands, Receive, Transmit};
-use shared::Sharing;
-pub use shared::{SharedReceives, SrxCall, SrxMember};
-use slab::Slab;
-use transfer::Transfer;
+pub use close::WindDown;
+pub use common::Config;
+use dispatch::Dispatcher;
+use peers::LinkState;
+pub use receive::{SharedReceives, SrxCall, SrxMember};
+pub use report::{Counted, Ended, Reporter};
+pub use request::{Envelope, Operands, Receive, Rma, Transmit};
+pub use stats::Stats;
+pub use transmit::FlushKind;
+use transmit::Try;
+use wire::{NoRoom, Sent};
 
 use crate::{
-    base::{Order, Result, limits::DEFAULT_MIN_MULTI_RECV, refuse},
-    domain::{AddressVector, RegionCache, Regions, Side},
-    transport::Transport,
+    base::{EndpointKind, Order, PeerId, Result, refuse},
+    domain::{AddressVector, Regions, Side},
+    transport::{Dial, Sink, Transport},
 };
 
-/// The endpoint's type.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Service {
-    /// `FI_EP_RDM`.
-    Reliable,
-    /// `FI_EP_MSG`: messages complete in order, and the link's end is final.
-    Connected,
-    /// `FI_EP_DGRAM`: what nobody is there for is dropped.
-    Datagram,
-}
+/// Fragments that one peer's streams send in one turn, so that a huge transfer does not shut out the rest.
+const FRAGMENTS_PER_TURN: usize = 64;
 
-/// What the endpoint was asked to be.
-#[derive(Clone, Copy)]
-pub struct Config {
-    pub service: Service,
-    pub transmit_size: usize,
-    pub receive_size: usize,
-    pub order: Order,
-    /// Whether receives look at their source address, and whether completions give one.
-    pub directed: bool,
-    pub with_source: bool,
-    /// Whether a message from a peer that is not in the address vector ends in an error that names the peer.
-    pub source_errors: bool,
-    pub unexpected_budget: usize,
-}
-
-/// Untagged and tagged messages are matched apart.
-#[derive(Default)]
-struct Class {
-    posted: Posted<Slot>,
-    unexpected: Unexpected<Kept>,
-}
-
-/// All of the engine that a transport's poll may change.
-struct Core {
-    peers: Peers,
-    classes: [Class; 2],
-    report: Reporter,
-    /// The receives that a class may hold without a look at the limits: none until the first has found the endpoint
-    /// ready for it.
-    receive_size: usize,
-    /// What we have initiated, and what peers have.
-    operations: Handles<Operation>,
-    transfers: Handles<Transfer>,
-    /// The short reads that are not among the operations.
-    unlisted_reads: usize,
-    /// The transfers that are RMA.
-    accesses: usize,
-    /// So that an RMA allocates nothing.
-    #[expect(clippy::vec_box)]
-    spare_targets: Vec<Box<Target>>,
-    awaiting: Awaiting,
-    /// On a connection, the receives from the oldest whose data has not all come.
-    landing: VecDeque<Landing>,
-    multi_receives: Slab<MultiReceive>,
-    min_multi_recv: usize,
-    /// Messages that a peek has reserved, by its context: the class and the slot.
-    claimed: HashMap<u64, (usize, usize)>,
-    flushes: Vec<Flush>,
-    sharing: Option<Sharing>,
-    /// The number of the latest operation.
-    sequence: u64,
-    budget: Budget,
-    ceilings: Ceilings,
-    rules: Rules,
-    /// Whether this is the last chance to send.
-    closing: bool,
-    /// Whether an inject is having its first try, which takes only the room that any record would find.
-    first_try: bool,
-    regions: RegionCache,
-    stats: Stats,
-    config: Config,
-}
-
+/// One endpoint's protocol and its transport. The endpoint calls it under its lock: to post (`post.rs`), to read
+/// completions (`read.rs`) and to close (`close.rs`). This file has what they all do: finding and dialling a peer,
+/// polling, and serving the peers that have something to send.
 pub struct Engine<T> {
-    core: Core,
+    parts: Dispatcher,
     pub transport: T,
-    /// Whether the outbox has work that waits for its next turn, and not for room.
-    unfinished: bool,
     enabled: bool,
+    /// Reads that have found completions waiting.
     ready_reads: u8,
 }
 
 impl<T: Transport> Engine<T> {
     pub fn new(transport: T, config: Config, regions: Arc<Regions>) -> Self {
-        let core = Core {
-            peers: Peers::default(),
-            classes: Default::default(),
-            report: Reporter::default(),
-            receive_size: 0,
-            operations: Handles::new(0),
-            transfers: Handles::new(transfer::MARK),
-            unlisted_reads: 0,
-            accesses: 0,
-            spare_targets: Vec::new(),
-            awaiting: Awaiting::default(),
-            landing: VecDeque::new(),
-            multi_receives: Slab::new(),
-            min_multi_recv: DEFAULT_MIN_MULTI_RECV,
-            claimed: HashMap::new(),
-            flushes: Vec::new(),
-            sharing: None,
-            sequence: 0,
-            budget: Budget::new(config.unexpected_budget),
-            ceilings: Ceilings::default(),
-            rules: Rules::new(config.order),
-            closing: false,
-            first_try: false,
-            regions: RegionCache::new(regions),
-            stats: Stats::default(),
-            config,
-        };
-        Self { core, transport, unfinished: false, enabled: false, ready_reads: 0 }
+        Self { parts: Dispatcher::new(config, regions), transport, enabled: false, ready_reads: 0 }
     }
 
     pub fn enable(&mut self, addresses: Arc<AddressVector>) {
-        self.core.peers.enable(addresses);
+        self.parts.common.peers.enable(addresses);
         self.enabled = true;
     }
 
@@ -187,7 +76,7 @@ impl<T: Transport> Engine<T> {
     pub fn check_enabled(&self, side: Side) -> Result {
         if !self.is_enabled() {
             Err(refuse!(FI_EOPBADSTATE, "the endpoint is not enabled; call fi_enable first"))
-        } else if !self.core.report.is_bound(side) {
+        } else if !self.parts.common.report.is_bound(side) {
             Err(refuse!(FI_ENOCQ, "the endpoint has no completion queue or counter for {side:?} operations"))
         } else {
             Ok(())
@@ -196,56 +85,182 @@ impl<T: Transport> Engine<T> {
 
     #[inline(always)]
     pub fn report(&mut self) -> &mut Reporter {
-        &mut self.core.report
+        &mut self.parts.common.report
     }
 
     pub fn stats(&self) -> &Stats {
-        &self.core.stats
+        &self.parts.common.stats
     }
 
     pub fn min_multi_recv(&mut self) -> &mut usize {
-        &mut self.core.min_multi_recv
+        self.parts.receiver.min_multi_recv()
     }
 
     /// How many more operations are sure to be accepted.
     pub fn room(&self, side: Side) -> Result<usize> {
         self.check_enabled(side)?;
-        let Core { config, operations, unlisted_reads, classes, .. } = &self.core;
+        let Dispatcher { common, transmitter, receiver, .. } = &self.parts;
         Ok(match side {
-            Side::Transmit => config.transmit_size.saturating_sub(operations.len() + unlisted_reads),
-            Side::Receive => config.receive_size.saturating_sub(classes.iter().map(|class| class.posted.len()).sum()),
+            Side::Transmit => common.config.transmit_size.saturating_sub(transmitter.len()),
+            Side::Receive => common.config.receive_size.saturating_sub(receiver.len()),
         })
+    }
+
+    /// Adds to the orders that are kept, and makes the transmit queue at least this large.
+    pub fn require(&mut self, order: Order, transmit_size: usize) {
+        let config = &mut self.parts.common.config;
+        (config.order, config.transmit_size) = (config.order | order, config.transmit_size.max(transmit_size));
+        self.parts.transmitter.set_order(config.order);
+    }
+
+    /// The peer behind an `fi_addr_t`.
+    #[inline(always)]
+    fn peer(&mut self, fi_addr: u64) -> Result<PeerId> {
+        match self.parts.common.peers.cached(fi_addr) {
+            PeerId::ANY => self.resolve(fi_addr),
+            peer => Ok(peer),
+        }
+    }
+
+    #[cold]
+    fn resolve(&mut self, fi_addr: u64) -> Result<PeerId> {
+        self.parts.sweep_peers();
+        let (peer, is_younger) = self.parts.common.peers.resolve(fi_addr)?;
+        self.parts.add_fresh_peers();
+        if is_younger && self.parts.common.peers[peer].is_linked() {
+            // The link may be to an earlier owner of the name, whose end has not been noticed.
+            self.progress_thoroughly();
+        }
+        Ok(peer)
+    }
+
+    /// Dials at the first operation, and again after each end of the link.
+    #[inline]
+    fn link(&mut self, peer: PeerId) -> Result {
+        if self.parts.common.peers[peer].is_linked() { Ok(()) } else { self.dial(peer) }
+    }
+
+    #[cold]
+    fn dial(&mut self, peer: PeerId) -> Result {
+        let (state, kind) = (&self.parts.common.peers[peer], self.parts.common.config.kind);
+        if let (LinkState::Failed(error), EndpointKind::Msg) = (state.link, kind) {
+            return Err(error);
+        }
+        let dial = if state.was_there || kind == EndpointKind::Dgram { Dial::Once } else { Dial::UntilTimeout };
+        self.transport.connect(peer, &state.address, dial).map_err(|error| self.parts.cause(peer, error))?;
+        self.parts.common.peers.note_link(peer);
+        Ok(())
+    }
+
+    /// Starts the link to an entry of the address vector, unless its peer has.
+    pub fn reach(&mut self, fi_addr: u64) -> Result {
+        self.progress_thoroughly();
+        let peer = self.peer(fi_addr)?;
+        if self.parts.common.peers[peer].link == LinkState::None { self.dial(peer) } else { Ok(()) }
+    }
+
+    /// Makes sure that the end of a peer will be noticed, and fails if it is known to be gone.
+    pub fn keep_linked(&mut self, fi_addr: u64) -> Result {
+        self.peer(fi_addr).and_then(|peer| self.link(peer))
+    }
+
+    /// How many links to an entry have failed. A change means that what was sent before it may be lost.
+    pub fn link_failures(&mut self, fi_addr: u64) -> Result<u64> {
+        self.peer(fi_addr).map(|peer| self.parts.common.peers[peer].failures)
+    }
+
+    /// Follows a change of entries in the address vector, or their removal.
+    pub fn forget_addresses(&mut self, indices: &[u64]) {
+        let common = &mut self.parts.common;
+        indices.iter().for_each(|&index| common.peers.forget(index, |peer| common.outbox.schedule(peer)));
+        self.serve_if_due();
     }
 
     /// Takes in what has arrived, and sends what has been waiting.
     #[inline(never)]
     pub fn progress(&mut self) {
-        self.transport.poll(&mut self.core);
+        self.transport.poll(&mut self.parts);
         self.serve_if_due();
     }
 
     /// As [`Self::progress`], but misses nothing that was sent before the call.
     #[inline(never)]
     pub fn progress_thoroughly(&mut self) {
-        self.transport.poll_thoroughly(&mut self.core);
+        self.transport.poll_thoroughly(&mut self.parts);
         self.serve_if_due();
-    }
-
-    #[inline(always)]
-    fn serve_if_due(&mut self) {
-        if self.core.peers.any_busy() {
-            self.serve();
-        }
     }
 
     /// Whether it is safe to sleep on the transport's descriptor.
     pub fn arm(&mut self) -> bool {
-        !self.unfinished && self.transport.arm()
+        !self.parts.common.outbox.wants_turn() && self.transport.arm()
     }
 
     /// Whether a thread that sleeps on the descriptor has to look again.
     #[inline]
     pub fn take_needs_rearm(&mut self) -> bool {
-        self.transport.take_needs_rearm() | self.unfinished
+        self.transport.take_needs_rearm() | self.parts.common.outbox.wants_turn()
     }
+
+    #[inline(always)]
+    fn serve_if_due(&mut self) {
+        if !self.parts.common.outbox.scheduled().is_empty() {
+            self.serve();
+        }
+    }
+
+    #[inline(never)]
+    fn serve(&mut self) {
+        self.parts.common.outbox.begin_turns();
+        let mut turn = 0;
+        while let Some(&peer) = self.parts.common.outbox.scheduled().get(turn) {
+            if self.serve_peer(peer, Try::Later) { self.parts.common.outbox.unschedule(turn) } else { turn += 1 }
+        }
+        self.parts.sweep_peers();
+    }
+
+    /// Sends a peer what can go: replies first, then the backlog, then streams. Says whether nothing is left to do.
+    fn serve_peer(&mut self, peer: PeerId, turn: Try) -> bool {
+        if !self.parts.common.peers[peer].is_linked() {
+            // Only a retired link leaves operations behind.
+            if self.parts.transmitter.outstanding(peer) == 0 {
+                return true;
+            } else if let Err(error) = self.dial(peer) {
+                self.parts.closed(peer, error);
+                return true;
+            }
+        }
+        let Self { parts, transport, .. } = self;
+        if let Some(hold) = parts.receiver.take_hold(peer) {
+            transport.hold(peer, hold);
+        }
+        while let finished @ Some(_) = parts.transfers.begin(&mut parts.common.outbox, transport, peer) {
+            parts.finish(finished);
+        }
+        let replied = parts.common.outbox.send_replies(transport, peer, || parts.transmitter.is_urgent(peer));
+        let begun = replied.and_then(|()| parts.transmitter.send_backlog(&mut parts.common, transport, peer, turn));
+        let streamed = replied.and_then(|()| send_streams(parts, transport, peer));
+        let is_awaited = parts.transmitter.end_turn(transport, peer, begun.is_ok());
+        if parts.common.peers[peer].is_unwanted() && parts.is_idle(peer) {
+            parts.common.peers.set_unwanted(peer, false);
+            transport.retire(peer);
+        }
+        begun.and(streamed).is_ok() && !is_awaited
+    }
+}
+
+#[inline]
+fn send_streams(parts: &mut Dispatcher, transport: &mut impl Transport, peer: PeerId) -> Sent {
+    for _ in 0..FRAGMENTS_PER_TURN {
+        let Some(&handle) = parts.common.outbox.streams(peer).front() else { return Ok(()) };
+        let (has_more, finished) = match transfer::is_transfer(handle) {
+            true => parts.transfers.send_fragment(transport, handle)?,
+            false => (parts.transmitter.send_fragment(transport, handle)?, None),
+        };
+        parts.finish(finished);
+        if !has_more {
+            parts.common.outbox.streams(peer).pop_front();
+        }
+    }
+    parts.common.outbox.schedule_next_turn(peer);
+    Err(NoRoom)
 }

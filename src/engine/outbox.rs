@@ -1,25 +1,24 @@
-//! Sending what has had to wait, and all else that a poll leaves to be done with the transport.
+//! What has to be sent once a poll is over: replies, and the list of peers that have work of any kind.
+//!
+//! Receiving never waits on sending. While the transport polls, the engine only notes things here.
 
 use std::collections::VecDeque;
 
 use super::{
-    Core, Engine, Envelope,
     handles::Handle,
-    operation::Stage,
-    peers::{Link, Traffic},
-    transfer,
-    wire::{self, plain},
+    peers::PerPeer,
+    wire::{self, NoRoom, Sent},
 };
 use crate::{
-    base::{Flags, Path, PeerId, Result},
-    mem::{Buffer, Payload},
-    transport::{Outgoing, Transport, Urgency},
+    base::{Path, PeerId, Result},
+    mem::Payload,
+    transport::{Outgoing, Records, Urgency},
 };
 
-/// Fragments that one peer's streams send in one turn, so that a huge transfer does not shut out the rest.
-const FRAGMENTS_PER_TURN: usize = 64;
+const SMALL: usize = 256;
+const SPARE_BYTES: usize = 2 << 20;
 
-/// A record that opens nothing. These go ahead of the backlog, in order.
+/// A record that opens no operation. These go ahead of the backlog, in order. `wire` says what each means.
 pub enum Reply {
     /// With the path, if the data moved without records.
     Done {
@@ -38,7 +37,7 @@ pub enum Reply {
         to: Handle,
         bytes: Vec<u8>,
     },
-    Gotten {
+    ShortReads {
         bytes: Vec<u8>,
     },
     Unexpected {
@@ -55,164 +54,189 @@ pub enum Reply {
     Abort,
 }
 
-impl Core {
-    #[inline]
-    pub(super) fn reply(&mut self, peer: PeerId, reply: Reply) {
-        let traffic = self.peers.busy(peer);
-        if let Reply::Result { bytes, .. } | Reply::Gotten { bytes } = &reply {
-            traffic.reply_bytes += bytes.len();
-        }
-        traffic.replies.push_back(reply);
-    }
-}
-
 impl Reply {
     /// The data of a read waits for room unless it is `urgent`. All else is small, or has no later chance.
     #[inline]
-    fn send(&self, transport: &mut impl Transport, peer: PeerId, urgent: bool) -> Option<Path> {
-        let (empty, extra) = (Payload::bytes(&[]), &mut [0]);
-        let record = match *self {
+    fn send(&self, transport: &mut impl Records, peer: PeerId, urgent: bool) -> Sent {
+        let (none, mut extra): (&[u8], _) = (&[], None);
+        let (kind, flags, words, bytes) = match *self {
             Self::Done { to, outcome, path } => {
-                let words = [to, outcome.err().map_or(0, |error| error.0 as u64)];
-                plain(wire::DONE, path.map_or(0, |path| 1 + path as u8), words, empty, 0)
+                let code = outcome.err().map_or(0, |error| error.0 as u64);
+                (wire::DONE, path.map_or(0, |path| 1 + path as u8), [to, code], none)
             }
             Self::Request { to, from, len, refused } => {
-                extra[0] = len as u64;
-                Outgoing { extra, ..plain(wire::REQUEST, refused.into(), [to, from], empty, 0) }
+                extra = Some(len as u64);
+                (wire::REQUEST, refused.into(), [to, from], none)
             }
-            Self::Result { to, ref bytes } => plain(wire::RESULT, 0, [to, 0], Payload::bytes(bytes), bytes.len()),
-            Self::Gotten { ref bytes } => plain(wire::GOTTEN, 0, [0; 2], Payload::bytes(bytes), bytes.len()),
-            Self::Abort => plain(wire::ABORT, 0, [0; 2], empty, 0),
-            Self::Unexpected { to } => plain(wire::UNEXPECTED, 0, [to, 0], empty, 0),
-            Self::Refused => plain(wire::REFUSED, 0, [0; 2], empty, 0),
-            Self::Cancel { from } => plain(wire::CANCEL, 0, [from, 0], empty, 0),
-            Self::Fill { from, ref bytes } => plain(wire::FILL, 0, [from, 0], Payload::bytes(bytes), bytes.len()),
+            Self::Result { to, ref bytes } => (wire::RESULT, 0, [to, 0], &bytes[..]),
+            Self::ShortReads { ref bytes } => (wire::READ_REPLIES, 0, [0; 2], &bytes[..]),
+            Self::Abort => (wire::ABORT, 0, [0; 2], none),
+            Self::Unexpected { to } => (wire::UNEXPECTED, 0, [to, 0], none),
+            Self::Refused => (wire::REFUSED, 0, [0; 2], none),
+            Self::Cancel { from } => (wire::CANCEL, 0, [from, 0], none),
+            Self::Fill { from, ref bytes } => (wire::FILL, 0, [from, 0], &bytes[..]),
         };
-        let can_wait = matches!(self, Self::Result { .. } | Self::Gotten { .. }) && !urgent;
-        transport.send(peer, Outgoing { urgency: if can_wait { Urgency::Normal } else { Urgency::Final }, ..record })
+        let can_wait = matches!(self, Self::Result { .. } | Self::ShortReads { .. }) && !urgent;
+        let urgency = if can_wait { Urgency::Normal } else { Urgency::Final };
+        let record = wire::plain(kind, flags, words, Payload::bytes(bytes), bytes.len());
+        transport.send(peer, Outgoing { extra: extra.as_slice(), urgency, ..record }).map(drop).ok_or(NoRoom)
     }
 }
 
-impl<T: Transport> Engine<T> {
-    #[inline(never)]
-    pub(super) fn serve(&mut self) {
-        self.unfinished = false;
-        let mut turn = 0;
-        while let Some(peer) = self.core.peers.nth_busy(turn) {
-            if self.serve_peer(peer) { self.core.peers.rest_nth(turn) } else { turn += 1 }
-        }
-        self.sweep_peers();
+#[derive(Default)]
+struct Pending {
+    is_scheduled: bool,
+    replies: VecDeque<Reply>,
+    /// The data in those that answer reads and atomics.
+    reply_bytes: usize,
+    /// Operations and transfers whose data goes out in records, in turn.
+    streams: VecDeque<Handle>,
+    /// We have refused a write that wanted no answer.
+    has_refused: bool,
+}
+
+#[derive(Default)]
+pub struct Outbox {
+    pending: PerPeer<Pending>,
+    /// The peers that have work.
+    scheduled: Vec<PeerId>,
+    /// Whether some of it waits for its next turn, and not for room, so that no wake-up would come.
+    wants_turn: bool,
+    /// Emptied byte buffers, small ones and others, so that a reply or an unexpected message allocates nothing.
+    spares: [Vec<Vec<u8>>; 2],
+    spare_bytes: usize,
+}
+
+impl Outbox {
+    pub fn add_peer(&mut self, peer: PeerId) {
+        self.pending.reset(peer);
     }
 
-    pub(super) fn sweep_peers(&mut self) {
-        if self.core.peers.wants_sweep() {
-            let patterns = self.core.classes.iter().flat_map(|class| class.posted.patterns());
-            self.core.peers.sweep(patterns.map(|pattern| pattern.label.source));
+    /// Has the engine serve a peer after the poll, and after later ones until nothing is left to do for it.
+    #[inline]
+    pub fn schedule(&mut self, peer: PeerId) {
+        if !std::mem::replace(&mut self.pending[peer].is_scheduled, true) {
+            self.scheduled.push(peer);
         }
     }
 
-    /// Says whether nothing is left to do for the peer.
-    pub(super) fn serve_peer(&mut self, peer: PeerId) -> bool {
-        if self.core.peers[peer].link != Link::Made {
-            // Only a retired link leaves operations behind.
-            if self.core.peers[peer].outstanding == 0 {
-                return true;
-            } else if let Err(error) = self.link(peer) {
-                self.core.on_closed(peer, error);
-                return true;
-            }
-        }
-        let state = &mut self.core.peers[peer];
-        let held = state.held.is_some();
-        if std::mem::replace(&mut state.traffic.told_to_hold, held) != held {
-            self.transport.hold(peer, held);
-        }
-        if !state.traffic.beginning.is_empty() {
-            let mut beginning = std::mem::take(&mut state.traffic.beginning);
-            beginning.drain(..).for_each(|handle| self.begin_transfer(handle));
-            self.core.peers[peer].traffic.beginning = beginning;
-        }
-        let replied = self.send_replies(peer).is_some();
-        let opened = replied && self.send_gets(peer).is_some() && self.send_backlog(peer).is_some();
-        let streamed = replied && self.send_streams(peer).is_some();
+    pub fn schedule_next_turn(&mut self, peer: PeerId) {
+        self.schedule(peer);
+        self.wants_turn = true;
+    }
 
-        let state = &mut self.core.peers[peer];
-        while let Some(granted) = state.traffic.releasing.pop() {
-            self.transport.release(peer, &granted);
-        }
-        // The peer stays busy until it is known that an inject which was turned away has its link.
-        let is_awaited = state.traffic.deferred_inject && self.transport.is_connecting(peer);
-        state.traffic.deferred_inject = is_awaited;
-        let Traffic { in_flight, in_order, .. } = &state.traffic;
-        state.clear = opened && !state.is_flushed() && in_flight.is_open() && in_order.iter().all(VecDeque::is_empty);
-        if state.unwanted && state.is_idle() {
-            state.unwanted = false;
-            self.transport.retire(peer);
-        }
-        opened && streamed && !is_awaited
+    pub fn wants_turn(&self) -> bool {
+        self.wants_turn
+    }
+
+    pub fn begin_turns(&mut self) {
+        self.wants_turn = false;
+    }
+
+    #[inline(always)]
+    pub fn scheduled(&self) -> &[PeerId] {
+        &self.scheduled
+    }
+
+    pub fn is_scheduled(&self, peer: PeerId) -> bool {
+        self.pending[peer].is_scheduled
+    }
+
+    /// The last scheduled peer takes the place of this one.
+    #[inline]
+    pub fn unschedule(&mut self, turn: usize) {
+        self.pending[self.scheduled.swap_remove(turn)].is_scheduled = false;
     }
 
     #[inline]
-    fn send_replies(&mut self, peer: PeerId) -> Option<()> {
-        let Core { peers, operations, budget, closing, .. } = &mut self.core;
-        let traffic = &mut peers[peer].traffic;
-        while let Some(reply) = traffic.replies.front() {
-            let next = traffic.backlog.front().and_then(|&handle| operations.get_mut(handle));
-            reply.send(&mut self.transport, peer, *closing || next.is_some_and(|next| next.has(Flags::INJECT)))?;
-            if let Some(Reply::Result { bytes, .. } | Reply::Gotten { bytes }) = traffic.replies.pop_front() {
-                traffic.reply_bytes -= bytes.len();
-                budget.recycle(bytes);
+    pub fn reply(&mut self, peer: PeerId, reply: Reply) {
+        self.schedule(peer);
+        let pending = &mut self.pending[peer];
+        if let Reply::Result { bytes, .. } | Reply::ShortReads { bytes } = &reply {
+            pending.reply_bytes += bytes.len();
+        }
+        pending.replies.push_back(reply);
+    }
+
+    /// Tells the initiator how its operation has ended, if it waits for that or the operation has failed.
+    #[inline]
+    pub fn answer(&mut self, peer: PeerId, to: Option<Handle>, outcome: Result, path: Option<Path>) {
+        match to {
+            Some(to) => self.reply(peer, Reply::Done { to, outcome, path }),
+            None if outcome.is_err() => self.report_refusal(peer),
+            None => {}
+        }
+    }
+
+    /// The initiator has reported the write as a success. It is told now, and again by its next remote flush.
+    #[cold]
+    fn report_refusal(&mut self, peer: PeerId) {
+        self.pending[peer].has_refused = true;
+        if !matches!(self.pending[peer].replies.back(), Some(Reply::Refused)) {
+            self.reply(peer, Reply::Refused);
+        }
+    }
+
+    pub fn take_refusal(&mut self, peer: PeerId) -> bool {
+        std::mem::take(&mut self.pending[peer].has_refused)
+    }
+
+    /// The replies that wait for a peer, and the data in them.
+    #[inline]
+    pub fn replies(&self, peer: PeerId) -> (usize, usize) {
+        (self.pending[peer].replies.len(), self.pending[peer].reply_bytes)
+    }
+
+    /// `is_urgent` says whether something behind the replies cannot wait for room.
+    #[inline]
+    pub fn send_replies(&mut self, transport: &mut impl Records, peer: PeerId, is_urgent: impl Fn() -> bool) -> Sent {
+        while let Some(reply) = self.pending[peer].replies.front() {
+            reply.send(transport, peer, is_urgent())?;
+            if let Some(Reply::Result { bytes, .. } | Reply::ShortReads { bytes }) =
+                self.pending[peer].replies.pop_front()
+            {
+                self.pending[peer].reply_bytes -= bytes.len();
+                self.recycle(bytes);
             }
         }
-        Some(())
+        Ok(())
+    }
+
+    pub fn add_stream(&mut self, peer: PeerId, handle: Handle) {
+        self.schedule(peer);
+        self.pending[peer].streams.push_back(handle);
     }
 
     #[inline]
-    fn send_backlog(&mut self, peer: PeerId) -> Option<()> {
-        while let Some(&handle) = self.core.peers[peer].traffic.backlog.front() {
-            let traffic = &mut self.core.peers[peer].traffic;
-            match self.core.operations.get_mut(handle).map(|operation| (operation.stage, &*operation)) {
-                Some((Stage::Sending, _)) => self.send_rest(peer, handle)?,
-                Some((Stage::Queued, operation)) if !traffic.holds_up(self.core.rules, operation) => {
-                    self.open(peer, handle)?
-                }
-                Some((Stage::Queued, operation)) if operation.has(Flags::FENCE) && traffic.in_flight.begun() == 0 => {
-                    // Only an answer shows that the earlier writes have been executed.
-                    let ping = self.core.add_operation(peer, Envelope::default(), Buffer::default(), Stage::Queued);
-                    self.core.peers[peer].traffic.backlog.push_front(ping);
-                }
-                Some((Stage::Queued, _)) => return None,
-                _ => drop(traffic.backlog.pop_front()),
-            }
-        }
-        Some(())
+    pub fn streams(&mut self, peer: PeerId) -> &mut VecDeque<Handle> {
+        &mut self.pending[peer].streams
+    }
+
+    pub fn on_closed(&mut self, peer: PeerId) {
+        self.pending[peer] = Pending { is_scheduled: self.is_scheduled(peer), ..Pending::default() };
+    }
+
+    /// The peer waits for no answer, and its handles may mean something else on the next link.
+    pub fn on_retired(&mut self, peer: PeerId) {
+        self.schedule(peer);
+        self.pending[peer].replies.retain(|reply| matches!(reply, Reply::Refused));
+        self.pending[peer].reply_bytes = 0;
+    }
+
+    /// An empty byte buffer with room for `len`, if there is memory for it.
+    #[inline]
+    pub fn bytes(&mut self, len: usize) -> wire::Taken<Vec<u8>> {
+        let mut bytes = self.spares[usize::from(len > SMALL)].pop().unwrap_or_default();
+        self.spare_bytes -= bytes.capacity();
+        bytes.try_reserve_exact(len.max(24)).map(|()| bytes).map_err(|_| wire::Untaken::NoMemory)
     }
 
     #[inline]
-    fn send_streams(&mut self, peer: PeerId) -> Option<()> {
-        for _ in 0..FRAGMENTS_PER_TURN {
-            let Some(&handle) = self.core.peers[peer].traffic.streams.front() else { return Some(()) };
-            let more = match handle & transfer::MARK {
-                0 => self.stream_offer(peer, handle)?,
-                _ => self.stream_read(handle)?,
-            };
-            if !more {
-                self.core.peers[peer].traffic.streams.pop_front();
-            }
+    pub fn recycle(&mut self, mut bytes: Vec<u8>) {
+        if self.spare_bytes + bytes.capacity() <= SPARE_BYTES {
+            bytes.clear();
+            self.spare_bytes += bytes.capacity();
+            self.spares[usize::from(bytes.capacity() > SMALL)].push(bytes);
         }
-        self.unfinished = true;
-        None
-    }
-
-    /// Sends one fragment, and says whether there are more. `None` for no room.
-    fn stream_offer(&mut self, peer: PeerId, handle: Handle) -> Option<bool> {
-        let Some(operation) = self.core.operations.get_mut(handle) else { return Some(false) };
-        let Stage::Streaming { to, len } = operation.stage else { return Some(false) };
-        let (offset, fragment) = (operation.done, self.transport.fragment(peer, len));
-        let part = operation.buffer.slice(offset, fragment.min(len - offset));
-        let path = self.transport.send(peer, plain(wire::DATA, 0, [to, offset as u64], part.payload(), len))?;
-        operation.note_path(path);
-        operation.done += part.len();
-        Some(operation.done < len)
     }
 }

@@ -1,15 +1,11 @@
-//! What the engine knows of each peer, and how an `fi_addr_t` or an address leads to one.
+//! Who the peers are: how an `fi_addr_t` or an address leads to a [`PeerId`], and how each peer's link stands.
 
-use std::{collections::VecDeque, hash::BuildHasher, sync::Arc};
+use std::{hash::BuildHasher, sync::Arc};
 
 use hashbrown::{HashMap, HashSet};
 
-use super::{departed::UnackedSend, gets::ShortRead, handles::Handle, ordering::InFlight, outbox::Reply};
 use crate::{
-    base::{
-        Address, Error, Fifo, Identity, List, PeerId, Place, Result, RmaIovs,
-        limits::{INJECT_SIZE, TRANSMIT_QUEUE_SIZE, WAITING_OPERATIONS},
-    },
+    base::{Address, Error, Identity, PeerId, Place, Result},
     domain::{AddressVector, NO_ADDRESS},
 };
 
@@ -18,8 +14,42 @@ const FIRST_SWEEP: usize = 64;
 /// Places in the table of peers that have been swept after their end.
 const REMEMBERED: usize = 4096;
 
+/// A value for each peer.
+#[derive(Default)]
+pub struct PerPeer<T>(Vec<T>);
+
+impl<T: Default> PerPeer<T> {
+    /// Gives a new peer its value.
+    pub fn reset(&mut self, peer: PeerId) {
+        self.0.resize_with(self.0.len().max(peer.index() + 1), T::default);
+        self[peer] = T::default();
+    }
+
+    /// `None` for `PeerId::ANY`.
+    #[inline(always)]
+    pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut T> {
+        self.0.get_mut(peer.index())
+    }
+}
+
+impl<T> std::ops::Index<PeerId> for PerPeer<T> {
+    type Output = T;
+
+    #[inline(always)]
+    fn index(&self, peer: PeerId) -> &T {
+        &self.0[peer.index()]
+    }
+}
+
+impl<T> std::ops::IndexMut<PeerId> for PerPeer<T> {
+    #[inline(always)]
+    fn index_mut(&mut self, peer: PeerId) -> &mut T {
+        &mut self.0[peer.index()]
+    }
+}
+
 #[derive(Clone, Copy, Default, Eq, PartialEq)]
-pub enum Link {
+pub enum LinkState {
     #[default]
     None,
     /// Up, or on its way.
@@ -28,128 +58,47 @@ pub enum Link {
     Failed(Error),
 }
 
-/// Where the fragments of the peer's last send or write go.
-#[derive(Clone, Copy)]
-pub enum Partial {
-    Transfer(Handle),
-    Unexpected { class: usize, slot: usize },
-}
-
-/// All that ends when a link fails.
-#[derive(Default)]
-pub struct Traffic {
-    pub in_flight: InFlight,
-    /// Our operations that have records left to open with, in order. Handles of ended ones are skipped.
-    pub backlog: VecDeque<Handle>,
-    /// Short reads that have no answer yet. The first `listed_reads` are among the operations too.
-    pub reads: Fifo<ShortRead>,
-    pub listed_reads: usize,
-    /// The requests of the last of them, which have yet to go. They are older than all in the backlog.
-    pub gets: Vec<[u64; 3]>,
-    pub replies: VecDeque<Reply>,
-    /// The data in those that answer reads and atomics.
-    pub reply_bytes: usize,
-    /// Operations and transfers whose data goes out in records.
-    pub streams: VecDeque<Handle>,
-    /// Transfers that have yet to try a move.
-    pub beginning: Vec<Handle>,
-    pub releasing: Vec<RmaIovs>,
-    /// Our operations that wait for a ticket of the transport's.
-    pub unconfirmed: VecDeque<(u64, Handle)>,
-    pub departed: Fifo<UnackedSend>,
-    /// On a connection, our untagged and our tagged sends, which complete in this order.
-    pub in_order: [VecDeque<Handle>; 2],
-    pub partial: Option<Partial>,
-    /// We have refused a write that wanted no answer.
-    pub refused: bool,
-    /// Whether the peer has been told to hold new messages back.
-    pub told_to_hold: bool,
-    /// An inject has been turned away while the link was coming up, so no entry will tell of a failure.
-    pub deferred_inject: bool,
-}
-
 #[derive(Default)]
 pub struct Peer {
-    /// Linked, with nothing that a new operation has to wait behind.
-    pub clear: bool,
-    pub link: Link,
-    busy: bool,
+    pub link: LinkState,
     /// Its `fi_addr_t`, once that is known.
     pub source: Option<u64>,
     /// For a context of a scalable endpoint but the first, the first: receives name that one.
     origin: Option<PeerId>,
-    pub traffic: Traffic,
-
-    /// Our operations to it that have not ended, and how many they are.
-    pub operations: List,
-    pub outstanding: usize,
-    /// Those of them that count against `tx_attr.size`: all that need only the peer's progress, and no match.
-    pub queued: usize,
-    /// Its transfers, and how many they are.
-    pub transfers: List,
-    pub transfer_count: usize,
-    /// Its unexpected messages for whose match it waits, and how many they are.
-    pub awaiting: List,
-    pub awaiting_count: usize,
-    /// The memory that its unexpected messages take.
-    pub kept: usize,
-    /// While that is too much, what it has sent since it was told so.
-    pub held: Option<usize>,
-
-    /// Whether we have posted to it since the last local flush of all peers, and since the last remote one.
-    unflushed: [bool; 2],
-    /// Why sends or writes that had completed may never have arrived, until a remote flush has said so.
-    pub lost_before_flush: Option<Error>,
-    /// The same for writes, until a fenced operation has.
-    pub lost_before_fence: Option<Error>,
-    /// The error that the next inject is refused with.
-    pub untold: Option<Error>,
     /// Whether a link to it has been up. If so, it is not waited for when it is not there.
     pub was_there: bool,
+    /// How many of its links have failed.
     pub failures: u64,
     /// Its address has been removed, so its link goes once that is idle.
-    pub unwanted: bool,
+    unwanted: bool,
     pub address: Address,
     /// The address vector's count of insertions when the link began.
     linked_at: u64,
 }
 
 impl Peer {
-    /// Whether the peer has more outstanding than an honest one can, even just after it has cancelled a full queue.
-    pub fn is_flooding(&self) -> bool {
-        self.traffic.replies.len() + self.transfer_count + self.awaiting_count > 4 * WAITING_OPERATIONS
-            || self.traffic.reply_bytes > 4 * TRANSMIT_QUEUE_SIZE * INJECT_SIZE
-    }
-
-    pub fn is_idle(&self) -> bool {
-        let Traffic { replies, departed, reads, partial, .. } = &self.traffic;
-        self.outstanding + self.transfer_count + self.awaiting_count + replies.len() + departed.len() + reads.len() == 0
-            && partial.is_none()
-    }
-
-    /// Whether an operation that takes a short cut would be missed by a flush of all peers.
     #[inline]
-    pub fn is_flushed(&self) -> bool {
-        self.unflushed != [true; 2]
+    pub fn is_linked(&self) -> bool {
+        self.link == LinkState::Made
     }
 
-    pub fn needs_remote_flush(&self) -> bool {
-        self.unflushed[1]
+    #[inline]
+    pub fn is_unwanted(&self) -> bool {
+        self.unwanted
     }
 }
 
+/// The table of peers. Others can read a [`Peer`] by indexing, and change it only through the methods here.
 pub struct Peers {
     /// By `fi_addr_t`. `PeerId::ANY` is an entry that has not been used yet.
-    routes: Vec<PeerId>,
+    by_fi_addr: Vec<PeerId>,
     /// The same for each receive context but the first, and where an `fi_addr_t` has that.
-    context_routes: Vec<Vec<PeerId>>,
+    by_context: Vec<Vec<PeerId>>,
     context_shift: u32,
-    all: Vec<Peer>,
-    /// The peers that the outbox has work for.
-    busy: Vec<PeerId>,
-    /// The peers with each of [`Peer::unflushed`].
-    unflushed: [Vec<PeerId>; 2],
+    all: PerPeer<Peer>,
     known: HashMap<Identity, PeerId>,
+    /// The peers that are new or swept, and so need fresh state in the rest of the engine.
+    fresh: Vec<PeerId>,
     /// The highest context among them.
     last_context: u8,
     /// Hashes of swept peers that were there once. A later one may take the place of an earlier.
@@ -161,20 +110,9 @@ pub struct Peers {
 
 impl Default for Peers {
     fn default() -> Self {
-        Self {
-            routes: Vec::new(),
-            context_routes: Vec::new(),
-            context_shift: 63,
-            all: Vec::new(),
-            busy: Vec::new(),
-            unflushed: Default::default(),
-            known: HashMap::new(),
-            last_context: 0,
-            gone: Vec::new(),
-            free: Vec::new(),
-            sweep_at: FIRST_SWEEP,
-            addresses: Arc::new(AddressVector::new(Place::default())),
-        }
+        let (by_fi_addr, by_context, all, known, fresh, last_context, gone, free) = Default::default();
+        let (context_shift, sweep_at, addresses) = (63, FIRST_SWEEP, Arc::new(AddressVector::new(Place::default())));
+        Self { by_fi_addr, by_context, context_shift, all, known, fresh, last_context, gone, free, sweep_at, addresses }
     }
 }
 
@@ -183,14 +121,7 @@ impl std::ops::Index<PeerId> for Peers {
 
     #[inline(always)]
     fn index(&self, peer: PeerId) -> &Peer {
-        &self.all[peer.index()]
-    }
-}
-
-impl std::ops::IndexMut<PeerId> for Peers {
-    #[inline(always)]
-    fn index_mut(&mut self, peer: PeerId) -> &mut Peer {
-        &mut self.all[peer.index()]
+        &self.all[peer]
     }
 }
 
@@ -201,28 +132,23 @@ impl Peers {
     }
 
     pub fn ids(&self) -> impl Iterator<Item = PeerId> + use<> {
-        (0..self.all.len() as u32).map(PeerId)
+        (0..self.all.0.len() as u32).map(PeerId)
     }
 
-    /// The peer behind an entry that has been used before.
+    /// The peer behind an entry that has been used before, and otherwise `PeerId::ANY`.
     #[inline(always)]
-    pub fn routed(&self, index: u64) -> Option<PeerId> {
-        self.routes.get(index as usize).copied().filter(|&peer| peer != PeerId::ANY)
-    }
-
-    #[inline(always)]
-    fn slot(&self, address: u64) -> Option<PeerId> {
+    pub fn cached(&self, fi_addr: u64) -> PeerId {
         let of_context = || {
-            let context = address >> self.context_shift;
-            self.context_routes.get(context as usize)?.get((address ^ context << self.context_shift) as usize).copied()
+            let context = fi_addr >> self.context_shift;
+            self.by_context.get(context as usize)?.get((fi_addr ^ context << self.context_shift) as usize).copied()
         };
-        self.routes.get(address as usize).copied().or_else(of_context)
+        self.by_fi_addr.get(fi_addr as usize).copied().or_else(of_context).unwrap_or(PeerId::ANY)
     }
 
-    /// As [`Self::routed`], for an `fi_addr_t` that may name a receive context.
+    /// As [`Self::cached`], unless the `fi_addr_t` names a receive context.
     #[inline(always)]
-    pub fn routed_with_context(&self, address: u64) -> Option<PeerId> {
-        self.slot(address).filter(|&peer| peer != PeerId::ANY)
+    pub fn cached_origin(&self, fi_addr: u64) -> Option<PeerId> {
+        self.by_fi_addr.get(fi_addr as usize).copied().filter(|&peer| peer != PeerId::ANY)
     }
 
     /// The peer as receives name it.
@@ -236,31 +162,24 @@ impl Peers {
         self.addresses.find_origin(&self[peer].address)
     }
 
-    /// The peer behind an `fi_addr_t`, if an operation can go to it at once.
-    #[inline(always)]
-    pub fn clear_route(&mut self, index: u64) -> Option<(PeerId, &mut Traffic)> {
-        let peer = self.slot(index)?;
-        self.all.get_mut(peer.index()).filter(|state| state.clear).map(|state| (peer, &mut state.traffic))
-    }
-
     /// Finds the peer behind an entry, and says whether the entry is younger than its link, and so may mean
     /// a new owner of the name.
-    pub fn route(&mut self, index: u64) -> Result<(PeerId, bool)> {
-        let entry = self.addresses.get(index)?;
+    pub fn resolve(&mut self, fi_addr: u64) -> Result<(PeerId, bool)> {
+        let entry = self.addresses.get(fi_addr)?;
         let peer = self.identify(&entry.address);
-        let (at, context) = (self.addresses.index_of(index) as usize, usize::from(entry.address.context));
-        self.context_routes.resize(self.context_routes.len().max(context + 1), Vec::new());
-        let routes = if at as u64 == index { &mut self.routes } else { &mut self.context_routes[context] };
-        routes.resize(routes.len().max(at + 1), PeerId::ANY);
-        routes[at] = peer;
-        (self[peer].address, self[peer].unwanted) = (entry.address, false);
+        let (at, context) = (self.addresses.index_of(fi_addr) as usize, usize::from(entry.address.context));
+        self.by_context.resize(self.by_context.len().max(context + 1), Vec::new());
+        let cache = if at as u64 == fi_addr { &mut self.by_fi_addr } else { &mut self.by_context[context] };
+        cache.resize(cache.len().max(at + 1), PeerId::ANY);
+        cache[at] = peer;
+        (self.all[peer].address, self.all[peer].unwanted) = (entry.address, false);
         Ok((peer, entry.insertion > self[peer].linked_at))
     }
 
-    /// Drops what is remembered of an entry that has changed or is being removed.
-    pub fn unroute(&mut self, index: u64) {
-        for routes in self.context_routes.iter_mut().chain([&mut self.routes]) {
-            routes.get_mut(index as usize).into_iter().for_each(|route| *route = PeerId::ANY);
+    /// Drops what is remembered of an entry that has changed or is being removed, and names the links left unwanted.
+    pub fn forget(&mut self, index: u64, mut unwanted: impl FnMut(PeerId)) {
+        for cache in self.by_context.iter_mut().chain([&mut self.by_fi_addr]) {
+            cache.get_mut(index as usize).into_iter().for_each(|peer| *peer = PeerId::ANY);
         }
         let Some(address) = self.addresses.last_address(index) else { return };
         let is_removed = self.addresses.find_origin(&address).is_none();
@@ -268,10 +187,10 @@ impl Peers {
             let Some(&peer) = self.known.get(&Address { context, ..address }.identity(self.addresses.here)) else {
                 continue;
             };
-            self[peer].source = None;
-            if is_removed && self[peer].link == Link::Made {
-                self[peer].unwanted = true;
-                self.busy(peer);
+            self.all[peer].source = None;
+            if is_removed && self[peer].is_linked() {
+                self.all[peer].unwanted = true;
+                unwanted(peer);
             }
         }
     }
@@ -282,42 +201,41 @@ impl Peers {
             return peer;
         }
         let origin = (address.context != 0).then(|| self.identify(&Address { context: 0, ..*address }));
-        let peer = self.free.pop().unwrap_or_else(|| {
-            self.all.push(Peer::default());
-            PeerId(self.all.len() as u32 - 1)
-        });
+        let peer = self.free.pop().unwrap_or(PeerId(self.all.0.len() as u32));
         let hash = self.known.hasher().hash_one(identity);
-        self[peer].was_there = self.gone.get(hash as usize % REMEMBERED) == Some(&hash);
-        (self[peer].address, self[peer].origin) = (*address, origin);
+        let was_there = self.gone.get(hash as usize % REMEMBERED) == Some(&hash);
+        self.all.reset(peer);
+        self.all[peer] = Peer { address: *address, origin, was_there, ..Peer::default() };
         self.last_context = self.last_context.max(address.context);
         self.known.insert(identity, peer);
+        self.fresh.push(peer);
         peer
     }
 
-    /// Has the next local or remote flush of all peers look at this one.
-    #[inline]
-    pub fn note_unflushed(&mut self, peer: PeerId, remote: bool) {
-        if !std::mem::replace(&mut self[peer].unflushed[usize::from(remote)], true) {
-            self.unflushed[usize::from(remote)].push(peer);
-        }
-    }
-
-    /// The peers that a flush of all has to look at. Those that are `done` with are left out of the next of its kind.
-    pub fn take_unflushed(&mut self, remote: bool, done: impl Fn(PeerId, &Peer) -> bool) -> Vec<PeerId> {
-        let (list, all) = (&mut self.unflushed[usize::from(remote)], &mut self.all);
-        let taken = list.clone();
-        list.retain(|&peer| {
-            let state = &mut all[peer.index()];
-            let stays = !done(peer, state);
-            state.unflushed[usize::from(remote)] = stays;
-            state.clear &= stays;
-            stays
-        });
-        taken
+    /// Follows [`Self::identify`], [`Self::resolve`] and [`Self::sweep`].
+    pub fn next_fresh(&mut self) -> Option<PeerId> {
+        self.fresh.pop()
     }
 
     pub fn note_link(&mut self, peer: PeerId) {
-        (self[peer].link, self[peer].linked_at) = (Link::Made, self.addresses.insertions());
+        (self.all[peer].link, self.all[peer].linked_at) = (LinkState::Made, self.addresses.insertions());
+    }
+
+    /// The transport has ended the link with `error`, which the application knows as `cause`.
+    pub fn note_failure(&mut self, peer: PeerId, error: Error, cause: Error) {
+        let state = &mut self.all[peer];
+        state.was_there |= matches!(error, Error::FI_ECONNRESET | Error::FI_EIO);
+        state.link = if error == Error::FI_ECANCELED { LinkState::None } else { LinkState::Failed(cause) };
+        (state.failures, state.unwanted) = (state.failures + 1, false);
+    }
+
+    pub fn note_retirement(&mut self, peer: PeerId) {
+        let state = &mut self.all[peer];
+        (state.link, state.was_there, state.unwanted) = (LinkState::None, true, false);
+    }
+
+    pub fn set_unwanted(&mut self, peer: PeerId, unwanted: bool) {
+        self.all[peer].unwanted = unwanted;
     }
 
     #[inline(always)]
@@ -327,71 +245,35 @@ impl Peers {
 
     #[inline(never)]
     fn find_source(&mut self, peer: PeerId) -> u64 {
-        self[peer].source = self.entry(peer).map(|index| self.addresses.source(index));
+        self.all[peer].source = self.entry(peer).map(|index| self.addresses.source(index));
         self[peer].source.unwrap_or(NO_ADDRESS)
     }
 
-    /// Gives a peer's traffic, to which the caller adds work for the outbox.
     #[inline]
-    pub fn busy(&mut self, peer: PeerId) -> &mut Traffic {
-        if !std::mem::replace(&mut self[peer].busy, true) {
-            self.busy.push(peer);
-        }
-        &mut self[peer].traffic
-    }
-
-    /// Follows the end of something that may have kept an unwanted link from being retired.
-    #[inline]
-    pub fn note_end(&mut self, peer: PeerId) {
-        if self[peer].unwanted {
-            self.busy(peer);
-        }
-    }
-
-    #[inline(always)]
-    pub fn any_busy(&self) -> bool {
-        !self.busy.is_empty()
-    }
-
-    #[inline]
-    pub fn nth_busy(&self, turn: usize) -> Option<PeerId> {
-        self.busy.get(turn).copied()
-    }
-
-    /// The last busy peer takes the place of this one.
-    #[inline]
-    pub fn rest_nth(&mut self, turn: usize) {
-        let peer = self.busy.swap_remove(turn);
-        self[peer].busy = false;
-    }
-
     pub fn wants_sweep(&self) -> bool {
         self.known.len() >= self.sweep_at
     }
 
     /// Forgets the peers that have no link and that nothing names, so that passing clients leave nothing behind.
-    pub fn sweep(&mut self, awaited: impl Iterator<Item = PeerId>) {
-        let routed = self.routes.iter().chain(self.context_routes.iter().flatten()).copied();
-        let (origins, mut steps) = (self.all.iter().filter_map(|peer| peer.origin), 0);
-        let named: HashSet<PeerId> = awaited.chain(routed).chain(origins).inspect(|_| steps += 1).collect();
+    pub fn sweep(&mut self, awaited: impl Iterator<Item = PeerId>, is_in_use: impl Fn(PeerId) -> bool) {
+        let cached = self.by_fi_addr.iter().chain(self.by_context.iter().flatten()).copied();
+        let (origins, mut steps) = (self.all.0.iter().filter_map(|peer| peer.origin), 0);
+        let named: HashSet<PeerId> = awaited.chain(cached).chain(origins).inspect(|_| steps += 1).collect();
         let hasher = self.known.hasher().clone();
-        self.known.retain(|identity, id| {
-            let peer = &mut self.all[id.index()];
-            let in_use = peer.link == Link::Made || peer.busy || peer.kept > 0 || named.contains(id);
+        self.known.retain(|identity, &mut peer| {
+            let in_use = self.all[peer].is_linked() || is_in_use(peer) || named.contains(&peer);
             let stays = in_use || self.addresses.find(identity).is_some();
             if !stays {
-                if std::mem::take(peer).was_there {
+                if std::mem::take(&mut self.all[peer]).was_there {
                     let hash = hasher.hash_one(identity);
                     self.gone.resize(REMEMBERED, 0);
                     self.gone[hash as usize % REMEMBERED] = hash;
                 }
-                self.free.push(*id);
+                self.free.push(peer);
+                self.fresh.push(peer);
             }
             stays
         });
-        for (kind, list) in self.unflushed.iter_mut().enumerate() {
-            list.retain(|peer| self.all[peer.index()].unflushed[kind]);
-        }
         // Enough new peers come before the next sweep for each to pay only a few of its steps.
         self.sweep_at = FIRST_SWEEP.max(2 * self.known.len()).max(steps / 8);
     }

@@ -14,13 +14,13 @@ impl<T: Transport> Engine<T> {
     /// Moves completions into `entries`. On the small-message path, that of an arriving message goes straight there.
     #[inline(always)]
     pub fn read(&mut self, side: Side, entries: &mut Entries) -> QueueHead {
-        if !self.core.report.queue(side).is_empty() {
+        if !self.parts.common.report.queue(side).is_empty() {
             self.ready_reads = self.ready_reads.wrapping_add(1);
             let is_due = self.ready_reads.is_multiple_of(READY_READS_PER_POLL) || self.transport.is_poll_due();
             if !is_due && entries.room() > 0 {
-                return self.core.report.queue(side).read(entries);
+                return self.parts.common.report.queue(side).read(entries);
             }
-        } else if !self.core.peers.any_busy() {
+        } else if self.parts.common.outbox.scheduled().is_empty() {
             return match self.poll_one(side, entries, false) {
                 PollOutcome::Quiet | PollOutcome::Awaited => QueueHead::Nothing,
                 PollOutcome::Taken if entries.room() == 0 => QueueHead::Nothing,
@@ -34,19 +34,19 @@ impl<T: Transport> Engine<T> {
     /// The first quick poll of a read takes one record, so that its code has no loop.
     #[inline(always)]
     fn poll_one(&mut self, side: Side, entries: &mut Entries, again: bool) -> PollOutcome {
-        let (core, wants_entries) = (&mut self.core, entries.room() > 0);
+        let (parts, wants_entries) = (&mut self.parts, entries.room() > 0);
         self.transport.poll_one(
             again,
             #[inline(always)]
             |peer, header, data| {
                 match header.kind {
-                    wire::MESSAGE if core.report.has_receives(side) && entries.room() > 0 => {
-                        if !core.deliver_quickly(peer, header, data, Some(entries)) {
+                    wire::MESSAGE if parts.common.report.has_receives(side) && entries.room() > 0 => {
+                        if !parts.receiver.deliver_quickly(&mut parts.common, (peer, header, data), Some(entries)) {
                             return Take::Left;
                         }
                     }
                     // A write is left to the second quick poll, which keeps the first one short.
-                    wire::PUT if again => core.on_put(peer, header, data),
+                    wire::PUT if again => parts.target.on_put(&mut parts.common, peer, header, data),
                     _ => return Take::Left,
                 }
                 if again && (entries.room() > 0 || !wants_entries) { Take::More } else { Take::Enough }
@@ -69,8 +69,8 @@ impl<T: Transport> Engine<T> {
 
     #[inline(never)]
     fn read_after_poll(&mut self, side: Side, entries: &mut Entries) -> QueueHead {
-        self.core.report.aim(side, entries.room());
+        self.parts.common.report.aim(side, entries.room());
         self.progress();
-        self.core.report.queue(side).read(entries)
+        self.parts.common.report.queue(side).read(entries)
     }
 }

@@ -1,9 +1,9 @@
-//! Where the end of an operation goes: completion queues, counters, and the counts for each path.
+//! Where the end of an operation goes: completion queues and counters.
 
-use std::{io::Write, sync::Arc};
+use std::sync::Arc;
 
 use crate::{
-    base::{Address, Error, Fallback, Flags, Path, Profile, Result},
+    base::{Address, Error, Flags, Result},
     domain::{Completion, Completions, Counter, Failure, Side},
 };
 
@@ -67,6 +67,8 @@ impl Ended {
     }
 }
 
+/// An endpoint's unread completions, and the counters that it is bound to. Completions wait here, under the
+/// endpoint's own lock, until a read of the queue asks for them.
 #[derive(Default)]
 pub struct Reporter {
     queues: [Completions; 2],
@@ -117,7 +119,7 @@ impl Reporter {
         &mut self.queues[usize::from(side == Side::Receive && !self.joined)]
     }
 
-    pub(super) fn unread(&mut self, side: Side) -> usize {
+    pub fn unread(&mut self, side: Side) -> usize {
         self.queue(side).len()
     }
 
@@ -129,12 +131,12 @@ impl Reporter {
 
     /// Whether the completions of receives go to the side's queue.
     #[inline(always)]
-    pub(super) fn has_receives(&self, side: Side) -> bool {
+    pub fn has_receives(&self, side: Side) -> bool {
         side == Side::Receive || self.joined
     }
 
     #[inline(always)]
-    pub(super) fn has_enough(&mut self) -> bool {
+    pub fn has_enough(&mut self) -> bool {
         self.queue(Side::Receive).len() > self.enough.wrapping_sub(1)
     }
 
@@ -152,7 +154,7 @@ impl Reporter {
 
     /// Whether an operation whose records have all gone is complete only once the transport confirms them.
     #[inline(always)]
-    pub(super) fn waits_for_ticket(&self, flags: Flags) -> bool {
+    pub fn waits_for_ticket(&self, flags: Flags) -> bool {
         self.is_observed(flags) && flags & Flags::COMPLETION_LEVELS != Flags::INJECT_COMPLETE
     }
 
@@ -192,7 +194,7 @@ impl Reporter {
 
     /// Reports a message that has been received from a peer which is not in the address vector.
     #[cold]
-    pub(super) fn unknown_sender(&mut self, completion: Completion, sender: Address) {
+    pub fn unknown_sender(&mut self, completion: Completion, sender: Address) {
         let (error, sender) = (Error::FI_EADDRNOTAVAIL, Some(Address { context: 0, ..sender }));
         if self.has_queue(Side::Receive) {
             self.queue(Side::Receive).push_failure(Failure { completion, error, overflow: 0, sender });
@@ -206,46 +208,5 @@ impl Reporter {
             Ok(()) => self.queue(side).push(completion),
             Err(error) => self.queue(side).push_failure(Failure { completion, error, overflow, sender: None }),
         }
-    }
-}
-
-/// What the endpoint's own operations did.
-#[derive(Default)]
-pub struct Stats {
-    /// In the order of [`Path::NAMES`]. As pairs they would be added in vector registers, which takes longer.
-    messages: [u64; Path::NAMES.len()],
-    bytes: [u64; Path::NAMES.len()],
-    pub fallbacks: [u64; Fallback::REASONS.len()],
-    /// These are among the messages of the paths too.
-    pub atomics: u64,
-}
-
-impl Stats {
-    pub fn print(&self, profile: &Profile, address: Address) {
-        let mut text = format!("weft: provider={} endpoint={address}\n", profile.name);
-        for ((path, messages), bytes) in Path::NAMES.iter().zip(self.messages).zip(self.bytes) {
-            text += &format!("weft: path={path} messages={messages} bytes={bytes}\n");
-        }
-        text += &format!("weft: atomics={}\n", self.atomics);
-        for (reason, count) in Fallback::REASONS.iter().zip(self.fallbacks).filter(|(_, count)| *count > 0) {
-            text += &format!("weft: fallbacks={count} because {reason}\n");
-        }
-        // One write, so that the lines of several processes do not mix. There is nowhere to report a failure.
-        let _ = std::io::stderr().write_all(text.as_bytes());
-    }
-
-    #[inline(always)]
-    pub fn note(&mut self, path: Path, len: usize) {
-        self.messages[path as usize] += 1;
-        self.bytes[path as usize] = self.bytes[path as usize].wrapping_add(len as u64);
-    }
-
-    /// The messages and bytes on a path, by its place in [`Path::NAMES`].
-    pub fn path(&self, path: usize) -> (u64, u64) {
-        (self.messages[path], self.bytes[path])
-    }
-
-    pub(super) fn note_fallback(&mut self, fallback: Fallback) {
-        self.fallbacks[fallback as usize] += 1;
     }
 }

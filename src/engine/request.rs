@@ -1,9 +1,9 @@
-//! Operations as the application posts them.
+//! Operations as the application posts them. The engine takes a request's buffers only if it accepts the operation.
 
 use crate::{
     base::{Flags, RmaIovs},
     mem::{
-        Buffer,
+        Buffer, SourceBuffer, TargetBuffer,
         atomic::{Atomic, Family},
     },
 };
@@ -26,38 +26,48 @@ impl Envelope {
     }
 }
 
-#[derive(Clone, Copy)]
 pub struct Operands {
     pub atomic: Atomic,
     pub family: Family,
-    pub values: Buffer,
-    pub compare: Buffer,
+    pub values: SourceBuffer,
+    pub compare: SourceBuffer,
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Transmit {
-    pub envelope: Envelope,
-    /// What a send or a write sends, or what a read or a fetching atomic fills.
-    pub buffer: Buffer,
-    /// The regions of an RMA or an atomic, as long as the data.
-    pub remote: RmaIovs,
+/// What an RMA or an atomic has beyond a send.
+#[derive(Default)]
+pub struct Rma {
+    /// The target's memory, as long as the data.
+    pub iovs: RmaIovs,
     pub operands: Option<Operands>,
 }
 
-impl Transmit {
+/// A send, an RMA or an atomic.
+pub struct Transmit<'a> {
+    pub envelope: Envelope,
+    /// What a send or a write sends, or what a read or a fetching atomic fills.
+    pub buffer: &'a mut Buffer,
+    pub rma: Option<&'a mut Rma>,
+}
+
+impl Transmit<'_> {
     /// The bytes that the operation moves or works on.
     #[inline(always)]
     pub fn len(&self) -> usize {
-        if self.operands.is_some() { self.remote.len() } else { self.buffer.len() }
+        self.rma.as_ref().map_or(self.buffer.len(), |rma| rma.iovs.len())
     }
 }
 
-#[derive(Clone, Copy)]
 pub struct Receive {
     pub source: u64,
     pub context: u64,
     pub flags: Flags,
     pub tag: u64,
     pub ignore: u64,
-    pub buffer: Buffer,
+    pub buffer: TargetBuffer,
+}
+
+/// Untagged (0) and tagged (1) messages are matched apart, and complete in order apart.
+#[inline(always)]
+pub fn class_of(flags: Flags) -> usize {
+    usize::from(flags.contains(Flags::TAGGED))
 }

@@ -1,50 +1,75 @@
-//! A peer's operation whose data takes more than one record: the rest of an eager send or write, an offer that
-//! we fetch, or a large read.
+//! Peers' operations whose data takes more than one record: the rest of an eager send or write, a rendezvous, or a
+//! large read. A method that ends a transfer gives it back as [`Finished`], for its purpose's owner to report.
+
+use std::collections::VecDeque;
 
 use super::{
-    Core, Engine, Service,
-    handles::{Handle, Keyed},
-    outbox::Reply,
-    peers::Partial,
-    receive::{Landing, Receipt},
-    target::Access,
-    wire::{self, Taken, Untaken},
+    handles::{Handle, Handles, Keyed},
+    outbox::{Outbox, Reply},
+    peers::PerPeer,
+    wire::{self, NoRoom, Sent, Taken, Untaken},
 };
 use crate::{
-    base::{Error, Flags, Path, PeerId, Result, RmaIovs},
+    base::{Error, Flags, List, Path, PeerId, Result, RmaIovs},
+    domain::Completion,
     mem::{Buffer, View},
     transport::{Direction, Move, Moved, Record, Transport},
 };
 
-/// Sets the handles of transfers apart from those of operations.
-pub const MARK: u64 = 1 << 63;
+/// Sets the handles of transfers apart from those of our own operations.
+const MARK: u64 = 1 << 63;
+
+#[inline]
+pub fn is_transfer(handle: Handle) -> bool {
+    handle & MARK != 0
+}
+
+/// A receive that has met its message.
+#[derive(Clone, Copy)]
+pub struct MatchedReceive {
+    pub completion: Completion,
+    /// The bytes that do not fit.
+    pub overflow: usize,
+    pub posted_with: Flags,
+    /// The multi-recv buffer that it is part of.
+    pub multi: Option<u32>,
+}
+
+/// A peer's access to our regions.
+#[derive(Clone, Copy)]
+pub struct RegionAccess {
+    /// `REMOTE_READ` or `REMOTE_WRITE`, with `ATOMIC` for an atomic.
+    pub kind: Flags,
+    pub iovs: RmaIovs,
+    pub changes: bool,
+    pub data: Option<u64>,
+}
 
 #[derive(Clone, Copy)]
 pub enum Purpose {
-    Receive(Receipt),
-    Access(Access),
+    Receive(MatchedReceive),
+    Access(RegionAccess),
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
-enum Stage {
-    /// The data comes in the records that follow the opening.
+enum TransferStage {
+    /// The data comes in the records that follow the first.
     Following,
+    /// A move is to be tried once the poll is over.
     Beginning,
     /// `aborted`: the initiator has given up, so a failure is final.
-    Moving {
-        aborted: bool,
-    },
+    Moving { aborted: bool },
     /// A closing initiator has sent the data while a move was under way, so any end of that is a success.
     Filled,
     /// The data comes, or for a read goes, in records that name the transfer.
     Streaming,
 }
 
-pub struct Transfer {
-    pub peer: PeerId,
-    pub purpose: Purpose,
-    stage: Stage,
-    /// Bytes beyond it are dropped.
+struct Transfer {
+    peer: PeerId,
+    purpose: Purpose,
+    stage: TransferStage,
+    /// A source for a read, and a target otherwise. Bytes beyond it are dropped.
     buffer: Buffer,
     len: usize,
     done: usize,
@@ -52,6 +77,7 @@ pub struct Transfer {
     answer: Option<Handle>,
     /// The same as it was at first.
     origin: Option<Handle>,
+    /// The initiator's buffer, if it has granted that.
     granted: RmaIovs,
 }
 
@@ -65,188 +91,232 @@ impl Keyed for Transfer {
 }
 
 impl Transfer {
-    pub fn is_moving(&self) -> bool {
-        matches!(self.stage, Stage::Moving { .. } | Stage::Filled)
-    }
-
-    fn is_read(&self) -> bool {
-        matches!(self.purpose, Purpose::Access(Access { kind: Flags::REMOTE_READ, .. }))
+    fn is_moving(&self) -> bool {
+        matches!(self.stage, TransferStage::Moving { .. } | TransferStage::Filled)
     }
 }
 
-impl Core {
+#[must_use]
+pub struct Finished {
+    pub peer: PeerId,
+    pub handle: Handle,
+    pub purpose: Purpose,
+    pub answer: Option<Handle>,
+    pub outcome: Result,
+    pub path: Option<Path>,
+}
+
+#[derive(Default)]
+struct PeerTransfers {
+    all: List,
+    count: usize,
+    /// Those that have yet to try a move.
+    beginning: VecDeque<Handle>,
+    /// The one that the peer's next fragment belongs to.
+    following: Option<Handle>,
+}
+
+pub struct Transfers {
+    table: Handles<Transfer>,
+    peers: PerPeer<PeerTransfers>,
+    /// How many are accesses to regions.
+    accesses: usize,
+}
+
+impl Transfers {
+    pub fn new() -> Self {
+        Self { table: Handles::new(MARK), peers: PerPeer::default(), accesses: 0 }
+    }
+
+    pub fn add_peer(&mut self, peer: PeerId) {
+        self.peers.reset(peer);
+    }
+
+    #[inline]
+    pub fn count(&self, peer: PeerId) -> usize {
+        self.peers[peer].count
+    }
+
+    #[inline]
+    pub fn awaits_fragment(&self, peer: PeerId) -> bool {
+        self.peers[peer].following.is_some()
+    }
+
+    pub fn of_peer(&self, peer: PeerId) -> Vec<Handle> {
+        self.table.listed(self.peers[peer].all)
+    }
+
+    pub fn receives(&self) -> Vec<Handle> {
+        self.table.select(|transfer| matches!(transfer.purpose, Purpose::Receive(_)))
+    }
+
+    pub fn in_region(&self, key: u64) -> Vec<Handle> {
+        let uses =
+            |it: &Transfer| matches!(&it.purpose, Purpose::Access(to) if to.iovs.iter().any(|iov| iov.key == key));
+        if self.accesses > 0 { self.table.select(uses) } else { Vec::new() }
+    }
+
+    /// The peer, if the transfer has a move in the transport.
+    pub fn moving_with(&self, handle: Handle) -> Option<PeerId> {
+        self.table.get(handle).filter(|transfer| transfer.is_moving()).map(|transfer| transfer.peer)
+    }
+
+    #[inline(always)]
+    fn add(&mut self, transfer: Transfer) -> Handle {
+        let state = &mut self.peers[transfer.peer];
+        state.count += 1;
+        self.accesses += usize::from(matches!(transfer.purpose, Purpose::Access(_)));
+        self.table.insert(&mut state.all, transfer).0
+    }
+
     /// Expects the bytes from `done` to `len` in the peer's next fragments.
-    pub(super) fn follow(
+    pub fn follow(
         &mut self,
         peer: PeerId,
         (purpose, buffer): (Purpose, Buffer),
         (done, len): (usize, usize),
         answer: Option<Handle>,
-    ) {
-        let (stage, granted) = (Stage::Following, RmaIovs::default());
-        let handle =
-            self.add_transfer(Transfer { peer, purpose, stage, buffer, len, done, answer, origin: answer, granted });
-        self.peers[peer].traffic.partial = Some(Partial::Transfer(handle));
+    ) -> Handle {
+        let (stage, granted) = (TransferStage::Following, RmaIovs::NONE);
+        let handle = self.add(Transfer { peer, purpose, stage, buffer, len, done, answer, origin: answer, granted });
+        *self.peers[peer].following.insert(handle)
     }
 
-    #[inline(always)]
-    fn add_transfer(&mut self, transfer: Transfer) -> Handle {
-        let (state, is_receive) = (&mut self.peers[transfer.peer], matches!(transfer.purpose, Purpose::Receive(_)));
-        state.transfer_count += 1;
-        self.accesses += usize::from(!is_receive);
-        let handle = self.transfers.insert(&mut state.transfers, transfer);
-        if is_receive && self.config.service == Service::Connected {
-            self.landing.push_back(Landing::Transfer(handle));
-        }
+    /// Fills a target buffer from what the peer has offered, or sends it a source buffer.
+    pub fn exchange(
+        &mut self,
+        outbox: &mut Outbox,
+        peer: PeerId,
+        (purpose, buffer): (Purpose, Buffer),
+        (to, granted): (Handle, &RmaIovs),
+    ) -> Handle {
+        let (stage, len, answer) = (TransferStage::Beginning, buffer.len(), Some(to));
+        let granted = granted.slice(0, len);
+        let handle = self.add(Transfer { peer, purpose, stage, buffer, len, done: 0, answer, origin: answer, granted });
+        self.peers[peer].beginning.push_back(handle);
+        outbox.schedule(peer);
         handle
     }
 
-    /// Fills a buffer from what the peer has offered, or sends it to the peer for a read.
-    pub(super) fn exchange(
-        &mut self,
-        peer: PeerId,
-        (purpose, buffer): (Purpose, Buffer),
-        to: Handle,
-        granted: &RmaIovs,
-    ) {
-        let (stage, len, granted) = (Stage::Beginning, buffer.len(), granted.slice(0, buffer.len()));
-        let (answer, origin) = (Some(to), Some(to));
-        let handle =
-            self.add_transfer(Transfer { peer, purpose, stage, buffer, len, done: 0, answer, origin, granted });
-        self.peers.busy(peer).beginning.push(handle);
-    }
-
-    pub(super) fn end_transfer(&mut self, handle: Handle, outcome: Result, path: Option<Path>) {
-        let Some(transfer) = self.transfers.get_mut(handle) else { return };
-        let (peer, purpose, answer, stage) = (transfer.peer, transfer.purpose, transfer.answer, transfer.stage);
-        let outcome = if stage == Stage::Filled { Ok(()) } else { outcome };
-        let state = &mut self.peers[peer];
-        self.transfers.remove(&mut state.transfers, handle);
-        state.transfer_count -= 1;
-        state.traffic.partial.take_if(|_| stage == Stage::Following);
+    pub fn end(&mut self, handle: Handle, outcome: Result, path: Option<Path>) -> Option<Finished> {
+        let state = &mut self.peers[self.table.get(handle)?.peer];
+        let Transfer { peer, purpose, answer, stage, .. } = self.table.remove(&mut state.all, handle);
+        state.count -= 1;
+        state.following.take_if(|_| stage == TransferStage::Following);
         self.accesses -= usize::from(matches!(purpose, Purpose::Access(_)));
-        self.peers.note_end(peer);
-        match (purpose, outcome) {
-            (Purpose::Receive(receipt), _) => self.land(peer, handle, &receipt, outcome),
-            (Purpose::Access(access), Ok(())) => self.note_access(peer, &access),
-            (Purpose::Access(_), Err(_)) => {}
-        }
-        // After any other error the initiator has given up or is gone.
-        if matches!(outcome, Ok(()) | Err(Error::FI_EACCES)) {
-            self.answer(peer, answer, outcome, path);
-        }
+        let outcome = if stage == TransferStage::Filled { Ok(()) } else { outcome };
+        Some(Finished { peer, handle, purpose, answer, outcome, path })
     }
 
     /// Ends a transfer that the initiator has cancelled, unless a move may still be writing.
-    pub(super) fn abort_transfer(&mut self, handle: Handle) {
-        match self.transfers.get_mut(handle) {
-            Some(transfer) if transfer.stage == Stage::Filled => {}
-            Some(transfer) if transfer.is_moving() => {
-                (transfer.stage, transfer.answer) = (Stage::Moving { aborted: true }, None);
-            }
-            _ => self.end_transfer(handle, Err(Error::FI_ECANCELED), None),
+    pub fn abort(&mut self, handle: Handle) -> Option<Finished> {
+        let transfer = self.table.get_mut(handle).filter(|transfer| transfer.stage != TransferStage::Filled)?;
+        if !transfer.is_moving() {
+            return self.end(handle, Err(Error::FI_ECANCELED), None);
         }
+        (transfer.stage, transfer.answer) = (TransferStage::Moving { aborted: true }, None);
+        None
     }
 
-    fn fill(&mut self, handle: Handle, data: View) -> Option<()> {
-        let transfer = self.transfers.get_mut(handle).filter(|transfer| data.len() <= transfer.len - transfer.done)?;
-        transfer.buffer.write(transfer.done, data);
+    fn fill(&mut self, handle: Handle, data: View) -> Taken<Option<Finished>> {
+        let transfer = self.table.get_mut(handle).filter(|transfer| data.len() <= transfer.len - transfer.done);
+        let transfer = transfer.ok_or(Untaken::Violation)?;
+        transfer.buffer.target().ok_or(Untaken::Violation)?.write(transfer.done, data);
         transfer.done += data.len();
-        if transfer.done == transfer.len {
-            self.end_transfer(handle, Ok(()), None);
-        }
-        Some(())
-    }
-
-    /// Gives the data of an offered inject to the receive that has met it, if that still waits.
-    pub(super) fn fill_transfer(&mut self, peer: PeerId, origin: Handle, data: View) {
-        let is_receive =
-            |transfer: &Transfer| matches!(transfer.purpose, Purpose::Receive(_)) && transfer.len <= data.len();
-        let Some(handle) = self.transfers.find(&(peer, Some(origin)), is_receive) else { return };
-        let Some(transfer) = self.transfers.get_mut(handle) else { return };
-        transfer.buffer.write(0, data);
-        transfer.answer = None;
-        if transfer.is_moving() { transfer.stage = Stage::Filled } else { self.end_transfer(handle, Ok(()), None) }
+        Ok(if transfer.done == transfer.len { self.end(handle, Ok(()), None) } else { None })
     }
 
     /// Fragments of what has been refused or discarded are dropped.
-    pub(super) fn on_more(&mut self, peer: PeerId, record: &Record) -> Taken {
-        match self.peers[peer].traffic.partial {
-            Some(Partial::Transfer(handle)) => self.fill(handle, record.payload).ok_or(Untaken::Nonsense),
-            Some(Partial::Unexpected { class, slot }) => self.extend_unexpected(class, slot, record.payload),
-            None => Ok(()),
+    pub fn on_more(&mut self, peer: PeerId, data: View) -> Taken<Option<Finished>> {
+        self.peers[peer].following.map_or(Ok(None), |handle| self.fill(handle, data))
+    }
+
+    pub fn on_data(&mut self, peer: PeerId, record: &Record) -> Taken<Option<Finished>> {
+        let [handle, offset] = record.header.words;
+        match self.table.get(handle) {
+            Some(it) if (it.peer, it.stage, it.done as u64) == (peer, TransferStage::Streaming, offset) => {
+                self.fill(handle, record.payload)
+            }
+            Some(_) => Err(Untaken::Violation),
+            None => Ok(None),
         }
     }
 
-    pub(super) fn on_data(&mut self, peer: PeerId, record: &Record) -> Option<()> {
-        let [handle, offset] = record.header.words;
-        let Some(transfer) = self.transfers.get_mut(handle) else { return Some(()) };
-        let awaited = transfer.peer == peer && transfer.stage == Stage::Streaming && !transfer.is_read();
-        (awaited && offset == transfer.done as u64).then(|| self.fill(handle, record.payload))?
+    /// Gives the data of an offered inject to the receive that has met it, if that still waits.
+    pub fn on_fill(&mut self, peer: PeerId, origin: Handle, data: View) -> Option<Finished> {
+        let is_receive = |it: &Transfer| matches!(it.purpose, Purpose::Receive(_)) && it.len <= data.len();
+        let handle = self.table.find(&(peer, Some(origin)), is_receive)?;
+        let transfer = self.table.get_mut(handle)?;
+        transfer.buffer.target()?.write(0, data);
+        transfer.answer = None;
+        if !transfer.is_moving() {
+            return self.end(handle, Ok(()), None);
+        }
+        transfer.stage = TransferStage::Filled;
+        None
     }
 
-    pub(super) fn on_moved(&mut self, handle: Handle, outcome: Moved) {
-        match (outcome, self.transfers.get_mut(handle).map(|transfer| transfer.stage)) {
-            (Moved::Done(path), _) => self.end_transfer(handle, Ok(()), Some(path)),
-            (_, Some(Stage::Moving { aborted: true } | Stage::Filled)) => {
-                self.end_transfer(handle, Err(Error::FI_ECANCELED), None)
+    pub fn on_moved(&mut self, outbox: &mut Outbox, handle: Handle, outcome: Moved) -> Option<Finished> {
+        let transfer = self.table.get_mut(handle)?;
+        match (outcome, transfer.stage) {
+            (Moved::Done(path), _) => self.end(handle, Ok(()), Some(path)),
+            (_, TransferStage::Moving { aborted: true } | TransferStage::Filled) => {
+                self.end(handle, Err(Error::FI_ECANCELED), None)
             }
             // If the buffer was taken back, an abort or the link's end follows.
-            _ => self.stream(handle, true),
+            _ => {
+                use_records(outbox, handle, transfer, true);
+                None
+            }
         }
     }
 
-    fn stream(&mut self, handle: Handle, refused: bool) {
-        let Some(transfer) = self.transfers.get_mut(handle) else { return };
-        transfer.stage = Stage::Streaming;
-        let traffic = self.peers.busy(transfer.peer);
-        if transfer.is_read() {
-            traffic.streams.push_back(handle);
-        } else if let Some(to) = transfer.answer {
-            traffic.replies.push_back(Reply::Request { to, from: handle, len: transfer.len, refused });
+    /// Starts the moves that are due with a peer, up to the first transfer that ends at once.
+    #[inline]
+    pub fn begin(&mut self, outbox: &mut Outbox, transport: &mut impl Transport, peer: PeerId) -> Option<Finished> {
+        while let Some(handle) = self.peers[peer].beginning.pop_front() {
+            let Some(transfer) = self.table.get_mut(handle) else { continue };
+            if transfer.len == 0 {
+                return self.end(handle, Ok(()), None);
+            }
+            let direction = if transfer.buffer.target().is_some() { Direction::Pull } else { Direction::Push };
+            let (remote, remote_is_regions) = (transfer.granted, false);
+            let mut work =
+                || Move { token: handle, direction, local: transfer.buffer.loan(), remote, remote_is_regions };
+            match remote.count() > 0 && transport.start_move(peer, work()) {
+                true => transfer.stage = TransferStage::Moving { aborted: false },
+                false => use_records(outbox, handle, transfer, false),
+            }
         }
-    }
-}
-
-impl<T: Transport> Engine<T> {
-    pub(super) fn begin_transfer(&mut self, handle: Handle) {
-        let Some(transfer) = self.core.transfers.get_mut(handle) else { return };
-        if transfer.len == 0 {
-            return self.core.end_transfer(handle, Ok(()), None);
-        }
-        let direction = if transfer.is_read() { Direction::Push } else { Direction::Pull };
-        let work = Move {
-            token: handle,
-            direction,
-            local: transfer.buffer,
-            remote: transfer.granted,
-            remote_is_regions: false,
-        };
-        if transfer.granted.count() > 0 && self.transport.start_move(transfer.peer, &work) {
-            transfer.stage = Stage::Moving { aborted: false };
-        } else {
-            self.core.stream(handle, false);
-        }
+        None
     }
 
-    /// Sends one fragment of a read, and says whether there are more. `None` for no room.
-    pub(super) fn stream_read(&mut self, handle: Handle) -> Option<bool> {
-        let Some(transfer @ &mut Transfer { peer, len, done, answer: Some(to), .. }) =
-            self.core.transfers.get_mut(handle)
+    /// Sends one fragment of a read. Says whether there are more, and gives the transfer after the last.
+    pub fn send_fragment(&mut self, transport: &mut impl Transport, handle: Handle) -> Sent<(bool, Option<Finished>)> {
+        let Some(transfer @ &mut Transfer { peer, len, done, answer: Some(to), .. }) = self.table.get_mut(handle)
         else {
-            return Some(false);
+            return Ok((false, None));
         };
-        let part = transfer.buffer.slice(done, self.transport.fragment(peer, len));
+        let part = transfer.buffer.part(done, transport.fragment(peer, len));
         // The flag tells the initiator that a move would have been better.
-        let flags = if len > self.transport.capabilities(peer).eager_limit { wire::OFFER } else { 0 };
-        self.transport.send(peer, wire::plain(wire::RESULT, flags, [to, done as u64], part.payload(), len))?;
+        let flags = if len > transport.capabilities(peer).eager_limit { wire::OFFER } else { 0 };
+        transport.send(peer, wire::plain(wire::RESULT, flags, [to, done as u64], part, len)).ok_or(NoRoom)?;
         transfer.done += part.len();
         if transfer.done < len {
-            return Some(true);
+            return Ok((true, None));
         }
         // The last fragment is the answer.
         transfer.answer = None;
-        self.core.end_transfer(handle, Ok(()), None);
-        Some(false)
+        Ok((false, self.end(handle, Ok(()), None)))
+    }
+}
+
+/// Has the data of a transfer go in records. `refused` says that a move had begun.
+fn use_records(outbox: &mut Outbox, handle: Handle, transfer: &mut Transfer, refused: bool) {
+    transfer.stage = TransferStage::Streaming;
+    if transfer.buffer.target().is_none() {
+        outbox.add_stream(transfer.peer, handle);
+    } else if let Some(to) = transfer.answer {
+        outbox.reply(transfer.peer, Reply::Request { to, from: handle, len: transfer.len, refused });
     }
 }

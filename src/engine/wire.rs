@@ -1,13 +1,13 @@
 //! The records that engines exchange. A change here needs a new version in each transport's greeting.
 
-use super::{Envelope, handles::Handle};
+use super::{handles::Handle, request::Envelope};
 use crate::{
     base::{Flags, RmaIov, RmaIovs, limits::MESSAGE_SIZE},
     mem::{
         Payload,
-        atomic::{Atomic, Family},
+        atomic::{Atomic, Family, Op},
     },
-    transport::{EXTRA_WORDS, Header, Outgoing, Record, Urgency},
+    transport::{EXTRA_WORDS, Header, Outgoing, Record},
 };
 
 /// A whole message that wants no answer. Words: tag, data.
@@ -37,9 +37,9 @@ pub const DATA: u8 = 12;
 /// A fragment of what a read or an atomic fetches. Words: the initiator's handle, the offset.
 pub const RESULT: u8 = 13;
 
-/// A batch of short reads, and their data. `gets` has the payloads.
-pub const GETS: u8 = 14;
-pub const GOTTEN: u8 = 15;
+/// A batch of short reads, and their data. [`short_read`] has the payloads.
+pub const SHORT_READS: u8 = 14;
+pub const READ_REPLIES: u8 = 15;
 
 /// The message has met no receive, and is kept until it does. Words: the sender's handle.
 pub const UNEXPECTED: u8 = 16;
@@ -61,15 +61,40 @@ pub const ACKNOWLEDGE_MATCH: u8 = 8;
 pub const OFFER: u8 = 16;
 const REGIONS_SHIFT: u32 = 5;
 
+/// The payloads of a batch of short reads, and of its reply.
+pub mod short_read {
+    pub const BATCH: usize = 16;
+    /// A request is an address, a length and a key. An answer is a length, followed by the data.
+    pub const REQUEST: usize = 24;
+    pub const ANSWER: usize = 8;
+    /// In place of an answer's length.
+    pub const DENIED: u64 = u64::MAX;
+    /// The answers to a batch fit one record.
+    pub const LONGEST: usize = crate::base::limits::INJECT_SIZE / BATCH - ANSWER;
+}
+
 /// Why a record has not been taken.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Untaken {
-    Nonsense,
+    /// It breaks the protocol.
+    Violation,
     /// There is no memory for it now. Nothing has changed.
     NoMemory,
 }
 
-pub type Taken = Result<(), Untaken>;
+pub type Taken<T = ()> = Result<T, Untaken>;
+
+/// A record has not been sent, since the transport has no room for it now.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct NoRoom;
+
+pub type Sent<T = ()> = Result<T, NoRoom>;
+
+/// Whether a message with these flags is answered only once a receive has met it.
+#[inline]
+pub fn awaits_match(flags: u8) -> bool {
+    flags & (OFFER | ACKNOWLEDGE_MATCH) != 0
+}
 
 #[inline(always)]
 pub fn message_flags(flags: Flags) -> u8 {
@@ -93,13 +118,15 @@ pub fn completion_flags(flags: u8) -> Flags {
 /// A record that is never held back.
 #[inline(always)]
 pub fn plain<'a>(kind: u8, flags: u8, words: [u64; 2], payload: Payload<'a>, total: usize) -> Outgoing<'a> {
-    Outgoing {
-        header: Header { kind, flags, words },
-        extra: &[],
-        payload,
-        total,
-        holdable: false,
-        urgency: Urgency::Normal,
+    Outgoing { total, ..Outgoing::new(Header { kind, flags, words }, payload) }
+}
+
+/// The rights that an atomic needs.
+pub fn atomic_access(op: Op, family: Family) -> Flags {
+    match family {
+        Family::Base => Flags::REMOTE_WRITE,
+        _ if op == Op::Read => Flags::REMOTE_READ,
+        _ => Flags::REMOTE_READ | Flags::REMOTE_WRITE,
     }
 }
 

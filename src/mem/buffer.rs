@@ -1,182 +1,351 @@
-//! The application's buffers, lent to Weft until their operation ends.
+//! The memory of operations: what a send or a write reads, and what a receive or a read fills.
+//!
+//! A buffer has one owner, the operation, which drops it when it ends. Nothing can write through a [`SourceBuffer`].
+//! Whatever else has to reach the memory meanwhile, such as a transport that copies it, gets a [`Loan`], which stops
+//! giving access when the owner is dropped.
+
+use std::{
+    ops::Deref,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use nix::errno::Errno;
 
-use super::{View, ViewMut};
+use super::{
+    View, ViewMut,
+    iov::{Iov, Iovs},
+};
 use crate::{
-    base::{
-        RmaIovs,
-        limits::{MESSAGE_SIZE, VECTORS},
-    },
+    base::{Result, RmaIovs, refuse},
     os::cma::{self, Direction},
 };
 
-/// An address and a length in this process. It gives no access by itself.
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub struct Iov {
-    pub address: usize,
-    pub len: usize,
+/// What a buffer and its loans share.
+#[derive(Default)]
+struct Lease {
+    /// Relaxed: the owner and its borrowers are used under one endpoint's lock, or a region's close waits for them.
+    ended: AtomicBool,
+    /// The memory, if it is Weft's own. It is reached only through buffers.
+    _scratch: Vec<u8>,
+    /// For a loan that is joined from several, theirs.
+    parts: Vec<Arc<Lease>>,
 }
 
-/// Up to [`VECTORS`] spans of lent memory, read or written as one run of bytes.
-///
-/// The loan has no Rust lifetime: it ends with the operation, or the region, that it was made for. Whoever
-/// ends that drops every copy first.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Buffer {
-    len: usize,
-    /// Spans past the last used one are empty.
-    spans: [Iov; VECTORS],
-}
-
-impl Buffer {
-    /// # Safety
-    /// The memory stays valid, and writable if the operation fills it, until the loan ends.
+impl Lease {
     #[inline]
-    pub unsafe fn new(address: usize, len: usize) -> Self {
-        let mut spans = [Iov::default(); VECTORS];
-        spans[0] = Iov { address, len };
-        Self { len, spans }
+    fn has_ended(&self) -> bool {
+        self.ended.load(Relaxed) || !self.parts.is_empty() && self.has_ended_part()
     }
 
-    /// Gives `None` for too many spans, or more than [`MESSAGE_SIZE`] bytes.
-    ///
-    /// # Safety
-    /// As for [`Self::new`].
-    #[inline]
-    pub unsafe fn gather(spans: impl IntoIterator<Item = Iov>) -> Option<Self> {
-        let mut buffer = Self::default();
-        for (index, span) in spans.into_iter().filter(|span| span.len > 0).enumerate() {
-            *buffer.spans.get_mut(index)? = span;
-            buffer.len = buffer.len.checked_add(span.len).filter(|&len| len <= MESSAGE_SIZE)?;
+    #[cold]
+    fn has_ended_part(&self) -> bool {
+        self.parts.iter().any(|part| part.has_ended())
+    }
+}
+
+struct Share {
+    lease: Arc<Lease>,
+    is_owner: bool,
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        if self.is_owner {
+            self.lease.ended.store(true, Relaxed);
         }
-        Some(buffer)
+    }
+}
+
+/// Up to `VECTORS` vectors of memory that can be read as one run of bytes.
+#[derive(Default)]
+pub struct SourceBuffer {
+    iovs: Iovs,
+    /// `None` for the application's memory while it has no loans.
+    share: Option<Share>,
+}
+
+impl SourceBuffer {
+    /// # Safety
+    /// The memory stays readable for as long as the buffer, or a part that is split from it, is in use.
+    #[inline(always)]
+    pub unsafe fn new(iovs: Iovs) -> Self {
+        Self { iovs, share: None }
     }
 
-    /// This buffer followed by another, or `None` past the limits.
-    #[inline]
-    pub fn join(&self, other: &Self) -> Option<Self> {
-        // SAFETY: every span comes from a buffer.
-        unsafe { Self::gather(self.iovs().chain(other.iovs())) }
-    }
-
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
-        self.len
+        self.iovs.len()
+    }
+
+    /// Where the memory is. This gives no access to it.
+    #[inline(always)]
+    pub fn iovs(&self) -> &Iovs {
+        &self.iovs
     }
 
     /// The address of the first byte.
-    #[inline]
-    pub fn address(&self) -> usize {
-        self.spans[0].address
-    }
-
-    #[inline]
-    pub fn is_contiguous(&self) -> bool {
-        self.spans[0].len == self.len
-    }
-
-    /// The first span, to write to.
     #[inline(always)]
-    pub fn first_iov(&self) -> ViewMut<'_> {
-        // SAFETY: the span is lent.
-        unsafe { ViewMut::new(self.address() as *mut u8, self.spans[0].len) }
+    pub fn address(&self) -> usize {
+        self.iovs.first().address
     }
 
-    /// The spans that are not empty.
-    #[inline]
-    pub fn iovs(&self) -> impl Iterator<Item = Iov> + '_ {
-        self.spans.iter().copied().filter(|span| span.len > 0)
+    #[inline(always)]
+    fn has_ended(&self) -> bool {
+        self.share.as_ref().is_some_and(|share| share.lease.has_ended())
     }
 
-    /// The part that starts `offset` bytes in and is at most `len` long.
-    #[inline]
-    pub fn slice(&self, offset: usize, len: usize) -> Self {
-        if !self.is_contiguous() {
-            return self.slice_iovs(offset, len);
+    /// The vectors, for an access.
+    #[inline(always)]
+    pub(super) fn live(&self) -> &Iovs {
+        assert!(!self.has_ended(), "a buffer is used after its operation has ended");
+        &self.iovs
+    }
+
+    #[inline(always)]
+    pub fn payload(&self) -> Payload<'_> {
+        self.part(0, self.len())
+    }
+
+    /// The bytes that start `offset` in, and at most `len` of them.
+    #[inline(always)]
+    pub fn part(&self, offset: usize, len: usize) -> Payload<'_> {
+        let (iovs, offset) = (self.live(), offset.min(self.len()));
+        let len = len.min(self.len() - offset);
+        if !iovs.is_contiguous() {
+            return Payload::Scattered(Scattered { iovs, offset, len });
         }
-        let offset = offset.min(self.len);
-        // SAFETY: this is part of the first span.
-        unsafe { Self::new(self.address().wrapping_add(offset), len.min(self.len - offset)) }
+        // SAFETY: the bytes lie in the one vector, which is live, and the view borrows the buffer.
+        Payload::Whole(unsafe { View::new(self.address().wrapping_add(offset) as *const u8, len) })
     }
 
-    #[inline(never)]
-    fn slice_iovs(&self, mut offset: usize, mut len: usize) -> Self {
-        let parts = self.iovs().map(|span| {
-            let skip = offset.min(span.len);
-            let take = len.min(span.len - skip);
-            offset -= skip;
-            len -= take;
-            Iov { address: span.address + skip, len: take }
-        });
-        // SAFETY: each is part of one of the spans.
-        unsafe { Self::gather(parts) }.unwrap_or_default()
+    /// Keeps at most the first `len` bytes.
+    #[inline]
+    pub fn truncate(&mut self, len: usize) {
+        if len < self.len() {
+            self.iovs = self.iovs.slice(0, len);
+        }
+    }
+
+    /// Other vectors of the same memory, on the same terms.
+    #[inline]
+    fn borrow(&self, iovs: Iovs) -> Self {
+        Self { iovs, share: self.share.as_ref().map(|share| Share { lease: share.lease.clone(), is_owner: false }) }
+    }
+
+    /// A copy in memory of Weft's own.
+    pub fn copy(&self) -> Result<Self> {
+        TargetBuffer::zeroed(self.len()).inspect(|copy| copy.copy_from(self)).map(|copy| copy.0)
+    }
+}
+
+/// A buffer that can be written too.
+#[derive(Default)]
+pub struct TargetBuffer(SourceBuffer);
+
+impl Deref for TargetBuffer {
+    type Target = SourceBuffer;
+
+    #[inline(always)]
+    fn deref(&self) -> &SourceBuffer {
+        &self.0
+    }
+}
+
+impl TargetBuffer {
+    /// # Safety
+    /// As for [`SourceBuffer::new`], and the memory is writable, with no Rust reference to it.
+    #[inline(always)]
+    pub unsafe fn new(iovs: Iovs) -> Self {
+        Self(SourceBuffer { iovs, share: None })
+    }
+
+    /// Memory of Weft's own, which goes with the buffer and its loans.
+    pub fn zeroed(len: usize) -> Result<Self> {
+        let mut bytes = Vec::<u8>::new();
+        bytes.try_reserve_exact(len).map_err(|_| refuse!(FI_ENOMEM, "cannot allocate {len} bytes of working space"))?;
+        bytes.resize(len, 0);
+        let iovs = Iovs::one(bytes.as_mut_ptr() as usize, len);
+        let lease = Arc::new(Lease { _scratch: bytes, ..Lease::default() });
+        Ok(Self(SourceBuffer { iovs, share: Some(Share { lease, is_owner: true }) }))
+    }
+
+    /// The first vector, if it is the application's own and can be written with no further check.
+    #[inline(always)]
+    pub fn first_iov(&self) -> Option<ViewMut<'_>> {
+        let Iov { address, len } = self.iovs.first();
+        // SAFETY: with no lease the memory is valid while the buffer is, and the view borrows the buffer.
+        self.share.is_none().then(|| unsafe { ViewMut::new(address as *mut u8, len) })
+    }
+
+    /// The bytes that start `offset` into the first vector, and at most `len` of them.
+    #[inline(always)]
+    pub fn view(&self, offset: usize, len: usize) -> ViewMut<'_> {
+        let first = self.live().first();
+        let offset = offset.min(first.len);
+        // SAFETY: the bytes lie in the first vector, which is live and writable, and the view borrows the buffer.
+        unsafe { ViewMut::new(first.address.wrapping_add(offset) as *mut u8, len.min(first.len - offset)) }
+    }
+
+    /// The vectors that are not empty.
+    fn views(&self) -> impl Iterator<Item = ViewMut<'_>> {
+        // SAFETY: the vectors are live and writable, and the views borrow the buffer.
+        self.live().iter().map(|iov| unsafe { ViewMut::new(iov.address as *mut u8, iov.len) })
     }
 
     /// Copies as much of `from` as fits, starting `offset` bytes in.
     #[inline(always)]
     pub fn write(&self, offset: usize, from: View) {
-        if self.is_contiguous() {
-            // SAFETY: the span is lent.
-            from.copy_to(unsafe { ViewMut::new(self.address() as *mut u8, self.len) }.skip(offset));
-        } else {
-            self.scatter(offset, from);
+        match self.iovs.is_contiguous() {
+            true => drop(from.copy_to(self.view(offset, usize::MAX))),
+            false => self.scatter(offset, from),
         }
     }
 
     #[inline(never)]
-    fn scatter(&self, offset: usize, mut from: View) {
-        for span in self.slice_iovs(offset, from.len()).iovs() {
-            // SAFETY: the span is lent.
-            let copied = from.copy_to(unsafe { ViewMut::new(span.address as *mut u8, span.len) });
-            from = from.slice(copied, usize::MAX);
+    fn scatter(&self, mut offset: usize, mut from: View) {
+        for mut view in self.views() {
+            from = from.slice(from.copy_to(view.skip(offset)), usize::MAX);
+            offset = offset.saturating_sub(view.len());
         }
     }
 
-    fn views(&self) -> impl Iterator<Item = View<'_>> {
-        // SAFETY: the spans are lent.
-        self.iovs().map(|span| unsafe { View::new(span.address as *const u8, span.len) })
-    }
-
     /// Copies as much of another buffer as fits.
-    pub fn copy_from(&self, from: &Self) {
-        from.views().fold(0, |offset, view| {
+    pub fn copy_from(&self, from: &SourceBuffer) {
+        let mut offset = 0;
+        from.payload().for_each_view(|view| {
             self.write(offset, view);
-            offset + view.len()
+            offset += view.len();
         });
     }
 
     #[inline]
-    pub fn append_to(&self, bytes: &mut Vec<u8>) {
-        match self.payload() {
-            Payload::Whole(view) => view.append_to(bytes),
-            Payload::Scattered(_) => self.views().for_each(|view| view.append_to(bytes)),
-        }
+    pub fn truncate(&mut self, len: usize) {
+        self.0.truncate(len);
+    }
+
+    /// Takes at most `len` bytes off the front.
+    pub fn split_front(&mut self, len: usize) -> Self {
+        let front = self.borrow(self.iovs.slice(0, len));
+        self.0.iovs = self.iovs.slice(len, usize::MAX);
+        Self(front)
+    }
+}
+
+/// The buffer of an operation of any kind.
+pub enum Buffer {
+    Source(SourceBuffer),
+    Target(TargetBuffer),
+}
+
+impl Default for Buffer {
+    #[inline]
+    fn default() -> Self {
+        Self::Target(TargetBuffer::default())
+    }
+}
+
+impl Deref for Buffer {
+    type Target = SourceBuffer;
+
+    #[inline(always)]
+    fn deref(&self) -> &SourceBuffer {
+        let (Self::Source(buffer) | Self::Target(TargetBuffer(buffer))) = self;
+        buffer
+    }
+}
+
+impl Buffer {
+    #[inline(always)]
+    pub fn target(&self) -> Option<&TargetBuffer> {
+        if let Self::Target(buffer) = self { Some(buffer) } else { None }
+    }
+
+    /// Lets another party reach the memory until this buffer is dropped.
+    pub fn loan(&mut self) -> Loan {
+        let (Self::Source(buffer) | Self::Target(TargetBuffer(buffer))) = self;
+        buffer.share.get_or_insert_with(|| Share { lease: Arc::default(), is_owner: true });
+        self.like(self.borrow(self.iovs))
+    }
+
+    /// The same for memory that has no one owner. It can be reached until [`Loan::end`].
+    pub fn into_loan(mut self) -> Loan {
+        let (loan, Self::Source(buffer) | Self::Target(TargetBuffer(buffer))) = (self.loan(), &mut self);
+        buffer.share.iter_mut().for_each(|share| share.is_owner = false);
+        loan
     }
 
     #[inline]
-    pub fn payload(&self) -> Payload<'_> {
-        if self.is_contiguous() {
-            // SAFETY: the span is lent.
-            Payload::Whole(unsafe { View::new(self.address() as *const u8, self.len) })
-        } else {
-            Payload::Scattered(self)
-        }
+    fn like(&self, buffer: SourceBuffer) -> Loan {
+        Loan(if self.target().is_some() { Self::Target(TargetBuffer(buffer)) } else { Self::Source(buffer) })
+    }
+}
+
+/// Memory that belongs to an operation or a region. Once that has ended, an access fails or panics.
+#[derive(Default)]
+pub struct Loan(Buffer);
+
+impl Clone for Loan {
+    fn clone(&self) -> Self {
+        self.like(self.borrow(self.iovs))
+    }
+}
+
+impl Deref for Loan {
+    type Target = Buffer;
+
+    #[inline(always)]
+    fn deref(&self) -> &Buffer {
+        &self.0
+    }
+}
+
+impl Loan {
+    /// The part that starts `offset` bytes in and is at most `len` long.
+    #[inline]
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        self.like(self.borrow(self.iovs.slice(offset, len)))
     }
 
-    /// Copies the whole buffer from or to `remote` in process `pid`, resuming after short copies.
-    pub fn copy_across(&self, pid: i32, direction: Direction, remote: &RmaIovs) -> nix::Result<()> {
+    /// This memory followed by another's, or `None` past the limits. It is writable if both are.
+    pub fn join(&self, other: &Self) -> Option<Self> {
+        let iovs = Iovs::collect(self.iovs.iter().chain(other.iovs.iter()))?;
+        let mut parts = Vec::from_iter([self, other].iter().filter_map(|it| Some(it.share.as_ref()?.lease.clone())));
+        parts.dedup_by(|first, second| Arc::ptr_eq(first, second));
+        let lease = if parts.len() == 1 { parts.remove(0) } else { Arc::new(Lease { parts, ..Lease::default() }) };
+        let least = if self.target().is_some() { other } else { self };
+        Some(least.like(SourceBuffer { iovs, share: Some(Share { lease, is_owner: false }) }))
+    }
+
+    /// Ends this loan, and all others of the same memory.
+    pub fn end(&self) {
+        self.share.iter().for_each(|share| share.lease.ended.store(true, Relaxed));
+    }
+
+    pub fn into_source(self) -> SourceBuffer {
+        let (Buffer::Source(buffer) | Buffer::Target(TargetBuffer(buffer))) = self.0;
+        buffer
+    }
+
+    pub fn into_target(self) -> Option<TargetBuffer> {
+        if let Buffer::Target(buffer) = self.0 { Some(buffer) } else { None }
+    }
+
+    /// Copies from or to `remote` in process `pid`, starting `offset` bytes in and resuming after short copies.
+    pub fn copy_across(&self, offset: usize, pid: i32, direction: Direction, remote: &RmaIovs) -> nix::Result<()> {
+        if self.has_ended() || direction == Direction::Pull && self.target().is_none() {
+            return Err(Errno::EFAULT);
+        }
         let vector = |address: usize, len: usize| libc::iovec { iov_base: address as *mut _, iov_len: len };
-        let mut done = 0;
-        while done < self.len {
-            let (here, there) = (self.slice(done, usize::MAX), remote.slice(done, self.len - done));
-            let local = here.spans.map(|span| vector(span.address, span.len));
-            let mut pieces = [vector(0, 0); VECTORS];
-            for (slot, piece) in pieces.iter_mut().zip(there.iter()) {
-                *slot = vector(piece.address as usize, piece.len as usize);
-            }
-            // SAFETY: the local spans are lent.
-            match unsafe { cma::copy(pid, direction, &local[..here.iovs().count()], &pieces[..there.count()]) } {
+        let (mut done, len) = (0, remote.len().min(self.len().saturating_sub(offset)));
+        while done < len {
+            let (here, there) = (self.iovs.slice(offset + done, len - done), remote.slice(done, len - done));
+            let local: Vectors = here.iter().map(|iov| vector(iov.address, iov.len)).collect();
+            let remote: Vectors = there.iter().map(|iov| vector(iov.address as usize, iov.len as usize)).collect();
+            // SAFETY: the local vectors are live, and writable for a pull.
+            match unsafe { cma::copy(pid, direction, &local, &remote) } {
                 Ok(0) => return Err(Errno::EFAULT),
                 Ok(copied) => done += copied,
                 Err(Errno::EINTR) => {}
@@ -186,20 +355,30 @@ impl Buffer {
         Ok(())
     }
 
-    /// A buffer that is never freed, for tests of the layers above.
+    /// Memory that is never freed, for tests of the layers above.
     #[cfg(test)]
     pub fn leak(bytes: Vec<u8>) -> Self {
         let bytes = bytes.leak();
         // SAFETY: the memory lives for ever, and the reference ends here.
-        unsafe { Self::new(bytes.as_mut_ptr() as usize, bytes.len()) }
+        Self(Buffer::Target(unsafe { TargetBuffer::new(Iovs::one(bytes.as_mut_ptr() as usize, bytes.len())) }))
     }
 }
 
-/// The bytes of a record that is being sent.
+type Vectors = smallvec::SmallVec<[libc::iovec; crate::base::limits::VECTORS]>;
+
+/// Bytes in several vectors of a buffer.
+#[derive(Clone, Copy)]
+pub struct Scattered<'a> {
+    iovs: &'a Iovs,
+    offset: usize,
+    len: usize,
+}
+
+/// Bytes to copy from, such as those of a record that is being sent.
 #[derive(Clone, Copy)]
 pub enum Payload<'a> {
     Whole(View<'a>),
-    Scattered(&'a Buffer),
+    Scattered(Scattered<'a>),
 }
 
 impl<'a> Payload<'a> {
@@ -212,20 +391,36 @@ impl<'a> Payload<'a> {
     pub fn len(self) -> usize {
         match self {
             Self::Whole(view) => view.len(),
-            Self::Scattered(buffer) => buffer.len(),
+            Self::Scattered(parts) => parts.len,
+        }
+    }
+
+    #[inline(never)]
+    fn for_each_view(self, mut work: impl FnMut(View)) {
+        match self {
+            Self::Whole(view) => work(view),
+            Self::Scattered(Scattered { iovs, offset, len }) => {
+                // SAFETY: only `SourceBuffer::part` makes one, from live vectors that it borrows.
+                iovs.slice(offset, len).iter().for_each(|iov| work(unsafe { View::new(iov.address as _, iov.len) }))
+            }
         }
     }
 
     /// Copies as much as fits.
     #[inline(always)]
-    pub fn copy_to(self, to: ViewMut) {
-        #[inline(never)]
-        fn gather(buffer: &Buffer, mut to: ViewMut) {
-            buffer.views().fold(0, |offset, view| offset + view.copy_to(to.skip(offset)));
-        }
+    pub fn copy_to(self, mut to: ViewMut) {
+        let mut offset = 0;
         match self {
             Self::Whole(view) => drop(view.copy_to(to)),
-            Self::Scattered(buffer) => gather(buffer, to),
+            Self::Scattered(_) => self.for_each_view(move |view| offset += view.copy_to(to.skip(offset))),
+        }
+    }
+
+    #[inline]
+    pub fn append_to(self, bytes: &mut Vec<u8>) {
+        match self {
+            Self::Whole(view) => view.append_to(bytes),
+            Self::Scattered(_) => self.for_each_view(|view| view.append_to(bytes)),
         }
     }
 }
@@ -235,14 +430,15 @@ mod tests {
     use proptest::{collection::vec, prelude::*};
 
     use super::*;
+    use crate::base::limits::VECTORS;
 
     proptest! {
         #[test]
-        fn spans_act_as_one_run_of_bytes(
+        fn vectors_act_as_one_run_of_bytes(
             lens in vec(0..70_usize, 0..=VECTORS), offset in 0..200_usize, data in vec(1..=255_u8, 0..200),
         ) {
-            let parts = lens.iter().map(|&len| Buffer::leak(vec![0; len]));
-            let buffer = parts.fold(Buffer::default(), |all, part| all.join(&part).unwrap());
+            let parts = lens.iter().map(|&len| Buffer::Target(TargetBuffer::zeroed(len).unwrap()).into_loan());
+            let buffer = parts.fold(Loan::default(), |all, part| all.join(&part).unwrap()).into_target().unwrap();
             let mut model = vec![0; lens.iter().sum()];
             model.iter_mut().skip(offset).zip(&data).for_each(|(byte, new)| *byte = *new);
 
@@ -252,8 +448,26 @@ mod tests {
             prop_assert_eq!(&read, &model);
 
             let mut part = Vec::new();
-            buffer.slice(offset / 2, data.len()).append_to(&mut part);
+            buffer.part(offset / 2, data.len()).append_to(&mut part);
             prop_assert_eq!(part, model.iter().copied().skip(offset / 2).take(data.len()).collect::<Vec<_>>());
         }
+    }
+
+    #[test]
+    #[should_panic(expected = "after its operation has ended")]
+    fn a_loan_ends_with_its_owner() {
+        let mut owners = [8, 8].map(|len| Buffer::Target(TargetBuffer::zeroed(len).unwrap()));
+        let joined = owners[0].loan().join(&owners[1].loan()).unwrap().slice(0, 12);
+        assert_eq!(joined.payload().len(), 12);
+        owners[1] = Buffer::default();
+        joined.payload();
+    }
+
+    #[test]
+    fn no_loan_of_a_source_can_be_written() {
+        let mut source = Buffer::Source(TargetBuffer::zeroed(8).unwrap().copy().unwrap());
+        let (loan, writable) = (source.loan(), Buffer::Target(TargetBuffer::zeroed(8).unwrap()).into_loan());
+        assert!(writable.join(&loan).unwrap().target().is_none() && loan.join(&writable).unwrap().target().is_none());
+        assert_eq!(loan.copy_across(0, 0, Direction::Pull, &RmaIovs::NONE), Err(Errno::EFAULT));
     }
 }

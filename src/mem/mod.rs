@@ -4,16 +4,16 @@
 pub mod atomic;
 mod buffer;
 mod entries;
+mod iov;
 mod lock;
 mod mapping;
-mod scratch;
 mod segment;
 mod view;
 
-pub use buffer::{Buffer, Iov, Payload};
+pub use buffer::{Buffer, Loan, Payload, SourceBuffer, TargetBuffer};
 pub use entries::Entries;
+pub use iov::{Iov, Iovs};
 pub use lock::{Guard, Lock, Poison, Poisonable, Threading};
 pub use mapping::Extension;
-pub use scratch::Scratch;
 pub use segment::{Published, ReadOnly, Segment, Words};
 pub use view::{View, ViewMut};

@@ -18,7 +18,7 @@ pub use record::{EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Record, Urgency};
 pub use crate::os::cma::Direction;
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
-    mem::{Buffer, View},
+    mem::{Loan, View},
 };
 
 /// What a transport can do. The engine picks each operation's protocol from this.
@@ -88,12 +88,12 @@ pub enum Verdict {
 }
 
 /// A copy between our memory and the peer's that needs no record from the peer: CMA, or an RDMA read or write.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Move {
     /// The engine's name for it, unique among the moves in progress.
     pub token: u64,
     pub direction: Direction,
-    pub local: Buffer,
+    pub local: Loan,
     /// As long as `local`: the start of what the peer's [`Copies::grant`] gave, or its regions.
     pub remote: RmaIovs,
     pub remote_is_regions: bool,
@@ -136,7 +136,7 @@ pub trait Sink {
     /// A link that we wanted to retire was in use. The sink may ask again.
     fn stayed(&mut self, _: PeerId) {}
     /// Our memory behind vectors of regions, if peers may access it directly. Valid for this poll.
-    fn regions(&mut self, iovs: &RmaIovs, access: Flags) -> Option<Buffer>;
+    fn regions(&mut self, iovs: &RmaIovs, access: Flags) -> Option<Loan>;
 }
 
 /// Making and ending links.
@@ -178,7 +178,7 @@ pub trait Records {
 /// Copying bulk data without records. The defaults are those of a transport that cannot.
 pub trait Copies {
     /// Lets the peer move data from (`Pull`) or to (`Push`) a buffer. `None` if that cannot be done.
-    fn grant(&mut self, _: PeerId, _: &Buffer, _: Direction) -> Option<RmaIovs> {
+    fn grant(&mut self, _: PeerId, _: Loan, _: Direction) -> Option<RmaIovs> {
         None
     }
     /// Ends one grant, which the peer has finished with or never heard of.
@@ -191,7 +191,7 @@ pub trait Copies {
         Verdict::Unknown
     }
     /// Starts a move, which ends in [`Sink::moved`] during a later poll. `false` if it cannot be done.
-    fn start_move(&mut self, _: PeerId, _: &Move) -> bool {
+    fn start_move(&mut self, _: PeerId, _: Move) -> bool {
         false
     }
     /// Drops a move, after which nothing touches its buffer.

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings, refuse},
-    mem::{Buffer, View},
+    mem::{Loan, View},
     os::poll::Poller,
 };
 
@@ -275,10 +275,10 @@ impl Copies for Routes {
     }
 
     routed! {
-        fn grant(&mut, buffer: &Buffer, direction: Direction) -> Option<RmaIovs>;
+        fn grant(&mut, buffer: Loan, direction: Direction) -> Option<RmaIovs>;
         fn release(&mut, granted: &RmaIovs);
         fn revoke(&mut);
-        fn start_move(&mut, work: &Move) -> bool;
+        fn start_move(&mut, work: Move) -> bool;
         fn stop_move(&mut, token: u64);
     }
 }
@@ -408,7 +408,7 @@ impl<S: Sink> Sink for RoutedSink<'_, S> {
         self.engine.stayed(peer);
     }
 
-    fn regions(&mut self, iovs: &RmaIovs, access: Flags) -> Option<Buffer> {
+    fn regions(&mut self, iovs: &RmaIovs, access: Flags) -> Option<Loan> {
         self.engine.regions(iovs, access)
     }
 }

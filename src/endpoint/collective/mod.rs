@@ -18,7 +18,7 @@ use crate::{
     base::{Error, Flags, Result, limits::QUEUED_COLLECTIVES, refuse},
     engine::{Ended, Engine},
     mem::{
-        Buffer, Scratch,
+        Buffer, Loan, SourceBuffer, TargetBuffer,
         atomic::{Atomic, Family},
     },
     os::process,
@@ -36,6 +36,7 @@ pub struct Collective {
     pub flags: Flags,
 }
 
+const FILLS: &str = "a plan fills only its output and its scratch";
 /// Marks the tag of a join, which is made from the members' names. A group's own is random.
 const JOINING: u64 = 1 << 63;
 const JOINED: u64 = 1 << 62;
@@ -59,7 +60,7 @@ struct Roster {
 
 enum Purpose {
     Operation { context: u64, flags: Flags },
-    Join { agreed: Buffer, _memory: Scratch },
+    Join { agreed: Loan },
 }
 
 struct Run {
@@ -123,13 +124,13 @@ impl Collectives {
             meshed: false,
         };
         if let Some(rank) = rank {
-            let mut memory = Scratch::default();
-            let agreed = memory.lend(8)?;
-            agreed.write(0, process::random()?.to_ne_bytes().as_slice().into());
+            let (mut agreed, proposal) = (Buffer::Target(TargetBuffer::zeroed(8)?), TargetBuffer::zeroed(8)?);
+            proposal.write(0, process::random()?.to_ne_bytes().as_slice().into());
             let kind =
                 CollectiveKind::Agree(Atomic::new(Family::Base, sys::FI_UINT64, sys::FI_MAX).ok_or(Error::FI_EOTHER)?);
-            let plan = Plan::new(kind, [count, rank, 0], [agreed; 2], &mut roster.meshed)?;
-            self.queue(fingerprint | JOINING, group, kind, plan, Purpose::Join { agreed, _memory: memory });
+            let (purpose, buffers) = (Purpose::Join { agreed: agreed.loan() }, [Buffer::Target(proposal), agreed]);
+            let plan = Plan::new(kind, [count, rank, 0], buffers, &mut roster.meshed)?;
+            self.queue(fingerprint | JOINING, group, kind, plan, purpose);
             roster.announce = Some(announce);
         } else {
             announce(Ok(()));
@@ -164,7 +165,11 @@ impl Collectives {
     }
 
     /// `lend` gives the input and the output, for their numbers of blocks.
-    pub fn post(&mut self, request: &Collective, lend: impl FnOnce([usize; 2]) -> Result<[Buffer; 2]>) -> Result {
+    pub fn post(
+        &mut self,
+        request: &Collective,
+        lend: impl FnOnce([usize; 2]) -> Result<(SourceBuffer, TargetBuffer)>,
+    ) -> Result {
         let Collective { kind, group, root, context, flags } = *request;
         let roster = self.groups.get_mut(&group).filter(|roster| !roster.closed).ok_or_else(|| unknown(group))?;
         let rank = roster.rank.ok_or_else(|| refuse!(FI_EINVAL, "the endpoint is not a member of the group"))?;
@@ -181,7 +186,8 @@ impl Collectives {
             }
             return Err(Error::FI_EAGAIN);
         }
-        let buffers = lend(kind.blocks(roster.members.len(), rank == root))?;
+        let (input, output) = lend(kind.blocks(roster.members.len(), rank == root))?;
+        let buffers = [Buffer::Source(input), Buffer::Target(output)];
         let plan = Plan::new(kind, [roster.members.len(), rank, root], buffers, &mut roster.meshed)?;
         self.queue(tag, group, kind, plan, Purpose::Operation { context, flags });
         Ok(())
@@ -237,8 +243,8 @@ impl Collectives {
 
 /// Out of line, so that its scratch space is not on the stack during the plan's sends too.
 #[inline(never)]
-fn reduce(atomic: Atomic, from: &Buffer, to: &Buffer) {
-    atomic.reduce(from, to);
+fn reduce(atomic: Atomic, from: &Loan, to: &Loan) {
+    atomic.reduce(from, to.target().expect(FILLS));
 }
 
 impl Roster {
@@ -272,7 +278,7 @@ impl Run {
         roster: &mut Roster,
         transfers: &mut Slab<Transfer>,
     ) -> bool {
-        while let Some(&step) = self.plan.steps.get(self.next) {
+        while let Some(step) = self.plan.steps.get(self.next).cloned() {
             let (context, flags) =
                 (Poster::Collective.context(transfers.vacant_key()), Flags::MSG | Flags::COLLECTIVE | Flags::DIVERTED);
             let posted = match step {
@@ -283,16 +289,17 @@ impl Run {
                         self.kind.number() << 56 | culprit << 32 | self.outcome.err().map_or(0, |error| error.0 as u64);
                     let envelope =
                         Envelope { destination: roster.members[rank], context, flags: flags | Flags::SEND, tag, data };
-                    let buffer = self.outcome.map_or(Buffer::default(), |()| buffer);
-                    let request = Transmit { envelope: envelope.with_data(data), buffer, ..Transmit::default() };
-                    Some((rank, None, roster.check(engine, rank).and_then(|()| engine.transmit(&request))))
+                    let buffer = &mut self.outcome.map_or(Buffer::default(), |()| Buffer::Source(buffer.into_source()));
+                    let request = &mut Transmit { envelope: envelope.with_data(data), buffer, rma: None };
+                    Some((rank, None, roster.check(engine, rank).and_then(|()| engine.transmit(request))))
                 }
                 Step::Receive(rank, buffer) => {
-                    let request = Receive { source: roster.members[rank], context, flags, tag, ignore: 0, buffer };
-                    Some((rank, Some(buffer.len()), engine.receive(&request)))
+                    let buffer = buffer.into_target().expect(FILLS);
+                    let request = &mut Receive { source: roster.members[rank], context, flags, tag, ignore: 0, buffer };
+                    Some((rank, Some(request.buffer.len()), engine.receive(request)))
                 }
                 Step::Copy { from, to } if self.outcome.is_ok() => {
-                    to.copy_from(&from);
+                    to.target().expect(FILLS).copy_from(&from);
                     None
                 }
                 Step::Reduce { from, to, atomic } if self.outcome.is_ok() => {
@@ -323,7 +330,7 @@ impl Run {
             (Purpose::Operation { context, flags }, _) => {
                 engine.report().conclude(flags, &Ended::bare(context, flags, self.outcome));
             }
-            (Purpose::Join { agreed, _memory }, Some(roster)) if !roster.closed => {
+            (Purpose::Join { agreed }, Some(roster)) if !roster.closed => {
                 let mut bytes = [0; 8];
                 agreed.payload().copy_to(bytes.as_mut_slice().into());
                 roster.tag = self.outcome.ok().map(|()| u64::from_ne_bytes(bytes) & !JOINING | JOINED);

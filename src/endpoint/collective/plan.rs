@@ -5,7 +5,7 @@
 
 use crate::{
     base::Result,
-    mem::{Buffer, Scratch, atomic::Atomic},
+    mem::{Buffer, Loan, TargetBuffer, atomic::Atomic},
 };
 
 /// Above this block size, an all-to-all's forwarding costs more than the rounds that it saves.
@@ -67,19 +67,19 @@ impl CollectiveKind {
 }
 
 /// Members are named by rank.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum Step {
-    Send(usize, Buffer),
-    Receive(usize, Buffer),
+    Send(usize, Loan),
+    Receive(usize, Loan),
     /// For all the sends and receives so far.
     Wait,
     Copy {
-        from: Buffer,
-        to: Buffer,
+        from: Loan,
+        to: Loan,
     },
     Reduce {
-        from: Buffer,
-        to: Buffer,
+        from: Loan,
+        to: Loan,
         atomic: Atomic,
     },
 }
@@ -88,14 +88,15 @@ pub struct Plan {
     pub steps: Vec<Step>,
     /// Whether it talks to members that the group has no links to yet.
     pub makes_links: bool,
-    scratch: Scratch,
+    /// The owners of all that the steps have on loan: the input, the output, and scratch.
+    memory: Vec<Buffer>,
     members: usize,
     rank: usize,
     root: usize,
 }
 
 /// The same bytes, starting at `offset` and wrapping around.
-fn rotated(buffer: Buffer, offset: usize) -> Buffer {
+fn rotated(buffer: &Loan, offset: usize) -> Loan {
     buffer.slice(offset, usize::MAX).join(&buffer.slice(0, offset)).expect("a collective's buffer is contiguous")
 }
 
@@ -105,10 +106,11 @@ impl Plan {
     pub fn new(
         kind: CollectiveKind,
         [members, rank, root]: [usize; 3],
-        [input, output]: [Buffer; 2],
+        mut buffers: [Buffer; 2],
         meshed: &mut bool,
     ) -> Result<Self> {
-        let mut plan = Self { steps: Vec::new(), makes_links: false, scratch: Scratch::default(), members, rank, root };
+        let [input, output] = &buffers.each_mut().map(Buffer::loan);
+        let mut plan = Self { steps: Vec::new(), makes_links: false, memory: buffers.into(), members, rank, root };
         match kind {
             CollectiveKind::Barrier => plan.barrier(),
             CollectiveKind::Agree(atomic) => plan.exchange_all(input, output, atomic, Self::ring_partners)?,
@@ -133,7 +135,7 @@ impl Plan {
             CollectiveKind::AllGather => plan.all_gather(input, output),
             CollectiveKind::ReduceScatter(atomic) => {
                 let total = plan.reduce(input, None, atomic)?;
-                plan.scatter(total, output)?;
+                plan.scatter(&total, output)?;
             }
             CollectiveKind::Reduce(atomic) => drop(plan.reduce(input, (rank == root).then_some(output), atomic)?),
             CollectiveKind::Scatter => plan.scatter(input, output)?,
@@ -141,6 +143,11 @@ impl Plan {
         }
         plan.steps.push(Step::Wait);
         Ok(plan)
+    }
+
+    fn scratch(&mut self, len: usize) -> Result<Loan> {
+        let mut buffer = Buffer::Target(TargetBuffer::zeroed(len)?);
+        Ok((buffer.loan(), self.memory.push(buffer)).0)
     }
 
     fn distances(&self) -> impl DoubleEndedIterator<Item = usize> + use<> {
@@ -152,21 +159,21 @@ impl Plan {
         [distance, self.members - distance].map(|step| (self.rank + step) % self.members)
     }
 
-    fn exchange(&mut self, [to, from]: [usize; 2], outgoing: Buffer, incoming: Buffer) {
-        self.steps.extend([Step::Receive(from, incoming), Step::Send(to, outgoing)]);
+    fn exchange(&mut self, [to, from]: [usize; 2], outgoing: &Loan, incoming: &Loan) {
+        self.steps.extend([Step::Receive(from, incoming.clone()), Step::Send(to, outgoing.clone())]);
     }
 
-    fn shift(&mut self, distance: usize, outgoing: Buffer, incoming: Buffer) {
+    fn shift(&mut self, distance: usize, outgoing: &Loan, incoming: &Loan) {
         self.exchange(self.ring_partners(distance), outgoing, incoming);
         self.steps.push(Step::Wait);
     }
 
     fn barrier(&mut self) {
-        self.distances().for_each(|distance| self.shift(distance, Buffer::default(), Buffer::default()));
+        self.distances().for_each(|distance| self.shift(distance, &Loan::default(), &Loan::default()));
     }
 
-    fn copy(&mut self, from: Buffer, to: Buffer) {
-        self.steps.push(Step::Copy { from, to });
+    fn copy(&mut self, from: &Loan, to: &Loan) {
+        self.steps.push(Step::Copy { from: from.clone(), to: to.clone() });
     }
 
     /// This member's place in the binomial tree, and the size of its subtree, which holds the places that follow.
@@ -188,130 +195,133 @@ impl Plan {
             .map(move |distance| ((rank + distance) % members, distance))
     }
 
-    fn receive_from_parent(&mut self, buffer: Buffer) {
-        self.steps.extend(self.parent().into_iter().flat_map(|parent| [Step::Receive(parent, buffer), Step::Wait]));
+    fn receive_from_parent(&mut self, buffer: &Loan) {
+        self.steps
+            .extend(self.parent().into_iter().flat_map(|parent| [Step::Receive(parent, buffer.clone()), Step::Wait]));
     }
 
-    fn send_to_parent(&mut self, buffer: Buffer) {
-        self.steps.extend(self.parent().into_iter().flat_map(|parent| [Step::Send(parent, buffer), Step::Wait]));
+    fn send_to_parent(&mut self, buffer: &Loan) {
+        self.steps
+            .extend(self.parent().into_iter().flat_map(|parent| [Step::Send(parent, buffer.clone()), Step::Wait]));
     }
 
-    fn broadcast(&mut self, buffer: Buffer) {
+    fn broadcast(&mut self, buffer: &Loan) {
         self.receive_from_parent(buffer);
-        self.steps.extend(self.children().rev().map(|(child, _)| Step::Send(child, buffer)));
+        self.steps.extend(self.children().rev().map(|(child, _)| Step::Send(child, buffer.clone())));
     }
 
     /// Gives the subtree's total, which is in `total` if this member has children or is the root.
-    fn reduce(&mut self, input: Buffer, total: Option<Buffer>, atomic: Atomic) -> Result<Buffer> {
-        let mut sum = input;
+    fn reduce(&mut self, input: &Loan, total: Option<&Loan>, atomic: Atomic) -> Result<Loan> {
+        let mut sum = input.clone();
         if self.children().next().is_some() || self.parent().is_none() {
-            sum = total.map_or_else(|| self.scratch.lend(input.len()), Ok)?;
-            let theirs = self.scratch.lend(input.len())?;
-            self.copy(input, sum);
+            sum = total.cloned().map_or_else(|| self.scratch(input.len()), Ok)?;
+            let theirs = self.scratch(input.len())?;
+            self.copy(input, &sum);
             for (child, _) in self.children() {
                 self.steps.extend([
-                    Step::Receive(child, theirs),
+                    Step::Receive(child, theirs.clone()),
                     Step::Wait,
-                    Step::Reduce { from: theirs, to: sum, atomic },
+                    Step::Reduce { from: theirs.clone(), to: sum.clone(), atomic },
                 ]);
             }
         }
-        self.send_to_parent(sum);
+        self.send_to_parent(&sum);
         Ok(sum)
     }
 
     /// In each round, every member combines its total with a partner's.
     fn exchange_all(
         &mut self,
-        input: Buffer,
-        output: Buffer,
+        input: &Loan,
+        output: &Loan,
         atomic: Atomic,
         partners: impl Fn(&Self, usize) -> [usize; 2],
     ) -> Result {
-        let theirs = self.scratch.lend(input.len())?;
+        let theirs = self.scratch(input.len())?;
         self.copy(input, output);
         for distance in self.distances() {
-            self.exchange(partners(self, distance), output, theirs);
-            self.steps.extend([Step::Wait, Step::Reduce { from: theirs, to: output, atomic }]);
+            self.exchange(partners(self, distance), output, &theirs);
+            self.steps.extend([Step::Wait, Step::Reduce { from: theirs.clone(), to: output.clone(), atomic }]);
         }
         Ok(())
     }
 
     /// Room for the blocks of this member's subtree, its own first. `all` is the root's, and `own` will do for a leaf.
-    fn subtree_blocks(&mut self, all: Buffer, own: Buffer) -> Result<Buffer> {
+    fn subtree_blocks(&mut self, all: &Loan, own: &Loan) -> Result<Loan> {
         match self.subtree() {
             (0, _) => Ok(rotated(all, self.root * own.len())),
-            (_, 1) => Ok(own),
-            (_, size) => self.scratch.lend(size * own.len()),
+            (_, 1) => Ok(own.clone()),
+            (_, size) => self.scratch(size * own.len()),
         }
     }
 
-    fn scatter(&mut self, input: Buffer, output: Buffer) -> Result {
+    fn scatter(&mut self, input: &Loan, output: &Loan) -> Result {
         let (blocks, block) = (self.subtree_blocks(input, output)?, output.len());
-        self.receive_from_parent(blocks);
+        self.receive_from_parent(&blocks);
         for (child, distance) in self.children().rev() {
             self.steps.push(Step::Send(child, blocks.slice(distance * block, distance * block)));
         }
         // The root's output may lie within its input.
         self.steps.push(Step::Wait);
-        self.copy(blocks.slice(0, block), output);
+        self.copy(&blocks.slice(0, block), output);
         Ok(())
     }
 
-    fn gather(&mut self, input: Buffer, output: Buffer) -> Result {
+    fn gather(&mut self, input: &Loan, output: &Loan) -> Result {
         let (blocks, block) = (self.subtree_blocks(output, input)?, input.len());
-        self.copy(input, blocks.slice(0, block));
+        self.copy(input, &blocks.slice(0, block));
         for (child, distance) in self.children() {
             self.steps.push(Step::Receive(child, blocks.slice(distance * block, distance * block)));
         }
         self.steps.push(Step::Wait);
-        self.send_to_parent(blocks);
+        self.send_to_parent(&blocks);
         Ok(())
     }
 
     /// Each round doubles the run of blocks that a member has, which starts with its own.
-    fn all_gather(&mut self, input: Buffer, output: Buffer) {
+    fn all_gather(&mut self, input: &Loan, output: &Loan) {
         let block = input.len();
         let blocks = rotated(output, self.rank * block);
-        self.copy(input, blocks.slice(0, block));
+        self.copy(input, &blocks.slice(0, block));
         for distance in self.distances() {
             let incoming = blocks.slice(distance * block, distance * block);
-            self.shift(self.members - distance, blocks.slice(0, incoming.len()), incoming);
+            self.shift(self.members - distance, &blocks.slice(0, incoming.len()), &incoming);
         }
     }
 
     /// A block travels its distance one binary digit in each round.
-    fn all_to_all(&mut self, input: Buffer, output: Buffer) -> Result {
+    fn all_to_all(&mut self, input: &Loan, output: &Loan) -> Result {
         let (len, block) = (input.len(), input.len() / self.members);
-        let (blocks, outgoing, incoming) = (self.scratch.lend(len)?, self.scratch.lend(len)?, self.scratch.lend(len)?);
-        self.copy(rotated(input, self.rank * block), blocks);
+        let (blocks, outgoing, incoming) = (self.scratch(len)?, self.scratch(len)?, self.scratch(len)?);
+        self.copy(&rotated(input, self.rank * block), &blocks);
         for distance in self.distances() {
             let run = distance * block;
             let starts = (distance..self.members).step_by(2 * distance);
             let runs: Vec<_> = starts.map(|start| blocks.slice(start * block, run)).collect();
-            let packed = runs.iter().map(Buffer::len).sum();
-            runs.iter().enumerate().for_each(|(nth, &from)| self.copy(from, outgoing.slice(nth * run, from.len())));
-            self.shift(distance, outgoing.slice(0, packed), incoming.slice(0, packed));
-            runs.iter().enumerate().for_each(|(nth, &to)| self.copy(incoming.slice(nth * run, to.len()), to));
+            let packed = runs.iter().map(|run| run.len()).sum();
+            runs.iter().enumerate().for_each(|(nth, from)| self.copy(from, &outgoing.slice(nth * run, from.len())));
+            self.shift(distance, &outgoing.slice(0, packed), &incoming.slice(0, packed));
+            runs.iter().enumerate().for_each(|(nth, to)| self.copy(&incoming.slice(nth * run, to.len()), to));
         }
         for distance in 0..self.members {
             let [_, from] = self.ring_partners(distance);
-            self.copy(blocks.slice(distance * block, block), output.slice(from * block, block));
+            self.copy(&blocks.slice(distance * block, block), &output.slice(from * block, block));
         }
         Ok(())
     }
 
-    fn direct_all_to_all(&mut self, mut input: Buffer, output: Buffer) -> Result {
+    fn direct_all_to_all(&mut self, input: &Loan, output: &Loan) -> Result {
+        let mut input = input.clone();
         if input.address().abs_diff(output.address()) < input.len() {
-            let apart = self.scratch.lend(input.len())?;
-            self.copy(std::mem::replace(&mut input, apart), apart);
+            let apart = self.scratch(input.len())?;
+            self.copy(&std::mem::replace(&mut input, apart.clone()), &apart);
         }
         let block = input.len() / self.members;
-        let nth = |buffer: Buffer, rank: usize| buffer.slice(rank * block, block);
-        self.copy(nth(input, self.rank), nth(output, self.rank));
+        let nth = |buffer: &Loan, rank: usize| buffer.slice(rank * block, block);
+        self.copy(&nth(&input, self.rank), &nth(output, self.rank));
         for distance in 1..self.members {
             let [to, from] = self.ring_partners(distance);
-            self.exchange([to, from], nth(input, to), nth(output, from));
+            self.exchange([to, from], &nth(&input, to), &nth(output, from));
             self.steps.extend(distance.is_multiple_of(WINDOW).then_some(Step::Wait));
         }
         Ok(())
@@ -325,9 +335,9 @@ mod tests {
     use super::*;
     use crate::{mem::atomic::Family, sys};
 
-    fn bytes(buffer: Buffer) -> Vec<u8> {
+    fn bytes(buffer: &Loan) -> Vec<u8> {
         let mut bytes = Vec::new();
-        buffer.append_to(&mut bytes);
+        buffer.payload().append_to(&mut bytes);
         bytes
     }
 
@@ -335,15 +345,15 @@ mod tests {
     fn run(plans: &[Plan]) -> usize {
         let mut left: Vec<_> = plans.iter().map(|plan| plan.steps.iter().peekable()).collect();
         let mut open = vec![0; plans.len()];
-        let mut links: HashMap<[usize; 2], [VecDeque<Buffer>; 2]> = HashMap::new();
+        let mut links: HashMap<[usize; 2], [VecDeque<Loan>; 2]> = HashMap::new();
         for round in 0.. {
             for (rank, steps) in left.iter_mut().enumerate() {
                 while let Some(step) = steps.next_if(|step| !matches!(step, Step::Wait) || open[rank] == 0) {
-                    match *step {
+                    match step.clone() {
                         Step::Send(to, buffer) => links.entry([rank, to]).or_default()[0].push_back(buffer),
                         Step::Receive(from, buffer) => links.entry([from, rank]).or_default()[1].push_back(buffer),
-                        Step::Copy { from, to } => to.copy_from(&from),
-                        Step::Reduce { from, to, atomic } => atomic.reduce(&from, &to),
+                        Step::Copy { from, to } => to.target().unwrap().copy_from(&from),
+                        Step::Reduce { from, to, atomic } => atomic.reduce(&from, to.target().unwrap()),
                         Step::Wait => {}
                     }
                     open[rank] += usize::from(matches!(step, Step::Send(..) | Step::Receive(..)));
@@ -357,7 +367,7 @@ mod tests {
                 let count = sends.len().min(receives.len());
                 for (from, to) in sends.drain(..count).zip(receives.drain(..count)) {
                     assert_eq!(from.len(), to.len());
-                    to.copy_from(&from);
+                    to.target().unwrap().copy_from(&from);
                     ends.iter().for_each(|&rank| open[rank] -= 1);
                 }
             }
@@ -408,12 +418,15 @@ mod tests {
                 let lens = |rank| kind.blocks(members, rank == root).map(|blocks| blocks * block);
                 let input = |rank: usize| (0..lens(rank)[0]).map(|at| ((at * 7 + rank * 131) % 251) as u8).collect();
                 let inputs: Vec<Vec<u8>> = (0..members).map(input).collect();
-                let outputs: Vec<_> = (0..members).map(|rank| Buffer::leak(vec![0xee; lens(rank)[1]])).collect();
+                let outputs: Vec<_> = (0..members).map(|rank| Loan::leak(vec![0xee; lens(rank)[1]])).collect();
                 let plan = |rank: usize| {
                     Plan::new(
                         kind,
                         [members, rank, root],
-                        [Buffer::leak(inputs[rank].clone()), outputs[rank]],
+                        [
+                            Buffer::Source(Loan::leak(inputs[rank].clone()).into_source()),
+                            Buffer::Target(outputs[rank].clone().into_target().unwrap()),
+                        ],
                         &mut false,
                     )
                     .unwrap()
@@ -422,7 +435,7 @@ mod tests {
                 assert!(rounds <= 2 * members.next_power_of_two().ilog2() as usize, "{kind:?} of {members}: {rounds}");
                 for rank in (0..members).filter(|&rank| lens(rank)[1] > 0) {
                     let wanted = expected(kind, &inputs, rank, root, block);
-                    assert!(bytes(outputs[rank]) == wanted, "{kind:?}, rank {rank} of {members}, blocks of {block}");
+                    assert!(bytes(&outputs[rank]) == wanted, "{kind:?}, rank {rank} of {members}, blocks of {block}");
                 }
             }
         }

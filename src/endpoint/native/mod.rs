@@ -22,9 +22,9 @@ use super::{
     bindings::Bindings,
 };
 use crate::{
-    base::{Address, Error, Flags, Result, refuse},
+    base::{Address, EndpointKind, Error, Flags, Result, refuse},
     domain::{AddressVector, Domain, QueueHead, Side},
-    engine::{Reporter, Service, Stats},
+    engine::{Reporter, Stats},
     info::Info,
     mem::Entries,
     transport::verbs::{
@@ -168,7 +168,7 @@ impl NativeEndpoint {
         let (work, shared, addresses, ready, enabled) = Default::default();
         let state = NativeState { work, ready, enabled, limits, report, stats, shared, addresses, waiters, protection };
         let endpoint = Self::new(domain, setup, Box::new(state));
-        if endpoint.setup.config.service == Service::Datagram {
+        if endpoint.setup.config.kind == EndpointKind::Dgram {
             endpoint.create_queue_pair(|queues, depths| {
                 let port = queues.domain.port().clone();
                 let queue_pair = DatagramQueuePair::new(queues, depths).map_err(warned)?;
@@ -181,7 +181,7 @@ impl NativeEndpoint {
 
     /// Gives it a queue pair if it has none, with a completion queue that has room for all its work.
     fn create_queue_pair(&self, make: impl FnOnce(Queues, Depths) -> Result<NativeQueuePair>) -> Result {
-        let (config, is_datagram) = (&self.setup.config, self.setup.config.service == Service::Datagram);
+        let (config, is_datagram) = (&self.setup.config, self.setup.config.kind == EndpointKind::Dgram);
         self.try_control(|state| {
             if state.work.is_some() {
                 return Ok(());

@@ -10,12 +10,12 @@ use super::{
     work::{NativeQueuePair, SINK_LEN, WorkQueues, fail_receive},
 };
 use crate::{
-    base::{Error, Flags, Path, Result, limits::VECTORS, refuse},
+    base::{Error, Flags, Path, Result, RmaIovs, limits::VECTORS, refuse},
     domain::{Descriptor, Side},
     endpoint::{Declined, Envelope, Operands, Receive, Transmit, Tried},
     engine::Reporter,
     mem::{
-        Buffer, Iov,
+        Iov, SourceBuffer,
         atomic::{Atomic, Op},
     },
     transport::verbs::device::{
@@ -36,12 +36,12 @@ impl Descriptors {
         Descriptor(self.0[index]).device_key()
     }
 
-    fn cover(&self, buffer: &Buffer) -> bool {
-        (0..buffer.iovs().count()).all(|index| self.key(index).is_some())
+    fn cover(&self, buffer: &SourceBuffer) -> bool {
+        (0..buffer.iovs().iter().count()).all(|index| self.key(index).is_some())
     }
 
     /// An inline request needs no keys.
-    fn elements<'a>(&self, buffer: &'a Buffer, inline: bool) -> Result<SmallVec<[Sge<'a>; VECTORS + 2]>> {
+    fn elements<'a>(&self, buffer: &'a SourceBuffer, inline: bool) -> Result<SmallVec<[Sge<'a>; VECTORS + 2]>> {
         let mut offset = 0;
         let element = |(index, span): (usize, Iov)| {
             let key = self.key(index).or(inline.then_some(0)).ok_or_else(|| {
@@ -50,7 +50,7 @@ impl Descriptors {
             offset += span.len;
             Ok(Sge::lent_part(buffer, offset - span.len, span.len, key))
         };
-        buffer.iovs().enumerate().map(element).collect()
+        buffer.iovs().iter().enumerate().map(element).collect()
     }
 }
 
@@ -59,7 +59,7 @@ pub fn has_atomic(atomic: Atomic) -> bool {
     atomic.is_word() && matches!(atomic.op, Op::Sum | Op::Read | Op::SwapEqual)
 }
 
-fn word(buffer: &Buffer) -> u64 {
+fn word(buffer: &SourceBuffer) -> u64 {
     let mut bytes = [0; 8];
     buffer.payload().copy_to(bytes.as_mut_slice().into());
     u64::from_ne_bytes(bytes)
@@ -105,14 +105,14 @@ impl NativeQueuePair {
 
 #[inline(always)]
 fn posted(request: &Receive) -> PostedReceive {
-    let Receive { context, flags, buffer, .. } = *request;
+    let Receive { context, flags, ref buffer, .. } = *request;
     PostedReceive { context, flags, address: buffer.address(), len: buffer.len() }
 }
 
 impl OperationLimits {
-    fn check(&self, flags: Flags, buffer: &Buffer) -> Result {
+    fn check(&self, flags: Flags, buffer: &SourceBuffer) -> Result {
         let (kind, vectors) =
-            (flags & (Flags::MSG | Flags::TAGGED | Flags::RMA | Flags::ATOMIC), buffer.iovs().count());
+            (flags & (Flags::MSG | Flags::TAGGED | Flags::RMA | Flags::ATOMIC), buffer.iovs().iter().count());
         if !self.caps.contains(kind) {
             Err(refuse!(FI_EOPNOTSUPP, "an endpoint of this type and device has no {kind:?} operations"))
         } else if flags.contains(Flags::MULTI_RECV) || flags.contains(Flags::REMOTE_CQ_DATA) && !self.has_data {
@@ -129,8 +129,8 @@ impl OperationLimits {
 
     fn check_transmit(&self, request: &Transmit) -> Result {
         let (flags, len) = (request.envelope.flags, request.len());
-        self.check(flags, &request.buffer)?;
-        let (limit, name) = match request.operands {
+        self.check(flags, request.buffer)?;
+        let (limit, name) = match operands(request) {
             Some(operands) if !has_atomic(operands.atomic) || flags.contains(Flags::REMOTE_CQ_DATA) => {
                 return Err(refuse!(FI_EOPNOTSUPP, "the device's atomics are sum, read and swap-if-equal on 64 bits"));
             }
@@ -146,9 +146,14 @@ impl OperationLimits {
     }
 }
 
+fn operands<'a>(request: &'a Transmit) -> Option<&'a Operands> {
+    request.rma.as_ref()?.operands.as_ref()
+}
+
 /// The one region of an RMA or an atomic. A transfer of no bytes may name none.
 fn remote(request: &Transmit) -> Result<RemoteMemory> {
-    let (count, piece) = (request.remote.iter().len(), request.remote.iter().next().unwrap_or_default());
+    let iovs = request.rma.as_ref().map_or(&RmaIovs::NONE, |rma| &rma.iovs);
+    let (count, piece) = (iovs.count(), iovs.iter().next().unwrap_or_default());
     match u32::try_from(piece.key) {
         _ if count > 1 => Err(refuse!(FI_EINVAL, "an operation has {count} remote vectors, and the limit is 1")),
         Ok(key) => Ok(RemoteMemory { address: piece.address, key }),
@@ -167,7 +172,7 @@ fn sink<'a>(
 }
 
 fn receive_elements<'a>(
-    buffer: &'a Buffer,
+    buffer: &'a SourceBuffer,
     descriptors: &Descriptors,
     protection: &ProtectionDomain,
 ) -> Result<SmallVec<[Sge<'a>; VECTORS + 2]>> {
@@ -180,21 +185,21 @@ fn receive_elements<'a>(
 }
 
 impl DeviceReceives {
-    pub fn receive(&self, request: &Receive, descriptors: &Descriptors) -> Result {
+    pub fn receive(&self, request: &mut Receive, descriptors: &Descriptors) -> Result {
         self.limits.check(request.flags, &request.buffer)?;
-        let buffer = request.buffer.slice(0, self.limits.largest);
-        self.post(posted(request), &receive_elements(&buffer, descriptors, &self.protection)?)
+        request.buffer.truncate(self.limits.largest);
+        self.post(posted(request), &receive_elements(&request.buffer, descriptors, &self.protection)?)
     }
 }
 
 impl NativeState {
     /// The quick tier's send: a contiguous message that is not empty.
     #[inline(always)]
-    pub fn send_quickly(&mut self, envelope: &Envelope, buffer: &Buffer, descriptors: &Descriptors) -> Tried {
+    pub fn send_quickly(&mut self, envelope: &Envelope, buffer: &SourceBuffer, descriptors: &Descriptors) -> Tried {
         let (flags, len, work) = (envelope.flags, buffer.len(), self.work.as_mut().ok_or(Declined)?);
         let inline = len <= self.limits.inject_size;
         let unusual = flags & (Flags::MSG | Flags::FENCE) != Flags::MSG
-            || !buffer.is_contiguous()
+            || !buffer.iovs().is_contiguous()
             || flags.contains(Flags::REMOTE_CQ_DATA) && !self.limits.has_data
             || !inline && (flags.contains(Flags::INJECT) || len > self.limits.largest);
         if unusual || len == 0 || !self.ready[Side::Transmit as usize] || work.sends.room() == 0 {
@@ -208,7 +213,7 @@ impl NativeState {
 
     #[inline(never)]
     pub fn transmit(&mut self, request: &Transmit, descriptors: &Descriptors) -> Result {
-        if let Ok(outcome) = self.send_quickly(&request.envelope, &request.buffer, descriptors) {
+        if let Ok(outcome) = self.send_quickly(&request.envelope, request.buffer, descriptors) {
             return outcome;
         }
         self.check_ready(Side::Transmit)?;
@@ -227,13 +232,13 @@ impl NativeState {
         if work.sends.room() == 0 {
             return Err(DeviceQueue::Sends.full());
         }
-        let gives = flags.intersects(Flags::SEND | Flags::WRITE) && request.operands.is_none();
+        let gives = flags.intersects(Flags::SEND | Flags::WRITE) && operands(request).is_none();
         // Inline data is copied at once, and a fenced operation has to see what earlier reads put into its buffer.
-        let waits = flags & (Flags::FENCE | Flags::INJECT) == Flags::FENCE && descriptors.cover(&request.buffer);
+        let waits = flags & (Flags::FENCE | Flags::INJECT) == Flags::FENCE && descriptors.cover(request.buffer);
         let inline = gives && !waits && request.len() <= self.limits.inject_size;
-        let mut elements = descriptors.elements(&request.buffer, inline)?;
+        let mut elements = descriptors.elements(request.buffer, inline)?;
         let connected = |operation| work.pair.connected(operation).ok_or(Error::FI_EOPNOTSUPP);
-        let operation = match &request.operands {
+        let operation = match operands(request) {
             Some(operands) => {
                 let target = remote(request)?;
                 if target.address % 8 != 0 {
@@ -249,7 +254,7 @@ impl NativeState {
         };
         let (what, how) = ((operation, &elements[..]), post_flags(&self.report, flags, inline));
         work.sends.post((envelope.context, flags), what, how).map_err(warned)?;
-        self.stats.atomics += u64::from(request.operands.is_some());
+        self.stats.atomics += u64::from(operands(request).is_some());
         self.stats.note(if flags.contains(Flags::SEND) { Path::VerbsSend } else { Path::VerbsRdma }, request.len());
         Ok(())
     }
@@ -263,7 +268,7 @@ impl NativeState {
             return Err(Declined);
         };
         let plain = (1..=self.limits.largest).contains(&request.buffer.len())
-            && request.buffer.is_contiguous()
+            && request.buffer.iovs().is_contiguous()
             && request.flags & (Flags::MSG | Flags::MULTI_RECV) == Flags::MSG;
         if !plain || !self.ready[Side::Receive as usize] || receives.len() >= *receive_size {
             return Err(Declined);
@@ -274,7 +279,7 @@ impl NativeState {
     }
 
     #[inline(never)]
-    pub fn receive(&mut self, request: &Receive, descriptors: &Descriptors) -> Result {
+    pub fn receive(&mut self, request: &mut Receive, descriptors: &Descriptors) -> Result {
         if let Ok(outcome) = self.receive_quickly(request, descriptors) {
             return outcome;
         }
@@ -283,8 +288,8 @@ impl NativeState {
             return shared.receive(request, descriptors);
         }
         self.limits.check(request.flags, &request.buffer)?;
-        let buffer = request.buffer.slice(0, self.limits.largest);
-        let mut elements = receive_elements(&buffer, descriptors, &self.protection)?;
+        request.buffer.truncate(self.limits.largest);
+        let mut elements = receive_elements(&request.buffer, descriptors, &self.protection)?;
         let Some(work) = self.work.as_mut().filter(|work| !work.is_stopped()) else {
             fail_receive(&mut self.report, posted(request), Error::FI_ECANCELED);
             self.waiters.iter().for_each(|(waiter, _)| waiter.wake());

@@ -10,13 +10,13 @@ use super::{
     network::{NODES, bytes},
     node::{Entry, POISON},
     operations::Operation,
+    requests::{SimOperands, SimReceive, SimTransmit},
 };
 use crate::{
     base::{Error, Flags, Order, Result, RmaIov, RmaIovs, limits::INJECT_SIZE},
     domain::{Completion, Region},
-    engine::{Operands, Receive, Transmit},
     mem::{
-        Buffer,
+        Loan,
         atomic::{Atomic, Family, Op},
     },
     sys::FI_UINT64,
@@ -32,7 +32,7 @@ const INTO_AREA: u64 = 1 << 8;
 pub struct Area {
     from: usize,
     to: usize,
-    memory: Buffer,
+    memory: Loan,
     /// `None` once it is closed.
     region: Option<[Arc<Region>; 2]>,
 }
@@ -105,7 +105,7 @@ impl World<'_> {
     pub(super) fn open_areas(&mut self, to: usize) {
         for from in 0..NODES {
             let memory = self.arena.take(8 * WORDS);
-            let regions = VIEWS.map(|(base, key)| self.nodes[to].register(memory, base, key + from as u64));
+            let regions = VIEWS.map(|(base, key)| self.nodes[to].register(&memory, base, key + from as u64));
             self.areas.push(Area { from, to, memory, region: Some(regions) });
         }
     }
@@ -134,7 +134,7 @@ impl World<'_> {
         if let Some(regions) = self.areas[area].region.take() {
             regions.iter().for_each(|region| self.nodes[to].close_region(region));
             if !is_landing {
-                self.give_back(self.areas[area].memory);
+                self.give_back(self.areas[area].memory.clone());
             }
         }
     }
@@ -176,9 +176,9 @@ impl World<'_> {
         }
         let (context, buffer) = (LANDING | number, self.areas[area].memory.slice(8 * start, 8 * count));
         let (source, flags) = (from as u64, Flags::TAGGED | Flags::REPORTABLE);
-        self.receive_at(to, &Receive { source, context, flags, tag: envelope.tag, ignore: 0, buffer });
+        self.receive_at(to, &SimReceive { source, context, flags, tag: envelope.tag, ignore: 0, buffer });
         self.collect(to);
-        let request = Transmit { envelope, buffer: self.filled(8 * count), ..Transmit::default() };
+        let request = SimTransmit { envelope, buffer: self.filled(8 * count), ..SimTransmit::default() };
         if !self.post(from, request, Some(access)) {
             self.cancel_at(to, context);
             self.collect(to);
@@ -235,7 +235,7 @@ impl World<'_> {
             return;
         }
 
-        let operands = family.map(|family| Operands {
+        let operands = family.map(|family| SimOperands {
             atomic: Atomic::new(family, FI_UINT64, op as u32).unwrap(),
             family,
             values: self.filled(if op == Op::Read { 0 } else { len }),
@@ -247,7 +247,7 @@ impl World<'_> {
         };
         self.post(
             from,
-            Transmit { envelope, buffer, remote: RmaIovs::collect(pieces).unwrap(), operands },
+            SimTransmit { envelope, buffer, remote: RmaIovs::collect(pieces).unwrap(), operands },
             Some(access),
         );
     }
@@ -267,7 +267,7 @@ impl World<'_> {
         {
             return None;
         }
-        let memory = self.areas[access.area].memory;
+        let memory = &self.areas[access.area].memory;
         let found = access.ranges.clone().map(|range| bytes(&memory.slice(8 * range.start, 8 * range.len()))).concat();
         Some(found == self.payload(number, found.len()))
     }

@@ -5,12 +5,13 @@ use fastrand::Rng;
 use super::{
     network::{Character, Network, address, bytes},
     node::{Arena, Node, config},
+    requests::{SimReceive, SimTransmit},
 };
 use crate::{
     base::{Address, Flags, Order, Path, RmaIov, RmaIovs, limits::INJECT_SIZE},
     domain::NO_ADDRESS,
-    engine::{Envelope, FlushKind, Receive, Transmit, wire},
-    mem::Buffer,
+    engine::{Envelope, FlushKind, wire},
+    mem::Loan,
     transport::{Record, Sink},
 };
 
@@ -18,16 +19,16 @@ use crate::{
 fn a_context_of_a_scalable_endpoint_meets_the_oldest_receive() {
     let network = Network::new(Rng::with_seed(0), Character::random(&mut Rng::with_seed(0)));
     let mut node = Node::new(&network, 0, config(Order::SAS));
-    let sender = node.engine.core.identify(&Address { context: 1, ..address(1) });
+    let sender = node.engine.parts.identify(&Address { context: 1, ..address(1) });
     let post = |node: &mut Node, context, source, tag| {
-        let (flags, buffer) = (Flags::TAGGED | Flags::REPORTABLE, Buffer::default());
-        node.engine.receive(&Receive { source, context, flags, tag, ignore: 0, buffer }).unwrap();
+        let (flags, buffer) = (Flags::TAGGED | Flags::REPORTABLE, Loan::default());
+        node.engine.receive(&mut SimReceive { source, context, flags, tag, ignore: 0, buffer }.request()).unwrap();
     };
     let arrive = |node: &mut Node, tag| {
         let (header, nothing) =
             (wire::message(&Envelope { flags: Flags::TAGGED, tag, ..Envelope::default() }), &[0_u8; 0][..]);
         node.engine
-            .core
+            .parts
             .record(sender, Record { header, extra: nothing.into(), payload: nothing.into(), path: Path::Inline });
         node.next_entry(false).unwrap().0.context
     };
@@ -42,29 +43,29 @@ fn a_context_of_a_scalable_endpoint_meets_the_oldest_receive() {
 const LARGE: usize = 3 * INJECT_SIZE;
 
 /// Runs a script on many networks, with an initiator that has a link to a target, and the target's region.
-fn with_direct_copies(script: impl Fn(&mut [Node; 2], &mut Arena, Buffer)) {
+fn with_direct_copies(script: impl Fn(&mut [Node; 2], &mut Arena, Loan)) {
     for seed in 0..200 {
         let character =
             Character { room: 64, moves: true, publishes: true, confirms: false, keeps_injects: false, patience: 3 };
         let (network, mut arena) = (Network::new(Rng::with_seed(seed), character), Arena::new());
         let (mut nodes, region) =
             ([0, 1].map(|number| Node::new(&network, number, config(Order::SAS))), arena.take(LARGE));
-        nodes[1].register(region, 0, 0);
+        nodes[1].register(&region, 0, 0);
         nodes[0].engine.reach(1).unwrap();
         nodes[1].engine.progress_thoroughly();
         script(&mut nodes, &mut arena, region);
     }
 }
 
-fn write(node: &mut Node, buffer: Buffer, byte: u8, level: Flags) {
-    buffer.write(0, vec![byte; buffer.len()].as_slice().into());
+fn write(node: &mut Node, buffer: Loan, byte: u8, level: Flags) {
+    buffer.target().unwrap().write(0, vec![byte; buffer.len()].as_slice().into());
     let envelope = Envelope {
         destination: 1,
         flags: Flags::RMA | Flags::WRITE | Flags::REPORTABLE | level,
         ..Envelope::default()
     };
     let remote = RmaIovs::collect([RmaIov { address: 0, len: buffer.len() as u64, key: 0 }]).unwrap();
-    node.transmit(&Transmit { envelope, buffer, remote, operands: None }).unwrap();
+    SimTransmit { envelope, buffer, remote, operands: None }.post(&mut node.engine).unwrap();
 }
 
 /// The initiator runs ahead of the target.

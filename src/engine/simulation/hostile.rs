@@ -6,12 +6,13 @@ use fastrand::Rng;
 use super::{
     network::{Character, Network, Port, address, bytes},
     node::{Arena, Node, POISON, config},
+    requests::{SimReceive, SimTransmit},
 };
 use crate::{
     base::{Flags, Order, PeerId, RmaIov, RmaIovs, limits::INJECT_SIZE},
     domain::NO_ADDRESS,
-    engine::{Envelope, FlushKind, Receive, Transmit},
-    mem::{Buffer, Payload},
+    engine::{Envelope, FlushKind},
+    mem::{Loan, Payload},
     transport::{Dial, EXTRA_WORDS, Header, Links, Outgoing, Records, Urgency},
 };
 
@@ -34,13 +35,13 @@ struct Scene {
     peer: Port,
     arena: Arena,
     /// Memory that is not lent: on both sides of each buffer.
-    guards: Vec<Buffer>,
+    guards: Vec<Loan>,
     /// By context less one, whether each operation has ended.
     ended: Vec<bool>,
 }
 
 impl Scene {
-    fn buffer(&mut self, len: usize) -> Buffer {
+    fn buffer(&mut self, len: usize) -> Loan {
         let whole = self.arena.take(len + 128);
         self.guards.extend([whole.slice(0, 64), whole.slice(64 + len, 64)]);
         whole.slice(64, len)
@@ -74,13 +75,13 @@ impl Scene {
         ];
         let flags = *input.choose(&kinds)? | Flags::REPORTABLE;
         let posted = if flags.contains(Flags::RECV) {
-            engine.receive(&Receive { source: NO_ADDRESS, context, flags, tag: 0, ignore: 3, buffer })
+            engine.receive(&mut SimReceive { source: NO_ADDRESS, context, flags, tag: 0, ignore: 3, buffer }.request())
         } else if flags == Flags::REPORTABLE {
             engine.flush(1, *input.choose(&[FlushKind::Remote, FlushKind::Cancel])?, context)
         } else {
             let piece = flags.contains(Flags::RMA).then_some(RmaIov { address: 0, len: len as u64, key: 0 });
             let envelope = Envelope { destination: 1, context, flags, ..Envelope::default() };
-            engine.transmit(&Transmit { envelope, buffer, remote: RmaIovs::collect(piece).unwrap(), operands: None })
+            SimTransmit { envelope, buffer, remote: RmaIovs::collect(piece).unwrap(), operands: None }.post(engine)
         };
         self.ended.push(posted.is_err());
         Ok(())
@@ -105,7 +106,7 @@ pub fn records(input: &[u8]) {
     let (victim, peer) = (Node::new(&network, 0, config(Order::all())), Port::new(&network, 1));
     let mut scene = Scene { victim, peer, arena: Arena::new(), guards: Vec::new(), ended: Vec::new() };
     let memory = scene.buffer(4 * INJECT_SIZE);
-    scene.victim.register(memory, 0, 0);
+    scene.victim.register(&memory, 0, 0);
     scene.peer.connect(VICTIM, &address(0), Dial::Once).unwrap();
     for _ in 0..64 {
         let acted = match input.arbitrary::<u8>() {
@@ -117,7 +118,7 @@ pub fn records(input: &[u8]) {
         scene.victim.engine.progress_thoroughly();
         scene.read();
     }
-    scene.victim.engine.sever();
+    assert!(scene.victim.engine.try_sever());
     scene.read();
     assert!(scene.ended.iter().all(|&ended| ended), "an operation never ends");
     assert!(scene.guards.iter().all(|guard| bytes(guard) == [POISON; 64]), "a write out of bounds");

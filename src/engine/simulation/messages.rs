@@ -7,6 +7,7 @@ use super::{
     network::{NODES, bytes},
     node::{Entry, POISON},
     operations::Operation,
+    requests::{SimReceive, SimTransmit},
     sharing::Sharing,
 };
 use crate::{
@@ -15,8 +16,7 @@ use crate::{
         limits::{DEFAULT_MIN_MULTI_RECV, INJECT_SIZE},
     },
     domain::NO_ADDRESS,
-    engine::{Receive, Transmit},
-    mem::Buffer,
+    mem::Loan,
 };
 
 const NUMBER: u64 = u64::MAX << 32;
@@ -35,7 +35,7 @@ pub struct Posting {
     node: usize,
     /// The nodes whose messages it can take.
     takers: [bool; NODES],
-    request: Receive,
+    request: SimReceive,
     state: State,
     cancelled: bool,
     /// For multi-recv, the offset and the length of each message's part.
@@ -48,7 +48,7 @@ impl Posting {
     }
 
     fn matches(&self, message: &Operation) -> bool {
-        let Receive { source, tag, ignore, .. } = self.request;
+        let SimReceive { source, tag, ignore, .. } = self.request;
         self.takers[message.to]
             && message.has(Flags::TAGGED) == self.has(Flags::TAGGED)
             && message.access.is_none()
@@ -73,21 +73,28 @@ impl World<'_> {
         flags.set(Flags::REMOTE_CQ_DATA, !tagged || self.rng.bool());
         let mut envelope = self.envelope(to, flags, len);
         envelope.tag = if tagged { envelope.data << 32 | self.rng.u64(..4) } else { 0 };
-        let request = Transmit { envelope, buffer: self.filled(len), ..Transmit::default() };
+        let request = SimTransmit { envelope, buffer: self.filled(len), ..SimTransmit::default() };
         self.post(from, request, None);
     }
 
-    fn request(&mut self, from: usize, flags: Flags, buffer: Buffer) -> Receive {
+    fn request(&mut self, from: usize, flags: Flags, buffer: Loan) -> SimReceive {
         let tagged = flags.contains(Flags::TAGGED);
         let (tag, ignore) = if tagged { (self.rng.u64(..4), NUMBER | self.rng.u64(..4)) } else { (0, 0) };
         let source = if self.rng.bool() { from as u64 } else { NO_ADDRESS };
         let context = RECEIVE | self.receives.len() as u64;
-        Receive { source, context, flags: flags | Flags::REPORTABLE, tag, ignore, buffer }
+        SimReceive { source, context, flags: flags | Flags::REPORTABLE, tag, ignore, buffer }
     }
 
-    fn post_receive(&mut self, node: usize, request: Receive) {
+    fn post_receive(&mut self, node: usize, request: SimReceive) {
         let takers = std::array::from_fn(|other| self.owner(other) == self.owner(node));
-        let posting = Posting { node, takers, request, state: State::Posted, cancelled: false, parts: Vec::new() };
+        let posting = Posting {
+            node,
+            takers,
+            request: request.clone(),
+            state: State::Posted,
+            cancelled: false,
+            parts: Vec::new(),
+        };
         match self.receives.get_mut(request.context as u32 as usize) {
             Some(peek) => *peek = posting,
             None => self.receives.push(posting),
@@ -113,7 +120,7 @@ impl World<'_> {
     pub(super) fn peek(&mut self, node: usize, from: usize) {
         if self.rng.bool() || !self.claim(node) {
             let also = [Flags::empty(), Flags::CLAIM, Flags::CLAIM, Flags::DISCARD][self.rng.usize(..4)];
-            let request = self.request(from, Flags::TAGGED | Flags::PEEK | also, Buffer::default());
+            let request = self.request(from, Flags::TAGGED | Flags::PEEK | also, Loan::default());
             self.post_receive(node, request);
             assert_ne!(self.receives.last().unwrap().state, State::Posted, "a peek waits");
         }
@@ -123,7 +130,7 @@ impl World<'_> {
     fn claim(&mut self, node: usize) -> bool {
         let mut claims = self.receives.iter().filter(|receive| receive.node == node);
         let Some((request, number)) = claims.find_map(|receive| match receive.state {
-            State::Claiming(number) => Some((receive.request, number)),
+            State::Claiming(number) => Some((receive.request.clone(), number)),
             _ => None,
         }) else {
             return false;
@@ -132,7 +139,7 @@ impl World<'_> {
         let mut flags = request.flags - Flags::PEEK;
         flags.set(Flags::DISCARD, self.rng.u8(..4) == 0);
         let buffer = self.arena.take(LONGEST);
-        self.post_receive(node, Receive { flags, buffer, ..request });
+        self.post_receive(node, SimReceive { flags, buffer, ..request });
         self.note("claimed");
         true
     }
@@ -159,7 +166,9 @@ impl World<'_> {
             Ok(()) => assert!(is_multi),
             Err(error) => assert!(error == Error::FI_ECANCELED && receive.cancelled),
         }
-        let Posting { state, cancelled, request: Receive { buffer, .. }, ref mut parts, .. } = self.receives[number];
+        let Posting { state, cancelled, request: SimReceive { ref buffer, .. }, ref mut parts, .. } =
+            self.receives[number];
+        let buffer = buffer.clone();
         if state != State::Ended {
             return;
         }
@@ -178,7 +187,7 @@ impl World<'_> {
     fn on_message(&mut self, taker: usize, (completion, outcome, overflow): Entry) {
         let receive = &self.receives[taker];
         let number = if receive.has(Flags::TAGGED) { completion.tag >> 32 } else { completion.data } as usize;
-        let (message, whole) = (&self.operations[number], receive.request.buffer);
+        let (message, whole) = (&self.operations[number], receive.request.buffer.clone());
         trace!("      which is message {number:x}");
         if message.access.is_some() {
             // Its own receive has gone with the name's last owner, before there was a link for it to begin on.
@@ -215,7 +224,7 @@ impl World<'_> {
             self.cut_short.push(number);
             self.note("receive failed");
         }
-        part.write(0, vec![POISON; part.len()].as_slice().into());
+        part.target().unwrap().write(0, vec![POISON; part.len()].as_slice().into());
         self.operations[number].taken = Some((taker, offset));
         self.receives[taker].parts.push((offset, part.len()));
     }
@@ -233,13 +242,13 @@ impl World<'_> {
         for (node, flags) in (0..NODES).flat_map(|node| [(node, Flags::MSG), (node, Flags::TAGGED)]) {
             posted |= self.claim(node);
             let takes_all = |receive: &Posting| {
-                let Receive { source, ignore, .. } = receive.request;
+                let SimReceive { source, ignore, .. } = receive.request;
                 (receive.node, receive.state, source, ignore) == (node, State::Posted, NO_ADDRESS, u64::MAX)
                     && receive.has(flags)
             };
             if !self.receives.iter().any(takes_all) {
                 let buffer = self.arena.take(LONGEST);
-                let request = Receive { source: NO_ADDRESS, ignore: u64::MAX, ..self.request(0, flags, buffer) };
+                let request = SimReceive { source: NO_ADDRESS, ignore: u64::MAX, ..self.request(0, flags, buffer) };
                 self.post_receive(node, request);
                 posted = true;
             }

@@ -19,6 +19,7 @@ mod messages;
 mod network;
 mod node;
 mod operations;
+mod requests;
 mod sharing;
 
 use std::{cell::RefCell, collections::BTreeMap, ops::Range, rc::Rc};
@@ -33,7 +34,7 @@ use operations::{Flushing, Operation};
 use sharing::Sharing;
 
 use super::{Config, FlushKind, WindDown};
-use crate::{base::Order, mem::Buffer};
+use crate::{base::Order, mem::Loan};
 
 const STEPS: usize = 400;
 
@@ -110,7 +111,7 @@ struct World<'a> {
     flushes: Vec<Flushing>,
     areas: Vec<Area>,
     /// Buffers that have been given back, and must stay poisoned.
-    returned: Vec<Buffer>,
+    returned: Vec<Loan>,
     /// Messages whose receives have failed.
     cut_short: Vec<usize>,
     /// Completed writes that a region's close has lost, each with whether that drained first.
@@ -131,7 +132,7 @@ impl World<'_> {
         *self.tally.entry(event).or_default() += 1;
     }
 
-    fn give_back(&mut self, buffer: Buffer) {
+    fn give_back(&mut self, buffer: Loan) {
         node::poison(&buffer);
         self.returned.push(buffer);
     }
@@ -152,6 +153,7 @@ impl World<'_> {
 
     /// A close gets every accepted inject out, unless it has to wait for a peer.
     fn reopen(&mut self, node: usize) {
+        assert!(!self.nodes[node].engine.withdraw_injects());
         let has_finished = matches!(self.nodes[node].engine.wind_down(), WindDown::Finished);
         self.collect(node);
         if has_finished {
@@ -252,9 +254,19 @@ impl World<'_> {
         assert!(self.returned.iter().all(|buffer| bytes(buffer) == vec![POISON; buffer.len()]), "a late write");
         assert_eq!(self.network.borrow().grants(), 0);
         for Node { engine, .. } in &self.nodes {
-            let core = &engine.core;
-            assert_eq!((core.operations.len(), core.transfers.len(), core.multi_receives.len()), (0, 0, 0));
-            assert!(core.peers.ids().all(|peer| core.peers[peer].kept == 0 && core.peers[peer].held.is_none()));
+            let parts = &engine.parts;
+            assert!(
+                parts.transmitter.len() == 0
+                    && !parts.receiver.has_multi_receives()
+                    && !parts.receiver.holds_any_peer()
+            );
+            assert!(
+                parts
+                    .common
+                    .peers
+                    .ids()
+                    .all(|peer| parts.transfers.count(peer) == 0 && !parts.receiver.has_messages_of(peer))
+            );
         }
     }
 }
@@ -311,11 +323,7 @@ fn run(seed: u64, noise: &[u8], tally: &mut Tally) {
     for _ in 0..STEPS {
         let step = steps[world.rng.usize(..steps.len())];
         world.step(step);
-        if world
-            .nodes
-            .iter()
-            .any(|node| node.engine.core.peers.ids().any(|peer| node.engine.core.peers[peer].held.is_some()))
-        {
+        if world.nodes.iter().any(|node| node.engine.parts.receiver.holds_any_peer()) {
             world.note("held");
         }
     }

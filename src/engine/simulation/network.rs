@@ -14,7 +14,7 @@ use fastrand::Rng;
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Result, RmaIov, RmaIovs, limits::INJECT_SIZE},
     domain::Region,
-    mem::{Buffer, Payload, View},
+    mem::{Loan, Payload, View},
     transport::{
         Capabilities, Copies, Dial, Direction, Flow, Header, Links, Move, Moved, Outgoing, PollOutcome, Progress,
         Record, Records, Sink, Take, Urgency, Verdict, Withdraw,
@@ -29,9 +29,9 @@ pub fn address(node: usize) -> Address {
     Address { local: node as u64 + 1, ..Address::default() }
 }
 
-pub fn bytes(buffer: &Buffer) -> Vec<u8> {
+pub fn bytes(buffer: &Loan) -> Vec<u8> {
     let mut bytes = Vec::new();
-    buffer.append_to(&mut bytes);
+    buffer.payload().append_to(&mut bytes);
     bytes
 }
 
@@ -81,7 +81,7 @@ struct End {
     /// Its node wants to retire the link, and has done so.
     retiring: bool,
     retired: bool,
-    granted: BTreeMap<u64, (Buffer, Direction)>,
+    granted: BTreeMap<u64, (Loan, Direction)>,
     /// Each with the bytes that it has copied.
     moves: Vec<(Move, usize)>,
 }
@@ -178,13 +178,13 @@ impl Network {
     }
 
     /// The peer's memory behind a move, while it may be touched.
-    fn far_side(&self, theirs: usize, work: &Move) -> Option<Buffer> {
+    fn far_side(&self, theirs: usize, work: &Move) -> Option<Loan> {
         let end = Some(&self.ends[theirs]).filter(|end| end.ended.is_none() && !end.retired)?;
         let access = if work.direction == Direction::Pull { Flags::REMOTE_READ } else { Flags::REMOTE_WRITE };
-        work.remote.iter().try_fold(Buffer::default(), |all, piece| {
+        work.remote.iter().try_fold(Loan::default(), |all, piece| {
             all.join(&match work.remote_is_regions {
                 true => self.regions[end.node].get(&piece.key)?.admit(piece, access)?,
-                false => end.granted.get(&piece.key).filter(|granted| granted.1 == work.direction)?.0,
+                false => end.granted.get(&piece.key).filter(|granted| granted.1 == work.direction)?.0.clone(),
             })
         })
     }
@@ -192,16 +192,16 @@ impl Network {
     /// Copies a little of one move, and says if that ends it.
     fn advance_move(&mut self, (ours, theirs): Link) -> Option<(u64, Moved)> {
         let index = self.rng.choice(0..self.ends[ours].moves.len())?;
-        let ((work, done), step) = (self.ends[ours].moves[index], self.rng.usize(..3 * INJECT_SIZE));
+        let ((work, done), step) = (self.ends[ours].moves[index].clone(), self.rng.usize(..3 * INJECT_SIZE));
         let outcome = match self.far_side(theirs, &work) {
             None => Moved::Revoked,
             Some(_) if self.rng.u8(..self.character.patience) == 0 => Moved::Refused,
             Some(far) => {
-                let (near, far) = (work.local, far.slice(0, work.local.len()));
+                let (near, far) = (work.local.clone(), far.slice(0, work.local.len()));
                 let (from, to) = if work.direction == Direction::Pull { (far, near) } else { (near, far) };
-                to.write(done, bytes(&from.slice(done, step)).as_slice().into());
+                to.target().unwrap().write(done, bytes(&from.slice(done, step)).as_slice().into());
                 self.ends[ours].moves[index].1 += step;
-                (done + step >= near.len()).then_some(Moved::Done(Path::Cma))?
+                (done + step >= work.local.len()).then_some(Moved::Done(Path::Cma))?
             }
         };
         Some((self.ends[ours].moves.remove(index).0.token, outcome))
@@ -402,11 +402,11 @@ impl Records for Port {
 }
 
 impl Copies for Port {
-    fn grant(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<RmaIovs> {
+    fn grant(&mut self, peer: PeerId, buffer: Loan, direction: Direction) -> Option<RmaIovs> {
         self.with(peer, |network, (ours, _)| {
             network.last_key += 1;
             let key = Some(network.last_key).filter(|_| network.character.moves && network.rng.u8(..8) > 0)?;
-            network.ends[ours].granted.insert(key, (*buffer, direction));
+            network.ends[ours].granted.insert(key, (buffer.clone(), direction));
             RmaIovs::collect([RmaIov { address: 0, len: buffer.len() as u64, key }])
         })
     }
@@ -433,10 +433,10 @@ impl Copies for Port {
         })
     }
 
-    fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {
+    fn start_move(&mut self, peer: PeerId, work: Move) -> bool {
         self.with(peer, |network, (ours, _)| {
             let possible = network.character.moves && network.rng.u8(..8) > 0;
-            network.ends[ours].moves.extend(possible.then_some((*work, 0)));
+            network.ends[ours].moves.extend(possible.then_some((work, 0)));
             network.stir(ours);
             possible
         })

@@ -9,22 +9,22 @@ use super::{
     sharing::Callback,
 };
 use crate::{
-    base::{Flags, Order, Place, Profile, Result, Settings},
+    base::{EndpointKind, Flags, Order, Place, Profile, Result, Settings},
     domain::{AddressVector, Completion, Domain, QueueHead, Region, Side},
-    engine::{Config, Engine, Service, SharedReceives, Transmit},
-    mem::{Buffer, Entries, Payload, Threading},
+    engine::{Config, Engine, SharedReceives},
+    mem::{Buffer, Entries, Loan, Threading},
 };
 
 /// What memory holds while no operation may touch it.
 pub const POISON: u8 = 0xee;
 
-pub fn poison(buffer: &Buffer) {
-    buffer.write(0, vec![POISON; buffer.len()].as_slice().into());
+pub fn poison(buffer: &Loan) {
+    buffer.target().unwrap().write(0, vec![POISON; buffer.len()].as_slice().into());
 }
 
 pub fn config(order: Order) -> Config {
     Config {
-        service: Service::Reliable,
+        kind: EndpointKind::Rdm,
         transmit_size: 1024,
         receive_size: 1024,
         order,
@@ -36,15 +36,15 @@ pub fn config(order: Order) -> Config {
 }
 
 /// Memory that each run on a thread uses anew.
-pub struct Arena(Buffer);
+pub struct Arena(Loan);
 
 impl Arena {
     pub fn new() -> Self {
-        thread_local!(static MEMORY: Buffer = Buffer::leak(vec![0; 64 << 20]));
-        Self(MEMORY.with(|memory| *memory))
+        thread_local!(static MEMORY: Loan = Loan::leak(vec![0; 64 << 20]));
+        Self(MEMORY.with(Loan::clone))
     }
 
-    pub fn take(&mut self, len: usize) -> Buffer {
+    pub fn take(&mut self, len: usize) -> Loan {
         let buffer = self.0.slice(0, len);
         assert_eq!(buffer.len(), len);
         poison(&buffer);
@@ -53,7 +53,7 @@ impl Arena {
     }
 
     /// Sometimes in two spans, the second before the first.
-    pub fn scatter(&mut self, rng: &mut Rng, len: usize) -> Buffer {
+    pub fn scatter(&mut self, rng: &mut Rng, len: usize) -> Loan {
         let (whole, cut) = (self.take(len), if rng.u8(..4) == 0 { rng.usize(..=len) } else { 0 });
         whole.slice(cut, len).join(&whole.slice(0, cut)).unwrap()
     }
@@ -100,9 +100,17 @@ impl Node {
         Self { engine, domain, addresses, context: None, callback, network: network.clone(), number, born }
     }
 
-    pub fn register(&self, memory: Buffer, base: u64, key: u64) -> Arc<Region> {
-        let region =
-            self.domain.regions.add(memory, base, Flags::REMOTE_READ | Flags::REMOTE_WRITE, Some(key)).unwrap();
+    pub fn register(&self, memory: &Loan, base: u64, key: u64) -> Arc<Region> {
+        let region = self
+            .domain
+            .regions
+            .add(
+                Buffer::Target(memory.clone().into_target().unwrap()),
+                base,
+                Flags::REMOTE_READ | Flags::REMOTE_WRITE,
+                Some(key),
+            )
+            .unwrap();
         self.network.borrow_mut().regions[self.number].insert(key, region.clone());
         region
     }
@@ -111,20 +119,6 @@ impl Node {
         self.network.borrow_mut().regions[self.number].remove(&region.key());
         self.domain.close_region(region);
         self.engine.forget_region(region.key());
-    }
-
-    /// Tries the small-message paths first, as the C tables do.
-    pub fn transmit(&mut self, request: &Transmit) -> Result {
-        let (envelope, engine) = (&request.envelope, &mut self.engine);
-        let plain_write = envelope.flags & (Flags::WRITE | Flags::ATOMIC | Flags::REMOTE_CQ_DATA) == Flags::WRITE;
-        let quick = match (request.buffer.payload(), request.remote.words()) {
-            (Payload::Whole(data), []) => engine.send_quickly(envelope, data),
-            (Payload::Whole(data), &[address, _, key]) if plain_write => {
-                engine.write_quickly(envelope, data, address, key)
-            }
-            _ => false,
-        };
-        if quick { Ok(()) } else { engine.transmit(request) }
     }
 
     /// With `progress` it is a read by the application, and without, only a look at the queue.

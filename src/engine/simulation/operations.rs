@@ -1,11 +1,11 @@
 //! What holds for every transmit operation: it ends once, fails only for a cause, and obeys fence and flush.
 
-use super::{FLUSH, OPERATION, World, accesses::Access, node::Entry};
+use super::{FLUSH, OPERATION, World, accesses::Access, node::Entry, requests::SimTransmit};
 use crate::{
     base::{Error, Flags, Result, limits::INJECT_SIZE},
     domain::NO_ADDRESS,
-    engine::{Envelope, FlushKind, Transmit},
-    mem::Buffer,
+    engine::{Envelope, FlushKind},
+    mem::Loan,
 };
 
 /// The outcome of what was dropped with its node.
@@ -15,7 +15,7 @@ pub struct Operation {
     pub from: usize,
     pub to: usize,
     pub posted: u64,
-    pub request: Transmit,
+    pub request: SimTransmit,
     /// `None` for a message.
     pub access: Option<Access>,
     /// An inject has none until it fails or a flush covers it.
@@ -61,9 +61,9 @@ impl World<'_> {
     }
 
     /// A buffer with the next operation's payload.
-    pub(super) fn filled(&mut self, len: usize) -> Buffer {
+    pub(super) fn filled(&mut self, len: usize) -> Loan {
         let buffer = self.arena.scatter(&mut self.rng, len);
-        buffer.write(0, self.payload(self.operations.len(), len).into());
+        buffer.target().unwrap().write(0, self.payload(self.operations.len(), len).into());
         buffer
     }
 
@@ -79,9 +79,9 @@ impl World<'_> {
     }
 
     /// Says whether the operation was accepted.
-    pub(super) fn post(&mut self, from: usize, request: Transmit, access: Option<Access>) -> bool {
+    pub(super) fn post(&mut self, from: usize, request: SimTransmit, access: Option<Access>) -> bool {
         let (to, flags) = (request.envelope.destination as usize, request.envelope.flags);
-        let posted = self.nodes[from].transmit(&request);
+        let posted = request.post(&mut self.nodes[from].engine);
         trace!(
             "    {:x} {flags:?} of {} at {:?}: {posted:?}",
             request.envelope.context,
@@ -95,7 +95,7 @@ impl World<'_> {
                     from,
                     to,
                     posted,
-                    request,
+                    request: request.clone(),
                     access,
                     outcome,
                     durable,
@@ -113,11 +113,11 @@ impl World<'_> {
         posted.is_ok()
     }
 
-    fn free_buffers(&mut self, request: &Transmit) {
-        self.give_back(request.buffer);
+    fn free_buffers(&mut self, request: &SimTransmit) {
+        self.give_back(request.buffer.clone());
         for operands in request.operands.iter() {
-            self.give_back(operands.values);
-            self.give_back(operands.compare);
+            self.give_back(operands.values.clone());
+            self.give_back(operands.compare.clone());
         }
     }
 
@@ -138,7 +138,8 @@ impl World<'_> {
         let operation = &mut self.operations[number];
         assert_eq!(operation.outcome.replace(outcome), None, "{number:x} has ended twice");
         operation.durable = !operation.has(Flags::INJECT_COMPLETE);
-        let operation @ &Operation { from, to, posted, request, .. } = &self.operations[number];
+        let operation @ &Operation { from, to, posted, .. } = &self.operations[number];
+        let request = operation.request.clone();
         assert!(request.envelope.flags.contains(completion.flags) && !completion.flags.is_empty());
         match outcome {
             Ok(()) => assert!(operation.has(Flags::REPORTABLE)),

@@ -74,10 +74,10 @@ impl World<'_> {
         }
     }
 
-    pub(super) fn receive_at(&mut self, node: usize, request: &crate::engine::Receive) {
+    pub(super) fn receive_at(&mut self, node: usize, request: &super::requests::SimReceive) {
+        let request = &mut request.request();
         match self.nodes[node].context.clone() {
             Some(shared) => self.with_callbacks(|| shared.receive(request)).unwrap(),
-            None if self.nodes[node].engine.receive_quickly(request) => {}
             None => self.nodes[node].engine.receive(request).unwrap(),
         }
     }

@@ -12,7 +12,7 @@ use std::{
 
 use number::{BrainFloat16, Complex, Float8E4M3, Float8E5M2, Float16, LongDouble, Number};
 
-use super::{Buffer, View, ViewMut};
+use super::{Buffer, SourceBuffer, TargetBuffer, View, ViewMut};
 
 /// `enum fi_op`.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -202,16 +202,16 @@ impl Atomic {
     }
 
     /// Combines `from` into `to`, which is as long and which nothing else changes.
-    pub fn reduce(self, from: &Buffer, to: &Buffer) {
+    pub fn reduce(self, from: &SourceBuffer, to: &TargetBuffer) {
         const CHUNK: usize = 64 * LARGEST;
         let (mut operands, mut targets) = ([0; CHUNK], [0; CHUNK]);
         for offset in (0..to.len()).step_by(CHUNK) {
-            let part = to.slice(offset, CHUNK);
+            let part = to.part(offset, CHUNK);
             let (operands, targets) = (&mut operands[..part.len()], &mut targets[..part.len()]);
-            from.slice(offset, CHUNK).payload().copy_to((&mut *operands).into());
-            part.payload().copy_to((&mut *targets).into());
+            from.part(offset, CHUNK).copy_to((&mut *operands).into());
+            part.copy_to((&mut *targets).into());
             (DATATYPES[self.datatype as usize].fold)(self.op, targets, operands);
-            part.write(0, (&*targets).into());
+            to.write(offset, (&*targets).into());
         }
     }
 
@@ -219,13 +219,14 @@ impl Atomic {
     /// `operands` holds all the operands and then all the compare values.
     pub fn apply(self, target: &Buffer, operands: View, mut old: Option<&mut Vec<u8>>) {
         let Datatype { size, combine, .. } = DATATYPES[self.datatype as usize];
+        assert!(self.op == Op::Read || target.target().is_some(), "an atomic changes memory that is only readable");
         let elements =
-            target.iovs().flat_map(|span| (0..span.len / size).map(move |index| span.address + index * size));
+            target.live().iter().flat_map(|span| (0..span.len / size).map(move |index| span.address + index * size));
         for (index, address) in elements.enumerate() {
             let (mut operand, mut compare, mut before) = ([0; LARGEST], [0; LARGEST], [0; LARGEST]);
             operands.slice(index * size, size).copy_to(operand.as_mut_slice().into());
             operands.slice(target.len() + index * size, size).copy_to(compare.as_mut_slice().into());
-            // SAFETY: the element lies within a span of lent memory.
+            // SAFETY: the element lies within a live vector, which is writable unless this is a read.
             unsafe {
                 update(address as *mut u8, &mut before[..size], |value| {
                     combine(self.op, value, &operand[..size], &compare[..size]);

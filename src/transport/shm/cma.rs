@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     base::{Flags, Path, PeerId, RmaIov, RmaIovs, limits},
-    mem::{Buffer, Payload, Words},
+    mem::{Loan, Payload, Words},
     os::{poll::Timer, process},
     transport::{Direction, EXTRA_WORDS, Flow, Header, Move, Moved, Outgoing, PRIVATE_KINDS, Record, Sink, Urgency},
 };
@@ -51,8 +51,8 @@ fn access(direction: Direction) -> Flags {
     if direction == Direction::Pull { Flags::REMOTE_READ } else { Flags::REMOTE_WRITE }
 }
 
-fn describe(buffer: &Buffer, key: u64) -> RmaIovs {
-    let pieces = buffer.iovs().map(|span| RmaIov { address: span.address as u64, len: span.len as u64, key });
+fn describe(buffer: &Loan, key: u64) -> RmaIovs {
+    let pieces = buffer.iovs().iter().map(|span| RmaIov { address: span.address as u64, len: span.len as u64, key });
     RmaIovs::collect(pieces).unwrap_or_default()
 }
 
@@ -62,10 +62,11 @@ impl ShmLink {
         !self.copies.jobs.is_empty() || !self.copies.waiting.is_empty() || !self.copies.granted.is_empty()
     }
 
-    pub(super) fn grant(&mut self, buffer: &Buffer, direction: Direction) -> RmaIovs {
+    pub(super) fn grant(&mut self, buffer: Loan, direction: Direction) -> RmaIovs {
         self.copies.may_be_entered = true;
-        let index = self.copies.granted.insert((*buffer, direction));
-        describe(buffer, u64::from(self.copies.epoch) << 32 | index as u64)
+        let granted = describe(&buffer, u64::from(self.copies.epoch) << 32 | self.copies.granted.vacant_key() as u64);
+        self.copies.granted.insert((buffer, direction));
+        granted
     }
 
     fn grant_index(&self, pieces: &RmaIovs) -> Option<usize> {
@@ -144,7 +145,7 @@ impl ShmLink {
     pub(super) fn abandon_move(&mut self, token: u64) {
         if let Some(Job { share: Share::Shared(mut driver, counter), work, .. }) = self.take_job(token) {
             driver.claim(&self.channel, u32::MAX);
-            let spans_regions = !work.local.is_contiguous();
+            let spans_regions = !work.local.iovs().is_contiguous();
             self.copies.abandoned.push(Abandoned { driver, counter, awaited: true, spans_regions });
         }
     }
@@ -235,7 +236,7 @@ impl ShmLink {
                 false => Some(work.remote).filter(|pieces| pieces.iter().all(|piece| piece.key >> 32 == epoch)),
             };
             let pieces = permitted.ok_or(Errno::ESRCH)?.slice(index * len, len);
-            work.local.slice(index * len, len).copy_across(pid, work.direction, &pieces)
+            work.local.copy_across(index * len, pid, work.direction, &pieces)
         });
         match copied.err()? {
             Errno::ESRCH => Some(Moved::Revoked),
@@ -373,7 +374,7 @@ impl ShmLink {
                 .grant_index(&ours)
                 .and_then(|index| self.copies.granted.get(index))
                 .filter(|granted| granted.1 == driven)
-                .map(|granted| granted.0),
+                .map(|granted| granted.0.clone()),
             _ => sink.regions(&ours, access(driven)),
         };
         // With copies of our own to drive, this core has no time to spare.
@@ -381,10 +382,10 @@ impl ShmLink {
         if let Some(buffer) =
             buffer.filter(|_| idle && self.copies.direct && !self.copies.alone.get() && self.is_alive())
         {
-            let (buffer, len) = (buffer.slice(0, theirs.len()), chunk_len(theirs.len()));
+            let len = chunk_len(theirs.len());
             let helped = claims::help(&remote.channel, counter, generation as u32, 2 * CHUNKS_PER_POLL, |index| {
                 let start = index as usize * len;
-                buffer.slice(start, len).copy_across(pid, helping, &theirs.slice(start, len)).is_ok()
+                buffer.copy_across(start, pid, helping, &theirs.slice(start, len)).is_ok()
             });
             self.copies.alone.set(!helped);
             self.notify(own_timer);
@@ -394,7 +395,7 @@ impl ShmLink {
 }
 
 impl Shm {
-    pub(super) fn queue_move(&mut self, peer: PeerId, work: &Move) -> bool {
+    pub(super) fn queue_move(&mut self, peer: PeerId, work: Move) -> bool {
         let Some(link) = self.links.get_mut(peer) else { return false };
         let Some(remote) = link.remote.as_ref().filter(|remote| remote.pid.is_some()) else { return false };
         let permitted = match work.remote_is_regions {
@@ -407,7 +408,7 @@ impl Shm {
             if !self.copying.contains(&peer) {
                 self.copying.push(peer);
             }
-            link.copies.waiting.push_back(*work);
+            link.copies.waiting.push_back(work);
         }
         permitted
     }

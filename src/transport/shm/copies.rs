@@ -14,7 +14,7 @@ use super::{
     gate,
 };
 use crate::{
-    mem::Buffer,
+    mem::Loan,
     transport::{Direction, Move, Moved},
 };
 
@@ -62,7 +62,7 @@ pub struct CopyState {
     pub seen_alive: Cell<Duration>,
     pub visits: u32,
     /// What the peer may copy, and which way. A key is the epoch and then the index here.
-    pub granted: Slab<(Buffer, Direction)>,
+    pub granted: Slab<(Loan, Direction)>,
     pub epoch: u32,
     /// Whether anything has been granted since the peer was last seen to have left all that was.
     pub may_be_entered: bool,

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use super::{Shm, bind, channel, hello::Traits, link::ShmLink};
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
-    mem::{Buffer, View},
+    mem::{Loan, View},
     os::{host, process},
     transport::{
         Capabilities, Copies, Dial, Direction, Enabling, Header, Links, Move, Outgoing, PeerCopy, PollOutcome,
@@ -108,7 +108,7 @@ impl Records for Shm {
 }
 
 impl Copies for Shm {
-    fn grant(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<RmaIovs> {
+    fn grant(&mut self, peer: PeerId, buffer: Loan, direction: Direction) -> Option<RmaIovs> {
         let needed = if direction == Direction::Pull { Traits::ALLOWS_CMA } else { Traits::ALLOWS_DIRECT };
         self.links.get_mut(peer).filter(|_| self.traits.contains(needed)).map(|link| link.grant(buffer, direction))
     }
@@ -128,7 +128,7 @@ impl Copies for Shm {
         segments.regions.check(iov, access)
     }
 
-    fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {
+    fn start_move(&mut self, peer: PeerId, work: Move) -> bool {
         let started = self.queue_move(peer, work);
         self.needs_rearm |= started;
         started

@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use super::{RegionTable, Shm, bind, claims, handles::Watched, hello};
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Profile, RmaIovs, Settings},
-    mem::{Buffer, Payload},
+    mem::{Loan, Payload},
     os::poll,
     transport::{Dial, Flow, Header, Links, Moved, Outgoing, Progress, Record, Records, Sink, Urgency},
 };
@@ -63,7 +63,7 @@ impl Sink for Log {
     fn opened(&mut self, _: PeerId) {}
     fn confirmed(&mut self, _: PeerId, _: u64) {}
     fn moved(&mut self, _: PeerId, _: u64, _: Moved) {}
-    fn regions(&mut self, _: &RmaIovs, _: Flags) -> Option<Buffer> {
+    fn regions(&mut self, _: &RmaIovs, _: Flags) -> Option<Loan> {
         None
     }
 }

@@ -12,7 +12,7 @@ use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, m
 use super::error::{DeviceError, Result};
 use super::library::{Owned, loaded};
 use super::port::{LinkLayer, Port};
-use crate::mem::{Buffer, View, ViewMut};
+use crate::mem::{Buffer, Iovs, SourceBuffer, TargetBuffer, View, ViewMut};
 use crate::sys::verbs as sys;
 
 /// Says which queue pairs may use which regions. Each child holds an `Arc` of it.
@@ -72,14 +72,14 @@ impl<'a> Sge<'a> {
     /// The first span of a buffer. An inline request ignores the key. Leave empty elements out of a list: some
     /// devices take length 0 for 2 GiB.
     #[inline(always)]
-    pub fn lent(buffer: &'a Buffer, key: u32) -> Self {
-        let len = if buffer.is_contiguous() { buffer.len() } else { buffer.iovs().next().map_or(0, |span| span.len) };
-        Self::new(buffer.address(), len, key)
+    pub fn lent(buffer: &'a SourceBuffer, key: u32) -> Self {
+        Self::new(buffer.address(), buffer.iovs().first().len, key)
     }
 
     /// At most `len` bytes of a buffer from `offset` on, as far as they are in one span.
-    pub fn lent_part(buffer: &'a Buffer, offset: usize, len: usize, key: u32) -> Self {
-        Self(Sge::lent(&buffer.slice(offset, len), key).0, PhantomData)
+    pub fn lent_part(buffer: &'a SourceBuffer, offset: usize, len: usize, key: u32) -> Self {
+        let part = buffer.iovs().slice(offset, len).first();
+        Self::new(part.address, part.len, key)
     }
 }
 
@@ -99,9 +99,9 @@ pub struct PinnedRegion {
 }
 
 impl PinnedRegion {
-    /// The buffer must be contiguous and not empty.
+    /// The buffer must be contiguous and not empty, and a target if the device may write to it.
     pub fn new(domain: &Arc<ProtectionDomain>, buffer: &Buffer, access: AccessFlags) -> Result<Self> {
-        if !buffer.is_contiguous() {
+        if !buffer.iovs().is_contiguous() || access.contains(AccessFlags::LOCAL_WRITE) && buffer.target().is_none() {
             return Err(DeviceError { call: "ibv_reg_mr", errno: libc::EINVAL });
         }
         // SAFETY: the memory is lent, the region holds its domain and gets no window, and its keys never change.
@@ -144,7 +144,11 @@ impl<const LEN: usize> RegisteredBuffer<LEN> {
                 .map_err(|errno| DeviceError { call: "mmap", errno: errno as i32 })?;
             // Before Linux 5.12 a fork would part us from the pinned pages; since then it would copy them.
             _ = madvise(start, LEN, MmapAdvise::MADV_DONTFORK);
-            let region = PinnedRegion::new(domain, &Buffer::new(start.as_ptr() as usize, LEN), access);
+            let region = PinnedRegion::new(
+                domain,
+                &Buffer::Target(TargetBuffer::new(Iovs::one(start.as_ptr() as usize, LEN))),
+                access,
+            );
             let region = region.inspect_err(|_| _ = munmap(start, LEN))?;
             Ok(Self { start: start.cast(), region: ManuallyDrop::new(region) })
         }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     base::{Address, Error, Path, PeerId, Place, Result, RmaIovs, Settings},
-    mem::Buffer,
+    mem::Loan,
     os::process::coarse_time,
     transport::{
         Capabilities, Copies, Dial, Direction, Enabling, Links, Move, Outgoing, Progress, Records, Resources, Routable,
@@ -146,12 +146,12 @@ impl Records for Verbs {
 }
 
 impl Copies for Verbs {
-    fn grant(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Option<RmaIovs> {
+    fn grant(&mut self, peer: PeerId, buffer: Loan, direction: Direction) -> Option<RmaIovs> {
         // A message that is offered only because its receiver is short of memory is not worth a registration.
         if buffer.len() <= self.settings.rdma_threshold {
             return None;
         }
-        self.rdma.grant(peer, buffer, direction).map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)).ok()?
+        self.rdma.grant(peer, &buffer, direction).map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)).ok()?
     }
 
     fn release(&mut self, peer: PeerId, granted: &RmaIovs) {
@@ -162,11 +162,11 @@ impl Copies for Verbs {
         self.rdma.revoke(peer);
     }
 
-    fn start_move(&mut self, peer: PeerId, work: &Move) -> bool {
+    fn start_move(&mut self, peer: PeerId, work: Move) -> bool {
         let is_possible = !work.remote_is_regions && (1..=work.remote.len()).contains(&work.local.len());
         let link = self.primary(peer).map(|index| &self.links[index]);
         let Some(link) = link.filter(|link| is_possible && link.state == LinkState::Up) else { return false };
-        let started = self.rdma.start_move(link, &self.events, work);
+        let started = self.rdma.start_move(link, &self.events, &work);
         started.map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)) == Ok(true)
     }
 

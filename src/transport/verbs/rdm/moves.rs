@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 use super::{wire::KeyEpoch, work_id::WorkId};
 use crate::{
     base::{RmaIov, RmaIovs},
-    mem::Buffer,
+    mem::Loan,
     transport::{
         Direction, Move,
         verbs::device::{
@@ -32,23 +32,19 @@ impl Drop for RdmaQp {
 }
 
 /// Each span of a buffer, with its region.
-fn register(
-    domain: &Arc<ProtectionDomain>,
-    buffer: &Buffer,
-    access: AccessFlags,
-) -> Result<Vec<(Buffer, PinnedRegion)>> {
+fn register(domain: &Arc<ProtectionDomain>, buffer: &Loan, access: AccessFlags) -> Result<Vec<(Loan, PinnedRegion)>> {
     let mut offset = 0;
-    let spans = buffer.iovs().map(|span| {
+    let spans = buffer.iovs().iter().map(|span| {
         offset += span.len;
         buffer.slice(offset - span.len, span.len)
     });
-    spans.map(|span| Ok((span, PinnedRegion::new(domain, &span, access)?))).collect()
+    spans.map(|span| PinnedRegion::new(domain, &span, access).map(|region| (span, region))).collect()
 }
 
 struct Transfer {
     token: u64,
     direction: Direction,
-    local: Vec<(Buffer, PinnedRegion)>,
+    local: Vec<(Loan, PinnedRegion)>,
     /// What is still to be posted: from this byte of this span, and these pieces.
     span: usize,
     offset: usize,
@@ -91,7 +87,7 @@ impl Granted {
         Self { queue_pair: None, epoch, regions: HashMap::new() }
     }
 
-    pub fn add(&mut self, domain: &Arc<ProtectionDomain>, buffer: &Buffer, way: Direction) -> Result<Option<RmaIovs>> {
+    pub fn add(&mut self, domain: &Arc<ProtectionDomain>, buffer: &Loan, way: Direction) -> Result<Option<RmaIovs>> {
         if self.regions.len() >= MOST_GRANTED {
             return Ok(None);
         }

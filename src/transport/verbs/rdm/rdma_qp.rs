@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     base::{Path, PeerId, RmaIovs, Settings},
-    mem::Buffer,
+    mem::Loan,
     transport::{
         Direction, Move, Moved, Sink,
         verbs::{
@@ -97,7 +97,7 @@ impl RdmaQps {
         self.refused.retain(|refused| refused.0 != peer);
     }
 
-    pub fn grant(&mut self, peer: PeerId, buffer: &Buffer, direction: Direction) -> Result<Option<RmaIovs>> {
+    pub fn grant(&mut self, peer: PeerId, buffer: &Loan, direction: Direction) -> Result<Option<RmaIovs>> {
         let all = self.granted.entry(peer).or_insert_with(|| {
             self.epoch = KeyEpoch(self.epoch.0.wrapping_add(1));
             Granted::new(self.epoch)

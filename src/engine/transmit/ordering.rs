@@ -1,37 +1,18 @@
 //! Which operations to one peer may pass which.
 //!
 //! The target executes records in order, so only two things can break an order. A transfer that takes several steps
-//! (an offer, or a large read) can be passed by the records behind it. A direct copy can pass records that the target
+//! (a rendezvous, or a large read) can be passed by the records behind it. A direct copy can pass records that the target
 //! has not read. [`Rules`] says what the endpoint has promised, and [`InFlight`] what is there to pass.
 
 use std::ops::Range;
 
-use crate::base::{Flags, Order, RmaIov, RmaIovs};
+use crate::{
+    base::{Order, RmaIov, RmaIovs},
+    engine::protocol::OpKind,
+};
 
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Kind {
-    Send,
-    Write,
-    Read,
-    Atomic,
-    /// The engine's own, for a flush or a fence.
-    Ping,
-}
-
-impl Kind {
-    const ORDERED: [Self; 4] = [Self::Send, Self::Write, Self::Read, Self::Atomic];
-
-    #[inline]
-    pub fn of(flags: Flags) -> Self {
-        match () {
-            _ if flags.contains(Flags::SEND) => Self::Send,
-            _ if flags.contains(Flags::ATOMIC) => Self::Atomic,
-            _ if flags.contains(Flags::WRITE) => Self::Write,
-            _ if flags.contains(Flags::READ) => Self::Read,
-            _ => Self::Ping,
-        }
-    }
-}
+/// The kinds that an order can be about.
+const ORDERED: [OpKind; 4] = [OpKind::Send, OpKind::Write, OpKind::Read, OpKind::Atomic];
 
 /// The `msg_order` that was granted.
 #[derive(Clone, Copy)]
@@ -45,8 +26,8 @@ impl Rules {
 
     /// Whether one kind has to take effect after another. Sends among themselves are only matched in order, and atomics
     /// are single records, so neither needs a rule. An atomic counts as a read and as a write.
-    pub fn follows(self, later: Kind, earlier: Kind) -> bool {
-        use Kind::{Atomic, Read, Send, Write};
+    pub fn follows(self, later: OpKind, earlier: OpKind) -> bool {
+        use OpKind::{Atomic, Read, Send, Write};
         self.0.intersects(match (later, earlier) {
             (Send, Write) => Order::SAW,
             (Send, Read) => Order::SAR,
@@ -66,8 +47,8 @@ impl Rules {
     }
 
     /// Whether any kind has to wait for this one.
-    pub fn is_followed(self, earlier: Kind) -> bool {
-        Kind::ORDERED.into_iter().any(|later| self.follows(later, earlier))
+    pub fn is_followed(self, earlier: OpKind) -> bool {
+        ORDERED.into_iter().any(|later| self.follows(later, earlier))
     }
 }
 
@@ -120,7 +101,7 @@ pub struct InFlight {
 impl InFlight {
     /// Changes an operation's standing.
     #[inline(always)]
-    pub fn set(&mut self, kind: Kind, standing: &mut Standing, new: Standing) {
+    pub fn set(&mut self, kind: OpKind, standing: &mut Standing, new: Standing) {
         let old = std::mem::replace(standing, new);
         let change = |count: &mut usize, least: Standing| {
             *count = *count + usize::from(new as u8 >= least as u8) - usize::from(old as u8 >= least as u8);
@@ -194,16 +175,16 @@ impl InFlight {
 
     /// Whether an operation of this kind has to wait for a transfer to end.
     #[inline]
-    pub fn holds_up(&self, rules: Rules, kind: Kind) -> bool {
-        Kind::ORDERED.into_iter().any(|earlier| self.in_steps[earlier as usize] > 0 && rules.follows(kind, earlier))
+    pub fn holds_up(&self, rules: Rules, kind: OpKind) -> bool {
+        ORDERED.into_iter().any(|earlier| self.in_steps[earlier as usize] > 0 && rules.follows(kind, earlier))
     }
 
     /// Whether a read or a write may be a direct copy now.
-    pub fn allows_direct(&self, rules: Rules, kind: Kind, regions: &RmaIovs) -> bool {
-        let is_pending = |earlier: Kind| {
+    pub fn allows_direct(&self, rules: Rules, kind: OpKind, regions: &RmaIovs) -> bool {
+        let is_pending = |earlier: OpKind| {
             self.unexecuted[earlier as usize] > 0
-                || earlier == Kind::Send && self.has_unanswered_messages()
-                || matches!(earlier, Kind::Write | Kind::Atomic) && self.written.is_some()
+                || earlier == OpKind::Send && self.has_unanswered_messages()
+                || matches!(earlier, OpKind::Write | OpKind::Atomic) && self.written.is_some()
         };
         let may_overlap = |Written { key, span }: &Written| {
             let meets =
@@ -212,6 +193,6 @@ impl InFlight {
         };
         self.answered_messages >= self.fenced_messages
             && !self.written.as_ref().is_some_and(may_overlap)
-            && !Kind::ORDERED.into_iter().any(|earlier| rules.follows(kind, earlier) && is_pending(earlier))
+            && !ORDERED.into_iter().any(|earlier| rules.follows(kind, earlier) && is_pending(earlier))
     }
 }

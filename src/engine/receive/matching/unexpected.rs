@@ -4,28 +4,28 @@ use slab::Slab;
 
 use super::{
     Label, Pattern, SCAN,
-    index::{Index, Shape},
+    index::{Shape, TagIndex},
 };
 use crate::base::{List, ListNodes, limits::IDLE_TABLE};
 
 /// Each index costs every message a hash. Receives of further shapes search one by one.
 const MOST_INDICES: usize = 8;
 
-pub struct Unexpected<T> {
+pub struct UnexpectedQueue<T> {
     /// A withdrawn message has no label.
     messages: Slab<(Option<Label>, T)>,
     order: List,
     links: ListNodes,
-    indices: Vec<(Index, ListNodes)>,
+    indices: Vec<(TagIndex, ListNodes)>,
 }
 
-impl<T> Default for Unexpected<T> {
+impl<T> Default for UnexpectedQueue<T> {
     fn default() -> Self {
         Self { messages: Slab::new(), order: List::default(), links: ListNodes::default(), indices: Vec::new() }
     }
 }
 
-impl<T> Unexpected<T> {
+impl<T> UnexpectedQueue<T> {
     /// Whether there is nothing to match.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
@@ -65,8 +65,8 @@ impl<T> Unexpected<T> {
     }
 
     #[inline(never)]
-    fn index_all(&mut self, shape: Shape) -> &Index {
-        let (mut index, mut links) = (Index::new(shape), ListNodes::default());
+    fn index_all(&mut self, shape: Shape) -> &TagIndex {
+        let (mut index, mut links) = (TagIndex::new(shape), ListNodes::default());
         self.labels().for_each(|(slot, label)| index.push(&mut links, label, slot));
         self.indices.push((index, links));
         &self.indices[self.indices.len() - 1].0

@@ -4,7 +4,7 @@ use slab::Slab;
 
 use super::{
     Label, Pattern, SCAN,
-    index::{Index, Shape},
+    index::{Shape, TagIndex},
 };
 use crate::base::{Fifo, LazyIndex, ListNodes, PeerId};
 
@@ -13,35 +13,35 @@ const SPARE_INDICES: usize = 4;
 
 /// Where a receive is, until the next change.
 #[derive(Clone, Copy)]
-pub enum Place {
+pub enum Position {
     Fresh(usize),
     Indexed(usize),
 }
 
 /// A receive that `fi_cancel` can name.
-pub trait Cancellable: Copy + Default {
+pub trait Cancellable: Default {
     fn context(&self) -> u64;
 }
 
-pub struct Posted<T> {
+pub struct PostedQueue<T> {
     /// All younger than those in `indexed`.
     fresh: Fifo<(Pattern, T)>,
     /// With their posting numbers.
     indexed: Slab<(Pattern, T, u64)>,
-    indices: Vec<Index>,
+    indices: Vec<TagIndex>,
     links: ListNodes,
     by_context: LazyIndex<u64>,
     numbered: u64,
 }
 
-impl<T> Default for Posted<T> {
+impl<T> Default for PostedQueue<T> {
     fn default() -> Self {
         let (fresh, indexed, indices, links, by_context, numbered) = Default::default();
         Self { fresh, indexed, indices, links, by_context, numbered }
     }
 }
 
-impl<T: Cancellable> Posted<T> {
+impl<T: Cancellable> PostedQueue<T> {
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.fresh.len() + self.indexed.len()
@@ -76,35 +76,36 @@ impl<T: Cancellable> Posted<T> {
     }
 
     #[inline]
-    pub fn find(&mut self, label: Label) -> Option<Place> {
+    pub fn find(&mut self, label: Label) -> Option<Position> {
         self.look_up(label).or_else(|| {
             let near = self.fresh.iter().take(SCAN).position(|(pattern, _)| pattern.matches(label));
             if near.is_none() && self.fresh.len() > SCAN {
                 self.index_all();
                 return self.look_up(label);
             }
-            near.map(Place::Fresh)
+            near.map(Position::Fresh)
         })
     }
 
     #[inline]
-    fn look_up(&self, label: Label) -> Option<Place> {
+    fn look_up(&self, label: Label) -> Option<Position> {
         let firsts = self.indices.iter().filter_map(|index| index.first(label));
-        firsts.min_by_key(|&slot| self.indexed[slot].2).map(Place::Indexed)
+        firsts.min_by_key(|&slot| self.indexed[slot].2).map(Position::Indexed)
     }
 
     #[inline(never)]
     fn index_all(&mut self) {
-        while let Some(&(pattern, receive)) = self.fresh.first() {
-            self.fresh.drop_first();
+        while !self.fresh.is_empty() {
+            let (pattern, receive) = self.fresh.remove(0);
+            let context = receive.context();
             self.numbered += 1;
             let (slot, shape) = (self.indexed.insert((pattern, receive, self.numbered)), Shape::of(&pattern));
             let at = self.indices.iter().position(|index| index.shape == shape).unwrap_or_else(|| {
-                self.indices.push(Index::new(shape));
+                self.indices.push(TagIndex::new(shape));
                 self.indices.len() - 1
             });
             self.indices[at].push(&mut self.links, pattern.label, slot);
-            self.by_context.add(receive.context(), slot);
+            self.by_context.add(context, slot);
         }
     }
 
@@ -114,17 +115,17 @@ impl<T: Cancellable> Posted<T> {
             self.index_all();
         }
         let all = self.indexed.iter().take(self.indexed.len()).map(|(slot, entry)| (entry.1.context(), slot));
-        let fresh = || self.fresh.iter().position(|(_, receive)| receive.context() == context).map(Place::Fresh);
-        let place = self.by_context.find(&context, all).next().map(Place::Indexed).or_else(fresh)?;
+        let fresh = || self.fresh.iter().position(|(_, receive)| receive.context() == context).map(Position::Fresh);
+        let place = self.by_context.find(&context, all).next().map(Position::Indexed).or_else(fresh)?;
         Some(self.remove(place))
     }
 
     /// Takes out all the receives, oldest first.
     pub fn take_all(&mut self) -> Vec<T> {
-        let Self { fresh, mut indexed, .. } = std::mem::take(self);
+        let Self { mut fresh, mut indexed, .. } = std::mem::take(self);
         let mut older: Vec<_> = indexed.drain().collect();
         older.sort_unstable_by_key(|entry| entry.2);
-        older.iter().map(|entry| entry.1).chain(fresh.iter().map(|entry| entry.1)).collect()
+        older.into_iter().map(|entry| entry.1).chain((0..fresh.len()).map(|_| fresh.remove(0).1)).collect()
     }
 
     pub fn patterns(&self) -> impl Iterator<Item = &Pattern> {
@@ -132,18 +133,18 @@ impl<T: Cancellable> Posted<T> {
     }
 
     #[inline]
-    pub fn get_mut(&mut self, place: Place) -> &mut T {
+    pub fn get_mut(&mut self, place: Position) -> &mut T {
         match place {
-            Place::Fresh(at) => &mut self.fresh.get_mut(at).1,
-            Place::Indexed(slot) => &mut self.indexed[slot].1,
+            Position::Fresh(at) => &mut self.fresh.get_mut(at).1,
+            Position::Indexed(slot) => &mut self.indexed[slot].1,
         }
     }
 
     #[inline]
-    pub fn remove(&mut self, place: Place) -> T {
+    pub fn remove(&mut self, place: Position) -> T {
         let slot = match place {
-            Place::Fresh(at) => return self.fresh.remove(at).1,
-            Place::Indexed(slot) => slot,
+            Position::Fresh(at) => return self.fresh.remove(at).1,
+            Position::Indexed(slot) => slot,
         };
         let (pattern, receive, _) = self.indexed.remove(slot);
         self.by_context.remove(receive.context(), slot);

@@ -22,12 +22,12 @@ impl Shape {
     }
 }
 
-pub struct Index {
+pub struct TagIndex {
     pub shape: Shape,
     lists: HashMap<Label, List>,
 }
 
-impl Index {
+impl TagIndex {
     pub fn new(shape: Shape) -> Self {
         Self { shape, lists: HashMap::new() }
     }

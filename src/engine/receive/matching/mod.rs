@@ -7,10 +7,10 @@ mod index;
 mod posted;
 mod unexpected;
 
-pub use posted::{Cancellable, Posted};
-pub use unexpected::Unexpected;
+pub use posted::{Cancellable, PostedQueue};
+pub use unexpected::UnexpectedQueue;
 
-use crate::base::PeerId;
+use crate::{base::PeerId, engine::request::Receive};
 
 /// Entries that are compared one by one before an index is worth making.
 const SCAN: usize = 8;
@@ -30,6 +30,11 @@ pub struct Pattern {
 }
 
 impl Pattern {
+    #[inline(always)]
+    pub fn new(request: &Receive, source: PeerId) -> Self {
+        Self { label: Label { tag: request.tag, source }, ignore: request.ignore }
+    }
+
     #[inline(always)]
     pub fn matches(&self, label: Label) -> bool {
         (self.label.tag ^ label.tag) & !self.ignore == 0
@@ -81,7 +86,7 @@ mod tests {
     proptest! {
         #[test]
         fn matches_as_two_plain_lists_do(steps in steps()) {
-            let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
+            let (mut posted, mut unexpected) = (PostedQueue::default(), UnexpectedQueue::default());
             let (mut receives, mut messages) = (Vec::<(Pattern, usize)>::new(), Vec::<(Label, usize)>::new());
             for (number, step) in steps.into_iter().enumerate() {
                 match step {

@@ -1,0 +1,239 @@
+//! The application's calls that post or cancel an operation. A `*_quickly` method is the quick tier: it does the whole
+//! job or nothing, and after `false` the general method has to do it.
+
+use std::sync::{Arc, Weak};
+
+use super::{
+    Engine,
+    dispatch::Dispatcher,
+    peers::LinkState,
+    protocol::{Facts, Protocol, choose},
+    receive::{Pattern, SharedReceives, SrxCall, SrxMember},
+    report::Ended,
+    request::{Envelope, Receive, Transmit},
+    transmit::{FlushKind, Try},
+};
+use crate::{
+    base::{EndpointKind, Error, Flags, PeerId, Result, RmaIov, refuse},
+    domain::{AddressVector, NO_ADDRESS, Side},
+    mem::{Buffer, TargetBuffer, View},
+    transport::Transport,
+};
+
+/// The polls for which an inject waits for room before it is copied: some round trips of a network.
+const POLLS_FOR_ROOM: usize = 2000;
+
+impl<T: Transport> Engine<T> {
+    #[inline(always)]
+    pub fn send_quickly(&mut self, envelope: &Envelope, data: View) -> bool {
+        self.parts.transmitter.send_quickly(&mut self.parts.common, &mut self.transport, envelope, data)
+    }
+
+    /// For a write to one region, without remote data.
+    #[inline(always)]
+    pub fn write_quickly(&mut self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool {
+        let iov = RmaIov { address, len: data.len() as u64, key };
+        self.parts.transmitter.write_quickly(&mut self.parts.common, &mut self.transport, envelope, (data, iov))
+    }
+
+    #[inline(always)]
+    pub fn read_quickly(&mut self, envelope: &Envelope, buffer: &mut TargetBuffer, address: u64, key: u64) -> bool {
+        let iov = RmaIov { address, len: buffer.len() as u64, key };
+        self.parts.transmitter.read_quickly(&mut self.parts.common, &mut self.transport, envelope, (buffer, iov))
+    }
+
+    /// Posts any send, RMA or atomic.
+    #[inline(never)]
+    pub fn transmit(&mut self, request: &mut Transmit) -> Result {
+        let Envelope { destination, context, flags, .. } = request.envelope;
+        if self.transmit_unqueued(request) {
+            return Ok(());
+        }
+        self.check_enabled(Side::Transmit)?;
+        let peer = self.peer(destination)?;
+        // An application may count on its posts to make progress once the queue is full.
+        let is_full = self.parts.transmitter.outstanding(peer) >= self.parts.common.config.transmit_size;
+        let mut posted = if is_full { Err(Error::FI_EAGAIN) } else { self.enqueue(peer, request, Try::First) };
+        if posted == Err(Error::FI_EAGAIN) {
+            posted = self.retry(peer, request);
+        }
+        match posted {
+            Err(Error::FI_EHOSTUNREACH) if self.parts.common.config.kind == EndpointKind::Dgram => {
+                self.report().conclude(flags, &Ended::bare(context, flags, Ok(())));
+                Ok(())
+            }
+            posted => posted,
+        }
+    }
+
+    /// Gives a call that could not use the quick tier, for its lock or its transport, the same savings.
+    #[inline(always)]
+    fn transmit_unqueued(&mut self, Transmit { envelope, buffer, rma }: &mut Transmit) -> bool {
+        let Dispatcher { common, transmitter, .. } = &mut self.parts;
+        match (rma.as_ref().map(|rma| rma.iovs.words()), &mut **buffer) {
+            (None, buffer) => transmitter.send_whole(common, &mut self.transport, envelope, buffer.payload()),
+            (Some(&[address, _, key]), Buffer::Target(buffer)) if envelope.flags.contains(Flags::RMA | Flags::READ) => {
+                self.read_quickly(envelope, buffer, address, key)
+            }
+            _ => false,
+        }
+    }
+
+    /// Makes progress first, since the peer may be waiting for room as well.
+    #[inline(never)]
+    fn retry(&mut self, peer: PeerId, request: &mut Transmit) -> Result {
+        // Where we have to copy an inject, it goes only when the application calls again. A peer that polls makes room
+        // in moments, so that is worth waiting for. Behind a copy that waits, it is not.
+        let is_patient = request.envelope.flags.contains(Flags::INJECT | Flags::SEND)
+            && self.parts.transmitter.is_clear(peer)
+            && (!self.transport.capabilities(peer).keeps_injects || self.transport.is_connecting(peer))
+            && !self.transport.is_held(peer);
+        for _ in 0..if is_patient { POLLS_FOR_ROOM } else { 1 } {
+            self.report().aim(Side::Transmit, 0);
+            self.progress();
+            if self.transmit_unqueued(request) {
+                return Ok(());
+            }
+        }
+        self.enqueue(peer, request, Try::Later)
+    }
+
+    /// Adds an operation to a peer's backlog, and sends what can go.
+    fn enqueue(&mut self, peer: PeerId, request: &mut Transmit, turn: Try) -> Result {
+        let flags = request.envelope.flags;
+        let is_inject = flags.contains(Flags::INJECT);
+        self.parts.transmitter.take_untold(peer).filter(|_| is_inject).map_or(Ok(()), Err)?;
+        self.link(peer)?;
+        let is_rendezvous = |route| choose(Facts::of_send(request.len()), route, || false) == Protocol::Rendezvous;
+        let awaits_match = flags.contains(Flags::SEND)
+            && (is_rendezvous(self.transport.capabilities(peer))
+                || flags.contains(Flags::MATCH_COMPLETE) && self.report().is_observed(flags));
+        let handle = self.parts.transmitter.post(&mut self.parts.common, peer, request, awaits_match)?;
+        self.serve_or_schedule(peer, turn);
+        if !is_inject {
+            return Ok(());
+        }
+        let Dispatcher { common, transmitter, .. } = &mut self.parts;
+        // If it is taken back, nothing may wait for the peer any more, which opens the quick tier again.
+        (transmitter.release_inject(common, &self.transport, (peer, handle, turn), request))
+            .inspect_err(|_| self.serve_or_schedule(peer, Try::Later))
+    }
+
+    fn serve_or_schedule(&mut self, peer: PeerId, turn: Try) {
+        if !self.serve_peer(peer, turn) {
+            self.parts.common.outbox.schedule(peer);
+        }
+    }
+
+    pub fn flush(&mut self, destination: u64, kind: FlushKind, context: u64) -> Result {
+        self.check_enabled(Side::Transmit)?;
+        if !self.report().has_queue(Side::Transmit) {
+            return Err(refuse!(FI_ENOCQ, "a flush needs a completion queue for transmit operations"));
+        }
+        let scope = if destination == NO_ADDRESS { PeerId::ANY } else { self.peer(destination)? };
+        let has_failed = scope != PeerId::ANY && matches!(self.parts.common.peers[scope].link, LinkState::Failed(_));
+        if has_failed && kind != FlushKind::Cancel {
+            self.link(scope)?;
+        }
+        self.parts.transmitter.flush(&mut self.parts.common, &mut self.transport, scope, (kind, context));
+        self.serve_if_due();
+        Ok(())
+    }
+
+    /// Cancels one receive that has not matched, or else one transmit operation.
+    pub fn cancel(&mut self, context: u64) {
+        if !self.cancel_receive(context) {
+            self.parts.transmitter.cancel(&mut self.parts.common, context);
+            self.serve_if_due();
+        }
+    }
+
+    /// Says whether there was such a receive that had not matched.
+    pub fn cancel_receive(&mut self, context: u64) -> bool {
+        self.parts.receiver.cancel(&mut self.parts.common.report, context)
+    }
+
+    #[inline(always)]
+    fn is_directed(&self, request: &Receive) -> bool {
+        self.parts.common.config.directed && request.source != NO_ADDRESS
+    }
+
+    #[inline]
+    fn pattern(&mut self, request: &Receive) -> Result<Pattern> {
+        if !self.is_directed(request) && !request.flags.contains(Flags::COLLECTIVE) {
+            return Ok(Pattern::new(request, PeerId::ANY));
+        }
+        let peer = self.peer(request.source)?;
+        Ok(Pattern::new(request, self.parts.common.peers.origin(peer)))
+    }
+
+    #[inline(always)]
+    pub fn receive_quickly(&mut self, request: &mut Receive) -> bool {
+        let peers = &self.parts.common.peers;
+        let source = if self.is_directed(request) { peers.cached_origin(request.source) } else { Some(PeerId::ANY) };
+        let Some(source) = source else { return false };
+        self.parts.receiver.post_quickly(request, Pattern::new(request, source))
+    }
+
+    #[inline(never)]
+    pub fn receive(&mut self, request: &mut Receive) -> Result {
+        if self.receive_quickly(request) {
+            return Ok(());
+        } else if !self.parts.receiver.has_started() {
+            self.check_enabled(Side::Receive)?;
+            self.parts.receiver.start(self.parts.common.config.receive_size);
+        }
+        let is_claim = request.flags & (Flags::PEEK | Flags::CLAIM) == Flags::CLAIM;
+        let pattern = if is_claim { Pattern::default() } else { self.pattern(request)? };
+        if request.flags.contains(Flags::PEEK) && !self.parts.receiver.has_match(request, &pattern) {
+            self.progress_thoroughly();
+        }
+        let Dispatcher { common, receiver, transfers, .. } = &mut self.parts;
+        let posted = match () {
+            _ if is_claim => receiver.claim(common, transfers, request),
+            _ if request.flags.contains(Flags::PEEK) => receiver.peek(common, request, &pattern),
+            _ => receiver.post(common, transfers, request, &pattern),
+        };
+        if posted == Err(Error::FI_EAGAIN) {
+            self.report().aim(Side::Receive, 0);
+            self.progress();
+        }
+        self.serve_if_due();
+        posted
+    }
+
+    /// Binds the engine to a shared receive context, before the first message.
+    pub fn share(
+        &mut self,
+        context: Arc<SharedReceives>,
+        own: Weak<dyn SrxMember>,
+        addresses: &Arc<AddressVector>,
+    ) -> Result {
+        self.parts.receiver.share(context, own, self.parts.common.config.directed.then_some(addresses))
+    }
+
+    /// Says whether the call is done.
+    pub fn run_srx_call(&mut self, call: &mut SrxCall) -> bool {
+        let done = match call {
+            _ if !self.parts.receiver.is_sharing() => false,
+            SrxCall::Offer(request, whole) => self.pattern(request).is_ok_and(|pattern| {
+                self.parts.receiver.offer(&mut self.parts.common, &mut self.parts.transfers, &pattern, whole)
+            }),
+            SrxCall::Search(request, outcome) => {
+                let has_it = if request.flags.contains(Flags::PEEK) {
+                    self.progress_thoroughly();
+                    self.pattern(request).is_ok_and(|pattern| self.parts.receiver.has_match(request, &pattern))
+                } else {
+                    self.parts.receiver.has_claim(request.context)
+                };
+                has_it.then(|| **outcome = self.receive(request)).is_some()
+            }
+            SrxCall::Report(flags, ended) => {
+                self.report().conclude(*flags, ended);
+                true
+            }
+        };
+        self.serve_if_due();
+        done
+    }
+}

@@ -1,0 +1,92 @@
+//! The quick tier: an operation that goes as one record and wants no answer never becomes an `Operation`.
+//! Each function does the whole job or nothing, and says which.
+
+use super::{
+    ANSWERED, Transmitter,
+    queue::{Traffic, UnackedSend},
+};
+use crate::{
+    base::{Flags, Path, PeerId, RmaIov, limits::INJECT_SIZE},
+    engine::{common::Common, request::Envelope, wire},
+    mem::{Payload, View},
+    transport::{Header, Outgoing, Transport, Verdict},
+};
+
+/// The flags that only the general path honours.
+pub const SPECIAL: Flags = Flags::FENCE.union(Flags::TRIGGER).union(Flags::DIVERTED);
+
+impl Transmitter {
+    /// The peer, if nothing stands between an operation and its link.
+    #[inline(always)]
+    fn quick_peer(&mut self, common: &Common, envelope: &Envelope) -> Option<(PeerId, &mut Traffic)> {
+        let flags = envelope.flags;
+        if flags.intersects(ANSWERED | SPECIAL) && (flags.intersects(SPECIAL) || common.report.is_observed(flags)) {
+            return None;
+        }
+        let peer = common.peers.cached(envelope.destination);
+        self.queues.get_mut(peer).filter(|queue| queue.clear).map(|queue| (peer, &mut queue.traffic))
+    }
+
+    #[inline(always)]
+    pub fn send_quickly(
+        &mut self,
+        common: &mut Common,
+        transport: &mut impl Transport,
+        envelope: &Envelope,
+        data: View,
+    ) -> bool {
+        let Some((peer, traffic)) = self.quick_peer(common, envelope) else { return false };
+        let sent = transport.send_inline(peer, wire::message(envelope), data, true);
+        if sent {
+            traffic.in_flight.note_message();
+            common.stats.note(Path::Inline, data.len());
+            common.report.transmitted(envelope.context, envelope.flags);
+        }
+        sent
+    }
+
+    /// For a write without remote data, if the target has published that it is allowed.
+    #[inline(always)]
+    pub fn write_quickly(
+        &mut self,
+        common: &mut Common,
+        transport: &mut impl Transport,
+        envelope: &Envelope,
+        (data, iov): (View, RmaIov),
+    ) -> bool {
+        let Some((peer, traffic)) = self.quick_peer(common, envelope) else { return false };
+        let header = Header { kind: wire::PUT, flags: 0, words: [iov.address, iov.key] };
+        let sent = transport.check(peer, iov, Flags::REMOTE_WRITE) > Verdict::Unknown
+            && transport.send_inline(peer, header, data, false);
+        if sent {
+            traffic.in_flight.note_write(iov);
+            common.stats.note(Path::Inline, data.len());
+            common.report.transmitted(envelope.context, envelope.flags);
+        }
+        sent
+    }
+
+    /// For a message that is one record of any path, on any transport.
+    #[inline(always)]
+    pub fn send_whole(
+        &mut self,
+        common: &mut Common,
+        transport: &mut impl Transport,
+        envelope: &Envelope,
+        payload: Payload,
+    ) -> bool {
+        let (&Envelope { context, flags, .. }, len) = (envelope, payload.len());
+        let Some((peer, traffic)) = self.quick_peer(common, envelope).filter(|_| len <= INJECT_SIZE) else {
+            return false;
+        };
+        let record = Outgoing { holdable: true, ..Outgoing::new(wire::message(envelope), payload) };
+        let Some(path) = transport.send(peer, record) else { return false };
+        traffic.in_flight.note_message();
+        common.stats.note(path, len);
+        match transport.unconfirmed(peer).filter(|_| common.report.waits_for_ticket(flags)) {
+            Some(ticket) => traffic.unacked.push(UnackedSend { ticket, context, flags }),
+            None => common.report.transmitted(context, flags),
+        }
+        true
+    }
+}
