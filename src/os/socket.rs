@@ -17,8 +17,10 @@ use nix::{
     unistd::Pid,
 };
 
-use super::fork::Owner;
-use super::host::refused;
+use super::{
+    fork::{Owner, Withheld},
+    host::refused,
+};
 use crate::base::is_scarcity;
 
 const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
@@ -40,6 +42,8 @@ fn address(directory: Option<&Path>, name: &str) -> nix::Result<UnixAddr> {
 }
 
 pub struct Listener {
+    /// The name has to come free when its process dies, even if a forked child lives on.
+    _withheld: Withheld,
     socket: OwnedFd,
     /// The socket's file and the process that has to remove it.
     file: Option<(PathBuf, Owner)>,
@@ -60,7 +64,11 @@ impl Listener {
             }
         }
         socket::bind(socket.as_raw_fd(), &address)?;
-        Ok(Self { socket, file: path.map(|path| (path, Owner::current())) })
+        Ok(Self {
+            _withheld: Withheld::new(socket.as_raw_fd()),
+            socket,
+            file: path.map(|path| (path, Owner::current())),
+        })
     }
 
     pub fn listen(&self) -> nix::Result<()> {

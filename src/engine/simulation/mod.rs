@@ -101,6 +101,8 @@ struct World<'a> {
     /// In eighths, how often the first node makes progress in place of another.
     bias: u8,
     dozing: bool,
+    /// Whether the completions that are being read are those of a close.
+    is_closing: bool,
     sharing: Sharing,
     nodes: Vec<Node>,
     arena: Arena,
@@ -155,7 +157,9 @@ impl World<'_> {
     fn reopen(&mut self, node: usize) {
         assert!(!self.nodes[node].engine.withdraw_injects());
         let has_finished = matches!(self.nodes[node].engine.wind_down(), WindDown::Finished);
+        self.is_closing = true;
         self.collect(node);
+        self.is_closing = false;
         if has_finished {
             self.note_injects_sent(node);
         }
@@ -301,6 +305,7 @@ fn run(seed: u64, noise: &[u8], tally: &mut Tally) {
     let mut world = World {
         sharing,
         dozing: false,
+        is_closing: false,
         lost_writes: Vec::new(),
         refusals: [0; NODES],
         rng,

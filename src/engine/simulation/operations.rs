@@ -153,7 +153,11 @@ impl World<'_> {
             Err(error) => panic!("{number:x} has failed with {error:?}"),
         }
         if outcome.is_ok() && operation.has(Flags::FENCE) {
-            assert!(self.before(number).all(|(_, other)| other.outcome.is_some() || other.has(Flags::INJECT)));
+            // A close drops the sends that wait for their match.
+            let is_dropped = |other: &Operation| self.is_closing && other.has(Flags::SEND);
+            let has_ended =
+                |other: &Operation| other.outcome.is_some() || other.has(Flags::INJECT) || is_dropped(other);
+            assert!(self.before(number).all(|(_, other)| has_ended(other)));
         }
         match (outcome, operation.access.is_some()) {
             (Ok(()), true) => self.on_accessed(number),

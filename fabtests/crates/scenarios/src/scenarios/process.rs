@@ -123,11 +123,12 @@ fn with_idle_child(end: fn(&Peer)) {
     within(Duration::from_secs(1), "the send to fail", || node.has_ended(send));
     assert_eq!(node.wait(send).error, Some(FI_ECONNRESET));
 
-    // Nor does the child's copy of the listening socket pass for the peer.
+    // Nor does the child keep the peer's name alive.
+    assert_eq!(node.await_refusal(peer.at), FI_ECONNRESET);
     set_parameter("connect_timeout", 50);
     let late = Node::open(Config::default());
     let at = late.insert(node.addresses.lookup(peer.at, 128).unwrap());
-    late.await_refusal(at);
+    assert_eq!(late.wait(late.send(with(at), 1, 1)).error, Some(FI_EHOSTUNREACH));
 }
 
 fn a_death_is_noticed_while_a_child_lives_on() {
