@@ -76,6 +76,7 @@ impl Iovs {
             len -= take;
             Iov { address: iov.address + skip, len: take }
         });
-        Self::collect(parts).unwrap_or_default()
+        // A completion names the start of its buffer even if it is empty.
+        Self::collect(parts).filter(|part| part.len > 0).unwrap_or(Self::one(self.all[0].address, 0))
     }
 }

@@ -269,7 +269,10 @@ impl Plan {
 
     fn gather(&mut self, input: &Loan, output: &Loan) -> Result {
         let (blocks, block) = (self.subtree_blocks(output, input)?, input.len());
-        self.copy(input, &blocks.slice(0, block));
+        // A leaf sends its input as it is, which may not be writable.
+        if self.children().next().is_some() || self.parent().is_none() {
+            self.copy(input, &blocks.slice(0, block));
+        }
         for (child, distance) in self.children() {
             self.steps.push(Step::Receive(child, blocks.slice(distance * block, distance * block)));
         }
