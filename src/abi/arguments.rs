@@ -26,7 +26,7 @@ fn too_long() -> Error {
 /// `pointer` is null, or valid for `'a`.
 #[inline(always)]
 pub unsafe fn required<'a, T>(pointer: *const T, what: &str) -> Result<&'a T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller vouches that it is null or valid for `'a`.
     unsafe { pointer.as_ref() }.ok_or_else(|| null(what))
 }
 
@@ -34,7 +34,7 @@ pub unsafe fn required<'a, T>(pointer: *const T, what: &str) -> Result<&'a T> {
 /// `pointer` is null, or valid for `'a` and not used otherwise meanwhile.
 #[inline(always)]
 pub unsafe fn required_mut<'a, T>(pointer: *mut T, what: &str) -> Result<&'a mut T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller vouches that it is null or valid, and that nothing else uses it.
     unsafe { pointer.as_mut() }.ok_or_else(|| null(what))
 }
 
@@ -45,7 +45,7 @@ pub unsafe fn array<'a, T>(pointer: *const T, count: usize, what: &str) -> Resul
     match count {
         0 => Ok(&[]),
         _ if pointer.is_null() => Err(null(what)),
-        // SAFETY: the caller's promise.
+        // SAFETY: it is not null, so the caller vouches for `count` elements.
         _ => Ok(unsafe { std::slice::from_raw_parts(pointer, count) }),
     }
 }
@@ -59,7 +59,7 @@ pub unsafe fn vectors<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T]>
     if count > VECTORS {
         return Err(refuse!(FI_EINVAL, "an operation has {count} vectors, and the limit is {VECTORS}"));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `array` asks the same of the pointer.
     unsafe { array(pointer, count, "the array of vectors") }
 }
 

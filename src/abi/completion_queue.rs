@@ -108,8 +108,13 @@ unsafe fn destination<'a>(
     count: usize,
     sources: *mut fi_addr_t,
 ) -> Result<(&'a CompletionQueue, Entries<'a>)> {
-    if start.is_null() && count > 0 {
-        return Err(refuse!(FI_EINVAL, "the array for completions is a null pointer"));
+    #[cold]
+    #[inline(never)]
+    fn without_array(count: usize) -> Result {
+        if count > 0 { Err(refuse!(FI_EINVAL, "the array for completions is a null pointer")) } else { Ok(()) }
+    }
+    if start.is_null() {
+        without_array(count)?;
     }
     // SAFETY: the arrays have room for `count` entries.
     unsafe {

@@ -13,23 +13,6 @@ use crate::{
     sys::{fi_addr_t, fi_msg, fi_ops_msg, fid_ep, iovec},
 };
 
-pub fn ops<Q: QuickTier>() -> &'static fi_ops_msg {
-    const {
-        &fi_ops_msg {
-            size: size_of::<fi_ops_msg>(),
-            recv: Some(recv::<Q>),
-            recvv: Some(recvv::<Q>),
-            recvmsg: Some(recvmsg::<Q>),
-            send: Some(send::<Q>),
-            sendv: Some(sendv::<Q>),
-            sendmsg: Some(sendmsg::<Q>),
-            inject: Some(inject::<Q>),
-            senddata: Some(senddata::<Q>),
-            injectdata: Some(injectdata::<Q>),
-        }
-    }
-}
-
 #[inline(always)]
 fn envelope(destination: fi_addr_t, context: *mut c_void) -> Envelope {
     Envelope { destination, context: context as u64, flags: Flags::MSG | Flags::SEND, tag: 0, data: 0 }
@@ -41,6 +24,8 @@ fn wanted(source: fi_addr_t, context: *mut c_void) -> Wanted {
 }
 
 data_calls! {
+    fi_ops_msg:
+
     fn recv(
         start: *mut c_void, len: usize, desc: Desc, from: fi_addr_t, context: *mut c_void
     ) as Form::Plain => |call| {

@@ -92,7 +92,7 @@ impl<'a> Options<'a> {
             }
             compat::FI_OPT_CUDA_API_PERMITTED => return Err(refuse!(FI_EINVAL, "this provider has no CUDA support")),
             compat::FI_OPT_SHARED_MEMORY_PERMITTED => match bytes {
-                [0] => self.endpoints[0].forbid_shared_memory()?,
+                [0] => self.endpoints[0].forbid_shared_memory(&self.attributes.settings)?,
                 [_] => {}
                 _ => return Err(refuse!(FI_EINVAL, "the option takes a bool")),
             },

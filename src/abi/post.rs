@@ -14,7 +14,7 @@ use super::{
 use crate::{
     base::{Flags, Result, RmaIov, limits::MESSAGE_SIZE, quirks::IGNORED_CALL_FLAGS, refuse},
     domain::Side,
-    endpoint::{Declined, Descriptors, Envelope, Post, QuickTier, Receive, Rma, Transmit, Tried},
+    endpoint::{Declined, Descriptors, Envelope, Lent, Post, QuickTier, Receive, Rma, Transmit, Tried},
     mem::{Buffer, Iovs, SourceBuffer, TargetBuffer},
     sys::{fi_addr_t, fi_rma_iov, fid_ep, iovec},
 };
@@ -82,6 +82,9 @@ pub enum LocalMemory {
     Vectors(*const iovec, *mut Desc, usize),
 }
 
+/// The remote vectors of an RMA as C has passed them, and their number.
+pub type RemoteVectors = (*const fi_rma_iov, usize);
+
 /// The arguments of a receive but its memory.
 #[derive(Clone, Copy)]
 pub struct Wanted {
@@ -106,20 +109,21 @@ macro_rules! general_calls {
 }
 pub(super) use general_calls;
 
-/// Defines the functions of a table for the tier `Q`. The body is compiled for both kinds of call. The quick one passes
-/// its own arguments to the general one, so it never builds the structures that only that needs.
+/// Defines `ops::<Q>()`, a table for the tier `Q`, and its functions, which are named after their slots. A body is
+/// compiled for both kinds of call. The quick one passes its own arguments to the general one, so it never builds the
+/// structures that only that needs.
 macro_rules! data_calls {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) as $form:expr => |$call:ident| $body:expr;)*) => {$(
+    ($table:ident: $(fn $name:ident($($argument:ident: $type:ty),*) as $form:expr => |$call:ident| $body:expr;)*) => {
+        pub fn ops<Q: QuickTier>() -> &'static $table {
+            const { &$table { size: size_of::<$table>(), $($name: Some($name::<Q>)),* } }
+        }
+    $(
         unsafe extern "C" fn $name<Q: QuickTier>(ep: *mut fid_ep, $($argument: $type),*) -> isize {
             $crate::abi::post::general_calls! { fn general($($argument: $type),*) as $form => |$call| $body; }
             // SAFETY: as for the general call, and an endpoint gets this table only if the tier serves it.
             unsafe {
-                if Q::EXISTS
-                    && let Ok(status) = $crate::abi::post::QuickCall::<Q>::run(ep, $form, #[inline(always)] |$call| $body)
-                {
-                    return status;
-                }
-                general(ep, $($argument),*)
+                let general = move || general(ep, $($argument),*);
+                $crate::abi::post::QuickCall::<Q>::run(ep, $form, #[inline(always)] |$call| $body, general)
             }
         }
     )*};
@@ -140,20 +144,28 @@ impl<Q: QuickTier> QuickCall<'_, Q> {
     /// # Safety
     /// `ep` is an open [`EndpointObject`] that `Q` serves.
     #[inline(always)]
-    pub unsafe fn run(ep: *mut fid_ep, form: Form, body: impl FnOnce(QuickCall<Q>) -> Tried) -> Tried<isize> {
+    pub unsafe fn run(
+        ep: *mut fid_ep,
+        form: Form,
+        body: impl FnOnce(QuickCall<Q>) -> Tried,
+        general: impl FnOnce() -> isize,
+    ) -> isize {
+        if !Q::EXISTS {
+            return general();
+        }
         // SAFETY: the caller vouches for the object's type.
-        let (object, mut is_declined) = (unsafe { object::get::<EndpointObject>(ep) }, false);
-        let status = guard(
+        let object = unsafe { object::get::<EndpointObject>(ep) };
+        guard(
             #[inline(always)]
-            || {
+            move || {
                 // SAFETY: the caller vouches for the tier, and an endpoint's kind never changes.
                 unsafe { std::hint::assert_unchecked(Q::serves(&object.endpoint)) };
-                let tried = body(QuickCall { object, form, tier: PhantomData });
-                is_declined = tried.is_err();
-                tried.unwrap_or(Ok(())).map(|()| 0)
+                match body(QuickCall { object, form, tier: PhantomData }) {
+                    Ok(outcome) => outcome.map(|()| 0),
+                    Err(Declined) => Ok(general()),
+                }
             },
-        );
-        if is_declined { Err(Declined) } else { Ok(status) }
+        )
     }
 
     #[inline(always)]
@@ -171,15 +183,13 @@ impl<Q: QuickTier> QuickCall<'_, Q> {
             // SAFETY: each array is null or has one element. The descriptors may be stale unless they are needed.
             LocalMemory::Vectors(iov, desc, 1) => unsafe {
                 let one = iov.as_ref().ok_or(Declined)?;
-                (
-                    one.iov_base.cast_const(),
-                    one.iov_len,
-                    if Q::NEEDS_DESCRIPTORS { desc.as_ref().copied() } else { None },
-                )
+                let descriptor = if Q::NEEDS_DESCRIPTORS { desc.as_ref().copied() } else { None };
+                (one.iov_base.cast_const(), one.iov_len, descriptor)
             },
             LocalMemory::Vectors(..) => return Err(Declined),
         };
-        if len > if start.is_null() { 0 } else { MESSAGE_SIZE } || !allowed.contains(self.form.given()) {
+        // One comparison turns away a null buffer that is not empty, along with a few that the general path will take.
+        if len > start.addr() || !allowed.contains(self.form.given()) {
             return Err(Declined);
         }
         descriptors.0[0] = descriptor.map_or(0, Desc::addr);
@@ -188,20 +198,15 @@ impl<Q: QuickTier> QuickCall<'_, Q> {
 
     #[inline(always)]
     pub unsafe fn send(&self, envelope: Envelope, memory: LocalMemory) -> Tried {
-        // SAFETY: the application lends the memory until the operation ends.
-        let (buffer, descriptors) =
-            unsafe { self.iovs(memory, TRANSMIT_FLAGS).map(|(iovs, it)| (SourceBuffer::new(iovs), it)) }?;
+        // SAFETY: the memory is as the type asks.
+        let (iovs, descriptors) = unsafe { self.iovs(memory, TRANSMIT_FLAGS) }?;
+        // SAFETY: the application lends the memory until the send ends.
+        let buffer = Lent::new(unsafe { SourceBuffer::new(iovs) });
         Q::send(&self.object.endpoint, self.form.seal(self.object, envelope), buffer, &descriptors)
     }
 
     #[inline(always)]
-    pub unsafe fn rma(
-        &self,
-        envelope: Envelope,
-        memory: LocalMemory,
-        remote: *const fi_rma_iov,
-        count: usize,
-    ) -> Tried {
+    pub unsafe fn rma(&self, envelope: Envelope, memory: LocalMemory, (remote, count): RemoteVectors) -> Tried {
         // SAFETY: the memory is as the type asks.
         let (iovs, _) = unsafe { self.iovs(memory, TRANSMIT_FLAGS - Flags::TAGGED) }?;
         // SAFETY: the array is null or has `count` elements.
@@ -210,21 +215,26 @@ impl<Q: QuickTier> QuickCall<'_, Q> {
         let (endpoint, sealed) = (&self.object.endpoint, self.form.seal(self.object, envelope));
         if envelope.flags.contains(Flags::READ) {
             // SAFETY: the application lends the memory for the read to fill.
-            Q::read(endpoint, sealed, unsafe { TargetBuffer::new(iovs) }, region.addr, region.key)
+            Q::read(endpoint, sealed, Lent::new(unsafe { TargetBuffer::new(iovs) }), region.addr, region.key)
         } else if sealed.flags.contains(Flags::REMOTE_CQ_DATA) {
             Err(Declined)
         } else {
             // SAFETY: the application lends the memory until the write ends.
-            Q::write(endpoint, sealed, unsafe { SourceBuffer::new(iovs) }, region.addr, region.key)
+            Q::write(endpoint, sealed, Lent::new(unsafe { SourceBuffer::new(iovs) }), region.addr, region.key)
         }
     }
 
     #[inline(always)]
     pub unsafe fn receive(&self, wanted: Wanted, memory: LocalMemory) -> Tried {
+        // SAFETY: the memory is as the type asks.
+        let (iovs, descriptors) = unsafe { self.iovs(memory, RECEIVE_FLAGS) }?;
+        // Each quick transmit has a lower limit of its own.
+        if iovs.len() > MESSAGE_SIZE {
+            return Err(Declined);
+        }
         // SAFETY: the application lends the memory for the receive to fill.
-        let (buffer, descriptors) =
-            unsafe { self.iovs(memory, RECEIVE_FLAGS).map(|(iovs, it)| (TargetBuffer::new(iovs), it)) }?;
-        Q::receive(&self.object.endpoint, self.form.receive(self.object, wanted, buffer), &descriptors)
+        let request = self.form.receive(self.object, wanted, unsafe { TargetBuffer::new(iovs) });
+        Q::receive(&self.object.endpoint, Lent::new(request), &descriptors)
     }
 }
 
@@ -321,13 +331,7 @@ impl GeneralCall<'_> {
 
     /// A read or a write. The remote vectors may have room for more than the local ones.
     #[inline(never)]
-    pub unsafe fn rma(
-        &self,
-        envelope: Envelope,
-        memory: LocalMemory,
-        remote: *const fi_rma_iov,
-        count: usize,
-    ) -> Result {
+    pub unsafe fn rma(&self, envelope: Envelope, memory: LocalMemory, (remote, count): RemoteVectors) -> Result {
         let mut descriptors = Descriptors::NONE;
         // SAFETY: the memory is as the type asks, and the array is null or has `count` elements.
         let (local, remote) = unsafe { (self.iovs(memory, &mut descriptors)?, vectors(remote, count)?) };
@@ -346,10 +350,8 @@ impl GeneralCall<'_> {
                 true => Buffer::Target(TargetBuffer::new(local)),
                 false => Buffer::Source(SourceBuffer::new(local)),
             };
-            self.transmit(
-                &mut Transmit { envelope, buffer, rma: Some(&mut Rma { iovs: remote, operands: None }) },
-                &descriptors,
-            )
+            let rma = &mut Rma { iovs: remote, operands: None };
+            self.transmit(&mut Transmit { envelope, buffer, rma: Some(rma) }, &descriptors)
         }
     }
 

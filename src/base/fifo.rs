@@ -32,13 +32,20 @@ impl<T: Default> Fifo<T> {
 
     #[inline(always)]
     pub fn push(&mut self, value: T) {
+        *self.push_slot() = value;
+    }
+
+    /// Adds an entry that is to be written in place, and holds a stale value until then. One with a destructor would
+    /// otherwise be built on the stack and copied.
+    #[inline(always)]
+    pub fn push_slot(&mut self) -> &mut T {
         // A loop, so that the compiler knows afterwards that there is a slot.
         while self.len() >= self.slots.len() {
             self.grow();
         }
         let slot = self.slot(self.tail);
-        self.slots[slot] = value;
         self.tail += 1;
+        &mut self.slots[slot]
     }
 
     #[cold]

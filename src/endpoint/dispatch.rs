@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     base::{
-        Address, Error, Flags, Order, Result,
+        Address, Error, Flags, Order, Result, Settings,
         limits::{ATOMIC_SIZE, MESSAGE_SIZE},
         quirks, refuse,
     },
@@ -138,13 +138,8 @@ impl Endpoint {
     }
 
     /// Answers `FI_OPT_SHARED_MEMORY_PERMITTED` set to false.
-    pub fn forbid_shared_memory(&self) -> Result {
-        let domain = on_active!(
-            self,
-            |active| &active.domain,
-            self.receive_context().map(|it| &it.domain).ok_or(Error::FI_EINVAL)?
-        );
-        if !self.needs_descriptors() && domain.settings.profile.has_shm {
+    pub fn forbid_shared_memory(&self, settings: &Settings) -> Result {
+        if !self.needs_descriptors() && settings.profile.has_shm {
             return Err(refuse!(FI_ENOPROTOOPT, "shared memory cannot be turned off; use the provider weft_verbs"));
         }
         Ok(())

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{
-    base::{ActiveEndpoint, Lifecycle, Polled, Setup, Waiters, pause_for_copy},
+    base::{ActiveEndpoint, Declined, Lifecycle, Polled, Setup, Tried, Waiters, pause_for_copy},
     bindings::Bindings,
     collective::{Collective, Collectives},
     triggered::{PendingCompletion, Post, Poster, Released, Trigger},
@@ -72,8 +72,8 @@ pub struct EngineState {
 impl EngineState {
     /// The engine, for the quick tier, which leaves out the follow-up.
     #[inline(always)]
-    pub fn quick_engine(&mut self) -> Option<&mut Engine<Routes>> {
-        if self.needs_follow_up { None } else { Some(&mut self.engine) }
+    pub fn quick_engine(&mut self) -> Tried<&mut Engine<Routes>> {
+        if self.needs_follow_up { Err(Declined) } else { Ok(&mut self.engine) }
     }
 
     /// The call that uses them has to end with a follow-up.

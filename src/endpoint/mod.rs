@@ -29,7 +29,7 @@ pub use group::Group;
 pub use native::Descriptors;
 pub use open::EndpointFactory;
 pub use passive::PassiveEndpoint;
-pub use quick::{EngineTier, NativeTier, NoTier, QuickTier};
+pub use quick::{EngineTier, Lent, NativeTier, NoTier, QuickTier};
 pub use scalable::ScalableEndpoint;
 pub use triggered::{Post, Trigger};
 

@@ -2,7 +2,10 @@
 //!
 //! A method does the whole job or answers [`Declined`], and the general path gives the same result either way. `abi`
 //! compiles each data call once for each tier, so that the tier's code is inlined and keeps its arguments in registers.
+//! Each transmit has a limit of its own that is within `max_msg_size`.
 //! The lock is taken in [`super::base::ActiveEndpoint::quickly`] alone.
+
+use std::mem::ManuallyDrop;
 
 use super::{
     base::{Declined, Tried},
@@ -12,10 +15,13 @@ use super::{
 };
 use crate::{
     domain::NO_ADDRESS,
-    engine::{Engine, Envelope, Receive},
+    engine::{Envelope, Receive},
     mem::{Payload, SourceBuffer, TargetBuffer, View},
-    transport::routes::Routes,
 };
+
+/// Holds the application's memory, which has no loans and so nothing to drop. A value that might be dropped in a panic
+/// could not stay in registers.
+pub type Lent<T> = ManuallyDrop<T>;
 
 /// The quick paths of one kind of endpoint. The defaults are those of a kind that has none.
 pub trait QuickTier {
@@ -28,24 +34,24 @@ pub trait QuickTier {
     fn serves(endpoint: &Endpoint) -> bool;
 
     #[inline(always)]
-    fn send(_: &Endpoint, _: Envelope, _: SourceBuffer, _: &Descriptors) -> Tried {
+    fn send(_: &Endpoint, _: Envelope, _: Lent<SourceBuffer>, _: &Descriptors) -> Tried {
         Err(Declined)
     }
 
     /// A write to one region, without remote data.
     #[inline(always)]
-    fn write(_: &Endpoint, _: Envelope, _: SourceBuffer, _address: u64, _key: u64) -> Tried {
+    fn write(_: &Endpoint, _: Envelope, _: Lent<SourceBuffer>, _address: u64, _key: u64) -> Tried {
         Err(Declined)
     }
 
     /// A read of one region.
     #[inline(always)]
-    fn read(_: &Endpoint, _: Envelope, _: TargetBuffer, _address: u64, _key: u64) -> Tried {
+    fn read(_: &Endpoint, _: Envelope, _: Lent<TargetBuffer>, _address: u64, _key: u64) -> Tried {
         Err(Declined)
     }
 
     #[inline(always)]
-    fn receive(_: &Endpoint, _: Receive, _: &Descriptors) -> Tried {
+    fn receive(_: &Endpoint, _: Lent<Receive>, _: &Descriptors) -> Tried {
         Err(Declined)
     }
 }
@@ -64,23 +70,23 @@ impl QuickTier for NoTier {
 /// That of an endpoint with an engine. One of type `FI_EP_MSG` is `CONNECTED`.
 pub struct EngineTier<const CONNECTED: bool>;
 
-impl<const CONNECTED: bool> EngineTier<CONNECTED> {
-    /// `work` says whether it has posted the operation.
-    #[inline(always)]
-    fn transmit(
-        endpoint: &Endpoint,
-        mut envelope: Envelope,
-        work: impl FnOnce(&mut Engine<Routes>, &Envelope) -> bool,
-    ) -> Tried {
-        let Backend::Engine(active) = &endpoint.backend else { return Err(Declined) };
-        if CONNECTED {
-            check_up(endpoint)?;
-            envelope.destination = PEER;
+/// Runs work on the state of an endpoint whose backend is of the `$kind`.
+macro_rules! quickly {
+    ($endpoint:expr, $kind:ident, |$state:ident| $work:expr) => {
+        match &$endpoint.backend {
+            Backend::$kind(active) => active.quickly(
+                #[inline(always)]
+                |$state| $work,
+            ),
+            _ => Err(Declined),
         }
-        active.quickly(
-            #[inline(always)]
-            |state| posted(work(state.quick_engine().ok_or(Declined)?, &envelope)),
-        )
+    };
+}
+
+impl<const CONNECTED: bool> EngineTier<CONNECTED> {
+    #[inline(always)]
+    fn directed(endpoint: &Endpoint, envelope: Envelope) -> Tried<Envelope> {
+        if CONNECTED { check_up(endpoint).map(|()| Envelope { destination: PEER, ..envelope }) } else { Ok(envelope) }
     }
 }
 
@@ -91,40 +97,25 @@ impl<const CONNECTED: bool> QuickTier for EngineTier<CONNECTED> {
     }
 
     #[inline(always)]
-    fn send(endpoint: &Endpoint, envelope: Envelope, buffer: SourceBuffer, _: &Descriptors) -> Tried {
-        let data = whole(&buffer)?;
-        Self::transmit(
-            endpoint,
-            envelope,
-            #[inline(always)]
-            |engine, envelope| engine.send_quickly(envelope, data),
-        )
+    fn send(endpoint: &Endpoint, envelope: Envelope, buffer: Lent<SourceBuffer>, _: &Descriptors) -> Tried {
+        let (envelope, data) = (Self::directed(endpoint, envelope)?, whole(&buffer)?);
+        quickly!(endpoint, Engine, |state| posted(state.quick_engine()?.send_quickly(&envelope, data)))
     }
 
     #[inline(always)]
-    fn write(endpoint: &Endpoint, envelope: Envelope, buffer: SourceBuffer, address: u64, key: u64) -> Tried {
-        let data = whole(&buffer)?;
-        Self::transmit(
-            endpoint,
-            envelope,
-            #[inline(always)]
-            |engine, envelope| engine.write_quickly(envelope, data, address, key),
-        )
+    fn write(endpoint: &Endpoint, envelope: Envelope, buffer: Lent<SourceBuffer>, address: u64, key: u64) -> Tried {
+        let (envelope, data) = (Self::directed(endpoint, envelope)?, whole(&buffer)?);
+        quickly!(endpoint, Engine, |state| posted(state.quick_engine()?.write_quickly(&envelope, data, address, key)))
     }
 
     #[inline(always)]
-    fn read(endpoint: &Endpoint, envelope: Envelope, mut buffer: TargetBuffer, address: u64, key: u64) -> Tried {
-        Self::transmit(
-            endpoint,
-            envelope,
-            #[inline(always)]
-            |engine, envelope| engine.read_quickly(envelope, &mut buffer, address, key),
-        )
+    fn read(endpoint: &Endpoint, envelope: Envelope, mut buffer: Lent<TargetBuffer>, address: u64, key: u64) -> Tried {
+        let (envelope, buffer) = (Self::directed(endpoint, envelope)?, &mut *buffer);
+        quickly!(endpoint, Engine, |state| posted(state.quick_engine()?.read_quickly(&envelope, buffer, address, key)))
     }
 
     #[inline(always)]
-    fn receive(endpoint: &Endpoint, mut request: Receive, _: &Descriptors) -> Tried {
-        let Backend::Engine(active) = &endpoint.backend else { return Err(Declined) };
+    fn receive(endpoint: &Endpoint, mut request: Lent<Receive>, _: &Descriptors) -> Tried {
         if CONNECTED {
             if endpoint.connection.as_deref().is_some_and(MsgConnection::has_ended) {
                 return Err(Declined);
@@ -132,10 +123,7 @@ impl<const CONNECTED: bool> QuickTier for EngineTier<CONNECTED> {
             request.source = NO_ADDRESS;
         }
         // A receive that matches nothing gives no work and wakes nobody, so it needs no follow-up.
-        active.quickly(
-            #[inline(always)]
-            |state| posted(state.engine.receive_quickly(&mut request)),
-        )
+        quickly!(endpoint, Engine, |state| posted(state.engine.receive_quickly(&mut request)))
     }
 }
 
@@ -151,22 +139,14 @@ impl QuickTier for NativeTier {
     }
 
     #[inline(always)]
-    fn send(endpoint: &Endpoint, envelope: Envelope, buffer: SourceBuffer, descriptors: &Descriptors) -> Tried {
-        let Backend::Native(active) = &endpoint.backend else { return Err(Declined) };
+    fn send(endpoint: &Endpoint, envelope: Envelope, buffer: Lent<SourceBuffer>, descriptors: &Descriptors) -> Tried {
         check_up(endpoint)?;
-        active.quickly(
-            #[inline(always)]
-            |state| state.send_quickly(&envelope, &buffer, descriptors),
-        )
+        quickly!(endpoint, Native, |state| state.send_quickly(&envelope, &buffer, descriptors))
     }
 
     #[inline(always)]
-    fn receive(endpoint: &Endpoint, request: Receive, descriptors: &Descriptors) -> Tried {
-        let Backend::Native(active) = &endpoint.backend else { return Err(Declined) };
-        active.quickly(
-            #[inline(always)]
-            |state| state.receive_quickly(&request, descriptors),
-        )
+    fn receive(endpoint: &Endpoint, request: Lent<Receive>, descriptors: &Descriptors) -> Tried {
+        quickly!(endpoint, Native, |state| state.receive_quickly(&request, descriptors))
     }
 }
 

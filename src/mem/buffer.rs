@@ -155,6 +155,21 @@ impl Deref for TargetBuffer {
 }
 
 impl TargetBuffer {
+    /// As `*self = mem::take(other)`, but in place, and with the rare release of a share out of line.
+    #[inline(always)]
+    pub fn take_from(&mut self, other: &mut Self) {
+        #[cold]
+        #[inline(never)]
+        fn release(share: &mut Option<Share>) {
+            *share = None;
+        }
+        if self.0.share.is_some() {
+            release(&mut self.0.share);
+        }
+        self.0.iovs = std::mem::take(&mut other.0.iovs);
+        std::mem::forget(std::mem::replace(&mut self.0.share, other.0.share.take()));
+    }
+
     /// # Safety
     /// As for [`SourceBuffer::new`], and the memory is writable, with no Rust reference to it.
     #[inline(always)]

@@ -9,19 +9,26 @@ pub struct Iov {
 }
 
 /// Up to [`VECTORS`] vectors, counted as one run of bytes.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Iovs {
     len: usize,
     /// Those past the last used one are empty.
     all: [Iov; VECTORS],
 }
 
+impl Default for Iovs {
+    #[inline(always)]
+    fn default() -> Self {
+        Self::one(0, 0)
+    }
+}
+
 impl Iovs {
     #[inline(always)]
     pub fn one(address: usize, len: usize) -> Self {
-        let mut all = [Iov::default(); VECTORS];
-        all[0] = Iov { address, len };
-        Self { len, all }
+        // Spelled out, since the compiler builds a repeated element on the stack and copies it.
+        const NONE: Iov = Iov { address: 0, len: 0 };
+        Self { len, all: [Iov { address, len }, NONE, NONE, NONE] }
     }
 
     /// Gives `None` for too many vectors, or more than [`MESSAGE_SIZE`] bytes.

@@ -131,11 +131,25 @@ impl<T: Poison> Lock<T> {
     /// As [`Self::data_if_serial`], for the small-message path: only a `work` that panics pays for poisoning.
     #[inline(always)]
     pub fn if_serial<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
-        let mut guard = self.data_if_serial()?;
+        /// Stands for the guard while a panic unwinds. The guard's own drop would have to find it on the stack.
+        struct OnPanic<'a, T: Poison>(&'a Lock<T>);
+        impl<T: Poison> Drop for OnPanic<'_, T> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                self.0.drop_serial_guard();
+            }
+        }
+        let (mut guard, on_panic) = (std::mem::ManuallyDrop::new(self.data_if_serial()?), OnPanic(self));
         let outcome = work(&mut guard);
-        std::mem::forget(guard);
+        std::mem::forget(on_panic);
         self.inside.store(false, Ordering::Release);
         Some(outcome)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn drop_serial_guard(&self) {
+        drop(Guard { lock: self, holds_mutex: false, exclusive: std::marker::PhantomData });
     }
 
     #[inline(never)]

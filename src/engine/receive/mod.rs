@@ -123,7 +123,9 @@ impl Receiver {
         {
             return false;
         }
-        self.posted[class].push(pattern, PostedReceive::new(request, None));
+        let PostedReceive { buffer, context, flags, multi } = self.posted[class].push_slot(pattern);
+        (*context, *flags, *multi) = (request.context, request.flags, None);
+        buffer.take_from(&mut request.buffer);
         true
     }
 

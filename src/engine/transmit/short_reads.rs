@@ -42,7 +42,9 @@ impl Transmitter {
         }
         let traffic = &mut queue.traffic;
         let covers = traffic.in_flight.unanswered();
-        traffic.reads.push(ShortRead { buffer: std::mem::take(buffer), context, flags, covers, handle: 0 });
+        let read = traffic.reads.push_slot();
+        (read.context, read.flags, read.covers, read.handle) = (context, flags, covers, 0);
+        read.buffer.take_from(buffer);
         traffic.requests.push([iov.address, iov.len, iov.key]);
         self.unlisted_reads += 1;
         let is_due = traffic.reads.len() == 1 && traffic.in_flight.begun() == 0 || traffic.requests.len() == BATCH;

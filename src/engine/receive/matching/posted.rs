@@ -49,7 +49,15 @@ impl<T: Cancellable> PostedQueue<T> {
 
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, receive: T) {
-        self.fresh.push((pattern, receive));
+        *self.push_slot(pattern) = receive;
+    }
+
+    /// The same for a receive that is to be written in place.
+    #[inline(always)]
+    pub fn push_slot(&mut self, pattern: Pattern) -> &mut T {
+        let slot = self.fresh.push_slot();
+        slot.0 = pattern;
+        &mut slot.1
     }
 
     /// The oldest fresh receive, if it is the one to match. [`Self::drop_first`] then removes it.
