@@ -45,8 +45,15 @@ const LARGE: usize = 3 * INJECT_SIZE;
 /// Runs a script on many networks, with an initiator that has a link to a target, and the target's region.
 fn with_direct_copies(script: impl Fn(&mut [Node; 2], &mut Arena, Loan)) {
     for seed in 0..200 {
-        let character =
-            Character { room: 64, moves: true, publishes: true, confirms: false, keeps_injects: false, patience: 3 };
+        let character = Character {
+            room: 64,
+            moves: true,
+            publishes: true,
+            confirms: false,
+            keeps_injects: false,
+            patience: 3,
+            refuses_dials: false,
+        };
         let (network, mut arena) = (Network::new(Rng::with_seed(seed), character), Arena::new());
         let (mut nodes, region) =
             ([0, 1].map(|number| Node::new(&network, number, config(Order::SAS))), arena.take(LARGE));

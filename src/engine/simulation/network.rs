@@ -1,5 +1,5 @@
-//! A transport inside one thread that takes every liberty the trait allows: it delays records, runs out of room,
-//! refuses copies half way, changes its limits from call to call, and loses what was not confirmed.
+//! A transport inside one thread that takes every liberty the trait allows: it is slow to connect, delays records,
+//! runs out of room, refuses copies half way, changes its limits from call to call, and loses what was not confirmed.
 
 use std::{
     cell::RefCell,
@@ -7,6 +7,7 @@ use std::{
     os::fd::BorrowedFd,
     rc::Rc,
     sync::Arc,
+    time::Duration,
 };
 
 use fastrand::Rng;
@@ -18,12 +19,16 @@ use crate::{
     transport::{
         Capabilities, Copies, Dial, Direction, Flow, Header, Links, Move, Moved, Outgoing, PollOutcome, Progress,
         Record, Records, Sink, Take, Urgency, Verdict, Withdraw,
+        dialler::{Backoff, Crossing, DialAction, DialEvent, Dialler, LinkStage},
     },
 };
 
 pub const NODES: usize = 3;
 /// The most bytes on the small-message paths.
 const SHORT: usize = 400;
+/// A dial gets through in the end. What comes of one that does not is the same to the engine as a link that breaks.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1 << 40);
+const BACKOFF: Backoff = Backoff { pause: Duration::from_secs(1), longest: Duration::from_secs(4) };
 
 pub fn address(node: usize) -> Address {
     Address { local: node as u64 + 1, ..Address::default() }
@@ -49,6 +54,8 @@ pub struct Character {
     pub keeps_injects: bool,
     /// One step of a copy in this many is refused.
     pub patience: u8,
+    /// Whether an attempt to connect may be refused, so that operations meet a link that is not up.
+    pub refuses_dials: bool,
 }
 
 impl Character {
@@ -56,7 +63,8 @@ impl Character {
         let room = [1, 2, 5, 64][rng.usize(..4)];
         let (patience, confirms) = (rng.u8(2..20), rng.bool());
         let keeps_injects = !confirms && rng.bool();
-        Self { room, patience, moves: rng.u8(..4) > 0, publishes: rng.u8(..4) > 0, confirms, keeps_injects }
+        let (moves, publishes) = (rng.u8(..4) > 0, rng.u8(..4) > 0);
+        Self { room, patience, moves, publishes, confirms, keeps_injects, refuses_dials: rng.bool() }
     }
 }
 
@@ -75,6 +83,8 @@ struct End {
     arrived: u64,
     confirmed: u64,
     taken_up: bool,
+    /// Until an attempt gets through, the peer knows nothing of the link, and there is no room on it.
+    dialler: Option<Dialler>,
     blocked: bool,
     holds: bool,
     ended: Option<Error>,
@@ -138,6 +148,32 @@ impl Network {
         self.news[self.ends[end].node] = true;
     }
 
+    /// Makes an attempt at a link, which may be refused. One that gets through waits in the peer's backlog.
+    fn attempt(&mut self, (ours, theirs): Link) {
+        let Some(dialler) = &mut self.ends[ours].dialler else { return };
+        if self.character.refuses_dials && self.rng.bool() {
+            let refused = DialEvent::Failed(Error::FI_ECONNREFUSED);
+            assert_eq!(dialler.handle(refused, Duration::from_secs(self.now)), DialAction::Wait);
+        } else {
+            self.ends[ours].dialler = None;
+            self.backlogs[self.ends[theirs].node].push_back((theirs, ours));
+            self.stir(theirs);
+        }
+        self.stir(ours);
+    }
+
+    /// Makes the next attempt if it is due, unless the peer's request is about to settle the matter.
+    fn advance_dial(&mut self, link @ (ours, theirs): Link) {
+        let (node, peer) = (self.ends[ours].node, self.ends[theirs].node);
+        let is_crossed = self.backlogs[node].iter().any(|waiting| self.ends[waiting.1].node == peer);
+        let Some(dialler) = &mut self.ends[ours].dialler else { return };
+        let timeout = DialEvent::Timeout(LinkStage::None);
+        if !is_crossed && dialler.handle(timeout, Duration::from_secs(self.now)) == DialAction::Attempt {
+            self.attempt(link);
+        }
+        self.stir(ours);
+    }
+
     fn end(&mut self, (ours, theirs): Link, error: Error) {
         let (node, peer) = (self.ends[ours].node, self.ends[theirs].node);
         self.broken[node][peer] = self.now;
@@ -149,7 +185,7 @@ impl Network {
         }
         let end = &mut self.ends[ours];
         end.ended = Some(if error == Error::FI_ECANCELED { error } else { Error::FI_ECONNRESET });
-        (end.granted, end.moves) = Default::default();
+        (end.granted, end.moves, end.dialler) = Default::default();
         if self.character.confirms {
             end.sent.clear();
             self.dropped[node][peer] = self.now;
@@ -167,7 +203,7 @@ impl Network {
             is_drained && (self.ends[theirs].retired || is_asked && is_lossless && self.ends[theirs].ended.is_none());
         if retires {
             let end = &mut self.ends[ours];
-            (end.retired, end.granted, end.moves) = (true, BTreeMap::new(), Vec::new());
+            (end.retired, end.granted, end.moves, end.dialler) = (true, BTreeMap::new(), Vec::new(), None);
             self.retirements += 1;
             self.stir(theirs);
             sink.retired(peer);
@@ -266,13 +302,22 @@ impl Port {
         {
             let peer = sink.identify(&address(network.ends[theirs].node));
             if let Some(earlier) = self.links.insert(peer.0, link) {
-                assert!(!network.deliver(peer, earlier, usize::MAX, sink));
+                let rank = self.node.cmp(&network.ends[theirs].node);
+                let stage = network.ends[earlier.0].dialler.map_or(LinkStage::Established, |_| LinkStage::Preparing);
+                if Crossing::decide(stage, rank, false) == Crossing::TakeTheirs {
+                    // The engine does not hear of that, so what it has granted stays so.
+                    network.ends[ours].granted = std::mem::take(&mut network.ends[earlier.0].granted);
+                    network.ends[earlier.0].dialler = None;
+                } else {
+                    assert!(!network.deliver(peer, earlier, usize::MAX, sink));
+                }
             }
             network.ends[ours].taken_up = true;
             sink.opened(peer);
         }
         network.news[self.node] |= !network.backlogs[self.node].is_empty();
         self.links.retain(|&peer, &mut link @ (ours, _)| {
+            network.advance_dial(link);
             let (peer, end) = (PeerId(peer), &mut network.ends[ours]);
             if network.character.confirms && end.confirmed < end.arrived && (thoroughly || network.rng.bool()) {
                 end.confirmed = network.rng.u64(end.confirmed + 1..=end.arrived);
@@ -296,13 +341,20 @@ impl Drop for Port {
         for link in self.links.values().copied().chain(std::mem::take(&mut network.backlogs[self.node])) {
             network.end(link, Error::FI_ECONNRESET);
         }
+        // A dial to this node ends with it. The far end of a dial is the next in the list.
+        for near in 0..network.ends.len() {
+            if network.ends[near].dialler.is_some() && network.ends[near + 1].node == self.node {
+                network.ends[near].dialler = None;
+                network.end((near + 1, near), Error::FI_ECONNRESET);
+            }
+        }
         network.lost.iter_mut().for_each(|times| times[self.node] = network.now);
         network.regions[self.node].clear();
     }
 }
 
 impl Links for Port {
-    fn connect(&mut self, peer: PeerId, address: &Address, _: Dial) -> Result {
+    fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
         let (network, other) = (&mut *self.network.borrow_mut(), address.local as usize - 1);
         let crossed = network.backlogs[self.node].iter().position(|link| network.ends[link.1].node == other);
         let link = crossed.and_then(|index| network.backlogs[self.node].remove(index)).unwrap_or_else(|| {
@@ -310,8 +362,9 @@ impl Links for Port {
             network.ends.push(End { node: self.node, ..End::default() });
             if other != self.node {
                 network.ends.push(End { node: other, ..End::default() });
-                network.backlogs[other].push_back((ours + 1, ours));
-                network.stir(ours + 1);
+                let now = Duration::from_secs(network.now);
+                network.ends[ours].dialler = Some(Dialler::new(Some(dial), CONNECT_TIMEOUT, BACKOFF, now));
+                network.attempt((ours, ours + 1));
             }
             (ours, network.ends.len() - 1)
         });
@@ -320,6 +373,7 @@ impl Links for Port {
         Ok(())
     }
 
+    /// As for a dial that takes longer than usual: the engine is not told to have its caller try again.
     fn is_connecting(&self, _: PeerId) -> bool {
         false
     }
@@ -351,7 +405,7 @@ impl Records for Port {
                 Urgency::Final if network.character.keeps_injects => usize::MAX,
                 _ => network.character.room,
             };
-            let far = &network.ends[theirs];
+            let (far, room) = (&network.ends[theirs], network.ends[ours].dialler.map_or(room, |_| 0));
             if network.ends[ours].sent.len() >= room || record.holdable && far.holds || far.retired {
                 network.ends[ours].blocked = true;
                 return None;
@@ -435,7 +489,7 @@ impl Copies for Port {
 
     fn start_move(&mut self, peer: PeerId, work: Move) -> bool {
         self.with(peer, |network, (ours, _)| {
-            let possible = network.character.moves && network.rng.u8(..8) > 0;
+            let possible = network.character.moves && network.ends[ours].dialler.is_none() && network.rng.u8(..8) > 0;
             network.ends[ours].moves.extend(possible.then_some((work, 0)));
             network.stir(ours);
             possible
