@@ -8,9 +8,9 @@ use std::{
 };
 
 /// In these folders of `src/`, at any depth, siblings do not import each other in a circle.
-const WITHOUT_CIRCLES: &[&str] = &["transport"];
+const WITHOUT_CIRCLES: &[&str] = &["endpoint", "engine", "transport"];
 /// These folders name none of the transports that `transport/routes.rs` lists.
-const WITHOUT_TRANSPORTS: &[&str] = &["engine"];
+const WITHOUT_TRANSPORTS: &[&str] = &["abi", "engine"];
 
 /// A path from the crate's root, such as `["transport", "shm", "Shm"]`.
 type ItemPath = Vec<String>;
@@ -68,7 +68,9 @@ fn read_folder(module: ItemPath, sources: &mut BTreeMap<ItemPath, String>) {
         let path = entry.unwrap().path();
         let name = path.file_stem().unwrap().to_str().unwrap();
         let child = if name == "mod" { module.clone() } else { [&module[..], &[name.into()]].concat() };
-        if path.is_dir() {
+        if name == "simulation" {
+            // It is one test, and no part of the library.
+        } else if path.is_dir() {
             read_folder(child, sources);
         } else {
             sources.insert(child, fs::read_to_string(path).unwrap());

@@ -42,7 +42,9 @@ fn assert_cannot_connect(host: &str, errors: &[i32]) {
     let sends = small_and_large(&node, nobody);
     let error = assert_all_fail(&node, Instant::now(), &sends);
     assert!(errors.contains(&error.0));
-    assert_eq!(node.await_refusal(nobody), error);
+    // A peer that has never been there may still come, so the next operation dials again.
+    let again = small_and_large(&node, nobody);
+    assert!(errors.contains(&assert_all_fail(&node, Instant::now(), &again).0));
 }
 
 fn an_unreachable_address_gives_an_error() {
