@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     base::{Flags, Result, refuse},
-    domain::{Domain, Membership, PollSet, Polled, WaitKind, WaitSet, Waitable},
+    domain::{Domain, Membership, PollSet, PollSetMember, WaitKind, WaitSet, Waitable},
     os::cancel::Uncancellable,
     sys::{
         self, fi_ops_poll, fi_ops_wait, fi_poll_attr, fi_wait_attr, fid, fid_domain, fid_fabric, fid_poll, fid_wait,
@@ -130,8 +130,8 @@ unsafe extern "C" fn change<const ADD: bool>(set: *mut fid_poll, member: *mut fi
         let (object, other) = (object::get::<PollObject>(set), Foreign::new(member));
         let is_near = |domain| Arc::ptr_eq(domain, &object.domain);
         let polled = match (other.get::<QueueObject>(), other.get::<CounterObject>()) {
-            (Some(it), _) if is_near(&it.queue.domain) => Polled::Queue(it.queue.clone()),
-            (_, Some(it)) if is_near(&it.0.domain) => Polled::Counter(it.0.clone(), it.0.values()),
+            (Some(it), _) if is_near(&it.queue.domain) => PollSetMember::Queue(it.queue.clone()),
+            (_, Some(it)) if is_near(&it.0.domain) => PollSetMember::Counter(it.0.clone(), it.0.values()),
             _ => return Err(refuse!(FI_EINVAL, "a poll set takes the completion queues and counters of its domain")),
         };
         if ADD { object.set.add(polled, (*member).context as usize) } else { object.set.remove(&polled) }.map(|()| 0)

@@ -54,7 +54,7 @@ impl DeferredEntry {
 /// Where an entry waits. The order of the fields puts each counter's triggered operations, and then its deferred work,
 /// in the order in which they are due.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
-struct Position {
+struct DueOrder {
     counter: usize,
     is_work: bool,
     threshold: u64,
@@ -64,18 +64,18 @@ struct Position {
 
 #[derive(Default)]
 struct DeferredQueue {
-    entries: BTreeMap<Position, DeferredEntry>,
+    entries: BTreeMap<DueOrder, DeferredEntry>,
     /// By each name of an entry, and its number.
-    positions: BTreeMap<(CancelKey, u64), Position>,
+    positions: BTreeMap<(CancelKey, u64), DueOrder>,
     has_warned: bool,
     numbered: u64,
 }
 
 impl DeferredQueue {
     /// The entry of one kind that is next for a counter.
-    fn first(&self, counter: &Counter, is_work: bool) -> Option<Position> {
-        let start = Position { counter: std::ptr::from_ref(counter).addr(), is_work, threshold: 0, number: 0 };
-        self.entries.range(start..=Position { threshold: u64::MAX, number: u64::MAX, ..start }).next().map(|it| *it.0)
+    fn first(&self, counter: &Counter, is_work: bool) -> Option<DueOrder> {
+        let start = DueOrder { counter: std::ptr::from_ref(counter).addr(), is_work, threshold: 0, number: 0 };
+        self.entries.range(start..=DueOrder { threshold: u64::MAX, number: u64::MAX, ..start }).next().map(|it| *it.0)
     }
 
     fn take_due(&mut self, counter: &Counter) -> Option<Action> {
@@ -107,7 +107,7 @@ impl DeferredQueue {
         }
     }
 
-    fn take(&mut self, position: Position) -> Option<Action> {
+    fn take(&mut self, position: DueOrder) -> Option<Action> {
         let entry = self.entries.remove(&position)?;
         entry.names().for_each(|name| _ = self.positions.remove(&(name, position.number)));
         Some(entry.action)
@@ -145,7 +145,7 @@ impl Deferred {
         queue.numbered += 1;
         let (counter, threshold, number) = (condition.counter.clone(), condition.threshold, queue.numbered);
         let position =
-            Position { counter: Arc::as_ptr(&counter).addr(), is_work: condition.work.is_some(), threshold, number };
+            DueOrder { counter: Arc::as_ptr(&counter).addr(), is_work: condition.work.is_some(), threshold, number };
         let entry = DeferredEntry { condition, action };
         queue.positions.extend(entry.names().map(|name| ((name, number), position)));
         queue.entries.insert(position, entry);

@@ -39,7 +39,7 @@ use parking_lot::{Mutex, MutexGuard};
 use progress::ProgressThread;
 pub use progress_set::{Pollable, ProgressSet, QueueHead, Side, WaitKind};
 pub use regions::{Region, RegionCache, Regions};
-pub use sets::{Membership, PollSet, Polled, WaitSet, Waitable};
+pub use sets::{Membership, PollSet, PollSetMember, WaitSet, Waitable};
 pub use wait_fd::WaitFd;
 pub use waiter::Waiter;
 

@@ -94,13 +94,13 @@ impl Drop for Membership {
     }
 }
 
-pub enum Polled {
+pub enum PollSetMember {
     Queue(Arc<CompletionQueue>),
     /// With its values at the last poll.
     Counter(Arc<Counter>, [u64; 2]),
 }
 
-impl Polled {
+impl PollSetMember {
     fn is(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Queue(one), Self::Queue(other)) => Arc::ptr_eq(one, other),
@@ -122,14 +122,14 @@ impl Polled {
 
 /// Each member is there with its context.
 #[derive(Default)]
-pub struct PollSet(Mutex<Vec<(Polled, usize)>>);
+pub struct PollSet(Mutex<Vec<(PollSetMember, usize)>>);
 
 impl PollSet {
     pub fn is_empty(&self) -> bool {
         self.0.lock().is_empty()
     }
 
-    pub fn add(&self, member: Polled, context: usize) -> Result {
+    pub fn add(&self, member: PollSetMember, context: usize) -> Result {
         let mut members = self.0.lock();
         if members.iter().any(|(other, _)| other.is(&member)) {
             return Err(refuse!(FI_EINVAL, "the object is already in the poll set"));
@@ -138,7 +138,7 @@ impl PollSet {
         Ok(())
     }
 
-    pub fn remove(&self, member: &Polled) -> Result {
+    pub fn remove(&self, member: &PollSetMember) -> Result {
         let removed = self.0.lock().extract_if(.., |(other, _)| other.is(member)).count();
         if removed == 0 { Err(refuse!(FI_EINVAL, "the object is not in the poll set")) } else { Ok(()) }
     }

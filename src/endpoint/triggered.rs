@@ -108,7 +108,7 @@ impl PendingCompletion {
 }
 
 #[derive(Default)]
-pub struct Mailbox {
+pub struct FiredOperations {
     has_mail: AtomicBool,
     /// With an error for one that was cancelled.
     mail: Mutex<Vec<(Post, PendingCompletion, Result)>>,
@@ -116,7 +116,7 @@ pub struct Mailbox {
     pub waiters: Mutex<Vec<Arc<Waiter>>>,
 }
 
-impl Mailbox {
+impl FiredOperations {
     pub fn has_mail(&self) -> bool {
         self.has_mail.load(SeqCst)
     }
@@ -135,7 +135,7 @@ impl Mailbox {
 
 #[derive(Default)]
 pub struct Released {
-    pub mailbox: Arc<Mailbox>,
+    pub mailbox: Arc<FiredOperations>,
     /// For each side, what the engine has had no room for.
     queues: [VecDeque<(Post, PendingCompletion)>; 2],
     posted: Slab<PendingCompletion>,

@@ -46,12 +46,12 @@ impl Lease {
     }
 }
 
-struct Share {
+struct LeaseHolder {
     lease: Arc<Lease>,
     is_owner: bool,
 }
 
-impl Drop for Share {
+impl Drop for LeaseHolder {
     fn drop(&mut self) {
         if self.is_owner {
             self.lease.ended.store(true, Relaxed);
@@ -64,7 +64,7 @@ impl Drop for Share {
 pub struct SourceBuffer {
     iovs: Iovs,
     /// `None` for the application's memory while it has no loans.
-    share: Option<Share>,
+    share: Option<LeaseHolder>,
 }
 
 impl SourceBuffer {
@@ -132,7 +132,10 @@ impl SourceBuffer {
     /// Other vectors of the same memory, on the same terms.
     #[inline]
     fn borrow(&self, iovs: Iovs) -> Self {
-        Self { iovs, share: self.share.as_ref().map(|share| Share { lease: share.lease.clone(), is_owner: false }) }
+        Self {
+            iovs,
+            share: self.share.as_ref().map(|share| LeaseHolder { lease: share.lease.clone(), is_owner: false }),
+        }
     }
 
     /// A copy in memory of Weft's own.
@@ -160,7 +163,7 @@ impl TargetBuffer {
     pub fn take_from(&mut self, other: &mut Self) {
         #[cold]
         #[inline(never)]
-        fn release(share: &mut Option<Share>) {
+        fn release(share: &mut Option<LeaseHolder>) {
             *share = None;
         }
         if self.0.share.is_some() {
@@ -184,7 +187,7 @@ impl TargetBuffer {
         bytes.resize(len, 0);
         let iovs = Iovs::one(bytes.as_mut_ptr() as usize, len);
         let lease = Arc::new(Lease { _scratch: bytes, ..Lease::default() });
-        Ok(Self(SourceBuffer { iovs, share: Some(Share { lease, is_owner: true }) }))
+        Ok(Self(SourceBuffer { iovs, share: Some(LeaseHolder { lease, is_owner: true }) }))
     }
 
     /// The first vector, if it is the application's own and can be written with no further check.
@@ -281,7 +284,7 @@ impl Buffer {
     /// Lets another party reach the memory until this buffer is dropped.
     pub fn loan(&mut self) -> Loan {
         let (Self::Source(buffer) | Self::Target(TargetBuffer(buffer))) = self;
-        buffer.share.get_or_insert_with(|| Share { lease: Arc::default(), is_owner: true });
+        buffer.share.get_or_insert_with(|| LeaseHolder { lease: Arc::default(), is_owner: true });
         self.like(self.borrow(self.iovs))
     }
 
@@ -331,7 +334,7 @@ impl Loan {
         parts.dedup_by(|first, second| Arc::ptr_eq(first, second));
         let lease = if parts.len() == 1 { parts.remove(0) } else { Arc::new(Lease { parts, ..Lease::default() }) };
         let least = if self.target().is_some() { other } else { self };
-        Some(least.like(SourceBuffer { iovs, share: Some(Share { lease, is_owner: false }) }))
+        Some(least.like(SourceBuffer { iovs, share: Some(LeaseHolder { lease, is_owner: false }) }))
     }
 
     /// Ends this loan, and all others of the same memory.
@@ -357,8 +360,8 @@ impl Loan {
         let (mut done, len) = (0, remote.len().min(self.len().saturating_sub(offset)));
         while done < len {
             let (here, there) = (self.iovs.slice(offset + done, len - done), remote.slice(done, len - done));
-            let local: Vectors = here.iter().map(|iov| vector(iov.address, iov.len)).collect();
-            let remote: Vectors = there.iter().map(|iov| vector(iov.address as usize, iov.len as usize)).collect();
+            let local: Iovecs = here.iter().map(|iov| vector(iov.address, iov.len)).collect();
+            let remote: Iovecs = there.iter().map(|iov| vector(iov.address as usize, iov.len as usize)).collect();
             // SAFETY: the local vectors are live, and writable for a pull.
             match unsafe { cma::copy(pid, direction, &local, &remote) } {
                 Ok(0) => return Err(Errno::EFAULT),
@@ -379,7 +382,7 @@ impl Loan {
     }
 }
 
-type Vectors = smallvec::SmallVec<[libc::iovec; crate::base::limits::VECTORS]>;
+type Iovecs = smallvec::SmallVec<[libc::iovec; crate::base::limits::VECTORS]>;
 
 /// Bytes in several vectors of a buffer.
 #[derive(Clone, Copy)]

@@ -58,7 +58,7 @@ struct Roster {
     meshed: bool,
 }
 
-enum Purpose {
+enum RunKind {
     Operation { context: u64, flags: Flags },
     Join { agreed: Loan },
 }
@@ -67,7 +67,7 @@ struct Run {
     group: u64,
     kind: CollectiveKind,
     plan: Plan,
-    purpose: Purpose,
+    purpose: RunKind,
     next: usize,
     /// The sends and receives that have not ended.
     open: usize,
@@ -77,7 +77,7 @@ struct Run {
 }
 
 /// A send or a receive of the run at the head of a lane.
-struct Transfer {
+struct OpenStep {
     lane: u64,
     group: u64,
     rank: usize,
@@ -92,7 +92,7 @@ pub struct Collectives {
     groups: HashMap<u64, Roster>,
     numbered: u64,
     lanes: HashMap<u64, VecDeque<Run>>,
-    transfers: Slab<Transfer>,
+    transfers: Slab<OpenStep>,
 }
 
 fn unknown(group: u64) -> Error {
@@ -128,7 +128,7 @@ impl Collectives {
             proposal.write(0, process::random()?.to_ne_bytes().as_slice().into());
             let kind =
                 CollectiveKind::Agree(Atomic::new(Family::Base, sys::FI_UINT64, sys::FI_MAX).ok_or(Error::FI_EOTHER)?);
-            let (purpose, buffers) = (Purpose::Join { agreed: agreed.loan() }, [Buffer::Target(proposal), agreed]);
+            let (purpose, buffers) = (RunKind::Join { agreed: agreed.loan() }, [Buffer::Target(proposal), agreed]);
             let plan = Plan::new(kind, [count, rank, 0], buffers, &mut roster.meshed)?;
             self.queue(fingerprint | JOINING, group, kind, plan, purpose);
             roster.announce = Some(announce);
@@ -139,7 +139,7 @@ impl Collectives {
         Ok(group)
     }
 
-    fn queue(&mut self, lane: u64, group: u64, kind: CollectiveKind, plan: Plan, purpose: Purpose) {
+    fn queue(&mut self, lane: u64, group: u64, kind: CollectiveKind, plan: Plan, purpose: RunKind) {
         let run = Run { group, kind, plan, purpose, next: 0, open: 0, outcome: Ok(()), culprit: None };
         self.lanes.entry(lane).or_default().push_back(run);
     }
@@ -189,12 +189,12 @@ impl Collectives {
         let (input, output) = lend(kind.blocks(roster.members.len(), rank == root))?;
         let buffers = [Buffer::Source(input), Buffer::Target(output)];
         let plan = Plan::new(kind, [roster.members.len(), rank, root], buffers, &mut roster.meshed)?;
-        self.queue(tag, group, kind, plan, Purpose::Operation { context, flags });
+        self.queue(tag, group, kind, plan, RunKind::Operation { context, flags });
         Ok(())
     }
 
     pub fn on_ended(&mut self, ticket: usize, ended: &Ended) {
-        let Transfer { lane, group, rank, expected } = self.transfers.remove(ticket);
+        let OpenStep { lane, group, rank, expected } = self.transfers.remove(ticket);
         let Some(run) = self.lanes.get_mut(&lane).and_then(VecDeque::front_mut) else { return };
         let differs = || refuse!(FI_EINVAL, "the members of a group have made different collective calls");
         let (Some(roster), word) = (self.groups.get_mut(&group), ended.completion.data) else { return };
@@ -276,7 +276,7 @@ impl Run {
         engine: &mut Engine<T>,
         tag: u64,
         roster: &mut Roster,
-        transfers: &mut Slab<Transfer>,
+        transfers: &mut Slab<OpenStep>,
     ) -> bool {
         while let Some(step) = self.plan.steps.get(self.next).cloned() {
             let (context, flags) =
@@ -312,7 +312,7 @@ impl Run {
                 Some((.., Err(Error::FI_EAGAIN))) => return false,
                 Some((rank, _, Err(error))) => self.outcome = self.outcome.and(Err(self.blame(roster, rank, error))),
                 Some((rank, expected, Ok(()))) => {
-                    transfers.insert(Transfer { lane: tag, group: self.group, rank, expected });
+                    transfers.insert(OpenStep { lane: tag, group: self.group, rank, expected });
                     self.open += 1;
                 }
                 None => {}
@@ -327,10 +327,10 @@ impl Run {
             log::warn!("a collective operation has failed: {error}");
         }
         match (self.purpose, groups.get_mut(&self.group)) {
-            (Purpose::Operation { context, flags }, _) => {
+            (RunKind::Operation { context, flags }, _) => {
                 engine.report().conclude(flags, &Ended::bare(context, flags, self.outcome));
             }
-            (Purpose::Join { agreed }, Some(roster)) if !roster.closed => {
+            (RunKind::Join { agreed }, Some(roster)) if !roster.closed => {
                 let mut bytes = [0; 8];
                 agreed.payload().copy_to(bytes.as_mut_slice().into());
                 roster.tag = self.outcome.ok().map(|()| u64::from_ne_bytes(bytes) & !JOINING | JOINED);

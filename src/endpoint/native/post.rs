@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{
     DeviceQueue, NativeState, OperationLimits,
-    shared::{DeviceReceives, PostedReceive, RECEIVE},
+    shared::{DeviceReceives, RECEIVE, SrqReceive},
     work::{NativeQueuePair, SINK_LEN, WorkQueues, fail_receive},
 };
 use crate::{
@@ -104,9 +104,9 @@ impl NativeQueuePair {
 }
 
 #[inline(always)]
-fn posted(request: &Receive) -> PostedReceive {
+fn posted(request: &Receive) -> SrqReceive {
     let Receive { context, flags, ref buffer, .. } = *request;
-    PostedReceive { context, flags, address: buffer.address(), len: buffer.len() }
+    SrqReceive { context, flags, address: buffer.address(), len: buffer.len() }
 }
 
 impl OperationLimits {

@@ -17,7 +17,7 @@ pub const RECEIVE: u64 = 1 << 63;
 
 /// A receive that has been posted.
 #[derive(Clone, Copy)]
-pub struct PostedReceive {
+pub struct SrqReceive {
     pub context: u64,
     pub flags: Flags,
     pub address: usize,
@@ -30,7 +30,7 @@ pub struct DeviceReceives {
     pub(super) protection: Arc<ProtectionDomain>,
     pub(super) size: usize,
     pub(super) limits: OperationLimits,
-    posted: Mutex<Slab<PostedReceive>>,
+    posted: Mutex<Slab<SrqReceive>>,
 }
 
 impl DeviceReceives {
@@ -48,7 +48,7 @@ impl DeviceReceives {
         self.size - self.posted.lock().len()
     }
 
-    pub(super) fn post(&self, receive: PostedReceive, elements: &[Sge]) -> Result {
+    pub(super) fn post(&self, receive: SrqReceive, elements: &[Sge]) -> Result {
         let mut posted = self.posted.lock();
         if posted.len() == self.size {
             return Err(DeviceQueue::SharedReceives.full());
@@ -58,7 +58,7 @@ impl DeviceReceives {
         Ok(())
     }
 
-    pub(super) fn take(&self, slot: u64) -> Option<PostedReceive> {
+    pub(super) fn take(&self, slot: u64) -> Option<SrqReceive> {
         self.posted.lock().try_remove(slot as usize)
     }
 }

@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use super::shared::{DeviceReceives, PostedReceive, RECEIVE};
+use super::shared::{DeviceReceives, RECEIVE, SrqReceive};
 use crate::{
     base::{Error, Flags, Result},
     domain::{Completion, Side},
@@ -121,7 +121,7 @@ impl SendQueue {
 pub struct WorkQueues {
     pub pair: NativeQueuePair,
     pub sends: SendQueue,
-    pub receives: VecDeque<PostedReceive>,
+    pub receives: VecDeque<SrqReceive>,
     /// Zero once the queue pair has stopped, and with a shared queue.
     pub receive_size: usize,
     pub shared: Option<Arc<DeviceReceives>>,
@@ -147,7 +147,7 @@ fn fail_send(report: &mut Reporter, (context, flags): (u64, Flags), error: Error
     }
 }
 
-pub fn fail_receive(report: &mut Reporter, posted: PostedReceive, error: Error) {
+pub fn fail_receive(report: &mut Reporter, posted: SrqReceive, error: Error) {
     let flags = posted.flags | Flags::RECV;
     report.conclude(flags, &Ended::bare(posted.context, flags, Err(error)));
 }

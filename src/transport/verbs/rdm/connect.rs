@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
     endpoint::{PendingLink, Verbs, listening_port},
-    link::{LinkRole, LinkState, RetirementState, VerbsLink},
+    link::{LinkRole, RetirementState, VerbsLink, VerbsLinkState},
     rdma_qp::RDMA_QP_TOKEN,
     wire::{self, Attempt, LinkAcceptance, LinkRequest, RejectReason, VERSION},
 };
@@ -136,23 +136,23 @@ impl Verbs {
             return self.rdma.handle_event(&event);
         }
         let (index, timeout) = (event.token as usize, self.settings.connect_timeout);
-        let is_live = |link: &&mut VerbsLink| !matches!(link.state, LinkState::Failed(_) | LinkState::Dead);
+        let is_live = |link: &&mut VerbsLink| !matches!(link.state, VerbsLinkState::Failed(_) | VerbsLinkState::Dead);
         let Some(link) = self.links.get_mut(index).filter(is_live) else { return };
         let request = LinkRequest { attempt: Attempt { serial: link.serial(), ..self.attempt }, address: self.address };
         let outcome = cm_driver::advance(&event, link.connection.id(), Some(&link.connection), timeout, || {
-            link.state = LinkState::Requested;
+            link.state = VerbsLinkState::Requested;
             request.encode()
         });
         let advanced = match (outcome, link.state) {
-            (Ok(Some(CmOutcome::Established)), LinkState::Requested) => self.take_acceptance(index, &event.data),
+            (Ok(Some(CmOutcome::Established)), VerbsLinkState::Requested) => self.take_acceptance(index, &event.data),
             (Ok(None | Some(CmOutcome::Established)), _) => Ok(()),
             (Ok(Some(CmOutcome::Rejected)), _) => Err(self.rejected(index, &event.data, sink)),
             (Ok(Some(CmOutcome::Failed(libc::ECONNABORTED) | CmOutcome::Disconnected)), _) => Err(Error::FI_ECONNRESET),
-            (Ok(Some(CmOutcome::Failed(libc::ETIMEDOUT))), LinkState::Resolving) => Err(Error::FI_EHOSTUNREACH),
+            (Ok(Some(CmOutcome::Failed(libc::ETIMEDOUT))), VerbsLinkState::Resolving) => Err(Error::FI_EHOSTUNREACH),
             (Ok(Some(CmOutcome::Failed(errno))), _) => Err(Error(errno)),
             (Err(_), _) if matches!(event.kind, RdmaEventKind::Response) => Err(Error::FI_ECONNRESET),
             // Soft-iWARP refuses within the call.
-            (Err(failure), LinkState::Requested) if failure.errno == libc::ECONNREFUSED => {
+            (Err(failure), VerbsLinkState::Requested) if failure.errno == libc::ECONNREFUSED => {
                 Err(self.rejected(index, &[], sink))
             }
             (Err(failure), _) => Err(failure.into()),
@@ -173,8 +173,8 @@ impl Verbs {
 
     pub(super) fn come_up(&mut self, index: usize) {
         let link = &mut self.links[index];
-        if !matches!(link.state, LinkState::Failed(_)) {
-            link.state = LinkState::Up;
+        if !matches!(link.state, VerbsLinkState::Failed(_)) {
+            link.state = VerbsLinkState::Up;
             link.connection.shorten_receiver_backoff();
         }
         if link.role == LinkRole::Primary {
@@ -239,7 +239,7 @@ impl Verbs {
         let link = &self.links[index];
         if order.is_eq() {
             // It is our own request, and only the current one is answered.
-            if link.state != LinkState::Requested || link.serial() != request.attempt.serial {
+            if link.state != VerbsLinkState::Requested || link.serial() != request.attempt.serial {
                 return Err(RejectReason::Crossed);
             }
             link.companion.into_iter().for_each(|probe| self.kill(probe));
@@ -270,7 +270,7 @@ impl Verbs {
         let socket = self.destination(&request.address).map_err(|_| RejectReason::Version)?;
         let index = self.add_link(id.clone(), peer, socket, role).map_err(|_| RejectReason::Limit)?;
         let link = &mut self.links[index];
-        (link.state, link.remote) = (LinkState::Accepted, request.attempt);
+        (link.state, link.remote) = (VerbsLinkState::Accepted, request.attempt);
         let acceptance = LinkAcceptance {
             attempt: self.attempt,
             credits: link.credits.take_grant(),

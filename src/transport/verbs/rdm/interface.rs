@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     endpoint::Verbs,
-    link::{LinkRole, LinkState, RetirementState},
+    link::{LinkRole, RetirementState, VerbsLinkState},
     wire,
     work_id::WorkKind,
 };
@@ -84,7 +84,7 @@ impl Links for Verbs {
         if link.companion.is_some() || link.retirement.stops_records() {
             return;
         }
-        if link.state == LinkState::Up {
+        if link.state == VerbsLinkState::Up {
             (link.retirement, link.owed.leave) = (RetirementState::Asked, true);
             self.mark_pending(index);
             self.send_control(index);
@@ -94,7 +94,7 @@ impl Links for Verbs {
     }
 
     fn disconnect(&mut self, peer: PeerId, error: Error) {
-        let up = self.primary(peer).filter(|&index| self.links[index].state == LinkState::Up);
+        let up = self.primary(peer).filter(|&index| self.links[index].state == VerbsLinkState::Up);
         if let Some(work) = up.filter(|_| error == Error::FI_ECANCELED).and_then(|index| self.post_goodbye(index)) {
             self.await_work(1, |other| other == work);
         }
@@ -165,7 +165,7 @@ impl Copies for Verbs {
     fn start_move(&mut self, peer: PeerId, work: Move) -> bool {
         let is_possible = !work.remote_is_regions && (1..=work.remote.len()).contains(&work.local.len());
         let link = self.primary(peer).map(|index| &self.links[index]);
-        let Some(link) = link.filter(|link| is_possible && link.state == LinkState::Up) else { return false };
+        let Some(link) = link.filter(|link| is_possible && link.state == VerbsLinkState::Up) else { return false };
         let started = self.rdma.start_move(link, &self.events, &work);
         started.map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)) == Ok(true)
     }
@@ -229,7 +229,7 @@ impl Progress for Verbs {
 impl Drop for Verbs {
     /// An injected message has no completion to wait for, so the application may close while it is on its way.
     fn drop(&mut self) {
-        let up = self.links.iter().map(|(_, link)| link).filter(|link| link.state == LinkState::Up);
+        let up = self.links.iter().map(|(_, link)| link).filter(|link| link.state == VerbsLinkState::Up);
         let (frames, works): (Vec<_>, Vec<_>) =
             up.map(|link| (link.sending.count(), link.work(WorkKind::Frame))).unzip();
         self.await_work(frames.iter().sum(), |work| works.contains(&work));

@@ -22,7 +22,7 @@ pub const FRAMES_IN_FLIGHT: usize = 44;
 
 /// A link goes through these in order. One that we dial skips `Accepted`, and one that we accept starts there.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum LinkState {
+pub enum VerbsLinkState {
     Resolving,
     Requested,
     /// We accepted. The link is up at the peer's first frame, since on iWARP that side must speak first.
@@ -123,7 +123,7 @@ pub struct VerbsLink {
     /// Where the peer takes connections.
     pub listener: SocketAddr,
     pub role: LinkRole,
-    pub state: LinkState,
+    pub state: VerbsLinkState,
     /// The id of its frames.
     name: WorkId,
     /// A primary link's loopback end or host probe.
@@ -164,7 +164,7 @@ impl VerbsLink {
             peer,
             listener,
             role,
-            state: LinkState::Resolving,
+            state: VerbsLinkState::Resolving,
             name,
             companion: None,
             remote: Attempt::default(),
@@ -202,21 +202,21 @@ impl VerbsLink {
     /// One that has failed counts as established until it is ended, since it may have records left.
     pub fn stage(&self) -> LinkStage {
         match self.state {
-            LinkState::Resolving => LinkStage::Preparing,
-            LinkState::Requested => LinkStage::Requested,
-            LinkState::Accepted => LinkStage::Accepted,
-            LinkState::Up | LinkState::Failed(_) | LinkState::Dead => LinkStage::Established,
+            VerbsLinkState::Resolving => LinkStage::Preparing,
+            VerbsLinkState::Requested => LinkStage::Requested,
+            VerbsLinkState::Accepted => LinkStage::Accepted,
+            VerbsLinkState::Up | VerbsLinkState::Failed(_) | VerbsLinkState::Dead => LinkStage::Established,
         }
     }
 
     #[inline]
     pub fn is_dead(&self) -> bool {
-        matches!(self.state, LinkState::Dead)
+        matches!(self.state, VerbsLinkState::Dead)
     }
 
     #[inline]
     pub fn can_post(&self, pool: &SendPool) -> bool {
-        matches!(self.state, LinkState::Up) && self.sending.count() < FRAMES_IN_FLIGHT && !pool.free.is_empty()
+        matches!(self.state, VerbsLinkState::Up) && self.sending.count() < FRAMES_IN_FLIGHT && !pool.free.is_empty()
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
     endpoint::{LINK_WORK, SPARE_LINKS, Verbs},
-    link::{FRAMES_IN_FLIGHT, LinkRole, LinkState, VerbsLink},
+    link::{FRAMES_IN_FLIGHT, LinkRole, VerbsLink, VerbsLinkState},
     wire::Attempt,
     work_id::{WorkId, WorkKind},
 };
@@ -110,8 +110,8 @@ impl Verbs {
     #[cold]
     pub(super) fn fail(&mut self, index: usize, error: Error) {
         let link = &mut self.links[index];
-        if !matches!(link.state, LinkState::Failed(_) | LinkState::Dead) {
-            link.state = LinkState::Failed(error);
+        if !matches!(link.state, VerbsLinkState::Failed(_) | VerbsLinkState::Dead) {
+            link.state = VerbsLinkState::Failed(error);
             self.mark_pending(index);
         }
     }
@@ -139,7 +139,7 @@ impl Verbs {
         if link.is_dead() {
             return;
         }
-        link.state = LinkState::Dead;
+        link.state = VerbsLinkState::Dead;
         self.dead.push_back((until, index));
         let deferred = std::mem::take(&mut link.deferred);
         link.connection.disconnect();

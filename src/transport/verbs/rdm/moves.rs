@@ -41,7 +41,7 @@ fn register(domain: &Arc<ProtectionDomain>, buffer: &Loan, access: AccessFlags) 
     spans.map(|span| PinnedRegion::new(domain, &span, access).map(|region| (span, region))).collect()
 }
 
-struct Transfer {
+struct RdmaMove {
     token: u64,
     direction: Direction,
     local: Vec<(Loan, PinnedRegion)>,
@@ -54,7 +54,7 @@ struct Transfer {
     in_flight: usize,
 }
 
-impl Transfer {
+impl RdmaMove {
     fn next_chunk(&mut self, limit: usize) -> Option<(SendOpcode, Sge<'_>)> {
         let (span, region) = self.local.get(self.span)?;
         let piece = self.remote.iter().find(|piece| piece.len > 0)?;
@@ -109,7 +109,7 @@ impl Granted {
 /// One queue pair's moves, which are posted and end in order.
 #[derive(Default)]
 pub struct Bulk {
-    transfers: VecDeque<Transfer>,
+    transfers: VecDeque<RdmaMove>,
     in_flight: usize,
 }
 
@@ -125,7 +125,7 @@ impl Bulk {
         } else {
             AccessFlags::empty()
         };
-        self.transfers.push_back(Transfer {
+        self.transfers.push_back(RdmaMove {
             token: work.token,
             direction: work.direction,
             local: register(domain, &work.local, access)?,

@@ -6,7 +6,7 @@ use super::{
     buffers::{GOODBYE_AT, PROBE_AT},
     credits::MIN_WINDOW,
     endpoint::Verbs,
-    link::{ControlOwed, LinkRole, LinkState, RetirementState},
+    link::{ControlOwed, LinkRole, RetirementState, VerbsLinkState},
     wire::{self, ControlFrame, Frame},
     work_id::{WorkId, WorkKind},
 };
@@ -101,7 +101,7 @@ impl Verbs {
             return self.fail(index, Error::FI_ECONNRESET);
         }
         let link = &self.links[index];
-        if let Some(socket) = link.connection.id().peer_address().filter(|_| link.state == LinkState::Up) {
+        if let Some(socket) = link.connection.id().peer_address().filter(|_| link.state == VerbsLinkState::Up) {
             log::warn!("the link to {} has failed: {status}", socket.ip());
         }
         self.fail(index, if status.errno() == libc::ETIMEDOUT { Error::FI_ETIMEDOUT } else { Error::FI_EIO });
@@ -136,7 +136,7 @@ impl Verbs {
         let link = &mut self.links[index];
         let sound = match wire::read(self.receives.frames.view(frame).slice(0, len)) {
             Some((_, Frame::Goodbye)) => {
-                link.state = LinkState::Failed(Error::FI_ECANCELED);
+                link.state = VerbsLinkState::Failed(Error::FI_ECANCELED);
                 self.mark_pending(index);
                 return true;
             }
@@ -187,7 +187,7 @@ impl Verbs {
     #[cold]
     fn answer_leave(&mut self, index: usize, sink: &mut impl Sink) {
         let link = &mut self.links[index];
-        if link.state == LinkState::Up && sink.is_idle(link.peer) {
+        if link.state == VerbsLinkState::Up && sink.is_idle(link.peer) {
             link.retirement = RetirementState::Agreed;
             self.post_goodbye(index);
         } else {
@@ -210,7 +210,7 @@ impl Verbs {
         }
         link.peer_leaving |= control.leave && link.role == LinkRole::Primary;
         let honest = link.credits.take_back(control.surrendered, &mut self.receives.spare);
-        if link.probe_page.replace(control.probe_page).is_none() && link.state != LinkState::Requested {
+        if link.probe_page.replace(control.probe_page).is_none() && link.state != VerbsLinkState::Requested {
             self.come_up(index);
         } else if control.leave {
             self.mark_pending(index);
@@ -244,7 +244,7 @@ impl Verbs {
         self.urgent = false;
         let mut at = 0;
         while let Some(&index) = self.pending_links.get(at) {
-            if matches!(self.links[index].state, LinkState::Failed(_)) {
+            if matches!(self.links[index].state, VerbsLinkState::Failed(_)) {
                 self.drain(sink);
             }
             if !self.links[index].deferred.is_empty() && !self.take_deferred(index, sink) {
@@ -256,7 +256,7 @@ impl Verbs {
                 self.answer_leave(index, sink);
             }
             // Draining may have brought a goodbye, or ended the link.
-            if let LinkState::Failed(error) = self.links[index].state {
+            if let VerbsLinkState::Failed(error) = self.links[index].state {
                 self.end(index, error, sink);
             }
             if self.send_control(index) {
@@ -307,7 +307,7 @@ impl Verbs {
     fn watch(&mut self, sink: &mut impl Sink) {
         let recall = std::mem::take(&mut self.receives.is_short);
         self.receives.busy_links = 0;
-        let up = self.links.iter().filter(|(_, link)| link.state == LinkState::Up).map(|(index, _)| index);
+        let up = self.links.iter().filter(|(_, link)| link.state == VerbsLinkState::Up).map(|(index, _)| index);
         for index in up.collect::<Vec<_>>() {
             let link = &mut self.links[index];
             if link.retirement == RetirementState::Declined {
