@@ -101,7 +101,7 @@ impl Scene {
 pub fn records(input: &[u8]) {
     let mut input = Unstructured::new(input);
     let mut rng = Rng::with_seed(input.arbitrary::<u8>().unwrap_or(0).into());
-    let character = Character { room: 64, publishes: false, refuses_dials: false, ..Character::random(&mut rng) };
+    let character = Character { room: 64, publishes: false, ..Character::random(&mut rng) };
     let network = Network::new(rng, character);
     let (victim, peer) = (Node::new(&network, 0, config(Order::all())), Port::new(&network, 1));
     let mut scene = Scene { victim, peer, arena: Arena::new(), guards: Vec::new(), ended: Vec::new() };

@@ -281,6 +281,7 @@ fn run(seed: u64, noise: &[u8], tally: &mut Tally) {
     let racing = seed.is_multiple_of(3);
     let mut character = Character::random(&mut rng);
     (character.moves, character.publishes) = (character.moves || racing, character.publishes || racing);
+    character.refuses_dials = seed % 4 == 3;
     let config = Config {
         transmit_size: [4, 32, 1024][rng.usize(..3)],
         unexpected_budget: if rng.bool() { 1 } else { 1 << 30 },

@@ -64,7 +64,7 @@ impl Character {
         let (patience, confirms) = (rng.u8(2..20), rng.bool());
         let keeps_injects = !confirms && rng.bool();
         let (moves, publishes) = (rng.u8(..4) > 0, rng.u8(..4) > 0);
-        Self { room, patience, moves, publishes, confirms, keeps_injects, refuses_dials: rng.bool() }
+        Self { room, patience, moves, publishes, confirms, keeps_injects, refuses_dials: false }
     }
 }
 
@@ -154,12 +154,12 @@ impl Network {
         if self.character.refuses_dials && self.rng.bool() {
             let refused = DialEvent::Failed(Error::FI_ECONNREFUSED);
             assert_eq!(dialler.handle(refused, Duration::from_secs(self.now)), DialAction::Wait);
+            self.stir(ours);
         } else {
             self.ends[ours].dialler = None;
             self.backlogs[self.ends[theirs].node].push_back((theirs, ours));
             self.stir(theirs);
         }
-        self.stir(ours);
     }
 
     /// Makes the next attempt if it is due, unless the peer's request is about to settle the matter.

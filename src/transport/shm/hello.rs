@@ -46,7 +46,7 @@ bitflags::bitflags! {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Hello {
     pub traits: Traits,
-    /// Random. It breaks ties, and proves that CMA reaches the right process.
+    /// Random. It decides crossed connects, and proves that CMA reaches the right process.
     pub token: u64,
     /// Where the sender keeps the token.
     pub token_address: u64,
