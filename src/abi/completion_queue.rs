@@ -108,6 +108,7 @@ unsafe fn destination<'a>(
     count: usize,
     sources: *mut fi_addr_t,
 ) -> Result<(&'a CompletionQueue, Entries<'a>)> {
+    // Out of line, so that the usual call pays for one test.
     #[cold]
     #[inline(never)]
     fn without_array(count: usize) -> Result {

@@ -43,7 +43,10 @@ impl Status for isize {
 /// A control call also holds off the thread's cancellation, since it may enter other libraries.
 #[inline(always)]
 pub fn guard<R: Status>(body: impl FnOnce() -> Result<R>) -> R {
-    let _uncancellable = R::IS_CONTROL.then(Uncancellable::begin);
+    if !R::IS_CONTROL {
+        return guard_data_call(body);
+    }
+    let _uncancellable = Uncancellable::begin();
     guard_data_call(body)
 }
 

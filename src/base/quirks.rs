@@ -13,7 +13,6 @@
 //!   every field. No program is known to need this (`info/matching.rs`).
 //! - A capability that is newer than the API asked for is granted if the hints name it, since MPICH passes an answer of
 //!   the newest API back as hints for an older one (`info/matching.rs`).
-#![allow(dead_code)]
 
 use std::sync::Once;
 

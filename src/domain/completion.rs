@@ -152,11 +152,12 @@ impl CompletionQueue {
         let room = entries.room();
         let Some(mut endpoints) = self.progress_set.endpoints_if_serial() else { return self.read_locked(entries) };
         let left = read_endpoints(&mut endpoints, entries);
-        if entries.room() < room && left != QueueHead::Gone {
+        // An endpoint that has gone says so again at the next read.
+        if entries.room() < room {
             endpoints.note(true);
             return Ok(room - entries.room());
         }
-        conclude(endpoints, left, room - entries.room())
+        conclude(endpoints, left, 0)
     }
 
     #[inline(never)]

@@ -19,9 +19,9 @@ const ORDERED: [OpKind; 4] = [OpKind::Send, OpKind::Write, OpKind::Read, OpKind:
 pub struct Rules(Order);
 
 impl Rules {
-    /// A send follows a write whatever was asked for, since programs rely on that from other providers.
+    /// A send follows a write whatever was asked for.
     pub fn new(order: Order) -> Self {
-        Self(order | Order::SAW)
+        Self(order | crate::base::quirks::IMPLIED_ORDER)
     }
 
     /// Whether one kind has to take effect after another. Sends among themselves are only matched in order, and atomics
