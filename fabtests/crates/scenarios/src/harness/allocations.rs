@@ -1,4 +1,5 @@
 //! Counts allocations, those of shared libraries too: this program's `malloc` comes before the C library's.
+#![cfg_attr(feature = "sanitizer", allow(dead_code))]
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -11,7 +12,7 @@ macro_rules! counted {
             fn $real($($argument: $type),*) -> *mut c_void;
         }
 
-        #[unsafe(no_mangle)]
+        #[cfg_attr(not(feature = "sanitizer"), unsafe(no_mangle))]
         unsafe extern "C" fn $name($($argument: $type),*) -> *mut c_void {
             COUNT.fetch_add(1, Relaxed);
             // SAFETY: it is glibc's other name for the same function.
@@ -27,7 +28,7 @@ counted! {
     memalign __libc_memalign(alignment: usize, len: usize);
 }
 
-#[unsafe(no_mangle)]
+#[cfg_attr(not(feature = "sanitizer"), unsafe(no_mangle))]
 unsafe extern "C" fn posix_memalign(out: *mut *mut c_void, alignment: usize, len: usize) -> c_int {
     // SAFETY: the caller gives a place for the result.
     unsafe {
