@@ -17,7 +17,7 @@ use super::{
     sets, wait,
 };
 use crate::{
-    base::{Error, Flags, Format, Result, refuse},
+    base::{Error, Flags, Format, Result, cold_path, refuse},
     domain::{CompletionQueue, Failure, Membership},
     mem::Entries,
     sys::{self, compat, fi_addr_t, fi_cq_attr, fi_cq_err_entry, fi_ops_cq, fid_cq, fid_domain},
@@ -108,14 +108,11 @@ unsafe fn destination<'a>(
     count: usize,
     sources: *mut fi_addr_t,
 ) -> Result<(&'a CompletionQueue, Entries<'a>)> {
-    // Out of line, so that the usual call pays for one test.
-    #[cold]
-    #[inline(never)]
-    fn without_array(count: usize) -> Result {
-        if count > 0 { Err(refuse!(FI_EINVAL, "the array for completions is a null pointer")) } else { Ok(()) }
-    }
     if start.is_null() {
-        without_array(count)?;
+        cold_path();
+        if count > 0 {
+            return Err(refuse!(FI_EINVAL, "the array for completions is a null pointer"));
+        }
     }
     // SAFETY: the arrays have room for `count` entries.
     unsafe {
@@ -124,9 +121,16 @@ unsafe fn destination<'a>(
     }
 }
 
+/// It has a body of its own, since a polling loop would notice the jump to [`readfrom`].
 unsafe extern "C" fn read(cq: *mut fid_cq, start: *mut c_void, count: usize) -> isize {
-    // SAFETY: `fi_cq_readfrom` takes the same, and null for no sources.
-    unsafe { readfrom(cq, start, count, ptr::null_mut()) }
+    guard(
+        #[inline(always)]
+        || {
+            // SAFETY: only the table of an open queue leads here, and the array has room for `count` entries.
+            let (queue, mut entries) = unsafe { destination(cq, start, count, ptr::null_mut()) }?;
+            queue.read(&mut entries).map(|count| count as isize)
+        },
+    )
 }
 
 unsafe extern "C" fn readfrom(cq: *mut fid_cq, start: *mut c_void, count: usize, sources: *mut fi_addr_t) -> isize {

@@ -40,12 +40,18 @@ impl<T: Default> Fifo<T> {
     #[inline(always)]
     pub fn push_slot(&mut self) -> &mut T {
         // A loop, so that the compiler knows afterwards that there is a slot.
-        while self.len() >= self.slots.len() {
+        while self.is_full() {
             self.grow();
         }
         let slot = self.slot(self.tail);
         self.tail += 1;
         &mut self.slots[slot]
+    }
+
+    /// Whether the next push has to grow it.
+    #[inline(always)]
+    pub fn is_full(&self) -> bool {
+        self.len() >= self.slots.len()
     }
 
     #[cold]

@@ -23,6 +23,10 @@ pub use profile::Profile;
 pub use rma_iov::{RegionExtent, RmaIov, RmaIovs};
 pub use settings::Settings;
 
+/// Marks a branch as rare, so that the compiler keeps its tests and spills out of the common one.
+#[cold]
+pub fn cold_path() {}
+
 /// An endpoint's number for one of its peers: small, dense, and reused once the peer is forgotten.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
 pub struct PeerId(pub u32);

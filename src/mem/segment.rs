@@ -114,17 +114,26 @@ impl<const LEN: usize> Segment<LEN> {
     /// them to be as uninitialised as the last payload that we put there.
     #[inline(always)]
     pub fn hand_over(&self, offset: usize, len: usize) {
+        use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
         const MAKE_DEFINED: usize = 0x4d43_0002;
+        /// Cleared by the first request that nobody answers.
+        static MAY_BE_CHECKED: AtomicBool = AtomicBool::new(cfg!(target_arch = "x86_64"));
+        if !MAY_BE_CHECKED.load(Relaxed) {
+            return;
+        }
+        crate::base::cold_path();
         let _request = [MAKE_DEFINED, self.at(offset, len).addr(), len, 0, 0, 0];
         // SAFETY: the rotations add up to nothing, and valgrind takes them as a request that only reads the array.
         #[cfg(target_arch = "x86_64")]
         unsafe {
+            let answer: usize;
             std::arch::asm!(
                 "rol rdi, 3; rol rdi, 13; rol rdi, 61; rol rdi, 51; xchg rbx, rbx",
                 in("rax") _request.as_ptr(),
-                out("rdx") _,
+                inout("rdx") 0_usize => answer,
                 options(nostack, readonly),
             );
+            MAY_BE_CHECKED.store(answer != 0, Relaxed);
         }
     }
 

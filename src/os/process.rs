@@ -26,7 +26,9 @@ pub fn coarse_time() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is a valid place for the result.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) };
-    Duration::new(time.tv_sec as u64, (time.tv_nsec as u32).min(999_999_999))
+    // SAFETY: the kernel gives less than a second of nanoseconds, and a failure leaves 0.
+    unsafe { std::hint::assert_unchecked((time.tv_nsec as u32) < 1_000_000_000) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// A descriptor that becomes readable when the process ends.

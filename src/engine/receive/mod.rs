@@ -123,7 +123,9 @@ impl Receiver {
         {
             return false;
         }
-        let PostedReceive { buffer, context, flags, multi } = self.posted[class].push_slot(pattern);
+        let Some(PostedReceive { buffer, context, flags, multi }) = self.posted[class].push_slot(pattern) else {
+            return false;
+        };
         (*context, *flags, *multi) = (request.context, request.flags, None);
         buffer.take_from(&mut request.buffer);
         true

@@ -49,15 +49,18 @@ impl<T: Cancellable> PostedQueue<T> {
 
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, receive: T) {
-        *self.push_slot(pattern) = receive;
+        self.fresh.push((pattern, receive));
     }
 
-    /// The same for a receive that is to be written in place.
+    /// The same for a receive that is to be written in place, unless the queue would have to grow.
     #[inline(always)]
-    pub fn push_slot(&mut self, pattern: Pattern) -> &mut T {
+    pub fn push_slot(&mut self, pattern: Pattern) -> Option<&mut T> {
+        if self.fresh.is_full() {
+            return None;
+        }
         let slot = self.fresh.push_slot();
         slot.0 = pattern;
-        &mut slot.1
+        Some(&mut slot.1)
     }
 
     /// The oldest fresh receive, if it is the one to match. [`Self::drop_first`] then removes it.
