@@ -60,6 +60,8 @@ pub struct Engine<T> {
 }
 
 impl<T: Transport> Engine<T> {
+    /// Inlined, so that a small stack does not hold the engine in this frame and again in the caller's.
+    #[inline(always)]
     pub fn new(transport: T, config: Config, regions: Arc<Regions>) -> Self {
         Self { parts: Dispatcher::new(config, regions), transport, enabled: false, ready_reads: 0 }
     }
