@@ -16,7 +16,7 @@ use super::{
 use crate::{
     base::{Address, Error, Flags, Order, Result, limits::INJECT_SIZE, refuse},
     domain::{Action, Domain, Pollable, QueueHead, Side},
-    engine::{Counted, Ended, Engine, FlushKind, Reporter, SrxCall, SrxMember, Stats, Transmit, WindDown},
+    engine::{Counted, Dispatcher, Ended, Engine, FlushKind, Reporter, SrxCall, SrxMember, Stats, Transmit, WindDown},
     mem::{Entries, SourceBuffer, TargetBuffer},
     transport::{Enabling, PeerCopy, Progress, Resources, Withdraw, routes::Routes},
 };
@@ -251,9 +251,9 @@ fn open_transport(domain: &Domain, setup: &Setup, source: Address) -> Result<Box
 
 #[inline(never)]
 #[allow(clippy::boxed_local)]
-fn new_state(domain: &Domain, setup: &Setup, transport: Box<Routes>) -> Box<EngineState> {
+fn new_state(transport: Box<Routes>, parts: Box<Dispatcher>) -> Box<EngineState> {
     let place = Box::new_uninit();
-    let engine = Engine::new(*transport, setup.config, domain.regions.clone());
+    let engine = Engine::new(*transport, parts);
     Box::write(
         place,
         EngineState { engine, scheduled: None, waiters: Vec::new(), armed: false, needs_follow_up: false },
@@ -264,7 +264,8 @@ fn new_state(domain: &Domain, setup: &Setup, transport: Box<Routes>) -> Box<Engi
 impl EngineEndpoint {
     #[inline(never)]
     pub(super) fn open(domain: &Arc<Domain>, setup: Setup) -> Result<Arc<Self>> {
-        let state = new_state(domain, &setup, open_transport(domain, &setup, setup.source)?);
+        let transport = open_transport(domain, &setup, setup.source)?;
+        let state = new_state(transport, Dispatcher::new(setup.config, domain.regions.clone()));
         Ok(Self::new(domain, setup, state))
     }
 

@@ -31,15 +31,11 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(config: Config, regions: Arc<Regions>) -> Self {
+    #[inline(never)]
+    pub fn new(config: Config, regions: Arc<Regions>) -> Box<Self> {
         let (transmitter, receiver) = (Transmitter::new(config.order), Receiver::new(&config));
-        Self {
-            common: Common::new(config),
-            transmitter,
-            receiver,
-            target: RmaTarget::new(regions),
-            transfers: Transfers::new(),
-        }
+        let (common, target, transfers) = (Common::new(config), RmaTarget::new(regions), Transfers::new());
+        Box::new(Self { common, transmitter, receiver, target, transfers })
     }
 
     /// Gives the peers that are new, or have been swept, their state in each part.

@@ -29,7 +29,7 @@ use std::sync::Arc;
 
 pub use close::WindDown;
 pub use common::Config;
-use dispatch::Dispatcher;
+pub use dispatch::Dispatcher;
 use peers::LinkState;
 pub use receive::{SharedReceives, SrxCall, SrxMember};
 pub use report::{Counted, Ended, Reporter};
@@ -41,7 +41,7 @@ use wire::{NoRoom, Sent};
 
 use crate::{
     base::{EndpointKind, Order, PeerId, Result, refuse},
-    domain::{AddressVector, Regions, Side},
+    domain::{AddressVector, Side},
     transport::{Dial, Sink, Transport},
 };
 
@@ -60,10 +60,11 @@ pub struct Engine<T> {
 }
 
 impl<T: Transport> Engine<T> {
-    /// Inlined, so that a small stack does not hold the engine in this frame and again in the caller's.
+    /// The parts come in a box, so that a small stack does not hold them while they are made and again here.
     #[inline(always)]
-    pub fn new(transport: T, config: Config, regions: Arc<Regions>) -> Self {
-        Self { parts: Dispatcher::new(config, regions), transport, enabled: false, ready_reads: 0 }
+    #[allow(clippy::boxed_local)]
+    pub fn new(transport: T, parts: Box<Dispatcher>) -> Self {
+        Self { parts: *parts, transport, enabled: false, ready_reads: 0 }
     }
 
     pub fn enable(&mut self, addresses: Arc<AddressVector>) {

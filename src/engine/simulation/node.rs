@@ -93,7 +93,8 @@ impl Node {
             (0..NODES).for_each(|node| assert_eq!(own.insert(address(node), None), Ok(node as u64)));
             own
         });
-        let mut engine = Engine::new(Port::new(network, number), config, domain.regions.clone());
+        let mut engine =
+            Engine::new(Port::new(network, number), crate::engine::Dispatcher::new(config, domain.regions.clone()));
         [Side::Transmit, Side::Receive].into_iter().for_each(|side| engine.report().bind_queue(side, false, true));
         engine.enable(addresses.clone());
         let (callback, born) = (Arc::new(Callback(number)), network.borrow().now);
