@@ -92,7 +92,7 @@ const WEIGHTS: [(Step, usize); 15] = [
 /// How often each thing worth testing has happened.
 type Tally = BTreeMap<&'static str, usize>;
 /// The places that call [`World::note`].
-const EVENTS: usize = 24;
+const EVENTS: usize = 22;
 
 struct World<'a> {
     rng: Rng,
