@@ -56,11 +56,12 @@ fn a_connection_takes_small_sends_behind_an_unmatched_one() {
     let sending = peer.start_bare(move || {
         let party = own_party();
         let send = |len, seed| party.post(Transfer::Send(&[party.payload(len, seed)]));
-        Vec::from_iter([(200_000, 0)].into_iter().chain((1..count).map(|seed| (8, seed))).map(|it| send(it.0, it.1)))[0]
+        [send(200_000, 0), (1..count).fold(None, |_, seed| Some(send(8, seed))).unwrap()]
     });
     until("the sends", || (party.poll(), sending.is_done().then_some(())).1);
-    let first = sending.join();
-    let finishing = peer.start_bare(move || _ = own_party().finish(first));
+    let first_and_last = sending.join();
+    // Sends that found the ring full go only while their sender makes progress.
+    let finishing = peer.start_bare(move || first_and_last.into_iter().for_each(|send| _ = own_party().finish(send)));
     (0..count).for_each(|seed| _ = party.expect(party.receive(if seed == 0 { 200_000 } else { 8 }), seed));
     finishing.join();
 }
