@@ -25,10 +25,11 @@ fn cost(mut round: impl FnMut()) -> Duration {
     (0..15).map(time).min().unwrap()
 }
 
-/// `measure` gives the cost at a size. Thirty times the size may cost twice as much, for the caches' sake.
+/// `measure` gives the cost at a size. Thirty times the size may cost four times as much, for the sake of
+/// caches that other tests share. A search would cost thirty times.
 fn assert_level(size: u64, measure: impl Fn(u64) -> Duration) {
     let [small, large] = [size, 30 * size].map(measure);
-    assert!(large < 2 * small, "{small:?} at {size}, and {large:?} at thirty times that");
+    assert!(large < 4 * small, "{small:?} at {size}, and {large:?} at thirty times that");
 }
 
 fn cancelling_a_receive() {
