@@ -40,7 +40,11 @@ pub(super) fn write_slot<const N: usize>(memory: &impl Words, slot: usize, field
 pub(super) fn read_slot<const N: usize>(memory: &impl Published, slot: usize) -> Option<[u64; N]> {
     let version = memory.peek(slot);
     memory.acquire();
-    let fields = std::array::from_fn(|index| memory.peek(slot + 8 + 8 * index));
+    // `array::from_fn` would not be inlined.
+    let mut fields = [0; N];
+    for (index, field) in fields.iter_mut().enumerate() {
+        *field = memory.peek(slot + 8 + 8 * index);
+    }
     memory.acquire();
     (version & 1 == 0 && version == memory.peek(slot)).then_some(fields)
 }
