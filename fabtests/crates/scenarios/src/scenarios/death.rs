@@ -58,7 +58,9 @@ fn a_peer_that_never_polled_can_be_killed() {
     let send = node.send(with(peer.at), MIB, 1);
     peer.kill();
     assert!(node.wait(send).error.is_some());
-    node.await_refusal(peer.at);
+    // On a device it has never been seen, so the next send dials again and fails by an entry.
+    let again = node.offer(with(peer.at), Transfer::Send(&[Buffer::blank(MIB)]));
+    assert!(again.map_or(true, |send| node.wait(send).error.is_some()));
 }
 
 fn two_hundred_random_deaths_cost_a_third_process_nothing() {
