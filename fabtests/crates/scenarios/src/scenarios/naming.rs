@@ -130,7 +130,8 @@ fn an_unknown_sender_is_named_in_an_error() {
         assert_eq!(node.counter(FI_RECV).value(), 2 * count);
         node.remove(address);
     }
-    // A dead stranger is still named.
+    // A dead stranger is still named. On a device its send needs our progress, for a new link.
+    node.release();
     peer.run(move |peer| peer.finish(peer.send(with(home), 8, 0)).len);
     peer.kill();
     assert_eq!(node.wait(node.receive(with(ANYONE), 8)).error, Some(FI_EADDRNOTAVAIL));

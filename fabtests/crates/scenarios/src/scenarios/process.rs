@@ -128,7 +128,8 @@ fn with_idle_child(end: fn(&Peer)) {
     set_parameter("connect_timeout", 50);
     let late = Node::open(Config::default());
     let at = late.insert(node.addresses.lookup(peer.at, 128).unwrap());
-    assert_eq!(late.wait(late.send(with(at), 1, 1)).error, Some(FI_EHOSTUNREACH));
+    let absent = if SETTINGS.uses_shared_memory() { FI_EHOSTUNREACH } else { Errno(libc::ECONNREFUSED) };
+    assert_eq!(late.wait(late.send(with(at), 1, 1)).error, Some(absent));
 }
 
 fn a_death_is_noticed_while_a_child_lives_on() {
