@@ -100,10 +100,11 @@ pub unsafe extern "C" fn open_with_flags(
         let (port, is_native) = (crate::info::port(&info, &settings)?, info.endpoint.kind != EndpointKind::Rdm);
         let device = port.map(|port| DeviceMemory::open(&port, is_native)).transpose()?;
         let threading = match info.domain.threading {
+            _ if automatic => Threading::CONCURRENT,
             // SAFETY: with this level the application serialises its data calls, and the domain makes its locks
             // concurrent before it adds any.
-            crate::info::ThreadingLevel::Domain if !automatic => unsafe { Threading::serial() },
-            _ => Threading::CONCURRENT,
+            crate::info::ThreadingLevel::Domain => unsafe { Threading::serial() },
+            _ => Threading::biased(),
         };
         let domain = Arc::new(Domain::new(settings, threading, automatic, device)?);
         let fid = fid_domain { ops: table(&OPS), mr: table(&region::OPS), ..fid_domain::default() };

@@ -10,7 +10,7 @@ use std::{
 use super::{Failure, WaitFd, Waiter, blocking::Pause, wait_fd::Wakeup, waiter::Sleeper};
 use crate::{
     base::{Flags, Result},
-    mem::{Entries, Guard, Lock, Poison, Threading},
+    mem::{Entries, Guard, Lock, Poison, Resolved, Threading},
     os::fork::Owner,
     transport::PeerCopy,
 };
@@ -97,7 +97,7 @@ pub enum WaitKind {
 
 #[derive(Default)]
 pub(super) struct EndpointList {
-    pub all: Vec<(Arc<dyn Pollable>, Option<Side>)>,
+    pub all: Vec<(Resolved<dyn Pollable>, Option<Side>)>,
     /// The endpoint that the next read starts at.
     pub turn: usize,
     empty_reads: u32,
@@ -206,9 +206,9 @@ impl ProgressSet {
     pub fn join(&self, endpoint: &Arc<dyn Pollable>, side: Option<Side>) -> Result {
         let mut endpoints = self.endpoints.control();
         endpoints.drop_inherited();
-        if !endpoints.all.iter().any(|(other, _)| Arc::ptr_eq(other, endpoint)) {
+        if !endpoints.all.iter().any(|(other, _)| other.is(endpoint)) {
             self.waiter.as_ref().map_or(Ok(()), |waiter| endpoint.attach(waiter, side))?;
-            endpoints.all.push((endpoint.clone(), side));
+            endpoints.all.push((Resolved::new(endpoint.clone()), side));
             self.wake();
         }
         Ok(())
@@ -216,7 +216,7 @@ impl ProgressSet {
 
     pub fn leave(&self, endpoint: &Arc<dyn Pollable>) {
         let mut endpoints = self.endpoints.control();
-        if let Some(index) = endpoints.all.iter().position(|(other, _)| Arc::ptr_eq(other, endpoint)) {
+        if let Some(index) = endpoints.all.iter().position(|(other, _)| other.is(endpoint)) {
             endpoints.all.remove(index);
             self.waiter.iter().for_each(|waiter| endpoint.detach(waiter));
         }

@@ -60,6 +60,11 @@ extern "C" fn in_child() {
     withhold();
 }
 
+#[inline(always)]
+pub(super) fn generation() -> u32 {
+    GENERATION.load(Relaxed)
+}
+
 /// The process that made a value.
 #[derive(Clone, Copy)]
 #[repr(transparent)]

@@ -58,6 +58,24 @@ pub fn fence_all_threads() {
     }
 }
 
+/// An even number above 2 that no other live thread of this process has. A thread may get that of one which has ended,
+/// and gets a new one in a forked child. It makes no call where the thread pointer can be read directly.
+#[inline(always)]
+pub fn thread_id() -> u64 {
+    let pointer: u64;
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: by the ABI, the first word of a thread's control block holds the block's address.
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(all(target_arch = "x86_64", not(miri))))]
+    {
+        thread_local!(static MARK: u64 = const { 0 });
+        pointer = MARK.with(|mark| std::ptr::from_ref(mark).addr() as u64);
+    }
+    pointer + 2 * u64::from(super::fork::generation())
+}
+
 /// Starts a thread that takes none of the application's signals.
 pub fn spawn_quietly(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<std::thread::JoinHandle<()>> {
     let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
