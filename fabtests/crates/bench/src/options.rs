@@ -8,22 +8,27 @@ use clap::{Parser, ValueEnum};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Section {
-    /// Both providers in one pair of processes, taking turns every few milliseconds
+    /// Both providers and UCX in one pair of processes, taking turns every few milliseconds; also called `ucx`
+    #[value(alias = "ucx")]
     Paired,
-    /// The same for every power of two up to 64 MiB, with CMA and without
+    /// The same with thread-safe endpoints, and two threads that contend for them
+    Threads,
+    /// The same on memory that peers map
+    Mapped,
+    /// The same for sizes from 1 B to 64 MiB, with CMA and without
     Sweep,
     /// Upstream's unmodified benchmarks
     Fabtests,
-    /// ucx_perftest
-    Ucx,
     /// Two cores with no library in the way
     Hardware,
     /// Many peers, memory, start-up time and more processes than cores
     Scale,
     /// Ping-pong and message rate under MPICH
     Mpi,
+    /// The same under Open MPI
+    Openmpi,
 }
 
 /// Measures Weft beside libfabric's shm, UCX and the bare hardware.
@@ -67,15 +72,24 @@ pub struct Options {
     /// The directory of upstream's fabtests
     #[arg(long, env = "FABTESTS_BIN", default_value = "/usr/bin")]
     pub fabtests_bin: PathBuf,
-    /// UCX's benchmark
-    #[arg(long, env = "WEFT_BENCH_UCX_PERFTEST", default_value = "ucx_perftest")]
-    pub ucx_perftest: PathBuf,
+    /// ucx_port.c, built as a shared library
+    #[arg(long, env = "WEFT_BENCH_UCX_PORT", default_value = "libucx_port.so")]
+    pub ucx_port: PathBuf,
+    /// Accepted and ignored, since UCX runs inside the benchmark's own processes
+    #[arg(long = "ucx-perftest", value_name = "PATH")]
+    _ucx_perftest: Option<PathBuf>,
     /// MPICH's launcher
     #[arg(long, env = "WEFT_BENCH_MPIEXEC", default_value = "mpiexec")]
     pub mpiexec: PathBuf,
     /// mpi_bench.c, built against that MPICH
     #[arg(long, env = "WEFT_BENCH_MPI_PROGRAM", default_value = "mpi_bench")]
     pub mpi_program: PathBuf,
+    /// Open MPI's launcher
+    #[arg(long, env = "WEFT_BENCH_OPENMPI_MPIEXEC", default_value = "mpiexec")]
+    pub openmpi_mpiexec: PathBuf,
+    /// mpi_bench.c, built against that Open MPI
+    #[arg(long, env = "WEFT_BENCH_OPENMPI_PROGRAM", default_value = "openmpi_bench")]
+    pub openmpi_program: PathBuf,
 }
 
 impl Options {
@@ -99,7 +113,8 @@ impl Options {
     }
 
     pub fn sections(&self) -> Vec<Section> {
-        if self.sections.is_empty() { Section::value_variants().to_vec() } else { self.sections.clone() }
+        let asked = if self.sections.is_empty() { Section::value_variants() } else { &self.sections };
+        (0..asked.len()).filter(|&index| !asked[..index].contains(&asked[index])).map(|index| asked[index]).collect()
     }
 
     pub fn selects(&self, row: &str) -> bool {

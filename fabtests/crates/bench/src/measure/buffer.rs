@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use anyhow::{Context, Result, bail};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
@@ -13,6 +13,8 @@ pub const CACHE_LINE: usize = 64;
 pub struct Buffer {
     start: NonNull<u8>,
     len: usize,
+    /// Whether a library owns the pages.
+    lent: bool,
 }
 
 impl Buffer {
@@ -30,7 +32,18 @@ impl Buffer {
         let length = NonZeroUsize::new(len.next_multiple_of(8)).context("an empty buffer")?;
         // SAFETY: a new mapping at an address of the kernel's choice.
         let start = unsafe { mmap_anonymous(None, length, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, flags) }?;
-        Ok(Self { start: start.cast(), len: length.get() })
+        Ok(Self { start: start.cast(), len: length.get(), lent: false })
+    }
+
+    /// Zeroes memory that a library allocated.
+    ///
+    /// # Safety
+    /// `len` bytes, rounded up to whole words, are mapped at the aligned `start` for as long as the result is used.
+    pub unsafe fn lent(start: *mut u8, len: usize) -> Result<Self> {
+        let (start, len) = (NonNull::new(start).context("a null allocation")?, len.next_multiple_of(8));
+        // SAFETY: the caller's promise.
+        unsafe { start.write_bytes(0, len) };
+        Ok(Self { start, len, lent: true })
     }
 
     /// The address of `len` bytes at `offset`.
@@ -43,6 +56,11 @@ impl Buffer {
         assert!(offset.is_multiple_of(8));
         // SAFETY: in bounds, aligned, and mapped for as long as `self` lives.
         unsafe { AtomicU64::from_ptr(self.at(offset, 8).cast()) }
+    }
+
+    pub fn byte(&self, offset: usize) -> &AtomicU8 {
+        // SAFETY: in bounds, and mapped for as long as `self` lives.
+        unsafe { AtomicU8::from_ptr(self.at(offset, 1)) }
     }
 
     pub fn copy_from(&self, offset: usize, source: &Self, source_offset: usize, len: usize) {
@@ -88,6 +106,9 @@ fn payload(seed: u64, offset: usize) -> u64 {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        if self.lent {
+            return;
+        }
         // SAFETY: the mapping is ours, and no borrow of it outlives `self`.
         let _ = unsafe { munmap(self.start.cast(), self.len) };
     }

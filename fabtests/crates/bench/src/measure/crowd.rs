@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::buffer::Buffers;
 use super::fabric::Endpoint;
+use super::port::Port;
 use super::team::Member;
 use super::turns::Contender;
 

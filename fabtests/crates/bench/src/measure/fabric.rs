@@ -1,19 +1,21 @@
-//! A reliable datagram endpoint, opened and polled as fabtests does: one queue for each direction, one entry a read.
-//!
-//! Operations take ranges of `Buffer`s, which the caller keeps until the operation or the endpoint has ended.
+//! A reliable datagram endpoint, with one completion queue for each direction.
 
 use std::ffi::{CStr, CString, c_void};
 use std::ptr::{null, null_mut};
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use libfabric_sys::bindgen as fi;
-use serde::{Deserialize, Serialize};
 
 use super::buffer::Buffer;
+use super::port::{Port, Region};
 
 const API_VERSION: u32 = 2 << 16 | 1;
 const ANY_SOURCE: u64 = u64::MAX;
+/// The most completions that one read asks for.
+const BATCH: usize = 16;
 const AGAIN: isize = -(libc::EAGAIN as isize);
 
 /// The version of the libfabric that was loaded. Asking does not initialise it.
@@ -59,6 +61,8 @@ impl<T> Drop for Object<T> {
 #[derive(Clone, Copy, Default)]
 pub struct Needs {
     pub rma: bool,
+    pub atomics: bool,
+    pub thread_safe: bool,
     /// The size of the receive queue, or 0 for the provider's default.
     pub receives: usize,
 }
@@ -72,12 +76,17 @@ impl Info {
         unsafe {
             let hints = Self(fi::fi_allocinfo());
             let wanted = hints.0.as_mut().context("fi_allocinfo")?;
-            wanted.caps = u64::from(fi::FI_TAGGED | if needs.rma { fi::FI_RMA } else { 0 });
+            let one_sided = if needs.rma { fi::FI_RMA } else { 0 } | if needs.atomics { fi::FI_ATOMIC } else { 0 };
+            wanted.caps = u64::from(fi::FI_TAGGED | one_sided);
+            // As UCX and MPI keep messages in order.
+            (*wanted.tx_attr).msg_order = fi::FI_ORDER_SAS.into();
+            (*wanted.rx_attr).msg_order = fi::FI_ORDER_SAS.into();
             (*wanted.fabric_attr).prov_name = libc::strdup(name.as_ptr());
             (*wanted.ep_attr).type_ = fi::fi_ep_type_FI_EP_RDM;
             (*wanted.rx_attr).size = needs.receives;
             let domain = &mut *wanted.domain_attr;
-            domain.threading = fi::fi_threading_FI_THREAD_DOMAIN;
+            domain.threading =
+                if needs.thread_safe { fi::fi_threading_FI_THREAD_SAFE } else { fi::fi_threading_FI_THREAD_DOMAIN };
             domain.__bindgen_anon_1.data_progress = fi::fi_progress_FI_PROGRESS_MANUAL;
             domain.resource_mgmt = fi::fi_resource_mgmt_FI_RM_ENABLED;
             domain.mr_mode = (fi::FI_MR_VIRT_ADDR | fi::FI_MR_ALLOCATED | fi::FI_MR_PROV_KEY) as i32;
@@ -111,6 +120,44 @@ impl Domain {
             Ok(Rc::new(Self { domain, _fabric: fabric, info }))
         }
     }
+
+    fn memory_ops(&self) -> Result<MemoryOps> {
+        let (name, mut table) = (c"weft_memory_ops_v1", null_mut());
+        // SAFETY: the domain is open, and a table of this name has this layout.
+        unsafe {
+            let status = fi::fi_open_ops(self.domain.fid(), name.as_ptr(), 0, &mut table, null_mut());
+            checked("fi_open_ops", status as isize)?;
+            Ok(*table.cast())
+        }
+    }
+
+    /// Whether the provider allocates memory that peers map.
+    pub fn maps_memory(&self) -> bool {
+        self.memory_ops().is_ok()
+    }
+}
+
+/// `struct fi_weft_memory_ops_v1`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct MemoryOps {
+    size: usize,
+    alloc: unsafe extern "C" fn(*mut fi::fid_domain, usize, u64, *mut *mut u8) -> i32,
+    free: unsafe extern "C" fn(*mut fi::fid_domain, *mut u8) -> i32,
+}
+
+/// Memory from `MemoryOps`, freed when dropped.
+struct Allocation {
+    start: *mut u8,
+    ops: MemoryOps,
+    domain: Rc<Domain>,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: the memory is this domain's, and its region has closed.
+        unsafe { (self.ops.free)(self.domain.domain.0, self.start) };
+    }
 }
 
 /// A completion queue and the number of operations that still owe it an entry.
@@ -128,15 +175,15 @@ impl Queue {
         Ok(Self { cq, pending: 0 })
     }
 
-    /// Reads one entry if there is one.
+    /// Reads the entries that are there, up to a batch.
     #[inline]
     fn poll(&mut self) -> Result<bool> {
-        let mut entry = std::mem::MaybeUninit::<fi::fi_cq_tagged_entry>::uninit();
-        // SAFETY: there is room for one entry of the queue's format.
-        match unsafe { fi::fi_cq_read(self.cq.0, entry.as_mut_ptr().cast(), 1) } {
+        let mut entries = std::mem::MaybeUninit::<[fi::fi_cq_tagged_entry; BATCH]>::uninit();
+        // SAFETY: there is room for a batch of entries of the queue's format.
+        match unsafe { fi::fi_cq_read(self.cq.0, entries.as_mut_ptr().cast(), self.pending.clamp(1, BATCH)) } {
             AGAIN => Ok(false),
-            1 if self.pending > 0 => {
-                self.pending -= 1;
+            count @ 1.. if count as usize <= self.pending => {
+                self.pending -= count as usize;
                 Ok(true)
             }
             status => Err(self.error(status)),
@@ -155,16 +202,10 @@ impl Queue {
     }
 }
 
-/// How a peer names registered memory.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Region {
-    address: u64,
-    key: u64,
-}
-
 pub struct Endpoint {
     ep: Object<fi::fid_ep>,
     regions: Vec<Object<fi::fid_mr>>,
+    allocations: Vec<Allocation>,
     transmit: Queue,
     receive: Queue,
     av: Object<fi::fid_av>,
@@ -189,7 +230,8 @@ impl Endpoint {
             }
             checked("fi_enable", fi::fi_enable(ep.0) as isize)?;
             let (domain, inject_size) = (domain.clone(), (*(*info).tx_attr).inject_size);
-            Ok(Self { ep, regions: Vec::new(), transmit, receive, av, domain, inject_size, yields: false })
+            let (regions, allocations) = (Vec::new(), Vec::new());
+            Ok(Self { ep, regions, allocations, transmit, receive, av, domain, inject_size, yields: false })
         }
     }
 
@@ -198,38 +240,11 @@ impl Endpoint {
         Self::open(&Domain::open(Info::get(provider, needs)?)?, peers)
     }
 
-    pub fn name(&self) -> Result<Vec<u8>> {
-        let mut name = vec![0; 256];
-        let mut len = name.len();
-        // SAFETY: `len` is the room in `name`.
-        checked("fi_getname", unsafe { fi::fi_getname(self.ep.fid(), name.as_mut_ptr().cast(), &mut len) } as isize)?;
-        name.truncate(len);
-        Ok(name)
-    }
-
-    /// Inserts the `name` of an endpoint of the same provider.
-    pub fn insert(&self, name: &[u8]) -> Result<u64> {
-        let mut address = 0;
-        // SAFETY: one address in the provider's format, and room for one result.
-        let count = unsafe { fi::fi_av_insert(self.av.0, name.as_ptr().cast(), 1, &mut address, 0, null_mut()) };
-        ensure!(count == 1, "fi_av_insert returned {count}");
-        Ok(address)
-    }
-
-    /// Opens the first `len` bytes to remote reads and writes, until the endpoint closes.
-    pub fn expose(&mut self, buffer: &Buffer, len: usize) -> Result<Region> {
-        let (start, key) = (buffer.at(0, len), self.regions.len() as u64 + 1);
-        let access = (fi::FI_REMOTE_READ | fi::FI_REMOTE_WRITE).into();
-        // SAFETY: the domain is open and the range is mapped.
-        unsafe {
-            let domain = self.domain.domain.0;
-            let register = |out| fi::fi_mr_reg(domain, start.cast(), len, access, 0, key, 0, out, null_mut());
-            let mr = Object::open("fi_mr_reg", register)?;
-            let by_address = (*(*self.domain.info.0).domain_attr).mr_mode & fi::FI_MR_VIRT_ADDR as i32 != 0;
-            let region = Region { address: if by_address { start as u64 } else { 0 }, key: fi::fi_mr_key(mr.0) };
-            self.regions.push(mr);
-            Ok(region)
-        }
+    /// Posts a receive that no message will match.
+    pub fn receive_nothing(&mut self, buffer: &Buffer, len: usize, tag: u64) -> Result<()> {
+        self.receive(buffer, len, tag)?;
+        self.receive.pending -= 1;
+        Ok(())
     }
 
     /// Calls `post` until the provider accepts the operation, which will complete if it is not an inject.
@@ -250,7 +265,60 @@ impl Endpoint {
     }
 
     #[inline]
-    pub fn send(&mut self, buffer: &Buffer, len: usize, peer: u64, tag: u64) -> Result<()> {
+    fn rest_unless(&self, busy: bool) {
+        if self.yields && !busy {
+            std::thread::yield_now();
+        }
+    }
+}
+
+impl Port for Endpoint {
+    fn name(&self) -> Result<Vec<u8>> {
+        let mut name = vec![0; 256];
+        let mut len = name.len();
+        // SAFETY: `len` is the room in `name`.
+        checked("fi_getname", unsafe { fi::fi_getname(self.ep.fid(), name.as_mut_ptr().cast(), &mut len) } as isize)?;
+        name.truncate(len);
+        Ok(name)
+    }
+
+    fn insert(&self, name: &[u8]) -> Result<u64> {
+        let mut address = 0;
+        // SAFETY: one address in the provider's format, and room for one result.
+        let count = unsafe { fi::fi_av_insert(self.av.0, name.as_ptr().cast(), 1, &mut address, 0, null_mut()) };
+        ensure!(count == 1, "fi_av_insert returned {count}");
+        Ok(address)
+    }
+
+    fn expose(&mut self, buffer: &Buffer, len: usize) -> Result<Region> {
+        let (start, key) = (buffer.at(0, len), self.regions.len() as u64 + 1);
+        let access = (fi::FI_REMOTE_READ | fi::FI_REMOTE_WRITE).into();
+        // SAFETY: the domain is open and the range is mapped.
+        unsafe {
+            let domain = self.domain.domain.0;
+            let register = |out| fi::fi_mr_reg(domain, start.cast(), len, access, 0, key, 0, out, null_mut());
+            let mr = Object::open("fi_mr_reg", register)?;
+            let by_address = (*(*self.domain.info.0).domain_attr).mr_mode & fi::FI_MR_VIRT_ADDR as i32 != 0;
+            let region = Region { address: if by_address { start as u64 } else { 0 }, key: fi::fi_mr_key(mr.0) };
+            self.regions.push(mr);
+            Ok(region)
+        }
+    }
+
+    fn expose_mapped(&mut self, len: usize) -> Result<(Buffer, Region)> {
+        let (ops, mut start) = (self.domain.memory_ops()?, null_mut());
+        // SAFETY: the domain is open, and the endpoint keeps the allocation.
+        let buffer = unsafe {
+            checked("alloc", (ops.alloc)(self.domain.domain.0, len.next_multiple_of(8), 0, &mut start) as isize)?;
+            self.allocations.push(Allocation { start, ops, domain: self.domain.clone() });
+            Buffer::lent(start, len)?
+        };
+        let region = self.expose(&buffer, len)?;
+        Ok((buffer, region))
+    }
+
+    #[inline]
+    fn send(&mut self, buffer: &Buffer, len: usize, peer: u64, tag: u64) -> Result<()> {
         let data: *mut c_void = buffer.at(0, len).cast();
         // SAFETY: the range is mapped until the operation ends.
         unsafe {
@@ -263,7 +331,7 @@ impl Endpoint {
     }
 
     #[inline]
-    pub fn receive(&mut self, buffer: &Buffer, len: usize, tag: u64) -> Result<()> {
+    fn receive(&mut self, buffer: &Buffer, len: usize, tag: u64) -> Result<()> {
         let data = buffer.at(0, len).cast();
         // SAFETY: the range is mapped until the operation ends.
         checked("fi_trecv", unsafe { fi::fi_trecv(self.ep.0, data, len, null_mut(), ANY_SOURCE, tag, 0, data) })?;
@@ -271,16 +339,8 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Posts a receive that no message will match.
-    pub fn receive_nothing(&mut self, buffer: &Buffer, len: usize, tag: u64) -> Result<()> {
-        self.receive(buffer, len, tag)?;
-        self.receive.pending -= 1;
-        Ok(())
-    }
-
-    /// Writes `len` bytes at `offset` to the same offset of the peer's region.
     #[inline]
-    pub fn write(&mut self, buffer: &Buffer, offset: usize, len: usize, peer: u64, region: Region) -> Result<()> {
+    fn write(&mut self, buffer: &Buffer, offset: usize, len: usize, peer: u64, region: Region) -> Result<()> {
         let data: *mut c_void = buffer.at(offset, len).cast();
         let (to, key) = (region.address + offset as u64, region.key);
         // SAFETY: the range is mapped until the operation ends.
@@ -293,9 +353,8 @@ impl Endpoint {
         }
     }
 
-    /// Reads `len` bytes at `offset` from the same offset of the peer's region.
     #[inline]
-    pub fn read(&mut self, buffer: &Buffer, offset: usize, len: usize, peer: u64, region: Region) -> Result<()> {
+    fn read(&mut self, buffer: &Buffer, offset: usize, len: usize, peer: u64, region: Region) -> Result<()> {
         let data: *mut c_void = buffer.at(offset, len).cast();
         let (from, key) = (region.address + offset as u64, region.key);
         // SAFETY: the range is mapped until the operation ends.
@@ -303,7 +362,18 @@ impl Endpoint {
     }
 
     #[inline]
-    pub fn finish_transmits(&mut self) -> Result<()> {
+    fn fetch_add(&mut self, result: &Buffer, peer: u64, region: Region) -> Result<()> {
+        static ONE: u64 = 1;
+        let (one, old): (*const c_void, *mut c_void) = ((&raw const ONE).cast(), result.at(0, 8).cast());
+        let (Region { address, key }, word, sum) = (region, fi::fi_datatype_FI_UINT64, fi::fi_op_FI_SUM);
+        // SAFETY: both words are mapped until the operation ends.
+        self.transmit("fi_fetch_atomic", true, |ep| unsafe {
+            fi::fi_fetch_atomic(ep, one, 1, null_mut(), old, null_mut(), peer, address, key, word, sum, old)
+        })
+    }
+
+    #[inline]
+    fn finish_transmits(&mut self) -> Result<()> {
         while self.transmit.pending > 0 {
             let busy = self.transmit.poll()?;
             self.rest_unless(busy);
@@ -312,7 +382,7 @@ impl Endpoint {
     }
 
     #[inline]
-    pub fn finish_receives(&mut self) -> Result<()> {
+    fn finish_receives(&mut self) -> Result<()> {
         while self.receive.pending > 0 {
             let busy = self.receive.poll()?;
             self.rest_unless(busy);
@@ -320,16 +390,58 @@ impl Endpoint {
         Ok(())
     }
 
-    pub fn progress(&mut self) -> Result<()> {
+    fn progress(&mut self) -> Result<()> {
         let busy = self.transmit.poll()? | self.receive.poll()?;
         self.rest_unless(busy);
         Ok(())
     }
+}
 
-    #[inline]
-    fn rest_unless(&self, busy: bool) {
-        if self.yields && !busy {
-            std::thread::yield_now();
+/// An endpoint that several threads use at once, for messages of one word.
+pub struct SharedEndpoint(Endpoint);
+
+// SAFETY: it is opened with `FI_THREAD_SAFE`, and its methods change nothing outside the provider.
+unsafe impl Sync for SharedEndpoint {}
+
+impl SharedEndpoint {
+    pub fn open(provider: &str) -> Result<Self> {
+        Endpoint::alone(provider, Needs { thread_safe: true, ..Needs::default() }, 1).map(Self)
+    }
+
+    pub fn insert(&self, peer: &Self) -> Result<u64> {
+        self.0.insert(&peer.0.name()?)
+    }
+
+    /// Says whether the provider took the message.
+    pub fn inject(&self, word: u64, peer: u64, tag: u64) -> Result<bool> {
+        // SAFETY: an inject is done with its bytes when it returns.
+        match unsafe { fi::fi_tinject(self.0.ep.0, (&raw const word).cast(), 8, peer, tag) } {
+            AGAIN => Ok(false),
+            status => checked("fi_tinject", status).map(|()| true),
         }
+    }
+
+    /// Posts a receive into `word`. The `poll` that reads its completion sets `done`.
+    ///
+    /// # Safety
+    /// Both outlast the receive.
+    pub unsafe fn receive(&self, word: &AtomicU64, tag: u64, done: &AtomicBool) -> Result<()> {
+        let (data, context) = (word.as_ptr().cast(), done.as_ptr().cast());
+        // SAFETY: the caller's promise.
+        checked("fi_trecv", unsafe { fi::fi_trecv(self.0.ep.0, data, 8, null_mut(), ANY_SOURCE, tag, 0, context) })
+    }
+
+    pub fn poll(&self) -> Result<()> {
+        let mut entry = fi::fi_cq_tagged_entry::default();
+        // SAFETY: there is room for one entry, and its context is the flag that `receive` was given.
+        unsafe {
+            match fi::fi_cq_read(self.0.receive.cq.0, (&raw mut entry).cast(), 1) {
+                AGAIN => {}
+                // Pairs with the load of the thread that posted the receive.
+                1 => AtomicBool::from_ptr(entry.op_context.cast()).store(true, Release),
+                status => return Err(self.0.receive.error(status)),
+            }
+        }
+        Ok(())
     }
 }

@@ -28,7 +28,7 @@ impl Running {
     }
 
     /// Waits a little, and says whether the program has ended or run out of time.
-    pub fn is_over_within(&mut self, pause: Duration) -> bool {
+    fn is_over_within(&mut self, pause: Duration) -> bool {
         // One sleep, since every wake-up takes a core from the benchmark.
         std::thread::sleep(pause);
         self.guard.status().is_some() || Instant::now() > self.deadline

@@ -92,15 +92,20 @@ impl Team {
         alarm::set(self.time_limit_seconds);
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
-        let mut mask = CpuSet::new();
-        mask.set(self.cores[rank % 2])?;
-        sched_setaffinity(Pid::from_raw(0), &mask)?;
+        pin(self.cores[rank % 2])?;
         for (name, value) in &self.environment {
             // SAFETY: the child has one thread.
             unsafe { std::env::set_var(name, value) };
         }
         Ok(())
     }
+}
+
+/// Keeps the calling thread on `core`.
+pub fn pin(core: usize) -> Result<()> {
+    let mut mask = CpuSet::new();
+    mask.set(core)?;
+    Ok(sched_setaffinity(Pid::from_raw(0), &mask)?)
 }
 
 /// The exit status of a member that left an error message in its mailbox.

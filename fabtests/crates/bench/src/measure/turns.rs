@@ -22,6 +22,20 @@ pub trait Contender {
     fn verify(&mut self, member: Member, seed: u64) -> Result<()>;
 }
 
+impl Contender for Box<dyn Contender + '_> {
+    fn run(&mut self, repetitions: usize) -> Result<usize> {
+        (**self).run(repetitions)
+    }
+
+    fn progress(&mut self) -> Result<()> {
+        (**self).progress()
+    }
+
+    fn verify(&mut self, member: Member, seed: u64) -> Result<()> {
+        (**self).verify(member, seed)
+    }
+}
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Samples {
     /// For each contender, one figure from each round.

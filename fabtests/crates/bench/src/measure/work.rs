@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
+const UNEVEN_SIZES: [usize; 12] = [3, 100, 700, 1500, 3000, 6001, 12_000, 24_001, 48_000, 100_003, 700_000, 3_000_001];
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -19,6 +20,9 @@ pub enum Pattern {
     /// One-way RMA on one buffer, with the target polling.
     Write,
     Read,
+    /// One operation at a time, each waiting for its result.
+    ReadOne,
+    FetchAdd,
     /// RMA in both directions at once, each operation of a window on its own bytes, as in `fi_rma_bw`.
     WriteBoth,
     ReadBoth,
@@ -43,6 +47,10 @@ impl Pattern {
         matches!(self, Self::Latency | Self::Touched)
     }
 
+    pub fn waits_for_each(self) -> bool {
+        matches!(self, Self::ReadOne | Self::FetchAdd)
+    }
+
     pub fn is_two_way_rma(self) -> bool {
         matches!(self, Self::WriteBoth | Self::ReadBoth)
     }
@@ -54,6 +62,8 @@ impl Pattern {
             Self::Stream => "stream",
             Self::Write => "write",
             Self::Read => "read",
+            Self::ReadOne => "read-one",
+            Self::FetchAdd => "fetch-add",
             Self::WriteBoth => "write-both",
             Self::ReadBoth => "read-both",
         }
@@ -61,15 +71,22 @@ impl Pattern {
 }
 
 impl Work {
-    /// Latency, then stream, at every `step`th power of two from 1 B to 64 MiB.
-    pub fn sweep(step: usize) -> impl Iterator<Item = Self> {
-        let sizes = move |pattern: Pattern| (0..=26).step_by(step).map(move |power| pattern.of(1 << power));
-        [Pattern::Latency, Pattern::Stream].into_iter().flat_map(sizes)
+    /// Latency, then stream, at every power of two from 1 B to 64 MiB.
+    pub fn sweep() -> impl Iterator<Item = Self> {
+        let works = [Pattern::Latency, Pattern::Stream].into_iter().flat_map(Self::all_sizes);
+        works.filter(|work| work.size.is_power_of_two())
+    }
+
+    /// `pattern` at every power of two from 1 B to 64 MiB, and at sizes between them.
+    pub fn all_sizes(pattern: Pattern) -> impl Iterator<Item = Self> {
+        let mut sizes: Vec<usize> = (0..=26).map(|power| 1 << power).chain(UNEVEN_SIZES).collect();
+        sizes.sort_unstable();
+        sizes.into_iter().map(move |size| pattern.of(size))
     }
 
     /// Operations in flight: 64 as in fabtests, and fewer above 1 MiB to keep a turn short.
     pub fn window(self) -> usize {
-        (64 * MIB / self.size).clamp(2, 64)
+        if self.pattern.waits_for_each() { 1 } else { (64 * MIB / self.size).clamp(2, 64) }
     }
 
     /// Transfers in one repetition, which is a round trip or a window.
@@ -101,8 +118,8 @@ impl fmt::Display for Work {
 
 pub fn size_name(size: usize) -> String {
     match size {
-        MIB.. => format!("{}M", size / MIB),
-        KIB.. => format!("{}K", size / KIB),
+        MIB.. if size.is_multiple_of(MIB) => format!("{}M", size / MIB),
+        KIB.. if size.is_multiple_of(KIB) => format!("{}K", size / KIB),
         _ => size.to_string(),
     }
 }

@@ -70,11 +70,19 @@ pub fn save(tables: Vec<Table>, options: &Options) -> Result<()> {
 
 fn markdown(results: &Results) -> String {
     let Setting { processor, cores: [first, second], kernel, libfabric, .. } = &results.setting;
-    let tables: Vec<_> = results.tables.iter().map(text::markdown).collect();
+    let tables = &results.tables;
+    let is_sweep = |table: &&Table| table.name.starts_with("sweep");
+    let is_long = |table: &&Table| is_sweep(table) || table.name == "hardware";
+    let short = tables.iter().filter(|table| !is_long(table)).map(text::markdown);
+    let short: Vec<_> = short.chain(tables.iter().filter(is_sweep).map(text::by_size)).collect();
+    let long: Vec<_> = tables.iter().filter(is_long).map(text::markdown).collect();
     format!(
-        "Measured by `scripts/bench` on cores {first} and {second} of {processor}, with Linux {kernel} and libfabric \
-         {libfabric}.\n\n{}\n\n{}",
-        text::summary(&results.tables),
-        tables.join("\n")
+        "{}\n\nMeasured by `scripts/bench` on cores {first} and {second} of {processor}, with Linux {kernel} and \
+         libfabric {libfabric}.\n\n## Results\n\n{}{}\n{}{}",
+        text::summary(tables),
+        text::worst(tables),
+        short.join("\n"),
+        if long.is_empty() { "" } else { "## Times at every size\n\n" },
+        long.join("\n")
     )
 }

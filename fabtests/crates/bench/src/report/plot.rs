@@ -39,16 +39,12 @@ pub fn draw(tables: &[Table], directory: &Path) -> Result<()> {
 
 fn curves(tables: &[Table], pattern: Pattern) -> Vec<Curve> {
     // With no column given, the curve follows the best of them.
-    let sources = [
-        ("sweep", Some(0), WEFT),
-        ("sweep", Some(1), UPSTREAM),
-        ("ucx-sweep", Some(0), UCX),
-        ("hardware", None, HARDWARE),
-    ];
+    let sources =
+        [("sweep", Some(0), WEFT), ("sweep", Some(1), UPSTREAM), ("sweep", Some(2), UCX), ("hardware", None, HARDWARE)];
     let curve = |(name, column, colour): (&str, Option<usize>, RGBColor)| {
         let table = tables.iter().find(|table| table.name == name)?;
         let point = |row: &Row| {
-            let size = row.plan.work.filter(|work| work.pattern == pattern)?.size;
+            let size = row.plan.work.filter(|work| work.pattern == pattern && work.size.is_power_of_two())?.size;
             let mut medians = row.values.iter().map(|value| value.median);
             let micros = if let Some(column) = column { medians.nth(column) } else { medians.reduce(f64::min) }?;
             Some((size.ilog2(), if pattern == Pattern::Latency { micros } else { size as f64 / micros / 1e3 }))

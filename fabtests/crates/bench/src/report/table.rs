@@ -36,7 +36,7 @@ impl Spread {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
-    /// The second column costs at least this many times as much as the first.
+    /// The fastest other column costs at least this many times as much as the first.
     Ratio(f64),
     /// The first column costs at most this much.
     AtMost(f64),
@@ -77,6 +77,8 @@ pub struct Row {
     pub crossing_ns: Option<Spread>,
     pub met: Option<bool>,
     pub error: Option<String>,
+    /// Why the row was left out.
+    pub not_run: Option<String>,
 }
 
 impl Row {
@@ -87,10 +89,15 @@ impl Row {
         let over_first = |column: &Vec<f64>| Spread::of(column.iter().zip(&columns[0]).map(|(own, first)| own / first));
         let ratios: Vec<_> = columns.iter().skip(1).filter_map(over_first).collect();
         let met = plan.target.and_then(|target| match target {
-            Target::Ratio(least) => ratios.first().map(|ratio| ratio.median >= least),
+            Target::Ratio(least) => (!ratios.is_empty()).then(|| ratios.iter().all(|ratio| ratio.median >= least)),
             Target::AtMost(most) => values.first().map(|value| value.median <= most),
         });
-        Self { plan, values, ratios, crossing_ns: Spread::of(crossings), met, error }
+        Self { plan, values, ratios, crossing_ns: Spread::of(crossings), met, error, not_run: None }
+    }
+
+    /// The fastest column but the first, and the ratio to it.
+    pub fn closest_rival(&self) -> Option<(usize, &Spread)> {
+        (1..).zip(&self.ratios).min_by(|a, b| a.1.median.total_cmp(&b.1.median))
     }
 }
 
@@ -99,13 +106,26 @@ pub struct Table {
     pub name: String,
     pub method: String,
     pub columns: Vec<String>,
+    /// Whether the first column is the provider under test and the others are its peers.
+    pub has_peers: bool,
     pub rows: Vec<Row>,
 }
 
 impl Table {
     pub fn new(name: &str, method: &str, columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let columns = columns.into_iter().map(Into::into).collect();
-        Self { name: name.into(), method: method.into(), columns, rows: Vec::new() }
+        Self { name: name.into(), method: method.into(), columns, has_peers: true, rows: Vec::new() }
+    }
+
+    pub fn without_peers(self) -> Self {
+        Self { has_peers: false, ..self }
+    }
+
+    /// Adds a row with no figures and no verdict, if the options select it.
+    pub fn add_not_run(&mut self, options: &Options, plan: Plan, reason: &str) {
+        if options.selects(&plan.name) {
+            self.rows.push(Row { not_run: Some(reason.into()), ..Row::new(plan, Ok(Samples::default())) });
+        }
     }
 
     /// Measures and adds a row, if the options select it. A failure is kept in the row, so that the others still run.
@@ -167,6 +187,14 @@ mod tests {
         assert_eq!(row(Target::Ratio(2.1), columns).met, Some(false));
         assert_eq!(row(Target::AtMost(1.0), columns).met, Some(true));
         assert_eq!(row(Target::AtMost(0.9), columns).met, Some(false));
+    }
+
+    #[test]
+    fn the_verdict_rests_on_the_faster_peer() {
+        let plan = Plan::new("row", "µs", Some(Target::Ratio(1.0)));
+        let row = Row::new(plan, Ok(vec![vec![2.0], vec![6.0], vec![1.0]].into()));
+        assert_eq!(row.met, Some(false));
+        assert_eq!(row.closest_rival().map(|(column, ratio)| (column, ratio.median)), Some((2, 0.5)));
     }
 
     #[test]

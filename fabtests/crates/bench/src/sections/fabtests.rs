@@ -29,7 +29,7 @@ pub fn run(options: &Options) -> Table {
             let iterations = work.iterations();
             let [timed, warm_up] = [iterations, (iterations / 8).next_multiple_of(64)].map(|count| count.to_string());
             let time = |index: usize| once(options, providers[index], work, &["-I", &timed, "-w", &warm_up]);
-            Ok(turns::between(2, options.budget(3000), time)?.into())
+            Ok(turns::between(2, options.budget(1200), time)?.into())
         });
     }
     table

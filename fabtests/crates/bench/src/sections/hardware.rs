@@ -13,15 +13,15 @@ const METHODS: [(Method, &str); 3] =
 
 pub fn run(options: &Options) -> Table {
     let method = "Bare loops with no matching, completions or acknowledgements. The plots show the best of the three.";
-    let mut table = Table::new("hardware", method, METHODS.map(|(_, label)| label));
-    for work in Work::sweep(1) {
+    let mut table = Table::new("hardware", method, METHODS.map(|(_, label)| label)).without_peers();
+    for work in Work::sweep() {
         table.add(options, Plan::timing(work, None), || {
             let lanes = METHODS.iter().map(|_| bare::lanes()).collect::<Result<Vec<_>, _>>()?;
             Team::pair(options.cores()).run(|member| {
                 let buffers = Buffers::new(work.size)?;
                 let open = |(&(method, _), lanes)| Bare::open(member, method, work, &buffers, lanes);
                 let mut contenders = METHODS.iter().zip(&lanes).map(open).collect::<Result<Vec<_>, _>>()?;
-                turns::within(member, &mut contenders, options.budget(200))
+                turns::within(member, &mut contenders, options.budget(60))
             })
         });
     }

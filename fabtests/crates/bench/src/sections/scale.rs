@@ -8,7 +8,8 @@ use super::targets;
 use crate::measure::buffer::Buffers;
 use crate::measure::crowd::AllToAll;
 use crate::measure::fabric::{Domain, Endpoint, Info, Needs};
-use crate::measure::link::{Backlog, Link};
+use crate::measure::link::Link;
+use crate::measure::port::Port;
 use crate::measure::team::{Member, Team};
 use crate::measure::turns::{self, Contender, Samples};
 use crate::measure::work::{KIB, MIB, Pattern, size_name};
@@ -25,7 +26,7 @@ pub fn idle(options: &Options) -> Table {
         "8-byte latency on {}, paired. Each idle peer has exchanged a message with both sides.",
         options.provider
     );
-    let mut table = Table::new("idle-peers", &method, ["with idle peers", "with one peer"]);
+    let mut table = Table::new("idle-peers", &method, ["with idle peers", "with one peer"]).without_peers();
     let (work, count) = (Pattern::Latency.of(8), usize::from(options.idle_peers));
     let plan = Plan::timing(work, Some(targets::AMONG_IDLE_PEERS)).named(format!("idle/{count}"));
     table.add(options, plan, || {
@@ -35,10 +36,12 @@ pub fn idle(options: &Options) -> Table {
                 let share = (member.rank - 2..count).step_by(IDLE_PROCESSES).count();
                 return sit_idle(member, &options.provider, share, &buffers).map(|()| Samples::default());
             };
-            let open = |peers| Link::open(pair, &options.provider, work, &buffers, Backlog::None, peers);
+            let open = |peers| {
+                Link::open(pair, Endpoint::alone(&options.provider, Needs::default(), peers)?, work, &buffers, false)
+            };
             let mut links = [open(count + 1)?, open(1)?];
-            greet_idle_peers(member, &mut links[0].endpoint, &buffers)?;
-            let samples = turns::within(pair, &mut links, options.budget(2000))?;
+            greet_idle_peers(member, &mut links[0].port, &buffers)?;
+            let samples = turns::within(pair, &mut links, options.budget(1000))?;
             member.meet()?;
             Ok(samples)
         })
