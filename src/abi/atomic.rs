@@ -11,33 +11,18 @@ use super::{
     endpoint::EndpointObject,
     guard::guard,
     object,
-    post::{Desc, Form, GeneralCall, general_calls},
+    post::{Desc, Form, GeneralCall, QuickCall, data_calls},
 };
 use crate::{
     base::{Error, Flags, Result, RmaIov, quirks, refuse},
-    endpoint::{Descriptors, Endpoint, Envelope, Operands, Rma, Transmit},
+    endpoint::{
+        Declined, Descriptors, Endpoint, Envelope, Lent, Operands, QuickTier, Rma, ShortAtomic, Transmit, Tried,
+    },
     mem::{
-        Buffer, Iov, Iovs, SourceBuffer, TargetBuffer,
+        Buffer, Iov, Iovs, SourceBuffer, TargetBuffer, View,
         atomic::{Atomic, Family, Op},
     },
     sys::{self, fi_addr_t, fi_atomic_attr, fi_ioc, fi_msg_atomic, fi_ops_atomic, fi_rma_ioc, fid_domain, fid_ep},
-};
-
-pub static OPS: fi_ops_atomic = fi_ops_atomic {
-    size: size_of::<fi_ops_atomic>(),
-    write: Some(write),
-    writev: Some(writev),
-    writemsg: Some(writemsg),
-    inject: Some(inject),
-    readwrite: Some(readwrite),
-    readwritev: Some(readwritev),
-    readwritemsg: Some(readwritemsg),
-    compwrite: Some(compwrite),
-    compwritev: Some(compwritev),
-    compwritemsg: Some(compwritemsg),
-    writevalid: Some(valid::<{ Family::Base as usize }>),
-    readwritevalid: Some(valid::<{ Family::Fetch as usize }>),
-    compwritevalid: Some(valid::<{ Family::Compare as usize }>),
 };
 
 /// An array of `fi_ioc` and its length.
@@ -85,97 +70,166 @@ fn one(start: *const c_void, count: usize) -> fi_ioc {
     fi_ioc { addr: start.cast_mut(), count }
 }
 
-/// # Safety
-/// As for the methods of [`GeneralCall`].
-unsafe fn post_one(call: &GeneralCall, local: AtomicMemory, target: AtomicTarget) -> Result {
-    let AtomicTarget { peer, address, key, datatype, op, context } = target;
-    // A read has no operands, and need not say how many it would have had.
-    let (iov, count) = local.results.filter(|_| op == sys::FI_ATOMIC_READ).unwrap_or(local.values);
-    // SAFETY: each array is null or as long as it is said to be.
-    unsafe {
-        let count = vectors(iov, count)?.iter().fold(0, |sum: usize, part| sum.saturating_add(part.count));
-        let rma_iov = &fi_rma_ioc { addr: address, count, key };
-        post(
-            call,
-            local,
-            &fi_msg_atomic { addr: peer, rma_iov, rma_iov_count: 1, datatype, op, context, ..Default::default() },
-        )
-    }
-}
-
-/// # Safety
-/// As for the methods of [`GeneralCall`].
-unsafe fn post(call: &GeneralCall, local: AtomicMemory, message: &fi_msg_atomic) -> Result {
-    let (family, datatype, op) = (local.family(), message.datatype, message.op);
-    let atomic = Atomic::new(family, datatype, op).ok_or_else(|| {
-        refuse!(FI_EOPNOTSUPP, "{family:?} atomics do not have operation {op} on datatype {datatype}")
-    })?;
-    let bytes = |count: usize| count.saturating_mul(atomic.size());
-    // SAFETY: each array is null or as long as it is said to be.
-    let lend = |given: Option<Vectors>| unsafe {
-        let Some((iov, count)) = given else { return Ok(Iovs::default()) };
-        gather(vectors(iov, count)?.iter().map(|part| Iov { address: part.addr as usize, len: bytes(part.count) }))
-    };
-    let values = lend(Some(local.values).filter(|_| atomic.op != Op::Read))?;
-    let (compare, buffer) = (lend(local.compare)?, lend(local.results)?);
-    // SAFETY: each array is null or as long as it is said to be.
-    let remote = unsafe { vectors(message.rma_iov, message.rma_iov_count) }?.iter();
-    let has_target = remote.clone().any(|part| part.count > 0);
-    let remote = remote.map(|part| RmaIov { address: part.addr, len: bytes(part.count) as u64, key: part.key });
-    // The operands say how many elements there are. The other vectors may have room for more.
-    let remote = rma_iovs_for(if atomic.op == Op::Read { buffer.len() } else { values.len() }, remote)?;
-    let (len, most) = (remote.len(), Endpoint::most_elements(atomic));
-    let (compare, buffer) = (compare.slice(0, len), buffer.slice(0, len));
-    if len > bytes(most) {
-        return Err(refuse!(FI_EMSGSIZE, "an atomic has {} elements, and the limit is {most}", len / atomic.size()));
-    }
-    let expected =
-        [atomic.op != Op::Read, local.compare.is_some(), local.results.is_some()].map(|has| len * usize::from(has));
-    let lacks_results = len == 0 && atomic.op == Op::Read && has_target;
-    if [values.len(), compare.len(), buffer.len()] != expected || lacks_results {
-        return Err(refuse!(FI_EINVAL, "an atomic's remote, compare or result vectors have too few elements"));
-    }
+#[inline(always)]
+fn envelope(family: Family, destination: fi_addr_t, context: *mut c_void) -> Envelope {
     let flags = Flags::ATOMIC | if family == Family::Base { Flags::WRITE } else { Flags::READ };
-    let envelope =
-        Envelope { destination: message.addr, context: message.context as u64, flags, tag: 0, data: message.data };
-    let mut descriptors = Descriptors::NONE;
-    // SAFETY: there is a descriptor for each result vector, the application lends the memory, of which only the
-    // results are filled, and the context is as `GeneralCall` asks.
-    unsafe {
-        let given = call.descriptors(local.desc, local.results.map_or(0, |(_, count)| count))?;
-        descriptors.0[0] = given.first().map_or(0, |descriptor| descriptor.addr());
-        let (values, compare) = (SourceBuffer::new(values), SourceBuffer::new(compare));
-        let rma = &mut Rma { iovs: remote, operands: Some(Operands { atomic, family, values, compare }) };
-        let buffer = &mut Buffer::Target(TargetBuffer::new(buffer));
-        call.transmit(&mut Transmit { envelope, buffer, rma: Some(rma) }, &descriptors)
+    Envelope { destination, context: context as u64, flags, tag: 0, data: 0 }
+}
+
+/// The only vector, if it has memory.
+///
+/// # Safety
+/// The array is null or as long as it is said to be.
+#[inline(always)]
+unsafe fn only((iov, count): Vectors) -> Tried<fi_ioc> {
+    // SAFETY: the array is null or has one element.
+    let one = if count == 1 { unsafe { iov.as_ref() } } else { None };
+    one.copied().filter(|one| !one.addr.is_null()).ok_or(Declined)
+}
+
+impl<Q: QuickTier> QuickCall<'_, Q> {
+    #[inline(always)]
+    unsafe fn atomic_at(&self, local: AtomicMemory, target: AtomicTarget) -> Tried {
+        // SAFETY: the memory is as the type asks.
+        unsafe { self.atomic_within(local, target, usize::MAX) }
+    }
+
+    #[inline(always)]
+    unsafe fn atomic(&self, local: AtomicMemory, message: &fi_msg_atomic) -> Tried {
+        let &fi_msg_atomic { addr: peer, datatype, op, context, .. } = message;
+        // SAFETY: the array is null or as long as it is said to be, and the memory is as the type asks.
+        unsafe {
+            let region = if message.rma_iov_count == 1 { message.rma_iov.as_ref() } else { None };
+            let &fi_rma_ioc { addr: address, count, key } = region.ok_or(Declined)?;
+            self.atomic_within(local, AtomicTarget { peer, address, key, datatype, op, context }, count)
+        }
+    }
+
+    /// The target has `room` for so many elements.
+    #[inline(always)]
+    unsafe fn atomic_within(&self, local: AtomicMemory, target: AtomicTarget, room: usize) -> Tried {
+        let (AtomicTarget { peer, address, key, datatype, op, context }, family) = (target, local.family());
+        let atomic = Atomic::new(family, datatype, op).ok_or(Declined)?;
+        let values = Some(local.values).filter(|_| atomic.op != Op::Read);
+        // SAFETY: each array is null or as long as it is said to be.
+        let count = unsafe { only(values.or(local.results).ok_or(Declined)?) }?.count;
+        let len = count.saturating_mul(atomic.size());
+        if len > ShortAtomic::LONGEST || count > room {
+            return Err(Declined);
+        }
+        let memory = |given: Option<Vectors>| {
+            let Some(given) = given else { return Ok((std::ptr::dangling_mut(), 0)) };
+            // SAFETY: as above.
+            let one = unsafe { only(given) }?;
+            if one.count == count { Ok((one.addr, len)) } else { Err(Declined) }
+        };
+        let (values, compare, results) = (memory(values)?, memory(local.compare)?, memory(local.results)?);
+        // SAFETY: the application lends the operands for the call, and the results until the atomic ends.
+        let (values, compare, results) = unsafe {
+            let results = TargetBuffer::new(Iovs::one(results.0 as usize, results.1));
+            (View::new(values.0.cast(), values.1), View::new(compare.0.cast(), compare.1), Lent::new(results))
+        };
+        let request = ShortAtomic { atomic, family, iov: RmaIov { address, len: len as u64, key }, values, compare };
+        self.short_atomic(envelope(family, peer, context), &request, results)
     }
 }
 
-general_calls! {
+impl GeneralCall<'_> {
+    unsafe fn atomic_at(&self, local: AtomicMemory, target: AtomicTarget) -> Result {
+        let AtomicTarget { peer, address, key, datatype, op, context } = target;
+        // A read has no operands, and need not say how many it would have had.
+        let (iov, count) = local.results.filter(|_| op == sys::FI_ATOMIC_READ).unwrap_or(local.values);
+        // SAFETY: each array is null or as long as it is said to be.
+        unsafe {
+            let count = vectors(iov, count)?.iter().fold(0, |sum: usize, part| sum.saturating_add(part.count));
+            let rma_iov = &fi_rma_ioc { addr: address, count, key };
+            self.atomic(
+                local,
+                &fi_msg_atomic { addr: peer, rma_iov, rma_iov_count: 1, datatype, op, context, ..Default::default() },
+            )
+        }
+    }
+
+    unsafe fn atomic(&self, local: AtomicMemory, message: &fi_msg_atomic) -> Result {
+        let (family, datatype, op) = (local.family(), message.datatype, message.op);
+        let atomic = Atomic::new(family, datatype, op).ok_or_else(|| {
+            refuse!(FI_EOPNOTSUPP, "{family:?} atomics do not have operation {op} on datatype {datatype}")
+        })?;
+        let bytes = |count: usize| count.saturating_mul(atomic.size());
+        // SAFETY: each array is null or as long as it is said to be.
+        let lend = |given: Option<Vectors>| unsafe {
+            let Some((iov, count)) = given else { return Ok(Iovs::default()) };
+            gather(vectors(iov, count)?.iter().map(|part| Iov { address: part.addr as usize, len: bytes(part.count) }))
+        };
+        let values = lend(Some(local.values).filter(|_| atomic.op != Op::Read))?;
+        let (compare, buffer) = (lend(local.compare)?, lend(local.results)?);
+        // SAFETY: each array is null or as long as it is said to be.
+        let remote = unsafe { vectors(message.rma_iov, message.rma_iov_count) }?.iter();
+        let has_target = remote.clone().any(|part| part.count > 0);
+        let remote = remote.map(|part| RmaIov { address: part.addr, len: bytes(part.count) as u64, key: part.key });
+        // The operands say how many elements there are. The other vectors may have room for more.
+        let remote = rma_iovs_for(if atomic.op == Op::Read { buffer.len() } else { values.len() }, remote)?;
+        let (len, most) = (remote.len(), Endpoint::most_elements(atomic));
+        let (compare, buffer) = (compare.slice(0, len), buffer.slice(0, len));
+        if len > bytes(most) {
+            return Err(refuse!(
+                FI_EMSGSIZE,
+                "an atomic has {} elements, and the limit is {most}",
+                len / atomic.size()
+            ));
+        }
+        let expected =
+            [atomic.op != Op::Read, local.compare.is_some(), local.results.is_some()].map(|has| len * usize::from(has));
+        let lacks_results = len == 0 && atomic.op == Op::Read && has_target;
+        if [values.len(), compare.len(), buffer.len()] != expected || lacks_results {
+            return Err(refuse!(FI_EINVAL, "an atomic's remote, compare or result vectors have too few elements"));
+        }
+        let envelope = Envelope { data: message.data, ..envelope(family, message.addr, message.context) };
+        let mut descriptors = Descriptors::NONE;
+        // SAFETY: there is a descriptor for each result vector, the application lends the memory, of which only the
+        // results are filled, and the context is as `GeneralCall` asks.
+        unsafe {
+            let given = self.descriptors(local.desc, local.results.map_or(0, |(_, count)| count))?;
+            descriptors.0[0] = given.first().map_or(0, |descriptor| descriptor.addr());
+            let (values, compare) = (SourceBuffer::new(values), SourceBuffer::new(compare));
+            let rma = &mut Rma { iovs: remote, operands: Some(Operands { atomic, family, values, compare }) };
+            let buffer = &mut Buffer::Target(TargetBuffer::new(buffer));
+            self.transmit(&mut Transmit { envelope, buffer, rma: Some(rma) }, &descriptors)
+        }
+    }
+}
+
+data_calls! {
+    fi_ops_atomic {
+        writevalid: Some(valid::<{ Family::Base as usize }>),
+        readwritevalid: Some(valid::<{ Family::Fetch as usize }>),
+        compwritevalid: Some(valid::<{ Family::Compare as usize }>),
+    }:
+
     fn write(
         values: *const c_void, count: usize, _desc: Desc,
         peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
     ) as Form::Plain => |call| {
-        post_one(call, AtomicMemory::base((&one(values, count), 1)), AtomicTarget { peer, address, key, datatype, op, context })
+        call.atomic_at(AtomicMemory::base((&one(values, count), 1)), AtomicTarget { peer, address, key, datatype, op, context })
     };
 
     fn writev(
         values: *const fi_ioc, _desc: *mut Desc, count: usize,
         peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
     ) as Form::Plain => |call| {
-        post_one(call, AtomicMemory::base((values, count)), AtomicTarget { peer, address, key, datatype, op, context })
+        call.atomic_at(AtomicMemory::base((values, count)), AtomicTarget { peer, address, key, datatype, op, context })
     };
 
     fn writemsg(message: *const fi_msg_atomic, flags: u64) as Form::Flags(flags) => |call| {
         let message = call.message(message)?;
-        post(call, AtomicMemory::base((message.msg_iov, message.iov_count)), message)
+        call.atomic(AtomicMemory::base((message.msg_iov, message.iov_count)), message)
     };
 
     fn inject(
         values: *const c_void, count: usize, peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32
     ) as Form::Inject => |call| {
         let target = AtomicTarget { peer, address, key, datatype, op, context: null_mut() };
-        post_one(call, AtomicMemory::base((&one(values, count), 1)), target)
+        call.atomic_at(AtomicMemory::base((&one(values, count), 1)), target)
     };
 
     fn readwrite(
@@ -184,7 +238,7 @@ general_calls! {
     ) as Form::Plain => |call| {
         let (values, results) = (one(values, count), one(results, count));
         let local = AtomicMemory::fetch((&values, 1), (&results, 1), &desc);
-        post_one(call, local, AtomicTarget { peer, address, key, datatype, op, context })
+        call.atomic_at(local, AtomicTarget { peer, address, key, datatype, op, context })
     };
 
     fn readwritev(
@@ -193,7 +247,7 @@ general_calls! {
         peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
     ) as Form::Plain => |call| {
         let local = AtomicMemory::fetch((values, count), (results, result_count), desc);
-        post_one(call, local, AtomicTarget { peer, address, key, datatype, op, context })
+        call.atomic_at(local, AtomicTarget { peer, address, key, datatype, op, context })
     };
 
     fn readwritemsg(
@@ -201,7 +255,7 @@ general_calls! {
     ) as Form::Flags(flags) => |call| {
         let message = call.message(message)?;
         let local = AtomicMemory::fetch((message.msg_iov, message.iov_count), (results, result_count), desc);
-        post(call, local, message)
+        call.atomic(local, message)
     };
 
     fn compwrite(
@@ -211,7 +265,7 @@ general_calls! {
     ) as Form::Plain => |call| {
         let (values, compare, results) = (one(values, count), one(compare, count), one(results, count));
         let local = AtomicMemory::compare((&values, 1), (&compare, 1), (&results, 1), &desc);
-        post_one(call, local, AtomicTarget { peer, address, key, datatype, op, context })
+        call.atomic_at(local, AtomicTarget { peer, address, key, datatype, op, context })
     };
 
     fn compwritev(
@@ -221,7 +275,7 @@ general_calls! {
         peer: fi_addr_t, address: u64, key: u64, datatype: u32, op: u32, context: *mut c_void
     ) as Form::Plain => |call| {
         let local = AtomicMemory::compare((values, count), (compare, compare_count), (results, result_count), desc);
-        post_one(call, local, AtomicTarget { peer, address, key, datatype, op, context })
+        call.atomic_at(local, AtomicTarget { peer, address, key, datatype, op, context })
     };
 
     fn compwritemsg(
@@ -230,7 +284,7 @@ general_calls! {
     ) as Form::Flags(flags) => |call| {
         let message = call.message(message)?;
         let local = AtomicMemory::compare((message.msg_iov, message.iov_count), (compare, compare_count), (results, result_count), desc);
-        post(call, local, message)
+        call.atomic(local, message)
     };
 }
 

@@ -162,13 +162,13 @@ fn side_and_flags(endpoint: &Endpoint, bits: u64) -> Result<(Side, Flags)> {
     Ok((side, arguments::flags(bits, allowed | Flags::SEND | Flags::RECV, "op_flags")? & allowed))
 }
 
-/// The quick tier of untagged messages is `M`, and that of tagged ones and RMA is `O`. Both have to serve the endpoint.
+/// The quick tier of untagged messages is `M`, and that of tagged ones, RMA and atomics is `O`. Both have to serve the endpoint.
 fn tables<M: QuickTier, O: QuickTier>(endpoint: &Endpoint) -> fid_ep {
     assert!(M::serves(endpoint) && O::serves(endpoint));
     let mut fid = without_data_calls(&options::OPS, &connection::OPS);
     (fid.msg, fid.tagged) = (table(message::ops::<M>()), table(tagged::ops::<O>()));
     if !endpoint.receives_only() {
-        (fid.rma, fid.atomic) = (table(rma::ops::<O>()), table(&atomic::OPS));
+        (fid.rma, fid.atomic) = (table(rma::ops::<O>()), table(atomic::ops::<O>()));
     }
     if endpoint.collectives().is_some() {
         fid.collective = table(&collective::OPS);

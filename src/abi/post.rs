@@ -14,7 +14,7 @@ use super::{
 use crate::{
     base::{Flags, Result, RmaIov, limits::MESSAGE_SIZE, quirks::IGNORED_CALL_FLAGS, refuse},
     domain::Side,
-    endpoint::{Declined, Descriptors, Envelope, Lent, Post, QuickTier, Receive, Rma, Transmit, Tried},
+    endpoint::{Declined, Descriptors, Envelope, Lent, Post, QuickTier, Receive, Rma, ShortAtomic, Transmit, Tried},
     mem::{Buffer, Iovs, SourceBuffer, TargetBuffer},
     sys::{fi_addr_t, fi_rma_iov, fid_ep, iovec},
 };
@@ -111,11 +111,11 @@ pub(super) use general_calls;
 
 /// Defines `ops::<Q>()`, a table for the tier `Q`, and its functions, which are named after their slots. A body is
 /// compiled for both kinds of call. The quick one passes its own arguments to the general one, so it never builds the
-/// structures that only that needs.
+/// structures that only that needs. The slots that are not data calls come in braces.
 macro_rules! data_calls {
-    ($table:ident: $(fn $name:ident($($argument:ident: $type:ty),*) as $form:expr => |$call:ident| $body:expr;)*) => {
+    ($table:ident $({$($slot:ident: $value:expr,)*})?: $(fn $name:ident($($argument:ident: $type:ty),*) as $form:expr => |$call:ident| $body:expr;)*) => {
         pub fn ops<Q: QuickTier>() -> &'static $table {
-            const { &$table { size: size_of::<$table>(), $($name: Some($name::<Q>)),* } }
+            const { &$table { size: size_of::<$table>(), $($($slot: $value,)*)? $($name: Some($name::<Q>)),* } }
         }
     $(
         unsafe extern "C" fn $name<Q: QuickTier>(ep: *mut fid_ep, $($argument: $type),*) -> isize {
@@ -222,6 +222,14 @@ impl<Q: QuickTier> QuickCall<'_, Q> {
             // SAFETY: the application lends the memory until the write ends.
             Q::write(endpoint, sealed, Lent::new(unsafe { SourceBuffer::new(iovs) }), region.addr, region.key)
         }
+    }
+
+    #[inline(always)]
+    pub fn short_atomic(&self, envelope: Envelope, request: &ShortAtomic, results: Lent<TargetBuffer>) -> Tried {
+        if !(TRANSMIT_FLAGS - Flags::TAGGED).contains(self.form.given()) {
+            return Err(Declined);
+        }
+        Q::atomic(&self.object.endpoint, self.form.seal(self.object, envelope), request, results)
     }
 
     #[inline(always)]

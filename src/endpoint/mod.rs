@@ -34,6 +34,6 @@ pub use scalable::ScalableEndpoint;
 pub use triggered::{Post, Trigger};
 
 pub use crate::{
-    engine::{Envelope, FlushKind, Operands, Receive, Rma, Transmit},
+    engine::{Envelope, FlushKind, Operands, Receive, Rma, ShortAtomic, Transmit},
     transport::connector::Request,
 };

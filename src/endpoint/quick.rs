@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     domain::NO_ADDRESS,
-    engine::{Envelope, Receive},
+    engine::{Envelope, Receive, ShortAtomic},
     mem::{Payload, SourceBuffer, TargetBuffer, View},
 };
 
@@ -47,6 +47,11 @@ pub trait QuickTier {
     /// A read of one region.
     #[inline(always)]
     fn read(_: &Endpoint, _: Envelope, _: Lent<TargetBuffer>, _address: u64, _key: u64) -> Tried {
+        Err(Declined)
+    }
+
+    #[inline(always)]
+    fn atomic(_: &Endpoint, _: Envelope, _: &ShortAtomic, _results: Lent<TargetBuffer>) -> Tried {
         Err(Declined)
     }
 
@@ -112,6 +117,17 @@ impl<const CONNECTED: bool> QuickTier for EngineTier<CONNECTED> {
     fn read(endpoint: &Endpoint, envelope: Envelope, mut buffer: Lent<TargetBuffer>, address: u64, key: u64) -> Tried {
         let (envelope, buffer) = (Self::directed(endpoint, envelope)?, &mut *buffer);
         quickly!(endpoint, Engine, |state| posted(state.quick_engine()?.read_quickly(&envelope, buffer, address, key)))
+    }
+
+    #[inline(always)]
+    fn atomic(
+        endpoint: &Endpoint,
+        envelope: Envelope,
+        request: &ShortAtomic,
+        mut results: Lent<TargetBuffer>,
+    ) -> Tried {
+        let (envelope, results) = (Self::directed(endpoint, envelope)?, &mut *results);
+        quickly!(endpoint, Engine, |state| posted(state.quick_engine()?.atomic_quickly(&envelope, request, results)))
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{
     ceilings::Ceiling,
     common::{Common, Config},
+    outbox::Reply,
     receive::{Arrival, Receiver},
     rma::{self, RmaTarget},
     transfer::{Finished, Purpose, Transfers, is_transfer},
@@ -151,7 +152,13 @@ impl Dispatcher {
             }
             wire::SHORT_READS => {
                 self.check_may_open(peer, true)?;
-                self.target.on_short_reads(&mut self.common, peer, data)?;
+                let bytes = self.target.on_short_reads(&mut self.common, data)?;
+                self.common.outbox.reply(peer, Reply::ShortReads { bytes });
+            }
+            wire::SHORT_ATOMIC => {
+                self.check_may_open(peer, false)?;
+                let reply = self.target.on_short_atomic(&mut self.common, peer, record.header.words, data)?;
+                reply.into_iter().for_each(|bytes| self.common.outbox.reply(peer, Reply::ShortReads { bytes }));
             }
             wire::READ_REPLIES => transmitter.on_read_replies(common, peer, record)?,
             wire::MORE if !transfers.awaits_fragment(peer) => receiver.on_more(common, peer, data)?,

@@ -33,7 +33,7 @@ pub use dispatch::Dispatcher;
 use peers::LinkState;
 pub use receive::{SharedReceives, SrxCall, SrxMember};
 pub use report::{Counted, Ended, Reporter};
-pub use request::{Envelope, Operands, Receive, Rma, Transmit};
+pub use request::{Envelope, Operands, Receive, Rma, ShortAtomic, Transmit};
 pub use stats::Stats;
 pub use transmit::FlushKind;
 use transmit::Try;

@@ -10,7 +10,7 @@ use super::{
     protocol::{Facts, Protocol, choose},
     receive::{Pattern, SharedReceives, SrxCall, SrxMember},
     report::Ended,
-    request::{Envelope, Receive, Transmit},
+    request::{Envelope, Receive, ShortAtomic, Transmit},
     transmit::{FlushKind, Try},
 };
 use crate::{
@@ -40,6 +40,12 @@ impl<T: Transport> Engine<T> {
     pub fn read_quickly(&mut self, envelope: &Envelope, buffer: &mut TargetBuffer, address: u64, key: u64) -> bool {
         let iov = RmaIov { address, len: buffer.len() as u64, key };
         self.parts.transmitter.read_quickly(&mut self.parts.common, &mut self.transport, envelope, (buffer, iov))
+    }
+
+    /// `results` is empty unless the atomic fetches.
+    #[inline(always)]
+    pub fn atomic_quickly(&mut self, envelope: &Envelope, request: &ShortAtomic, results: &mut TargetBuffer) -> bool {
+        self.parts.transmitter.atomic_quickly(&mut self.parts.common, &mut self.transport, envelope, (request, results))
     }
 
     /// Posts any send, RMA or atomic.

@@ -1,9 +1,9 @@
 //! Operations as the application posts them. The engine takes a request's buffers only if it accepts the operation.
 
 use crate::{
-    base::{Flags, RmaIovs},
+    base::{Flags, RmaIov, RmaIovs},
     mem::{
-        Buffer, SourceBuffer, TargetBuffer,
+        Buffer, SourceBuffer, TargetBuffer, View,
         atomic::{Atomic, Family},
     },
 };
@@ -31,6 +31,22 @@ pub struct Operands {
     pub family: Family,
     pub values: SourceBuffer,
     pub compare: SourceBuffer,
+}
+
+/// An atomic on one region, as the quick tier takes it. Each view is as long as the region's part, or empty if the
+/// atomic has no use for it.
+#[derive(Clone, Copy)]
+pub struct ShortAtomic<'a> {
+    pub atomic: Atomic,
+    pub family: Family,
+    pub iov: RmaIov,
+    pub values: View<'a>,
+    pub compare: View<'a>,
+}
+
+impl ShortAtomic<'_> {
+    /// The most bytes that it works on.
+    pub const LONGEST: usize = 8;
 }
 
 /// What an RMA or an atomic has beyond a send.

@@ -49,6 +49,9 @@ pub const CANCEL: u8 = 17;
 pub const FILL: u8 = 18;
 /// A write that wanted no answer has been refused.
 pub const REFUSED: u8 = 19;
+/// A whole atomic on one region. Words: address, key. [`short_atomic`] has the payload. One that fetches is answered
+/// as a short read is, and any other wants no answer.
+pub const SHORT_ATOMIC: u8 = 20;
 
 // The flags of a message and of an opening.
 pub const TAGGED: u8 = 1;
@@ -71,6 +74,13 @@ pub mod short_read {
     pub const DENIED: u64 = u64::MAX;
     /// The answers to a batch fit one record.
     pub const LONGEST: usize = crate::base::limits::INJECT_SIZE / BATCH - ANSWER;
+}
+
+/// The payload of a short atomic: one word with the atomic and its length, then the operands and the compare values.
+pub mod short_atomic {
+    pub const HEAD: usize = 8;
+    pub const LEN_SHIFT: u32 = 48;
+    pub const LONGEST: usize = crate::engine::request::ShortAtomic::LONGEST;
 }
 
 /// Why a record has not been taken.
@@ -122,6 +132,7 @@ pub fn plain<'a>(kind: u8, flags: u8, words: [u64; 2], payload: Payload<'a>, tot
 }
 
 /// The rights that an atomic needs.
+#[inline]
 pub fn atomic_access(op: Op, family: Family) -> Flags {
     match family {
         Family::Base => Flags::REMOTE_WRITE,

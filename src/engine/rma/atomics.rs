@@ -2,11 +2,16 @@
 
 use super::{RmaTarget, access, deny};
 use crate::{
-    base::{Flags, PeerId, limits::ATOMIC_SIZE},
+    base::{Flags, PeerId, RmaIov, limits::ATOMIC_SIZE},
     engine::{
         common::Common,
         outbox::Reply,
-        wire::{self, Opening, Taken, Untaken},
+        report::Counted,
+        wire::{
+            self, Opening, Taken, Untaken,
+            short_atomic::{HEAD, LEN_SHIFT, LONGEST},
+            short_read::{ANSWER, DENIED},
+        },
     },
     mem::{
         View,
@@ -15,6 +20,40 @@ use crate::{
 };
 
 impl RmaTarget {
+    /// Gives the payload of the reply, if the atomic fetches. After an error, nothing has been done.
+    #[inline(always)]
+    pub fn on_short_atomic(
+        &mut self,
+        common: &mut Common,
+        peer: PeerId,
+        [address, key]: [u64; 2],
+        payload: View,
+    ) -> Taken<Option<Vec<u8>>> {
+        let [head] = payload.words_at(0).ok_or(Untaken::Violation)?;
+        let (atomic, family) = wire::decode_atomic(head).ok_or(Untaken::Violation)?;
+        let (len, operands) = ((head >> LEN_SHIFT) as usize, payload.slice(HEAD, usize::MAX));
+        // The size of an element is a power of two.
+        if len > LONGEST || len & (atomic.size() - 1) != 0 || operands.len() != atomic.operand_len(len) {
+            return Err(Untaken::Violation);
+        }
+        let mut reply = (family != Family::Base).then(|| common.outbox.bytes(ANSWER + LONGEST)).transpose()?;
+        let (iov, rights) = (RmaIov { address, len: len as u64, key }, wire::atomic_access(atomic.op, family));
+        let Some((region, memory)) = self.regions.get(key).and_then(|it| Some((it, it.admit(iov, rights)?))) else {
+            match &mut reply {
+                Some(bytes) => bytes.extend_from_slice(&DENIED.to_ne_bytes()),
+                None => deny(common, peer, None),
+            }
+            return Ok(reply);
+        };
+        reply.iter_mut().for_each(|bytes| bytes.extend_from_slice(&iov.len.to_ne_bytes()));
+        atomic.apply(&memory, operands, reply.as_mut());
+        if atomic.op != Op::Read {
+            region.note_write();
+        }
+        common.report.count(if reply.is_some() { Counted::RemoteRead } else { Counted::RemoteWrite }, false);
+        Ok(reply)
+    }
+
     pub fn on_atomic(&mut self, common: &mut Common, peer: PeerId, opening: &Opening, operands: View) -> Taken {
         let (atomic, family) = wire::decode_atomic(opening.header.words[0]).ok_or(Untaken::Violation)?;
         let whole = opening.regions.iter().all(|iov| (iov.len as usize).is_multiple_of(atomic.size()));

@@ -2,10 +2,9 @@
 
 use super::RmaTarget;
 use crate::{
-    base::{PeerId, RmaIov},
+    base::RmaIov,
     engine::{
         common::Common,
-        outbox::Reply,
         report::Counted,
         wire::{
             Taken, Untaken,
@@ -16,7 +15,9 @@ use crate::{
 };
 
 impl RmaTarget {
-    pub fn on_short_reads(&mut self, common: &mut Common, peer: PeerId, requests: View) -> Taken {
+    /// Gives the payload of the reply.
+    #[inline(always)]
+    pub fn on_short_reads(&mut self, common: &mut Common, requests: View) -> Taken<Vec<u8>> {
         if requests.len() > BATCH * REQUEST {
             return Err(Untaken::Violation);
         }
@@ -31,7 +32,6 @@ impl RmaTarget {
                 common.report.count(Counted::RemoteRead, false);
             }
         }
-        common.outbox.reply(peer, Reply::ShortReads { bytes });
-        Ok(())
+        Ok(bytes)
     }
 }

@@ -2,10 +2,10 @@
 
 use super::network::Port;
 use crate::{
-    base::{Flags, Result, RmaIovs},
-    engine::{Engine, Envelope, Operands, Receive, Rma, Transmit},
+    base::{Flags, Result, RmaIov, RmaIovs},
+    engine::{Engine, Envelope, Operands, Receive, Rma, ShortAtomic, Transmit},
     mem::{
-        Buffer, Loan, Payload,
+        Buffer, Loan, Payload, TargetBuffer,
         atomic::{Atomic, Family},
     },
 };
@@ -55,6 +55,19 @@ impl SimTransmit {
             values: values.into_source(),
             compare: compare.into_source(),
         });
+        if let (Some(Operands { atomic, family, values, compare }), &[address, len, key]) = (&operands, remote.words())
+            && let (Payload::Whole(values), Payload::Whole(compare)) = (values.payload(), compare.payload())
+        {
+            let results = if let Buffer::Target(results) = buffer { results } else { &mut TargetBuffer::default() };
+            let iov = RmaIov { address, len, key };
+            if engine.atomic_quickly(
+                &envelope,
+                &ShortAtomic { atomic: *atomic, family: *family, iov, values, compare },
+                results,
+            ) {
+                return Ok(());
+            }
+        }
         let mut rma = (!envelope.flags.contains(Flags::SEND)).then_some(Rma { iovs: remote, operands });
         engine.transmit(&mut Transmit { envelope, buffer, rma: rma.as_mut() })
     }

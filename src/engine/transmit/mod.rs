@@ -3,7 +3,7 @@
 //! An operation joins its peer's backlog (here), begins at its turn with the protocol that `protocol::choose` picks
 //! (`backlog`, with `eager`, `rendezvous` and `direct`), and ends once (here), by an answer (`answers`), a ticket of
 //! the transport's, a cancel (`cancel`) or the end of its link. What needs no waiting skips all that (`quick`,
-//! `short_reads`).
+//! `short_reads`, `short_atomics`).
 
 mod answers;
 mod backlog;
@@ -16,6 +16,7 @@ mod ordering;
 mod queue;
 mod quick;
 mod rendezvous;
+mod short_atomics;
 mod short_reads;
 
 pub use backlog::Try;

@@ -7,7 +7,7 @@ use super::{
     ordering::{InFlight, Rules, Unanswered},
 };
 use crate::{
-    base::{Error, Fifo, Flags, List, RmaIovs, limits::INJECT_SIZE},
+    base::{Error, Fifo, Flags, List, RmaIov, RmaIovs, limits::INJECT_SIZE},
     engine::{handles::Handle, protocol::OpKind},
     mem::TargetBuffer,
 };
@@ -21,7 +21,7 @@ pub struct UnackedSend {
     pub flags: Flags,
 }
 
-/// The same for a short read that has no answer yet.
+/// The same for a short read, or a short atomic that fetches, that has no answer yet.
 #[derive(Default)]
 pub struct ShortRead {
     pub buffer: TargetBuffer,
@@ -30,6 +30,8 @@ pub struct ShortRead {
     pub covers: Unanswered,
     /// Its operation, once it has one. That owns the buffer from then on.
     pub handle: Handle,
+    /// The memory that an atomic works on. It means nothing for a read.
+    pub changed: RmaIov,
 }
 
 /// The part of a queue that is dropped when the link fails.

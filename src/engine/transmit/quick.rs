@@ -18,7 +18,7 @@ pub const SPECIAL: Flags = Flags::FENCE.union(Flags::TRIGGER).union(Flags::DIVER
 impl Transmitter {
     /// The peer, if nothing stands between an operation and its link.
     #[inline(always)]
-    fn quick_peer(&mut self, common: &Common, envelope: &Envelope) -> Option<(PeerId, &mut Traffic)> {
+    pub(super) fn quick_peer(&mut self, common: &Common, envelope: &Envelope) -> Option<(PeerId, &mut Traffic)> {
         let flags = envelope.flags;
         if flags.intersects(ANSWERED | SPECIAL) && (flags.intersects(SPECIAL) || common.report.is_observed(flags)) {
             return None;

@@ -5,10 +5,9 @@
 
 use super::{Transmitter, answers::refusal, operation::Stage, ordering::Standing, queue::ShortRead, quick::SPECIAL};
 use crate::{
-    base::{PeerId, RmaIov},
+    base::{Flags, Path, PeerId, RmaIov, RmaIovs},
     engine::{
         common::Common,
-        protocol::OpKind,
         report::Ended,
         request::Envelope,
         wire::{
@@ -16,7 +15,7 @@ use crate::{
             short_read::{ANSWER, BATCH, DENIED, LONGEST},
         },
     },
-    mem::{Buffer, Payload, TargetBuffer},
+    mem::{Buffer, Payload, TargetBuffer, View},
     transport::{Record, Records},
 };
 
@@ -94,8 +93,15 @@ impl Transmitter {
             let read = self.queues[peer].traffic.reads.get_mut(index);
             let envelope = Envelope { context: read.context, flags: read.flags, ..Envelope::default() };
             let buffer = Buffer::Target(std::mem::take(&mut read.buffer));
+            // If an atomic is cancelled, later direct copies have to know where it may still land.
+            let rma = read.flags.contains(Flags::ATOMIC).then(|| {
+                let mut rma = self.spare_rmas.pop().unwrap_or_default();
+                rma.iovs = RmaIovs::collect([read.changed]).unwrap_or_default();
+                rma
+            });
             let (handle, operation, queue) = self.add(peer, envelope, buffer, Stage::Awaiting);
-            queue.traffic.in_flight.set(OpKind::Read, &mut operation.standing, Standing::Records);
+            operation.rma = rma;
+            queue.traffic.in_flight.set(operation.kind, &mut operation.standing, Standing::Records);
             queue.traffic.reads.get_mut(index).handle = handle;
             queue.traffic.listed_reads += 1;
             self.unlisted_reads -= 1;
@@ -105,43 +111,62 @@ impl Transmitter {
     pub fn on_read_replies(&mut self, common: &mut Common, peer: PeerId, record: &Record) -> Taken {
         let mut offset = 0;
         while offset < record.payload.len() {
-            let ([len], traffic) =
-                (record.payload.words_at(offset).ok_or(Untaken::Violation)?, &mut self.queues[peer].traffic);
+            let [len] = record.payload.words_at(offset).ok_or(Untaken::Violation)?;
             let data = record.payload.slice(offset + ANSWER, if len == DENIED { 0 } else { len as usize });
             offset += ANSWER + data.len();
-            let read = traffic.reads.first().filter(|_| traffic.reads.len() > traffic.requests.len());
-            let read @ &ShortRead { context, flags, handle, covers, .. } = read.ok_or(Untaken::Violation)?;
-            let is_listed = traffic.listed_reads > 0;
-            // A read that has been cancelled has no buffer any more.
-            let buffer = match is_listed {
-                true => self.operations.get_mut(handle).and_then(|operation| {
-                    operation.path = Some(record.path);
-                    operation.buffer.target()
-                }),
-                false => Some(&read.buffer),
-            };
-            match buffer.filter(|_| len != DENIED) {
-                Some(buffer) if buffer.len() != data.len() => return Err(Untaken::Violation),
-                Some(buffer) => buffer.write(0, data),
-                None => {}
-            }
-            traffic.reads.drop_first();
-            traffic.in_flight.note_answer(covers);
-            let outcome = if len == DENIED { Err(refusal()) } else { Ok(()) };
-            if is_listed {
-                traffic.listed_reads -= 1;
-                self.end(common, handle, outcome);
-                continue;
-            }
-            self.unlisted_reads -= 1;
-            if outcome.is_ok() {
-                common.stats.note(record.path, data.len());
-                common.report.transmitted(context, flags);
-            } else {
-                common.report.conclude(flags, &Ended::bare(context, flags, outcome));
-            }
+            self.end_first_read(common, peer, (len, data), record.path)?;
         }
         common.note_end(peer);
+        Ok(())
+    }
+
+    /// The same for an inline record, if it has one answer and that is sound. After `false`, nothing has been done.
+    #[inline(always)]
+    pub fn take_reply_quickly(&mut self, common: &mut Common, peer: PeerId, payload: View) -> bool {
+        let data = payload.slice(ANSWER, usize::MAX);
+        let len = data.len() as u64;
+        let is_taken =
+            payload.words_at(0) == Some([len]) && self.end_first_read(common, peer, (len, data), Path::Inline).is_ok();
+        common.note_end(peer);
+        is_taken
+    }
+
+    /// Takes one answer. After an error, the read still waits.
+    #[inline(always)]
+    fn end_first_read(&mut self, common: &mut Common, peer: PeerId, (len, data): (u64, View), path: Path) -> Taken {
+        let traffic = &mut self.queues[peer].traffic;
+        let read = traffic.reads.first().filter(|_| traffic.reads.len() > traffic.requests.len());
+        let read @ &ShortRead { context, flags, handle, covers, .. } = read.ok_or(Untaken::Violation)?;
+        let is_listed = traffic.listed_reads > 0;
+        // A read that has been cancelled has no buffer any more.
+        let buffer = match is_listed {
+            true => self.operations.get_mut(handle).and_then(|operation| {
+                operation.path = Some(path);
+                operation.buffer.target()
+            }),
+            false => Some(&read.buffer),
+        };
+        match buffer.filter(|_| len != DENIED) {
+            Some(buffer) if buffer.len() != data.len() => return Err(Untaken::Violation),
+            Some(buffer) => buffer.write(0, data),
+            None => {}
+        }
+        traffic.reads.drop_first();
+        traffic.in_flight.note_answer(covers);
+        let outcome = if len == DENIED { Err(refusal()) } else { Ok(()) };
+        if is_listed {
+            traffic.listed_reads -= 1;
+            self.end(common, handle, outcome);
+            return Ok(());
+        }
+        self.unlisted_reads -= 1;
+        if outcome.is_ok() {
+            common.stats.note(path, data.len());
+            common.stats.atomics += u64::from(flags.contains(Flags::ATOMIC));
+            common.report.transmitted(context, flags);
+        } else {
+            common.report.conclude(flags, &Ended::bare(context, flags, outcome));
+        }
         Ok(())
     }
 }
