@@ -128,7 +128,7 @@ parameters! {
     SHM disable_direct: bool = "no",
         "Do not let a peer write into this process: no helping with large copies, no direct RMA.";
     SHM cma_threshold: usize = "64K",
-        "Larger messages wait for their receive and move by CMA; smaller ones are sent at once.";
+        "Larger messages wait for their receive and move by CMA; smaller ones complete without it.";
     SHM sar_threshold: usize = "256K",
         "Without CMA, larger transfers go through the mmap staging segment and smaller ones by SAR.";
     SHM socket_dir: Option<PathBuf> = "none",

@@ -81,6 +81,10 @@ pub trait Lifecycle: Polled + Sized {
         false
     }
     fn stats(&self) -> &Stats;
+    /// The lines of the statistics that say how its links have chosen to copy.
+    fn describe_methods(&self) -> String {
+        String::new()
+    }
 }
 
 /// An endpoint that transmits and receives: a state `S` under one lock.
@@ -247,7 +251,9 @@ impl<S: Lifecycle> ActiveEndpoint<S> {
         leftovers.into_iter().flatten().for_each(|(queue, completions)| queue.inherit(completions));
         S::linger(self);
         if self.domain.settings.stats {
-            self.while_closing(|state| state.stats().print(self.domain.settings.profile, state.address(&self.setup)));
+            self.while_closing(|state| {
+                state.stats().print(self.domain.settings.profile, state.address(&self.setup), &state.describe_methods())
+            });
         }
     }
 

@@ -235,6 +235,10 @@ impl Lifecycle for EngineState {
         !endpoint.is_inherited() && self.engine.transport.withdraw_all()
     }
 
+    fn describe_methods(&self) -> String {
+        crate::transport::Copies::describe_methods(&self.engine.transport)
+    }
+
     fn stats(&self) -> &Stats {
         self.engine.stats()
     }

@@ -18,7 +18,7 @@ use crate::{
         limits::{INJECT_SIZE, TRANSMIT_QUEUE_SIZE, WAITING_OPERATIONS},
     },
     domain::{Regions, Side},
-    mem::Loan,
+    mem::{Loan, View},
     transport::{Flow, Header, Moved, Record, Sink},
 };
 
@@ -141,6 +141,23 @@ impl Dispatcher {
         Ok(())
     }
 
+    fn on_more(&mut self, peer: PeerId, data: View) -> Taken {
+        match self.transfers.awaits_fragment(peer) {
+            true => self.transfers.on_more(peer, data).map(|finished| self.finish(finished)),
+            false => self.receiver.on_more(&mut self.common, peer, data),
+        }
+    }
+
+    #[inline(always)]
+    fn flow(&mut self, taken: Taken) -> Flow {
+        match taken {
+            Ok(()) if self.common.report.has_enough() => Flow::Enough,
+            Ok(()) => Flow::Continue,
+            Err(Untaken::NoMemory) => Flow::Later,
+            Err(Untaken::Violation) => Flow::Reject,
+        }
+    }
+
     #[inline(never)]
     fn on_other(&mut self, peer: PeerId, record: &Record) -> Taken {
         let (Self { common, transmitter, receiver, transfers, .. }, data) = (&mut *self, record.payload);
@@ -161,8 +178,7 @@ impl Dispatcher {
                 reply.into_iter().for_each(|bytes| self.common.outbox.reply(peer, Reply::ShortReads { bytes }));
             }
             wire::READ_REPLIES => transmitter.on_read_replies(common, peer, record)?,
-            wire::MORE if !transfers.awaits_fragment(peer) => receiver.on_more(common, peer, data)?,
-            wire::MORE => transfers.on_more(peer, data).map(|finished| self.finish(finished))?,
+            wire::MORE => self.on_more(peer, data)?,
             wire::DATA => transfers.on_data(peer, record).map(|finished| self.finish(finished))?,
             wire::FILL => {
                 receiver.on_fill(common, transfers, (peer, handle), data).map(|finished| self.finish(finished))?
@@ -210,12 +226,26 @@ impl Sink for Dispatcher {
             }
             _ => self.on_other(peer, &{ record }),
         };
-        match taken {
-            Ok(()) if self.common.report.has_enough() => Flow::Enough,
-            Ok(()) => Flow::Continue,
-            Err(Untaken::NoMemory) => Flow::Later,
-            Err(Untaken::Violation) => Flow::Reject,
-        }
+        self.flow(taken)
+    }
+
+    fn withdrawn(&mut self, peer: PeerId, ticket: u64) {
+        self.transmitter.on_withdrawn(peer, ticket);
+    }
+
+    fn place_for_payload(&mut self, peer: PeerId) -> Option<(u64, Loan)> {
+        self.transfers.borrow(peer)
+    }
+
+    fn payload(&mut self, peer: PeerId, data: View) -> Flow {
+        let taken = self.on_more(peer, data);
+        self.flow(taken)
+    }
+
+    fn payload_lost(&mut self, peer: PeerId, error: Error) {
+        self.receiver.on_payload_lost(peer, error);
+        let finished = self.transfers.end_following(peer, error);
+        self.finish(finished);
     }
 
     fn confirmed(&mut self, peer: PeerId, ticket: u64) {

@@ -11,7 +11,7 @@ use super::{
     receive::{Pattern, SharedReceives, SrxCall, SrxMember},
     report::Ended,
     request::{Envelope, Receive, ShortAtomic, Transmit},
-    transmit::{FlushKind, Try},
+    transmit::{AtOnce, FlushKind, Try},
 };
 use crate::{
     base::{EndpointKind, Error, Flags, PeerId, Result, RmaIov, refuse},
@@ -22,6 +22,9 @@ use crate::{
 
 /// The polls for which an inject waits for room before it is copied: some round trips of a network.
 const POLLS_FOR_ROOM: usize = 2000;
+
+/// The polls for which a call waits for the target's half of a short move: some tens of microseconds.
+const POLLS_FOR_HELP: usize = 256;
 
 impl<T: Transport> Engine<T> {
     #[inline(always)]
@@ -52,7 +55,7 @@ impl<T: Transport> Engine<T> {
     #[inline(never)]
     pub fn transmit(&mut self, request: &mut Transmit) -> Result {
         let Envelope { destination, context, flags, .. } = request.envelope;
-        if self.transmit_unqueued(request) {
+        if self.transmit_unqueued(request) || request.rma.is_some() && self.move_at_once(request) {
             return Ok(());
         }
         self.check_enabled(Side::Transmit)?;
@@ -83,6 +86,26 @@ impl<T: Transport> Engine<T> {
             }
             _ => false,
         }
+    }
+
+    /// Says whether it has taken the operation.
+    #[inline(never)]
+    fn move_at_once(&mut self, request: &mut Transmit) -> bool {
+        match self.parts.transmitter.move_at_once(&mut self.parts.common, &mut self.transport, request) {
+            AtOnce::Declined => return false,
+            AtOnce::Completed => {}
+            AtOnce::Posted(peer, handle) => {
+                self.serve_or_schedule(peer, Try::First);
+                self.report().aim(Side::Transmit, 0);
+                for _ in 0..POLLS_FOR_HELP {
+                    if !self.parts.transmitter.is_moving(handle) {
+                        break;
+                    }
+                    self.progress();
+                }
+            }
+        }
+        true
     }
 
     /// Makes progress first, since the peer may be waiting for room as well.

@@ -38,6 +38,8 @@ pub enum Protocol {
     Denied,
     /// The data goes in records, at once.
     Eager,
+    /// A message whose receiver copies it out of our buffer as it reads the record. If it is late, we send the data.
+    Lent,
     /// A read whose data the target sends in records.
     Reply,
     /// We grant the buffer and offer it. The target's engine moves the data, or asks for it in records.
@@ -57,26 +59,36 @@ pub struct Facts {
     pub needs_target: bool,
     /// The receiver is short of memory for unexpected messages, and has asked for envelopes only.
     pub is_held: bool,
+    /// The link has measured that one copy beats two at this length.
+    pub prefers_one_copy: bool,
 }
 
 impl Facts {
     pub fn of_send(len: usize) -> Self {
-        Self { kind: OpKind::Send, len, verdict: Verdict::Allowed, needs_target: true, is_held: false }
+        Self {
+            kind: OpKind::Send,
+            len,
+            verdict: Verdict::Allowed,
+            needs_target: true,
+            is_held: false,
+            prefers_one_copy: false,
+        }
     }
 }
 
 /// `may_pass` says whether the ordering lets a direct copy overtake the records that the target has not read.
 #[inline]
-pub fn choose(facts: Facts, route: Capabilities, may_pass: impl Fn() -> bool) -> Protocol {
+pub fn choose(facts: Facts, route: Capabilities, mut may_pass: impl FnMut() -> bool) -> Protocol {
     let is_large = facts.len > INJECT_SIZE.max(route.eager_limit);
     let can_be_direct = route.one_sided && facts.verdict == Verdict::Direct && !facts.needs_target;
     // A read has no eager form: its alternative to a direct copy is a round trip.
-    let wants_direct = is_large || facts.kind == OpKind::Read && facts.len > INJECT_SIZE;
+    let wants_direct = is_large || facts.prefers_one_copy || facts.kind == OpKind::Read && facts.len > INJECT_SIZE;
     match facts.kind {
         _ if facts.verdict == Verdict::Denied => Protocol::Denied,
         OpKind::Write | OpKind::Read if wants_direct && can_be_direct && may_pass() => Protocol::Direct,
         OpKind::Send | OpKind::Write | OpKind::Read if is_large => Protocol::Rendezvous,
         OpKind::Send if facts.is_held => Protocol::Rendezvous,
+        OpKind::Send if facts.prefers_one_copy && facts.len > INJECT_SIZE => Protocol::Lent,
         OpKind::Read => Protocol::Reply,
         OpKind::Send | OpKind::Write | OpKind::Atomic | OpKind::Ping => Protocol::Eager,
     }
@@ -109,6 +121,11 @@ mod tests {
             (send, no_eager, true, [Eager, Eager, Rendezvous, Rendezvous, Rendezvous]),
             (Facts { is_held: true, ..send }, ROUTE, true, [Rendezvous; 5]),
             (write, ROUTE, true, [Eager, Eager, Eager, Eager, Direct]),
+            (Facts { prefers_one_copy: true, ..send }, ROUTE, true, [Eager, Eager, Lent, Lent, Rendezvous]),
+            (Facts { prefers_one_copy: true, is_held: true, ..send }, ROUTE, true, [Rendezvous; 5]),
+            (Facts { prefers_one_copy: true, ..write }, ROUTE, true, [Direct; 5]),
+            (Facts { prefers_one_copy: true, ..write }, ROUTE, false, through_target),
+            (Facts { prefers_one_copy: true, ..read }, ROUTE, true, [Direct; 5]),
             (write, ROUTE, false, through_target),
             (write, two_sided, true, through_target),
             (Facts { is_held: true, needs_target: true, ..write }, ROUTE, true, through_target),

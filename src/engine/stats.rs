@@ -16,7 +16,7 @@ pub struct Stats {
 }
 
 impl Stats {
-    pub fn print(&self, profile: &Profile, address: Address) {
+    pub fn print(&self, profile: &Profile, address: Address, methods: &str) {
         let mut text = format!("weft: provider={} endpoint={address}\n", profile.name);
         for ((path, messages), bytes) in Path::NAMES.iter().zip(self.messages).zip(self.bytes) {
             text += &format!("weft: path={path} messages={messages} bytes={bytes}\n");
@@ -25,6 +25,7 @@ impl Stats {
         for (reason, count) in Fallback::REASONS.iter().zip(self.fallbacks).filter(|(_, count)| *count > 0) {
             text += &format!("weft: fallbacks={count} because {reason}\n");
         }
+        text += methods;
         // One write, so that the lines of several processes do not mix. There is nowhere to report a failure.
         let _ = std::io::stderr().write_all(text.as_bytes());
     }

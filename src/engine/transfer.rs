@@ -12,7 +12,7 @@ use super::{
 use crate::{
     base::{Error, Flags, List, Path, PeerId, Result, RmaIovs},
     domain::Completion,
-    mem::{Buffer, View},
+    mem::{Buffer, Loan, View},
     transport::{Direction, Move, Moved, Record, Transport},
 };
 
@@ -55,6 +55,8 @@ pub enum Purpose {
 enum TransferStage {
     /// The data comes in the records that follow the first.
     Following,
+    /// The same, but the sender has lent it, and the transport may be moving it.
+    Borrowing,
     /// A move is to be tried once the poll is over.
     Beginning,
     /// `aborted`: the initiator has given up, so a failure is final.
@@ -92,7 +94,7 @@ impl Keyed for Transfer {
 
 impl Transfer {
     fn is_moving(&self) -> bool {
-        matches!(self.stage, TransferStage::Moving { .. } | TransferStage::Filled)
+        matches!(self.stage, TransferStage::Moving { .. } | TransferStage::Filled | TransferStage::Borrowing)
     }
 }
 
@@ -182,6 +184,19 @@ impl Transfers {
         *self.peers[peer].following.insert(handle)
     }
 
+    /// The transfer that waits for the whole payload of the peer's last record, and its buffer.
+    pub fn borrow(&mut self, peer: PeerId) -> Option<(Handle, Loan)> {
+        let handle = self.peers[peer].following?;
+        let transfer =
+            self.table.get_mut(handle).filter(|it| matches!(it.purpose, Purpose::Receive(_)) && it.done == 0)?;
+        transfer.stage = TransferStage::Borrowing;
+        Some((handle, transfer.buffer.loan()))
+    }
+
+    pub fn end_following(&mut self, peer: PeerId, error: Error) -> Option<Finished> {
+        self.end(self.peers[peer].following?, Err(error), None)
+    }
+
     /// Fills a target buffer from what the peer has offered, or sends it a source buffer.
     pub fn exchange(
         &mut self,
@@ -202,7 +217,7 @@ impl Transfers {
         let state = &mut self.peers[self.table.get(handle)?.peer];
         let Transfer { peer, purpose, answer, stage, .. } = self.table.remove(&mut state.all, handle);
         state.count -= 1;
-        state.following.take_if(|_| stage == TransferStage::Following);
+        state.following.take_if(|following| *following == handle);
         self.accesses -= usize::from(matches!(purpose, Purpose::Access(_)));
         let outcome = if stage == TransferStage::Filled { Ok(()) } else { outcome };
         Some(Finished { peer, handle, purpose, answer, outcome, path })

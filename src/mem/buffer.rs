@@ -92,8 +92,9 @@ impl SourceBuffer {
         self.iovs.first().address
     }
 
+    /// Whether this is a loan whose owner has gone.
     #[inline(always)]
-    fn has_ended(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         self.share.as_ref().is_some_and(|share| share.lease.has_ended())
     }
 
@@ -281,6 +282,39 @@ impl Buffer {
         if let Self::Target(buffer) = self { Some(buffer) } else { None }
     }
 
+    /// Copies from or to `remote` in process `pid`, starting `offset` bytes in and resuming after short copies.
+    pub fn copy_across(&self, offset: usize, pid: i32, direction: Direction, remote: &RmaIovs) -> nix::Result<()> {
+        if self.has_ended() || direction == Direction::Pull && self.target().is_none() {
+            return Err(Errno::EFAULT);
+        }
+        let vector = |address: usize, len: usize| libc::iovec { iov_base: address as *mut _, iov_len: len };
+        let (mut done, len) = (0, remote.len().min(self.len().saturating_sub(offset)));
+        while done < len {
+            let (here, there) = (self.iovs.slice(offset + done, len - done), remote.slice(done, len - done));
+            let local: Iovecs = here.iter().map(|iov| vector(iov.address, iov.len)).collect();
+            let remote: Iovecs = there.iter().map(|iov| vector(iov.address as usize, iov.len as usize)).collect();
+            // SAFETY: the local vectors are live, and writable for a pull.
+            match unsafe { cma::copy(pid, direction, &local, &remote) } {
+                Ok(0) => return Err(Errno::EFAULT),
+                Ok(copied) => done += copied,
+                Err(Errno::EINTR) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// The same for all of a contiguous buffer, in one system call. Says whether that has copied it.
+    #[inline]
+    pub fn copy_whole_across(&self, pid: i32, direction: Direction, address: u64) -> bool {
+        let vector = |address: usize| [libc::iovec { iov_base: address as *mut _, iov_len: self.len() }];
+        let is_allowed = !self.has_ended() && (direction == Direction::Push || self.target().is_some());
+        is_allowed
+            && self.iovs.is_contiguous()
+            // SAFETY: the local vector is live, and writable for a pull.
+            && unsafe { cma::copy(pid, direction, &vector(self.address()), &vector(address as usize)) } == Ok(self.len())
+    }
+
     /// Lets another party reach the memory until this buffer is dropped.
     pub fn loan(&mut self) -> Loan {
         let (Self::Source(buffer) | Self::Target(TargetBuffer(buffer))) = self;
@@ -349,28 +383,6 @@ impl Loan {
 
     pub fn into_target(self) -> Option<TargetBuffer> {
         if let Buffer::Target(buffer) = self.0 { Some(buffer) } else { None }
-    }
-
-    /// Copies from or to `remote` in process `pid`, starting `offset` bytes in and resuming after short copies.
-    pub fn copy_across(&self, offset: usize, pid: i32, direction: Direction, remote: &RmaIovs) -> nix::Result<()> {
-        if self.has_ended() || direction == Direction::Pull && self.target().is_none() {
-            return Err(Errno::EFAULT);
-        }
-        let vector = |address: usize, len: usize| libc::iovec { iov_base: address as *mut _, iov_len: len };
-        let (mut done, len) = (0, remote.len().min(self.len().saturating_sub(offset)));
-        while done < len {
-            let (here, there) = (self.iovs.slice(offset + done, len - done), remote.slice(done, len - done));
-            let local: Iovecs = here.iter().map(|iov| vector(iov.address, iov.len)).collect();
-            let remote: Iovecs = there.iter().map(|iov| vector(iov.address as usize, iov.len as usize)).collect();
-            // SAFETY: the local vectors are live, and writable for a pull.
-            match unsafe { cma::copy(pid, direction, &local, &remote) } {
-                Ok(0) => return Err(Errno::EFAULT),
-                Ok(copied) => done += copied,
-                Err(Errno::EINTR) => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
     }
 
     /// Memory that is never freed, for tests of the layers above.

@@ -18,7 +18,7 @@ pub use record::{EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Record, Urgency};
 pub use crate::os::cma::Direction;
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
-    mem::{Loan, View},
+    mem::{Buffer, Loan, View},
 };
 
 /// What a transport can do. The engine picks each operation's protocol from this.
@@ -108,6 +108,17 @@ pub enum Moved {
     Revoked,
 }
 
+/// How a transfer within the eager limit is copied.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum CopyMethod {
+    /// Into records, and out of them.
+    TwoCopies,
+    /// Once, from one process to the other.
+    Cma,
+    /// The same, with each side's core taking half.
+    SharedCma,
+}
+
 /// Waits for one copy that a peer is making in our memory. It borrows nothing, so it is called with no lock held.
 pub type PeerCopy = Box<dyn FnOnce()>;
 
@@ -125,6 +136,19 @@ pub trait Sink {
     /// Every record up to this ticket of [`Records::unconfirmed`] no longer depends on us.
     fn confirmed(&mut self, peer: PeerId, ticket: u64);
     fn moved(&mut self, peer: PeerId, token: u64, outcome: Moved);
+    /// The message with this ticket of [`Copies::lend`] has gone in records after all. Its confirmation follows.
+    fn withdrawn(&mut self, _: PeerId, _ticket: u64) {}
+    /// After the record of a lent message: the buffer for its payload, if it has one yet. A move with this token fills
+    /// it, and is reported only if it succeeds.
+    fn place_for_payload(&mut self, _: PeerId) -> Option<(u64, Loan)> {
+        None
+    }
+    /// Otherwise the payload is given here, in order.
+    fn payload(&mut self, _: PeerId, _: View) -> Flow {
+        Flow::Reject
+    }
+    /// Or it never comes, since its sender has gone. The later records still do.
+    fn payload_lost(&mut self, _: PeerId, _: Error) {}
     /// The link is gone, after all its records were given. Its moves have stopped, with no call of `moved`,
     /// and nothing is granted to it. `FI_ECANCELED` means that the peer only reset it, and may be connected to again.
     fn closed(&mut self, peer: PeerId, error: Error);
@@ -189,6 +213,33 @@ pub trait Copies {
     #[inline(always)]
     fn check(&mut self, _: PeerId, _: RmaIov, _access: Flags) -> Verdict {
         Verdict::Unknown
+    }
+    /// The fastest method for a write (`Push`) or a read of regions, if there is a choice. The operation is timed.
+    fn choose_method(&mut self, _: PeerId, _: Direction, _len: usize) -> Option<CopyMethod> {
+        None
+    }
+    /// That method could not be used.
+    fn give_up_method(&mut self, _: PeerId, _: Direction, _len: usize) {}
+    /// Whether the peer has executed all our records. It waits some microseconds for one that is doing so.
+    fn await_execution(&mut self, _: PeerId) -> bool {
+        false
+    }
+    /// A whole move to or from one region, within the call. After `false` a part may have been copied.
+    fn move_at_once(&mut self, _: PeerId, _: Direction, _local: &Buffer, _region: RmaIov) -> bool {
+        false
+    }
+    /// Whether the peer would rather copy a message of this length out of our buffer than get it in records.
+    fn wants_loan(&mut self, _: PeerId, _len: usize) -> bool {
+        false
+    }
+    /// Sends a record whose payload is a contiguous buffer of ours, and gives a ticket for [`Sink::confirmed`]. That comes
+    /// without the peer's help too. Until then the buffer counts as granted. `None` if there is no room now.
+    fn lend(&mut self, _: PeerId, _: Outgoing, _payload: Loan) -> Option<u64> {
+        None
+    }
+    /// The lines of the statistics that say which methods its links have chosen.
+    fn describe_methods(&self) -> String {
+        String::new()
     }
     /// Starts a move, which ends in [`Sink::moved`] during a later poll. `false` if it cannot be done.
     fn start_move(&mut self, _: PeerId, _: Move) -> bool {

@@ -9,12 +9,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use hashbrown::HashMap;
 
 use super::{
-    Capabilities, Copies, Dial, Direction, Enabling, Flow, Header, Links, Move, Moved, Outgoing, PeerCopy, PollOutcome,
-    Progress, Record, Records, Resources, Routable, Sink, Take, Verdict, Withdraw,
+    Capabilities, Copies, CopyMethod, Dial, Direction, Enabling, Flow, Header, Links, Move, Moved, Outgoing, PeerCopy,
+    PollOutcome, Progress, Record, Records, Resources, Routable, Sink, Take, Verdict, Withdraw,
 };
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings, refuse},
-    mem::{Loan, View},
+    mem::{Buffer, Loan, View},
     os::poll::Poller,
 };
 
@@ -274,7 +274,17 @@ impl Copies for Routes {
         on!(first, |it| it.check(peer, iov, access))
     }
 
+    fn describe_methods(&self) -> String {
+        self.transports.iter().flatten().map(|transport| on!(transport, |it| it.describe_methods())).collect()
+    }
+
     routed! {
+        fn choose_method(&mut, direction: Direction, len: usize) -> Option<CopyMethod>;
+        fn give_up_method(&mut, direction: Direction, len: usize);
+        fn await_execution(&mut) -> bool;
+        fn move_at_once(&mut, direction: Direction, local: &Buffer, region: RmaIov) -> bool;
+        fn wants_loan(&mut, len: usize) -> bool;
+        fn lend(&mut, record: Outgoing, payload: Loan) -> Option<u64>;
         fn grant(&mut, buffer: Loan, direction: Direction) -> Option<RmaIovs>;
         fn release(&mut, granted: &RmaIovs);
         fn revoke(&mut);
@@ -394,6 +404,22 @@ impl<S: Sink> Sink for RoutedSink<'_, S> {
 
     fn moved(&mut self, peer: PeerId, token: u64, outcome: Moved) {
         self.engine.moved(peer, token, outcome);
+    }
+
+    fn withdrawn(&mut self, peer: PeerId, ticket: u64) {
+        self.engine.withdrawn(peer, ticket);
+    }
+
+    fn place_for_payload(&mut self, peer: PeerId) -> Option<(u64, Loan)> {
+        self.engine.place_for_payload(peer)
+    }
+
+    fn payload(&mut self, peer: PeerId, data: View) -> Flow {
+        self.engine.payload(peer, data)
+    }
+
+    fn payload_lost(&mut self, peer: PeerId, error: Error) {
+        self.engine.payload_lost(peer, error);
     }
 
     fn is_idle(&self, peer: PeerId) -> bool {

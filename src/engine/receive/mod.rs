@@ -317,6 +317,10 @@ impl Receiver {
         self.unexpected.on_more(common, peer, data)
     }
 
+    pub fn on_payload_lost(&mut self, peer: PeerId, cause: Error) {
+        self.unexpected.lose_growing(peer, cause);
+    }
+
     pub fn on_cancel(&mut self, common: &mut Common, peer: PeerId, handle: Handle) {
         self.unexpected.on_cancel(common, peer, handle);
     }

@@ -233,6 +233,11 @@ impl UnexpectedMessages {
         Ok(())
     }
 
+    /// The rest of the peer's last message will never come.
+    pub fn lose_growing(&mut self, peer: PeerId, cause: Error) {
+        self.peers[peer].growing.take().into_iter().for_each(|id| self.forget_sender(id).lost = Some(cause));
+    }
+
     /// Follows the end of all that a peer had begun. Its whole messages stay.
     pub fn abandon(&mut self, common: &mut Common, peer: PeerId, cause: Error) {
         while let Some(id) = self.peers[peer].growing.take().or(self.peers[peer].awaiting.first().map(MessageId)) {

@@ -95,6 +95,12 @@ impl Transmitter {
         common.report.conclude(flags, &Ended::bare(0, flags, Err(error)));
     }
 
+    /// The lent message with this ticket has gone in records after all.
+    pub fn on_withdrawn(&mut self, peer: PeerId, ticket: u64) {
+        let lent = self.queues[peer].traffic.unconfirmed.front().filter(|front| front.0 == ticket);
+        lent.and_then(|lent| self.operations.get_mut(lent.1)).into_iter().for_each(|it| it.path = Some(Path::Sar));
+    }
+
     pub fn on_moved(&mut self, common: &mut Common, handle: Handle, outcome: Moved) {
         let Some(operation) = self.operations.get_mut(handle) else { return };
         if let Moved::Done(path) = outcome {

@@ -103,7 +103,15 @@ impl Transmitter {
         let verdict = checks.min().unwrap_or(Verdict::Allowed);
         let may_be_held = kind == OpKind::Send && !self.is_closing;
         let needs_target = flags.contains(Flags::REMOTE_CQ_DATA) || operation.fallback.is_some();
-        let mut facts = Facts { kind, len, verdict, needs_target, is_held: may_be_held && transport.is_held(peer) };
+        let is_held = may_be_held && transport.is_held(peer);
+        // The application has to hear when a lent buffer is its own again.
+        let may_lend = may_be_held
+            && len > INJECT_SIZE
+            && common.report.is_observed(flags)
+            && !flags.intersects(ANSWERED | Flags::INJECT)
+            && operation.buffer.iovs().is_contiguous();
+        let prefers_one_copy = operation.is_one_copy || may_lend && transport.wants_loan(peer, len);
+        let mut facts = Facts { kind, len, verdict, needs_target, is_held, prefers_one_copy };
         let urgency = match () {
             _ if self.is_closing => Urgency::Final,
             _ if is_inject && !(turn == Try::First && queue.traffic.backlog.len() == 1) => Urgency::Inject,
@@ -113,7 +121,8 @@ impl Transmitter {
         let (protocol, standing, answer) = loop {
             let may_pass = || in_flight.allows_direct(self.rules, kind, operation.regions());
             let protocol = choose(facts, transport.capabilities(peer), may_pass);
-            let in_steps = protocol != Protocol::Eager && (protocol != Protocol::Reply || len > INJECT_SIZE);
+            let is_eager = matches!(protocol, Protocol::Eager | Protocol::Lent);
+            let in_steps = !is_eager && (protocol != Protocol::Reply || len > INJECT_SIZE);
             let standing = if in_steps && self.rules.is_followed(kind) { Standing::Steps } else { Standing::Records };
             let mut answer = answer_flags(common, operation, protocol, verdict);
             if wire::awaits_match(answer)
@@ -135,14 +144,14 @@ impl Transmitter {
                     facts.needs_target = true;
                     continue;
                 }
+                Protocol::Lent => eager::lend(operation, transport, handle)
+                    .map(|ticket| queue.traffic.unconfirmed.push_back((ticket, handle))),
                 Protocol::Rendezvous => rendezvous::begin(operation, transport, handle, (answer, urgency)),
                 Protocol::Eager | Protocol::Reply => eager::begin(operation, transport, handle, (answer, urgency)),
             };
             match sent {
                 // A hold that has just begun would cause no wake-up.
-                Err(NoRoom) if protocol == Protocol::Eager && may_be_held && transport.is_held(peer) => {
-                    facts.is_held = true
-                }
+                Err(NoRoom) if is_eager && may_be_held && transport.is_held(peer) => facts.is_held = true,
                 sent => break sent.map(|()| (protocol, standing, answer))?,
             }
         };
@@ -155,9 +164,10 @@ impl Transmitter {
         (operation.answered, operation.covers) = (answer != 0, in_flight.unanswered());
         let awaits_match = kind == OpKind::Send && wire::awaits_match(answer);
         queue.queued -= usize::from(awaits_match && std::mem::take(&mut operation.is_queued));
-        match protocol == Protocol::Eager && eager::has_fragments(operation) {
-            true => operation.stage = Stage::Sending,
-            false => self.await_end(common, transport, handle),
+        match protocol {
+            Protocol::Lent => operation.stage = Stage::Unconfirmed,
+            Protocol::Eager if eager::has_fragments(operation) => operation.stage = Stage::Sending,
+            _ => self.await_end(common, transport, handle),
         }
         Ok(())
     }

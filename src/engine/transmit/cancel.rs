@@ -80,7 +80,10 @@ impl Transmitter {
     fn revoke(&mut self, transport: &mut impl Transport, peer: PeerId) {
         let mut has_grants = false;
         for handle in self.operations_to(peer) {
-            has_grants |= self.operations.get_mut(handle).is_some_and(|it| !std::mem::take(&mut it.granted).is_empty());
+            has_grants |= self
+                .operations
+                .get_mut(handle)
+                .is_some_and(|it| !std::mem::take(&mut it.granted).is_empty() || it.is_one_copy);
         }
         if has_grants {
             transport.revoke(peer);
@@ -127,7 +130,9 @@ impl Transmitter {
 
     /// The peers that may be copying in the buffers of our operations.
     pub fn peers_with_buffers(&self) -> Vec<PeerId> {
-        self.peers_with(|operation| !operation.granted.is_empty() || operation.stage == Stage::Moving)
+        self.peers_with(|operation| {
+            !operation.granted.is_empty() || operation.is_one_copy || operation.stage == Stage::Moving
+        })
     }
 
     pub fn peers_with_offered_injects(&self) -> Vec<PeerId> {

@@ -13,7 +13,7 @@ use crate::{
         wire::{self, NoRoom, Sent},
     },
     mem::{Payload, ViewMut},
-    transport::{Outgoing, Records, Urgency},
+    transport::{Copies, Outgoing, Records, Urgency},
 };
 
 /// Sends the first record, with as much of the data as fits. A read and a ping have none.
@@ -32,6 +32,15 @@ pub fn begin(operation: &mut Operation, transport: &mut impl Records, handle: Ha
     }?;
     (operation.done, operation.path) = (first, Some(path).filter(|_| !operation.has(Flags::READ)));
     Ok(())
+}
+
+/// Sends a message's first record, with its buffer as a loan in place of data. Gives the transport's ticket.
+pub fn lend(operation: &mut Operation, transport: &mut impl Copies, handle: Handle) -> Sent<u64> {
+    let (loan, none) = (operation.buffer.loan(), Payload::bytes(&[]));
+    let ticket =
+        operation.with_opening(handle, (0, Urgency::Normal), none, |it| transport.lend(operation.peer, it, loan))?;
+    (operation.done, operation.path, operation.is_one_copy) = (operation.len(), Some(Path::Cma), true);
+    Ok(ticket)
 }
 
 /// Apart, so that only a compare has the operands on its stack.

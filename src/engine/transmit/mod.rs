@@ -6,6 +6,7 @@
 //! `short_reads`, `short_atomics`).
 
 mod answers;
+mod at_once;
 mod backlog;
 mod cancel;
 mod direct;
@@ -19,6 +20,7 @@ mod rendezvous;
 mod short_atomics;
 mod short_reads;
 
+pub use at_once::AtOnce;
 pub use backlog::Try;
 pub use flush::FlushKind;
 use flush::Flushes;

@@ -60,6 +60,8 @@ pub struct Operation {
     pub cancelling: bool,
     /// Whether it is an inject whose buffers have been replaced by copies.
     pub is_copied: bool,
+    /// For a write or a read, that the link has chosen a move. For a send, that its buffer is lent.
+    pub is_one_copy: bool,
     pub granted: SmallVec<[RmaIov; 1]>,
     /// What its answer covers.
     pub covers: Unanswered,
@@ -143,9 +145,20 @@ impl Operation {
         &self,
         transport: &mut impl Records,
         handle: Handle,
-        (answer, urgency): (u8, Urgency),
+        how: (u8, Urgency),
         payload: Payload,
     ) -> Sent<Path> {
+        self.with_opening(handle, how, payload, |record| transport.send(self.peer, record))
+    }
+
+    #[inline]
+    pub fn with_opening<T>(
+        &self,
+        handle: Handle,
+        (answer, urgency): (u8, Urgency),
+        payload: Payload,
+        send: impl FnOnce(Outgoing) -> Option<T>,
+    ) -> Sent<T> {
         let (Envelope { flags, tag, data, .. }, len) = (self.envelope, self.len());
         let kind = match self.kind {
             OpKind::Send if answer == 0 && payload.len() == len => wire::MESSAGE,
@@ -164,6 +177,6 @@ impl Operation {
             _ => Opening::encode(&mut header, (handle, len), (self.regions(), granted), &mut words),
         };
         let holdable = self.kind == OpKind::Send && !offers && urgency != Urgency::Final;
-        transport.send(self.peer, Outgoing { header, extra, payload, total: len, holdable, urgency }).ok_or(NoRoom)
+        send(Outgoing { header, extra, payload, total: len, holdable, urgency }).ok_or(NoRoom)
     }
 }

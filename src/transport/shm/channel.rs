@@ -60,6 +60,11 @@ pub const GOT_SEGMENTS: u64 = 128;
 /// Likewise for the staging segment.
 pub const GOT_STAGING: u64 = 256;
 
+/// The reader wants the messages of one class of lengths (`tuner::class`) to be lent.
+pub fn wants_loans(class: usize) -> u64 {
+    1 << (16 + class)
+}
+
 /// In [`READER`]: the writer has retired the link, and its records are all that is left of it.
 pub const RETIRED_UNREAD: u64 = 2;
 
@@ -96,12 +101,15 @@ pub type Channel = Segment<{ (FIRST_LINE + Ring::LINES * LINE + LONGEST_RECORD).
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum PayloadPlace {
     Ring,
-    /// In the writer's inject pool, at the offset that follows the extra words.
+    /// In the writer's inject pool, at the offset in the low half of the word that follows the extra words. In the first
+    /// fragment of a message, the high half has the message's length.
     Pool,
     /// Likewise, in its staging segment.
     Staging,
     /// The record is a marker, which stands for a batch of records in the overflow area.
     Overflow,
+    /// In the writer's own memory. Two words follow the extra ones: its address, and the pool buffers for a withdrawal.
+    Lent,
 }
 
 /// The first word of a record: a byte each for the stamp, kind, flags and shape, and then the payload's length.
@@ -126,7 +134,7 @@ impl RingFrame {
 
     #[inline(always)]
     pub fn encode(self) -> u64 {
-        let shape = self.extra_words as u64 | (self.place as u64) << 6;
+        let shape = self.extra_words as u64 | (self.place as u64) << 5;
         u64::from(self.kind) << 8 | u64::from(self.flags) << 16 | shape << 24 | (self.len as u64) << 32
     }
 
@@ -147,17 +155,18 @@ impl RingFrame {
     #[inline(always)]
     pub fn decode(word: u64) -> Option<Self> {
         let (shape, len) = ((word >> 24) as u8, (word >> 32) as usize);
-        let place = match shape >> 6 {
+        let place = match shape >> 5 {
             0 if len <= INJECT_SIZE => PayloadPlace::Ring,
             1 => PayloadPlace::Pool,
             2 => PayloadPlace::Staging,
             3 => PayloadPlace::Overflow,
+            4 => PayloadPlace::Lent,
             _ => return None,
         };
         let frame = Self {
             kind: (word >> 8) as u8,
             flags: (word >> 16) as u8,
-            extra_words: usize::from(shape & 63),
+            extra_words: usize::from(shape & 31),
             place,
             len,
         };
@@ -172,6 +181,11 @@ impl RingFrame {
 
     #[inline(always)]
     pub fn lines(self) -> usize {
-        (self.body() + if self.place == PayloadPlace::Ring { self.len } else { 8 }).div_ceil(LINE)
+        let body = match self.place {
+            PayloadPlace::Ring => self.len,
+            PayloadPlace::Lent => 16,
+            _ => 8,
+        };
+        (self.body() + body).div_ceil(LINE)
     }
 }

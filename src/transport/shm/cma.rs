@@ -14,22 +14,23 @@ use super::{
     Shm,
     channel::{CLAIMS, GATE, Ring, VISIT_SLOT},
     claims::{self, Driver, Help},
-    copies::{Abandoned, Job, Share},
+    copies::{Abandoned, Job, LENT, Share},
     doorbell::{self, VISITS},
     gate,
-    hello::Traits,
     link::ShmLink,
+    remote::PeerMappings,
+    table::PeerRegions,
 };
 use crate::{
     base::{Flags, Path, PeerId, RmaIov, RmaIovs, limits},
-    mem::{Loan, Payload, Words},
+    mem::{Buffer, Loan, Payload, Words},
     os::{poll::Timer, process},
     transport::{Direction, EXTRA_WORDS, Flow, Header, Move, Moved, Outgoing, PRIVATE_KINDS, Record, Sink, Urgency},
 };
 
 /// Large enough to hide a system call, and small enough that waiting for one is short.
 const LARGEST_CHUNK: usize = 512 << 10;
-const SMALLEST_CHUNK: usize = 16 << 10;
+const SMALLEST_CHUNK: usize = 8 << 10;
 /// Chunks that one poll copies for one peer, so that a huge transfer does not shut out the rest.
 const CHUNKS_PER_POLL: usize = 16;
 const _: () = assert!(limits::MESSAGE_SIZE / LARGEST_CHUNK <= claims::MOST_CHUNKS);
@@ -47,7 +48,17 @@ fn chunk_len(len: usize) -> usize {
     len.div_ceil(2).next_multiple_of(4096).clamp(SMALLEST_CHUNK, LARGEST_CHUNK)
 }
 
-fn access(direction: Direction) -> Flags {
+/// Within a visit: tells the owner of it, and gives its table of regions unless its gate is shut.
+#[inline]
+pub(super) fn enter_regions(remote: &PeerMappings, epoch: u64) -> Option<&PeerRegions> {
+    let segments = remote.segments.as_ref().filter(|_| epoch != gate::SHUT)?;
+    VISITS.ring(&segments.bell, remote.channel.load(VISIT_SLOT, Relaxed) as usize);
+    // Pairs with the fence in `take_visits`.
+    doorbell::settle_requests(&segments.bell);
+    Some(&segments.regions)
+}
+
+pub(super) fn access(direction: Direction) -> Flags {
     if direction == Direction::Pull { Flags::REMOTE_READ } else { Flags::REMOTE_WRITE }
 }
 
@@ -59,7 +70,7 @@ fn describe(buffer: &Loan, key: u64) -> RmaIovs {
 impl ShmLink {
     /// Whether we have moves in progress, or the peer has buffers of ours.
     pub(super) fn is_copying(&self) -> bool {
-        !self.copies.jobs.is_empty() || !self.copies.waiting.is_empty() || !self.copies.granted.is_empty()
+        !self.copies.is_idle() || !self.copies.granted.is_empty()
     }
 
     pub(super) fn grant(&mut self, buffer: Loan, direction: Direction) -> RmaIovs {
@@ -80,7 +91,7 @@ impl ShmLink {
 
     fn begin_epoch(&mut self) {
         self.copies.granted.clear();
-        self.copies.epoch = self.copies.epoch.wrapping_add(1);
+        self.copies.epoch = (self.copies.epoch + 1) % (LENT >> 32) as u32;
         self.copies.publish_epoch(&self.channel);
     }
 
@@ -101,7 +112,7 @@ impl ShmLink {
     /// See `Withdraw::withdraw_help`.
     pub(super) fn withdraw_help(&mut self, wanted: impl Fn(u64) -> bool) -> bool {
         let mut is_helping = false;
-        for job in self.copies.jobs.iter_mut().filter(|job| wanted(job.work.token)) {
+        for job in self.copies.jobs.iter_mut().chain(&mut self.copies.borrowed).filter(|job| wanted(job.work.token)) {
             if let Share::Shared(driver, _) = &mut job.share {
                 driver.claim(&self.channel, u32::MAX);
                 // Nobody copies the chunks that were just claimed.
@@ -121,7 +132,7 @@ impl ShmLink {
     pub(super) fn stop_copies(&mut self) {
         gate::set_epoch(&self.channel, GATE, gate::SHUT);
         self.copies.waiting.clear();
-        while let Some(job) = self.copies.jobs.pop_front() {
+        while let Some(job) = self.copies.jobs.pop_front().or_else(|| self.copies.borrowed.take()) {
             self.stop(job);
         }
         self.wait_for_buffers();
@@ -135,7 +146,8 @@ impl ShmLink {
 
     fn take_job(&mut self, token: u64) -> Option<Job> {
         self.copies.waiting.retain(|work| work.token != token);
-        self.copies.jobs.remove(self.copies.jobs.iter().position(|job| job.work.token == token)?)
+        let borrowed = self.copies.borrowed.take_if(|job| job.work.token == token);
+        borrowed.or_else(|| self.copies.jobs.remove(self.copies.jobs.iter().position(|job| job.work.token == token)?))
     }
 
     pub(super) fn stop_move(&mut self, token: u64) {
@@ -159,7 +171,10 @@ impl ShmLink {
 
     /// Whether a poll would get further with a move.
     pub(super) fn can_advance_copies(&self) -> bool {
+        let loans = &self.copies.loans;
         !self.copies.waiting.is_empty()
+            || loans.has_unwithdrawn()
+            || !loans.open.is_empty() && loans.visit.is_none()
             || self.copies.jobs.iter().any(|job| match &job.share {
                 Share::Shared(driver, _) if job.outcome.is_some() => driver.help(&self.channel) != Help::Copying,
                 _ => true,
@@ -172,7 +187,11 @@ impl ShmLink {
         let chunks = len.div_ceil(chunk_len(len));
         copies.abandoned.retain(|dropped| dropped.driver.help(&self.channel) == Help::Copying);
         let in_use = |counter| {
-            copies.jobs.iter().any(|job| matches!(job.share, Share::Shared(_, used) if used == counter))
+            copies
+                .jobs
+                .iter()
+                .chain(&copies.borrowed)
+                .any(|job| matches!(job.share, Share::Shared(_, used) if used == counter))
                 || copies.abandoned.iter().any(|dropped| dropped.counter == counter)
         };
         // Taking turns gives each counter's last invitation the longest time to be read.
@@ -217,36 +236,44 @@ impl ShmLink {
     }
 
     /// Copies one chunk, and gives the move's outcome if that fails.
-    fn copy_chunk(&mut self, work: &Move, index: usize) -> Option<Moved> {
-        let Some((remote, pid)) = self.remote.as_mut().and_then(|remote| remote.pid.map(|pid| (remote, pid))) else {
-            return Some(Moved::Refused);
-        };
+    fn copy_chunk(&mut self, work: &Move, index: usize, len: usize) -> Option<Moved> {
+        self.copy_range(&work.local, (&work.remote, work.remote_is_regions), work.direction, (index * len, len)).err()
+    }
+
+    /// Copies at most `len` bytes from `start` on, in one visit.
+    pub(super) fn copy_range(
+        &mut self,
+        local: &Buffer,
+        (theirs, is_regions): (&RmaIovs, bool),
+        direction: Direction,
+        (start, len): (usize, usize),
+    ) -> Result<(), Moved> {
+        let remote = self.remote.as_mut().ok_or(Moved::Refused)?;
+        let pid = remote.pid.ok_or(Moved::Refused)?;
         self.copies.visits = self.copies.visits.wrapping_add(1);
-        let len = chunk_len(work.local.len());
-        let regions = if work.remote_is_regions { work.remote.slice(index * len, len) } else { RmaIovs::NONE };
+        let regions = if is_regions { theirs.slice(start, len) } else { RmaIovs::NONE };
         gate::name_regions(&remote.channel, GATE, regions.iter().map(|piece| piece.key));
         let copied = gate::visit(&remote.channel, GATE, self.copies.visits, |epoch| {
-            let permitted = match work.remote_is_regions {
-                true => remote.segments.as_ref().filter(|_| epoch != gate::SHUT).and_then(|segments| {
-                    VISITS.ring(&segments.bell, remote.channel.load(VISIT_SLOT, Relaxed) as usize);
-                    // Pairs with the fence in `take_visits`.
-                    doorbell::settle_requests(&segments.bell);
-                    segments.regions.locate(&work.remote, access(work.direction))
+            let permitted = match is_regions {
+                true => enter_regions(remote, epoch).and_then(|table| table.locate(theirs, access(direction))),
+                false => Some(*theirs).filter(|pieces| {
+                    pieces.iter().all(|piece| match piece.key & LENT {
+                        0 => piece.key >> 32 == epoch,
+                        _ => epoch != gate::SHUT && !gate::is_withdrawn(&remote.channel, GATE, piece.key & !LENT),
+                    })
                 }),
-                false => Some(work.remote).filter(|pieces| pieces.iter().all(|piece| piece.key >> 32 == epoch)),
             };
-            let pieces = permitted.ok_or(Errno::ESRCH)?.slice(index * len, len);
-            work.local.copy_across(index * len, pid, work.direction, &pieces)
+            local.copy_across(start, pid, direction, &permitted.ok_or(Errno::ESRCH)?.slice(start, len))
         });
-        match copied.err()? {
-            Errno::ESRCH => Some(Moved::Revoked),
-            Errno::EFAULT | Errno::ENOMEM => Some(Moved::Refused),
+        copied.map_err(|error| match error {
+            Errno::ESRCH => Moved::Revoked,
+            Errno::EFAULT | Errno::ENOMEM => Moved::Refused,
             error => {
                 log::info!("the system refuses CMA ({error}); large transfers take SAR or mmap from now on");
                 remote.pid = None;
-                Some(Moved::Refused)
+                Moved::Refused
             }
-        }
+        })
     }
 
     /// Lets the helper start on a job. The first chunk stays ours.
@@ -266,7 +293,7 @@ impl ShmLink {
     }
 
     /// Copies our share of a job, as far as `budget` chunks go.
-    fn drive(&mut self, job: &mut Job, budget: &mut usize, own_timer: &Timer) {
+    pub(super) fn drive(&mut self, job: &mut Job, budget: &mut usize, own_timer: &Timer) {
         let len = job.work.local.len();
         self.offer(job, None, own_timer);
         // The helper goes straight on to the next job, without waiting for a word from us.
@@ -279,22 +306,21 @@ impl ShmLink {
             self.copies.jobs.push_front(following);
         }
         while job.outcome.is_none() && *budget > 0 {
+            let chunk = if let Share::Alone(_) = job.share { LARGEST_CHUNK } else { chunk_len(len) };
             let next = match &mut job.share {
                 Share::Shared(driver, _) => {
                     job.claimed.take().or_else(|| driver.claim(&self.channel, 1)).map(|index| index as usize)
                 }
-                Share::Alone(next) => {
-                    Some(std::mem::replace(next, *next + 1)).filter(|index| index * chunk_len(len) < len)
-                }
+                Share::Alone(next) => Some(std::mem::replace(next, *next + 1)).filter(|index| index * chunk < len),
                 Share::Unstarted => None,
             };
             *budget -= usize::from(next.is_some());
-            job.outcome = next.map_or(Some(Moved::Done(Path::Cma)), |index| self.copy_chunk(&job.work, index));
+            job.outcome = next.map_or(Some(Moved::Done(Path::Cma)), |index| self.copy_chunk(&job.work, index, chunk));
         }
     }
 
     /// The outcome of a job whose helper has finished too.
-    fn conclude(&self, job: &mut Job) -> Option<Moved> {
+    pub(super) fn conclude(&self, job: &mut Job) -> Option<Moved> {
         let outcome = job.outcome?;
         let Share::Shared(driver, _) = &mut job.share else { return Some(outcome) };
         driver.claim(&self.channel, u32::MAX);
@@ -314,13 +340,7 @@ impl ShmLink {
         while self.copies.jobs.iter().filter(|job| job.outcome.is_none()).count() < 2
             && let Some(work) = self.copies.waiting.pop_front()
         {
-            self.copies.jobs.push_back(Job {
-                work,
-                share: Share::Unstarted,
-                claimed: None,
-                outcome: None,
-                waiting_since: None,
-            });
+            self.copies.jobs.push_back(Job::new(work));
         }
         for _ in 0..self.copies.jobs.len() {
             let Some(mut job) = self.copies.jobs.pop_front() else { break };
@@ -345,7 +365,7 @@ impl ShmLink {
     }
 
     /// Whether the peer's pid still names it. An invitation may be read long after its writer has died.
-    fn is_alive(&self) -> bool {
+    pub(super) fn is_alive(&self) -> bool {
         let now = process::coarse_time();
         if self.copies.seen_alive.get() != now && !self.handles.is_gone() {
             self.copies.seen_alive.set(now);
@@ -369,7 +389,11 @@ impl ShmLink {
             0 => (Direction::Pull, Direction::Push),
             _ => (Direction::Push, Direction::Pull),
         };
+        let key = ours.iter().next().map_or(0, |piece| piece.key);
         let buffer = match flags & REGIONS {
+            0 if key & LENT != 0 => (self.copies.loans.open.iter())
+                .find(|lent| lent.end == key & !LENT && !lent.is_withdrawn && driven == Direction::Pull)
+                .map(|lent| lent.buffer.clone()),
             0 => self
                 .grant_index(&ours)
                 .and_then(|index| self.copies.granted.get(index))
@@ -397,27 +421,34 @@ impl ShmLink {
 impl Shm {
     pub(super) fn queue_move(&mut self, peer: PeerId, work: Move) -> bool {
         let Some(link) = self.links.get_mut(peer) else { return false };
-        let Some(remote) = link.remote.as_ref().filter(|remote| remote.pid.is_some()) else { return false };
         let permitted = match work.remote_is_regions {
-            true => {
-                link.copies.direct && remote.segments.is_some() && !remote.hello.traits.contains(Traits::COUNTS_RMA)
+            true => link.reaches_regions(),
+            false => {
+                link.remote.as_ref().is_some_and(|remote| remote.pid.is_some())
+                    && (link.copies.direct || work.direction == Direction::Pull)
             }
-            false => link.copies.direct || work.direction == Direction::Pull,
         };
         if permitted {
-            if !self.copying.contains(&peer) {
-                self.copying.push(peer);
-            }
             link.copies.waiting.push_back(work);
+            self.note_copying(peer);
         }
         permitted
+    }
+
+    pub(super) fn note_copying(&mut self, peer: PeerId) {
+        if !self.copying.contains(&peer) {
+            self.copying.push(peer);
+        }
     }
 
     pub(super) fn advance_copies(&mut self, sink: &mut impl Sink) {
         self.copying.retain(|&peer| {
             self.links.get_mut(peer).is_some_and(|link| {
+                if !link.copies.loans.open.is_empty() {
+                    link.advance_loans(peer, &mut self.pool, sink);
+                }
                 link.advance(peer, sink, &self.timer);
-                !link.copies.jobs.is_empty() || !link.copies.waiting.is_empty()
+                !link.copies.is_idle()
             })
         });
     }

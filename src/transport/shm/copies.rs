@@ -39,6 +39,59 @@ pub struct Job {
     pub waiting_since: Option<Instant>,
 }
 
+impl Job {
+    pub fn new(work: Move) -> Self {
+        Self { work, share: Share::Unstarted, claimed: None, outcome: None, waiting_since: None }
+    }
+}
+
+/// In the key of a lent buffer, with the position behind its record. No epoch gets that far.
+pub const LENT: u64 = 1 << 63;
+
+/// A message that we have lent.
+pub struct Lent {
+    /// The ring position behind its record.
+    pub end: u64,
+    pub buffer: Loan,
+    /// Its buffers in the pool, and whether they have been filled.
+    pub reserved: u64,
+    pub is_withdrawn: bool,
+}
+
+/// One link's lent messages, which `lending.rs` looks after.
+#[derive(Default)]
+pub struct Loans {
+    /// Those that are not confirmed, oldest first.
+    pub open: VecDeque<Lent>,
+    /// Since when the peer has shown no sign of reading, and its visit at the last look.
+    pub since: Option<Instant>,
+    pub seen_visit: Option<u64>,
+    /// The visit that may have missed the last withdrawal.
+    pub visit: Option<u64>,
+    /// The messages still to go in records because of that withdrawal, and how many it would be after another.
+    pub pause: u32,
+    pub next_pause: u32,
+}
+
+impl Loans {
+    pub fn has_unwithdrawn(&self) -> bool {
+        self.open.back().is_some_and(|lent| !lent.is_withdrawn)
+    }
+}
+
+/// How far we are with the lent message at the head of the peer's ring.
+#[derive(Clone, Copy, Default, Eq, PartialEq)]
+pub enum Borrowing {
+    #[default]
+    Nothing,
+    /// The engine has its record.
+    Opened,
+    /// The sender is copying its half.
+    Shared,
+    /// It comes from the pool, from this buffer on.
+    FromPool(usize),
+}
+
 /// A move that we have dropped, one chunk of which its helper was still copying.
 pub struct Abandoned {
     pub driver: Driver,
@@ -54,6 +107,10 @@ pub struct CopyState {
     /// Those that have begun, and those that wait.
     pub jobs: VecDeque<Job>,
     pub waiting: VecDeque<Move>,
+    pub loans: Loans,
+    pub borrowing: Borrowing,
+    /// The move of a lent message, while its sender helps.
+    pub borrowed: Option<Job>,
     pub abandoned: Vec<Abandoned>,
     pub generation: u32,
     /// For each counter, the ring position behind its last invitation, and that one's generation.
@@ -73,6 +130,10 @@ pub struct CopyState {
 }
 
 impl CopyState {
+    pub fn is_idle(&self) -> bool {
+        self.jobs.is_empty() && self.waiting.is_empty() && self.loans.open.is_empty()
+    }
+
     pub fn publish_epoch(&self, channel: &Channel) {
         gate::set_epoch(channel, GATE, self.epoch.into());
     }

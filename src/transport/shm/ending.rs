@@ -70,7 +70,8 @@ impl Shm {
     }
 
     pub(super) fn end_link(&mut self, peer: PeerId, error: Error, sink: &mut impl Sink) {
-        let Some(link) = self.links.get(peer) else { return };
+        let Some(link) = self.links.get_mut(peer) else { return };
+        link.confirm_loans(peer, sink);
         let is_retired = error == Error::FI_ECONNRESET && link.is_retired();
         self.remove_link(peer);
         if is_retired { sink.retired(peer) } else { sink.closed(peer, error) }
@@ -91,6 +92,8 @@ impl Shm {
         self.hot.retain(|&hot| hot != peer);
         self.pending.forget(peer);
         self.itself.take_if(|itself| *itself == peer);
+        self.choices.add(&link.tuners);
+        link.withdraw_loans(&mut self.pool);
         link.stop_copies();
         if !link.has_greeted() {
             link.passing.drop_permits();

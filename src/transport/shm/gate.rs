@@ -9,6 +9,8 @@ use crate::{base::limits::VECTORS, mem::Words};
 
 /// Changes whenever the owner takes back the buffers that it has granted.
 const EPOCH: usize = 0;
+/// The ring position up to which the owner has withdrawn its lent messages.
+pub const WITHDRAWN: usize = 8;
 const VISIT: usize = 64;
 /// How many regions the visit is in, and then their keys. A visit to a granted buffer has none.
 pub const REGIONS: usize = 72;
@@ -46,6 +48,17 @@ pub fn visit<T>(memory: &impl Words, gate: usize, number: u32, work: impl FnOnce
 
 pub fn set_epoch(memory: &impl Words, gate: usize, epoch: u64) {
     memory.store(gate + EPOCH, epoch, Relaxed);
+}
+
+/// Follows the filling of the pool buffers that stand in for the lent messages up to `position`.
+pub fn withdraw_loans(memory: &impl Words, gate: usize, position: u64) {
+    // Release: pairs with `is_withdrawn`.
+    memory.store(gate + WITHDRAWN, position, Release);
+}
+
+/// Whether the lent message whose record ends at `position` is in the pool, and its buffer out of bounds.
+pub fn is_withdrawn(memory: &impl Words, gate: usize, position: u64) -> bool {
+    memory.load(gate + WITHDRAWN, Acquire) >= position
 }
 
 /// After withdrawing a permission: the one visit that may have missed that.

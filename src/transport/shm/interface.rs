@@ -5,11 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use super::{Shm, bind, channel, hello::Traits, link::ShmLink};
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
-    mem::{Loan, View},
+    mem::{Buffer, Loan, View},
     os::{host, process},
     transport::{
-        Capabilities, Copies, Dial, Direction, Enabling, Header, Links, Move, Outgoing, PeerCopy, PollOutcome,
-        Progress, Records, Resources, Routable, Sink, Take, Verdict, Withdraw,
+        Capabilities, Copies, CopyMethod, Dial, Direction, Enabling, Header, Links, Move, Outgoing, PeerCopy,
+        PollOutcome, Progress, Records, Resources, Routable, Sink, Take, Verdict, Withdraw,
     },
 };
 
@@ -118,7 +118,7 @@ impl Copies for Shm {
     }
 
     fn revoke(&mut self, peer: PeerId) {
-        self.links.get_mut(peer).into_iter().for_each(ShmLink::revoke);
+        self.without_loans(peer).into_iter().for_each(ShmLink::revoke);
     }
 
     #[inline(always)]
@@ -126,6 +126,38 @@ impl Copies for Shm {
         let Some(ShmLink { remote: Some(remote), .. }) = self.links.get(peer) else { return Verdict::Unknown };
         let Some(segments) = &remote.segments else { return Verdict::Unknown };
         segments.regions.check(iov, access)
+    }
+
+    #[inline]
+    fn choose_method(&mut self, peer: PeerId, direction: Direction, len: usize) -> Option<CopyMethod> {
+        self.links.get_mut(peer)?.choose_method(direction, len)
+    }
+
+    fn give_up_method(&mut self, peer: PeerId, direction: Direction, len: usize) {
+        self.links.get_mut(peer).into_iter().for_each(|link| link.give_up_method(direction, len));
+    }
+
+    fn await_execution(&mut self, peer: PeerId) -> bool {
+        self.links.get_mut(peer).is_some_and(ShmLink::await_execution)
+    }
+
+    fn move_at_once(&mut self, peer: PeerId, direction: Direction, local: &Buffer, region: RmaIov) -> bool {
+        self.links.get_mut(peer).is_some_and(|link| link.move_at_once(direction, local, region))
+    }
+
+    #[inline]
+    fn wants_loan(&mut self, peer: PeerId, len: usize) -> bool {
+        self.is_loan_wanted(peer, len)
+    }
+
+    fn lend(&mut self, peer: PeerId, record: Outgoing, payload: Loan) -> Option<u64> {
+        self.send_lent(peer, record, payload)
+    }
+
+    fn describe_methods(&self) -> String {
+        let mut choices = self.choices.clone();
+        self.links.peers().filter_map(|peer| self.links.get(peer)).for_each(|link| choices.add(&link.tuners));
+        choices.describe()
     }
 
     fn start_move(&mut self, peer: PeerId, work: Move) -> bool {
@@ -141,7 +173,7 @@ impl Copies for Shm {
 
 impl Withdraw for Shm {
     fn withdraw_granted(&mut self, peer: PeerId) -> bool {
-        self.links.get_mut(peer).is_some_and(ShmLink::withdraw_granted)
+        self.without_loans(peer).is_some_and(ShmLink::withdraw_granted)
     }
 
     fn withdraw_help(&mut self, peer: PeerId, wanted: &dyn Fn(u64) -> bool) -> bool {

@@ -13,6 +13,7 @@ use super::{
     pool::Leases,
     remote::PeerMappings,
     ring::RingWriter,
+    tuner::Tuners,
 };
 use crate::{
     base::{Address, Error, PeerId},
@@ -53,6 +54,7 @@ pub struct ShmLink {
     pub handles: PeerHandles,
     pub passing: Passing,
     pub copier: Copier,
+    pub tuners: Tuners,
     pub pool_leases: Leases,
     pub staging_leases: Leases,
     /// Whether the peer has been sent our staging segment.
@@ -81,6 +83,7 @@ impl ShmLink {
             handles: PeerHandles::default(),
             passing: Passing::default(),
             copier: Copier::default(),
+            tuners: Tuners::default(),
             pool_leases: Leases::default(),
             staging_leases: Leases::default(),
             shares_staging: false,

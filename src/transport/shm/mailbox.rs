@@ -4,7 +4,7 @@
 //! goes into the line that has just brought the question. Whoever has read the last record may write the next;
 //! all other records take the ring. A record names the ring position that it comes before, which keeps the order.
 
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::mem::Words;
 
@@ -59,6 +59,12 @@ impl<const OFFSET: usize> Mailbox<OFFSET> {
         // Acquire: pairs with `publish`.
         let word = memory.load(OFFSET, Acquire) ^ position << POSITION_SHIFT;
         (word as u8 == self.count.wrapping_add(1) && word >> POSITION_SHIFT == 0).then_some(word)
+    }
+
+    /// Whether the last record here is ours, and comes right before this position of our ring.
+    pub fn comes_before(&self, memory: &impl Words, position: u64) -> bool {
+        let word = memory.load(OFFSET, Relaxed) ^ position << POSITION_SHIFT;
+        self.turn == Turn::Theirs && word as u8 == self.count && word >> POSITION_SHIFT == 0
     }
 
     /// Passes the record, which makes it our turn.

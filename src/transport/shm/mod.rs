@@ -5,6 +5,8 @@
 
 mod accept;
 mod acceptor;
+mod at_once;
+mod borrowing;
 mod channel;
 mod claims;
 mod cma;
@@ -19,6 +21,7 @@ pub mod handshake;
 mod hello;
 mod inbox;
 mod interface;
+mod lending;
 mod link;
 mod mailbox;
 mod overflow;
@@ -34,6 +37,7 @@ mod scarcity;
 mod send;
 mod sleep;
 mod table;
+mod tuner;
 mod handles;
 mod visits;
 #[cfg(test)]
@@ -82,7 +86,7 @@ pub struct Shm {
     links: LinkTable,
     /// The rings that every poll reads.
     hot: Vec<PeerId>,
-    /// The peers with moves in progress.
+    /// The peers with moves or loans in progress.
     copying: Vec<PeerId>,
     /// Links that we have ended, whose peers may still read the buffers leased to them or be copying in a region.
     #[expect(clippy::vec_box, reason = "a link is too big to move over a small stack")]
@@ -93,6 +97,8 @@ pub struct Shm {
     bell: Doorbell,
     pool: InjectPool,
     staging: Option<Staging>,
+    /// Those of the links that have ended.
+    choices: Box<tuner::Choices>,
 
     idle_polls: u64,
     busy_polls: u64,
@@ -202,6 +208,7 @@ impl Shm {
                 bell,
                 pool: InjectPool::new("weft-pool")?,
                 staging: None,
+                choices: Box::default(),
                 idle_polls: 0,
                 busy_polls: 0,
                 clock_mask: 0,

@@ -28,6 +28,15 @@ impl Leases {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+
+    pub fn last_position(&self) -> Option<u64> {
+        self.0.back().map(|lease| lease.0)
+    }
+}
+
+/// Where one of the inject buffers that [`Pool::reserve`] gave is.
+pub fn reserved_offset(reserved: u64, index: usize) -> usize {
+    usize::from(reserved.to_le_bytes()[index]) * INJECT_BUFFER
 }
 
 pub struct Pool<const LEN: usize, const BUFFER: usize, const CAP: usize> {
@@ -48,13 +57,13 @@ impl<const LEN: usize, const BUFFER: usize, const CAP: usize> Pool<LEN, BUFFER, 
     }
 
     #[inline]
-    pub fn can_lease(&self, leases: &Leases) -> bool {
-        leases.0.len() < CAP.min(self.free.len())
+    pub fn can_lease(&self, leases: &Leases, count: usize) -> bool {
+        leases.0.len() + count <= CAP.min(self.free.len())
     }
 
     /// Whether other rings hold so much that they limit this one.
-    pub fn is_short(&self, leases: &Leases) -> bool {
-        leases.0.len() < CAP && !self.can_lease(leases)
+    pub fn is_short(&self, leases: &Leases, count: usize) -> bool {
+        leases.0.len() + count <= CAP && !self.can_lease(leases, count)
     }
 
     /// Copies a payload into a buffer, which stays leased until the reader is at `position`. Gives its offset.
@@ -67,6 +76,20 @@ impl<const LEN: usize, const BUFFER: usize, const CAP: usize> Pool<LEN, BUFFER, 
         }
         leases.0.push_back((position, offset));
         Some(offset.into())
+    }
+
+    /// Leases at most eight buffers without filling them, after [`Self::can_lease`]. Gives their numbers, a byte each.
+    pub fn reserve(&mut self, leases: &mut Leases, position: u64, count: usize) -> u64 {
+        let mut numbers = [0; 8];
+        for (number, offset) in numbers.iter_mut().zip(self.free.drain(self.free.len() - count..)) {
+            *number = (offset as usize / BUFFER) as u8;
+            leases.0.push_back((position, offset));
+        }
+        u64::from_le_bytes(numbers)
+    }
+
+    pub fn fill_reserved(&mut self, reserved: u64, index: usize, payload: Payload) {
+        payload.copy_to(self.memory.view_mut(reserved_offset(reserved, index), BUFFER));
     }
 
     /// Takes back what a reader at `read` has finished with.

@@ -15,10 +15,10 @@ use super::{
     ring::Geometry,
 };
 use crate::{
-    base::{Error, Path, PeerId},
+    base::{Error, Path, PeerId, limits::INJECT_SIZE},
     mem::{View, Words},
     os::{poll::Timer, process},
-    transport::{Flow, Header, PRIVATE_KINDS, PollOutcome, Record, Sink, Take},
+    transport::{CopyMethod, Flow, Header, PRIVATE_KINDS, PollOutcome, Record, Sink, Take},
 };
 
 const HOT_RINGS: usize = 8;
@@ -122,7 +122,7 @@ impl ShmLink {
             };
             let Some(frame) = RingFrame::decode(word) else { return ReadEnd::Nonsense };
             let body = start + frame.body();
-            let offset = || channel.load(body, Relaxed) as usize;
+            let offset = || channel.load(body, Relaxed) as u32 as usize;
             let (payload, path) = match (frame.place, &remote.staging) {
                 (PayloadPlace::Ring, _) => (Some(channel.view(body, frame.len)), Path::Inline),
                 (PayloadPlace::Pool, _) if frame.len > INJECT_BUFFER => return ReadEnd::Nonsense,
@@ -133,7 +133,7 @@ impl ShmLink {
                 (PayloadPlace::Staging, Some(PeerStaging::Mapped(staging))) => {
                     (staging.view(offset(), frame.len), Path::Mmap)
                 }
-                (PayloadPlace::Staging | PayloadPlace::Overflow, _) => {
+                (PayloadPlace::Staging | PayloadPlace::Overflow | PayloadPlace::Lent, _) => {
                     match self.read_elsewhere(peer, sink, own_timer, (start, frame), eager) {
                         Some(stop) => return stop,
                         None => continue,
@@ -145,6 +145,7 @@ impl ShmLink {
             let record =
                 Record { header, extra: channel.view(start + channel::HEADER, 8 * frame.extra_words), payload, path };
 
+            let announced = if path == Path::Inject { (channel.load(body, Relaxed) >> 32) as usize } else { 0 };
             let private = frame.kind >= PRIVATE_KINDS;
             let flow = if private { self.help(&record, sink, own_timer) } else { sink.record(peer, record) };
             let (Some(remote), Flow::Continue | Flow::Enough) = (&mut self.remote, flow) else {
@@ -153,6 +154,9 @@ impl ShmLink {
             // The writer waits for leased buffers, and for invitations to be read, so it hears of those at once.
             if remote.pass(start, frame, frame.place != PayloadPlace::Ring || private) {
                 self.offer_room(own_timer);
+            }
+            if announced > INJECT_SIZE {
+                self.note_message(CopyMethod::TwoCopies, announced);
             }
             if flow == Flow::Enough && !eager {
                 break;
@@ -180,14 +184,16 @@ impl ShmLink {
             return Some(ReadEnd::Nonsense);
         };
         let stop = match frame.place {
+            PayloadPlace::Lent => refusal(self.borrow(peer, sink, own_timer, (start, frame))),
             PayloadPlace::Overflow => remote.read_batch(peer, sink, start, eager),
             _ => remote.read_from_file(peer, sink, start, frame),
         };
-        if stop.is_none() {
+        if let (None, Some(remote)) = (stop, &mut self.remote) {
             remote.pass(start, frame, true);
         }
         self.offer_room(own_timer);
-        stop
+        // The caller should hear of one message before the next is copied.
+        stop.or((frame.place == PayloadPlace::Lent && !eager).then_some(ReadEnd::Paused))
     }
 }
 

@@ -117,6 +117,10 @@ impl PeerMappings {
         })
     }
 
+    pub fn has_signal(&self, signal: u64) -> bool {
+        self.signals & signal != 0
+    }
+
     pub fn signal(&mut self, signal: u64, on: bool) {
         self.signals = if on { self.signals | signal } else { self.signals & !signal };
         self.channel.store(channel::SIGNALS, self.signals, Relaxed);

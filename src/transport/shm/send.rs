@@ -13,6 +13,7 @@ use super::{
     pool::{INJECT_BUFFER, InjectPool, STAGING_BUFFER, Staging},
     remote::PeerStaging,
     ring::LINE,
+    tuner,
 };
 use crate::{
     base::{Path, PeerId, limits::INJECT_SIZE},
@@ -36,7 +37,7 @@ const RECORDS_WITHOUT_POOL: usize = 128;
 
 /// The reader is polling the first line, so these stores come after those of the body.
 #[inline(always)]
-fn write_words(channel: &Channel, start: usize, record: &Outgoing) {
+pub(super) fn write_words(channel: &Channel, start: usize, record: &Outgoing) {
     for (index, &word) in record.extra.iter().enumerate() {
         channel.store(start + channel::HEADER + 8 * index, word, Relaxed);
     }
@@ -226,11 +227,12 @@ impl Shm {
                 return None;
             }
         }
-        let (leased, link) = (self.can_pool(peer), self.links.get_mut(peer)?);
+        let (leased, link) = (self.can_pool(peer, 1), self.links.get_mut(peer)?);
         if leased {
             self.pending.leasing.insert(peer);
             let fill = |link: &mut ShmLink, end, payload: Payload| {
-                self.pool.fill(&mut link.pool_leases, &mut link.copier, end, payload)
+                let announced = if record.holdable && record.total <= tuner::LONGEST { record.total as u64 } else { 0 };
+                self.pool.fill(&mut link.pool_leases, &mut link.copier, end, payload).map(|it| it | announced << 32)
             };
             link.write_leased(record, PayloadPlace::Pool, fill).ok()?;
             Some(if record.total > len { Path::Sar } else { Path::Inject })
@@ -244,7 +246,7 @@ impl Shm {
 
     /// `signals` are those that the send saw. Newer ones would hide a change from `prepare_to_sleep`.
     #[cold]
-    fn note_blocked(&mut self, peer: PeerId, signals: u64) -> Option<Path> {
+    pub(super) fn note_blocked(&mut self, peer: PeerId, signals: u64) -> Option<Path> {
         let link = self.links.get_mut(peer)?;
         link.blocked = (link.writer.last_seen_read() + link.overflow.last_seen_read(), signals & ROOM_SIGNALS);
         self.needs_rearm |= !self.pending.blocked.contains(peer);
@@ -256,7 +258,7 @@ impl Shm {
     pub(super) fn next_fragment(&mut self, peer: PeerId, total: usize) -> usize {
         if self.wants_staging(peer, total) && self.can_stage(peer) {
             STAGING_BUFFER
-        } else if self.can_pool(peer) {
+        } else if self.can_pool(peer, 1) {
             // The reader starts once the first fragment is there, so a short transfer gets short ones.
             if total > 2 * INJECT_BUFFER { INJECT_BUFFER } else { INJECT_BUFFER / 2 }
         } else {
@@ -288,16 +290,16 @@ impl Shm {
     }
 
     #[inline]
-    fn can_pool(&mut self, peer: PeerId) -> bool {
+    pub(super) fn can_pool(&mut self, peer: PeerId, count: usize) -> bool {
         self.links.get(peer).is_some_and(|link| link.signals() & channel::HAS_POOL != 0)
             && self.can_lease(peer, |shm, link| {
-                (shm.pool.can_lease(&link.pool_leases), shm.pool.is_short(&link.pool_leases))
+                (shm.pool.can_lease(&link.pool_leases, count), shm.pool.is_short(&link.pool_leases, count))
             })
     }
 
     fn can_stage(&mut self, peer: PeerId) -> bool {
         self.can_lease(peer, |shm, link| match &shm.staging {
-            Some(staging) => (staging.can_lease(&link.staging_leases), staging.is_short(&link.staging_leases)),
+            Some(staging) => (staging.can_lease(&link.staging_leases, 1), staging.is_short(&link.staging_leases, 1)),
             None => (false, false),
         })
     }

@@ -48,6 +48,12 @@ impl Shm {
             quiet &= is_blocked;
             is_blocked
         });
-        quiet && !self.copying.iter().filter_map(|&peer| links.get(peer)).any(|link| link.can_advance_copies())
+        let copying = || self.copying.iter().filter_map(|&peer| links.get(peer));
+        quiet &= !copying().any(|link| link.can_advance_copies());
+        // Nothing else would tell of the end of a visit to a withdrawn loan.
+        if copying().any(|link| !link.copies.loans.open.is_empty() && link.copies.loans.visit.is_some()) {
+            self.retry_later();
+        }
+        quiet
     }
 }

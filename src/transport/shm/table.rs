@@ -134,12 +134,17 @@ impl PeerRegions {
         }
     }
 
+    /// The virtual address of one piece, if it is allowed now.
+    #[inline]
+    pub fn address_of(&self, piece: RmaIov, access: Flags) -> Option<u64> {
+        let region = self.find(piece.key).ok()?;
+        Some(region.address.wrapping_add(region.offset_of(piece, access)?))
+    }
+
     /// The pieces with virtual addresses, if they are all allowed now.
     pub fn locate(&self, pieces: &RmaIovs, access: Flags) -> Option<RmaIovs> {
-        let located = pieces.iter().map_while(|piece| {
-            let region = self.find(piece.key).ok()?;
-            Some(RmaIov { address: region.address.wrapping_add(region.offset_of(piece, access)?), ..piece })
-        });
+        let located =
+            pieces.iter().map_while(|piece| Some(RmaIov { address: self.address_of(piece, access)?, ..piece }));
         RmaIovs::collect(located).filter(|located| located.count() == pieces.count())
     }
 }

@@ -53,7 +53,7 @@ impl Shm {
     pub fn shut_out_peers(&mut self) -> bool {
         let mut is_visited = false;
         for peer in self.links.peers() {
-            is_visited |= self.links.get_mut(peer).is_some_and(ShmLink::shut_out);
+            is_visited |= self.without_loans(peer).is_some_and(ShmLink::shut_out);
         }
         self.ended_links.iter_mut().fold(is_visited, |is_visited, link| is_visited | link.shut_out())
     }

@@ -238,6 +238,18 @@ fn no_visitor_is_inside_once_the_gate_has_shut() {
 }
 
 #[test]
+fn a_withdrawn_loan_is_whole_in_the_pool() {
+    prove("gate.rs", 2, |run| {
+        let shared = Arc::new((Memory::new(run, [gate::WITHDRAWN]), Bytes::default()));
+        let withdraw = |(memory, pool): &(Memory, Bytes)| {
+            pool.write(1);
+            gate::withdraw_loans(memory, 0, 1);
+        };
+        race(&shared, withdraw, |(memory, pool)| assert!(!gate::is_withdrawn(memory, 0, 1) || pool.read() == 1));
+    });
+}
+
+#[test]
 fn no_visitor_is_inside_a_region_once_it_has_closed() {
     const SLOT: usize = 128;
     prove("gate.rs", 6, |run| {

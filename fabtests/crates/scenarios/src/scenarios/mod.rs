@@ -24,6 +24,7 @@ mod links;
 mod manual;
 mod matching;
 mod messages;
+mod methods;
 mod multi_recv;
 mod naming;
 mod nonsense;
@@ -70,6 +71,7 @@ pub fn all() -> Vec<crate::harness::Scenario> {
     all.extend(manual::all());
     all.extend(matching::all());
     all.extend(messages::all());
+    all.extend(methods::all());
     all.extend(multi_recv::all());
     all.extend(naming::all());
     all.extend(nonsense::all());
