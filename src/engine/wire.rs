@@ -145,6 +145,7 @@ pub fn encode_atomic(atomic: Atomic, family: Family) -> u64 {
     u64::from(atomic.datatype()) << 16 | (atomic.op as u64) << 8 | family as u64
 }
 
+#[inline(always)]
 pub fn decode_atomic(word: u64) -> Option<(Atomic, Family)> {
     let family = *Family::ALL.get(word as u8 as usize)?;
     Some((Atomic::new(family, (word >> 16) as u32, (word >> 8) as u8 as u32)?, family))

@@ -167,6 +167,15 @@ impl ViewMut<'_> {
         let offset = offset.min(self.len);
         ViewMut { start: self.start.wrapping_add(offset), len: self.len - offset, memory: PhantomData }
     }
+
+    /// Adds atomically and gives the earlier value, if the view is one aligned word.
+    #[inline(always)]
+    pub fn fetch_add(self, operand: u64) -> Option<u64> {
+        use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+        // SAFETY: the view is an aligned word that may be written.
+        let add = || unsafe { AtomicU64::from_ptr(self.start.cast()) }.fetch_add(operand, SeqCst);
+        (self.len == 8 && self.start.addr().is_multiple_of(8)).then(add)
+    }
 }
 
 impl<'a> From<&'a mut [u8]> for ViewMut<'a> {

@@ -3,6 +3,7 @@
 use super::{RmaTarget, access, deny};
 use crate::{
     base::{Flags, PeerId, RmaIov, limits::ATOMIC_SIZE},
+    domain::Region,
     engine::{
         common::Common,
         outbox::Reply,
@@ -15,9 +16,34 @@ use crate::{
     },
     mem::{
         View,
-        atomic::{Family, Op},
+        atomic::{Atomic, Family, Op},
     },
 };
+
+/// Runs a short atomic and appends its answer to `reply`, if the region allows it.
+#[inline(always)]
+fn apply(
+    region: &Region,
+    (atomic, family): (Atomic, Family),
+    iov: RmaIov,
+    operands: View,
+    mut reply: Option<&mut Vec<u8>>,
+) -> bool {
+    // The processor adds to a word in one instruction, and that needs no loan.
+    if atomic.op == Op::Sum
+        && atomic.is_word()
+        && (family == Family::Base || region.view(iov).is_some())
+        && let Some([operand]) = operands.words_at(0)
+        && let Some(old) = region.view_mut(iov).and_then(|word| word.fetch_add(operand))
+    {
+        reply.into_iter().for_each(|bytes| View::from(&[iov.len, old][..]).append_to(bytes));
+        return true;
+    }
+    let Some(memory) = region.admit(iov, wire::atomic_access(atomic.op, family)) else { return false };
+    reply.iter_mut().for_each(|bytes| bytes.extend_from_slice(&iov.len.to_ne_bytes()));
+    atomic.apply(&memory, operands, reply);
+    true
+}
 
 impl RmaTarget {
     /// Gives the payload of the reply, if the atomic fetches. After an error, nothing has been done.
@@ -37,16 +63,16 @@ impl RmaTarget {
             return Err(Untaken::Violation);
         }
         let mut reply = (family != Family::Base).then(|| common.outbox.bytes(ANSWER + LONGEST)).transpose()?;
-        let (iov, rights) = (RmaIov { address, len: len as u64, key }, wire::atomic_access(atomic.op, family));
-        let Some((region, memory)) = self.regions.get(key).and_then(|it| Some((it, it.admit(iov, rights)?))) else {
+        let iov = RmaIov { address, len: len as u64, key };
+        let Some(region) =
+            self.regions.get(key).filter(|it| apply(it, (atomic, family), iov, operands, reply.as_mut()))
+        else {
             match &mut reply {
                 Some(bytes) => bytes.extend_from_slice(&DENIED.to_ne_bytes()),
                 None => deny(common, peer, None),
             }
             return Ok(reply);
         };
-        reply.iter_mut().for_each(|bytes| bytes.extend_from_slice(&iov.len.to_ne_bytes()));
-        atomic.apply(&memory, operands, reply.as_mut());
         if atomic.op != Op::Read {
             region.note_write();
         }

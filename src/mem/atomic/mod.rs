@@ -181,6 +181,7 @@ impl Atomic {
     }
 
     /// Takes libfabric's numbers, and gives `None` for a pair that the family does not have.
+    #[inline]
     pub fn new(family: Family, datatype: u32, op: u32) -> Option<Self> {
         let (op, kind) = (*Op::ALL.get(op as usize)?, DATATYPES.get(datatype as usize)?.kind);
         let in_family = op.compares() == (family == Family::Compare) && (op != Op::Read || family == Family::Fetch);
