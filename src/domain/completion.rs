@@ -219,7 +219,7 @@ fn read_endpoints(endpoints: &mut EndpointList, entries: &mut Entries) -> QueueH
 #[inline(always)]
 fn conclude(mut endpoints: Guard<EndpointList>, left: QueueHead, count: usize) -> Result<usize> {
     if left == QueueHead::Gone {
-        endpoints.all.clear();
+        forget_endpoints(&mut endpoints);
     }
     if endpoints.note(count > 0) {
         drop(endpoints);
@@ -231,6 +231,13 @@ fn conclude(mut endpoints: Guard<EndpointList>, left: QueueHead, count: usize) -
         QueueHead::Failure => Err(Error::FI_EAVAIL),
         QueueHead::Nothing | QueueHead::Gone => Err(Error::FI_EAGAIN),
     }
+}
+
+/// Out of line, so that a read saves no registers for it.
+#[cold]
+#[inline(never)]
+fn forget_endpoints(endpoints: &mut EndpointList) {
+    endpoints.all.clear();
 }
 
 /// Each read starts behind the endpoint that the last one ended at, so that a busy one cannot starve the others.

@@ -147,18 +147,22 @@ impl<T: Poison> Lock<T> {
     pub fn data_if_serial(&self) -> Option<Guard<'_, T>> {
         let seat = self.seat.load(Ordering::Relaxed);
         // A nested call finds `INSIDE`, and so matches neither.
-        if seat != ANYONE && seat != process::thread_id() {
-            return None;
-        }
+        let has_entered =
+            if seat == ANYONE { self.enter(ANYONE) } else { seat == process::thread_id() && self.enter(seat) };
+        has_entered.then(|| Guard { lock: self, holds_mutex: false, exclusive: std::marker::PhantomData })
+    }
+
+    #[inline(always)]
+    fn enter(&self, seat: u64) -> bool {
         self.seat.store(seat + INSIDE, Ordering::Relaxed);
         // Becomes a full fence when `shut_out` fences all threads.
         compiler_fence(Ordering::SeqCst);
         // Acquire: pairs with the release in `unlock`.
-        if self.contended.load(Ordering::Acquire) {
+        let is_contended = self.contended.load(Ordering::Acquire);
+        if is_contended {
             self.leave();
-            return None;
         }
-        Some(Guard { lock: self, holds_mutex: false, exclusive: std::marker::PhantomData })
+        !is_contended
     }
 
     #[inline(always)]

@@ -18,6 +18,7 @@ pub fn all() -> Vec<Scenario> {
         a_refused_trywait_leaves_another_threads_sleep_safe,
         a_blocking_read_leaves_another_threads_sleep_safe,
         a_post_wakes_another_threads_read,
+        a_thread_that_has_had_the_endpoint_to_itself_wakes_a_sleeper,
         several_threads_wait_on_one_counter,
         there_is_no_thread_unless_progress_is_automatic,
         automatic_progress_needs_no_call: each_path,
@@ -295,6 +296,24 @@ fn a_post_wakes_another_threads_read() {
         peer.run(move |peer| peer.receive(with(ANYONE), len));
         let read = |_| assert!(node.record(node.queue.read_blocking(-1)));
         wake_sleepers(1, read, || _ = node.send(with(peer.at), len, 1));
+        assert_eq!(node.finish_all(), 1);
+    }
+}
+
+/// Long runs of calls bias the locks to this thread, both before the other one sleeps and while it does.
+fn a_thread_that_has_had_the_endpoint_to_itself_wakes_a_sleeper() {
+    let node = Node::open(Config { wait: sys::fi_wait_obj_FI_WAIT_UNSPEC, counted: FI_SEND, ..Config::thread_safe() });
+    node.hold();
+    let peer = Peer::of(&node, Config::default());
+    let run = || (0..20_000).for_each(|_| _ = node.poll());
+    for sent in 1..=4 {
+        peer.run(move |peer| peer.receive(with(ANYONE), 8));
+        run();
+        let sleep = |_| match sent % 2 {
+            0 => node.counter(FI_SEND).wait(sent, -1).unwrap(),
+            _ => assert!(node.record(node.queue.read_blocking(-1))),
+        };
+        wake_sleepers(1, sleep, || _ = (run(), node.send(with(peer.at), 8, 1)));
         assert_eq!(node.finish_all(), 1);
     }
 }
