@@ -17,6 +17,22 @@ pub struct ViewMut<'a> {
     memory: PhantomData<&'a mut [u8]>,
 }
 
+/// glibc copies this much with vector instructions, and more with `rep movsb`. That starts slowly on lines which another
+/// core holds: on an EPYC it costs a stream of 4 KiB a third of its speed. It pays off past `LONGEST_IN_PIECES`.
+const PIECE: usize = 2048;
+const LONGEST_IN_PIECES: usize = 8192;
+
+/// # Safety
+/// As for [`copy`].
+#[inline(never)]
+unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+    let piece = if len <= LONGEST_IN_PIECES && from.addr().abs_diff(to.addr()) >= len { PIECE } else { len };
+    for start in (0..len).step_by(piece) {
+        // SAFETY: each piece lies within the bytes, and there are several only if those do not overlap.
+        unsafe { ptr::copy(from.add(start), to.add(start), piece.min(len - start)) };
+    }
+}
+
 /// Short copies stay inline, where a call to `memmove` would cost more than the copy.
 ///
 /// # Safety
@@ -38,7 +54,7 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: each arm has the length that its copy needs.
     unsafe {
         if len > View::SHORT {
-            ptr::copy(from, to, len);
+            if len > PIECE { copy_long(from, to, len) } else { ptr::copy(from, to, len) }
         } else if len >= 8 {
             if len > 16 { ends::<Raw<u128>>(from, to, len) } else { ends::<Raw<u64>>(from, to, len) }
         } else if len >= 4 {

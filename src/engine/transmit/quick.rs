@@ -76,9 +76,14 @@ impl Transmitter {
         payload: Payload,
     ) -> bool {
         let (&Envelope { context, flags, .. }, len) = (envelope, payload.len());
-        let Some((peer, traffic)) = self.quick_peer(common, envelope).filter(|_| len <= INJECT_SIZE) else {
+        let Some((peer, traffic)) = self.quick_peer(common, envelope) else { return false };
+        let is_whole = len <= INJECT_SIZE
+            || len <= transport.capabilities(peer).eager_limit
+                && len <= transport.fragment(peer, len)
+                && !transport.wants_loan(peer, len);
+        if !is_whole {
             return false;
-        };
+        }
         let record = Outgoing { holdable: true, ..Outgoing::new(wire::message(envelope), payload) };
         let Some(path) = transport.send(peer, record) else { return false };
         traffic.in_flight.note_message();

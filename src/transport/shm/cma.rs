@@ -20,6 +20,7 @@ use super::{
     link::ShmLink,
     remote::PeerMappings,
     table::PeerRegions,
+    tuner::SMALLEST_CHUNK,
 };
 use crate::{
     base::{Flags, Path, PeerId, RmaIov, RmaIovs, limits},
@@ -30,7 +31,6 @@ use crate::{
 
 /// Large enough to hide a system call, and small enough that waiting for one is short.
 const LARGEST_CHUNK: usize = 512 << 10;
-const SMALLEST_CHUNK: usize = 8 << 10;
 /// Chunks that one poll copies for one peer, so that a huge transfer does not shut out the rest.
 const CHUNKS_PER_POLL: usize = 16;
 const _: () = assert!(limits::MESSAGE_SIZE / LARGEST_CHUNK <= claims::MOST_CHUNKS);

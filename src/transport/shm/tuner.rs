@@ -11,6 +11,8 @@ use crate::{base::limits::INJECT_SIZE, transport::CopyMethod};
 
 /// Longer transfers are never worth two copies.
 pub const LONGEST: usize = 64 << 10;
+/// Two cores share no copy in shorter parts.
+pub const SMALLEST_CHUNK: usize = 8 << 10;
 /// A class has the lengths up to a power of two, from 512 bytes to [`LONGEST`].
 const CLASSES: usize = 8;
 /// After a change of method, the transfers that bring the caches into step, and those that are then timed.
@@ -40,12 +42,10 @@ pub fn class(len: usize) -> usize {
 
 /// The methods to choose from. The first is used until another has proved faster.
 fn candidates(kind: Tuned, class: usize) -> &'static [CopyMethod] {
-    match kind {
-        _ if 512 << class <= INJECT_SIZE => &METHODS[..2],
-        // Such a read has to end although its target makes no call.
-        Tuned::Read => &METHODS[1..],
-        Tuned::Receive | Tuned::Write => &METHODS,
-    }
+    let longest = 512 << class;
+    // A longer read has to end although its target makes no call.
+    let first = usize::from(kind == Tuned::Read && longest > INJECT_SIZE);
+    &METHODS[first..if longest > SMALLEST_CHUNK { 3 } else { 2 }]
 }
 
 /// The choice for one kind and class of transfer. It rests, times the best method, and then perhaps each other one.

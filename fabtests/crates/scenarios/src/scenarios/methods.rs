@@ -26,7 +26,7 @@ fn count(node: &Node, path: &str) -> u64 {
 }
 
 fn messages_are_whole_by_every_method() {
-    for len in [8 * KIB + 1, LEN, 64 * KIB] {
+    for len in [4 * KIB + 1, 8 * KIB + 1, LEN, 64 * KIB] {
         let (node, peer) = connected_pair(Config::default());
         let home = peer.home;
         until("a message that is taken as lent", || {
