@@ -12,6 +12,7 @@ pub fn all() -> Vec<Scenario> {
         a_pair_that_is_not_valid_is_refused,
         a_read_needs_only_the_right_to_read,
         remote_data_is_reported,
+        short_atomics_and_reads_each_get_their_own_answer,
         initiators_never_see_the_same_value,
         endpoints_that_share_a_region_are_atomic_together,
     ]
@@ -186,6 +187,22 @@ fn remote_data_is_reported() {
     let entry = node.finish(Op::REMOTE);
     assert_eq!((entry.flags, entry.data), (FI_ATOMIC | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, 9));
     assert_eq!(node.exposed(window).word(), 5);
+}
+
+fn short_atomics_and_reads_each_get_their_own_answer() {
+    let (node, peer) = connected_pair(Config::default());
+    let [sum, constant] = [0, u64::MAX].map(|word| peer.run(move |peer| peer.expose(Buffer::of(&word.to_ne_bytes()))));
+    let mut total = 0;
+    for adds in (0..200).map(|round| round % 5) {
+        let posted = Vec::from_iter((0..adds).map(|_| node.offer_add(with(peer.at), sum, 1, true).unwrap()));
+        let read = node.read(with(peer.at), constant);
+        for add in posted {
+            assert_eq!(node.finish(add).buffers[0].word(), total);
+            total += 1;
+        }
+        assert_eq!(node.finish(read).memory().word(), u64::MAX);
+    }
+    assert_eq!(peer.run(move |peer| peer.exposed(sum).word()), total);
 }
 
 const ROUNDS: u64 = 3000;
