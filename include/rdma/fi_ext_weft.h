@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
 
 /*
- * Weft's extensions to libfabric: flush, and counts for each data path.
+ * Weft's extensions to libfabric: flush, counts for each data path, and memory that peers map.
  *
  *	struct fi_weft_ops_v1 *weft;
  *	fi_open_ops(&ep->fid, FI_WEFT_OPS_V1, 0, (void **) &weft, NULL);
@@ -14,6 +14,7 @@
 #define FI_EXT_WEFT_H
 
 #include <rdma/fabric.h>
+#include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 
 #ifdef __cplusplus
@@ -61,12 +62,38 @@ struct fi_weft_ops_v1 {
 			 enum fi_weft_flush kind, void *context);
 
 	/*
-	 * Reads the counts of one path: "inline", "inject", "cma", "sar" or "mmap" in
-	 * shared memory, "verbs_send" or "verbs_rdma" on an RDMA device.
+	 * Reads the counts of one path: "inline", "inject", "cma", "sar", "mmap" or
+	 * "mapped" in shared memory, "verbs_send" or "verbs_rdma" on an RDMA device.
 	 * Returns 0, or -FI_EINVAL for another name.
 	 */
 	int (*path_stats)(struct fid_ep *ep, const char *path,
 			  struct fi_weft_path_stats *stats);
+};
+
+/* For fi_open_ops on a domain. */
+#define FI_WEFT_MEMORY_OPS_V1 "weft_memory_ops_v1"
+
+/*
+ * Ordinary memory, to register with fi_mr_reg as usual, which peers on this host
+ * map. Their writes, reads and atomics on it are plain loads and stores.
+ */
+struct fi_weft_memory_ops_v1 {
+	size_t size;
+
+	/*
+	 * Allocates len zeroed bytes that start on a page. flags has to be 0. It takes
+	 * the pages at once, and one file descriptor. A forked child shares the memory.
+	 * The domain does not close until it is freed.
+	 *
+	 * Returns 0, -FI_EINVAL, -FI_EBADFLAGS, or -FI_ENOMEM.
+	 */
+	int (*alloc)(struct fid_domain *domain, size_t len, uint64_t flags, void **buf);
+
+	/*
+	 * Returns 0, -FI_EBUSY while a region of this domain has any of the memory,
+	 * or -FI_EINVAL if buf is not what alloc gave for this domain.
+	 */
+	int (*free)(struct fid_domain *domain, void *buf);
 };
 
 #ifdef __cplusplus

@@ -22,6 +22,9 @@ install_examples() {
     cc -Wall -Wextra -Werror -Wno-unused-parameter -o "$SCRATCH/flush" docs/examples/flush.c -I "$1/include" -lfabric
     ends 0 timeout 60 "$SCRATCH/flush"
     printed 'add up to 499500$'
+    cc -Wall -Wextra -Werror -Wno-unused-parameter -o "$SCRATCH/mapped" docs/examples/mapped.c -I "$1/include" -lfabric
+    ends 0 timeout 60 "$SCRATCH/mapped"
+    printed 'from 999 to 1000$'
     fabtests_cargo build -p weft-example
     ends 0 env "LD_LIBRARY_PATH=$UPSTREAM/lib" timeout 60 "$TOOLS/weft-example"
     printed '^tag 42: hello, Weft$'

@@ -1,13 +1,14 @@
 //! `fi_ops_domain`.
 
 use std::{
-    ffi::{c_int, c_void},
+    ffi::{CStr, c_int, c_void},
     sync::Arc,
 };
 
 use super::{
     address_vector, arguments, atomic, collective, completion_queue, contexts, counter,
     event_queue::EventsObject,
+    extension,
     fabric::{Fabric, FabricObject},
     guard::guard,
     info,
@@ -40,7 +41,13 @@ impl Object for DomainObject {
     const CLASS: u32 = sys::FI_CLASS_DOMAIN;
 
     fn users(&self) -> Option<&'static str> {
-        (Arc::strong_count(&self.domain) > 1).then_some("its endpoints, queues, counters, regions and address vectors")
+        (Arc::strong_count(&self.domain) > 1)
+            .then_some("its endpoints, queues, counters, regions and address vectors")
+            .or_else(|| (!self.domain.regions.allocations.is_empty()).then_some("the memory that it has allocated"))
+    }
+
+    fn extension(&self, name: &CStr) -> Option<*const c_void> {
+        extension::find_for_domain(name)
     }
 
     /// A domain has no events: all its control calls finish before they return.

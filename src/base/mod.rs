@@ -61,11 +61,12 @@ pub enum Path {
     Mmap,
     VerbsSend,
     VerbsRdma,
+    Mapped,
 }
 
 impl Path {
     /// The public name of each path, in the order of the variants.
-    pub const NAMES: [&str; 7] = ["inline", "inject", "cma", "sar", "mmap", "verbs_send", "verbs_rdma"];
+    pub const NAMES: [&str; 8] = ["inline", "inject", "cma", "sar", "mmap", "verbs_send", "verbs_rdma", "mapped"];
 }
 
 /// Why a transfer could not take the fastest path.

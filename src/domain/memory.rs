@@ -9,7 +9,7 @@ use crate::{
     mem::Buffer,
     os::fork::{self, Owner},
     transport::{
-        shm::RegionTable,
+        shm::{Backing, RegionTable},
         verbs::device::{AccessFlags, PinnedRegion, Port, ProtectionDomain, warned},
     },
 };
@@ -19,7 +19,7 @@ pub(super) trait MemoryDomain {
     /// What stands for a registration.
     type Key;
 
-    fn register(&self, extent: &RegionExtent, buffer: &Buffer) -> Result<Self::Key>;
+    fn register(&self, extent: &RegionExtent, buffer: &Buffer, backing: Option<Backing>) -> Result<Self::Key>;
     /// No access through this memory domain begins afterwards.
     fn deregister(&self, key: Self::Key);
 }
@@ -28,8 +28,8 @@ pub(super) trait MemoryDomain {
 impl MemoryDomain for RegionTable {
     type Key = u64;
 
-    fn register(&self, extent: &RegionExtent, _: &Buffer) -> Result<u64> {
-        self.add(extent);
+    fn register(&self, extent: &RegionExtent, _: &Buffer, backing: Option<Backing>) -> Result<u64> {
+        self.add(extent, backing);
         Ok(extent.key)
     }
 
@@ -69,7 +69,12 @@ impl Drop for DeviceMemory {
 impl MemoryDomain for DeviceMemory {
     type Key = PinnedRegion;
 
-    fn register(&self, &RegionExtent { access, .. }: &RegionExtent, buffer: &Buffer) -> Result<PinnedRegion> {
+    fn register(
+        &self,
+        &RegionExtent { access, .. }: &RegionExtent,
+        buffer: &Buffer,
+        _: Option<Backing>,
+    ) -> Result<PinnedRegion> {
         let port = self.protection.port();
         // An atomic both reads and writes, so it needs both rights.
         let atomics = port.limits.atomics && access.contains(Flags::REMOTE_READ | Flags::REMOTE_WRITE);

@@ -3,6 +3,7 @@
 //! These objects reach endpoints only through [`Pollable`]. An object's lock is taken before an endpoint's.
 
 mod address_vector;
+mod allocations;
 mod blocking;
 mod completion;
 mod counter;

@@ -11,13 +11,17 @@ use parking_lot::Mutex;
 
 use super::{
     Counter,
+    allocations::{Allocation, Allocations},
     memory::{Descriptor, DeviceMemory, MemoryDomain},
 };
 use crate::{
     base::{Error, Flags, RegionExtent, Result, RmaIov, RmaIovs, refuse},
     mem::{Buffer, Loan, Payload, View, ViewMut},
     os::{fork::Owner, process},
-    transport::{shm::RegionTable, verbs::device::PinnedRegion},
+    transport::{
+        shm::{Backing, RegionTable},
+        verbs::device::PinnedRegion,
+    },
 };
 
 /// After this long, a forked child takes the registry's lock to be held by a thread that only its parent has.
@@ -35,6 +39,9 @@ pub struct Region {
     /// The loan ends at the close, even if something still holds the region.
     buffer: Loan,
     counter: OnceLock<Arc<Counter>>,
+    /// The allocations that it lies in, which cannot be freed until the close.
+    allocations: Mutex<Vec<Arc<Allocation>>>,
+    backing: Option<Backing>,
 }
 
 impl Region {
@@ -103,6 +110,7 @@ struct Registry {
 /// A domain's regions by their keys, and the memory domains that they are registered with.
 pub struct Regions {
     pub(super) device: Option<DeviceMemory>,
+    pub allocations: Allocations,
     registry: Mutex<Registry>,
     /// The process that the table belongs to.
     owner: AtomicCell<Owner>,
@@ -115,7 +123,12 @@ impl Regions {
         // A random start keeps a key of an earlier process from fitting by chance.
         let last_key = seed as u32 >> 1;
         let registry = Registry { by_key: HashMap::new(), last_key, table };
-        Ok(Self { device, registry: Mutex::new(registry), owner: AtomicCell::default() })
+        Ok(Self {
+            device,
+            allocations: Allocations::default(),
+            registry: Mutex::new(registry),
+            owner: AtomicCell::default(),
+        })
     }
 
     /// The table for a new endpoint to show its peers. A forked child gets its own here, with the regions that it has.
@@ -124,7 +137,7 @@ impl Regions {
         if registry.table.is_inherited() {
             let table = RegionTable::new().map_err(Error::from);
             let table = table.inspect_err(|error| log::warn!("cannot publish the regions after a fork: {error}"))?;
-            registry.by_key.values().for_each(|region| table.add(&region.published()));
+            registry.by_key.values().for_each(|region| table.add(&region.published(), region.backing));
             registry.table = Arc::new(table);
             self.owner.store(Owner::current());
         }
@@ -137,10 +150,12 @@ impl Regions {
         let extent = RegionExtent { key: 0, base, len: buffer.len() as u64, address: buffer.address() as u64, access };
         // Pinning is slow, so it comes before the lock.
         let device = self.device.as_ref().filter(|device| device.is_native && extent.len > 0);
-        let pinned = device.map(|device| device.register(&extent, &buffer)).transpose()?;
+        let pinned = device.map(|device| device.register(&extent, &buffer, None)).transpose()?;
         let descriptor = Descriptor::new(pinned.as_ref().map(PinnedRegion::local_key));
         let key = pinned.as_ref().map(|pinned| pinned.remote().key.into()).or(key);
         let access = access & (Flags::REMOTE_READ | Flags::REMOTE_WRITE);
+        let allocations = self.allocations.overlapping(buffer.address(), buffer.len());
+        let backing = allocations.first().and_then(|allocation| allocation.backing(buffer.address(), buffer.len()));
         let mut registry = self.registry.lock();
         let extent = RegionExtent { key: key.unwrap_or_else(|| Self::choose_key(&mut registry)), access, ..extent };
         let region = Arc::new(Region {
@@ -149,13 +164,15 @@ impl Regions {
             pinned: pinned.into(),
             buffer: buffer.into_loan(),
             counter: OnceLock::new(),
+            allocations: allocations.into(),
+            backing,
         });
         // The manual has the key of a region without remote access ignored.
         if !access.is_empty() {
             if registry.by_key.try_insert(extent.key, region.clone()).is_err() {
                 return Err(refuse!(FI_ENOKEY, "the key {:#x} already belongs to a region of this domain", extent.key));
             }
-            registry.table.register(&extent, &region.buffer)?;
+            registry.table.register(&extent, &region.buffer, backing)?;
         }
         Ok(region)
     }
@@ -177,7 +194,7 @@ impl Regions {
         let registry = self.registry.lock();
         region.counter.set(counter).map_err(|_| refuse!(FI_EINVAL, "the region already has a counter"))?;
         if !region.extent.access.is_empty() {
-            registry.table.update(&region.published());
+            registry.table.update(&region.published(), region.backing);
         }
         Ok(())
     }
@@ -197,6 +214,7 @@ impl Regions {
         if let Some((device, pinned)) = self.device.as_ref().zip(region.pinned.lock().take()) {
             device.deregister(pinned);
         }
+        region.allocations.lock().clear();
     }
 
     /// The whole of a close in a forked child that has opened no endpoint, and says whether this is one.

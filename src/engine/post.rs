@@ -14,10 +14,10 @@ use super::{
     transmit::{AtOnce, FlushKind, Try},
 };
 use crate::{
-    base::{EndpointKind, Error, Flags, PeerId, Result, RmaIov, refuse},
+    base::{EndpointKind, Error, Flags, PeerId, Result, RmaIov, limits::INJECT_SIZE, refuse},
     domain::{AddressVector, NO_ADDRESS, Side},
     mem::{Buffer, TargetBuffer, View},
-    transport::Transport,
+    transport::{Transport, Verdict},
 };
 
 /// The polls for which an inject waits for room before it is copied: some round trips of a network.
@@ -36,19 +36,35 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     pub fn write_quickly(&mut self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool {
         let iov = RmaIov { address, len: data.len() as u64, key };
-        self.parts.transmitter.write_quickly(&mut self.parts.common, &mut self.transport, envelope, (data, iov))
+        let Dispatcher { common, transmitter, .. } = &mut self.parts;
+        if transmitter.is_mapping(common, envelope) {
+            return data.len() <= INJECT_SIZE
+                && transmitter.write_mapped(common, &mut self.transport, envelope, (data, iov));
+        }
+        transmitter.write_quickly(common, &mut self.transport, envelope, (data, iov))
     }
 
     #[inline(always)]
     pub fn read_quickly(&mut self, envelope: &Envelope, buffer: &mut TargetBuffer, address: u64, key: u64) -> bool {
         let iov = RmaIov { address, len: buffer.len() as u64, key };
-        self.parts.transmitter.read_quickly(&mut self.parts.common, &mut self.transport, envelope, (buffer, iov))
+        let Dispatcher { common, transmitter, .. } = &mut self.parts;
+        if transmitter.is_mapping(common, envelope) {
+            return buffer.len() <= INJECT_SIZE
+                && transmitter.read_mapped(common, &mut self.transport, envelope, (buffer, iov));
+        }
+        // The general path finds its way to mapped memory.
+        self.transport.check(common.peers.cached(envelope.destination), iov, Flags::REMOTE_READ) != Verdict::Mapped
+            && self.parts.transmitter.read_quickly(&mut self.parts.common, &mut self.transport, envelope, (buffer, iov))
     }
 
     /// `results` is empty unless the atomic fetches.
     #[inline(always)]
     pub fn atomic_quickly(&mut self, envelope: &Envelope, request: &ShortAtomic, results: &mut TargetBuffer) -> bool {
-        self.parts.transmitter.atomic_quickly(&mut self.parts.common, &mut self.transport, envelope, (request, results))
+        let Dispatcher { common, transmitter, .. } = &mut self.parts;
+        if transmitter.is_mapping(common, envelope) {
+            return transmitter.atomic_mapped(common, &mut self.transport, envelope, (request, results));
+        }
+        transmitter.atomic_quickly(common, &mut self.transport, envelope, (request, results))
     }
 
     /// Posts any send, RMA or atomic.
@@ -79,6 +95,11 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     fn transmit_unqueued(&mut self, Transmit { envelope, buffer, rma }: &mut Transmit) -> bool {
         let Dispatcher { common, transmitter, .. } = &mut self.parts;
+        if let Some(rma) = rma
+            && let Some(is_done) = transmitter.transmit_mapped(common, &mut self.transport, envelope, (buffer, rma))
+        {
+            return is_done;
+        }
         match (rma.as_ref().map(|rma| rma.iovs.words()), &mut **buffer) {
             (None, buffer) => transmitter.send_whole(common, &mut self.transport, envelope, buffer.payload()),
             (Some(&[address, _, key]), Buffer::Target(buffer)) if envelope.flags.contains(Flags::RMA | Flags::READ) => {

@@ -40,12 +40,13 @@ impl Mapping {
         Ok(Self { start: unsafe { mmap_anonymous(None, size, access, MapFlags::MAP_PRIVATE) }?.cast(), len })
     }
 
+    #[inline(always)]
     pub fn start(&self) -> NonNull<u8> {
         self.start
     }
 
     /// `offset` is a multiple of the page size.
-    fn advise(&self, offset: usize, len: usize, advice: libc::c_int) -> nix::Result<()> {
+    pub fn advise(&self, offset: usize, len: usize, advice: libc::c_int) -> nix::Result<()> {
         assert!(offset <= self.len && len <= self.len - offset);
         // SAFETY: the range is within the mapping, whose bytes may change at any time anyway.
         Errno::result(unsafe { libc::madvise(self.start.as_ptr().add(offset).cast(), len, advice) }).map(drop)

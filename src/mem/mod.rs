@@ -9,6 +9,7 @@ mod lock;
 mod resolved;
 mod mapping;
 mod segment;
+mod shared_file;
 mod view;
 
 pub use buffer::{Buffer, Loan, Payload, SourceBuffer, TargetBuffer};
@@ -18,4 +19,5 @@ pub use lock::{Guard, Lock, Poison, Poisonable, Threading};
 pub use mapping::Extension;
 pub use resolved::Resolved;
 pub use segment::{Published, ReadOnly, Segment, Words};
+pub use shared_file::SharedFile;
 pub use view::{View, ViewMut};

@@ -177,6 +177,16 @@ impl ViewMut<'_> {
         self.len
     }
 
+    #[inline(always)]
+    pub(super) fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    #[inline(always)]
+    pub fn as_view(&self) -> View<'_> {
+        View { start: self.start, len: self.len, memory: PhantomData }
+    }
+
     /// All but the first `offset` bytes.
     #[inline]
     pub fn skip(&mut self, offset: usize) -> ViewMut<'_> {

@@ -56,6 +56,23 @@ pub fn sealed_len(file: BorrowedFd) -> nix::Result<u64> {
     if seals.contains(SealFlag::F_SEAL_SHRINK) { Ok(fstat(file)?.st_size as u64) } else { Err(Errno::EPROTO) }
 }
 
+/// Takes the pages of the first `len` bytes now.
+pub fn reserve(file: BorrowedFd, len: usize) -> nix::Result<()> {
+    /// A signal undoes the call that it interrupts, so each is short.
+    const STEP: usize = 1 << 20;
+    let mut done = 0;
+    while done < len {
+        match fcntl::fallocate(file, FallocateFlags::empty(), done as _, STEP.min(len - done) as _) {
+            Ok(()) => done += STEP,
+            Err(Errno::EINTR) => {}
+            Err(Errno::ENOMEM | Errno::ENOSPC) => return Err(Errno::ENOMEM),
+            // Where the call is forbidden, the pages come when they are touched.
+            Err(_) => break,
+        }
+    }
+    Ok(())
+}
+
 /// Gives the pages of a range back to the system. They read as zero afterwards.
 pub fn discard(file: BorrowedFd, offset: u64, len: u64) {
     let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;

@@ -18,7 +18,7 @@ pub use record::{EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Record, Urgency};
 pub use crate::os::cma::Direction;
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
-    mem::{Buffer, Loan, View},
+    mem::{Buffer, Loan, View, ViewMut},
 };
 
 /// What a transport can do. The engine picks each operation's protocol from this.
@@ -85,6 +85,8 @@ pub enum Verdict {
     Allowed,
     /// Allowed, and the target has no need to hear of it, so a move may name the regions.
     Direct,
+    /// As `Direct`, and we have the region in our own memory: see [`Copies::with_mapped`].
+    Mapped,
 }
 
 /// A copy between our memory and the peer's that needs no record from the peer: CMA, or an RDMA read or write.
@@ -240,6 +242,11 @@ pub trait Copies {
     /// The lines of the statistics that say which methods its links have chosen.
     fn describe_methods(&self) -> String {
         String::new()
+    }
+    /// Runs `work` on bytes of the region for which a check last gave `Mapped`, and gives its result. A close of the region
+    /// waits for it. `false` for any other region, an access that it does not allow, or if it or the link has closed.
+    fn with_mapped(&mut self, _: PeerId, _: RmaIov, _access: Flags, _work: impl FnOnce(ViewMut) -> bool) -> bool {
+        false
     }
     /// Starts a move, which ends in [`Sink::moved`] during a later poll. `false` if it cannot be done.
     fn start_move(&mut self, _: PeerId, _: Move) -> bool {

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings, refuse},
-    mem::{Buffer, Loan, View},
+    mem::{Buffer, Loan, View, ViewMut},
     os::poll::Poller,
 };
 
@@ -276,6 +276,12 @@ impl Copies for Routes {
 
     fn describe_methods(&self) -> String {
         self.transports.iter().flatten().map(|transport| on!(transport, |it| it.describe_methods())).collect()
+    }
+
+    #[inline(always)]
+    fn with_mapped(&mut self, peer: PeerId, iov: RmaIov, access: Flags, work: impl FnOnce(ViewMut) -> bool) -> bool {
+        let [Some(first), ..] = &mut self.transports else { return false };
+        on!(first, |it| it.with_mapped(peer, iov, access, work))
     }
 
     routed! {

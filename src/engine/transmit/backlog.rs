@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use super::{
     ANSWERED, Transmitter,
     answers::refusal,
-    direct, eager,
+    direct, eager, mapped,
     operation::{Operation, Stage},
     ordering::Standing,
     queue::Traffic,
@@ -100,7 +100,16 @@ impl Transmitter {
             }
         }
         let checks = operation.regions().iter().map(|iov| transport.check(peer, iov, operation.access()));
-        let verdict = checks.min().unwrap_or(Verdict::Allowed);
+        let verdict = match checks.min().unwrap_or(Verdict::Allowed) {
+            Verdict::Mapped => match mapped::begin((&queue.traffic, self.rules), transport, operation) {
+                Ok(()) => {
+                    self.end(common, handle, Ok(()));
+                    return Ok(());
+                }
+                Err(verdict) => verdict,
+            },
+            verdict => verdict,
+        };
         let may_be_held = kind == OpKind::Send && !self.is_closing;
         let needs_target = flags.contains(Flags::REMOTE_CQ_DATA) || operation.fallback.is_some();
         let is_held = may_be_held && transport.is_held(peer);

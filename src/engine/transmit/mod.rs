@@ -12,6 +12,7 @@ mod cancel;
 mod direct;
 mod eager;
 mod flush;
+mod mapped;
 mod operation;
 mod ordering;
 mod queue;

@@ -179,6 +179,17 @@ impl InFlight {
         ORDERED.into_iter().any(|earlier| self.in_steps[earlier as usize] > 0 && rules.follows(kind, earlier))
     }
 
+    /// Whether an access may be made in mapped memory now. It passes no other access, and only such messages as a direct
+    /// copy may.
+    #[inline(always)]
+    pub fn allows_mapped(&self, rules: Rules, kind: OpKind) -> bool {
+        let [sends, writes, reads, atomics, _] = self.unexecuted;
+        self.written.is_none()
+            && writes | reads | atomics == 0
+            && self.answered_messages >= self.fenced_messages
+            && !(rules.follows(kind, OpKind::Send) && (sends > 0 || self.has_unanswered_messages()))
+    }
+
     /// Whether a read or a write may be a direct copy now.
     pub fn allows_direct(&self, rules: Rules, kind: OpKind, regions: &RmaIovs) -> bool {
         let is_pending = |earlier: OpKind| {

@@ -54,6 +54,8 @@ pub struct Traffic {
     pub in_order: [VecDeque<Handle>; 2],
     /// An inject has been turned away while the link was coming up, so no entry will tell of a failure.
     pub deferred_inject: bool,
+    /// Whether the last try at an access in mapped memory succeeded.
+    pub is_mapping: bool,
 }
 
 impl Traffic {

@@ -56,7 +56,7 @@ impl Transmitter {
     ) -> bool {
         let Some((peer, traffic)) = self.quick_peer(common, envelope) else { return false };
         let header = Header { kind: wire::PUT, flags: 0, words: [iov.address, iov.key] };
-        let sent = transport.check(peer, iov, Flags::REMOTE_WRITE) > Verdict::Unknown
+        let sent = matches!(transport.check(peer, iov, Flags::REMOTE_WRITE), Verdict::Allowed | Verdict::Direct)
             && transport.send_inline(peer, header, data, false);
         if sent {
             traffic.in_flight.note_write(iov);

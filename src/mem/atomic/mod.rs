@@ -176,6 +176,7 @@ pub struct Atomic {
 
 impl Atomic {
     /// Whether it works on 64-bit integers.
+    #[inline]
     pub fn is_word(self) -> bool {
         self.size() == 8 && DATATYPES[usize::from(self.datatype)].kind == NumberKind::Integer
     }
@@ -193,6 +194,7 @@ impl Atomic {
     }
 
     /// The bytes in one element.
+    #[inline]
     pub fn size(self) -> usize {
         DATATYPES[self.datatype as usize].size
     }
@@ -213,6 +215,40 @@ impl Atomic {
             part.copy_to((&mut *targets).into());
             (DATATYPES[self.datatype as usize].fold)(self.op, targets, operands);
             to.write(offset, (&*targets).into());
+        }
+    }
+
+    /// As [`Self::apply`], on another process's memory. It does nothing and gives `false` unless the elements change by
+    /// compare-and-swap, since that process does not share our locks.
+    #[inline(always)]
+    pub fn apply_mapped(self, target: ViewMut, (values, compares): (View, View), old: Option<&TargetBuffer>) -> bool {
+        let size = self.size();
+        if size > 8 || (target.start().addr() | target.len()) & (size - 1) != 0 {
+            return false;
+        }
+        if let (Op::Sum, true, 8, Some([operand])) = (self.op, self.is_word(), target.len(), values.words_at(0)) {
+            // SAFETY: the view is one aligned word.
+            let before = unsafe { AtomicU64::from_ptr(target.start().cast()) }.fetch_add(operand, SeqCst);
+            if let Some(old) = old {
+                old.write(0, before.to_ne_bytes().as_slice().into());
+            }
+        } else {
+            self.apply_aligned(target, values, compares, old);
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn apply_aligned(self, target: ViewMut, values: View, compares: View, old: Option<&TargetBuffer>) {
+        let Datatype { size, combine, .. } = DATATYPES[self.datatype as usize];
+        for offset in (0..target.len() / size).map(|index| index * size) {
+            let (mut operand, mut compare, mut before) = ([0; 8], [0; 8], [0; 8]);
+            values.slice(offset, size).copy_to(operand.as_mut_slice().into());
+            compares.slice(offset, size).copy_to(compare.as_mut_slice().into());
+            let change = |value: &mut [u8]| combine(self.op, value, &operand[..size], &compare[..size]);
+            // SAFETY: the element lies within the view.
+            unsafe { update(target.start().add(offset), &mut before[..size], change) };
+            old.inspect(|old| old.write(offset, before[..size].into()));
         }
     }
 

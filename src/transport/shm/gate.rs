@@ -1,4 +1,5 @@
-//! The gate through which a peer enters our memory by CMA, so that we can shut it out and know when it has left.
+//! The gate through which a peer enters our memory by CMA or a mapping, so that we can shut it out and know when it
+//! has left.
 //!
 //! The visitor marks its visit and then checks its permission; the owner withdraws the permission and then
 //! looks for a mark. One of them sees the other.
@@ -20,6 +21,7 @@ pub const SHUT: u64 = u64::MAX;
 const VISITING: u64 = 0x5649_5349 << 32;
 
 /// Says which regions the next visit is in.
+#[inline(always)]
 pub fn name_regions(memory: &impl Words, gate: usize, keys: impl ExactSizeIterator<Item = u64>) {
     for (index, word) in std::iter::once(keys.len() as u64).chain(keys).enumerate() {
         // Release: an owner that sees this word replace the last visit's takes that visit to be over.
@@ -35,6 +37,7 @@ pub fn regions(memory: &impl Words, gate: usize) -> impl Iterator<Item = u64> {
 }
 
 /// Runs `work`, which is given the epoch and checks its permission. `number` differs from visit to visit.
+#[inline(always)]
 pub fn visit<T>(memory: &impl Words, gate: usize, number: u32, work: impl FnOnce(u64) -> T) -> T {
     // Release: an owner that sees this mark replace the last one takes the last visit to be over.
     memory.store(gate + VISIT, VISITING | u64::from(number), Release);

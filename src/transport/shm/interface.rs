@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use super::{Shm, bind, channel, hello::Traits, link::ShmLink};
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
-    mem::{Buffer, Loan, View},
+    mem::{Buffer, Loan, View, ViewMut},
     os::{host, process},
     transport::{
         Capabilities, Copies, CopyMethod, Dial, Direction, Enabling, Header, Links, Move, Outgoing, PeerCopy,
@@ -125,7 +125,17 @@ impl Copies for Shm {
     fn check(&mut self, peer: PeerId, iov: RmaIov, access: Flags) -> Verdict {
         let Some(ShmLink { remote: Some(remote), .. }) = self.links.get(peer) else { return Verdict::Unknown };
         let Some(segments) = &remote.segments else { return Verdict::Unknown };
-        segments.regions.check(iov, access)
+        match segments.regions.check(iov, access) {
+            Verdict::Mapped if !remote.windows.is_selected(&segments.regions, iov.key) => {
+                self.select_window(peer, iov.key)
+            }
+            verdict => verdict,
+        }
+    }
+
+    #[inline(always)]
+    fn with_mapped(&mut self, peer: PeerId, iov: RmaIov, access: Flags, work: impl FnOnce(ViewMut) -> bool) -> bool {
+        self.enter_window(peer, (iov, access), work) == Some(true)
     }
 
     #[inline]

@@ -24,6 +24,7 @@ mod interface;
 mod lending;
 mod link;
 mod mailbox;
+mod mapped;
 mod overflow;
 mod passing;
 mod peers;
@@ -40,6 +41,7 @@ mod table;
 mod tuner;
 mod handles;
 mod visits;
+mod windows;
 #[cfg(test)]
 pub mod hostile;
 #[cfg(test)]
@@ -57,7 +59,7 @@ use link::ShmLink;
 use nix::errno::Errno;
 use peers::{LinkTable, PendingWork};
 use pool::{InjectPool, Staging};
-pub use table::RegionTable;
+pub use table::{Backing, RegionTable};
 
 use crate::{
     base::{Address, Error, PeerId, Result, Settings, address, refuse},

@@ -120,6 +120,8 @@ pending_work! {
     overflowing,
     /// The peer may be copying in one of our regions.
     visitors,
+    /// We may have mapped memory that the peer has allocated.
+    mapping,
     retiring,
     /// They hold permits to pass descriptors, or wait for one.
     passing,

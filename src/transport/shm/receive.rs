@@ -376,6 +376,7 @@ impl Shm {
     }
 
     fn on_tick(&mut self, now: Duration) {
+        self.sweep_windows(now);
         let streams = self.busy_polls - self.busy_polls_at_tick >= STREAM_POLLS && now - self.last_tick <= CLOSE_TICKS;
         self.clock_mask = if streams { STREAM_POLLS_PER_CLOCK - 1 } else { 0 };
         (self.last_tick, self.busy_polls_at_tick) = (now, self.busy_polls);

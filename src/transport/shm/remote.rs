@@ -17,6 +17,7 @@ use super::{
     pool::{INJECT_POOL, STAGING},
     ring::RingReader,
     table::PeerRegions,
+    windows::PeerWindows,
 };
 use crate::{
     base::is_scarcity,
@@ -78,6 +79,7 @@ pub struct PeerMappings {
     /// Our copy of what we have put in the channel's signal word.
     signals: u64,
     pub segments: Option<Segments>,
+    pub windows: PeerWindows,
     /// Whether the peer has been asked for them.
     pub has_asked: bool,
     pub staging: Option<PeerStaging>,
@@ -109,6 +111,7 @@ impl PeerMappings {
             heat: Heat::Cold,
             signals: 0,
             segments: None,
+            windows: PeerWindows::default(),
             has_asked: false,
             staging: None,
             overflow: overflow::OverflowReader::new(overflow),

@@ -11,7 +11,7 @@ use std::{
 use crate::{
     base::{Flags, RegionExtent, RmaIov, RmaIovs},
     mem::{Published, ReadOnly, Segment, Words},
-    os::fork::Owner,
+    os::{fork::Owner, memfd::FileId},
     transport::Verdict,
 };
 
@@ -21,6 +21,29 @@ const LEN: usize = 64 * (SLOTS + 1);
 const UNLISTED: usize = 0;
 /// In a slot's access word: the slot is in use.
 const LISTED: u64 = 1;
+/// Likewise: the region has a [`Backing`], whose descriptor is in the 32 bits from `DESCRIPTOR` on.
+const BACKED: u64 = 2;
+const DESCRIPTOR: u32 = 16;
+const _: () = assert!(
+    Flags::REMOTE_READ.union(Flags::REMOTE_WRITE).union(Flags::RMA_EVENT).bits()
+        & (LISTED | BACKED | (u32::MAX as u64) << DESCRIPTOR)
+        == 0
+);
+
+/// Where a region starts in a file that peers can map.
+#[derive(Clone, Copy)]
+pub struct Backing {
+    pub file: FileId,
+    pub offset: u64,
+}
+
+/// What one version of a slot says of a region that can be mapped.
+pub struct Listing {
+    pub extent: RegionExtent,
+    pub backing: Backing,
+    slot: usize,
+    version: u64,
+}
 
 fn slot(key: u64) -> usize {
     64 * (1 + (key % SLOTS as u64) as usize)
@@ -70,22 +93,24 @@ impl RegionTable {
         (self.memory.load(slot(key) + 40, Relaxed) != 0).then(|| self.memory.load(slot(key) + 8, Relaxed))
     }
 
-    pub fn add(&self, region: &RegionExtent) {
-        if self.occupant(region.key).is_some() { self.count_unlisted(1) } else { self.list(region) }
+    pub fn add(&self, region: &RegionExtent, backing: Option<Backing>) {
+        if self.occupant(region.key).is_some() { self.count_unlisted(1) } else { self.list(region, backing) }
     }
 
-    pub fn update(&self, region: &RegionExtent) {
+    pub fn update(&self, region: &RegionExtent, backing: Option<Backing>) {
         if self.occupant(region.key) == Some(region.key) {
-            self.list(region);
+            self.list(region, backing);
         }
     }
 
     pub fn remove(&self, key: u64) {
-        if self.occupant(key) == Some(key) { self.write(key, [0; 5]) } else { self.count_unlisted(-1) }
+        if self.occupant(key) == Some(key) { self.write(key, [0; 7]) } else { self.count_unlisted(-1) }
     }
 
-    fn list(&self, region: &RegionExtent) {
-        self.write(region.key, [region.key, region.base, region.len, region.address, region.access.bits() | LISTED]);
+    fn list(&self, &RegionExtent { key, base, len, address, access }: &RegionExtent, backing: Option<Backing>) {
+        let [backed, inode, offset] = backing
+            .map_or([0; 3], |Backing { file, offset }| [BACKED | file.descriptor << DESCRIPTOR, file.inode, offset]);
+        self.write(key, [key, base, len, address, access.bits() | LISTED | backed, inode, offset]);
     }
 
     /// A forked child shares the mapping, and must not change what its parent has published.
@@ -99,7 +124,7 @@ impl RegionTable {
         }
     }
 
-    fn write(&self, key: u64, fields: [u64; 5]) {
+    fn write(&self, key: u64, fields: [u64; 7]) {
         if !self.is_inherited() {
             write_slot(&self.memory, slot(key), fields);
         }
@@ -129,8 +154,9 @@ impl PeerRegions {
         match self.find(piece.key) {
             Err(verdict) => verdict,
             Ok(region) if region.offset_of(piece, access).is_none() => Verdict::Denied,
+            Ok(region) if region.access.bits() & (Flags::RMA_EVENT.bits() | BACKED) == 0 => Verdict::Direct,
             Ok(region) if region.access.contains(Flags::RMA_EVENT) => Verdict::Allowed,
-            Ok(_) => Verdict::Direct,
+            Ok(_) => Verdict::Mapped,
         }
     }
 
@@ -139,6 +165,27 @@ impl PeerRegions {
     pub fn address_of(&self, piece: RmaIov, access: Flags) -> Option<u64> {
         let region = self.find(piece.key).ok()?;
         Some(region.address.wrapping_add(region.offset_of(piece, access)?))
+    }
+
+    /// `None` unless the region can be mapped, and its target has no need to hear of accesses.
+    pub fn listing(&self, key: u64) -> Option<Listing> {
+        // If the slot changes after this, the listing is out of date from the start.
+        let (slot, version) = (slot(key), self.0.peek(slot(key)));
+        self.0.acquire();
+        let [listed, base, len, address, access, inode, offset] = read_slot(&self.0, slot)?;
+        let extent = RegionExtent { key, base, len, address, access: Flags::from_bits_retain(access) };
+        let file = FileId { descriptor: ((access >> DESCRIPTOR) as u32).into(), inode };
+        (listed == key && access & (Flags::RMA_EVENT.bits() | BACKED) == BACKED).then_some(Listing {
+            extent,
+            backing: Backing { file, offset },
+            slot,
+            version,
+        })
+    }
+
+    #[inline(always)]
+    pub fn still_has(&self, listing: &Listing) -> bool {
+        self.0.peek(listing.slot) == listing.version
     }
 
     /// The pieces with virtual addresses, if they are all allowed now.

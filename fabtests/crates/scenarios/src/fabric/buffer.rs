@@ -76,6 +76,11 @@ impl Buffer {
             let index = usize::from(place > 0) + usize::from(place == periods - 1);
             map(start.wrapping_byte_add(place * period), period, libc::MAP_FIXED | libc::MAP_POPULATE, index);
         }
+        Self::foreign(start, len)
+    }
+
+    /// Memory that something else owns.
+    pub fn foreign(start: *mut libc::c_void, len: usize) -> Self {
         let allocation = Arc::new(Allocation(ptr::slice_from_raw_parts_mut(start.cast(), len)));
         std::mem::forget(allocation.clone());
         Self { allocation, start: 0, len }

@@ -1,5 +1,6 @@
 //! The application's side of libfabric: objects that close when dropped, and errors as values.
 
+mod allocation;
 mod buffer;
 mod connection;
 mod domain;

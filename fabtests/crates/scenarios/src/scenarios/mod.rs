@@ -22,6 +22,7 @@ mod info;
 mod limits;
 mod links;
 mod manual;
+mod mapped;
 mod matching;
 mod messages;
 mod methods;
@@ -69,6 +70,7 @@ pub fn all() -> Vec<crate::harness::Scenario> {
     all.extend(limits::all());
     all.extend(links::all());
     all.extend(manual::all());
+    all.extend(mapped::all());
     all.extend(matching::all());
     all.extend(messages::all());
     all.extend(methods::all());

@@ -135,7 +135,7 @@ fn a_large_transfer_needs_no_progress_at_the_target() {
 }
 
 /// Tries a write and a read, and an atomic if the window is of that size.
-fn assert_denied(node: &Node, at: Address, window: Window, access: u64) {
+pub fn assert_denied(node: &Node, at: Address, window: Window, access: u64) {
     let mut attempts = Vec::new();
     if access & FI_WRITE != 0 {
         attempts.extend([node.write(with(at), window, 1), node.write(with(at).data(1), window, 1)]);
