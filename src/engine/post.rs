@@ -71,7 +71,7 @@ impl<T: Transport> Engine<T> {
     #[inline(never)]
     pub fn transmit(&mut self, request: &mut Transmit) -> Result {
         let Envelope { destination, context, flags, .. } = request.envelope;
-        if self.transmit_unqueued(request) || request.rma.is_some() && self.move_at_once(request) {
+        if self.transmit_unqueued(request) || request.rma.is_some() && self.rma_unqueued(request) {
             return Ok(());
         }
         self.check_enabled(Side::Transmit)?;
@@ -101,7 +101,7 @@ impl<T: Transport> Engine<T> {
             return is_done;
         }
         match (rma.as_ref().map(|rma| rma.iovs.words()), &mut **buffer) {
-            (None, buffer) => transmitter.send_whole(common, &mut self.transport, envelope, buffer.payload()),
+            (None, buffer) => transmitter.send_whole(common, &mut self.transport, envelope, (buffer.payload(), None)),
             (Some(&[address, _, key]), Buffer::Target(buffer)) if envelope.flags.contains(Flags::RMA | Flags::READ) => {
                 self.read_quickly(envelope, buffer, address, key)
             }
@@ -109,11 +109,11 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    /// Says whether it has taken the operation.
+    /// Takes an RMA that needs no turn in the backlog, and says whether it has.
     #[inline(never)]
-    fn move_at_once(&mut self, request: &mut Transmit) -> bool {
+    fn rma_unqueued(&mut self, request: &mut Transmit) -> bool {
         match self.parts.transmitter.move_at_once(&mut self.parts.common, &mut self.transport, request) {
-            AtOnce::Declined => return false,
+            AtOnce::Declined => return self.write_whole(request),
             AtOnce::Completed => {}
             AtOnce::Posted(peer, handle) => {
                 self.serve_or_schedule(peer, Try::First);
@@ -127,6 +127,15 @@ impl<T: Transport> Engine<T> {
             }
         }
         true
+    }
+
+    #[inline(always)]
+    fn write_whole(&mut self, Transmit { envelope, buffer, rma }: &Transmit) -> bool {
+        let Some(&[address, len, key]) = rma.as_ref().map(|rma| rma.iovs.words()) else { return false };
+        let Dispatcher { common, transmitter, .. } = &mut self.parts;
+        let data = (buffer.payload(), Some(RmaIov { address, len, key }));
+        envelope.flags & (Flags::RMA | Flags::WRITE | Flags::REMOTE_CQ_DATA) == Flags::RMA | Flags::WRITE
+            && transmitter.send_whole(common, &mut self.transport, envelope, data)
     }
 
     /// Makes progress first, since the peer may be waiting for room as well.

@@ -55,9 +55,8 @@ impl Transmitter {
         (data, iov): (View, RmaIov),
     ) -> bool {
         let Some((peer, traffic)) = self.quick_peer(common, envelope) else { return false };
-        let header = Header { kind: wire::PUT, flags: 0, words: [iov.address, iov.key] };
         let sent = matches!(transport.check(peer, iov, Flags::REMOTE_WRITE), Verdict::Allowed | Verdict::Direct)
-            && transport.send_inline(peer, header, data, false);
+            && transport.send_inline(peer, put(iov), data, false);
         if sent {
             traffic.in_flight.note_write(iov);
             common.stats.note(Path::Inline, data.len());
@@ -66,27 +65,34 @@ impl Transmitter {
         sent
     }
 
-    /// For a message that is one record of any path, on any transport.
+    /// For a message, or a write to `region` without remote data, that is one record of any path, on any transport.
     #[inline(always)]
     pub fn send_whole(
         &mut self,
         common: &mut Common,
         transport: &mut impl Transport,
         envelope: &Envelope,
-        payload: Payload,
+        (payload, region): (Payload, Option<RmaIov>),
     ) -> bool {
         let (&Envelope { context, flags, .. }, len) = (envelope, payload.len());
         let Some((peer, traffic)) = self.quick_peer(common, envelope) else { return false };
         let is_whole = len <= INJECT_SIZE
             || len <= transport.capabilities(peer).eager_limit
                 && len <= transport.fragment(peer, len)
-                && !transport.wants_loan(peer, len);
-        if !is_whole {
-            return false;
-        }
-        let record = Outgoing { holdable: true, ..Outgoing::new(wire::message(envelope), payload) };
+                && (region.is_some() || !transport.wants_loan(peer, len));
+        let record = match region {
+            _ if !is_whole => return false,
+            None => Outgoing { holdable: true, ..Outgoing::new(wire::message(envelope), payload) },
+            Some(iov) => match transport.check(peer, iov, Flags::REMOTE_WRITE) {
+                Verdict::Allowed | Verdict::Direct => Outgoing::new(put(iov), payload),
+                _ => return false,
+            },
+        };
         let Some(path) = transport.send(peer, record) else { return false };
-        traffic.in_flight.note_message();
+        match region {
+            None => traffic.in_flight.note_message(),
+            Some(iov) => traffic.in_flight.note_write(iov),
+        }
         common.stats.note(path, len);
         match transport.unconfirmed(peer).filter(|_| common.report.waits_for_ticket(flags)) {
             Some(ticket) => traffic.unacked.push(UnackedSend { ticket, context, flags }),
@@ -94,4 +100,9 @@ impl Transmitter {
         }
         true
     }
+}
+
+#[inline(always)]
+fn put(iov: RmaIov) -> Header {
+    Header { kind: wire::PUT, flags: 0, words: [iov.address, iov.key] }
 }

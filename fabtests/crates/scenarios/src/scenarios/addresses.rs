@@ -99,9 +99,11 @@ fn a_thousand_reinsertions_lose_nothing() {
     let mut usage = None;
     for number in 0..1000 {
         node.send_stream(at, number..number + 1, 17);
+        // The link may be down at any one moment, and it is up at the end.
+        let now = (200..300).contains(&number).then(host::Usage::now);
+        usage = usage.into_iter().chain(now).max_by_key(|usage| (usage.mappings, usage.descriptors));
         node.remove(at);
         at = node.insert(name);
-        usage = usage.or((number == 200).then(host::Usage::now));
     }
     receiver.join();
     node.send_stream(at, 0..1, 0);
