@@ -305,7 +305,7 @@ fn a_thread_that_has_had_the_endpoint_to_itself_wakes_a_sleeper() {
     let node = Node::open(Config { wait: sys::fi_wait_obj_FI_WAIT_UNSPEC, counted: FI_SEND, ..Config::thread_safe() });
     node.hold();
     let peer = Peer::of(&node, Config::default());
-    let run = || (0..20_000).for_each(|_| _ = node.poll());
+    let run = || (0..20_000).for_each(|_| node.poll());
     for sent in 1..=4 {
         peer.run(move |peer| peer.receive(with(ANYONE), 8));
         run();
