@@ -212,6 +212,7 @@ pub trait Copies {
     /// Takes back all that is granted to the peer, even in mid-move. The link goes on.
     fn revoke(&mut self, _: PeerId) {}
     /// Checks an RMA against what the peer has published. `access` is `REMOTE_READ`, `REMOTE_WRITE` or both.
+    /// The peer need not have a link.
     #[inline(always)]
     fn check(&mut self, _: PeerId, _: RmaIov, _access: Flags) -> Verdict {
         Verdict::Unknown

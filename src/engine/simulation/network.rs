@@ -476,6 +476,9 @@ impl Copies for Port {
     }
 
     fn check(&mut self, peer: PeerId, piece: RmaIov, access: Flags) -> Verdict {
+        if !self.links.contains_key(&peer.0) {
+            return Verdict::Unknown;
+        }
         self.with(peer, |network, (_, theirs)| {
             let (end, luck) = (&network.ends[theirs], network.rng.u8(..12));
             match network.regions[end.node].get(&piece.key).and_then(|region| region.admit(piece, access)) {
