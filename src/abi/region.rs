@@ -56,7 +56,7 @@ impl Object for RegionObject {
             }
             Some(CounterObject(counter, ..)) if Arc::ptr_eq(&counter.domain, &self.domain) => {
                 arguments::flags(flags.bits(), Flags::REMOTE_WRITE, "fi_mr_bind")?;
-                self.domain.follow(&counter.progress_set)?;
+                self.domain.follow(&counter.progress_set);
                 self.domain.regions.bind(&self.region, counter.clone())
             }
             // A region serves all the endpoints of its domain already.

@@ -13,7 +13,7 @@ use nix::errno::Errno;
 
 use super::{ProgressSet, wait_fd::POLL_INTERVAL, waiter::Sleeper};
 use crate::{
-    base::Error,
+    base::{Error, Result},
     os::{
         cancel::Uncancellable,
         sleep::{HeldSignals, PollFds, sleep},
@@ -22,20 +22,6 @@ use crate::{
 
 /// An answer often comes sooner than a sleep and a wake-up would take.
 const SPIN: Duration = Duration::from_micros(20);
-
-/// Why a blocking call ends without what it waits for.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum WaitEnd {
-    TimedOut,
-    /// A signal's handler has run.
-    Interrupted,
-}
-
-impl From<WaitEnd> for Error {
-    fn from(stop: WaitEnd) -> Self {
-        if stop == WaitEnd::TimedOut { Self::FI_ETIMEDOUT } else { Errno::EINTR.into() }
-    }
-}
 
 /// What follows a turn.
 #[derive(Default)]
@@ -78,18 +64,19 @@ impl Blocking {
         Self { timeout, ..Self::default() }
     }
 
-    /// The time since a turn first found nothing, if the call goes on.
-    fn elapsed(&mut self) -> Result<Duration, WaitEnd> {
+    /// The time since a turn first found nothing, if the call goes on: it ends at the timeout, or once a signal's
+    /// handler has run.
+    fn elapsed(&mut self) -> Result<Duration> {
         let elapsed = self.started.get_or_insert_with(Instant::now).elapsed();
         match self.timeout {
-            Some(timeout) if elapsed >= timeout => Err(WaitEnd::TimedOut),
-            _ if self.is_interrupted => Err(WaitEnd::Interrupted),
+            Some(timeout) if elapsed >= timeout => Err(Error::FI_ETIMEDOUT),
+            _ if self.is_interrupted => Err(Errno::EINTR.into()),
             _ => Ok(elapsed),
         }
     }
 
     /// Ends a turn that has found nothing.
-    pub(super) fn pause<R>(&mut self, pause: Pause) -> Poll<Result<R, WaitEnd>> {
+    pub(super) fn pause<R>(&mut self, pause: Pause) -> Poll<Result<R>> {
         self.elapsed()?;
         self.pause = pause;
         Poll::Pending
@@ -101,7 +88,7 @@ impl Blocking {
         &mut self,
         progress_set: &ProgressSet,
         mut attempt: impl FnMut() -> Option<R>,
-    ) -> Poll<Result<R, WaitEnd>> {
+    ) -> Poll<Result<R>> {
         // First, so that the attempt's own news need not signal the `Wakeup`.
         self.sleeper = None;
         loop {

@@ -141,16 +141,16 @@ impl CompletionQueue {
     /// Keeps a closing endpoint's completions readable.
     pub fn inherit(&self, completions: Completions) {
         if !completions.is_empty() {
-            // Joining fails only for a endpoint that has a descriptor.
-            let _ =
-                self.progress_set.join(&(Arc::new(ClosedEndpoint(Mutex::new(completions))) as _), Some(Side::Receive));
+            self.progress_set.join(&(Arc::new(ClosedEndpoint(Mutex::new(completions))) as _), Some(Side::Receive));
         }
     }
 
     #[inline(always)]
     pub fn read(&self, entries: &mut Entries) -> Result<usize> {
         let room = entries.room();
-        let Some(mut endpoints) = self.progress_set.endpoints_if_serial() else { return self.read_locked(entries) };
+        let Some(mut endpoints) = self.progress_set.endpoints.data_if_serial() else {
+            return self.read_locked(entries);
+        };
         let left = read_endpoints(&mut endpoints, entries);
         // An endpoint that has gone says so again at the next read.
         if entries.room() < room {
@@ -162,13 +162,13 @@ impl CompletionQueue {
 
     #[inline(never)]
     fn read_locked(&self, entries: &mut Entries) -> Result<usize> {
-        let (room, mut endpoints) = (entries.room(), self.progress_set.endpoints());
+        let (room, mut endpoints) = (entries.room(), self.progress_set.endpoints.data());
         let left = read_endpoints(&mut endpoints, entries);
         conclude(endpoints, left, room - entries.room())
     }
 
     pub fn take_failure(&self) -> Option<Failure> {
-        self.progress_set.endpoints().all.iter().find_map(|(endpoint, side)| endpoint.take_failure((*side)?))
+        self.progress_set.endpoints.data().all.iter().find_map(|(endpoint, side)| endpoint.take_failure((*side)?))
     }
 
     /// One turn of a blocking read. Gives `Error::FI_EAGAIN` when the time is up, or a signal of either kind has come.

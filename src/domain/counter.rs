@@ -49,19 +49,17 @@ pub struct Counter {
     known_errors: AtomicU64,
     /// Whether a success may need only a plain store: no work has ever waited here.
     plain: AtomicBool,
-    /// Whether it drives all the endpoints of its domain, for deferred work's sake.
-    drives_domain: AtomicBool,
     /// The lowest threshold that work waits for.
-    due_at: AtomicU64,
+    pub(super) due_at: AtomicU64,
     pub progress_set: ProgressSet,
     pub domain: Arc<Domain>,
 }
 
 impl Counter {
     pub fn new(domain: Arc<Domain>, wait: WaitKind) -> Self {
-        let (successes, errors, known_errors, drives_domain) = Default::default();
+        let (successes, errors, known_errors) = Default::default();
         let (progress_set, plain, due_at) = (ProgressSet::new(domain.threading, wait), true.into(), u64::MAX.into());
-        Self { successes, errors, known_errors, plain, drives_domain, due_at, progress_set, domain }
+        Self { successes, errors, known_errors, plain, due_at, progress_set, domain }
     }
 
     fn count(&self, errors: bool) -> &SplitCount {
@@ -110,10 +108,6 @@ impl Counter {
         is_due
     }
 
-    pub(super) fn set_due_at(&self, threshold: u64) {
-        self.due_at.store(threshold, SeqCst);
-    }
-
     /// From now on it may be counted on by threads that the application does not serialise.
     pub fn expect_threads(&self) {
         self.plain.store(false, Relaxed);
@@ -123,10 +117,10 @@ impl Counter {
     pub fn prepare_for_deferred_work(&self, domain: &Arc<Domain>) -> Result {
         if !Arc::ptr_eq(domain, &self.domain) {
             return Err(refuse!(FI_EDOMAIN, "deferred work can only use the counters of its own domain"));
-        } else if !self.drives_domain.load(SeqCst) {
-            self.expect_threads();
-            domain.follow(&self.progress_set)?;
-            self.drives_domain.store(true, SeqCst);
+        }
+        self.expect_threads();
+        if self.progress_set.followed.get().is_none() {
+            domain.follow(&self.progress_set);
         }
         Ok(())
     }

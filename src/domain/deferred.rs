@@ -2,7 +2,10 @@
 //!
 //! The lock here is taken under endpoints' locks, so work that is released must not take one.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::SeqCst},
+};
 
 use parking_lot::Mutex;
 
@@ -81,7 +84,7 @@ impl DeferredQueue {
     fn take_due(&mut self, counter: &Counter) -> Option<Action> {
         let firsts = [false, true].map(|is_work| self.first(counter, is_work)).into_iter().flatten();
         // Stored before the values are read, so that a change is seen either here or by its maker.
-        counter.set_due_at(firsts.clone().map(|first| first.threshold).min().unwrap_or(u64::MAX));
+        counter.due_at.store(firsts.clone().map(|first| first.threshold).min().unwrap_or(u64::MAX), SeqCst);
         let [successes, errors] = counter.values();
         let due = firsts.filter(|it| it.threshold <= successes.saturating_add(if it.is_work { errors } else { 0 }));
         self.take(due.min_by_key(|first| (first.threshold, first.number))?)

@@ -75,8 +75,8 @@ impl Pollable for EventSources {
         true
     }
 
-    fn attach(&self, waiter: &Arc<Waiter>, _: Option<Side>) -> Result {
-        waiter.add(self.poller.as_fd())
+    fn attach(&self, waiter: &Arc<Waiter>, _: Option<Side>) {
+        waiter.add(self.poller.as_fd());
     }
 }
 
@@ -98,16 +98,8 @@ fn unwatched(error: nix::Error) -> Error {
 
 impl EventQueue {
     pub fn new(wait: WaitKind) -> Self {
-        Self {
-            events: Mutex::default(),
-            sources: Mutex::default(),
-            progress_set: ProgressSet::new(Threading::CONCURRENT, wait),
-        }
-    }
-
-    /// Those of a forked child's parent do not count.
-    fn sources(&self) -> Option<Arc<EventSources>> {
-        self.sources.lock().clone().filter(|sources| !sources.poller.is_inherited())
+        let progress_set = ProgressSet::new(Threading::CONCURRENT, wait);
+        Self { events: Mutex::default(), sources: Mutex::default(), progress_set }
     }
 
     /// Readies the queue for [`Self::add`]. The caller must not hold a source's lock.
@@ -119,12 +111,15 @@ impl EventQueue {
         };
         *slot = Some(sources.clone());
         drop(slot);
-        self.progress_set.join(&(sources as _), None)
+        self.progress_set.join(&(sources as _), None);
+        Ok(())
     }
 
     /// From now on, reads advance the source when the descriptor is readable.
     pub fn add(&self, source: Arc<dyn EventSource>, descriptor: BorrowedFd) -> Result {
-        let (sources, token) = (self.sources().ok_or(Error::FI_ENOEQ)?, token(&*source));
+        // Those of a forked child's parent do not count.
+        let sources = self.sources.lock().clone().filter(|sources| !sources.poller.is_inherited());
+        let (sources, token) = (sources.ok_or(Error::FI_ENOEQ)?, token(&*source));
         let mut by_token = sources.by_token.lock();
         sources.poller.add(descriptor, token).map_err(unwatched)?;
         by_token.insert(token, source);
@@ -142,7 +137,7 @@ impl EventQueue {
     /// Waits until no read holds a source that has been removed, so that its closer is the one to drop it. The caller
     /// must not hold a source's lock.
     pub fn wait_for_readers(&self) {
-        drop(self.progress_set.endpoints());
+        drop(self.progress_set.endpoints.data());
     }
 
     /// Drops the unread events of an object that is being closed.

@@ -1,42 +1,15 @@
-//! Memory domains: the ways in which a transport reaches a region's bytes without the target's engine.
+//! A domain's RDMA device as a memory domain: what lets it reach a region's bytes without the target's engine.
 //!
-//! A domain has one of each that it can use, for all its endpoints, so a region is registered with each only once.
+//! A domain has one for all its endpoints, so a region is pinned only once.
 
 use std::sync::Arc;
 
 use crate::{
-    base::{Flags, RegionExtent, Result},
+    base::{Flags, Result},
     mem::Buffer,
     os::fork::{self, Owner},
-    transport::{
-        shm::{Backing, RegionTable},
-        verbs::device::{AccessFlags, PinnedRegion, Port, ProtectionDomain, warned},
-    },
+    transport::verbs::device::{AccessFlags, PinnedRegion, Port, ProtectionDomain, warned},
 };
-
-/// What a region is registered with: the table that peers on this host read, or an RDMA device.
-pub(super) trait MemoryDomain {
-    /// What stands for a registration.
-    type Key;
-
-    fn register(&self, extent: &RegionExtent, buffer: &Buffer, backing: Option<Backing>) -> Result<Self::Key>;
-    /// No access through this memory domain begins afterwards.
-    fn deregister(&self, key: Self::Key);
-}
-
-/// It needs one caller at a time, which the lock of the domain's regions ensures.
-impl MemoryDomain for RegionTable {
-    type Key = u64;
-
-    fn register(&self, extent: &RegionExtent, _: &Buffer, backing: Option<Backing>) -> Result<u64> {
-        self.add(extent, backing);
-        Ok(extent.key)
-    }
-
-    fn deregister(&self, key: u64) {
-        self.remove(key);
-    }
-}
 
 /// A domain's RDMA device, with the one protection domain that all its queue pairs and pinned memory belong to.
 pub struct DeviceMemory {
@@ -55,26 +28,8 @@ impl DeviceMemory {
         }
         Ok(Self { protection, is_native, owner: Owner::current() })
     }
-}
 
-impl Drop for DeviceMemory {
-    /// A forked child would free the protection domain for its parent too.
-    fn drop(&mut self) {
-        if self.owner.is_inherited() {
-            std::mem::forget(self.protection.clone());
-        }
-    }
-}
-
-impl MemoryDomain for DeviceMemory {
-    type Key = PinnedRegion;
-
-    fn register(
-        &self,
-        &RegionExtent { access, .. }: &RegionExtent,
-        buffer: &Buffer,
-        _: Option<Backing>,
-    ) -> Result<PinnedRegion> {
+    pub(super) fn pin(&self, buffer: &Buffer, access: Flags) -> Result<PinnedRegion> {
         let port = self.protection.port();
         // An atomic both reads and writes, so it needs both rights.
         let atomics = port.limits.atomics && access.contains(Flags::REMOTE_READ | Flags::REMOTE_WRITE);
@@ -88,9 +43,14 @@ impl MemoryDomain for DeviceMemory {
         let rights = rights.into_iter().filter_map(|(asked, right)| asked.then_some(right)).collect();
         PinnedRegion::new(&self.protection, buffer, rights).map_err(warned)
     }
+}
 
-    fn deregister(&self, pinned: PinnedRegion) {
-        drop(pinned);
+impl Drop for DeviceMemory {
+    /// A forked child would free the protection domain for its parent too.
+    fn drop(&mut self) {
+        if self.owner.is_inherited() {
+            std::mem::forget(self.protection.clone());
+        }
     }
 }
 

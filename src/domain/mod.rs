@@ -45,7 +45,7 @@ pub use wait_fd::WaitFd;
 pub use waiter::Waiter;
 
 use crate::{
-    base::{Address, Flags, Place, Result, Settings},
+    base::{Address, Place, Result, Settings},
     mem::Threading,
     os::fork::Owner,
     transport::{
@@ -90,22 +90,6 @@ pub struct ControlCall<'a>(&'a Domain);
 impl Drop for ControlCall<'_> {
     fn drop(&mut self) {
         self.0.unserialised.fetch_sub(1, SeqCst);
-    }
-}
-
-/// While this lives, control calls on these endpoints share one fence of all threads.
-struct ControlBatch(Vec<Arc<dyn Pollable>>);
-
-impl ControlBatch {
-    fn begin(endpoints: Vec<Arc<dyn Pollable>>) -> Self {
-        endpoints.iter().for_each(|endpoint| endpoint.expect_control_calls(true));
-        Self(endpoints)
-    }
-}
-
-impl Drop for ControlBatch {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|endpoint| endpoint.expect_control_calls(false));
     }
 }
 
@@ -164,7 +148,7 @@ impl Domain {
             endpoint.make_concurrent();
         }
         if endpoints.are_driven {
-            self.progress_set.join(endpoint, None)?;
+            self.progress_set.join(endpoint, None);
         }
         // After a fork. The join has dropped the parent's endpoints from the progress set.
         if self.is_automatic && endpoints.progress.is_none() {
@@ -186,14 +170,14 @@ impl Domain {
     }
 
     /// Makes a progress set drive every endpoint, present and future.
-    pub fn follow(&self, progress_set: &ProgressSet) -> Result {
+    pub fn follow(&self, progress_set: &ProgressSet) {
         let mut endpoints = self.endpoints();
-        if !endpoints.are_driven {
-            endpoints.all.iter().try_for_each(|endpoint| self.progress_set.join(endpoint, None))?;
-            endpoints.are_driven = true;
+        if !std::mem::replace(&mut endpoints.are_driven, true) {
+            endpoints.all.iter().for_each(|endpoint| self.progress_set.join(endpoint, None));
         }
-        progress_set.follow(&self.progress_set);
-        Ok(())
+        if progress_set.followed.set(self.progress_set.clone()).is_ok() {
+            progress_set.wake();
+        }
     }
 
     /// Stops relying on the application to serialise the endpoints' data calls. A wait set and the deferred work queue
@@ -202,7 +186,7 @@ impl Domain {
         let mut endpoints = self.endpoints();
         if !std::mem::replace(&mut endpoints.are_concurrent, true) {
             self.unserialised.fetch_add(1, SeqCst);
-            self.progress_set.make_concurrent();
+            self.progress_set.endpoints.make_concurrent();
             endpoints.all.iter().for_each(|endpoint| endpoint.make_concurrent());
         }
     }
@@ -221,24 +205,7 @@ impl Domain {
 
     /// Executes the writes that have arrived for the region. On return nothing touches its memory.
     pub fn close_region(&self, region: &Region) {
-        if !region.remote_access().is_empty() && !self.regions.remove_if_inherited(region) {
-            self.end_remote_access(region);
-        }
-        self.regions.unpin(region);
-    }
-
-    fn end_remote_access(&self, region: &Region) {
         // The list is copied, so that an endpoint that is slow holds up only this call.
-        let endpoints = || self.endpoints().all.clone();
-        let batch = ControlBatch::begin(endpoints());
-        self.regions.unpublish(region);
-        if region.remote_access().contains(Flags::REMOTE_WRITE) {
-            endpoints().iter().for_each(|endpoint| endpoint.drain_arrivals());
-        }
-        self.regions.remove(region);
-        let visits: Vec<_> =
-            endpoints().into_iter().flat_map(|endpoint| endpoint.forget_region(region.key())).collect();
-        drop(batch);
-        visits.into_iter().for_each(|wait| wait());
+        self.regions.close(region, || self.endpoints().all.clone());
     }
 }

@@ -10,7 +10,7 @@ use std::{
 use super::{Failure, WaitFd, Waiter, blocking::Pause, wait_fd::Wakeup, waiter::Sleeper};
 use crate::{
     base::{Flags, Result},
-    mem::{Entries, Guard, Lock, Poison, Resolved, Threading},
+    mem::{Entries, Lock, Poison, Resolved, Threading},
     os::fork::Owner,
     transport::PeerCopy,
 };
@@ -69,9 +69,7 @@ pub trait Pollable: Send + Sync {
     /// Asks for a wake-up at the next news. `false` if there is work, or a completion on the side, already.
     fn arm(&self, side: Option<Side>) -> bool;
     /// Adds the endpoint's descriptors to a waiter, and wakes it for completions on the side from now on.
-    fn attach(&self, _: &Arc<Waiter>, _: Option<Side>) -> Result {
-        Ok(())
-    }
+    fn attach(&self, _: &Arc<Waiter>, _: Option<Side>) {}
     fn detach(&self, _: &Arc<Waiter>) {}
     /// Brackets control calls on many endpoints, so that they share one fence of all threads.
     fn expect_control_calls(&self, _are_coming: bool) {}
@@ -148,12 +146,12 @@ pub(super) fn yield_core() {
 /// An endpoint joins when it is enabled and leaves when it closes. A blocking call arms them all and sleeps through the
 /// [`Waiter`]; an application that sleeps by itself gets the [`WaitFd`].
 pub struct ProgressSet {
-    endpoints: Lock<EndpointList>,
-    waiter: Option<Arc<Waiter>>,
-    wait_fd: Arc<WaitFd>,
+    pub(super) endpoints: Lock<EndpointList>,
+    pub waiter: Option<Arc<Waiter>>,
+    pub(super) wait_fd: Arc<WaitFd>,
     /// The progress set of all the domain's endpoints, if this one drives those. Any number of progress sets can follow
     /// it, and no endpoint has to know them.
-    followed: OnceLock<Arc<ProgressSet>>,
+    pub(super) followed: OnceLock<Arc<ProgressSet>>,
     kind: WaitKind,
 }
 
@@ -168,20 +166,6 @@ impl ProgressSet {
         self.kind
     }
 
-    pub fn wait_fd(&self) -> &Arc<WaitFd> {
-        &self.wait_fd
-    }
-
-    pub(super) fn follow(&self, all: &Arc<ProgressSet>) {
-        if self.followed.set(all.clone()).is_ok() {
-            self.wake();
-        }
-    }
-
-    pub(super) fn make_concurrent(&self) {
-        self.endpoints.make_concurrent();
-    }
-
     /// The progress set whose endpoints this one drives.
     #[inline]
     fn driven(&self) -> &Self {
@@ -192,26 +176,15 @@ impl ProgressSet {
         [self.waiter.as_ref(), self.followed.get().and_then(|all| all.waiter.as_ref())]
     }
 
-    #[inline(always)]
-    pub(super) fn endpoints(&self) -> Guard<'_, EndpointList> {
-        self.endpoints.data()
-    }
-
-    #[inline(always)]
-    pub(super) fn endpoints_if_serial(&self) -> Option<Guard<'_, EndpointList>> {
-        self.endpoints.data_if_serial()
-    }
-
     /// Joining again changes nothing.
-    pub fn join(&self, endpoint: &Arc<dyn Pollable>, side: Option<Side>) -> Result {
+    pub fn join(&self, endpoint: &Arc<dyn Pollable>, side: Option<Side>) {
         let mut endpoints = self.endpoints.control();
         endpoints.drop_inherited();
         if !endpoints.all.iter().any(|(other, _)| other.is(endpoint)) {
-            self.waiter.as_ref().map_or(Ok(()), |waiter| endpoint.attach(waiter, side))?;
+            self.waiter.iter().for_each(|waiter| endpoint.attach(waiter, side));
             endpoints.all.push((Resolved::new(endpoint.clone()), side));
             self.wake();
         }
-        Ok(())
     }
 
     pub fn leave(&self, endpoint: &Arc<dyn Pollable>) {
@@ -225,7 +198,7 @@ impl ProgressSet {
     /// Drives every endpoint once. `changed` then says whether that did the caller any good.
     #[inline]
     pub fn progress(&self, changed: impl FnOnce() -> bool) {
-        let mut endpoints = self.driven().endpoints();
+        let mut endpoints = self.driven().endpoints.data();
         endpoints.all.iter().for_each(|(endpoint, _)| endpoint.progress());
         if endpoints.note(changed()) {
             drop(endpoints);
@@ -242,20 +215,14 @@ impl ProgressSet {
     }
 
     /// Asks the endpoints for a wake-up at their next news. `false` if there is some already.
-    fn arm(&self, listen: impl FnOnce()) -> bool {
+    pub(super) fn arm(&self, listen: impl FnOnce()) -> bool {
         let driven = self.driven();
-        let mut endpoints = driven.endpoints();
+        let mut endpoints = driven.endpoints.data();
         endpoints.drop_inherited();
         endpoints.all.iter().for_each(|(endpoint, _)| endpoint.progress_ready());
         listen();
         // It may have begun to follow before anybody listened.
         std::ptr::eq(driven, self.driven()) && endpoints.all.iter().all(|(endpoint, side)| endpoint.arm(*side))
-    }
-
-    /// Arms for the application to sleep on a descriptor, this progress set's or its wait set's. `false` if it should
-    /// read.
-    pub(super) fn arm_wait_fd(&self, wait_fd: &Arc<WaitFd>, wakeup: &Arc<Wakeup>) -> bool {
-        self.arm(|| self.share_with(wait_fd, wakeup))
     }
 
     /// Has the descriptor show the endpoints' descriptors, and the next wake-up.

@@ -10,9 +10,9 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 
 use super::{
-    Counter,
+    Counter, Pollable,
     allocations::{Allocation, Allocations},
-    memory::{Descriptor, DeviceMemory, MemoryDomain},
+    memory::{Descriptor, DeviceMemory},
 };
 use crate::{
     base::{Error, Flags, RegionExtent, Result, RmaIov, RmaIovs, refuse},
@@ -29,7 +29,7 @@ const ABANDONED_AFTER: Duration = Duration::from_millis(100);
 
 /// Memory that the application has registered, from `fi_mr_reg` until [`super::Domain::close_region`].
 ///
-/// Engines check their peers' accesses against it. It is also registered with each [`MemoryDomain`] that wants it: the
+/// Engines check their peers' accesses against it. It is also registered with each memory domain that wants it: the
 /// shared-memory table if peers may access it, and the device if the domain's endpoints are native.
 pub struct Region {
     extent: RegionExtent,
@@ -61,10 +61,6 @@ impl Region {
 
     pub fn is_pinned(&self) -> bool {
         self.descriptor.device_key().is_some()
-    }
-
-    pub(super) fn remote_access(&self) -> Flags {
-        self.extent.access
     }
 
     /// What peers are told.
@@ -101,9 +97,26 @@ impl Region {
     }
 }
 
+/// While this lives, control calls on these endpoints share one fence of all threads.
+struct ControlBatch(Vec<Arc<dyn Pollable>>);
+
+impl ControlBatch {
+    fn begin(endpoints: Vec<Arc<dyn Pollable>>) -> Self {
+        endpoints.iter().for_each(|endpoint| endpoint.expect_control_calls(true));
+        Self(endpoints)
+    }
+}
+
+impl Drop for ControlBatch {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|endpoint| endpoint.expect_control_calls(false));
+    }
+}
+
 struct Registry {
     by_key: HashMap<u64, Arc<Region>>,
     last_key: u32,
+    /// What peers on this host read. It needs one caller at a time, which the registry's lock ensures.
     table: Arc<RegionTable>,
 }
 
@@ -121,14 +134,8 @@ impl Regions {
         let made = RegionTable::new().and_then(|table| Ok((Arc::new(table), process::random()?))).map_err(Error::from);
         let (table, seed) = made.inspect_err(|error| log::warn!("cannot open a domain: {error}"))?;
         // A random start keeps a key of an earlier process from fitting by chance.
-        let last_key = seed as u32 >> 1;
-        let registry = Registry { by_key: HashMap::new(), last_key, table };
-        Ok(Self {
-            device,
-            allocations: Allocations::default(),
-            registry: Mutex::new(registry),
-            owner: AtomicCell::default(),
-        })
+        let registry = Mutex::new(Registry { by_key: HashMap::new(), last_key: seed as u32 >> 1, table });
+        Ok(Self { device, allocations: Allocations::default(), registry, owner: AtomicCell::default() })
     }
 
     /// The table for a new endpoint to show its peers. A forked child gets its own here, with the regions that it has.
@@ -147,17 +154,18 @@ impl Regions {
     /// Registers contiguous memory whose first byte has the RMA address `base`. With no `key`, one is chosen. A device
     /// that pins the memory always chooses.
     pub fn add(&self, buffer: Buffer, base: u64, access: Flags, key: Option<u64>) -> Result<Arc<Region>> {
-        let extent = RegionExtent { key: 0, base, len: buffer.len() as u64, address: buffer.address() as u64, access };
+        let (address, len) = (buffer.address(), buffer.len());
         // Pinning is slow, so it comes before the lock.
-        let device = self.device.as_ref().filter(|device| device.is_native && extent.len > 0);
-        let pinned = device.map(|device| device.register(&extent, &buffer, None)).transpose()?;
+        let device = self.device.as_ref().filter(|device| device.is_native && len > 0);
+        let pinned = device.map(|device| device.pin(&buffer, access)).transpose()?;
         let descriptor = Descriptor::new(pinned.as_ref().map(PinnedRegion::local_key));
         let key = pinned.as_ref().map(|pinned| pinned.remote().key.into()).or(key);
         let access = access & (Flags::REMOTE_READ | Flags::REMOTE_WRITE);
-        let allocations = self.allocations.overlapping(buffer.address(), buffer.len());
-        let backing = allocations.first().and_then(|allocation| allocation.backing(buffer.address(), buffer.len()));
+        let allocations = self.allocations.overlapping(address, len);
+        let backing = allocations.first().and_then(|allocation| allocation.backing(address, len));
         let mut registry = self.registry.lock();
-        let extent = RegionExtent { key: key.unwrap_or_else(|| Self::choose_key(&mut registry)), access, ..extent };
+        let key = key.unwrap_or_else(|| Self::choose_key(&mut registry));
+        let extent = RegionExtent { key, base, len: len as u64, address: address as u64, access };
         let region = Arc::new(Region {
             extent,
             descriptor,
@@ -172,7 +180,7 @@ impl Regions {
             if registry.by_key.try_insert(extent.key, region.clone()).is_err() {
                 return Err(refuse!(FI_ENOKEY, "the key {:#x} already belongs to a region of this domain", extent.key));
             }
-            registry.table.register(&extent, &region.buffer, backing)?;
+            registry.table.add(&extent, backing);
         }
         Ok(region)
     }
@@ -199,26 +207,28 @@ impl Regions {
         Ok(())
     }
 
-    /// Stops peers from starting accesses on the table's word. Those that they have sent can still be executed.
-    pub(super) fn unpublish(&self, region: &Region) {
-        self.registry.lock().table.deregister(region.key());
-    }
-
-    pub(super) fn remove(&self, region: &Region) {
-        self.registry.lock().by_key.remove(&region.key());
-    }
-
-    /// The last step of a close, since the device may give the key to another region at once.
-    pub(super) fn unpin(&self, region: &Region) {
-        region.buffer.end();
-        if let Some((device, pinned)) = self.device.as_ref().zip(region.pinned.lock().take()) {
-            device.deregister(pinned);
+    /// Serves [`super::Domain::close_region`]. `endpoints` lists the domain's, anew at each call.
+    pub(super) fn close(&self, region: &Region, endpoints: impl Fn() -> Vec<Arc<dyn Pollable>>) {
+        if !region.extent.access.is_empty() && !self.remove_if_inherited(region) {
+            let batch = ControlBatch::begin(endpoints());
+            // Peers start no more accesses on the table's word. Those that they have sent can still be executed.
+            self.registry.lock().table.remove(region.key());
+            if region.extent.access.contains(Flags::REMOTE_WRITE) {
+                endpoints().iter().for_each(|endpoint| endpoint.drain_arrivals());
+            }
+            self.registry.lock().by_key.remove(&region.key());
+            let copies: Vec<_> = endpoints().iter().flat_map(|endpoint| endpoint.forget_region(region.key())).collect();
+            drop(batch);
+            copies.into_iter().for_each(|wait| wait());
         }
+        region.buffer.end();
+        // Only now, since the device may give the key to another region at once.
+        drop(region.pinned.lock().take());
         region.allocations.lock().clear();
     }
 
     /// The whole of a close in a forked child that has opened no endpoint, and says whether this is one.
-    pub(super) fn remove_if_inherited(&self, region: &Region) -> bool {
+    fn remove_if_inherited(&self, region: &Region) -> bool {
         let started = Instant::now();
         while self.owner.load().is_inherited() {
             if let Some(mut registry) = self.registry.try_lock() {

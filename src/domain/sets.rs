@@ -5,7 +5,9 @@ use std::{os::fd::RawFd, sync::Arc, task::Poll};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use super::{Blocking, CompletionQueue, Counter, Domain, ProgressSet, WaitFd, WaitKind, blocking::Pause};
+use super::{
+    Blocking, CompletionQueue, Counter, Domain, ProgressSet, WaitFd, WaitKind, blocking::Pause, wait_fd::Wakeup,
+};
 use crate::{
     base::{Error, Result, refuse},
     mem::Entries,
@@ -22,9 +24,14 @@ pub trait Waitable: Send + Sync {
 
     /// Whether the application may sleep on the progress set's descriptor.
     fn try_wait(&self) -> Result<bool> {
-        let (progress_set, wait_fd) = (self.progress_set(), self.progress_set().wait_fd());
-        wait_fd.try_wait(|wakeup| progress_set.arm_wait_fd(wait_fd, wakeup) && !self.take_news())
+        let wait_fd = &self.progress_set().wait_fd;
+        wait_fd.try_wait(|wakeup| arm(self, wait_fd, wakeup))
     }
+}
+
+/// Arms for the application to sleep on a descriptor, the object's own or its wait set's. `false` if it should read.
+fn arm(waitable: &(impl Waitable + ?Sized), wait_fd: &Arc<WaitFd>, wakeup: &Arc<Wakeup>) -> bool {
+    waitable.progress_set().arm(|| waitable.progress_set().share_with(wait_fd, wakeup)) && !waitable.take_news()
 }
 
 /// One descriptor for all the members, which need none of their own.
@@ -46,7 +53,7 @@ impl WaitSet {
     pub fn add(self: &Arc<Self>, member: Arc<dyn Waitable>) -> Membership {
         // The set belongs to the fabric, so the domain's threading level does not cover its calls.
         member.domain().inspect(|domain| domain.make_concurrent());
-        member.progress_set().make_concurrent();
+        member.progress_set().endpoints.make_concurrent();
         self.members.lock().insert(Arc::as_ptr(&member).addr(), member.clone());
         // A thread that sleeps on the set has yet to arm the new member.
         self.wait_fd.signal();
@@ -62,12 +69,7 @@ impl WaitSet {
 
     /// Whether the application may sleep on the descriptor.
     pub fn try_wait(&self) -> Result<bool> {
-        self.wait_fd.try_wait(|wakeup| {
-            let members = self.members.lock();
-            members
-                .values()
-                .all(|member| member.progress_set().arm_wait_fd(&self.wait_fd, wakeup) && !member.take_news())
-        })
+        self.wait_fd.try_wait(|wakeup| self.members.lock().values().all(|it| arm(&**it, &self.wait_fd, wakeup)))
     }
 
     /// One turn of a wait, which ends when a member may have news.
@@ -77,7 +79,7 @@ impl WaitSet {
         }
         let sleeps = self.kind == WaitKind::Sleep;
         let pause = if sleeps { Pause::until_readable(self.wait_fd.descriptor()?) } else { Pause::Yield };
-        blocking.pause(pause).map_err(Error::from)
+        blocking.pause(pause)
     }
 }
 

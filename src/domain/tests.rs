@@ -41,7 +41,7 @@ fn one_signal_ends_every_wait_and_no_later_one() {
     let settings = Arc::new(Settings::read(&Profile::SHM, |_| None));
     let domain = Arc::new(Domain::new(settings, Threading::CONCURRENT, false, None).unwrap());
     let (queue, endpoint) = (CompletionQueue::new(domain, WaitKind::Sleep), Arc::new(Quiet::default()));
-    queue.progress_set.join(&(endpoint.clone() as _), Some(Side::Receive)).unwrap();
+    queue.progress_set.join(&(endpoint.clone() as _), Some(Side::Receive));
     let started = Instant::now();
     thread::scope(|scope| {
         for _ in 0..3 {

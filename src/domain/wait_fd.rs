@@ -5,7 +5,7 @@
 //! readable or fully armed, whatever other threads do while one of them sleeps on it.
 
 use std::{
-    os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
+    os::fd::{AsFd, AsRawFd, RawFd},
     sync::Arc,
     time::Duration,
 };
@@ -26,18 +26,14 @@ pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// An eventfd that wakes one sleeper, and makes a system call only when its state changes.
 pub(super) struct Wakeup {
-    event: EventFd,
+    pub event: EventFd,
     is_set: Mutex<bool>,
-    owner: Owner,
+    pub owner: Owner,
 }
 
 impl Wakeup {
     pub fn new() -> nix::Result<Arc<Self>> {
         Ok(Arc::new(Self { event: EventFd::new()?, is_set: Mutex::new(false), owner: Owner::current() }))
-    }
-
-    pub fn is_inherited(&self) -> bool {
-        self.owner.is_inherited()
     }
 
     pub fn signal(&self) {
@@ -49,18 +45,12 @@ impl Wakeup {
     }
 
     fn turn(&self, wanted: bool, change: fn(&EventFd)) {
-        if !self.is_inherited() {
+        if !self.owner.is_inherited() {
             let mut is_set = self.is_set.lock();
             if std::mem::replace(&mut *is_set, wanted) != wanted {
                 change(&self.event);
             }
         }
-    }
-}
-
-impl AsFd for Wakeup {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.event.as_fd()
     }
 }
 
@@ -86,7 +76,7 @@ impl WaitFd {
         }
         let made = Wakeup::new().and_then(|wakeup| {
             let mut poller = Poller::new()?;
-            poller.add(&*wakeup, 0)?;
+            poller.add(&wakeup.event, 0)?;
             slot.as_mut().map_or(Ok(()), |inherited| poller.take_number_of(&mut inherited.poller))?;
             Ok(OpenWaitFd { poller, wakeup, added: HashMap::new(), is_incomplete: false, timer: None })
         });

@@ -15,10 +15,7 @@ use hashbrown::{HashMap, HashSet};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::wait_fd::{WaitFd, Wakeup};
-use crate::{
-    base::Result,
-    os::{fork::Owner, sleep::PollFds},
-};
+use crate::os::{fork::Owner, sleep::PollFds};
 
 /// The kernel limits the epoll sets that lead to one descriptor, to 50 at the depth that ours can reach. This leaves
 /// some for an endpoint's own queues and counters.
@@ -52,12 +49,11 @@ impl Waiter {
     }
 
     /// The descriptor has to stay open until [`Self::remove`].
-    pub fn add(&self, descriptor: BorrowedFd) -> Result {
+    pub fn add(&self, descriptor: BorrowedFd) {
         let (mut state, descriptor) = (self.state(), descriptor.as_raw_fd());
         if state.descriptors.insert(descriptor) {
             state.wait_fds.iter().for_each(|(wait_fd, _)| wait_fd.add(descriptor));
         }
-        Ok(())
     }
 
     pub fn remove(&self, descriptor: BorrowedFd) {
@@ -140,14 +136,14 @@ impl Sleeper {
     pub fn listen(waiters: [Option<Arc<Waiter>>; 2]) -> Option<Self> {
         // Never waited for, since a fork may have left it locked.
         let spare = SPARE_WAKEUPS.try_lock().and_then(|mut spares| spares.pop());
-        let wakeup = spare.filter(|wakeup| !wakeup.is_inherited()).or_else(|| Wakeup::new().ok())?;
+        let wakeup = spare.filter(|wakeup| !wakeup.owner.is_inherited()).or_else(|| Wakeup::new().ok())?;
         waiters.iter().flatten().for_each(|waiter| waiter.listen(&wakeup));
         Some(Self { wakeup, waiters })
     }
 
     pub fn descriptors(&self) -> PollFds {
         let mut all = PollFds::default();
-        all.push(self.wakeup.as_fd().as_raw_fd());
+        all.push(self.wakeup.event.as_fd().as_raw_fd());
         for waiter in self.waiters.iter().flatten() {
             waiter.state().descriptors.iter().for_each(|&descriptor| all.push(descriptor));
         }

@@ -9,10 +9,10 @@ use super::bindings::{Binding, Bindings};
 use crate::{
     base::{Address, EndpointKind, Error, Flags, Result, refuse},
     domain::{Domain, Failure, Pollable, QueueHead, Side, Waiter},
-    engine::{Config, Reporter, Stats},
+    engine::{Config, Engine, Reporter, Stats},
     mem::{Entries, Lock, Poisonable},
     os::{cancel::Uncancellable, fork::Owner},
-    transport::PeerCopy,
+    transport::{Copies, PeerCopy, Withdraw, routes::Routes},
 };
 
 /// What an endpoint is opened with.
@@ -39,6 +39,10 @@ pub type Tried<T = Result> = std::result::Result<T, Declined>;
 /// The waiters of the queues and counters that drive an endpoint, each with the side whose completions it waits for.
 pub type Waiters = Vec<(Arc<Waiter>, Option<Side>)>;
 
+pub fn wake_all(waiters: &Waiters) {
+    waiters.iter().for_each(|(waiter, _)| waiter.wake());
+}
+
 /// An endpoint's state, as queues, counters and the domain drive it. A method that [`Pollable`] has too is described there.
 pub trait Polled: Send + 'static {
     fn report(&mut self) -> &mut Reporter;
@@ -54,11 +58,9 @@ pub trait Polled: Send + 'static {
     }
     /// Does the work and wakes the waiters that a call has left due.
     fn follow_up(&mut self) {}
-    fn drain_arrivals(&mut self) {}
-    fn forget_region(&mut self, _key: u64) {}
-    /// The peers' copies that may still be in a region. It is called even after a panic.
-    fn copies_in_region(&mut self, _key: u64) -> Vec<PeerCopy> {
-        Vec::new()
+    /// What executes peers' accesses to regions, unless a device does that by itself.
+    fn engine(&mut self) -> Option<&mut Engine<Routes>> {
+        None
     }
     fn forget_addresses(&mut self, indices: &[u64]);
 }
@@ -81,10 +83,6 @@ pub trait Lifecycle: Polled + Sized {
         false
     }
     fn stats(&self) -> &Stats;
-    /// The lines of the statistics that say how its links have chosen to copy.
-    fn describe_methods(&self) -> String {
-        String::new()
-    }
 }
 
 /// An endpoint that transmits and receives: a state `S` under one lock.
@@ -216,7 +214,8 @@ impl<S: Lifecycle> ActiveEndpoint<S> {
     pub(super) fn enable(self: &Arc<Self>) -> Result {
         let (bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Pollable>);
         if self.try_control(|state| Ok(state.is_enabled()))? {
-            return bindings.join_progress_sets(&member);
+            bindings.join_progress_sets(&member);
+            return Ok(());
         }
         bindings.check(self.setup.config.kind != EndpointKind::Msg)?;
         bindings.join(&self.domain, &member, || self.try_control(|state| state.start(self, &bindings)))
@@ -252,7 +251,8 @@ impl<S: Lifecycle> ActiveEndpoint<S> {
         S::linger(self);
         if self.domain.settings.stats {
             self.while_closing(|state| {
-                state.stats().print(self.domain.settings.profile, state.address(&self.setup), &state.describe_methods())
+                let methods = state.engine().map(|engine| engine.transport.describe_methods()).unwrap_or_default();
+                state.stats().print(self.domain.settings.profile, state.address(&self.setup), &methods)
             });
         }
     }
@@ -300,16 +300,14 @@ impl<S: Polled> Pollable for ActiveEndpoint<S> {
     }
 
     /// Attaching again changes nothing.
-    fn attach(&self, waiter: &Arc<Waiter>, side: Option<Side>) -> Result {
-        let attached = self.control(|state| {
-            state.descriptors().try_for_each(|descriptor| waiter.add(descriptor))?;
+    fn attach(&self, waiter: &Arc<Waiter>, side: Option<Side>) {
+        self.control(|state| {
+            state.descriptors().for_each(|descriptor| waiter.add(descriptor));
             state.change_waiters(|waiters| {
                 waiters.retain(|(other, its_side)| !Arc::ptr_eq(other, waiter) || *its_side != side);
                 waiters.push((waiter.clone(), side));
             });
-            Ok(())
         });
-        attached.unwrap_or(Ok(()))
     }
 
     fn detach(&self, waiter: &Arc<Waiter>) {
@@ -324,13 +322,20 @@ impl<S: Polled> Pollable for ActiveEndpoint<S> {
     }
 
     fn drain_arrivals(&self) {
-        self.control(S::drain_arrivals);
+        self.control(|state| {
+            if let Some(engine) = state.engine().filter(|engine| engine.is_enabled()) {
+                engine.progress_thoroughly();
+                state.follow_up();
+            }
+        });
     }
 
     fn forget_region(&self, key: u64) -> Vec<PeerCopy> {
-        let forget = |state: &mut S| (state.forget_region(key), state.copies_in_region(key)).1;
+        let copies = |state: &mut S| state.engine().map_or(Vec::new(), |engine| engine.transport.copies_in_region(key));
+        let forget = |state: &mut S| (state.engine().map(|engine| engine.forget_region(key)), copies(state)).1;
         let open = self.control(|state| (forget(state), state.follow_up()).0);
-        let poisoned = || Some(self.state.control().poisoned.as_mut()?.copies_in_region(key));
+        // Peers may still be copying after a panic.
+        let poisoned = || self.state.control().poisoned.as_deref_mut().map(copies);
         open.or_else(|| self.while_closing(forget)).or_else(poisoned).unwrap_or_default()
     }
 

@@ -54,11 +54,8 @@ impl Bindings {
         if !Arc::ptr_eq(its_domain, domain) {
             return Err(refuse!(FI_EDOMAIN, "an endpoint can only be bound to objects of its own domain"));
         } else if !allowed.contains(flags) {
-            return Err(refuse!(
-                FI_EBADFLAGS,
-                "fi_ep_bind does not take the flags {:#x} here",
-                (flags - allowed).bits()
-            ));
+            let others = (flags - allowed).bits();
+            return Err(refuse!(FI_EBADFLAGS, "fi_ep_bind does not take the flags {others:#x} here"));
         }
         let taken = || Err(refuse!(FI_EINVAL, "the endpoint is already bound to such an object"));
         match binding {
@@ -133,7 +130,7 @@ impl Bindings {
     /// Joins all, then calls `start`, and leaves again if either fails. The caller must not hold the endpoint's lock.
     pub fn join(&self, domain: &Domain, member: &Arc<dyn Pollable>, start: impl FnOnce() -> Result) -> Result {
         self.addresses.iter().for_each(|addresses| addresses.join(member));
-        let started = domain.add_endpoint(member).and_then(|()| self.join_progress_sets(member)).and_then(|()| start());
+        let started = domain.add_endpoint(member).map(|()| self.join_progress_sets(member)).and_then(|()| start());
         started.inspect_err(|_| {
             domain.remove_endpoint(member);
             self.leave(member);
@@ -141,8 +138,8 @@ impl Bindings {
     }
 
     /// Joining again changes nothing.
-    pub fn join_progress_sets(&self, member: &Arc<dyn Pollable>) -> Result {
-        self.progress_sets().try_for_each(|(set, side)| set.join(member, side))
+    pub fn join_progress_sets(&self, member: &Arc<dyn Pollable>) {
+        self.progress_sets().for_each(|(set, side)| set.join(member, side));
     }
 
     pub fn leave_progress_sets(&self, member: &Arc<dyn Pollable>) {

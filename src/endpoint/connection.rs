@@ -134,7 +134,8 @@ impl MsgConnection {
                 CmEvent::Established(data) => match state.transport.begin() {
                     Ok(()) => {
                         self.phase.store(Phase::Connected as u8, Relaxed);
-                        state.report(Event::of_connection(sys::FI_CONNECTED, state.subject, 0, &data));
+                        let event = Event::of_connection(sys::FI_CONNECTED, state.subject, 0, &data);
+                        state.events.as_ref().inspect(|events| events.push(event));
                         continue;
                     }
                     Err(error) => (error, Vec::new()),
@@ -157,8 +158,8 @@ impl MsgConnection {
         };
         self.phase.store(Phase::Ended as u8, Relaxed);
         self.end_data(state);
-        self.hang_up(state);
-        state.report(event);
+        state.transport.connector().hang_up();
+        state.events.as_ref().inspect(|events| events.push(event));
     }
 
     /// Follows the change to [`Phase::Ended`], so that other callers leave the connection alone while it pauses.
@@ -167,12 +168,6 @@ impl MsgConnection {
         while !state.transport.end() {
             MutexGuard::unlocked(state, pause_for_copy);
         }
-    }
-
-    fn hang_up(&self, state: &mut ConnectionState) {
-        let connector = state.transport.connector();
-        state.events.iter().for_each(|events| events.remove(self, connector.as_fd()));
-        connector.hang_up();
     }
 
     /// Lets a transmit operation through only on a connection that is up.
@@ -189,14 +184,6 @@ impl MsgConnection {
             _ if self.is(Phase::Connected) => Ok(()),
             _ if self.is(Phase::Connecting) => Err(Error::FI_EAGAIN),
             _ => Err(refuse!(FI_ENOTCONN, "the endpoint can transmit only between FI_CONNECTED and FI_SHUTDOWN")),
-        }
-    }
-}
-
-impl ConnectionState {
-    fn report(&self, event: Event) {
-        if let Some(events) = &self.events {
-            events.push(event);
         }
     }
 }
@@ -239,7 +226,7 @@ impl MsgConnection {
         if state.enabled {
             self.end_data(state);
         }
-        self.hang_up(state);
+        state.transport.connector().hang_up();
         Ok(())
     }
 
@@ -280,7 +267,7 @@ impl MsgConnection {
         // The endpoint's close may wait for the peer, and readers of the event queue must not wait with it.
         state.events.clone().inspect(|events| events.remove(self, state.transport.connector().as_fd()));
         MutexGuard::unlocked(&mut state, close_endpoint);
-        self.hang_up(&mut state);
+        state.transport.connector().hang_up();
         let events = state.events.take().inspect(|events| events.forget(state.subject));
         drop(state);
         events.inspect(|events| events.wait_for_readers());

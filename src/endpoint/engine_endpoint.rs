@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{
-    base::{ActiveEndpoint, Declined, Lifecycle, Polled, Setup, Tried, Waiters, pause_for_copy},
+    base::{ActiveEndpoint, Declined, Lifecycle, Polled, Setup, Tried, Waiters, pause_for_copy, wake_all},
     bindings::Bindings,
     collective::{Collective, Collectives},
     triggered::{PendingCompletion, Post, Poster, Released, Trigger},
@@ -18,7 +18,7 @@ use crate::{
     domain::{Action, Domain, Pollable, QueueHead, Side},
     engine::{Counted, Dispatcher, Ended, Engine, FlushKind, Reporter, SrxCall, SrxMember, Stats, Transmit, WindDown},
     mem::{Entries, SourceBuffer, TargetBuffer},
-    transport::{Enabling, PeerCopy, Progress, Resources, Withdraw, routes::Routes},
+    transport::{Enabling, Progress, Resources, Withdraw, routes::Routes},
 };
 
 /// The first and the longest pause between attempts to send what peers would miss.
@@ -93,10 +93,6 @@ impl EngineState {
                 self.waiters.iter().map(|(waiter, _)| waiter.clone()).collect();
         }
     }
-
-    fn wake_waiters(&self) {
-        self.waiters.iter().for_each(|(waiter, _)| waiter.wake());
-    }
 }
 
 impl Polled for EngineState {
@@ -149,19 +145,8 @@ impl Polled for EngineState {
         }
     }
 
-    fn drain_arrivals(&mut self) {
-        if self.engine.is_enabled() {
-            self.engine.progress_thoroughly();
-            self.follow_up();
-        }
-    }
-
-    fn forget_region(&mut self, key: u64) {
-        self.engine.forget_region(key);
-    }
-
-    fn copies_in_region(&mut self, key: u64) -> Vec<PeerCopy> {
-        self.engine.transport.copies_in_region(key)
+    fn engine(&mut self) -> Option<&mut Engine<Routes>> {
+        Some(&mut self.engine)
     }
 
     fn forget_addresses(&mut self, indices: &[u64]) {
@@ -200,7 +185,7 @@ impl Lifecycle for EngineState {
         let enabling = Enabling { counts_rma, transmit_size: setup.config.transmit_size };
         engine.transport.enable(enabling).inspect_err(|_| engine.stop_sharing())?;
         engine.enable(addresses);
-        self.wake_waiters();
+        wake_all(&self.waiters);
         Ok(())
     }
 
@@ -233,10 +218,6 @@ impl Lifecycle for EngineState {
     fn abandon(&mut self, endpoint: &EngineEndpoint) -> bool {
         Side::BOTH.into_iter().for_each(|side| endpoint.forget_deferred(self, side));
         !endpoint.is_inherited() && self.engine.transport.withdraw_all()
-    }
-
-    fn describe_methods(&self) -> String {
-        crate::transport::Copies::describe_methods(&self.engine.transport)
     }
 
     fn stats(&self) -> &Stats {
@@ -278,7 +259,7 @@ impl EngineEndpoint {
         self.control(|state| {
             let outcome = work(&mut state.engine);
             state.follow_up();
-            state.wake_waiters();
+            wake_all(&state.waiters);
             outcome
         })
     }
@@ -372,10 +353,8 @@ impl EngineEndpoint {
         } else if is_work && flags.intersects(Flags::MULTI_RECV | Flags::PEEK | Flags::CLAIM) {
             return Err(refuse!(FI_ENOSYS, "deferred work cannot have FI_MULTI_RECV, FI_PEEK or FI_CLAIM"));
         }
-        [&condition.counter]
-            .into_iter()
-            .chain(&completion_counter)
-            .try_for_each(|it| it.prepare_for_deferred_work(&self.domain))?;
+        condition.counter.prepare_for_deferred_work(&self.domain)?;
+        completion_counter.iter().try_for_each(|counter| counter.prepare_for_deferred_work(&self.domain))?;
         let pending = PendingCompletion { context, flags, is_work, counter: completion_counter };
         self.try_data(|state| {
             let (scheduled, engine) = state.scheduled();
@@ -453,25 +432,27 @@ impl EngineEndpoint {
     fn try_close_side(self: &Arc<Self>, side: Side) -> bool {
         let (mut bindings, member) = (self.bindings.lock(), self.clone() as Arc<dyn Pollable>);
         bindings.leave_progress_sets(&member);
-        let closed = self.control(|state| {
-            if self.withdraw(state, side) {
-                return Some((None, true));
+        let (mut is_copying, mut leftovers) = (false, None);
+        let is_driven = self.control(|state| {
+            is_copying = self.withdraw(state, side);
+            if is_copying {
+                return true;
             }
-            let leftovers = bindings.remove(state.engine.report(), side);
+            let unread = bindings.remove(state.engine.report(), side);
             self.forget_deferred(state, side);
             // A forked child would take back what its parent has granted.
-            (!self.is_inherited()).then(|| {
-                state.engine.end_side(side);
-                (Some(leftovers), state.engine.is_enabled())
-            })
+            if self.is_inherited() {
+                return false;
+            }
+            state.engine.end_side(side);
+            leftovers = unread;
+            state.engine.is_enabled()
         });
-        let Some((leftovers, is_enabled)) = closed.flatten() else { return true };
-        let is_closed = leftovers.is_some();
-        leftovers.into_iter().flatten().for_each(|(queue, completions)| queue.inherit(completions));
-        if is_enabled && let Err(error) = bindings.join_progress_sets(&member) {
-            log::warn!("a context no longer makes progress, since its twin has closed: {error}");
+        leftovers.into_iter().for_each(|(queue, completions)| queue.inherit(completions));
+        if is_driven == Some(true) {
+            bindings.join_progress_sets(&member);
         }
-        is_closed
+        !is_copying
     }
 }
 

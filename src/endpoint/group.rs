@@ -20,7 +20,6 @@ pub struct Group {
     address: OnceLock<u64>,
     endpoint: Weak<EngineEndpoint>,
     events: Arc<EventQueue>,
-    waiter: OnceLock<Arc<Waiter>>,
     joining: AtomicBool,
     subject: OnceLock<Subject>,
 }
@@ -33,8 +32,8 @@ impl Group {
         }
         let events = bindings.events.ok_or_else(|| refuse!(FI_ENOEQ, "a join needs an event queue"))?;
         let (endpoint, joining) = (Arc::downgrade(endpoint), AtomicBool::new(false));
-        let (address, waiter, subject) = Default::default();
-        Ok(Arc::new(Self { address, endpoint, events, waiter, joining, subject }))
+        let (address, subject) = Default::default();
+        Ok(Arc::new(Self { address, endpoint, events, joining, subject }))
     }
 
     /// Starts the join, and gives the group's address.
@@ -53,13 +52,8 @@ impl Group {
         let announce = Box::new(move |outcome: Result| {
             let entry = [subject.fid as u64, subject.context as u64, 0].map(u64::to_ne_bytes).concat();
             let bytes = outcome.map_or(Vec::new(), |()| entry);
-            events.push(Event {
-                kind: sys::FI_JOIN_COMPLETE,
-                bytes,
-                subject,
-                failure: outcome.err(),
-                ..Event::default()
-            });
+            let (kind, failure) = (sys::FI_JOIN_COMPLETE, outcome.err());
+            events.push(Event { kind, bytes, subject, failure, ..Event::default() });
         });
         let address = endpoint.control_scheduled(|scheduled, engine| {
             engine.check_enabled(Side::Transmit)?;
@@ -68,7 +62,8 @@ impl Group {
         let address = address.ok_or_else(closed)??;
         self.address.get_or_init(|| address);
         self.joining.store(true, Relaxed);
-        self.events.progress_set.join(&(self.clone() as _), None).map(|()| address)
+        self.events.progress_set.join(&(self.clone() as _), None);
+        Ok(address)
     }
 
     fn parts(&self) -> Option<(Arc<EngineEndpoint>, u64)> {
@@ -100,7 +95,7 @@ impl Pollable for Group {
             scheduled.collectives.is_joining(address)
         }) == Some(true);
         if !joining {
-            self.waiter.get().inspect(|waiter| self.detach(waiter));
+            self.events.progress_set.waiter.iter().for_each(|waiter| self.detach(waiter));
         }
         self.joining.store(joining, Relaxed);
     }
@@ -110,15 +105,12 @@ impl Pollable for Group {
     }
 
     fn arm(&self, _: Option<Side>) -> bool {
-        let (Some((endpoint, _)), Some(waiter)) = (self.parts(), self.waiter.get()) else { return true };
-        // Attached anew each time, since the end of another join detaches the endpoint.
-        !self.joining.load(Relaxed)
-            || endpoint.attach(waiter, None).is_ok() && endpoint.control(|state| state.arm(None)) != Some(false)
-    }
-
-    fn attach(&self, waiter: &Arc<Waiter>, _: Option<Side>) -> Result {
-        self.waiter.get_or_init(|| waiter.clone());
-        Ok(())
+        let (Some((endpoint, _)), Some(waiter)) = (self.parts(), &self.events.progress_set.waiter) else { return true };
+        !self.joining.load(Relaxed) || {
+            // Attached anew each time, since the end of another join detaches the endpoint.
+            endpoint.attach(waiter, None);
+            endpoint.control(|state| state.arm(None)) != Some(false)
+        }
     }
 
     fn detach(&self, waiter: &Arc<Waiter>) {

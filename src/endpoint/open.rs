@@ -26,7 +26,7 @@ use crate::{
     info::{ContextAttr, Info, address::open_at},
     mem::atomic::Atomic,
     os::host,
-    transport::{connector::Request, verbs::device::ProtectionDomain},
+    transport::connector::Request,
 };
 
 /// A domain, as the maker of endpoints. In its methods, `info` is what is asked for and `offer` is that type's limits.
@@ -65,8 +65,11 @@ impl EndpointFactory<'_> {
         inherit: impl FnOnce(&mut Address) -> Result<Option<Request>>,
     ) -> Result<Endpoint> {
         let (mut setup, kind) = (self.setup(info, offer)?, info.endpoint.kind);
-        let protection =
-            self.domain.port().filter(|_| kind != EndpointKind::Rdm).map(|_| self.protection()).transpose()?;
+        let protection = self.domain.native_protection().filter(|_| kind != EndpointKind::Rdm);
+        if protection.is_none() && kind != EndpointKind::Rdm && self.domain.port().is_some() {
+            let advice = "open the domain from an fi_info of the endpoint's type, so that it pins regions";
+            return Err(refuse!(FI_EDOMAIN, "{advice}"));
+        }
         let mut request = if kind == EndpointKind::Msg { inherit(&mut setup.source)? } else { None };
         if let Some(protection) = protection {
             let active = NativeEndpoint::open(self.domain, protection, setup, OperationLimits::of(offer))?;
@@ -115,11 +118,6 @@ impl EndpointFactory<'_> {
         };
         let context = ReceiveContext { queue, domain: self.domain.clone(), order: info.receive.order };
         Ok(Endpoint::new(Backend::ReceiveContext(Arc::new(context)), None))
-    }
-
-    fn protection(&self) -> Result<&Arc<ProtectionDomain>> {
-        let advice = "open the domain from an fi_info of the endpoint's type, so that it pins regions";
-        self.domain.native_protection().ok_or_else(|| refuse!(FI_EDOMAIN, "{advice}"))
     }
 
     #[inline(never)]

@@ -18,7 +18,7 @@ use crate::{
     domain::{Condition, Counter, Side, Waiter},
     engine::{Ended, Engine, Envelope, Receive, Rma, Transmit},
     mem::Buffer,
-    transport::Transport,
+    transport::routes::Routes,
 };
 
 /// Who has posted an operation with `Flags::DIVERTED`, and so hears of its end in place of the application.
@@ -91,7 +91,7 @@ pub struct PendingCompletion {
 }
 
 impl PendingCompletion {
-    fn report<T: Transport>(self, engine: &mut Engine<T>, mut ended: Ended) {
+    fn report(self, engine: &mut Engine<Routes>, mut ended: Ended) {
         ended.completion.context = self.context;
         if !self.is_work || self.flags.contains(Flags::COMPLETION) {
             engine.report().conclude(self.flags, &ended);
@@ -101,7 +101,7 @@ impl PendingCompletion {
         self.counter.inspect(|counter| counter.note(ended.outcome.is_err()));
     }
 
-    fn fail<T: Transport>(self, engine: &mut Engine<T>, error: Error) {
+    fn fail(self, engine: &mut Engine<Routes>, error: Error) {
         let ended = Ended::bare(self.context, self.flags, Err(error));
         self.report(engine, ended);
     }
@@ -156,7 +156,7 @@ impl Released {
         self.queues[side as usize].clear();
     }
 
-    pub fn advance<T: Transport>(&mut self, engine: &mut Engine<T>) {
+    pub fn advance(&mut self, engine: &mut Engine<Routes>) {
         if self.mailbox.has_mail() {
             self.mailbox.has_mail.store(false, SeqCst);
             let mail = std::mem::take(&mut *self.mailbox.mail.lock());
@@ -193,14 +193,14 @@ impl Released {
         }
     }
 
-    pub fn on_ended<T: Transport>(&mut self, engine: &mut Engine<T>, ticket: usize, ended: Ended) {
+    pub fn on_ended(&mut self, engine: &mut Engine<Routes>, ticket: usize, ended: Ended) {
         let pending = self.posted.remove(ticket);
         self.tickets.remove(&(pending.context, ticket));
         pending.report(engine, ended);
     }
 
     /// Cancels an operation that has been released, and says whether there was one that only this layer knows.
-    pub fn cancel<T: Transport>(&mut self, engine: &mut Engine<T>, context: u64) -> bool {
+    pub fn cancel(&mut self, engine: &mut Engine<Routes>, context: u64) -> bool {
         self.advance(engine);
         let take = |queue: &mut VecDeque<(Post, PendingCompletion)>| {
             queue.remove(queue.iter().position(|it| it.1.context == context)?)

@@ -23,7 +23,7 @@ use crate::{
     },
     os::process,
     sys,
-    transport::Transport,
+    transport::routes::Routes,
 };
 
 /// A collective operation as the application posts it.
@@ -41,6 +41,7 @@ const FILLS: &str = "a plan fills only its output and its scratch";
 const JOINING: u64 = 1 << 63;
 const JOINED: u64 = 1 << 62;
 
+#[derive(Default)]
 struct Roster {
     /// By rank.
     members: Vec<u64>,
@@ -101,9 +102,9 @@ fn unknown(group: u64) -> Error {
 
 impl Collectives {
     /// Starts to join, and gives the group's address. `fingerprint` is the same at all members.
-    pub fn join<T: Transport>(
+    pub fn join(
         &mut self,
-        engine: &mut Engine<T>,
+        engine: &mut Engine<Routes>,
         (members, rank): (Vec<u64>, Option<usize>),
         fingerprint: u64,
         announce: Box<dyn FnOnce(Result) + Send>,
@@ -113,16 +114,7 @@ impl Collectives {
         let failures = members.iter().map(|&member| engine.link_failures(member)).collect::<Result<_>>()?;
         self.numbered += 1;
         let (group, count) = (self.numbered, members.len());
-        let mut roster = Roster {
-            members,
-            failures,
-            rank,
-            tag: None,
-            lost: HashMap::new(),
-            announce: None,
-            closed: false,
-            meshed: false,
-        };
+        let mut roster = Roster { members, failures, rank, ..Roster::default() };
         if let Some(rank) = rank {
             let (mut agreed, proposal) = (Buffer::Target(TargetBuffer::zeroed(8)?), TargetBuffer::zeroed(8)?);
             proposal.write(0, process::random()?.to_ne_bytes().as_slice().into());
@@ -215,7 +207,7 @@ impl Collectives {
         (run.open, run.outcome) = (run.open - 1, run.outcome.and(outcome));
     }
 
-    pub fn advance<T: Transport>(&mut self, engine: &mut Engine<T>) {
+    pub fn advance(&mut self, engine: &mut Engine<Routes>) {
         let Self { groups, lanes, transfers, .. } = self;
         if lanes.is_empty() {
             return;
@@ -248,7 +240,7 @@ fn reduce(atomic: Atomic, from: &Loan, to: &Loan) {
 }
 
 impl Roster {
-    fn check<T: Transport>(&self, engine: &mut Engine<T>, rank: usize) -> Result {
+    fn check(&self, engine: &mut Engine<Routes>, rank: usize) -> Result {
         let member = self.members[rank];
         match self.lost.get(&rank) {
             Some(&error) => Err(error),
@@ -271,9 +263,9 @@ impl Run {
     }
 
     /// Says whether the plan is at its end.
-    fn advance<T: Transport>(
+    fn advance(
         &mut self,
-        engine: &mut Engine<T>,
+        engine: &mut Engine<Routes>,
         tag: u64,
         roster: &mut Roster,
         transfers: &mut Slab<OpenStep>,
@@ -287,10 +279,10 @@ impl Run {
                     let culprit = self.culprit.map_or(0, |rank| rank as u64 + 1);
                     let data =
                         self.kind.number() << 56 | culprit << 32 | self.outcome.err().map_or(0, |error| error.0 as u64);
-                    let envelope =
-                        Envelope { destination: roster.members[rank], context, flags: flags | Flags::SEND, tag, data };
+                    let flags = flags | Flags::SEND | Flags::REMOTE_CQ_DATA;
+                    let envelope = Envelope { destination: roster.members[rank], context, flags, tag, data };
                     let buffer = &mut self.outcome.map_or(Buffer::default(), |()| Buffer::Source(buffer.into_source()));
-                    let request = &mut Transmit { envelope: envelope.with_data(data), buffer, rma: None };
+                    let request = &mut Transmit { envelope, buffer, rma: None };
                     Some((rank, None, roster.check(engine, rank).and_then(|()| engine.transmit(request))))
                 }
                 Step::Receive(rank, buffer) => {
@@ -322,7 +314,7 @@ impl Run {
         true
     }
 
-    fn end<T: Transport>(self, engine: &mut Engine<T>, groups: &mut HashMap<u64, Roster>) {
+    fn end(self, engine: &mut Engine<Routes>, groups: &mut HashMap<u64, Roster>) {
         if let Err(error) = self.outcome {
             log::warn!("a collective operation has failed: {error}");
         }

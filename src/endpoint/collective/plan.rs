@@ -195,18 +195,13 @@ impl Plan {
             .map(move |distance| ((rank + distance) % members, distance))
     }
 
-    fn receive_from_parent(&mut self, buffer: &Loan) {
-        self.steps
-            .extend(self.parent().into_iter().flat_map(|parent| [Step::Receive(parent, buffer.clone()), Step::Wait]));
-    }
-
-    fn send_to_parent(&mut self, buffer: &Loan) {
-        self.steps
-            .extend(self.parent().into_iter().flat_map(|parent| [Step::Send(parent, buffer.clone()), Step::Wait]));
+    /// Sends to the parent or receives from it, if there is one, and waits.
+    fn with_parent(&mut self, step: fn(usize, Loan) -> Step, buffer: &Loan) {
+        self.steps.extend(self.parent().into_iter().flat_map(|parent| [step(parent, buffer.clone()), Step::Wait]));
     }
 
     fn broadcast(&mut self, buffer: &Loan) {
-        self.receive_from_parent(buffer);
+        self.with_parent(Step::Receive, buffer);
         self.steps.extend(self.children().rev().map(|(child, _)| Step::Send(child, buffer.clone())));
     }
 
@@ -218,14 +213,11 @@ impl Plan {
             let theirs = self.scratch(input.len())?;
             self.copy(input, &sum);
             for (child, _) in self.children() {
-                self.steps.extend([
-                    Step::Receive(child, theirs.clone()),
-                    Step::Wait,
-                    Step::Reduce { from: theirs.clone(), to: sum.clone(), atomic },
-                ]);
+                self.steps.push(Step::Receive(child, theirs.clone()));
+                self.steps.extend([Step::Wait, Step::Reduce { from: theirs.clone(), to: sum.clone(), atomic }]);
             }
         }
-        self.send_to_parent(&sum);
+        self.with_parent(Step::Send, &sum);
         Ok(sum)
     }
 
@@ -257,7 +249,7 @@ impl Plan {
 
     fn scatter(&mut self, input: &Loan, output: &Loan) -> Result {
         let (blocks, block) = (self.subtree_blocks(input, output)?, output.len());
-        self.receive_from_parent(&blocks);
+        self.with_parent(Step::Receive, &blocks);
         for (child, distance) in self.children().rev() {
             self.steps.push(Step::Send(child, blocks.slice(distance * block, distance * block)));
         }
@@ -277,7 +269,7 @@ impl Plan {
             self.steps.push(Step::Receive(child, blocks.slice(distance * block, distance * block)));
         }
         self.steps.push(Step::Wait);
-        self.send_to_parent(&blocks);
+        self.with_parent(Step::Send, &blocks);
         Ok(())
     }
 

@@ -18,7 +18,7 @@ pub use shared::DeviceReceives;
 use work::{NativeQueuePair, SendQueue, WorkQueues};
 
 use super::{
-    base::{ActiveEndpoint, Lifecycle, Polled, Setup, Waiters},
+    base::{ActiveEndpoint, Lifecycle, Polled, Setup, Waiters, wake_all},
     bindings::Bindings,
 };
 use crate::{
@@ -84,17 +84,13 @@ impl NativeState {
         }
     }
 
-    fn wake_waiters(&self) {
-        self.waiters.iter().for_each(|(waiter, _)| waiter.wake());
-    }
-
     /// Says whether anything has ended.
     #[inline]
     fn progress(&mut self) -> bool {
         self.directory().into_iter().for_each(Directory::serve_if_due);
         let found = self.work.as_mut().is_some_and(|work| work.reap(&mut self.report));
         if found {
-            self.wake_waiters();
+            wake_all(&self.waiters);
         }
         found
     }

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use super::{NativeEndpoint, NativeState, work::NativeQueuePair};
 use crate::{
     base::Result,
-    endpoint::connection::{MsgConnection, MsgTransport},
+    endpoint::{
+        base::wake_all,
+        connection::{MsgConnection, MsgTransport},
+    },
     transport::{
         connector::{Connector, Request},
         verbs::{
@@ -55,7 +58,7 @@ impl MsgTransport for VerbsMsgTransport {
     fn end(&mut self) -> bool {
         self.endpoint.control(|state| {
             state.work.iter_mut().for_each(|work| work.stop(&mut state.report));
-            state.wake_waiters();
+            wake_all(&state.waiters);
         });
         true
     }

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     base::{Error, Flags, Path, Result, RmaIovs, limits::VECTORS, refuse},
     domain::{Descriptor, Side},
-    endpoint::{Declined, Envelope, Operands, Receive, Transmit, Tried},
+    endpoint::{Declined, Envelope, Operands, Receive, Transmit, Tried, base::wake_all},
     engine::Reporter,
     mem::{
         Iov, SourceBuffer,
@@ -292,7 +292,7 @@ impl NativeState {
         let mut elements = receive_elements(&request.buffer, descriptors, &self.protection)?;
         let Some(work) = self.work.as_mut().filter(|work| !work.is_stopped()) else {
             fail_receive(&mut self.report, posted(request), Error::FI_ECANCELED);
-            self.waiters.iter().for_each(|(waiter, _)| waiter.wake());
+            wake_all(&self.waiters);
             return Ok(());
         };
         if work.receives.len() >= work.receive_size {

@@ -242,12 +242,8 @@ impl WorkQueues {
         (entry.flags, entry.buffer) = (entry.flags | Flags::MSG | Flags::RECV, posted.address);
         if len > posted.len {
             log::warn!("a datagram of {len} bytes met a receive with room for {}", posted.len);
-            report.write(
-                Side::Receive,
-                Completion { len: posted.len, ..entry },
-                Err(Error::FI_ETRUNC),
-                len - posted.len,
-            );
+            let cut = Completion { len: posted.len, ..entry };
+            report.write(Side::Receive, cut, Err(Error::FI_ETRUNC), len - posted.len);
         } else if report.earns_entry(Side::Receive, posted.flags) {
             report.queue(Side::Receive).push(entry);
         }
