@@ -7,16 +7,16 @@ use super::{
     Engine,
     dispatch::Dispatcher,
     peers::LinkState,
-    protocol::{Facts, Protocol, choose},
+    protocol::{Facts, OpKind, Protocol, choose},
     receive::{Pattern, SharedReceives, SrxCall, SrxMember},
     report::Ended,
-    request::{Envelope, Receive, ShortAtomic, Transmit},
-    transmit::{AtOnce, FlushKind, Try},
+    request::{Envelope, Receive, ShortAtomic, Transmit, atomic_access},
+    transmit::{AtOnce, FlushKind, MappedAccess, Try, execute_mapped},
 };
 use crate::{
     base::{EndpointKind, Error, Flags, PeerId, Result, RmaIov, limits::INJECT_SIZE, refuse},
     domain::{AddressVector, NO_ADDRESS, Side},
-    mem::{Buffer, TargetBuffer, View},
+    mem::{Buffer, TargetBuffer, View, ViewMut, atomic::Family},
     transport::{Transport, Verdict},
 };
 
@@ -32,6 +32,11 @@ impl<T: Transport> Engine<T> {
         self.parts.transmitter.send_quickly(&mut self.parts.common, &mut self.transport, envelope, data)
     }
 
+    #[inline(always)]
+    fn access_mapped(&mut self, envelope: &Envelope, access: MappedAccess, work: impl FnOnce(ViewMut) -> bool) -> bool {
+        self.parts.transmitter.access_mapped(&mut self.parts.common, &mut self.transport, envelope, access, work)
+    }
+
     /// For a write to one region, without remote data.
     #[inline(always)]
     pub fn write_quickly(&mut self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool {
@@ -39,7 +44,12 @@ impl<T: Transport> Engine<T> {
         let Dispatcher { common, transmitter, .. } = &mut self.parts;
         if transmitter.is_mapping(common, envelope) {
             return data.len() <= INJECT_SIZE
-                && transmitter.write_mapped(common, &mut self.transport, envelope, (data, iov));
+                && self.access_mapped(
+                    envelope,
+                    (OpKind::Write, iov, Flags::REMOTE_WRITE),
+                    #[inline(always)]
+                    |bytes| data.copy_to(bytes) == data.len(),
+                );
         }
         transmitter.write_quickly(common, &mut self.transport, envelope, (data, iov))
     }
@@ -50,11 +60,19 @@ impl<T: Transport> Engine<T> {
         let Dispatcher { common, transmitter, .. } = &mut self.parts;
         if transmitter.is_mapping(common, envelope) {
             return buffer.len() <= INJECT_SIZE
-                && transmitter.read_mapped(common, &mut self.transport, envelope, (buffer, iov));
+                && self.access_mapped(
+                    envelope,
+                    (OpKind::Read, iov, Flags::REMOTE_READ),
+                    #[inline(always)]
+                    |bytes| {
+                        buffer.write(0, bytes.as_view());
+                        true
+                    },
+                );
         }
         // The general path finds its way to mapped memory.
         self.transport.check(common.peers.cached(envelope.destination), iov, Flags::REMOTE_READ) != Verdict::Mapped
-            && self.parts.transmitter.read_quickly(&mut self.parts.common, &mut self.transport, envelope, (buffer, iov))
+            && transmitter.read_quickly(common, &mut self.transport, envelope, (buffer, iov))
     }
 
     /// `results` is empty unless the atomic fetches.
@@ -62,7 +80,13 @@ impl<T: Transport> Engine<T> {
     pub fn atomic_quickly(&mut self, envelope: &Envelope, request: &ShortAtomic, results: &mut TargetBuffer) -> bool {
         let Dispatcher { common, transmitter, .. } = &mut self.parts;
         if transmitter.is_mapping(common, envelope) {
-            return transmitter.atomic_mapped(common, &mut self.transport, envelope, (request, results));
+            let &ShortAtomic { atomic, family, iov, values, compare } = request;
+            return self.access_mapped(
+                envelope,
+                (OpKind::Atomic, iov, atomic_access(atomic.op, family)),
+                #[inline(always)]
+                |bytes| atomic.apply_mapped(bytes, (values, compare), (family != Family::Base).then_some(results)),
+            );
         }
         transmitter.atomic_quickly(common, &mut self.transport, envelope, (request, results))
     }
@@ -71,7 +95,7 @@ impl<T: Transport> Engine<T> {
     #[inline(never)]
     pub fn transmit(&mut self, request: &mut Transmit) -> Result {
         let Envelope { destination, context, flags, .. } = request.envelope;
-        if self.transmit_unqueued(request) || request.rma.is_some() && self.rma_unqueued(request) {
+        if self.transmit_unqueued(request, Try::First) {
             return Ok(());
         }
         self.check_enabled(Side::Transmit)?;
@@ -93,29 +117,46 @@ impl<T: Transport> Engine<T> {
 
     /// Gives a call that could not use the quick tier, for its lock or its transport, the same savings.
     #[inline(always)]
-    fn transmit_unqueued(&mut self, Transmit { envelope, buffer, rma }: &mut Transmit) -> bool {
+    fn transmit_unqueued(&mut self, request: &mut Transmit, turn: Try) -> bool {
+        let Transmit { envelope, buffer, rma: None } = request else { return self.rma_unqueued(request, turn) };
         let Dispatcher { common, transmitter, .. } = &mut self.parts;
-        if let Some(rma) = rma
-            && let Some(is_done) = transmitter.transmit_mapped(common, &mut self.transport, envelope, (buffer, rma))
-        {
-            return is_done;
-        }
-        match (rma.as_ref().map(|rma| rma.iovs.words()), &mut **buffer) {
-            (None, buffer) => transmitter.send_whole(common, &mut self.transport, envelope, (buffer.payload(), None)),
-            (Some(&[address, _, key]), Buffer::Target(buffer)) if envelope.flags.contains(Flags::RMA | Flags::READ) => {
-                self.read_quickly(envelope, buffer, address, key)
-            }
-            _ => false,
-        }
+        transmitter.send_whole(common, &mut self.transport, envelope, (buffer.payload(), None))
     }
 
-    /// Takes an RMA that needs no turn in the backlog, and says whether it has.
+    /// Takes an access to one region that needs no turn in the backlog, and says whether it has. One check serves all
+    /// the ways. An operation that joins the backlog is checked again at its turn, since regions may close meanwhile.
     #[inline(never)]
-    fn rma_unqueued(&mut self, request: &mut Transmit) -> bool {
-        match self.parts.transmitter.move_at_once(&mut self.parts.common, &mut self.transport, request) {
-            AtOnce::Declined => return self.write_whole(request),
+    fn rma_unqueued(&mut self, request: &mut Transmit, turn: Try) -> bool {
+        let (envelope, Dispatcher { common, transmitter, .. }) = (&request.envelope, &mut self.parts);
+        let (flags, peer) = (envelope.flags, common.peers.cached(envelope.destination));
+        let Some(rma) = request.rma.as_deref().filter(|_| !flags.contains(Flags::REMOTE_CQ_DATA)) else { return false };
+        let &[address, len, key] = rma.iovs.words() else { return false };
+        let (kind, iov, access) = (OpKind::of(flags), RmaIov { address, len, key }, rma.access(flags));
+        let verdict = self.transport.check(peer, iov, access);
+        if verdict == Verdict::Mapped {
+            let work = |bytes: ViewMut| execute_mapped(kind, request.buffer, rma, bytes);
+            return self.access_mapped(envelope, (kind, iov, access), work);
+        }
+        transmitter.note_unmapped(peer);
+        if let (OpKind::Read, Buffer::Target(buffer)) = (kind, &mut *request.buffer)
+            && transmitter.read_quickly(common, &mut self.transport, envelope, (buffer, iov))
+        {
+            return true;
+        } else if kind == OpKind::Atomic || turn == Try::Later || verdict < Verdict::Allowed {
+            return false;
+        }
+        let at_once = match verdict {
+            Verdict::Direct => transmitter.move_at_once(common, &mut self.transport, request, (peer, iov)),
+            _ => AtOnce::Declined,
+        };
+        match at_once {
+            AtOnce::Declined if kind == OpKind::Read => return false,
+            AtOnce::Declined => {
+                let data = (request.buffer.payload(), Some(iov));
+                return transmitter.send_whole(common, &mut self.transport, &request.envelope, data);
+            }
             AtOnce::Completed => {}
-            AtOnce::Posted(peer, handle) => {
+            AtOnce::Posted(handle) => {
                 self.serve_or_schedule(peer, Try::First);
                 self.report().aim(Side::Transmit, 0);
                 for _ in 0..POLLS_FOR_HELP {
@@ -127,15 +168,6 @@ impl<T: Transport> Engine<T> {
             }
         }
         true
-    }
-
-    #[inline(always)]
-    fn write_whole(&mut self, Transmit { envelope, buffer, rma }: &Transmit) -> bool {
-        let Some(&[address, len, key]) = rma.as_ref().map(|rma| rma.iovs.words()) else { return false };
-        let Dispatcher { common, transmitter, .. } = &mut self.parts;
-        let data = (buffer.payload(), Some(RmaIov { address, len, key }));
-        envelope.flags & (Flags::RMA | Flags::WRITE | Flags::REMOTE_CQ_DATA) == Flags::RMA | Flags::WRITE
-            && transmitter.send_whole(common, &mut self.transport, envelope, data)
     }
 
     /// Makes progress first, since the peer may be waiting for room as well.
@@ -150,7 +182,7 @@ impl<T: Transport> Engine<T> {
         for _ in 0..if is_patient { POLLS_FOR_ROOM } else { 1 } {
             self.report().aim(Side::Transmit, 0);
             self.progress();
-            if self.transmit_unqueued(request) {
+            if self.transmit_unqueued(request, Try::Later) {
                 return Ok(());
             }
         }

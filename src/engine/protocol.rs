@@ -1,7 +1,7 @@
 //! The one place that says which way an operation goes. It is pure: the caller gathers the facts.
 //!
-//! The quick tier comes before this choice. It only sends, at once, what would be [`Protocol::Eager`] or
-//! [`Protocol::Reply`] in one record.
+//! The quick tier comes before this choice. It only does, at once, what would be [`Protocol::Mapped`], or
+//! [`Protocol::Eager`] or [`Protocol::Reply`] in one record.
 
 use crate::{
     base::{Flags, limits::INJECT_SIZE},
@@ -36,6 +36,8 @@ impl OpKind {
 pub enum Protocol {
     /// The target's published regions do not allow the access, so it fails here.
     Denied,
+    /// We load and store in the target's region, which we have mapped. Its engine does not hear of it.
+    Mapped,
     /// The data goes in records, at once.
     Eager,
     /// A message whose receiver copies it out of our buffer as it reads the record. If it is late, we send the data.
@@ -53,7 +55,7 @@ pub enum Protocol {
 pub struct Facts {
     pub kind: OpKind,
     pub len: usize,
-    /// What the target's published regions say. A send has `Allowed`.
+    /// What the target's published regions say. A send has `Allowed`, and only an access to one region has `Mapped`.
     pub verdict: Verdict,
     /// The target's engine has to take part: there is remote data for it, or a direct copy has been refused.
     pub needs_target: bool,
@@ -85,6 +87,7 @@ pub fn choose(facts: Facts, route: Capabilities, mut may_pass: impl FnMut() -> b
     let wants_direct = is_large || facts.prefers_one_copy || facts.kind == OpKind::Read && facts.len > INJECT_SIZE;
     match facts.kind {
         _ if facts.verdict == Verdict::Denied => Protocol::Denied,
+        _ if facts.verdict == Verdict::Mapped && !facts.needs_target => Protocol::Mapped,
         OpKind::Write | OpKind::Read if wants_direct && can_be_direct && may_pass() => Protocol::Direct,
         OpKind::Send | OpKind::Write | OpKind::Read if is_large => Protocol::Rendezvous,
         OpKind::Send if facts.is_held => Protocol::Rendezvous,
@@ -132,6 +135,10 @@ mod tests {
             (Facts { verdict: Verdict::Allowed, ..write }, ROUTE, true, through_target),
             (Facts { verdict: Verdict::Unknown, ..write }, ROUTE, true, through_target),
             (Facts { verdict: Verdict::Denied, ..write }, ROUTE, true, [Denied; 5]),
+            (Facts { verdict: Verdict::Mapped, ..write }, ROUTE, true, [Mapped; 5]),
+            (Facts { verdict: Verdict::Mapped, ..read }, two_sided, true, [Mapped; 5]),
+            (Facts { verdict: Verdict::Mapped, kind: Atomic, ..write }, ROUTE, true, [Mapped; 5]),
+            (Facts { verdict: Verdict::Mapped, needs_target: true, ..write }, ROUTE, true, through_target),
             (read, ROUTE, true, [Reply, Reply, Direct, Direct, Direct]),
             (read, ROUTE, false, read_through_target),
             (read, two_sided, true, read_through_target),

@@ -4,7 +4,7 @@ use crate::{
     base::{Flags, RmaIov, RmaIovs},
     mem::{
         Buffer, SourceBuffer, TargetBuffer, View,
-        atomic::{Atomic, Family},
+        atomic::{Atomic, Family, Op},
     },
 };
 
@@ -23,6 +23,16 @@ impl Envelope {
     #[inline(always)]
     pub fn with_data(self, data: u64) -> Self {
         Self { data, flags: self.flags | Flags::REMOTE_CQ_DATA, ..self }
+    }
+}
+
+/// The rights that an atomic needs.
+#[inline]
+pub fn atomic_access(op: Op, family: Family) -> Flags {
+    match family {
+        Family::Base => Flags::REMOTE_WRITE,
+        _ if op == Op::Read => Flags::REMOTE_READ,
+        _ => Flags::REMOTE_READ | Flags::REMOTE_WRITE,
     }
 }
 
@@ -55,6 +65,18 @@ pub struct Rma {
     /// The target's memory, as long as the data.
     pub iovs: RmaIovs,
     pub operands: Option<Operands>,
+}
+
+impl Rma {
+    /// The rights that an operation with these flags needs in its regions.
+    #[inline]
+    pub fn access(&self, flags: Flags) -> Flags {
+        match &self.operands {
+            Some(operands) => atomic_access(operands.atomic.op, operands.family),
+            None if flags.contains(Flags::READ) => Flags::REMOTE_READ,
+            None => Flags::REMOTE_WRITE,
+        }
+    }
 }
 
 /// A send, an RMA or an atomic.

@@ -5,7 +5,7 @@ use crate::{
     base::{Flags, RmaIov, RmaIovs, limits::MESSAGE_SIZE},
     mem::{
         Payload,
-        atomic::{Atomic, Family, Op},
+        atomic::{Atomic, Family},
     },
     transport::{EXTRA_WORDS, Header, Outgoing, Record},
 };
@@ -129,16 +129,6 @@ pub fn completion_flags(flags: u8) -> Flags {
 #[inline(always)]
 pub fn plain<'a>(kind: u8, flags: u8, words: [u64; 2], payload: Payload<'a>, total: usize) -> Outgoing<'a> {
     Outgoing { total, ..Outgoing::new(Header { kind, flags, words }, payload) }
-}
-
-/// The rights that an atomic needs.
-#[inline]
-pub fn atomic_access(op: Op, family: Family) -> Flags {
-    match family {
-        Family::Base => Flags::REMOTE_WRITE,
-        _ if op == Op::Read => Flags::REMOTE_READ,
-        _ => Flags::REMOTE_READ | Flags::REMOTE_WRITE,
-    }
 }
 
 pub fn encode_atomic(atomic: Atomic, family: Family) -> u64 {

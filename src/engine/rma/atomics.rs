@@ -8,6 +8,7 @@ use crate::{
         common::Common,
         outbox::Reply,
         report::Counted,
+        request::atomic_access,
         wire::{
             self, Opening, Taken, Untaken,
             short_atomic::{HEAD, LEN_SHIFT, LONGEST},
@@ -39,7 +40,7 @@ fn apply(
         reply.into_iter().for_each(|bytes| View::from(&[iov.len, old][..]).append_to(bytes));
         return true;
     }
-    let Some(memory) = region.admit(iov, wire::atomic_access(atomic.op, family)) else { return false };
+    let Some(memory) = region.admit(iov, atomic_access(atomic.op, family)) else { return false };
     reply.iter_mut().for_each(|bytes| bytes.extend_from_slice(&iov.len.to_ne_bytes()));
     atomic.apply(&memory, operands, reply);
     true
@@ -86,7 +87,7 @@ impl RmaTarget {
         if !whole || opening.len > ATOMIC_SIZE || operands.len() != atomic.operand_len(opening.len) {
             return Err(Untaken::Violation);
         }
-        let Some(memory) = self.admit(&opening.regions, wire::atomic_access(atomic.op, family)) else {
+        let Some(memory) = self.admit(&opening.regions, atomic_access(atomic.op, family)) else {
             deny(common, peer, opening.answer());
             return Ok(());
         };

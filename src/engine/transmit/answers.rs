@@ -1,7 +1,7 @@
 //! What a target, or a direct copy, says about our operations.
 
 use super::{
-    Transmitter, direct,
+    Transmitter,
     operation::{Operation, Stage},
     ordering::Standing,
     rendezvous,
@@ -107,7 +107,8 @@ impl Transmitter {
             operation.path = Some(path);
             return self.end(common, handle, Ok(()));
         }
-        direct::fall_back(operation);
+        // A copy that fails is tried again through the target, which knows what the error is.
+        (operation.stage, operation.fallback) = (Stage::Queued, Some(Fallback::Refused));
         common.outbox.schedule(operation.peer);
         let queue = &mut self.queues[operation.peer];
         queue.clear = false;

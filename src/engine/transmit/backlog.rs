@@ -99,17 +99,11 @@ impl Transmitter {
                 return Ok(());
             }
         }
-        let checks = operation.regions().iter().map(|iov| transport.check(peer, iov, operation.access()));
-        let verdict = match checks.min().unwrap_or(Verdict::Allowed) {
-            Verdict::Mapped => match mapped::begin((&queue.traffic, self.rules), transport, operation) {
-                Ok(()) => {
-                    self.end(common, handle, Ok(()));
-                    return Ok(());
-                }
-                Err(verdict) => verdict,
-            },
-            verdict => verdict,
-        };
+        let verdict = operation.rma.as_ref().map_or(Verdict::Allowed, |rma| {
+            let least = rma.iovs.iter().map(|iov| transport.check(peer, iov, rma.access(flags))).min();
+            // The transport keeps only one mapped region at hand.
+            least.unwrap_or(Verdict::Allowed).min(if rma.iovs.count() == 1 { Verdict::Mapped } else { Verdict::Direct })
+        });
         let may_be_held = kind == OpKind::Send && !self.is_closing;
         let needs_target = flags.contains(Flags::REMOTE_CQ_DATA) || operation.fallback.is_some();
         let is_held = may_be_held && transport.is_held(peer);
@@ -119,21 +113,21 @@ impl Transmitter {
             && common.report.is_observed(flags)
             && !flags.intersects(ANSWERED | Flags::INJECT)
             && operation.buffer.iovs().is_contiguous();
-        let prefers_one_copy = operation.is_one_copy || may_lend && transport.wants_loan(peer, len);
+        let prefers_one_copy = operation.prefers_move || may_lend && transport.wants_loan(peer, len);
         let mut facts = Facts { kind, len, verdict, needs_target, is_held, prefers_one_copy };
         let urgency = match () {
             _ if self.is_closing => Urgency::Final,
             _ if is_inject && !(turn == Try::First && queue.traffic.backlog.len() == 1) => Urgency::Inject,
             _ => Urgency::Normal,
         };
-        let in_flight = &mut queue.traffic.in_flight;
+        let traffic = &mut queue.traffic;
         let (protocol, standing, answer) = loop {
-            let may_pass = || in_flight.allows_direct(self.rules, kind, operation.regions());
+            let may_pass = || traffic.in_flight.allows_direct(self.rules, kind, operation.regions());
             let protocol = choose(facts, transport.capabilities(peer), may_pass);
             let is_eager = matches!(protocol, Protocol::Eager | Protocol::Lent);
             let in_steps = !is_eager && (protocol != Protocol::Reply || len > INJECT_SIZE);
             let standing = if in_steps && self.rules.is_followed(kind) { Standing::Steps } else { Standing::Records };
-            let mut answer = answer_flags(common, operation, protocol, verdict);
+            let mut answer = answer_flags(common, operation, protocol, facts.verdict);
             if wire::awaits_match(answer)
                 && kind == OpKind::Send
                 && (standing == Standing::Steps || is_inject || operation.in_order)
@@ -145,8 +139,17 @@ impl Transmitter {
                     self.end(common, handle, Err(refusal()));
                     return Ok(());
                 }
+                Protocol::Mapped if mapped::begin((traffic, self.rules), transport, operation) => {
+                    self.end(common, handle, Ok(()));
+                    return Ok(());
+                }
+                Protocol::Mapped => {
+                    // This verdict asks for an answer, which shows that nothing is left for later accesses to pass.
+                    facts.verdict = Verdict::Unknown;
+                    continue;
+                }
                 Protocol::Direct if direct::begin(operation, transport, handle) => {
-                    in_flight.set(kind, &mut operation.standing, standing);
+                    traffic.in_flight.set(kind, &mut operation.standing, standing);
                     return Ok(());
                 }
                 Protocol::Direct => {
@@ -154,7 +157,7 @@ impl Transmitter {
                     continue;
                 }
                 Protocol::Lent => eager::lend(operation, transport, handle)
-                    .map(|ticket| queue.traffic.unconfirmed.push_back((ticket, handle))),
+                    .map(|ticket| traffic.unconfirmed.push_back((ticket, handle))),
                 Protocol::Rendezvous => rendezvous::begin(operation, transport, handle, (answer, urgency)),
                 Protocol::Eager | Protocol::Reply => eager::begin(operation, transport, handle, (answer, urgency)),
             };
@@ -164,6 +167,7 @@ impl Transmitter {
                 sent => break sent.map(|()| (protocol, standing, answer))?,
             }
         };
+        let in_flight = &mut traffic.in_flight;
         match kind {
             _ if answer != 0 => {}
             OpKind::Send => in_flight.note_message(),

@@ -83,7 +83,7 @@ impl Transmitter {
             has_grants |= self
                 .operations
                 .get_mut(handle)
-                .is_some_and(|it| !std::mem::take(&mut it.granted).is_empty() || it.is_one_copy);
+                .is_some_and(|it| !std::mem::take(&mut it.granted).is_empty() || it.is_lent);
         }
         if has_grants {
             transport.revoke(peer);
@@ -131,7 +131,7 @@ impl Transmitter {
     /// The peers that may be copying in the buffers of our operations.
     pub fn peers_with_buffers(&self) -> Vec<PeerId> {
         self.peers_with(|operation| {
-            !operation.granted.is_empty() || operation.is_one_copy || operation.stage == Stage::Moving
+            !operation.granted.is_empty() || operation.is_lent || operation.stage == Stage::Moving
         })
     }
 

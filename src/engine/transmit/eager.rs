@@ -13,7 +13,7 @@ use crate::{
         wire::{self, NoRoom, Sent},
     },
     mem::{Payload, ViewMut},
-    transport::{Copies, Outgoing, Records, Urgency},
+    transport::{Copies, EXTRA_WORDS, Outgoing, Records, Urgency},
 };
 
 /// Sends the first record, with as much of the data as fits. A read and a ping have none.
@@ -24,28 +24,31 @@ pub fn begin(operation: &mut Operation, transport: &mut impl Records, handle: Ha
         OpKind::Send | OpKind::Write => transport.fragment(operation.peer, len).min(len),
         OpKind::Read | OpKind::Atomic | OpKind::Ping => 0,
     };
-    let mut send = |payload: Payload| operation.send_opening(transport, handle, how, payload);
+    let mut send = |payload: Payload| {
+        transport.send(operation.peer, operation.opening(handle, how, payload, &mut [0; EXTRA_WORDS]))
+    };
     let path = match operation.operands() {
         None => send(operation.buffer.part(0, first)),
         Some(operands) if operands.compare.len() == 0 => send(operands.values.payload()),
         Some(operands) => send_both(operands, send),
-    }?;
+    };
+    let path = path.ok_or(NoRoom)?;
     (operation.done, operation.path) = (first, Some(path).filter(|_| !operation.has(Flags::READ)));
     Ok(())
 }
 
 /// Sends a message's first record, with its buffer as a loan in place of data. Gives the transport's ticket.
 pub fn lend(operation: &mut Operation, transport: &mut impl Copies, handle: Handle) -> Sent<u64> {
-    let (loan, none) = (operation.buffer.loan(), Payload::bytes(&[]));
-    let ticket =
-        operation.with_opening(handle, (0, Urgency::Normal), none, |it| transport.lend(operation.peer, it, loan))?;
-    (operation.done, operation.path, operation.is_one_copy) = (operation.len(), Some(Path::Cma), true);
+    let mut words = [0; EXTRA_WORDS];
+    let record = operation.opening(handle, (0, Urgency::Normal), Payload::bytes(&[]), &mut words);
+    let ticket = transport.lend(operation.peer, record, operation.buffer.loan()).ok_or(NoRoom)?;
+    (operation.done, operation.path, operation.is_lent) = (operation.len(), Some(Path::Cma), true);
     Ok(ticket)
 }
 
 /// Apart, so that only a compare has the operands on its stack.
 #[inline(never)]
-fn send_both(operands: &Operands, send: impl FnOnce(Payload) -> Sent<Path>) -> Sent<Path> {
+fn send_both(operands: &Operands, send: impl FnOnce(Payload) -> Option<Path>) -> Option<Path> {
     let (split, mut both) = (operands.values.len(), smallvec::SmallVec::<[u8; 256]>::new());
     both.resize(ATOMIC_SIZE.min(split + operands.compare.len()), 0);
     operands.values.payload().copy_to(both.as_mut_slice().into());

@@ -9,12 +9,14 @@ use crate::{
     engine::{
         common::Common,
         protocol::OpKind,
-        request::{Envelope, Rma, ShortAtomic},
-        wire,
+        request::{Envelope, Rma},
     },
-    mem::{Buffer, Payload, TargetBuffer, View, ViewMut, atomic::Family},
-    transport::{Copies, Verdict},
+    mem::{Buffer, Payload, ViewMut, atomic::Family},
+    transport::Copies,
 };
+
+/// What an operation is, where, and the rights that it needs there.
+pub type MappedAccess = (OpKind, RmaIov, Flags);
 
 /// Runs `work` on the bytes of the region for which a check last said `Mapped`, unless that could pass something.
 #[inline(always)]
@@ -22,7 +24,7 @@ fn enter(
     (traffic, rules): (&Traffic, Rules),
     transport: &mut impl Copies,
     (peer, flags): (PeerId, Flags),
-    (kind, iov, access): (OpKind, RmaIov, Flags),
+    (kind, iov, access): MappedAccess,
     work: impl FnOnce(ViewMut) -> bool,
 ) -> bool {
     let is_done = traffic.reads.is_empty()
@@ -35,20 +37,9 @@ fn enter(
     is_done
 }
 
-/// What an operation needs of its region, if it has just one and the target need not hear of it.
-#[inline(always)]
-fn access_of(flags: Flags, rma: &Rma) -> Option<(OpKind, RmaIov, Flags)> {
-    let iov = rma.iovs.iter().next().filter(|_| rma.iovs.count() == 1 && !flags.contains(Flags::REMOTE_CQ_DATA))?;
-    Some(match &rma.operands {
-        Some(operands) => (OpKind::Atomic, iov, wire::atomic_access(operands.atomic.op, operands.family)),
-        None if flags.contains(Flags::READ) => (OpKind::Read, iov, Flags::REMOTE_READ),
-        None => (OpKind::Write, iov, Flags::REMOTE_WRITE),
-    })
-}
-
 /// Does an operation to the region's bytes, or gives `false` and has done nothing.
 #[inline(always)]
-fn execute(kind: OpKind, buffer: &Buffer, rma: &Rma, bytes: ViewMut) -> bool {
+pub fn execute_mapped(kind: OpKind, buffer: &Buffer, rma: &Rma, bytes: ViewMut) -> bool {
     match &rma.operands {
         Some(operands) => {
             let old = buffer.target().filter(|_| operands.family != Family::Base);
@@ -67,26 +58,25 @@ fn execute(kind: OpKind, buffer: &Buffer, rma: &Rma, bytes: ViewMut) -> bool {
     }
 }
 
-/// Does a queued operation whose turn has come. Otherwise it gives the verdict with which the operation goes on.
-pub fn begin(order: (&Traffic, Rules), transport: &mut impl Copies, operation: &mut Operation) -> Result<(), Verdict> {
-    let (flags, rma) = (operation.envelope.flags, operation.rma.as_deref().ok_or(Verdict::Direct)?);
-    let access = access_of(flags, rma).ok_or(Verdict::Direct)?;
-    let work = |bytes: ViewMut| execute(access.0, &operation.buffer, rma, bytes);
-    // This verdict asks for an answer, which shows that nothing is left for later accesses to pass.
-    enter(order, transport, (operation.peer, flags), access, work).then_some(()).ok_or(Verdict::Unknown)?;
-    operation.path = Some(Path::Mapped);
-    Ok(())
+/// Does a queued operation whose turn has come, or gives `false` and has done nothing.
+pub fn begin(order: (&Traffic, Rules), transport: &mut impl Copies, operation: &mut Operation) -> bool {
+    let (Some(rma), Some(iov)) = (operation.rma.as_deref(), operation.regions().iter().next()) else { return false };
+    let (kind, flags) = (operation.kind, operation.envelope.flags);
+    let work = |bytes: ViewMut| execute_mapped(kind, &operation.buffer, rma, bytes);
+    let is_done = enter(order, transport, (operation.peer, flags), (kind, iov, rma.access(flags)), work);
+    operation.path = is_done.then_some(Path::Mapped);
+    is_done
 }
 
 impl Transmitter {
     /// The quick tier. It does nothing unless the region is the one that was last checked and found mapped.
     #[inline(always)]
-    fn access_mapped(
+    pub fn access_mapped(
         &mut self,
         common: &mut Common,
         transport: &mut impl Copies,
         &Envelope { destination, context, flags, .. }: &Envelope,
-        access @ (kind, iov, _): (OpKind, RmaIov, Flags),
+        access @ (kind, iov, _): MappedAccess,
         work: impl FnOnce(ViewMut) -> bool,
     ) -> bool {
         let peer = common.peers.cached(destination);
@@ -111,82 +101,9 @@ impl Transmitter {
         self.queues.get_mut(common.peers.cached(envelope.destination)).is_some_and(|queue| queue.traffic.is_mapping)
     }
 
+    /// Follows a check that has found a region not to be mapped.
     #[inline(always)]
-    pub fn write_mapped(
-        &mut self,
-        common: &mut Common,
-        transport: &mut impl Copies,
-        envelope: &Envelope,
-        (data, iov): (View, RmaIov),
-    ) -> bool {
-        let access = (OpKind::Write, iov, Flags::REMOTE_WRITE);
-        self.access_mapped(
-            common,
-            transport,
-            envelope,
-            access,
-            #[inline(always)]
-            |bytes| data.copy_to(bytes) == data.len(),
-        )
-    }
-
-    #[inline(always)]
-    pub fn read_mapped(
-        &mut self,
-        common: &mut Common,
-        transport: &mut impl Copies,
-        envelope: &Envelope,
-        (buffer, iov): (&TargetBuffer, RmaIov),
-    ) -> bool {
-        let access = (OpKind::Read, iov, Flags::REMOTE_READ);
-        self.access_mapped(
-            common,
-            transport,
-            envelope,
-            access,
-            #[inline(always)]
-            |bytes| {
-                buffer.write(0, bytes.as_view());
-                true
-            },
-        )
-    }
-
-    #[inline(always)]
-    pub fn atomic_mapped(
-        &mut self,
-        common: &mut Common,
-        transport: &mut impl Copies,
-        envelope: &Envelope,
-        (request, results): (&ShortAtomic, &TargetBuffer),
-    ) -> bool {
-        let &ShortAtomic { atomic, family, iov, values, compare } = request;
-        let access = (OpKind::Atomic, iov, wire::atomic_access(atomic.op, family));
-        self.access_mapped(
-            common,
-            transport,
-            envelope,
-            access,
-            #[inline(always)]
-            |bytes| atomic.apply_mapped(bytes, (values, compare), (family != Family::Base).then_some(results)),
-        )
-    }
-
-    /// For any RMA or atomic. `None` if the region is not mapped, and otherwise whether the operation has been done.
-    #[inline(always)]
-    pub fn transmit_mapped(
-        &mut self,
-        common: &mut Common,
-        transport: &mut impl Copies,
-        envelope: &Envelope,
-        (buffer, rma): (&Buffer, &Rma),
-    ) -> Option<bool> {
-        let access @ (kind, iov, rights) = access_of(envelope.flags, rma)?;
-        let peer = common.peers.cached(envelope.destination);
-        if transport.check(peer, iov, rights) != Verdict::Mapped {
-            self.queues.get_mut(peer)?.traffic.is_mapping = false;
-            return None;
-        }
-        Some(self.access_mapped(common, transport, envelope, access, |bytes| execute(kind, buffer, rma, bytes)))
+    pub fn note_unmapped(&mut self, peer: PeerId) {
+        self.queues.get_mut(peer).into_iter().for_each(|queue| queue.traffic.is_mapping = false);
     }
 }

@@ -1,12 +1,11 @@
 //! Our own sends, RMA and atomics, from their posting to their completion.
 //!
 //! An operation joins its peer's backlog (here), begins at its turn with the protocol that `protocol::choose` picks
-//! (`backlog`, with `eager`, `rendezvous` and `direct`), and ends once (here), by an answer (`answers`), a ticket of
-//! the transport's, a cancel (`cancel`) or the end of its link. What needs no waiting skips all that (`quick`,
-//! `short_reads`, `short_atomics`).
+//! (`backlog`, with `eager`, `rendezvous`, `direct` and `mapped`), and ends once (here), by an answer (`answers`), a
+//! ticket of the transport's, a cancel (`cancel`) or the end of its link. What needs no waiting skips all that
+//! (`quick`, `short_reads`, `short_atomics`).
 
 mod answers;
-mod at_once;
 mod backlog;
 mod cancel;
 mod direct;
@@ -21,10 +20,11 @@ mod rendezvous;
 mod short_atomics;
 mod short_reads;
 
-pub use at_once::AtOnce;
 pub use backlog::Try;
+pub use direct::AtOnce;
 pub use flush::FlushKind;
 use flush::Flushes;
+pub use mapped::{MappedAccess, execute_mapped};
 use operation::{Operation, Stage};
 use ordering::{Rules, Standing};
 use queue::{Queue, Traffic, UnackedSend};

@@ -9,10 +9,10 @@ use crate::{
         handles::{Handle, Keyed},
         protocol::OpKind,
         request::{Envelope, Operands, Rma},
-        wire::{self, NoRoom, Opening, Sent},
+        wire::{self, Opening},
     },
     mem::{Buffer, Payload},
-    transport::{EXTRA_WORDS, Header, Outgoing, Records, Urgency},
+    transport::{EXTRA_WORDS, Header, Outgoing, Urgency},
 };
 
 /// What an operation waits for.
@@ -60,8 +60,10 @@ pub struct Operation {
     pub cancelling: bool,
     /// Whether it is an inject whose buffers have been replaced by copies.
     pub is_copied: bool,
-    /// For a write or a read, that the link has chosen a move. For a send, that its buffer is lent.
-    pub is_one_copy: bool,
+    /// Whether it is a write or a read for which the link has chosen a move.
+    pub prefers_move: bool,
+    /// Whether it is a send whose receiver may be copying out of its buffer.
+    pub is_lent: bool,
     pub granted: SmallVec<[RmaIov; 1]>,
     /// What its answer covers.
     pub covers: Unanswered,
@@ -98,16 +100,6 @@ impl Operation {
         self.rma.as_ref().map_or(self.buffer.len(), |rma| rma.iovs.len())
     }
 
-    /// The rights that it needs in its regions.
-    #[inline]
-    pub fn access(&self) -> Flags {
-        match self.operands() {
-            Some(operands) => wire::atomic_access(operands.atomic.op, operands.family),
-            None if self.has(Flags::READ) => Flags::REMOTE_READ,
-            None => Flags::REMOTE_WRITE,
-        }
-    }
-
     pub fn awaits_match(&self) -> bool {
         self.kind == OpKind::Send && self.stage == Stage::Awaiting && !self.is_queued
     }
@@ -140,25 +132,14 @@ impl Operation {
         Ok(())
     }
 
-    /// Sends its first record. `answer` has the flags that ask for one.
-    pub fn send_opening(
-        &self,
-        transport: &mut impl Records,
-        handle: Handle,
-        how: (u8, Urgency),
-        payload: Payload,
-    ) -> Sent<Path> {
-        self.with_opening(handle, how, payload, |record| transport.send(self.peer, record))
-    }
-
-    #[inline]
-    pub fn with_opening<T>(
+    /// Its first record. `answer` has the flags that ask for one, and `words` is room for what follows the header.
+    pub fn opening<'a>(
         &self,
         handle: Handle,
         (answer, urgency): (u8, Urgency),
-        payload: Payload,
-        send: impl FnOnce(Outgoing) -> Option<T>,
-    ) -> Sent<T> {
+        payload: Payload<'a>,
+        words: &'a mut [u64; EXTRA_WORDS],
+    ) -> Outgoing<'a> {
         let (Envelope { flags, tag, data, .. }, len) = (self.envelope, self.len());
         let kind = match self.kind {
             OpKind::Send if answer == 0 && payload.len() == len => wire::MESSAGE,
@@ -171,12 +152,12 @@ impl Operation {
         let offers = answer & wire::OFFER != 0;
         let tag = self.operands().map_or(tag, |operands| wire::encode_atomic(operands.atomic, operands.family));
         let mut header = Header { kind, flags: wire::message_flags(flags) | answer, words: [tag, data] };
-        let (mut words, granted) = ([0; EXTRA_WORDS], if offers { &self.granted[..] } else { &[] });
+        let granted = if offers { &self.granted[..] } else { &[] };
         let extra = match kind {
             wire::MESSAGE => &[],
-            _ => Opening::encode(&mut header, (handle, len), (self.regions(), granted), &mut words),
+            _ => Opening::encode(&mut header, (handle, len), (self.regions(), granted), words),
         };
         let holdable = self.kind == OpKind::Send && !offers && urgency != Urgency::Final;
-        send(Outgoing { header, extra, payload, total: len, holdable, urgency }).ok_or(NoRoom)
+        Outgoing { header, extra, payload, total: len, holdable, urgency }
     }
 }

@@ -10,7 +10,7 @@ use crate::{
         wire::{self, NoRoom, Sent, Taken, Untaken},
     },
     mem::Payload,
-    transport::{Direction, Record, Transport, Urgency},
+    transport::{Direction, EXTRA_WORDS, Record, Transport, Urgency},
 };
 
 /// Sends the offer. An inject without memory for its copy waits, as for room.
@@ -23,7 +23,9 @@ pub fn begin(operation: &mut Operation, transport: &mut impl Transport, handle: 
         let granted = transport.grant(operation.peer, operation.buffer.loan(), direction);
         operation.granted.extend(granted.unwrap_or_default().iter());
     }
-    operation.send_opening(transport, handle, how, Payload::bytes(&[]))?;
+    transport
+        .send(operation.peer, operation.opening(handle, how, Payload::bytes(&[]), &mut [0; EXTRA_WORDS]))
+        .ok_or(NoRoom)?;
     (operation.done, operation.path) = (0, None);
     Ok(())
 }

@@ -6,7 +6,7 @@ use crate::{
     base::{Flags, Path},
     engine::{
         common::Common,
-        request::{Envelope, ShortAtomic},
+        request::{Envelope, ShortAtomic, atomic_access},
         wire::{
             self,
             short_atomic::{HEAD, LEN_SHIFT, LONGEST},
@@ -38,7 +38,7 @@ impl Transmitter {
         let payload = View::from(&bytes[..]).slice(0, HEAD + values.len() + compare.len());
         let header = Header { kind: wire::SHORT_ATOMIC, flags: 0, words: [iov.address, iov.key] };
         let mut send = |peer, least: Verdict| {
-            (least..=Verdict::Direct).contains(&transport.check(peer, iov, wire::atomic_access(atomic.op, family)))
+            (least..=Verdict::Direct).contains(&transport.check(peer, iov, atomic_access(atomic.op, family)))
                 && transport.send_inline(peer, header, payload, false)
         };
         if family == Family::Base {
