@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::{
     base::{Flags, Result},
-    mem::Buffer,
+    mem::Loan,
     os::fork::{self, Owner},
     transport::verbs::device::{AccessFlags, PinnedRegion, Port, ProtectionDomain, warned},
 };
@@ -29,7 +29,7 @@ impl DeviceMemory {
         Ok(Self { protection, is_native, owner: Owner::current() })
     }
 
-    pub(super) fn pin(&self, buffer: &Buffer, access: Flags) -> Result<PinnedRegion> {
+    pub(super) fn pin(&self, buffer: &Loan, access: Flags) -> Result<PinnedRegion> {
         let port = self.protection.port();
         // An atomic both reads and writes, so it needs both rights.
         let atomics = port.limits.atomics && access.contains(Flags::REMOTE_READ | Flags::REMOTE_WRITE);
@@ -41,7 +41,7 @@ impl DeviceMemory {
             (atomics, AccessFlags::REMOTE_ATOMIC),
         ];
         let rights = rights.into_iter().filter_map(|(asked, right)| asked.then_some(right)).collect();
-        PinnedRegion::new(&self.protection, buffer, rights).map_err(warned)
+        PinnedRegion::new(&self.protection, buffer.clone(), rights).map_err(warned)
     }
 }
 

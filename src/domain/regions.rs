@@ -155,6 +155,7 @@ impl Regions {
     /// that pins the memory always chooses.
     pub fn add(&self, buffer: Buffer, base: u64, access: Flags, key: Option<u64>) -> Result<Arc<Region>> {
         let (address, len) = (buffer.address(), buffer.len());
+        let buffer = buffer.into_loan();
         // Pinning is slow, so it comes before the lock.
         let device = self.device.as_ref().filter(|device| device.is_native && len > 0);
         let pinned = device.map(|device| device.pin(&buffer, access)).transpose()?;
@@ -170,7 +171,7 @@ impl Regions {
             extent,
             descriptor,
             pinned: pinned.into(),
-            buffer: buffer.into_loan(),
+            buffer,
             counter: OnceLock::new(),
             allocations: allocations.into(),
             backing,

@@ -4,47 +4,19 @@
 //! Whatever else has to reach the memory meanwhile, such as a transport that copies it, gets a [`Loan`], which stops
 //! giving access when the owner is dropped.
 
-use std::{
-    ops::Deref,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-};
+use std::{ops::Deref, sync::Arc};
 
 use nix::errno::Errno;
 
 use super::{
     View, ViewMut,
     iov::{Iov, Iovs},
+    lease::{Lease, Tie},
 };
 use crate::{
     base::{Result, RmaIovs, refuse},
     os::cma::{self, Direction},
 };
-
-/// What a buffer and its loans share.
-#[derive(Default)]
-struct Lease {
-    /// Relaxed: the owner and its borrowers are used under one endpoint's lock, or a region's close waits for them.
-    ended: AtomicBool,
-    /// The memory, if it is Weft's own. It is reached only through buffers.
-    _scratch: Vec<u8>,
-    /// For a loan that is joined from several, theirs.
-    parts: Vec<Arc<Lease>>,
-}
-
-impl Lease {
-    #[inline]
-    fn has_ended(&self) -> bool {
-        self.ended.load(Relaxed) || !self.parts.is_empty() && self.has_ended_part()
-    }
-
-    #[cold]
-    fn has_ended_part(&self) -> bool {
-        self.parts.iter().any(|part| part.has_ended())
-    }
-}
 
 struct LeaseHolder {
     lease: Arc<Lease>,
@@ -54,7 +26,7 @@ struct LeaseHolder {
 impl Drop for LeaseHolder {
     fn drop(&mut self) {
         if self.is_owner {
-            self.lease.ended.store(true, Relaxed);
+            self.lease.end();
         }
     }
 }
@@ -100,7 +72,7 @@ impl SourceBuffer {
 
     /// The vectors, for an access.
     #[inline(always)]
-    pub(super) fn live(&self) -> &Iovs {
+    pub fn live(&self) -> &Iovs {
         assert!(!self.has_ended(), "a buffer is used after its operation has ended");
         &self.iovs
     }
@@ -187,7 +159,7 @@ impl TargetBuffer {
         bytes.try_reserve_exact(len).map_err(|_| refuse!(FI_ENOMEM, "cannot allocate {len} bytes of working space"))?;
         bytes.resize(len, 0);
         let iovs = Iovs::one(bytes.as_mut_ptr() as usize, len);
-        let lease = Arc::new(Lease { _scratch: bytes, ..Lease::default() });
+        let lease = Lease::new(bytes, Vec::new());
         Ok(Self(SourceBuffer { iovs, share: Some(LeaseHolder { lease, is_owner: true }) }))
     }
 
@@ -366,14 +338,22 @@ impl Loan {
         let iovs = Iovs::collect(self.iovs.iter().chain(other.iovs.iter()))?;
         let mut parts = Vec::from_iter([self, other].iter().filter_map(|it| Some(it.share.as_ref()?.lease.clone())));
         parts.dedup_by(|first, second| Arc::ptr_eq(first, second));
-        let lease = if parts.len() == 1 { parts.remove(0) } else { Arc::new(Lease { parts, ..Lease::default() }) };
+        let lease = if parts.len() == 1 { parts.remove(0) } else { Lease::new(Vec::new(), parts) };
         let least = if self.target().is_some() { other } else { self };
         Some(least.like(SourceBuffer { iovs, share: Some(LeaseHolder { lease, is_owner: false }) }))
     }
 
+    /// Has `value` dropped before the loan ends.
+    pub fn tie(&self, value: Box<dyn Send>) -> Tie {
+        self.live();
+        let tie = Tie::new(value);
+        self.share.iter().for_each(|share| share.lease.tie(&tie));
+        tie
+    }
+
     /// Ends this loan, and all others of the same memory.
     pub fn end(&self) {
-        self.share.iter().for_each(|share| share.lease.ended.store(true, Relaxed));
+        self.share.iter().for_each(|share| share.lease.end());
     }
 
     pub fn into_source(self) -> SourceBuffer {
@@ -491,6 +471,17 @@ mod tests {
         assert_eq!(joined.payload().len(), 12);
         owners[1] = Buffer::default();
         joined.payload();
+    }
+
+    #[test]
+    fn a_tied_value_goes_with_its_tie_or_with_any_owner() {
+        let mut owners = [8, 8].map(|len| Buffer::Target(TargetBuffer::zeroed(len).unwrap()));
+        let (joined, value) = (owners[0].loan().join(&owners[1].loan()).unwrap(), Arc::new(()));
+        let _kept = joined.tie(Box::new(value.clone()));
+        (0..20).for_each(|_| drop(joined.tie(Box::new(value.clone()))));
+        assert_eq!(Arc::strong_count(&value), 2);
+        owners[1] = Buffer::default();
+        assert_eq!(Arc::strong_count(&value), 1);
     }
 
     #[test]

@@ -93,6 +93,11 @@ impl<const LEN: usize> Segment<LEN> {
         self.1.discard();
     }
 
+    /// Leaves the mapping out of forked children, which must not touch it.
+    pub fn keep_from_children(&self) {
+        let _ = self.1.advise(0, LEN, libc::MADV_DONTFORK);
+    }
+
     pub fn address(&self) -> usize {
         self.0.as_ptr().expose_provenance()
     }

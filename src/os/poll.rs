@@ -27,6 +27,13 @@ impl Poller {
         Ok(Self { epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, owner: Owner::current() })
     }
 
+    /// A set of these descriptors and a new timer, for one who asks only whether any is readable.
+    pub fn with_timer(descriptors: &[BorrowedFd]) -> nix::Result<(Self, Timer)> {
+        let (poller, timer) = (Self::new()?, Timer::new()?);
+        descriptors.iter().chain([&timer.as_fd()]).try_for_each(|descriptor| poller.add(descriptor, 0))?;
+        Ok((poller, timer))
+    }
+
     pub fn add(&self, descriptor: impl AsFd, token: u64) -> nix::Result<()> {
         self.epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, token))
     }

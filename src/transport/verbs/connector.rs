@@ -50,30 +50,26 @@ impl ConnRequest for VerbsConnRequest {
     }
 }
 
-pub struct VerbsListener {
-    id: CmId,
-    channel: Arc<CmChannel>,
-}
+pub struct VerbsListener(CmId);
 
 impl VerbsListener {
     pub fn bind(port: &Port, name: Address) -> Result<Self> {
-        let channel = CmChannel::new().map_err(warned)?;
-        Ok(Self { id: bound(&channel, port, name)?, channel })
+        bound(&CmChannel::new().map_err(warned)?, port, name).map(Self)
     }
 }
 
 impl Listen for VerbsListener {
     fn name(&self) -> Address {
-        address_of(self.id.local_address())
+        address_of(self.0.local_address())
     }
 
     fn listen(&mut self, backlog: i32) -> Result {
-        self.id.listen(backlog).map_err(warned)
+        self.0.listen(backlog).map_err(warned)
     }
 
     /// The other events are of callers that have given up, which shows when they are accepted.
     fn next(&mut self) -> Option<Request> {
-        std::iter::from_fn(|| self.channel.next()).find_map(|event| {
+        std::iter::from_fn(|| self.0.channel().next()).find_map(|event| {
             let RdmaEventKind::Request(id) = event.kind else { return None };
             let (name, peer) = (address_of(id.local_address()), address_of(id.peer_address()));
             Some(Request {
@@ -89,7 +85,7 @@ impl Listen for VerbsListener {
 
 impl AsFd for VerbsListener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.channel.as_fd()
+        self.0.channel().as_fd()
     }
 }
 
@@ -111,7 +107,6 @@ impl ConnectedQueuePair {
 pub struct VerbsConnector {
     queue_pair: Option<Arc<ConnectedQueuePair>>,
     id: Arc<CmId>,
-    channel: Arc<CmChannel>,
     /// The private data of a request that waits for its route.
     unsent: Option<Vec<u8>>,
     /// What `connect` or `accept` found out at once. The caller looks for an event after either.
@@ -132,35 +127,16 @@ impl VerbsConnector {
         name: Address,
         caller: Option<Box<dyn ConnRequest>>,
     ) -> Result<Self> {
-        let (channel, is_caller) = (CmChannel::new().map_err(warned)?, caller.is_none());
+        let is_caller = caller.is_none();
         let id = match caller {
-            None => bound(&channel, port, name)?,
-            Some(caller) => {
-                let VerbsConnRequest(id) = *caller.downcast()?;
-                id.migrate(&channel).map(|()| id).map_err(warned)?
-            }
+            None => bound(&CmChannel::new().map_err(warned)?, port, name)?,
+            Some(caller) => caller.downcast::<VerbsConnRequest>()?.0.migrate().map_err(warned)?,
         };
-        let watch = || {
-            let (alarm, poller) = (Timer::new()?, Poller::new()?);
-            poller.add(&alarm, 0).and(poller.add(&*channel, 0)).map(|()| (Arc::new(alarm), poller))
-        };
-        let watched = watch().map_err(Error::from);
-        let (alarm, poller) = watched.inspect_err(|error| log::warn!("cannot open a message endpoint: {error}"))?;
-        let (id, port, settings) = (Arc::new(id), port.clone(), settings.clone());
+        let watched = Poller::with_timer(&[id.channel().as_fd()]).map_err(Error::from);
+        let (poller, alarm) = watched.inspect_err(|error| log::warn!("cannot open a message endpoint: {error}"))?;
+        let (id, alarm, port, settings) = (Arc::new(id), Arc::new(alarm), port.clone(), settings.clone());
         let (queue_pair, unsent, known) = (None, None, None);
-        Ok(Self {
-            queue_pair,
-            id,
-            channel,
-            unsent,
-            known,
-            is_caller,
-            established: false,
-            alarm,
-            poller,
-            port,
-            settings,
-        })
+        Ok(Self { queue_pair, id, unsent, known, is_caller, established: false, alarm, poller, port, settings })
     }
 
     /// Makes the queue pair, which has to come before a connect or an accept.
@@ -213,7 +189,7 @@ impl Connector for VerbsConnector {
 
     fn rename(&mut self, name: Address) -> Result {
         if name.socket != self.id.local_address() {
-            self.id = Arc::new(bound(&self.channel, &self.port, name)?);
+            self.id = Arc::new(bound(self.id.channel(), &self.port, name)?);
         }
         Ok(())
     }
@@ -235,13 +211,12 @@ impl Connector for VerbsConnector {
 
     fn accept(&mut self, data: &[u8]) {
         self.alarm.start(self.settings.connect_timeout);
-        self.known =
-            self.queue_pair.as_ref().and_then(|queue_pair| queue_pair.connection.accept(&frame(data)).err()).map(
-                |failure| {
-                    // rdma_cm finds the state invalid when the caller has given up.
-                    if failure.errno == libc::EINVAL { CmEvent::Closed } else { CmEvent::Failed(warned(failure)) }
-                },
-            );
+        let accepted = self.queue_pair.as_ref().map(|queue_pair| queue_pair.connection.accept(&frame(data)));
+        self.known = accepted.and_then(|accepted| accepted.err()).map(|failure| match failure.errno {
+            // rdma_cm finds the state invalid when the caller has given up.
+            libc::EINVAL => CmEvent::Closed,
+            _ => CmEvent::Failed(warned(failure)),
+        });
     }
 
     fn reject(&mut self, data: &[u8]) {
@@ -255,7 +230,7 @@ impl Connector for VerbsConnector {
 
     fn next(&mut self) -> Option<CmEvent> {
         while self.known.is_none()
-            && let Some(event) = self.channel.next()
+            && let Some(event) = self.id.channel().next()
         {
             self.known = self.react(event).unwrap_or_else(|failure| Some(CmEvent::Failed(warned(failure))));
             self.established |= matches!(self.known, Some(CmEvent::Established(_)));

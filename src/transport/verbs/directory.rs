@@ -52,7 +52,6 @@ pub struct Directory {
     retired: Vec<DatagramRoute>,
     pub queue_pair: DatagramQueuePair,
     listener: CmId,
-    channel: Arc<CmChannel>,
     last_tick: Duration,
     port: Arc<Port>,
     settings: Arc<Settings>,
@@ -78,7 +77,6 @@ impl Directory {
             retired: Vec::new(),
             queue_pair,
             listener: listen(&channel, port, name).map_err(warned)?,
-            channel,
             last_tick: Duration::ZERO,
             port: port.clone(),
             settings: settings.clone(),
@@ -87,7 +85,7 @@ impl Directory {
 
     /// Unless it has to be a socket address, the name has the port's GID for an IP address. On RoCE they are the same.
     pub fn name(&self, as_socket: bool) -> Address {
-        let (own, mut socket) = (PortAddress::of(&self.port), self.listener.local_address());
+        let (own, mut socket) = (self.port.datagram_address, self.listener.local_address());
         if !as_socket {
             socket.iter_mut().for_each(|socket| socket.set_ip(Ipv6Addr::from(own.gid).to_canonical()));
         }
@@ -96,7 +94,7 @@ impl Directory {
 
     pub fn rename(&mut self, name: Address) -> Result {
         if name.socket.map(|socket| socket.port()) != self.listener.local_address().map(|socket| socket.port()) {
-            self.listener = listen(&self.channel, &self.port, name).map_err(warned)?;
+            self.listener = listen(self.listener.channel(), &self.port, name).map_err(warned)?;
         }
         Ok(())
     }
@@ -147,7 +145,7 @@ impl Directory {
                 refuse!(FI_EHOSTUNREACH, "no datagram endpoint has answered at {peer} within {timeout:?} ({variable})")
             });
         } else if lookup.id.is_none() && now >= lookup.next_attempt {
-            let id = CmId::for_datagrams(&self.channel, index, self.port.address).map_err(warned)?;
+            let id = CmId::for_datagrams(self.listener.channel(), index, self.port.address).map_err(warned)?;
             id.resolve_address(peer, timeout).map_err(warned)?;
             (lookup.id, lookup.next_attempt) = (Some(id), now + PAUSE);
         }
@@ -173,7 +171,7 @@ impl Directory {
 
     /// Answers the peers that ask, and takes our own lookups a step further.
     pub fn serve(&mut self) {
-        while let Some(event) = self.channel.next() {
+        while let Some(event) = self.listener.channel().next() {
             if let RdmaEventKind::Request(id) = event.kind {
                 // The peer asks again if this fails.
                 _ = id.answer(self.queue_pair.queue_pair().number());
@@ -188,6 +186,6 @@ impl Directory {
 
 impl AsFd for Directory {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.channel.as_fd()
+        self.listener.channel().as_fd()
     }
 }

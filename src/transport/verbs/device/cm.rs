@@ -1,10 +1,12 @@
 //! rdma_cm: event channels, and the ids that listen and resolve. Nothing here blocks.
+//!
+//! librdmacm does not lock an id. It changes the id's addresses, device and queue pair in calls on it, and also while
+//! it reads an event for it. So both happen only under the lock of the id's channel.
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering};
 use std::time::Duration;
 
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
@@ -15,14 +17,12 @@ use super::library::{Owned, load, loaded};
 use crate::os::fork::Withheld;
 use crate::sys::verbs as sys;
 
-/// librdmacm changes an id's queue pair while it reads an event, so that must not race with destroying one.
-pub(super) static EVENT_LOCK: Mutex<()> = Mutex::new(());
-
 /// Where the events of some ids arrive. Its descriptor is readable while one is waiting.
 pub struct CmChannel {
     /// First, since it has to go before the descriptor is closed.
     _withheld: Withheld,
     raw: Owned<sys::rdma_event_channel, ()>,
+    ids: Mutex<()>,
 }
 
 /// What a datagram needs to reach a port.
@@ -71,23 +71,20 @@ impl CmChannel {
         let channel = unsafe {
             let raw = library.rdma_create_event_channel();
             let raw = Owned::new("rdma_create_event_channel", raw, sys::Rdma::rdma_destroy_event_channel)?;
-            Self { _withheld: Withheld::new((*raw.as_ptr()).fd), raw }
+            Self { _withheld: Withheld::new((*raw.as_ptr()).fd), raw, ids: Mutex::new(()) }
         };
         set_nonblocking(&channel).map(|()| Arc::new(channel))
     }
 
     /// Takes the next event. It costs a system call even when there is none.
     pub fn next(self: &Arc<Self>) -> Option<RdmaEvent> {
+        let _guard = self.ids.lock();
         loop {
             let mut raw = ptr::null_mut();
-            let guard = EVENT_LOCK.lock();
-            // SAFETY: the channel is alive and does not block.
-            if unsafe { loaded().rdma_get_cm_event(self.raw.as_ptr(), &mut raw) } != 0 {
-                return None;
-            }
-            drop(guard);
-            // SAFETY: the event and its id live until it is acknowledged, which is done once, after the copy.
+            // SAFETY: the channel is alive and does not block. The event and its id live until it is acknowledged,
+            // which is done once, after the copy.
             let event = unsafe {
+                check("rdma_get_cm_event", loaded().rdma_get_cm_event(self.raw.as_ptr(), &mut raw)).ok()?;
                 let event = self.copy_event(&*raw);
                 loaded().rdma_ack_cm_event(raw);
                 event
@@ -99,7 +96,7 @@ impl CmChannel {
     }
 
     /// # Safety
-    /// The event came from this channel and has not been acknowledged.
+    /// The event came from this channel, whose lock is held, and has not been acknowledged.
     unsafe fn copy_event(self: &Arc<Self>, event: &sys::rdma_cm_event) -> Option<RdmaEvent> {
         use RdmaEventKind::Outcome;
         let id = NonNull::new(event.id)?.as_ptr();
@@ -113,7 +110,7 @@ impl CmChannel {
                 let asked = Some((parameters.responder_resources, parameters.initiator_depth));
                 // SAFETY: a request's id is new and ours, and `next` acknowledges the event before it can be dropped.
                 let raw = unsafe { Owned::new("rdma_get_cm_event", id, sys::Rdma::rdma_destroy_id) }.ok()?;
-                RdmaEventKind::Request(CmId { raw, channel: Mutex::new(self.clone()), asked })
+                RdmaEventKind::Request(CmId { raw, channel: self.clone(), asked })
             }
             sys::RDMA_CM_EVENT_CONNECT_RESPONSE => RdmaEventKind::Response,
             sys::RDMA_CM_EVENT_ESTABLISHED => Outcome(CmOutcome::Established),
@@ -134,7 +131,7 @@ impl CmChannel {
             None => Vec::new(),
         };
         // SAFETY: destroying the id waits for this event's acknowledgement.
-        let token = unsafe { token_of(id) }.load(Ordering::Relaxed).addr() as u64;
+        let token = unsafe { (*id).context }.addr() as u64;
         // SAFETY: the id is alive, and a datagram id's events have parameters of that kind.
         let found = unsafe {
             let (is_datagram, answer) = ((*id).ps == sys::RDMA_PS_UDP, &event.param.ud);
@@ -152,17 +149,10 @@ impl AsFd for CmChannel {
     }
 }
 
-/// # Safety
-/// The id outlives the result.
-unsafe fn token_of<'a>(id: *mut sys::rdma_cm_id) -> &'a AtomicPtr<libc::c_void> {
-    // SAFETY: the field is ours, and is only accessed through here.
-    unsafe { AtomicPtr::from_ptr(&raw mut (*id).context) }
-}
-
 /// rdma_cm's counterpart of a socket. Events that were not read when it is dropped are discarded.
 pub struct CmId {
     raw: Owned<sys::rdma_cm_id>,
-    channel: Mutex<Arc<CmChannel>>,
+    channel: Arc<CmChannel>,
     /// For a request: how many RDMA reads at once it wants us to serve, and allows us to issue.
     pub(super) asked: Option<(u8, u8)>,
 }
@@ -191,45 +181,64 @@ impl CmId {
     ) -> Result<Self> {
         let (mut raw, context) = (ptr::null_mut(), ptr::without_provenance_mut(token as usize));
         let address = SockaddrStorage::from(address);
-        // SAFETY: the id holds its channel, and its queue pair holds the id. The library never follows the context, and
-        // only reads the address, which is complete for its family.
-        unsafe {
+        // SAFETY: the id holds its channel, and its queue pair holds the id. The library never follows the context.
+        let raw = unsafe {
             check("rdma_create_id", loaded().rdma_create_id(channel.raw.as_ptr(), &mut raw, context, space))?;
-            let raw = Owned::new("rdma_create_id", raw, sys::Rdma::rdma_destroy_id)?;
-            check("rdma_bind_addr", loaded().rdma_bind_addr(raw.as_ptr(), address.as_ptr().cast_mut().cast()))?;
-            Ok(Self { raw, channel: Mutex::new(channel.clone()), asked: None })
-        }
+            Owned::new("rdma_create_id", raw, sys::Rdma::rdma_destroy_id)?
+        };
+        let (id, address) = (Self { raw, channel: channel.clone(), asked: None }, address.as_ptr().cast_mut().cast());
+        // SAFETY: the address is complete for its family, and is only read.
+        id.call("rdma_bind_addr", |rdma, id| unsafe { rdma.rdma_bind_addr(id, address) }).map(|()| id)
     }
 
-    pub(super) fn raw(&self) -> *mut sys::rdma_cm_id {
-        self.raw.as_ptr()
+    pub fn channel(&self) -> &Arc<CmChannel> {
+        &self.channel
+    }
+
+    /// The only way to the library's id, which is alive and is `work`'s alone.
+    pub(super) fn with<T>(&self, work: impl FnOnce(&sys::Rdma, *mut sys::rdma_cm_id) -> T) -> T {
+        let _guard = self.channel.ids.lock();
+        work(&loaded(), self.raw.as_ptr())
+    }
+
+    /// The same for a call that gives a status.
+    pub(super) fn call(
+        &self,
+        name: &'static str,
+        call: impl FnOnce(&sys::Rdma, *mut sys::rdma_cm_id) -> i32,
+    ) -> Result<()> {
+        self.with(|rdma, id| check(name, call(rdma, id)))
+    }
+
+    /// For calls in which the library follows the id's device unchecked. An id never loses its device.
+    fn on_device(&self) -> Result<&Self> {
+        if self.context().is_null() { Err(DeviceError { call: "rdma_cm", errno: libc::ENODEV }) } else { Ok(self) }
     }
 
     pub fn set_token(&self, token: u64) {
-        // SAFETY: the id is alive.
-        unsafe { token_of(self.raw()) }.store(ptr::without_provenance_mut(token as usize), Ordering::Relaxed);
+        // SAFETY: the field is ours.
+        self.with(|_, id| unsafe { (*id).context = ptr::without_provenance_mut(token as usize) });
     }
 
-    /// Moves the id, with its unread events, to another channel.
-    pub fn migrate(&self, channel: &Arc<CmChannel>) -> Result<()> {
-        let mut current = self.channel.lock();
-        // SAFETY: both are alive.
-        check("rdma_migrate_id", unsafe { loaded().rdma_migrate_id(self.raw(), channel.raw.as_ptr()) })?;
-        *current = channel.clone();
-        Ok(())
+    /// Moves the id, with its unread events, to a channel of its own.
+    pub fn migrate(mut self) -> Result<Self> {
+        let channel = CmChannel::new()?;
+        // SAFETY: nobody else has the new channel, so it needs no lock, and the id holds it from here on.
+        self.call("rdma_migrate_id", |rdma, id| unsafe { rdma.rdma_migrate_id(id, channel.raw.as_ptr()) })?;
+        self.channel = channel;
+        Ok(self)
     }
 
-    pub(super) fn set_option<T>(&self, name: u32, mut value: T) -> Result<()> {
-        let (level, pointer) = (sys::RDMA_OPTION_ID as i32, (&raw mut value).cast());
-        // SAFETY: the length is that of the value, and the kernel checks it against the option.
-        check("rdma_set_option", unsafe {
-            loaded().rdma_set_option(self.raw(), level, name as i32, pointer, size_of::<T>())
-        })
+    pub(super) fn set_ack_timeout(&self, mut timeout: u8) -> Result<()> {
+        let (level, name) = (sys::RDMA_OPTION_ID as i32, sys::RDMA_OPTION_ID_ACK_TIMEOUT as i32);
+        let value = (&raw mut timeout).cast();
+        // SAFETY: the value is one byte long.
+        self.call("rdma_set_option", |rdma, id| unsafe { rdma.rdma_set_option(id, level, name, value, 1) })
     }
 
     pub fn listen(&self, backlog: i32) -> Result<()> {
-        // SAFETY: the id is alive.
-        check("rdma_listen", unsafe { loaded().rdma_listen(self.raw(), backlog) })
+        // SAFETY: the call takes only the id.
+        self.call("rdma_listen", |rdma, id| unsafe { rdma.rdma_listen(id, backlog) })
     }
 
     /// Ends in `AddressResolved` or `Failed`.
@@ -237,51 +246,52 @@ impl CmId {
         let (source, destination) =
             (self.local_address().map(SockaddrStorage::from), SockaddrStorage::from(destination));
         let from = source.as_ref().map_or(ptr::null_mut(), |source| source.as_ptr().cast_mut().cast());
-        let to = destination.as_ptr().cast_mut().cast();
+        let (to, timeout) = (destination.as_ptr().cast_mut().cast(), milliseconds(timeout));
         // SAFETY: the addresses are complete for their families, and are only read.
-        check("rdma_resolve_addr", unsafe { loaded().rdma_resolve_addr(self.raw(), from, to, milliseconds(timeout)) })
+        self.call("rdma_resolve_addr", |rdma, id| unsafe { rdma.rdma_resolve_addr(id, from, to, timeout) })
     }
 
     /// Ends in `RouteResolved` or `Failed`.
     pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
-        // SAFETY: the id is alive.
-        check("rdma_resolve_route", unsafe { loaded().rdma_resolve_route(self.raw(), milliseconds(timeout)) })
+        let timeout = milliseconds(timeout);
+        // SAFETY: the id has a device.
+        self.on_device()?.call("rdma_resolve_route", |rdma, id| unsafe { rdma.rdma_resolve_route(id, timeout) })
     }
 
     /// Asks for the datagram queue pair at a resolved address. It ends in `Established` or a failure.
     pub fn ask(&self) -> Result<()> {
-        // SAFETY: the id is alive, and the parameters point to nothing.
-        check("rdma_connect", unsafe { loaded().rdma_connect(self.raw(), &mut sys::rdma_conn_param::default()) })
+        // SAFETY: the id has a device, and the parameters point to nothing.
+        self.on_device()?.call("rdma_connect", |rdma, id| unsafe { rdma.rdma_connect(id, &mut Default::default()) })
     }
 
     /// Answers a request that [`Self::ask`] made.
     pub fn answer(&self, qp_num: u32) -> Result<()> {
         let mut parameters = sys::rdma_conn_param { qp_num, ..Default::default() };
         // SAFETY: as in `ask`.
-        check("rdma_accept", unsafe { loaded().rdma_accept(self.raw(), &mut parameters) })
+        self.on_device()?.call("rdma_accept", |rdma, id| unsafe { rdma.rdma_accept(id, &mut parameters) })
     }
 
     /// Refuses a request. `data` holds at most 148 bytes.
     pub fn reject(&self, data: &[u8]) -> Result<()> {
         let length = private_length("rdma_reject", data)?;
         // SAFETY: the length is that of the data.
-        check("rdma_reject", unsafe { loaded().rdma_reject(self.raw(), data.as_ptr().cast(), length) })
+        self.call("rdma_reject", |rdma, id| unsafe { rdma.rdma_reject(id, data.as_ptr().cast(), length) })
     }
 
     pub fn local_address(&self) -> Option<SocketAddr> {
-        // SAFETY: the id is alive, and the field is a whole `sockaddr_storage`.
-        unsafe { socket_address((&raw const (*self.raw()).route.addr.__bindgen_anon_1).cast()) }
+        // SAFETY: the field is a whole `sockaddr_storage`.
+        self.with(|_, id| unsafe { socket_address((&raw const (*id).route.addr.__bindgen_anon_1).cast()) })
     }
 
     pub fn peer_address(&self) -> Option<SocketAddr> {
         // SAFETY: as in `local_address`.
-        unsafe { socket_address((&raw const (*self.raw()).route.addr.__bindgen_anon_2).cast()) }
+        self.with(|_, id| unsafe { socket_address((&raw const (*id).route.addr.__bindgen_anon_2).cast()) })
     }
 
     /// The device that the id is bound to, or null.
     pub(super) fn context(&self) -> *mut sys::ibv_context {
-        // SAFETY: the id is alive.
-        unsafe { (*self.raw()).verbs }
+        // SAFETY: this only reads a field.
+        self.with(|_, id| unsafe { (*id).verbs })
     }
 }
 

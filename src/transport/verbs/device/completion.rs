@@ -22,11 +22,8 @@ impl CompletionChannel {
     pub fn new(port: &Arc<Port>) -> Result<Arc<Self>> {
         // SAFETY: the port keeps its context alive.
         let raw = unsafe {
-            Owned::new(
-                "ibv_create_comp_channel",
-                loaded().ibv_create_comp_channel(port.context()),
-                sys::Rdma::ibv_destroy_comp_channel,
-            )
+            let raw = loaded().ibv_create_comp_channel(port.context());
+            Owned::new("ibv_create_comp_channel", raw, sys::Rdma::ibv_destroy_comp_channel)
         }?;
         let channel = Self { raw, port: port.clone() };
         set_nonblocking(&channel)?;
@@ -212,7 +209,7 @@ impl DeviceCompletionQueue {
         // A software device's driver writes to a descriptor here.
         let _uncancellable = crate::os::cancel::Uncancellable::begin();
         // SAFETY: the port keeps its context alive, and the function is its driver's.
-        let status = unsafe { (*self.port.context()).ops.req_notify_cq.map(|notify| notify(self.raw(), 0)) };
+        let status = unsafe { (*(*self.raw()).context).ops.req_notify_cq.map(|notify| notify(self.raw(), 0)) };
         check("ibv_req_notify_cq", status.unwrap_or(libc::ENOSYS))
     }
 }

@@ -6,8 +6,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::cm::{CmId, private_length};
-use super::error::{DeviceError, Result, check};
-use super::library::loaded;
+use super::error::{DeviceError, Result};
 use super::port::LinkLayer;
 use super::queue_pair::{Depths, QueuePair, Queues};
 use crate::sys::verbs as sys;
@@ -48,7 +47,7 @@ impl Connection {
             return Err(DeviceError { call: "rdma_create_qp", errno: libc::ENODEV });
         }
         if port.link != LinkLayer::Iwarp {
-            id.set_option(sys::RDMA_OPTION_ID_ACK_TIMEOUT, options.ack_timeout)?;
+            id.set_ack_timeout(options.ack_timeout)?;
         }
         let manager = (!options.external_queue_pair).then(|| id.clone());
         let connection = Self { queue_pair: QueuePair::new(sys::IBV_QPT_RC, queues, depths, manager)?, id, options };
@@ -68,9 +67,9 @@ impl Connection {
         let (served, issued) = self.reads();
         for &qp_state in states {
             let (mut attributes, mut mask) = (sys::ibv_qp_attr { qp_state, ..Default::default() }, 0);
-            // SAFETY: the id is alive, and the other pointers are to locals.
-            check("rdma_init_qp_attr", unsafe {
-                loaded().rdma_init_qp_attr(self.id.raw(), &mut attributes, &mut mask)
+            // SAFETY: the pointers are to locals.
+            self.id.call("rdma_init_qp_attr", |rdma, id| unsafe {
+                rdma.rdma_init_qp_attr(id, &mut attributes, &mut mask)
             })?;
             attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(served);
             attributes.max_rd_atomic = attributes.max_rd_atomic.min(issued);
@@ -108,8 +107,8 @@ impl Connection {
     /// Call it after `RouteResolved`, with at most 56 bytes. It ends in `Established`, `Response`, `Rejected` or `Failed`.
     pub fn connect(&self, data: &[u8]) -> Result<()> {
         let mut parameters = self.parameters("rdma_connect", data)?;
-        // SAFETY: the id is alive, and the parameters point into `data`.
-        check("rdma_connect", unsafe { loaded().rdma_connect(self.id.raw(), &mut parameters) })
+        // SAFETY: the id has a device, and the parameters point into `data`.
+        self.id.call("rdma_connect", |rdma, id| unsafe { rdma.rdma_connect(id, &mut parameters) })
     }
 
     /// Accepts the request that the id came from, with at most 196 bytes. It ends in `Established` or a failure.
@@ -117,14 +116,14 @@ impl Connection {
         let mut parameters = self.parameters("rdma_accept", data)?;
         self.make_ready()?;
         // SAFETY: as in `connect`.
-        check("rdma_accept", unsafe { loaded().rdma_accept(self.id.raw(), &mut parameters) })
+        self.id.call("rdma_accept", |rdma, id| unsafe { rdma.rdma_accept(id, &mut parameters) })
     }
 
     /// Answers `Response`. The connection is then up, and no `Established` follows.
     pub fn establish(&self) -> Result<()> {
         self.make_ready()?;
-        // SAFETY: the id is alive.
-        check("rdma_establish", unsafe { loaded().rdma_establish(self.id.raw()) })
+        // SAFETY: the id has a device.
+        self.id.call("rdma_establish", |rdma, id| unsafe { rdma.rdma_establish(id) })
     }
 
     /// Call it once the connection is up. A device that refuses only recovers more slowly from an empty receive queue.
@@ -137,8 +136,8 @@ impl Connection {
 
     /// Tells the peer, if there is one, and flushes what is outstanding. It may be called in any state, and again.
     pub fn disconnect(&self) {
-        // SAFETY: the id is alive. The call fails only if there is no connection to end.
-        unsafe { loaded().rdma_disconnect(self.id.raw()) };
+        // SAFETY: the id has a device. The call fails only if there is no connection to end.
+        self.id.with(|rdma, id| unsafe { rdma.rdma_disconnect(id) });
         // It fails only when the device is gone, which has stopped the queue pair too.
         _ = self.fail();
     }

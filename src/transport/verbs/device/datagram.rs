@@ -16,24 +16,15 @@ pub const ROUTING_HEADER: usize = 40;
 pub(super) const QUEUE_KEY: u32 = 0x1111_1111;
 const HOP_LIMIT: u8 = 64;
 
-impl PortAddress {
-    pub fn of(port: &Port) -> Self {
-        // SAFETY: the anchor is alive and bound, so the library has filled this in; both unions hold plain bytes.
-        let gid = unsafe { (*port.anchor.raw()).route.addr.addr.ibaddr.sgid.raw };
-        Self { gid, lid: port.lid }
-    }
-}
-
 /// Where the port's address is in its GID table. RoCE lists it once for each version, and the newest is routable.
 fn gid_index(port: &Port) -> Result<u8> {
-    let own = PortAddress::of(port).gid;
+    let (context, own) = (port.context(), port.datagram_address.gid);
     let entry = |index: u8| {
         let mut entry = sys::ibv_gid_entry::default();
         let (number, size) = (port.number.into(), size_of_val(&entry));
         // SAFETY: the port keeps its context alive, the size is the entry's, and a GID is plain bytes.
         let found = unsafe {
-            loaded()._ibv_query_gid_ex(port.context(), number, index.into(), &mut entry, 0, size) == 0
-                && entry.gid.raw == own
+            loaded()._ibv_query_gid_ex(context, number, index.into(), &mut entry, 0, size) == 0 && entry.gid.raw == own
         };
         found.then_some((entry.gid_type, index))
     };
@@ -99,11 +90,8 @@ impl DatagramQueuePair {
         };
         // SAFETY: the domain is alive, and the handle holds it.
         let raw = unsafe {
-            Owned::new(
-                "ibv_create_ah",
-                loaded().ibv_create_ah(domain.raw(), &mut attributes),
-                sys::Rdma::ibv_destroy_ah,
-            )
+            let raw = loaded().ibv_create_ah(domain.raw(), &mut attributes);
+            Owned::new("ibv_create_ah", raw, sys::Rdma::ibv_destroy_ah)
         }?;
         Ok(AddressHandle { raw, domain: domain.clone() })
     }

@@ -46,7 +46,7 @@ pub struct Owned<T, Return = c_int> {
 
 // SAFETY: the libraries tie no object to a thread.
 unsafe impl<T, Return> Send for Owned<T, Return> {}
-// SAFETY: the libraries lock what threads may share.
+// SAFETY: the libraries lock what threads may share, except an id, which `CmId` locks.
 unsafe impl<T, Return> Sync for Owned<T, Return> {}
 
 impl<T, Return> Owned<T, Return> {

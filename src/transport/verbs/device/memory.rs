@@ -1,18 +1,13 @@
 //! Protection domains and registered memory: the application's, and blocks of our own.
 
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
-use std::num::NonZeroUsize;
 use std::ops::Range;
-use std::ptr::NonNull;
 use std::sync::Arc;
-
-use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 
 use super::error::{DeviceError, Result};
 use super::library::{Owned, loaded};
 use super::port::{LinkLayer, Port};
-use crate::mem::{Buffer, Iovs, SourceBuffer, TargetBuffer, View, ViewMut};
+use crate::mem::{Loan, Segment, SourceBuffer, Tie, View, ViewMut};
 use crate::sys::verbs as sys;
 
 /// Says which queue pairs may use which regions. Each child holds an `Arc` of it.
@@ -73,12 +68,12 @@ impl<'a> Sge<'a> {
     /// devices take length 0 for 2 GiB.
     #[inline(always)]
     pub fn lent(buffer: &'a SourceBuffer, key: u32) -> Self {
-        Self::new(buffer.address(), buffer.iovs().first().len, key)
+        Self::new(buffer.address(), buffer.live().first().len, key)
     }
 
     /// At most `len` bytes of a buffer from `offset` on, as far as they are in one span.
     pub fn lent_part(buffer: &'a SourceBuffer, offset: usize, len: usize, key: u32) -> Self {
-        let part = buffer.iovs().slice(offset, len).first();
+        let part = buffer.live().slice(offset, len).first();
         Self::new(part.address, part.len, key)
     }
 }
@@ -90,30 +85,53 @@ pub struct RemoteMemory {
     pub key: u32,
 }
 
-/// Pinned memory. Once it is dropped the device no longer touches it, so drop it before the loan ends.
-pub struct PinnedRegion {
+/// Memory that the device can reach, for as long as this lives.
+struct Registration {
     _raw: Owned<sys::ibv_mr>,
     local_key: u32,
     remote: RemoteMemory,
     _domain: Arc<ProtectionDomain>,
 }
 
-impl PinnedRegion {
-    /// The buffer must be contiguous and not empty, and a target if the device may write to it.
-    pub fn new(domain: &Arc<ProtectionDomain>, buffer: &Buffer, access: AccessFlags) -> Result<Self> {
-        if !buffer.iovs().is_contiguous() || access.contains(AccessFlags::LOCAL_WRITE) && buffer.target().is_none() {
-            return Err(DeviceError { call: "ibv_reg_mr", errno: libc::EINVAL });
-        }
-        // SAFETY: the memory is lent, the region holds its domain and gets no window, and its keys never change.
+impl Registration {
+    /// # Safety
+    /// The memory outlives the result. If `access` lets the device write, so may anyone, at any time.
+    unsafe fn new(domain: &Arc<ProtectionDomain>, address: usize, len: usize, access: AccessFlags) -> Result<Self> {
+        // SAFETY: the caller vouches for the memory. The region holds its domain and gets no window.
         unsafe {
-            let raw = loaded().ibv_reg_mr(domain.raw(), buffer.address() as *mut _, buffer.len(), access.bits() as i32);
+            let raw = loaded().ibv_reg_mr(domain.raw(), address as *mut _, len, access.bits() as i32);
             let raw = Owned::new("ibv_reg_mr", raw, sys::Rdma::ibv_dereg_mr)?;
-            let remote = RemoteMemory { address: buffer.address() as u64, key: (*raw.as_ptr()).rkey };
+            let remote = RemoteMemory { address: address as u64, key: (*raw.as_ptr()).rkey };
             Ok(Self { local_key: (*raw.as_ptr()).lkey, _raw: raw, remote, _domain: domain.clone() })
         }
     }
+}
 
-    #[inline]
+/// Lent memory that the device can reach, until this is dropped or the loan ends. Its keys are refused after that.
+pub struct PinnedRegion {
+    /// First, since the loan may be all that keeps the memory.
+    _registration: Tie,
+    loan: Loan,
+    local_key: u32,
+    remote: RemoteMemory,
+}
+
+impl PinnedRegion {
+    /// The memory must be contiguous and not empty, and a target if the device may write to it.
+    pub fn new(domain: &Arc<ProtectionDomain>, loan: Loan, access: AccessFlags) -> Result<Self> {
+        if !loan.live().is_contiguous() || access.contains(AccessFlags::LOCAL_WRITE) && loan.target().is_none() {
+            return Err(DeviceError { call: "ibv_reg_mr", errno: libc::EINVAL });
+        }
+        // SAFETY: the loan is live and allows the access, and the tie drops the registration before it ends.
+        let registration = unsafe { Registration::new(domain, loan.address(), loan.len(), access) }?;
+        let Registration { local_key, remote, .. } = registration;
+        Ok(Self { _registration: loan.tie(Box::new(registration)), loan, local_key, remote })
+    }
+
+    pub fn loan(&self) -> &Loan {
+        &self.loan
+    }
+
     pub fn local_key(&self) -> u32 {
         self.local_key
     }
@@ -126,63 +144,30 @@ impl PinnedRegion {
 
 /// `LEN` registered bytes of our own, zero at first. The device may change them, so they are reached as views.
 pub struct RegisteredBuffer<const LEN: usize> {
-    start: NonNull<u8>,
-    region: ManuallyDrop<PinnedRegion>,
+    /// First, so that it goes before the memory.
+    registration: Registration,
+    memory: Segment<LEN>,
 }
-
-// SAFETY: the mapping belongs to no thread, and writing to it takes `&mut self`.
-unsafe impl<const LEN: usize> Send for RegisteredBuffer<LEN> {}
-// SAFETY: as above.
-unsafe impl<const LEN: usize> Sync for RegisteredBuffer<LEN> {}
 
 impl<const LEN: usize> RegisteredBuffer<LEN> {
     pub fn new(domain: &Arc<ProtectionDomain>, access: AccessFlags) -> Result<Self> {
-        let (len, rights) = (const { NonZeroUsize::new(LEN).unwrap() }, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
-        // SAFETY: the kernel picks the address, and the mapping is unmapped only once it is not registered.
-        unsafe {
-            let start = mmap_anonymous(None, len, rights, MapFlags::MAP_PRIVATE)
-                .map_err(|errno| DeviceError { call: "mmap", errno: errno as i32 })?;
-            // Before Linux 5.12 a fork would part us from the pinned pages; since then it would copy them.
-            _ = madvise(start, LEN, MmapAdvise::MADV_DONTFORK);
-            let region = PinnedRegion::new(
-                domain,
-                &Buffer::Target(TargetBuffer::new(Iovs::one(start.as_ptr() as usize, LEN))),
-                access,
-            );
-            let region = region.inspect_err(|_| _ = munmap(start, LEN))?;
-            Ok(Self { start: start.cast(), region: ManuallyDrop::new(region) })
-        }
+        let memory = Segment::private().map_err(|errno| DeviceError { call: "mmap", errno: errno as i32 })?;
+        // Before Linux 5.12 a fork would part us from the pinned pages; since then it would copy them.
+        memory.keep_from_children();
+        // SAFETY: the segment is dropped after the registration, and no reference to its bytes exists.
+        Ok(Self { registration: unsafe { Registration::new(domain, memory.address(), LEN, access) }?, memory })
     }
 
     pub fn remote(&self) -> RemoteMemory {
-        self.region.remote()
+        self.registration.remote
     }
 
-    #[inline(always)]
-    fn at(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(len <= LEN && offset <= LEN - len, "access outside a registered block");
-        self.start.as_ptr().wrapping_add(offset)
-    }
-
-    #[inline(always)]
     pub fn view_mut(&mut self, offset: usize, len: usize) -> ViewMut<'_> {
-        // SAFETY: the bytes are within the mapping, to which no reference exists.
-        unsafe { ViewMut::new(self.at(offset, len), len) }
+        self.memory.view_mut(offset, len)
     }
 
-    #[inline(always)]
     pub fn element(&self, offset: usize, len: usize) -> Sge<'_> {
-        Sge::new(self.at(offset, len) as usize, len, self.region.local_key())
-    }
-}
-
-impl<const LEN: usize> Drop for RegisteredBuffer<LEN> {
-    fn drop(&mut self) {
-        // SAFETY: the region is dropped once, and before its memory; every view borrows `self`, so none is left.
-        unsafe {
-            ManuallyDrop::drop(&mut self.region);
-            _ = munmap(self.start.cast(), LEN);
-        }
+        Sge::new(self.memory.address() + offset, self.memory.view(offset, len).len(), self.registration.local_key)
     }
 }
 
@@ -201,9 +186,9 @@ impl<const LEN: usize, const BLOCK: usize> Slots<LEN, BLOCK> {
 
     /// Adds a block, and gives the numbers of its buffers.
     pub fn grow(&mut self, domain: &Arc<ProtectionDomain>, access: AccessFlags) -> Result<Range<usize>> {
-        let (block, first) = (RegisteredBuffer::new(domain, access)?, self.len());
-        self.places
-            .extend((0..BLOCK / LEN).map(|index| (block.at(index * LEN, LEN) as usize, block.region.local_key())));
+        let (block, first) = (RegisteredBuffer::<BLOCK>::new(domain, access)?, self.len());
+        let (start, key) = (block.memory.address(), block.registration.local_key);
+        self.places.extend((0..BLOCK / LEN).map(|index| (start + index * LEN, key)));
         self.blocks.push(block);
         Ok(first..self.len())
     }

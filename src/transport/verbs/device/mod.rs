@@ -1,7 +1,7 @@
 //! Safe owners for the objects of libibverbs and librdmacm. No protocol and no policy lives here.
 //!
 //! A child holds an `Arc` of each parent, so objects are destroyed in the order that the libraries demand. The
-//! libraries lock their own queues, so everything here may be shared between threads.
+//! libraries lock their own queues and `cm.rs` locks its ids, so everything here may be shared between threads.
 
 mod cm;
 mod completion;

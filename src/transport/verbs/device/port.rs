@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use nix::net::if_::InterfaceFlags;
 
-use super::cm::{CmChannel, CmId, ip_address};
+use super::cm::{CmChannel, CmId, PortAddress, ip_address};
 use super::error::{DeviceError, Result, cannot, check};
 use super::library::{load, loaded};
 use crate::base::{Error, is_scarcity};
@@ -61,11 +61,11 @@ pub struct Port {
     pub address: SocketAddr,
     pub link: LinkLayer,
     pub limits: Limits,
-    pub(super) lid: u16,
+    pub datagram_address: PortAddress,
     /// Whether its driver posts a send by a system call, as those of the kernel's software devices do.
     pub(super) posts_by_system_call: bool,
     /// librdmacm keeps a device open for as long as an id is bound to it.
-    pub(super) anchor: CmId,
+    anchor: CmId,
 }
 
 /// Why there is no port.
@@ -133,14 +133,15 @@ impl Port {
             return Err(DeviceError { call: "rdma_bind_addr", errno: libc::ENODEV });
         }
         let (mut device, mut port) = (sys::ibv_device_attr::default(), sys::ibv_port_attr::default());
+        // SAFETY: the id is bound, so the library has filled these in; both unions hold plain bytes.
+        let (number, gid) = anchor.with(|_, id| unsafe { ((*id).port_num, (*id).route.addr.addr.ibaddr.sgid.raw) });
         // SAFETY: the anchor keeps the context and its device alive. The exported `ibv_query_port` fills in a prefix
         // of today's structure.
-        let (number, name, transport) = unsafe {
-            let number = (*anchor.raw()).port_num;
+        let (name, transport) = unsafe {
             check("ibv_query_device", loaded().ibv_query_device(context, &mut device))?;
             check("ibv_query_port", loaded().ibv_query_port(context, number, (&raw mut port).cast()))?;
             let identity = &*(*context).device;
-            (number, CStr::from_ptr(identity.name.as_ptr()).to_string_lossy().into_owned(), identity.transport_type)
+            (CStr::from_ptr(identity.name.as_ptr()).to_string_lossy().into_owned(), identity.transport_type)
         };
         if port.state != sys::IBV_PORT_ACTIVE {
             return Err(DeviceError { call: "ibv_query_port", errno: libc::ENETDOWN });
@@ -150,9 +151,17 @@ impl Port {
             sys::IBV_LINK_LAYER_ETHERNET => LinkLayer::Roce,
             _ => LinkLayer::InfiniBand,
         };
-        let limits = Limits::new(&device, &port, link);
-        let (lid, posts_by_system_call) = (port.lid, SYSTEM_CALL_VENDORS.contains(&device.vendor_id));
-        Ok(Arc::new(Self { device: name, number, interface, address, link, limits, lid, posts_by_system_call, anchor }))
+        Ok(Arc::new(Self {
+            device: name,
+            number,
+            interface,
+            address,
+            link,
+            limits: Limits::new(&device, &port, link),
+            datagram_address: PortAddress { gid, lid: port.lid },
+            posts_by_system_call: SYSTEM_CALL_VENDORS.contains(&device.vendor_id),
+            anchor,
+        }))
     }
 
     pub(super) fn context(&self) -> *mut sys::ibv_context {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::cm::{CmId, EVENT_LOCK};
+use super::cm::CmId;
 use super::completion::DeviceCompletionQueue;
 use super::error::{DeviceError, Result, check, created};
 use super::library::{Owned, loaded};
@@ -34,11 +34,8 @@ impl SharedReceiveQueue {
         let post = unsafe { (*domain.port().context()).ops.post_srq_recv }.ok_or(NO_POSTING)?;
         // SAFETY: the domain is alive, and the queue holds it.
         let raw = unsafe {
-            Owned::new(
-                "ibv_create_srq",
-                loaded().ibv_create_srq(domain.raw(), &mut attributes),
-                sys::Rdma::ibv_destroy_srq,
-            )
+            let raw = loaded().ibv_create_srq(domain.raw(), &mut attributes);
+            Owned::new("ibv_create_srq", raw, sys::Rdma::ibv_destroy_srq)
         }?;
         Ok(Arc::new(Self { raw, post, domain: domain.clone() }))
     }
@@ -130,10 +127,10 @@ impl QueuePair {
             let made = unsafe {
                 match &manager {
                     None => created("ibv_create_qp", loaded().ibv_create_qp(queues.domain.raw(), &mut attributes)),
-                    Some(id) => {
-                        check("rdma_create_qp", loaded().rdma_create_qp(id.raw(), queues.domain.raw(), &mut attributes))
-                            .and_then(|()| created("rdma_create_qp", (*id.raw()).qp))
-                    }
+                    Some(id) => id.with(|rdma, id| {
+                        check("rdma_create_qp", rdma.rdma_create_qp(id, queues.domain.raw(), &mut attributes))?;
+                        created("rdma_create_qp", (*id).qp)
+                    }),
                 }
             };
             match made {
@@ -189,11 +186,10 @@ impl Port {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        let _guard = EVENT_LOCK.lock();
-        // SAFETY: it is destroyed once, in the way that it was made, while no event is being read.
+        // SAFETY: it is destroyed once, in the way that it was made.
         unsafe {
             match &self.manager {
-                Some(id) => loaded().rdma_destroy_qp(id.raw()),
+                Some(id) => id.with(|rdma, id| rdma.rdma_destroy_qp(id)),
                 None => _ = loaded().ibv_destroy_qp(self.raw.as_ptr()),
             }
         }

@@ -1,6 +1,6 @@
 //! The state of an RDM endpoint on a device, and its opening.
 
-use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::VecDeque, net::SocketAddr, os::fd::AsFd, sync::Arc, time::Duration};
 
 use hashbrown::HashMap;
 use slab::Slab;
@@ -130,15 +130,9 @@ impl Verbs {
             ProbePage::new(&domain, AccessFlags::REMOTE_READ | AccessFlags::read_sink(port)).map_err(&failed)?;
         View::from(&GOODBYE_FRAME[..]).copy_to(probe_page.view_mut(GOODBYE_AT, size_of_val(&GOODBYE_FRAME)));
 
-        let waiting = || -> nix::Result<_> {
-            let (poller, timer) = (Poller::new()?, Timer::new()?);
-            poller.add(&*events, 0)?;
-            poller.add(&*notifications, 0)?;
-            poller.add(&timer, 0)?;
-            Ok((poller, timer, random()?))
-        };
-        let (poller, timer, name) =
-            waiting().map_err(Error::from).inspect_err(|error| log::warn!("cannot open an RDM endpoint: {error}"))?;
+        let made = Poller::with_timer(&[events.as_fd(), notifications.as_fd()]).and_then(|set| Ok((set, random()?)));
+        let ((poller, timer), name) =
+            made.map_err(Error::from).inspect_err(|error| log::warn!("cannot open an RDM endpoint: {error}"))?;
         let (probe_page, shared_receives) = (Arc::new(probe_page), Some(receives.queue.clone()));
         let queues =
             Queues { domain, send_completions: completions.clone(), receive_completions: completions, shared_receives };

@@ -3,8 +3,6 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use hashbrown::HashMap;
-
 use super::{wire::KeyEpoch, work_id::WorkId};
 use crate::{
     base::{RmaIov, RmaIovs},
@@ -31,20 +29,20 @@ impl Drop for RdmaQp {
     }
 }
 
-/// Each span of a buffer, with its region.
-fn register(domain: &Arc<ProtectionDomain>, buffer: &Loan, access: AccessFlags) -> Result<Vec<(Loan, PinnedRegion)>> {
+/// A region for each span of a buffer.
+fn register(domain: &Arc<ProtectionDomain>, buffer: &Loan, access: AccessFlags) -> Result<Vec<PinnedRegion>> {
     let mut offset = 0;
     let spans = buffer.iovs().iter().map(|span| {
         offset += span.len;
         buffer.slice(offset - span.len, span.len)
     });
-    spans.map(|span| PinnedRegion::new(domain, &span, access).map(|region| (span, region))).collect()
+    spans.map(|span| PinnedRegion::new(domain, span, access)).collect()
 }
 
 struct RdmaMove {
     token: u64,
     direction: Direction,
-    local: Vec<(Loan, PinnedRegion)>,
+    local: Vec<PinnedRegion>,
     /// What is still to be posted: from this byte of this span, and these pieces.
     span: usize,
     offset: usize,
@@ -56,7 +54,8 @@ struct RdmaMove {
 
 impl RdmaMove {
     fn next_chunk(&mut self, limit: usize) -> Option<(SendOpcode, Sge<'_>)> {
-        let (span, region) = self.local.get(self.span)?;
+        let region = self.local.get(self.span)?;
+        let span = region.loan();
         let piece = self.remote.iter().find(|piece| piece.len > 0)?;
         let (start, len) = (self.offset, limit.min(piece.len as usize).min(span.len() - self.offset));
         self.remote = self.remote.slice(len, usize::MAX);
@@ -78,13 +77,13 @@ pub struct Granted {
     /// First, so that the queue pair is gone before the regions are.
     pub queue_pair: Option<RdmaQp>,
     pub epoch: KeyEpoch,
-    /// By remote key.
-    regions: HashMap<u32, PinnedRegion>,
+    /// Oldest first. A region whose loan has ended stays until its release, and a newer one may have got its key.
+    regions: VecDeque<PinnedRegion>,
 }
 
 impl Granted {
     pub fn new(epoch: KeyEpoch) -> Self {
-        Self { queue_pair: None, epoch, regions: HashMap::new() }
+        Self { queue_pair: None, epoch, regions: VecDeque::new() }
     }
 
     pub fn add(&mut self, domain: &Arc<ProtectionDomain>, buffer: &Loan, way: Direction) -> Result<Option<RmaIovs>> {
@@ -92,16 +91,17 @@ impl Granted {
             return Ok(None);
         }
         let access = if way == Direction::Pull { AccessFlags::REMOTE_READ } else { AccessFlags::REMOTE_WRITE };
-        Ok(RmaIovs::collect(register(domain, buffer, access)?.into_iter().map(|(span, region)| {
-            let RemoteMemory { address, key } = region.remote();
-            self.regions.insert(key, region);
-            RmaIov { address, len: span.len() as u64, key: u64::from(self.epoch.0) << 32 | u64::from(key) }
+        Ok(RmaIovs::collect(register(domain, buffer, access)?.into_iter().map(|region| {
+            let (RemoteMemory { address, key }, len) = (region.remote(), region.loan().len() as u64);
+            self.regions.push_back(region);
+            RmaIov { address, len, key: u64::from(self.epoch.0) << 32 | u64::from(key) }
         })))
     }
 
     pub fn remove(&mut self, pieces: &RmaIovs) {
         for piece in pieces.iter() {
-            self.regions.remove(&(piece.key as u32));
+            let oldest = self.regions.iter().position(|region| region.remote().key == piece.key as u32);
+            oldest.and_then(|index| self.regions.remove(index));
         }
     }
 }
