@@ -52,11 +52,6 @@ impl Mapping {
         Errno::result(unsafe { libc::madvise(self.start.as_ptr().add(offset).cast(), len, advice) }).map(drop)
     }
 
-    /// A sparse file would otherwise get a huge page for each small part, on hosts that are set up for that.
-    pub fn avoid_huge_pages(&self) {
-        let _ = self.advise(0, self.len, libc::MADV_NOHUGEPAGE);
-    }
-
     /// Gives the file's pages back to the system. They read as zero afterwards.
     pub fn discard(&self) {
         let _ = self.advise(0, self.len, libc::MADV_REMOVE);

@@ -67,7 +67,8 @@ impl<const LEN: usize> Segment<LEN> {
             return Err(Errno::EPROTO);
         }
         let mut mapping = Mapping::new(file, offset, len + page, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)?;
-        mapping.avoid_huge_pages();
+        // A sparse file would otherwise get a huge page for each small part, on hosts that are set up for that.
+        let _ = mapping.advise(0, len + page, libc::MADV_NOHUGEPAGE);
         let extension = mapping.split_extension((span - len) / page * page);
         Ok((Self::of(mapping), extension))
     }

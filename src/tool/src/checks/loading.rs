@@ -11,7 +11,7 @@ use super::{prefix, read};
 use crate::{
     Subject,
     report::Finding,
-    sys::library::{Library, Parameter, try_loading},
+    sys::library::{Library, Parameters, try_loading},
 };
 
 pub fn check(subject: &Subject) -> Vec<Finding> {
@@ -28,7 +28,7 @@ pub fn check(subject: &Subject) -> Vec<Finding> {
     let (provider, folders) = (&subject.provider, folders(&parameters));
     let files: Vec<_> = folders.iter().flat_map(|folder| files_in(folder, provider)).collect();
     // Upstream's providers of the same names lack this parameter.
-    if parameters.iter().any(|parameter| parameter.variable == prefix(provider) + "UNEXPECTED_BUDGET") {
+    if parameters.contains_key(&(prefix(provider) + "UNEXPECTED_BUDGET")) {
         findings.push(loaded(library, provider, &files));
         findings.extend(unknown_variables(provider, &parameters));
     } else {
@@ -38,11 +38,11 @@ pub fn check(subject: &Subject) -> Vec<Finding> {
 }
 
 /// Where libfabric looks for providers. Only its help text tells the folder that it was built with.
-fn folders(parameters: &[Parameter]) -> Vec<PathBuf> {
+fn folders(parameters: &Parameters) -> Vec<PathBuf> {
     let given = env::var("FI_PROVIDER_PATH").unwrap_or_default();
     let entries: Vec<_> = given.trim_start_matches('@').split(':').filter(|entry| !entry.is_empty()).collect();
-    let help = parameters.iter().find(|parameter| parameter.variable == "FI_PROVIDER_PATH").map(|found| &found.help);
-    let default = help.and_then(|help| help.rsplit_once("(default: ")?.1.strip_suffix(')'));
+    let default =
+        parameters.get("FI_PROVIDER_PATH").and_then(|help| help.rsplit_once("(default: ")?.1.strip_suffix(')'));
     let default = default.filter(|_| entries.iter().all(|entry| entry.starts_with('+'))).map(|list| list.split(':'));
     entries
         .iter()
@@ -110,17 +110,16 @@ fn loaded(library: Library, provider: &str, files: &[PathBuf]) -> Finding {
 }
 
 /// Variables that look like Weft's and do not reach this provider.
-fn unknown_variables(provider: &str, parameters: &[Parameter]) -> Vec<Finding> {
-    let is_known = |variable: &str| parameters.iter().any(|parameter| parameter.variable == variable);
+fn unknown_variables(provider: &str, parameters: &Parameters) -> Vec<Finding> {
     let examine = |variable: String| {
         let (owner, name) = ["weft_shm", "weft_verbs", "weft", provider]
             .into_iter()
             .find_map(|owner| Some((owner, variable.strip_prefix(&prefix(owner))?)))?;
         let own = prefix(provider) + name;
-        let (summary, cure) = match is_known(&own) {
+        let (summary, cure) = match parameters.contains_key(&own) {
             true if env::var_os(&own).is_some() => return None,
             true => (format!("{variable} is for {owner}, not for {provider}"), format!("set {own}")),
-            false if owner != provider && is_known(&variable) => return None,
+            false if owner != provider && parameters.contains_key(&variable) => return None,
             false => (format!("{variable} is not a parameter of Weft"), format!("see fi_info -g {provider}")),
         };
         Some(Finding::warning("parameters", summary, cure))

@@ -1,6 +1,7 @@
 //! libfabric, opened at run time. The process is short-lived, so what libfabric allocates is never freed.
 
 use std::{
+    collections::HashMap,
     ffi::{CStr, CString, c_char},
     iter,
     mem::MaybeUninit,
@@ -16,10 +17,8 @@ const API_VERSION: u32 = 1 << 16 | 17;
 #[derive(Clone, Copy)]
 pub struct Library(pub(super) &'static c::Fabric);
 
-pub struct Parameter {
-    pub variable: String,
-    pub help: String,
-}
+/// Each parameter's help text, by its variable.
+pub type Parameters = HashMap<String, String>;
 
 /// # Safety
 /// `pointer` is null or a C string.
@@ -70,13 +69,13 @@ impl Library {
     }
 
     /// The parameters of the core and of every provider that it has loaded.
-    pub fn parameters(self) -> Vec<Parameter> {
+    pub fn parameters(self) -> Parameters {
         let (mut list, mut count) = (null_mut(), 0);
         // SAFETY: the call gives `count` entries, or leaves it zero.
         unsafe {
             self.0.fi_getparams(&mut list, &mut count);
             let entries = (0..count as usize).map(|index| &*list.add(index));
-            entries.map(|entry| Parameter { variable: text(entry.name), help: text(entry.help_string) }).collect()
+            entries.map(|entry| (text(entry.name), text(entry.help_string))).collect()
         }
     }
 

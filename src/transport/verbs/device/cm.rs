@@ -173,12 +173,7 @@ impl CmId {
         Self::in_space(channel, token, address, sys::RDMA_PS_UDP)
     }
 
-    fn in_space(
-        channel: &Arc<CmChannel>,
-        token: u64,
-        address: SocketAddr,
-        space: sys::rdma_port_space,
-    ) -> Result<Self> {
+    fn in_space(channel: &Arc<CmChannel>, token: u64, address: SocketAddr, space: u32) -> Result<Self> {
         let (mut raw, context) = (ptr::null_mut(), ptr::without_provenance_mut(token as usize));
         let address = SockaddrStorage::from(address);
         // SAFETY: the id holds its channel, and its queue pair holds the id. The library never follows the context.

@@ -35,7 +35,7 @@ fn gid_index(port: &Port) -> Result<u8> {
 /// The path to a port. A send that still names it when it is dropped fails, and harms no memory.
 pub struct AddressHandle {
     pub(super) raw: Owned<sys::ibv_ah>,
-    domain: Arc<ProtectionDomain>,
+    pub(super) domain: Arc<ProtectionDomain>,
 }
 
 /// Ready to send and receive from the start.
@@ -64,12 +64,6 @@ impl DatagramQueuePair {
     #[inline]
     pub fn queue_pair(&self) -> &QueuePair {
         &self.queue_pair
-    }
-
-    /// A driver takes any handle for one of its own, so only those of the same domain may reach it.
-    #[inline]
-    pub(super) fn can_use(&self, handle: &AddressHandle) -> bool {
-        Arc::ptr_eq(&handle.domain, &self.queue_pair.queues.domain)
     }
 
     /// On RoCE this waits for the neighbour to be resolved.

@@ -19,11 +19,6 @@ impl DeviceError {
         let errno = io::Error::last_os_error().raw_os_error().filter(|&errno| errno > 0);
         Self { call, errno: errno.unwrap_or(libc::EIO) }
     }
-
-    /// Whether the call may have run into `RLIMIT_MEMLOCK`.
-    fn is_memlock(&self) -> bool {
-        self.call == "ibv_reg_mr" && matches!(self.errno, libc::ENOMEM | libc::EPERM)
-    }
 }
 
 /// For calls that return -1 and set errno, and for those that return the errno.
@@ -51,11 +46,12 @@ fn write_limit(f: &mut fmt::Formatter<'_>, resource: Resource, flag: char) -> fm
 impl fmt::Display for DeviceError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.call, io::Error::from_raw_os_error(self.errno))?;
+        let registers = self.call == "ibv_reg_mr";
         // Adapters pin the memory of their queues too.
         let pins = matches!(self.call, "ibv_create_cq" | "ibv_create_qp" | "rdma_create_qp" | "ibv_create_srq");
         match self.errno {
             libc::EMFILE => write_limit(f, Resource::RLIMIT_NOFILE, 'n'),
-            errno if self.is_memlock() || pins && errno == libc::ENOMEM => {
+            errno if (registers || pins) && errno == libc::ENOMEM || registers && errno == libc::EPERM => {
                 write_limit(f, Resource::RLIMIT_MEMLOCK, 'l')?;
                 write_limit(f, Resource::RLIMIT_AS, 'v')
             }

@@ -4,7 +4,7 @@
 //! that outlives its memory fails and harms nothing.
 
 use std::mem::MaybeUninit;
-use std::ptr;
+use std::{ptr, sync::Arc};
 
 use super::connection::Connection;
 use super::datagram::{AddressHandle, DatagramQueuePair, QUEUE_KEY};
@@ -58,7 +58,10 @@ impl WorkRequest<'_> {
     pub fn post(self, id: u64, elements: &[Sge], flags: PostFlags) -> Result<()> {
         let queue_pair: &QueuePair = match self {
             Self::Connected(connection, _) => connection,
-            Self::Datagram { from, to, .. } if from.can_use(to) => from.queue_pair(),
+            // A driver takes any handle for one of its own, so only those of the same domain may reach it.
+            Self::Datagram { from, to, .. } if Arc::ptr_eq(&to.domain, &from.queue_pair().queues.domain) => {
+                from.queue_pair()
+            }
             Self::Datagram { .. } => return Err(DeviceError { call: "ibv_post_send", errno: libc::EINVAL }),
         };
         let mut request = MaybeUninit::<sys::ibv_send_wr>::uninit();

@@ -39,10 +39,6 @@ impl SendPool {
         }
         Ok(wanted)
     }
-
-    pub fn exists(&self) -> bool {
-        self.frames.len() > 0
-    }
 }
 
 /// Every buffer is posted, but for the moment in which its frame is read.

@@ -33,7 +33,6 @@ pub const LINK_WORK: usize = 2;
 const OTHER_WORK: usize = LINK_WORK + CHUNKS_IN_FLIGHT;
 /// Links beyond `max_peers`: those that are dying, host probes, and a loopback end.
 pub const SPARE_LINKS: usize = 64;
-const BACKLOG: i32 = 1024;
 
 /// A link that is not up yet.
 pub struct PendingLink {
@@ -65,7 +64,7 @@ pub struct Verbs {
     pub(super) queues: Queues,
     pub(super) notifications: Arc<CompletionChannel>,
     pub(super) events: Arc<CmChannel>,
-    listener: CmId,
+    pub(super) listener: CmId,
     pub(super) poller: Poller,
     pub(super) timer: Timer,
     pub(super) address: Address,
@@ -107,7 +106,7 @@ impl Verbs {
         capacity(port, settings).is_some() && port.limits.reads_issued > 0
     }
 
-    /// Binds `service` on the port's address, or a free one for 0. Peers are refused until [`Self::listen`].
+    /// Binds `service` on the port's address, or a free one for 0. Peers are refused until it is enabled.
     /// A context of a scalable endpoint listens that many ports above the one in its address.
     pub fn new(domain: &Arc<ProtectionDomain>, service: u16, context: u8, settings: &Settings) -> Result<Self> {
         let (port, domain) = (domain.port(), domain.clone());
@@ -166,17 +165,6 @@ impl Verbs {
             needs_rearm: false,
             warned_of_memory: false,
         })
-    }
-
-    /// `base` with our listener in it.
-    pub fn address(&self, base: Address) -> Address {
-        Address { socket: self.address.socket, rdma: true, ..base }
-    }
-
-    /// Starts to take connections. Peers will know us as [`Self::address`] of `base`.
-    pub fn listen(&mut self, base: Address) -> Result {
-        self.address = self.address(base);
-        self.listener.listen(BACKLOG).map_err(cannot("listen for RDMA connections"))
     }
 
     pub(super) fn port(&self) -> &Port {

@@ -17,10 +17,11 @@ use crate::{
     os::process::coarse_time,
     transport::{
         Capabilities, Copies, Dial, Direction, Enabling, Links, Move, Outgoing, Progress, Records, Resources, Routable,
-        Sink, Withdraw,
+        Sink, Withdraw, verbs::device::cannot,
     },
 };
 
+const BACKLOG: i32 = 1024;
 const WITHOUT_RDMA: &str = "large transfers are copied through buffers while RDMA is not to be had";
 /// The coarse clock may lag the timer by this much.
 const CLOCK_LAG: Duration = Duration::from_millis(10);
@@ -33,12 +34,14 @@ impl Routable for Verbs {
         let service = given.or(u16::try_from(address.local).ok()).unwrap_or(0);
         let open = |domain| Self::new(domain, service, address.context, resources.settings).map(Box::new);
         let verbs = resources.protection.map(open).transpose()?;
-        *address = verbs.as_ref().map_or(Address { rdma: false, ..*address }, |verbs| verbs.address(*address));
+        address.socket = verbs.as_ref().map_or(address.socket, |verbs| verbs.address.socket);
+        address.rdma = verbs.is_some();
         Ok(verbs)
     }
 
     fn enable(&mut self, address: Address, _: Enabling) -> Result {
-        self.listen(address)
+        self.address = Address { socket: self.address.socket, rdma: true, ..address };
+        self.listener.listen(BACKLOG).map_err(cannot("listen for RDMA connections"))
     }
 
     fn obstacle(settings: &Settings, has_device: bool, _: Place, address: &Address) -> Option<String> {

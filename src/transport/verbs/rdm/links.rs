@@ -44,7 +44,7 @@ impl Verbs {
             Ok(())
         };
         let grown = grow();
-        let window = if self.sends.exists() { self.receives.admit(links) } else { None };
+        let window = if self.sends.frames.len() > 0 { self.receives.admit(links) } else { None };
         match (window, grown) {
             (Some(window), Ok(())) => Ok(window),
             (Some(window), Err(failure)) => {
@@ -54,11 +54,6 @@ impl Verbs {
             (None, Err(failure)) => Err(cannot("register buffers for another peer")(failure)),
             (None, Ok(())) => Err(refuse!(FI_ENOBUFS, "no receive buffer is left for another peer")),
         }
-    }
-
-    fn next_serial(&mut self) -> u32 {
-        self.attempt.serial = (self.attempt.serial + 1) % Attempt::SERIALS;
-        self.attempt.serial
     }
 
     /// Makes a link on an id that is bound to our device.
@@ -81,7 +76,8 @@ impl Verbs {
         let connection = Connection::new(id, self.queues.clone(), DEPTHS, (&self.settings).into())
             .map_err(cannot("make a queue pair"))?;
         let window = self.admit()?;
-        let name = WorkId::new(WorkKind::Frame, index, self.next_serial());
+        self.attempt.serial = (self.attempt.serial + 1) % Attempt::SERIALS;
+        let name = WorkId::new(WorkKind::Frame, index, self.attempt.serial);
         self.by_queue_pair.insert(connection.number(), index);
         self.links.insert(VerbsLink::new(connection, (peer, listener), role, name, window));
         if role == LinkRole::Primary {
