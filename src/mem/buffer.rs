@@ -276,17 +276,6 @@ impl Buffer {
         Ok(())
     }
 
-    /// The same for all of a contiguous buffer, in one system call. Says whether that has copied it.
-    #[inline]
-    pub fn copy_whole_across(&self, pid: i32, direction: Direction, address: u64) -> bool {
-        let vector = |address: usize| [libc::iovec { iov_base: address as *mut _, iov_len: self.len() }];
-        let is_allowed = !self.has_ended() && (direction == Direction::Push || self.target().is_some());
-        is_allowed
-            && self.iovs.is_contiguous()
-            // SAFETY: the local vector is live, and writable for a pull.
-            && unsafe { cma::copy(pid, direction, &vector(self.address()), &vector(address as usize)) } == Ok(self.len())
-    }
-
     /// Lets another party reach the memory until this buffer is dropped.
     pub fn loan(&mut self) -> Loan {
         let (Self::Source(buffer) | Self::Target(TargetBuffer(buffer))) = self;

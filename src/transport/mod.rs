@@ -201,16 +201,14 @@ pub trait Records {
     fn is_held(&self, peer: PeerId) -> bool;
 }
 
-/// Copying bulk data without records. The defaults are those of a transport that cannot.
+/// Copying bulk data without records. The defaults are those of a transport that has only grants and moves.
 pub trait Copies {
     /// Lets the peer move data from (`Pull`) or to (`Push`) a buffer. `None` if that cannot be done.
-    fn grant(&mut self, _: PeerId, _: Loan, _: Direction) -> Option<RmaIovs> {
-        None
-    }
+    fn grant(&mut self, peer: PeerId, buffer: Loan, direction: Direction) -> Option<RmaIovs>;
     /// Ends one grant, which the peer has finished with or never heard of.
-    fn release(&mut self, _: PeerId, _granted: &RmaIovs) {}
+    fn release(&mut self, peer: PeerId, granted: &RmaIovs);
     /// Takes back all that is granted to the peer, even in mid-move. The link goes on.
-    fn revoke(&mut self, _: PeerId) {}
+    fn revoke(&mut self, peer: PeerId);
     /// Checks an RMA against what the peer has published. `access` is `REMOTE_READ`, `REMOTE_WRITE` or both.
     /// The peer need not have a link.
     #[inline(always)]
@@ -250,11 +248,9 @@ pub trait Copies {
         false
     }
     /// Starts a move, which ends in [`Sink::moved`] during a later poll. `false` if it cannot be done.
-    fn start_move(&mut self, _: PeerId, _: Move) -> bool {
-        false
-    }
+    fn start_move(&mut self, peer: PeerId, work: Move) -> bool;
     /// Drops a move, after which nothing touches its buffer.
-    fn stop_move(&mut self, _: PeerId, _token: u64) {}
+    fn stop_move(&mut self, peer: PeerId, token: u64);
 }
 
 /// Taking memory back from peers whose own processors copy in it, where a stopped peer may stay for any length of time.

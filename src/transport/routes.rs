@@ -123,16 +123,6 @@ pub struct Routes {
     address: Address,
 }
 
-/// Runs the work on the endpoint's most preferred transport.
-macro_rules! on_first {
-    ($transports:expr, |$it:ident| $work:expr) => {
-        match $transports {
-            [Some(transport), ..] => on!(transport, |$it| $work),
-            _ => unreachable!("an endpoint has a transport"),
-        }
-    };
-}
-
 /// Defines methods that call their namesakes on the peer's route.
 macro_rules! routed {
     ($($(#[$attribute:meta])* fn $name:ident(&$($mut:ident)? $(, $argument:ident: $type:ty)*) $(-> $result:ty)?;)*) => {$(
@@ -184,6 +174,11 @@ impl Routes {
     pub fn enable(&mut self, enabling: Enabling) -> Result {
         let address = self.address;
         self.all().rev().try_for_each(|transport| on!(transport, |it| it.enable(address, enabling)))
+    }
+
+    #[inline(always)]
+    fn first(&self) -> &AnyTransport {
+        self.transports[0].as_ref().unwrap_or_else(|| unreachable!("an endpoint has a transport"))
     }
 
     fn all(&mut self) -> impl DoubleEndedIterator<Item = &mut AnyTransport> {
@@ -341,7 +336,7 @@ impl Progress for Routes {
 
     #[inline(always)]
     fn is_poll_due(&self) -> bool {
-        on_first!(&self.transports, |it| it.is_poll_due())
+        on!(self.first(), |it| it.is_poll_due())
     }
 
     fn arm(&mut self) -> bool {
@@ -355,7 +350,7 @@ impl Progress for Routes {
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.poller.as_ref().map_or_else(|| on_first!(&self.transports, |it| it.descriptor()), Poller::as_fd)
+        self.poller.as_ref().map_or_else(|| on!(self.first(), |it| it.descriptor()), Poller::as_fd)
     }
 }
 
@@ -367,6 +362,16 @@ struct RoutedSink<'a, S> {
     preferred: Transports<'a>,
     later: Transports<'a>,
     capabilities: Capabilities,
+}
+
+/// Defines methods that call their namesakes on the engine.
+macro_rules! forwarded {
+    ($($(#[$attribute:meta])* fn $name:ident(&$($mut:ident)? $(, $argument:ident: $type:ty)*) $(-> $result:ty)?;)*) => {$(
+        $(#[$attribute])*
+        fn $name(&$($mut)? self $(, $argument: $type)*) $(-> $result)? {
+            self.engine.$name($($argument),*)
+        }
+    )*};
 }
 
 impl<S: Sink> Sink for RoutedSink<'_, S> {
@@ -395,52 +400,19 @@ impl<S: Sink> Sink for RoutedSink<'_, S> {
         }
     }
 
-    fn identify(&mut self, address: &Address) -> PeerId {
-        self.engine.identify(address)
-    }
-
-    #[inline(always)]
-    fn record(&mut self, peer: PeerId, record: Record) -> Flow {
-        self.engine.record(peer, record)
-    }
-
-    fn confirmed(&mut self, peer: PeerId, ticket: u64) {
-        self.engine.confirmed(peer, ticket);
-    }
-
-    fn moved(&mut self, peer: PeerId, token: u64, outcome: Moved) {
-        self.engine.moved(peer, token, outcome);
-    }
-
-    fn withdrawn(&mut self, peer: PeerId, ticket: u64) {
-        self.engine.withdrawn(peer, ticket);
-    }
-
-    fn place_for_payload(&mut self, peer: PeerId) -> Option<(u64, Loan)> {
-        self.engine.place_for_payload(peer)
-    }
-
-    fn payload(&mut self, peer: PeerId, data: View) -> Flow {
-        self.engine.payload(peer, data)
-    }
-
-    fn payload_lost(&mut self, peer: PeerId, error: Error) {
-        self.engine.payload_lost(peer, error);
-    }
-
-    fn is_idle(&self, peer: PeerId) -> bool {
-        self.engine.is_idle(peer)
-    }
-
-    fn retired(&mut self, peer: PeerId) {
-        self.engine.retired(peer);
-    }
-
-    fn stayed(&mut self, peer: PeerId) {
-        self.engine.stayed(peer);
-    }
-
-    fn regions(&mut self, iovs: &RmaIovs, access: Flags) -> Option<Loan> {
-        self.engine.regions(iovs, access)
+    forwarded! {
+        fn identify(&mut, address: &Address) -> PeerId;
+        #[inline(always)]
+        fn record(&mut, peer: PeerId, record: Record) -> Flow;
+        fn confirmed(&mut, peer: PeerId, ticket: u64);
+        fn moved(&mut, peer: PeerId, token: u64, outcome: Moved);
+        fn withdrawn(&mut, peer: PeerId, ticket: u64);
+        fn place_for_payload(&mut, peer: PeerId) -> Option<(u64, Loan)>;
+        fn payload(&mut, peer: PeerId, data: View) -> Flow;
+        fn payload_lost(&mut, peer: PeerId, error: Error);
+        fn is_idle(&, peer: PeerId) -> bool;
+        fn retired(&mut, peer: PeerId);
+        fn stayed(&mut, peer: PeerId);
+        fn regions(&mut, iovs: &RmaIovs, access: Flags) -> Option<Loan>;
     }
 }

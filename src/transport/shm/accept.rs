@@ -17,7 +17,7 @@ use nix::errno::Errno;
 use super::{
     Shm,
     acceptor::Incoming,
-    channel,
+    cannot, channel,
     handles::Watched,
     hello::{self, Hello, LinkPacket, Peeked, Traits, peek_packet},
     inbox::Location,
@@ -60,7 +60,7 @@ impl ShmLink {
         });
         // In this order, since a peer that gives way to our socket takes our channel before it hangs up.
         let has_left = poll::is_hung_up(socket.as_fd()) || pid > 0 && has_no_process(pid);
-        let is_live = reply.is_some() || self.handles.socket.is_some() && !self.handles.is_gone();
+        let is_live = reply.is_some() || self.handles.is_there();
         if self.remote.is_none() && has_left && is_live && !self.is_read_by(hello.token) {
             return Relation::Earlier;
         } else if self.remote.is_some()
@@ -81,7 +81,14 @@ impl Shm {
     pub(super) fn accept(&mut self, sink: &mut impl Sink) {
         let mut refusals = 0;
         while refusals < MOST_REFUSALS && poll::wait_readable(self.acceptor.listener.as_fd(), Some(Duration::ZERO)) {
-            match self.make_room().and_then(|()| self.acceptor.accept(&self.poller, Watched::Accepted.token(0))) {
+            // If waiting has not helped, the connection gets the descriptor that was kept for it.
+            let room = if self.has_starved() {
+                self.reserve = None;
+                Ok(())
+            } else {
+                self.check_headroom()
+            };
+            match room.and_then(|()| self.acceptor.accept(&self.poller, Watched::Accepted.token(0))) {
                 Ok(Incoming::Accepted(index)) => self.read_accepted(index, sink),
                 Ok(Incoming::OtherUser) => refusals += 1,
                 Ok(Incoming::Nothing) => break,
@@ -91,7 +98,7 @@ impl Shm {
                 }
             }
         }
-        self.restore_reserve();
+        self.reserve = self.reserve.take().or_else(|| self.inbox.try_clone().ok());
     }
 
     /// Reads the first packet of an accepted connection. A greeting joins the peer's link, or begins one.
@@ -105,8 +112,8 @@ impl Shm {
             Peeked::Packet(LinkPacket::Hello(hello), files) => self
                 .map_remote(&hello, files, pid)
                 .and_then(|remote| Ok((remote, self.new_link(&hello.address, Dial::Once)?))),
-            Peeked::Packet(LinkPacket::Question, _) => {
-                return if hello::send_word(socket, hello::ANSWER) {
+            Peeked::Packet(LinkPacket::Note(hello::QUESTION), _) => {
+                return if hello::send_note(socket, hello::ANSWER) {
                     socket.skip()
                 } else {
                     self.postpone(Watched::Accepted, index)
@@ -155,10 +162,7 @@ impl Shm {
         self.establish(peer, remote);
         // A peer that cannot be kept is still heard out, since it was told that its sends had completed.
         let kept = adopted.and_then(|()| if self.has_starved() { self.check_headroom() } else { Ok(()) });
-        let kept = kept.map_err(|error| {
-            log::warn!("cannot keep the link that a peer has made: {}", Error::from(error));
-            Error::from(error)
-        });
+        let kept = kept.map_err(|error| cannot("keep the link that a peer has made", error));
         match kept.and_then(|()| if is_over { Err(Error::FI_ECONNRESET) } else { self.greet(peer) }) {
             Ok(()) => _ = self.drain(peer, sink),
             Err(error) => self.finish_link(peer, error, sink),

@@ -142,13 +142,8 @@ impl RingFrame {
     #[inline(always)]
     pub fn decode_short(word: u64) -> Option<Self> {
         let (kind, flags, len) = ((word >> 8) as u8, (word >> 16) as u8, (word >> 32) as usize);
-        ((word >> 24) as u8 == 0 && len <= INJECT_SIZE).then_some(Self {
-            kind,
-            flags,
-            extra_words: 0,
-            place: PayloadPlace::Ring,
-            len,
-        })
+        let frame = Self { kind, flags, extra_words: 0, place: PayloadPlace::Ring, len };
+        ((word >> 24) as u8 == 0 && len <= INJECT_SIZE).then_some(frame)
     }
 
     /// Gives `None` unless the record lies within the segment.
@@ -163,14 +158,8 @@ impl RingFrame {
             4 => PayloadPlace::Lent,
             _ => return None,
         };
-        let frame = Self {
-            kind: (word >> 8) as u8,
-            flags: (word >> 16) as u8,
-            extra_words: usize::from(shape & 31),
-            place,
-            len,
-        };
-        (frame.extra_words <= EXTRA_WORDS).then_some(frame)
+        let (kind, flags, extra_words) = ((word >> 8) as u8, (word >> 16) as u8, usize::from(shape & 31));
+        (extra_words <= EXTRA_WORDS).then_some(Self { kind, flags, extra_words, place, len })
     }
 
     /// The offset in the record of the payload, or of the word that says where it is.

@@ -14,19 +14,17 @@ use super::{
     Shm,
     channel::{CLAIMS, GATE, Ring, VISIT_SLOT},
     claims::{self, Driver, Help},
-    copies::{Abandoned, Job, LENT, Share},
-    doorbell::{self, VISITS},
-    gate,
+    copies::{Job, LENT, Share},
+    doorbell, gate,
+    hello::Traits,
     link::ShmLink,
-    remote::PeerMappings,
-    table::PeerRegions,
     tuner::SMALLEST_CHUNK,
 };
 use crate::{
     base::{Flags, Path, PeerId, RmaIov, RmaIovs, limits},
     mem::{Buffer, Loan, Payload, Words},
     os::{poll::Timer, process},
-    transport::{Direction, EXTRA_WORDS, Flow, Header, Move, Moved, Outgoing, PRIVATE_KINDS, Record, Sink, Urgency},
+    transport::{Direction, EXTRA_WORDS, Flow, Header, Move, Moved, Outgoing, PRIVATE_KINDS, Record, Sink},
 };
 
 /// Large enough to hide a system call, and small enough that waiting for one is short.
@@ -48,17 +46,7 @@ fn chunk_len(len: usize) -> usize {
     len.div_ceil(2).next_multiple_of(4096).clamp(SMALLEST_CHUNK, LARGEST_CHUNK)
 }
 
-/// Within a visit: tells the owner of it, and gives its table of regions unless its gate is shut.
-#[inline]
-pub(super) fn enter_regions(remote: &PeerMappings, epoch: u64) -> Option<&PeerRegions> {
-    let segments = remote.segments.as_ref().filter(|_| epoch != gate::SHUT)?;
-    VISITS.ring(&segments.bell, remote.channel.load(VISIT_SLOT, Relaxed) as usize);
-    // Pairs with the fence in `take_visits`.
-    doorbell::settle_requests(&segments.bell);
-    Some(&segments.regions)
-}
-
-pub(super) fn access(direction: Direction) -> Flags {
+fn access(direction: Direction) -> Flags {
     if direction == Direction::Pull { Flags::REMOTE_READ } else { Flags::REMOTE_WRITE }
 }
 
@@ -71,6 +59,23 @@ impl ShmLink {
     /// Whether we have moves in progress, or the peer has buffers of ours.
     pub(super) fn is_copying(&self) -> bool {
         !self.copies.is_idle() || !self.copies.granted.is_empty()
+    }
+
+    /// Whether we may copy to and from the peer's regions.
+    #[inline]
+    pub(super) fn reaches_regions(&self) -> bool {
+        self.copies.direct
+            && self.remote.as_ref().is_some_and(|remote| {
+                remote.pid.is_some() && remote.segments.is_some() && !remote.hello.traits.contains(Traits::COUNTS_RMA)
+            })
+    }
+
+    pub(super) fn can_move(&self, work: &Move) -> bool {
+        let has_cma = self.remote.as_ref().is_some_and(|remote| remote.pid.is_some());
+        match work.remote_is_regions {
+            true => self.reaches_regions(),
+            false => has_cma && (self.copies.direct || work.direction == Direction::Pull),
+        }
     }
 
     pub(super) fn grant(&mut self, buffer: Loan, direction: Direction) -> RmaIovs {
@@ -89,28 +94,15 @@ impl ShmLink {
         self.grant_index(granted).map(|index| self.copies.granted.try_remove(index));
     }
 
-    fn begin_epoch(&mut self) {
+    /// Takes back all that is granted. The peer may still be finishing a chunk.
+    pub(super) fn begin_epoch(&mut self) {
         self.copies.granted.clear();
         self.copies.epoch = (self.copies.epoch + 1) % (LENT >> 32) as u32;
         self.copies.publish_epoch(&self.channel);
     }
 
-    pub(super) fn revoke(&mut self) {
-        self.begin_epoch();
-        self.wait_for_buffers();
-    }
-
-    /// See `Withdraw::withdraw_granted`.
-    pub(super) fn withdraw_granted(&mut self) -> bool {
-        if self.copies.may_be_entered {
-            self.begin_epoch();
-            self.copies.may_be_entered = self.visit_to_buffers().is_some() && self.is_there();
-        }
-        self.copies.may_be_entered
-    }
-
     /// See `Withdraw::withdraw_help`.
-    pub(super) fn withdraw_help(&mut self, wanted: impl Fn(u64) -> bool) -> bool {
+    pub(super) fn withdraw_help(&mut self, wanted: &dyn Fn(u64) -> bool) -> bool {
         let mut is_helping = false;
         for job in self.copies.jobs.iter_mut().chain(&mut self.copies.borrowed).filter(|job| wanted(job.work.token)) {
             if let Share::Shared(driver, _) = &mut job.share {
@@ -120,12 +112,7 @@ impl ShmLink {
                 is_helping |= driver.help(&self.channel) == Help::Copying;
             }
         }
-        is_helping && self.is_there()
-    }
-
-    /// Whether the peer is another endpoint, and one that may yet finish a chunk.
-    fn is_there(&self) -> bool {
-        self.handles.socket.is_some() && !self.handles.is_gone()
+        is_helping && self.handles.is_there()
     }
 
     /// Ends all copying in both directions, for good. The peer may still be finishing a chunk in a region.
@@ -141,10 +128,10 @@ impl ShmLink {
     /// Lets the peer start no further chunk, and says whether it is still in the middle of one.
     pub(super) fn shut_out(&mut self) -> bool {
         gate::set_epoch(&self.channel, GATE, gate::SHUT);
-        self.withdraw_help(|_| true) || self.is_visited() && self.is_there()
+        self.withdraw_help(&|_| true) || self.is_visited() && self.handles.is_there()
     }
 
-    fn take_job(&mut self, token: u64) -> Option<Job> {
+    pub(super) fn take_job(&mut self, token: u64) -> Option<Job> {
         self.copies.waiting.retain(|work| work.token != token);
         let borrowed = self.copies.borrowed.take_if(|job| job.work.token == token);
         borrowed.or_else(|| self.copies.jobs.remove(self.copies.jobs.iter().position(|job| job.work.token == token)?))
@@ -152,14 +139,6 @@ impl ShmLink {
 
     pub(super) fn stop_move(&mut self, token: u64) {
         self.take_job(token).into_iter().for_each(|job| self.stop(job));
-    }
-
-    pub(super) fn abandon_move(&mut self, token: u64) {
-        if let Some(Job { share: Share::Shared(mut driver, counter), work, .. }) = self.take_job(token) {
-            driver.claim(&self.channel, u32::MAX);
-            let spans_regions = !work.local.iovs().is_contiguous();
-            self.copies.abandoned.push(Abandoned { driver, counter, awaited: true, spans_regions });
-        }
     }
 
     fn stop(&self, job: Job) {
@@ -187,11 +166,8 @@ impl ShmLink {
         let chunks = len.div_ceil(chunk_len(len));
         copies.abandoned.retain(|dropped| dropped.driver.help(&self.channel) == Help::Copying);
         let in_use = |counter| {
-            copies
-                .jobs
-                .iter()
-                .chain(&copies.borrowed)
-                .any(|job| matches!(job.share, Share::Shared(_, used) if used == counter))
+            let mut jobs = copies.jobs.iter().chain(&copies.borrowed);
+            jobs.any(|job| matches!(job.share, Share::Shared(_, used) if used == counter))
                 || copies.abandoned.iter().any(|dropped| dropped.counter == counter)
         };
         // Taking turns gives each counter's last invitation the longest time to be read.
@@ -221,23 +197,11 @@ impl ShmLink {
             | if work.direction == Direction::Push { PUSH } else { 0 }
             | if work.remote_is_regions { REGIONS } else { 0 };
         let header = Header { kind: INVITATION, flags, words: [counter as u64, generation.into()] };
-        let record = Outgoing {
-            header,
-            extra: &extra[..count],
-            payload: Payload::bytes(&[]),
-            total: 0,
-            holdable: false,
-            urgency: Urgency::Normal,
-        };
+        let record = Outgoing { extra: &extra[..count], ..Outgoing::new(header, Payload::bytes(&[])) };
         if self.write_inline(&record).is_ok() {
             self.copies.invited[counter] = (self.writer.position(), generation);
             self.notify(own_timer);
         }
-    }
-
-    /// Copies one chunk, and gives the move's outcome if that fails.
-    fn copy_chunk(&mut self, work: &Move, index: usize, len: usize) -> Option<Moved> {
-        self.copy_range(&work.local, (&work.remote, work.remote_is_regions), work.direction, (index * len, len)).err()
     }
 
     /// Copies at most `len` bytes from `start` on, in one visit.
@@ -255,7 +219,10 @@ impl ShmLink {
         gate::name_regions(&remote.channel, GATE, regions.iter().map(|piece| piece.key));
         let copied = gate::visit(&remote.channel, GATE, self.copies.visits, |epoch| {
             let permitted = match is_regions {
-                true => enter_regions(remote, epoch).and_then(|table| table.locate(theirs, access(direction))),
+                true => remote.segments.as_ref().filter(|_| epoch != gate::SHUT).and_then(|segments| {
+                    doorbell::announce_visit(&segments.bell, remote.channel.load(VISIT_SLOT, Relaxed) as usize);
+                    segments.regions.locate(theirs, access(direction))
+                }),
                 false => Some(*theirs).filter(|pieces| {
                     pieces.iter().all(|piece| match piece.key & LENT {
                         0 => piece.key >> 32 == epoch,
@@ -315,7 +282,10 @@ impl ShmLink {
                 Share::Unstarted => None,
             };
             *budget -= usize::from(next.is_some());
-            job.outcome = next.map_or(Some(Moved::Done(Path::Cma)), |index| self.copy_chunk(&job.work, index, chunk));
+            let Move { local, remote, remote_is_regions, direction, .. } = &job.work;
+            job.outcome = next.map_or(Some(Moved::Done(Path::Cma)), |index| {
+                self.copy_range(local, (remote, *remote_is_regions), *direction, (index * chunk, chunk)).err()
+            });
         }
     }
 
@@ -419,23 +389,8 @@ impl ShmLink {
 }
 
 impl Shm {
-    pub(super) fn queue_move(&mut self, peer: PeerId, work: Move) -> bool {
-        let Some(link) = self.links.get_mut(peer) else { return false };
-        let permitted = match work.remote_is_regions {
-            true => link.reaches_regions(),
-            false => {
-                link.remote.as_ref().is_some_and(|remote| remote.pid.is_some())
-                    && (link.copies.direct || work.direction == Direction::Pull)
-            }
-        };
-        if permitted {
-            link.copies.waiting.push_back(work);
-            self.note_copying(peer);
-        }
-        permitted
-    }
-
     pub(super) fn note_copying(&mut self, peer: PeerId) {
+        self.needs_rearm = true;
         if !self.copying.contains(&peer) {
             self.copying.push(peer);
         }

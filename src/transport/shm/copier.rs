@@ -30,18 +30,14 @@ pub struct Copier {
 impl Copier {
     #[inline]
     pub fn copy(&mut self, payload: Payload, to: ViewMut) {
-        match payload {
-            Payload::Whole(view) if view.len() >= SHORTEST && ViewMut::CAN_STREAM => match self.rest.checked_sub(1) {
-                Some(rest) => {
-                    self.rest = rest;
-                    if self.score > 0 { view.stream_to(to) } else { payload.copy_to(to) }
-                }
-                None => {
-                    self.compare(view.len(), |streams| if streams { view.stream_to(to) } else { payload.copy_to(to) })
-                }
-            },
-            _ => payload.copy_to(to),
-        }
+        let view = match payload {
+            Payload::Whole(view) if view.len() >= SHORTEST && ViewMut::CAN_STREAM => view,
+            _ => return payload.copy_to(to),
+        };
+        let copy = |streams| if streams { view.stream_to(to) } else { payload.copy_to(to) };
+        let Some(rest) = self.rest.checked_sub(1) else { return self.compare(view.len(), copy) };
+        self.rest = rest;
+        copy(self.score > 0);
     }
 
     #[cold]

@@ -11,13 +11,13 @@ use std::{
 use nix::errno::Errno;
 
 use super::{
-    RETRY, Shm,
+    RETRY, Shm, cannot,
     handles::Watched,
     hello::Hello,
     inbox::{self, Location},
     link::{Greeting, ShmLink},
+    open_socket,
     remote::{PeerMappings, Segments},
-    socket_name,
 };
 use crate::{
     base::{Address, Error, PeerId, Result, is_scarcity, refuse},
@@ -31,8 +31,7 @@ use crate::{
 const IN_FLIGHT: &str = "this user has RLIMIT_NOFILE descriptors in flight";
 
 fn unconnected(address: &Address, error: Errno) -> Error {
-    log::warn!("cannot connect to {address}: {}", Error::from(error));
-    error.into()
+    cannot(format_args!("connect to {address}"), error)
 }
 
 impl Shm {
@@ -41,7 +40,7 @@ impl Shm {
             return self.link_to_self(peer).map_err(|error| unconnected(address, error));
         }
         // This comes before anything costly, since each operation to a dead peer gets here.
-        let socket = match self.open_socket(address) {
+        let socket = match open_socket(&self.settings, address) {
             Err(Errno::ECONNREFUSED | Errno::ENOENT) if dial == Dial::Once => return Err(Error::FI_EHOSTUNREACH),
             socket => socket,
         };
@@ -99,7 +98,7 @@ impl Shm {
             return Ok(());
         };
         let attached = match handles.socket {
-            None => self.open_socket(address).and_then(|socket| self.attach_socket(peer, socket)),
+            None => open_socket(&self.settings, address).and_then(|socket| self.attach_socket(peer, socket)),
             Some(_) => Ok(()),
         };
         let greeted = attached.and_then(|()| self.send_hello(peer));
@@ -159,10 +158,6 @@ impl Shm {
         Ok(())
     }
 
-    fn open_socket(&self, address: &Address) -> nix::Result<Socket> {
-        Socket::connect(self.settings.socket_dir.as_deref(), &socket_name(address))
-    }
-
     fn attach_socket(&mut self, peer: PeerId, socket: Socket) -> nix::Result<()> {
         let credentials = socket.credentials()?;
         if !credentials.is_same_user() {
@@ -187,7 +182,7 @@ impl Shm {
         };
         let theirs = match &link.remote {
             Some(remote) => Some(remote.hello.files[0]),
-            None => self.finder.find(link.handles.pid, self.address.place, address),
+            None => inbox::find(link.handles.pid, self.address.place, address, &mut self.last_inbox),
         };
         let theirs = theirs.and_then(|file| file.open(link.handles.pid).ok());
         let (channel, overflow, location) = inbox::new_channel(theirs, hello.token)?;

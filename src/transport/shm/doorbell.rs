@@ -63,6 +63,19 @@ impl BellLayout {
     }
 }
 
+/// Within a visit, before a look at the owner's table: makes sure that a region's close looks for the visit.
+#[inline(always)]
+pub fn announce_visit(bell: &Doorbell, slot: usize) {
+    // An owner that resets the bell after these loads goes on to find our mark. Ringing each time would have all
+    // visitors write to one line.
+    let [own, group, any] = VISITS.words(slot);
+    if bell.load(own, Relaxed) & bell.load(group, Relaxed) & bell.load(any, Relaxed) == 0 {
+        VISITS.ring(bell, slot);
+        // Pairs with the fence in `copies_in_region`.
+        bell.fence(SeqCst);
+    }
+}
+
 /// Asks to be woken. Follow it, or a batch of them, with [`settle_requests`].
 pub fn request_wake(memory: &impl Words, flag: usize) {
     if memory.load(flag, Relaxed) != 1 {

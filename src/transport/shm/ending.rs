@@ -26,10 +26,7 @@ impl ShmLink {
     fn is_still_used(&mut self, pool: &mut InjectPool, staging: &mut Option<Staging>) -> bool {
         self.reclaim(pool, staging);
         let has_permits = self.passing.release(&self.channel);
-        if (has_permits || self.has_leases() || self.is_visited())
-            && self.handles.socket.is_some()
-            && !self.handles.is_gone()
-        {
+        if (has_permits || self.has_leases() || self.is_visited()) && self.handles.is_there() {
             return true;
         }
         self.give_back(u64::MAX, pool, staging);
@@ -57,7 +54,8 @@ impl Shm {
         let Some(link) = self.links.get_mut(peer) else { return };
         let error = read.err().unwrap_or(error);
         link.ending = Some(error);
-        link.refuse_sends();
+        // Sends are refused as if the reader had closed.
+        link.channel.store(channel::SIGNALS, link.signals() | channel::CLOSED, Relaxed);
         link.remote.iter_mut().for_each(|remote| remote.signal(channel::CLOSED, true));
         let is_unread = link.remote.is_none() && read == Ok(SocketState::Unfinished);
         if self.drain(peer, sink) != Drained::Deferred && !is_unread {
@@ -103,7 +101,8 @@ impl Shm {
         let is_gone = link.handles.is_gone();
         link.handles.socket.iter().for_each(|socket| socket.hang_up_sending());
         link.handles.spare.take().iter().for_each(|spare| spare.hang_up());
-        link.remote.iter().filter(|_| !is_gone).for_each(|remote| self.left_parts.add(&remote.hello, link.handles.pid));
+        let pid = link.handles.pid;
+        link.remote.iter().filter(|_| !is_gone).for_each(|remote| self.left_parts.add(&remote.hello, pid, false));
         link.leave_remotes(self.inbox.as_fd(), is_gone);
         if link.is_still_used(&mut self.pool, &mut self.staging) {
             self.ended_links.push(link);

@@ -11,8 +11,7 @@ use nix::errno::Errno;
 use super::{
     RETRY, Shm, channel,
     handles::Watched,
-    hello::{LinkPacket, Peeked, Traits, peek_packet},
-    link::ShmLink,
+    hello::{self, LinkPacket, Peeked, Traits, peek_packet},
     remote::{PeerStaging, Segments},
 };
 use crate::{
@@ -54,9 +53,9 @@ impl Shm {
         self.must_poll_descriptors = false;
         // Enough rounds to see each descriptor once, since ready ones take turns.
         for _ in 0..=(self.links.slots() * 3 + self.acceptor.sockets.len()) / Poller::BATCH {
-            let mut ready = self.poller.ready();
+            let ready = self.poller.ready();
             let more = ready.len() == Poller::BATCH;
-            for token in &mut ready {
+            for token in ready {
                 self.needs_rearm = true;
                 self.handle(Watched::ALL[(token >> 32) as usize], token as u32 as usize, sink);
             }
@@ -175,7 +174,7 @@ impl Shm {
             && self.waits_for_accepted(peer);
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
         match (&packet, &mut link.remote, &files[..]) {
-            (LinkPacket::Wake, ..) => {}
+            (LinkPacket::Note(hello::WAKE), ..) => {}
             // Its records would pass those that wait.
             (LinkPacket::Hello(_), None, _) if link.earlier.is_some() || may_pass => return Err(Error::FI_EAGAIN),
             (LinkPacket::Hello(hello), None, _) => {
@@ -185,23 +184,27 @@ impl Shm {
                 self.send_owed(peer);
             }
             (LinkPacket::Hello(_), Some(_), _) => return Err(Error::FI_ECONNRESET),
-            (LinkPacket::Question, ..) => {
+            (LinkPacket::Note(hello::QUESTION), ..) => {
                 link.passing.owes_answer = true;
                 self.send_owed(peer);
             }
-            (LinkPacket::Answer, ..) => {
+            (LinkPacket::Note(hello::ANSWER), ..) => {
                 link.passing.take_answer();
                 self.pending.ungreeted.insert(peer);
                 self.retry_soon();
             }
-            (LinkPacket::SegmentsWanted, ..) => self.owe_segments(peer),
+            (LinkPacket::Note(hello::SEGMENTS_WANTED), ..) => {
+                link.passing.owes_segments = true;
+                self.pending.passing.insert(peer);
+                self.advance_passing();
+            }
             // If they cannot be mapped, the link does without.
-            (LinkPacket::Segments, Some(remote), [bell, pool, regions]) if remote.segments.is_none() => {
+            (LinkPacket::Note(hello::SEGMENTS), Some(remote), [bell, pool, regions]) if remote.segments.is_none() => {
                 remote.segments = Segments::map([bell, pool, regions].map(AsFd::as_fd)).ok();
                 remote.signal(channel::GOT_SEGMENTS, true);
                 remote.signal(channel::HAS_POOL, remote.segments.is_some());
             }
-            (LinkPacket::Staging, Some(remote), [file]) => {
+            (LinkPacket::Note(hello::STAGING), Some(remote), [file]) => {
                 remote.signal(channel::GOT_STAGING, true);
                 match ReadOnly::open(file.as_fd()) {
                     Ok(staging) => remote.staging = Some(PeerStaging::Mapped(staging)),
@@ -220,13 +223,14 @@ impl Shm {
 
     fn read_spare_socket(&mut self, peer: PeerId, sink: &mut impl Sink) {
         let Some(link) = self.links.get_mut(peer) else { return };
-        let is_wake = |heard: &Peeked| matches!(heard, Peeked::Packet(LinkPacket::Wake, _));
         let ended = |spare: &Socket| {
-            (0..PACKETS_PER_TURN)
-                .map(|_| peek_packet(spare))
-                .inspect(|heard| _ = is_wake(heard).then(|| spare.skip()))
-                .find(|heard| !is_wake(heard))
-                .is_some_and(|heard| !matches!(heard, Peeked::Nothing))
+            for _ in 0..PACKETS_PER_TURN {
+                match peek_packet(spare) {
+                    Peeked::Packet(LinkPacket::Note(hello::WAKE), _) => spare.skip(),
+                    heard => return !matches!(heard, Peeked::Nothing),
+                }
+            }
+            false
         };
         self.pending.unarmed.insert(peer);
         if link.handles.spare.as_deref().is_some_and(ended) {
@@ -242,7 +246,7 @@ impl Shm {
     /// The event may be about a link that was replaced earlier in the same batch.
     pub(super) fn check_alive(&mut self, peer: PeerId, sink: &mut impl Sink) {
         self.accept_first(peer, sink);
-        if self.links.get(peer).is_some_and(|link: &ShmLink| link.ending.is_none() && link.handles.is_gone()) {
+        if self.links.get(peer).is_some_and(|link| link.ending.is_none() && link.handles.is_gone()) {
             self.peer_ended(peer, sink);
         }
     }

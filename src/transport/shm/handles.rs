@@ -73,16 +73,21 @@ impl PeerHandles {
             }
     }
 
+    /// Whether the peer is another endpoint, and one that may yet touch our memory.
+    pub fn is_there(&self) -> bool {
+        self.socket.is_some() && !self.is_gone()
+    }
+
     /// Waits for something that the peer does within one chunk's copy, or for its end.
     pub fn wait_until(&self, done: impl Fn() -> bool) {
         let backoff = crossbeam_utils::Backoff::new();
         while !done() {
             if !backoff.is_completed() {
                 backoff.snooze();
-            } else if self.socket.is_none() || self.is_gone() {
-                return;
-            } else {
+            } else if self.is_there() {
                 std::thread::sleep(Duration::from_micros(50));
+            } else {
+                return;
             }
         }
     }

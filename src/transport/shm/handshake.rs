@@ -12,7 +12,7 @@ use nix::errno::Errno;
 
 use super::{
     acceptor::{Acceptor, Incoming},
-    bind, socket_name,
+    bind, cannot, open_socket,
 };
 use crate::{
     base::{Address, Error, Result, Settings, address::NATIVE_LEN, refuse},
@@ -89,8 +89,7 @@ fn nonsense() -> Error {
 }
 
 fn failed(error: Errno) -> Error {
-    log::warn!("cannot set up a shared-memory connection: {}", Error::from(error));
-    error.into()
+    cannot("set up a shared-memory connection", error)
 }
 
 /// Takes a name, choosing a port if it has none.
@@ -109,12 +108,6 @@ impl CmSocket {
     fn reject(&self, data: &[u8]) {
         // This fails only if the caller has given up.
         _ = self.socket.send(&CmPacket::rejection(data).encode(), &[]);
-    }
-}
-
-impl From<Socket> for CmSocket {
-    fn from(socket: Socket) -> Self {
-        Self { socket, owner: Owner::current() }
     }
 }
 
@@ -165,7 +158,7 @@ impl ShmListener {
         if packet == Err(Error::FI_EAGAIN) {
             return None;
         }
-        let socket = CmSocket::from(self.acceptor.take(&self.poller, index));
+        let socket = CmSocket { socket: self.acceptor.take(&self.poller, index), owner: Owner::current() };
         let Ok(CmPacket { kind: CmPacketKind::Request, name: peer, engine, data }) = packet else {
             // It tells a peer of another version ours.
             socket.reject(&[]);
@@ -254,12 +247,11 @@ impl ShmConnector {
     }
 
     fn dial(&mut self, to: Address, data: &[u8]) -> nix::Result<()> {
-        let name = socket_name(&Address { context: CONTEXT, ..to });
-        let socket = Socket::connect(self.settings.socket_dir.as_deref(), &name)?;
+        let socket = open_socket(&self.settings, &Address { context: CONTEXT, ..to })?;
         if !socket.credentials()?.is_same_user() {
             return Err(Errno::EACCES);
         }
-        self.socket = Some(socket.into());
+        self.socket = Some(CmSocket { socket, owner: Owner::current() });
         self.send_and_watch(CmPacketKind::Request, data)
     }
 }

@@ -24,6 +24,7 @@ pub const ANSWER: &[u8] = b"a";
 pub const WAKE: &[u8] = b"w";
 /// Carries the descriptor of the staging segment.
 pub const STAGING: &[u8] = b"s";
+const NOTES: [&[u8]; 6] = [SEGMENTS_WANTED, SEGMENTS, QUESTION, ANSWER, WAKE, STAGING];
 
 /// Packets taken from a peer that has gone: more than a socket holds, since a segment may come behind wake-ups.
 pub const LAST_PACKETS: usize = 1 << 16;
@@ -63,12 +64,8 @@ pub struct Hello {
 pub enum LinkPacket {
     Hello(Hello),
     OtherVersion(u8),
-    Wake,
-    Staging,
-    SegmentsWanted,
-    Segments,
-    Question,
-    Answer,
+    /// One of [`NOTES`].
+    Note(&'static [u8]),
     Nonsense,
 }
 
@@ -97,18 +94,10 @@ impl LinkPacket {
                 address: Address::from_native(address).ok()?,
             })
         };
-        match (bytes, bytes.strip_prefix(MAGIC)) {
-            (WAKE, _) => Self::Wake,
-            (STAGING, _) => Self::Staging,
-            (SEGMENTS_WANTED, _) => Self::SegmentsWanted,
-            (QUESTION, _) => Self::Question,
-            (ANSWER, _) => Self::Answer,
-            (SEGMENTS, _) => Self::Segments,
-            (_, Some(rest @ [VERSION, ..])) if bytes.len() == HELLO_LEN => {
-                hello(rest).map_or(Self::Nonsense, Self::Hello)
-            }
-            (_, Some(&[version, ..])) if version != VERSION => Self::OtherVersion(version),
-            _ => Self::Nonsense,
+        match bytes.strip_prefix(MAGIC) {
+            Some(rest @ [VERSION, ..]) if bytes.len() == HELLO_LEN => hello(rest).map_or(Self::Nonsense, Self::Hello),
+            Some(&[version, ..]) if version != VERSION => Self::OtherVersion(version),
+            _ => NOTES.into_iter().find(|&note| note == bytes).map_or(Self::Nonsense, Self::Note),
         }
     }
 
@@ -146,8 +135,8 @@ pub fn peek_packet(socket: &Socket) -> Peeked {
 }
 
 /// Sends a packet that has no descriptors. `false` if that has to be tried again.
-pub fn send_word(socket: &Socket, word: &[u8]) -> bool {
-    matches!(socket.send(word, &[]), Ok(()) | Err(Errno::EPIPE | Errno::ECONNRESET))
+pub fn send_note(socket: &Socket, note: &[u8]) -> bool {
+    matches!(socket.send(note, &[]), Ok(()) | Err(Errno::EPIPE | Errno::ECONNRESET))
 }
 
 /// The start of a greeting, which tells a peer of another version ours.

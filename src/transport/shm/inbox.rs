@@ -45,19 +45,10 @@ pub fn create(address: &Address) -> nix::Result<(Doorbell, OwnedFd)> {
     Ok((Doorbell::open(file.as_fd())?, file))
 }
 
-/// Finds other endpoints' inboxes. One process's tend to follow each other among its descriptors, and like processes
-/// have theirs at the same numbers.
-#[derive(Default)]
-pub struct Finder {
-    last_descriptor: u32,
-}
-
-impl Finder {
-    /// The endpoint at `address` is in that process, and in our place.
-    pub fn find(&mut self, pid: i32, place: Place, address: &Address) -> Option<FileId> {
-        memfd::find(pid, &name(pid, place, address), self.last_descriptor)
-            .inspect(|file| self.last_descriptor = file.descriptor as u32)
-    }
+/// Finds the inbox of the endpoint at `address`, which is in that process and in our place. `last` is the descriptor of
+/// the last one found: one process's tend to follow each other, and like processes have theirs at the same numbers.
+pub fn find(pid: i32, place: Place, address: &Address, last: &mut u32) -> Option<FileId> {
+    memfd::find(pid, &name(pid, place, address), *last).inspect(|file| *last = file.descriptor as u32)
 }
 
 /// Where a channel is.
@@ -93,11 +84,7 @@ pub fn open_channel(inbox: BorrowedFd, location: &Location, token: u64) -> nix::
         Location::Inbox(_) => return Err(Errno::EPROTO),
         Location::File(file) => Channel::open_extensible(file.as_fd(), 0, PART)?,
     };
-    if channel.load(channel::WRITER, Relaxed) == channel::mark(token) {
-        Ok((channel, overflow))
-    } else {
-        Err(Errno::EPROTO)
-    }
+    (channel.load(channel::WRITER, Relaxed) == channel::mark(token)).then_some((channel, overflow)).ok_or(Errno::EPROTO)
 }
 
 /// Whether a part still has the channel that a greeting named. This needs no address space, and takes no page.

@@ -1,21 +1,24 @@
 //! Shared memory as a transport: what the engine and the routes call.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    time::Instant,
+};
 
-use super::{Shm, bind, channel, hello::Traits, link::ShmLink};
+use super::{Shm, bind, channel, handles::Watched, hello::Traits, link::ShmLink, tuner, unopened};
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
     mem::{Buffer, Loan, View, ViewMut},
     os::{host, process},
     transport::{
-        Capabilities, Copies, CopyMethod, Dial, Direction, Enabling, Header, Links, Move, Outgoing, PeerCopy,
-        PollOutcome, Progress, Records, Resources, Routable, Sink, Take, Verdict, Withdraw,
+        Capabilities, Copies, CopyMethod, Dial, Direction, Enabling, Header, Links, Move, Outgoing, PollOutcome,
+        Progress, Records, Resources, Routable, Sink, Take, Verdict,
     },
 };
 
 impl Routable for Shm {
     fn open(resources: &Resources, address: &mut Address) -> Result<Option<Box<Self>>> {
-        let &Resources { settings, regions, wants_port, .. } = resources;
+        let &Resources { settings, wants_port, .. } = resources;
         if !settings.profile.has_shm {
             address.local = 0;
             return Ok(None);
@@ -23,11 +26,14 @@ impl Routable for Shm {
             address.local = address.socket.map_or(0, |socket| socket.port().into());
         }
         let listener = bind(settings, address, wants_port)?;
-        Self::new(settings.clone(), regions.clone(), listener, *address).map(Some)
+        Self::new(resources, listener, *address).map(Some).map_err(unopened)
     }
 
     fn enable(&mut self, _: Address, enabling: Enabling) -> Result {
-        self.listen(enabling.counts_rma, enabling.transmit_size)
+        self.transmit_size = enabling.transmit_size;
+        self.traits.set(Traits::COUNTS_RMA, enabling.counts_rma);
+        let listening = self.acceptor.listen(&self.poller, Watched::Listener.token(0));
+        listening.and_then(|()| self.poller.add(&self.timer, Watched::Timer.token(0))).map_err(unopened)
     }
 
     fn obstacle(settings: &Settings, _: bool, here: Place, address: &Address) -> Option<String> {
@@ -118,7 +124,9 @@ impl Copies for Shm {
     }
 
     fn revoke(&mut self, peer: PeerId) {
-        self.without_loans(peer).into_iter().for_each(ShmLink::revoke);
+        let Some(link) = self.without_loans(peer) else { return };
+        link.begin_epoch();
+        link.wait_for_buffers();
     }
 
     #[inline(always)]
@@ -127,7 +135,7 @@ impl Copies for Shm {
         let Some(segments) = &remote.segments else { return Verdict::Unknown };
         match segments.regions.check(iov, access) {
             Verdict::Mapped if !remote.windows.is_selected(&segments.regions, iov.key) => {
-                self.select_window(peer, iov.key)
+                self.select_window(peer, iov.key).unwrap_or(Verdict::Direct)
             }
             verdict => verdict,
         }
@@ -140,11 +148,16 @@ impl Copies for Shm {
 
     #[inline]
     fn choose_method(&mut self, peer: PeerId, direction: Direction, len: usize) -> Option<CopyMethod> {
-        self.links.get_mut(peer)?.choose_method(direction, len)
+        let may_copy = len <= tuner::LONGEST && (direction == Direction::Pull || len >= tuner::SHORTEST_WRITE);
+        let link = self.links.get_mut(peer).filter(|link| may_copy && link.reaches_regions())?;
+        let tuner = link.tuners.get(direction.into(), len);
+        let method = tuner.wanted();
+        tuner.note(method, len, Instant::now);
+        Some(method)
     }
 
     fn give_up_method(&mut self, peer: PeerId, direction: Direction, len: usize) {
-        self.links.get_mut(peer).into_iter().for_each(|link| link.give_up_method(direction, len));
+        self.links.get_mut(peer).into_iter().for_each(|link| link.tuners.get(direction.into(), len).give_up());
     }
 
     fn await_execution(&mut self, peer: PeerId) -> bool {
@@ -152,7 +165,10 @@ impl Copies for Shm {
     }
 
     fn move_at_once(&mut self, peer: PeerId, direction: Direction, local: &Buffer, region: RmaIov) -> bool {
-        self.links.get_mut(peer).is_some_and(|link| link.move_at_once(direction, local, region))
+        // The pid of a peer that has gone may name another process.
+        let link = self.links.get_mut(peer).filter(|link| link.is_alive());
+        let Some((link, region)) = link.zip(RmaIovs::collect([region])) else { return false };
+        link.copy_range(local, (&region, true), direction, (0, local.len())).is_ok()
     }
 
     #[inline]
@@ -171,38 +187,14 @@ impl Copies for Shm {
     }
 
     fn start_move(&mut self, peer: PeerId, work: Move) -> bool {
-        let started = self.queue_move(peer, work);
-        self.needs_rearm |= started;
-        started
+        let Some(link) = self.links.get_mut(peer).filter(|link| link.can_move(&work)) else { return false };
+        link.copies.waiting.push_back(work);
+        self.note_copying(peer);
+        true
     }
 
     fn stop_move(&mut self, peer: PeerId, token: u64) {
         self.links.get_mut(peer).into_iter().for_each(|link| link.stop_move(token));
-    }
-}
-
-impl Withdraw for Shm {
-    fn withdraw_granted(&mut self, peer: PeerId) -> bool {
-        self.without_loans(peer).is_some_and(ShmLink::withdraw_granted)
-    }
-
-    fn withdraw_help(&mut self, peer: PeerId, wanted: &dyn Fn(u64) -> bool) -> bool {
-        self.links.get_mut(peer).is_some_and(|link| link.withdraw_help(wanted))
-    }
-
-    fn withdraw_all(&mut self) -> bool {
-        self.shut_out_peers()
-    }
-
-    fn abandon_move(&mut self, peer: PeerId, token: u64) {
-        if let Some(link) = self.links.get_mut(peer) {
-            link.abandon_move(token);
-            self.pending.visitors.insert(peer);
-        }
-    }
-
-    fn copies_in_region(&mut self, key: u64) -> Vec<PeerCopy> {
-        self.take_visits(key)
     }
 }
 

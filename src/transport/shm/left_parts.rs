@@ -26,11 +26,7 @@ pub struct LeftParts(VecDeque<Part>);
 
 impl LeftParts {
     /// For a channel that we leave before its writer does.
-    pub fn add(&mut self, hello: &Hello, pid: i32) {
-        self.push(hello, pid, false);
-    }
-
-    fn push(&mut self, hello: &Hello, pid: i32, is_untold: bool) {
+    pub fn add(&mut self, hello: &Hello, pid: i32, is_untold: bool) {
         if hello.part != 0 {
             self.0.push_back(Part { number: hello.part, token: hello.token, pid, is_untold });
         }
@@ -44,7 +40,7 @@ impl LeftParts {
                 Peeked::Nothing | Peeked::End => break,
                 Peeked::Packet(LinkPacket::Hello(hello), _) if inbox::has_channel(inbox, hello.part, hello.token) => {
                     let is_told = leave(inbox, hello.part, hello.token);
-                    self.push(&hello, pid, !is_told);
+                    self.add(&hello, pid, !is_told);
                 }
                 _ => {}
             }

@@ -123,7 +123,6 @@ impl Shm {
         link.copies.may_be_entered = true;
         link.copies.loans.open.push_back(Lent { end, buffer, reserved, is_withdrawn: false });
         link.copies.loans.since.get_or_insert_with(Instant::now);
-        self.needs_rearm = true;
         self.note_copying(peer);
         Some(end)
     }

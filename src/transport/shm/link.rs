@@ -1,6 +1,10 @@
 //! One peer as the shared-memory transport sees it: our channel to it, its segments, and the socket between us.
 
-use std::{os::fd::BorrowedFd, sync::atomic::Ordering::Relaxed, time::Instant};
+use std::{
+    os::fd::BorrowedFd,
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
 
 use super::{
     channel::{self, Channel, Ring},
@@ -21,6 +25,9 @@ use crate::{
     os::poll::Timer,
     transport::dialler::Dialler,
 };
+
+/// How long to wait for a target that may be reading, each time that it has got further.
+const READER_PAUSE: Duration = Duration::from_micros(10);
 
 /// Whether our greeting has gone.
 pub enum Greeting {
@@ -113,11 +120,6 @@ impl ShmLink {
         matches!(self.greeting, Greeting::Sent)
     }
 
-    /// Acts as if the reader had closed.
-    pub fn refuse_sends(&self) {
-        self.channel.store(channel::SIGNALS, self.signals() | channel::CLOSED, Relaxed);
-    }
-
     pub fn leave_remotes(&mut self, inbox: BorrowedFd, is_gone: bool) {
         self.earlier.take().into_iter().for_each(|mut earlier| earlier.leave_remotes(inbox, true));
         self.remote.take().into_iter().for_each(|remote| remote.leave(inbox, is_gone));
@@ -135,6 +137,25 @@ impl ShmLink {
 
     pub fn is_still_blocked(&mut self) -> bool {
         (self.refresh(), self.signals() & ROOM_SIGNALS) == self.blocked
+    }
+
+    /// See `Copies::await_execution`.
+    pub fn await_execution(&mut self) -> bool {
+        let (Some(remote), end) = (&self.remote, self.writer.position()) else { return false };
+        let mailbox = if remote.hosts { &self.channel } else { &remote.channel };
+        if remote.mailbox.comes_before(mailbox, end) || self.writer.is_behind_marker() {
+            return false;
+        }
+        // The reader says at once only that it has passed a record with a leased buffer.
+        let will_say = self.pool_leases.last_position() == Some(end) && self.signals() & channel::COLD == 0;
+        let (mut read, mut since) = (self.writer.refresh::<Ring>(&self.channel), Instant::now());
+        while read != end && will_say && since.elapsed() < READER_PAUSE {
+            std::hint::spin_loop();
+            if std::mem::replace(&mut read, self.writer.refresh::<Ring>(&self.channel)) != read {
+                since = Instant::now();
+            }
+        }
+        read == end
     }
 
     #[inline]
@@ -175,12 +196,6 @@ impl ShmLink {
             self.handles.wake(own_timer);
         }
         true
-    }
-
-    /// Tells the peer to look for our requests to be woken, from now on.
-    pub fn announce_sleeping(&mut self) {
-        self.channel.store(channel::WRITER_SLEEPS, 1, Relaxed);
-        self.remote.iter_mut().for_each(|remote| remote.signal(channel::MAY_SLEEP, true));
     }
 
     /// Wakes the peer if it sleeps until it can send.

@@ -1,42 +1,58 @@
 //! The mapped path: which links may use their windows, and letting go of the windows of freed memory.
+//!
+//! An access passes the gate as a CMA copy does, so a region's close waits for it.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use super::{Shm, hello::Traits, link::ShmLink};
+use super::{
+    Shm,
+    channel::{GATE, VISIT_SLOT},
+    doorbell, gate,
+    hello::Traits,
+    link::ShmLink,
+};
 use crate::{
     base::{Flags, PeerId, RmaIov},
-    mem::ViewMut,
+    mem::{ViewMut, Words},
     transport::Verdict,
 };
 
 impl Shm {
-    /// The verdict on an allowed access to a region that the peer offers for mapping.
+    /// Maps a region that the peer offers for that, if this link may. `None` if it is not mapped.
     #[inline(never)]
-    pub(super) fn select_window(&mut self, peer: PeerId, key: u64) -> Verdict {
-        let Some(ShmLink { remote: Some(remote), handles, .. }) = self.links.get_mut(peer) else {
-            return Verdict::Direct;
-        };
-        let Some(segments) = remote.segments.as_ref().filter(|_| !remote.hello.traits.contains(Traits::COUNTS_RMA))
-        else {
-            return Verdict::Direct;
-        };
+    pub(super) fn select_window(&mut self, peer: PeerId, key: u64) -> Option<Verdict> {
+        let link = self.links.get_mut(peer)?;
+        let remote = link.remote.as_mut().filter(|remote| !remote.hello.traits.contains(Traits::COUNTS_RMA))?;
+        let segments = remote.segments.as_ref()?;
         self.pending.mapping.insert(peer);
-        let pid = || if self.itself == Some(peer) { std::process::id() as i32 } else { handles.pid };
-        if remote.windows.select(&segments.regions, pid, key) { Verdict::Mapped } else { Verdict::Direct }
+        let pid = || if self.itself == Some(peer) { std::process::id() as i32 } else { link.handles.pid };
+        remote.windows.select(&segments.regions, pid, key).then_some(Verdict::Mapped)
     }
 
+    /// See `Copies::with_mapped`.
     #[inline(always)]
     pub(super) fn enter_window(
         &mut self,
         peer: PeerId,
-        access: (RmaIov, Flags),
+        (iov, access): (RmaIov, Flags),
         work: impl FnOnce(ViewMut) -> bool,
     ) -> Option<bool> {
         let link = self.links.get_mut(peer).filter(|link| link.ending.is_none())?;
         let remote = link.remote.as_ref()?;
         let segments = remote.segments.as_ref()?;
         link.copies.visits = link.copies.visits.wrapping_add(1);
-        remote.windows.enter((&remote.channel, &segments.bell, &segments.regions), link.copies.visits, access, work)
+        let (listing, bytes) = remote.windows.bytes(iov, access)?;
+        gate::name_regions(&remote.channel, GATE, [iov.key].into_iter());
+        gate::visit(
+            &remote.channel,
+            GATE,
+            link.copies.visits,
+            #[inline(always)]
+            |epoch| {
+                doorbell::announce_visit(&segments.bell, remote.channel.load(VISIT_SLOT, Relaxed) as usize);
+                (epoch != gate::SHUT && segments.regions.still_has(listing)).then(|| work(bytes))
+            },
+        )
     }
 
     /// For a tick of the clock. It does its work once a second.

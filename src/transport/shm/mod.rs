@@ -5,7 +5,6 @@
 
 mod accept;
 mod acceptor;
-mod at_once;
 mod borrowing;
 mod channel;
 mod claims;
@@ -49,7 +48,7 @@ mod models;
 #[cfg(test)]
 mod tests;
 
-use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
+use std::{fmt::Display, os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use acceptor::Acceptor;
 use doorbell::Doorbell;
@@ -67,9 +66,9 @@ use crate::{
         host::refused,
         poll::{Poller, Timer},
         process,
-        socket::Listener,
+        socket::{Listener, Socket},
     },
-    transport::dialler::Backoff,
+    transport::{Resources, dialler::Backoff},
 };
 
 /// The pace of the one timer that tries everything again, greetings included.
@@ -77,6 +76,10 @@ const RETRY: Backoff = Backoff { pause: Duration::from_micros(500), longest: Dur
 
 fn socket_name(address: &Address) -> String {
     format!("weft-{:x}-{}", address.local, address.context)
+}
+
+fn open_socket(settings: &Settings, address: &Address) -> nix::Result<Socket> {
+    Socket::connect(settings.socket_dir.as_deref(), &socket_name(address))
 }
 
 /// The shared-memory transport of one endpoint: its segments, its listening socket, and a link to each peer.
@@ -143,7 +146,8 @@ pub struct Shm {
     /// How many injects a link takes beyond its ring.
     transmit_size: usize,
     inbox: OwnedFd,
-    finder: inbox::Finder,
+    /// For [`inbox::find`].
+    last_inbox: u32,
     left_parts: left_parts::LeftParts,
     regions: Arc<RegionTable>,
     settings: Arc<Settings>,
@@ -171,88 +175,75 @@ pub fn bind(settings: &Settings, address: &mut Address, wants_port: bool) -> Res
     bound.map_err(|error| match (error, &settings.socket_dir) {
         (Errno::EADDRINUSE, _) => refuse!(FI_EADDRINUSE, "another endpoint already has the name {address}"),
         (Errno::ENOENT | Errno::EACCES | Errno::ENAMETOOLONG | Errno::ENOTDIR, Some(directory)) => {
-            refuse!(
-                FI_EINVAL,
-                "cannot make a socket in {}={directory:?}: {error}",
-                settings.profile.variable("socket_dir")
-            )
+            let variable = settings.profile.variable("socket_dir");
+            refuse!(FI_EINVAL, "cannot make a socket in {variable}={directory:?}: {error}")
         }
         _ => unopened(error),
     })
 }
 
-fn unopened(error: Errno) -> Error {
-    log::warn!("cannot open a shared-memory endpoint: {}", Error::from(error));
+/// Warns that we cannot do something, and gives the error.
+fn cannot(action: impl Display, error: Errno) -> Error {
+    log::warn!("cannot {action}: {}", Error::from(error));
     error.into()
 }
 
-impl Shm {
-    /// `listener` is what [`bind`] gave for `address`. Peers can connect after [`Self::enable`].
-    #[inline(never)]
-    pub fn new(
-        settings: Arc<Settings>,
-        regions: Arc<RegionTable>,
-        listener: Listener,
-        address: Address,
-    ) -> Result<Box<Self>> {
-        let open = || {
-            let (bell, inbox) = inbox::create(&address)?;
-            let mut traits = Traits::empty();
-            traits.set(Traits::ALLOWS_CMA, !settings.disable_cma);
-            traits.set(Traits::ALLOWS_DIRECT, !settings.disable_cma && !settings.disable_direct);
-            Ok(Box::new(Self {
-                links: LinkTable::default(),
-                hot: Vec::new(),
-                copying: Vec::new(),
-                ended_links: Vec::new(),
-                itself: None,
-                pending: Box::default(),
-                bell,
-                pool: InjectPool::new("weft-pool")?,
-                staging: None,
-                choices: Box::default(),
-                idle_polls: 0,
-                busy_polls: 0,
-                clock_mask: 0,
-                busy_polls_at_tick: 0,
-                last_tick: Duration::ZERO,
-                must_poll_descriptors: false,
-                needs_rearm: false,
-                sleeps: false,
-                swept: 0,
-                rung: Vec::new(),
-                poller: Poller::new().map_err(refused("epoll_create1"))?,
-                acceptor: Acceptor::new(listener),
-                processes: Processes::default(),
-                timer: Timer::new().map_err(refused("timerfd_create"))?,
-                retry: RETRY,
-                retrying: false,
-                postponed: Vec::new(),
-                starved_since: None,
-                reserve: Some(inbox.try_clone().map_err(|_| Errno::EMFILE)?),
-                warned_starved: false,
-                processes_checked: Duration::ZERO,
-                address,
-                traits,
-                token: Box::new(process::random().map_err(refused("getrandom"))?),
-                greetings: 0,
-                transmit_size: 0,
-                inbox,
-                finder: inbox::Finder::default(),
-                left_parts: left_parts::LeftParts::default(),
-                regions,
-                settings,
-            }))
-        };
-        open().map_err(unopened)
-    }
+fn unopened(error: Errno) -> Error {
+    cannot("open a shared-memory endpoint", error)
+}
 
-    /// Says whether the endpoint counts remote accesses, and starts to listen.
-    fn listen(&mut self, counts_rma: bool, transmit_size: usize) -> Result {
-        self.transmit_size = transmit_size;
-        self.traits.set(Traits::COUNTS_RMA, counts_rma);
-        let listening = self.acceptor.listen(&self.poller, Watched::Listener.token(0));
-        listening.and_then(|()| self.poller.add(&self.timer, Watched::Timer.token(0))).map_err(unopened)
+impl Shm {
+    /// `listener` is what [`bind`] gave for `address`. Peers can connect after `Routable::enable`.
+    #[inline(never)]
+    fn new(resources: &Resources, listener: Listener, address: Address) -> nix::Result<Box<Self>> {
+        let (settings, regions) = (resources.settings.clone(), resources.regions.clone());
+        let (bell, inbox) = inbox::create(&address)?;
+        let mut traits = Traits::empty();
+        traits.set(Traits::ALLOWS_CMA, !settings.disable_cma);
+        traits.set(Traits::ALLOWS_DIRECT, !settings.disable_cma && !settings.disable_direct);
+        Ok(Box::new(Self {
+            links: LinkTable::default(),
+            hot: Vec::new(),
+            copying: Vec::new(),
+            ended_links: Vec::new(),
+            itself: None,
+            pending: Box::default(),
+            bell,
+            pool: InjectPool::new("weft-pool")?,
+            staging: None,
+            choices: Box::default(),
+            idle_polls: 0,
+            busy_polls: 0,
+            clock_mask: 0,
+            busy_polls_at_tick: 0,
+            last_tick: Duration::ZERO,
+            must_poll_descriptors: false,
+            needs_rearm: false,
+            sleeps: false,
+            swept: 0,
+            rung: Vec::new(),
+            poller: Poller::new().map_err(refused("epoll_create1"))?,
+            acceptor: Acceptor::new(listener),
+            processes: Processes::default(),
+            timer: Timer::new().map_err(refused("timerfd_create"))?,
+            retry: RETRY,
+            retrying: false,
+            postponed: Vec::new(),
+            starved_since: None,
+            reserve: Some(inbox.try_clone().map_err(|_| Errno::EMFILE)?),
+            warned_starved: false,
+            processes_checked: Duration::ZERO,
+            address,
+            traits,
+            token: Box::new(process::random().map_err(refused("getrandom"))?),
+            greetings: 0,
+            transmit_size: 0,
+            inbox,
+            last_inbox: 0,
+            left_parts: left_parts::LeftParts::default(),
+            regions,
+            settings,
+        }))
     }
 
     #[inline]

@@ -118,13 +118,9 @@ impl OverflowWriter {
             return Err(ChannelFull);
         }
         let frame = RingFrame::of(record, PayloadPlace::Ring);
-        let (entry, len) = (self.room.start, (frame.body() + frame.len).next_multiple_of(8));
-        let start = self.reserve(channel, len).ok_or(ChannelFull)?;
-        let mut to = self
-            .memory
-            .as_ref()
-            .and_then(|memory| memory.view_mut(start, frame.body() + frame.len))
-            .ok_or(ChannelFull)?;
+        let (entry, len) = (self.room.start, frame.body() + frame.len);
+        let start = self.reserve(channel, len.next_multiple_of(8)).ok_or(ChannelFull)?;
+        let mut to = self.memory.as_ref().and_then(|memory| memory.view_mut(start, len)).ok_or(ChannelFull)?;
         let words = [frame.encode() | RECORD, record.header.words[0], record.header.words[1]];
         View::from(&words[..]).copy_to(to.skip(0));
         View::from(record.extra).copy_to(to.skip(channel::HEADER));
@@ -190,13 +186,8 @@ impl OverflowWriter {
 
     pub fn discard(&mut self) {
         self.memory.iter_mut().for_each(Extension::discard);
-        *self = Self {
-            memory: self.memory.take(),
-            written: self.written,
-            read: self.read,
-            batch: self.batch,
-            ..Self::default()
-        };
+        let Self { written, read, batch, .. } = *self;
+        *self = Self { memory: self.memory.take(), written, read, batch, ..Self::default() };
     }
 }
 

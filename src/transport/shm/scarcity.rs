@@ -29,19 +29,6 @@ impl Shm {
         if has_room(self) { Ok(()) } else { Err(Errno::EMFILE) }
     }
 
-    /// Before a connection is accepted.
-    pub(super) fn make_room(&mut self) -> nix::Result<()> {
-        if self.has_starved() {
-            self.reserve = None;
-            return Ok(());
-        }
-        self.check_headroom()
-    }
-
-    pub(super) fn restore_reserve(&mut self) {
-        self.reserve = self.reserve.take().or_else(|| self.inbox.try_clone().ok());
-    }
-
     /// Whether waiting has not helped.
     pub(super) fn has_starved(&self) -> bool {
         self.starved_since.is_some_and(|since| process::coarse_time() - since >= self.settings.connect_timeout / 2)
@@ -110,14 +97,14 @@ impl Shm {
         self.pending.owing.remove(peer);
         let Some(link) = self.links.get_mut(peer) else { return };
         let Some(socket) = &link.handles.socket else { return };
-        link.passing.owes_answer = link.passing.owes_answer && !hello::send_word(socket, hello::ANSWER);
+        link.passing.owes_answer = link.passing.owes_answer && !hello::send_note(socket, hello::ANSWER);
         let mut owes = link.passing.owes_answer;
         if link.has_greeted()
             && let Some(remote) = &mut link.remote
             && remote.segments.is_none()
             && !remote.has_asked
         {
-            remote.has_asked = hello::send_word(socket, hello::SEGMENTS_WANTED);
+            remote.has_asked = hello::send_note(socket, hello::SEGMENTS_WANTED);
             owes |= !remote.has_asked;
         }
         if owes {
@@ -137,12 +124,6 @@ impl Shm {
             self.pending.passing.insert(peer);
             self.pending.ungreeted.insert(peer);
         }
-    }
-
-    pub(super) fn owe_segments(&mut self, peer: PeerId) {
-        self.links.get_mut(peer).into_iter().for_each(|link| link.passing.owes_segments = true);
-        self.pending.passing.insert(peer);
-        self.advance_passing();
     }
 
     /// Gives back the permits for what has been read, and sends the segments that are owed as far as permits go.

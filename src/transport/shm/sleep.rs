@@ -1,12 +1,13 @@
 //! Going to sleep. A request to be woken stands until the peer uses it, so only the links that have had traffic are
 //! touched.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::{
     Shm, channel,
     doorbell::{self, RECORDS},
 };
+use crate::mem::Words;
 
 /// Far longer than a store takes to become visible.
 const FIRST_SLEEP: Duration = Duration::from_millis(1);
@@ -16,7 +17,10 @@ impl Shm {
     pub(super) fn prepare_to_sleep(&mut self) -> bool {
         if !std::mem::replace(&mut self.sleeps, true) {
             for peer in self.links.peers() {
-                self.links.get_mut(peer).into_iter().for_each(|link| link.announce_sleeping());
+                // The peer looks for our requests to be woken from now on.
+                let Some(link) = self.links.get_mut(peer) else { continue };
+                link.channel.store(channel::WRITER_SLEEPS, 1, Relaxed);
+                link.remote.iter_mut().for_each(|remote| remote.signal(channel::MAY_SLEEP, true));
             }
             // A peer in the middle of a send may miss this, and so not look for the request below.
             self.timer.start(FIRST_SLEEP);

@@ -160,13 +160,6 @@ impl PeerRegions {
         }
     }
 
-    /// The virtual address of one piece, if it is allowed now.
-    #[inline]
-    pub fn address_of(&self, piece: RmaIov, access: Flags) -> Option<u64> {
-        let region = self.find(piece.key).ok()?;
-        Some(region.address.wrapping_add(region.offset_of(piece, access)?))
-    }
-
     /// `None` unless the region can be mapped, and its target has no need to hear of accesses.
     pub fn listing(&self, key: u64) -> Option<Listing> {
         // If the slot changes after this, the listing is out of date from the start.
@@ -175,12 +168,8 @@ impl PeerRegions {
         let [listed, base, len, address, access, inode, offset] = read_slot(&self.0, slot)?;
         let extent = RegionExtent { key, base, len, address, access: Flags::from_bits_retain(access) };
         let file = FileId { descriptor: ((access >> DESCRIPTOR) as u32).into(), inode };
-        (listed == key && access & (Flags::RMA_EVENT.bits() | BACKED) == BACKED).then_some(Listing {
-            extent,
-            backing: Backing { file, offset },
-            slot,
-            version,
-        })
+        let listing = Listing { extent, backing: Backing { file, offset }, slot, version };
+        (listed == key && access & (Flags::RMA_EVENT.bits() | BACKED) == BACKED).then_some(listing)
     }
 
     #[inline(always)]
@@ -190,8 +179,10 @@ impl PeerRegions {
 
     /// The pieces with virtual addresses, if they are all allowed now.
     pub fn locate(&self, pieces: &RmaIovs, access: Flags) -> Option<RmaIovs> {
-        let located =
-            pieces.iter().map_while(|piece| Some(RmaIov { address: self.address_of(piece, access)?, ..piece }));
+        let located = pieces.iter().map_while(|piece| {
+            let region = self.find(piece.key).ok()?;
+            Some(RmaIov { address: region.address.wrapping_add(region.offset_of(piece, access)?), ..piece })
+        });
         RmaIovs::collect(located).filter(|located| located.count() == pieces.count())
     }
 }

@@ -4,12 +4,15 @@ use std::{os::fd::AsFd, sync::Arc, time::Duration};
 
 use nix::errno::Errno;
 
-use super::{RegionTable, Shm, bind, claims, handles::Watched, hello};
+use super::{RegionTable, Shm, claims, handles::Watched, hello};
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Profile, RmaIovs, Settings},
     mem::{Loan, Payload},
     os::poll,
-    transport::{Dial, Flow, Header, Links, Moved, Outgoing, Progress, Record, Records, Sink, Urgency},
+    transport::{
+        Dial, Enabling, Flow, Header, Links, Moved, Outgoing, Progress, Record, Records, Resources, Routable, Sink,
+        Urgency,
+    },
 };
 
 #[derive(Debug, Eq, PartialEq)]
@@ -80,9 +83,10 @@ impl End {
 
     fn open_at(mut address: Address) -> Self {
         let settings = Arc::new(Settings::read(&Profile::SHM, |_| None));
-        let listener = bind(&settings, &mut address, false).unwrap();
-        let mut shm = Shm::new(settings, Arc::new(RegionTable::new().unwrap()), listener, address).unwrap();
-        shm.listen(false, 1024).unwrap();
+        let regions = Arc::new(RegionTable::new().unwrap());
+        let resources = Resources { settings: &settings, regions: &regions, protection: None, wants_port: false };
+        let mut shm = Shm::open(&resources, &mut address).unwrap().unwrap();
+        shm.enable(address, Enabling { counts_rma: false, transmit_size: 1024 }).unwrap();
         Self { shm, log: Log::default() }
     }
 

@@ -7,10 +7,15 @@
 
 use std::{fmt::Write, time::Instant};
 
-use crate::{base::limits::INJECT_SIZE, transport::CopyMethod};
+use crate::{
+    base::limits::INJECT_SIZE,
+    transport::{CopyMethod, Direction},
+};
 
 /// Longer transfers are never worth two copies.
 pub const LONGEST: usize = 64 << 10;
+/// Shorter writes are in the target's ring before a system call has begun.
+pub const SHORTEST_WRITE: usize = 2049;
 /// Two cores share no copy in shorter parts.
 pub const SMALLEST_CHUNK: usize = 8 << 10;
 /// A class has the lengths up to a power of two, from 512 bytes to [`LONGEST`].
@@ -36,6 +41,12 @@ pub enum Tuned {
     Read,
 }
 
+impl From<Direction> for Tuned {
+    fn from(direction: Direction) -> Self {
+        if direction == Direction::Pull { Self::Read } else { Self::Write }
+    }
+}
+
 pub fn class(len: usize) -> usize {
     (len.clamp(512, LONGEST).next_power_of_two().ilog2() - 9) as usize
 }
@@ -49,6 +60,7 @@ fn candidates(kind: Tuned, class: usize) -> &'static [CopyMethod] {
 }
 
 /// The choice for one kind and class of transfer. It rests, times the best method, and then perhaps each other one.
+#[derive(Default)]
 pub struct Tuner {
     methods: &'static [CopyMethod],
     /// Places in `methods`: the one that won the last comparison, and the one to use now.
@@ -68,8 +80,7 @@ pub struct Tuner {
 
 impl Tuner {
     fn new(methods: &'static [CopyMethod]) -> Self {
-        let (best, wanted, seen, last, times, costs, checks, due) = Default::default();
-        Self { methods, best, wanted, rest: REST, seen, last, times, costs, checks, due }
+        Self { methods, rest: REST, ..Self::default() }
     }
 
     #[inline]

@@ -4,11 +4,15 @@ use super::{
     Shm,
     channel::GATE,
     claims::Help,
+    copies::{Abandoned, Job, Share},
     doorbell::{self, VISITS},
     gate,
     link::ShmLink,
 };
-use crate::{base::PeerId, transport::PeerCopy};
+use crate::{
+    base::PeerId,
+    transport::{PeerCopy, Withdraw},
+};
 
 impl ShmLink {
     /// Whether the peer is copying in our memory, other than for a move that is in progress.
@@ -18,7 +22,7 @@ impl ShmLink {
     }
 
     /// After taking granted buffers back: the visit that may still be in one of them.
-    pub(super) fn visit_to_buffers(&self) -> Option<u64> {
+    fn visit_to_buffers(&self) -> Option<u64> {
         gate::current_visit(&self.channel, GATE)
             .filter(|_| self.copies.may_be_entered && gate::regions(&self.channel, GATE).next().is_none())
     }
@@ -47,10 +51,19 @@ impl ShmLink {
     }
 }
 
-impl Shm {
-    /// For a close: lets no peer start another chunk, and says whether any is still in the middle of one. After
-    /// `false`, a drop does not wait. No poll may follow.
-    pub fn shut_out_peers(&mut self) -> bool {
+impl Withdraw for Shm {
+    fn withdraw_granted(&mut self, peer: PeerId) -> bool {
+        let Some(link) = self.without_loans(peer).filter(|link| link.copies.may_be_entered) else { return false };
+        link.begin_epoch();
+        link.copies.may_be_entered = link.visit_to_buffers().is_some() && link.handles.is_there();
+        link.copies.may_be_entered
+    }
+
+    fn withdraw_help(&mut self, peer: PeerId, wanted: &dyn Fn(u64) -> bool) -> bool {
+        self.links.get_mut(peer).is_some_and(|link| link.withdraw_help(wanted))
+    }
+
+    fn withdraw_all(&mut self) -> bool {
         let mut is_visited = false;
         for peer in self.links.peers() {
             is_visited |= self.without_loans(peer).is_some_and(ShmLink::shut_out);
@@ -58,8 +71,17 @@ impl Shm {
         self.ended_links.iter_mut().fold(is_visited, |is_visited, link| is_visited | link.shut_out())
     }
 
-    /// The peers' copies that may still be in a region which has been taken out of the table.
-    pub fn take_visits(&mut self, key: u64) -> Vec<PeerCopy> {
+    fn abandon_move(&mut self, peer: PeerId, token: u64) {
+        let Some(link) = self.links.get_mut(peer) else { return };
+        if let Some(Job { share: Share::Shared(mut driver, counter), work, .. }) = link.take_job(token) {
+            driver.claim(&link.channel, u32::MAX);
+            let spans_regions = !work.local.iovs().is_contiguous();
+            link.copies.abandoned.push(Abandoned { driver, counter, awaited: true, spans_regions });
+        }
+        self.pending.visitors.insert(peer);
+    }
+
+    fn copies_in_region(&mut self, key: u64) -> Vec<PeerCopy> {
         let mut visits = Vec::new();
         if self.poller.is_inherited() {
             return visits;

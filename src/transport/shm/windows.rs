@@ -1,21 +1,14 @@
 //! Our mappings of the memory that a peer has allocated, in which we reach its regions by loads and stores.
-//!
-//! An access passes the gate as a CMA copy does, so a region's close waits for it.
 
 use std::{
     os::fd::AsFd,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use super::{
-    channel::{Channel, GATE, VISIT_SLOT},
-    doorbell::{self, Doorbell, VISITS},
-    gate,
-    table::{Listing, PeerRegions},
-};
+use super::table::{Listing, PeerRegions};
 use crate::{
     base::{Flags, RmaIov},
-    mem::{SharedFile, ViewMut, Words},
+    mem::{SharedFile, ViewMut},
     os::memfd::FileId,
 };
 
@@ -39,11 +32,8 @@ impl PeerWindow {
     fn open(file: FileId, pid: i32, key: u64) -> Self {
         let has_room = WINDOWS.fetch_add(1, Relaxed) < PER_PROCESS;
         let memory = has_room.then(|| file.open(pid).and_then(|file| SharedFile::open(file.as_fd())));
-        let memory = memory.and_then(|memory| {
-            memory
-                .inspect_err(|error| log::info!("cannot map a peer's memory ({error}); it is reached as any other"))
-                .ok()
-        });
+        let explain = |error: &_| log::info!("cannot map a peer's memory ({error}); it is reached as any other");
+        let memory = memory.and_then(|memory| memory.inspect_err(explain).ok());
         memory.iter().for_each(SharedFile::exclude_from_dumps);
         Self { file, memory, key }
     }
@@ -58,7 +48,7 @@ impl Drop for PeerWindow {
 #[derive(Default)]
 pub struct PeerWindows {
     all: Vec<PeerWindow>,
-    /// The region that [`Self::enter`] serves, and the place of its window in `all`.
+    /// The region that [`Self::bytes`] serves, and the place of its window in `all`.
     selected: Option<(Listing, usize)>,
 }
 
@@ -92,36 +82,11 @@ impl PeerWindows {
         !self.all.is_empty()
     }
 
-    /// Runs `work` on bytes of the selected region, if it is still open and allows that. `number` is the visit's.
+    /// Bytes of the selected region, if it allows that access. They are for a visit that finds the listing still there.
     #[inline(always)]
-    pub fn enter(
-        &self,
-        (channel, bell, regions): (&Channel, &Doorbell, &PeerRegions),
-        number: u32,
-        (iov, access): (RmaIov, Flags),
-        work: impl FnOnce(ViewMut) -> bool,
-    ) -> Option<bool> {
+    pub fn bytes(&self, iov: RmaIov, access: Flags) -> Option<(&Listing, ViewMut<'_>)> {
         let (listing, place) = self.selected.as_ref().filter(|(listing, _)| listing.extent.key == iov.key)?;
         let offset = listing.extent.offset_of(iov, access)?.checked_add(listing.backing.offset)?;
-        let bytes = self.all.get(*place)?.memory.as_ref()?.view_mut(offset as usize, iov.len as usize)?;
-        gate::name_regions(channel, GATE, [iov.key].into_iter());
-        gate::visit(
-            channel,
-            GATE,
-            number,
-            #[inline(always)]
-            |epoch| {
-                // An owner that resets the bell after these loads goes on to find our mark. Ringing each time would
-                // have all visitors write to one line.
-                let slot = channel.load(VISIT_SLOT, Relaxed) as usize;
-                let [own, group, any] = VISITS.words(slot);
-                if bell.load(own, Relaxed) & bell.load(group, Relaxed) & bell.load(any, Relaxed) == 0 {
-                    VISITS.ring(bell, slot);
-                    // Pairs with the fence in `take_visits`.
-                    doorbell::settle_requests(bell);
-                }
-                (epoch != gate::SHUT && regions.still_has(listing)).then(|| work(bytes))
-            },
-        )
+        Some((listing, self.all.get(*place)?.memory.as_ref()?.view_mut(offset as usize, iov.len as usize)?))
     }
 }
