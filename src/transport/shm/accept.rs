@@ -221,7 +221,8 @@ impl Shm {
         self.poller.add(&socket, Watched::Socket.token(peer.index()))?;
         if let Some(ours) = link.handles.socket.replace(Arc::new(socket)) {
             self.poller.remove(&ours);
-            ours.hang_up();
+            // A region's close may be watching this socket, and must not take it that the peer has gone.
+            ours.hang_up_sending();
             link.passing.forget_question();
         }
         if std::mem::replace(&mut link.handles.pid, pid) != pid {

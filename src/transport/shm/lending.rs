@@ -35,12 +35,16 @@ impl ShmLink {
     /// finishing a chunk in one.
     pub(super) fn withdraw_loans(&mut self, pool: &mut InjectPool) {
         let loans = &mut self.copies.loans;
-        // An engine that is dropped without a close has let its buffers go. The receiver then gets an error.
-        if loans.open.is_empty() || loans.open.iter().any(|lent| !lent.is_withdrawn && lent.buffer.has_ended()) {
+        if loans.open.is_empty() {
             return;
         }
         let read = self.writer.refresh::<Ring>(&self.channel);
-        for lent in loans.open.iter_mut().filter(|lent| lent.end > read && !lent.is_withdrawn) {
+        let is_needed = |lent: &Lent| lent.end > read && !lent.is_withdrawn;
+        // An engine that is dropped without a close has let its buffers go. The receiver then gets an error.
+        if loans.open.iter().any(|lent| is_needed(lent) && lent.buffer.has_ended()) {
+            return;
+        }
+        for lent in loans.open.iter_mut().filter(|lent| is_needed(lent)) {
             for (index, start) in (0..lent.buffer.len()).step_by(INJECT_BUFFER).enumerate() {
                 pool.fill_reserved(lent.reserved, index, lent.buffer.part(start, INJECT_BUFFER));
             }

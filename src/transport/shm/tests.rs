@@ -7,11 +7,11 @@ use nix::errno::Errno;
 use super::{RegionTable, Shm, claims, handles::Watched, hello};
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Profile, RmaIovs, Settings},
-    mem::{Loan, Payload},
+    mem::{Buffer, Loan, Payload, TargetBuffer, View},
     os::poll,
     transport::{
-        Dial, Enabling, Flow, Header, Links, Moved, Outgoing, Progress, Record, Records, Resources, Routable, Sink,
-        Urgency,
+        Copies, Dial, Enabling, Flow, Header, Links, Moved, Outgoing, Progress, Record, Records, Resources, Routable,
+        Sink, Urgency,
     },
 };
 
@@ -48,6 +48,13 @@ impl Sink for Log {
         record.extra.append_to(&mut bytes);
         record.payload.append_to(&mut bytes);
         self.events.push(Event::Record(bytes));
+        Flow::Continue
+    }
+
+    fn payload(&mut self, _: PeerId, data: View) -> Flow {
+        if let Some(Event::Record(bytes)) = self.events.last_mut() {
+            data.append_to(bytes);
+        }
         Flow::Continue
     }
 
@@ -155,6 +162,38 @@ fn a_crossed_peer_that_answers_and_leaves_is_heard_before_its_end() {
         drop(theirs);
         assert_eq!(ours.hear(), [Event::Record(vec![2; 8]), GONE]);
     }
+}
+
+#[test]
+fn giving_way_to_a_crossed_connect_does_not_look_like_the_peers_end() {
+    let (mut ours, mut theirs) = (End::open(), End::open());
+    (*ours.shm.token, *theirs.shm.token) = (5, 9);
+    _ = (ours.connect(&theirs), theirs.connect(&ours));
+    theirs.hear();
+    let waiter = ours.shm.links.get(OTHER).unwrap().handles.clone();
+    assert_eq!(ours.hear(), []);
+    assert!(waiter.is_there());
+    assert_eq!((theirs.hear(), ours.hear()), (vec![], vec![]));
+    assert!(theirs.shm.links.get(OTHER).unwrap().handles.spare.is_none());
+}
+
+#[test]
+fn a_loan_is_taken_back_behind_one_that_was_read_and_freed() {
+    let (mut sender, mut receiver) = linked();
+    let lend = |sender: &mut End| {
+        let mut buffer = Buffer::Target(TargetBuffer::zeroed(8000).unwrap());
+        sender.shm.lend(OTHER, Outgoing::new(Header::default(), Payload::bytes(&[])), buffer.loan()).unwrap();
+        buffer
+    };
+    let first = lend(&mut sender);
+    receiver.hear();
+    sender.shm.revoke(OTHER);
+    drop(first);
+    receiver.hear();
+    let second = lend(&mut sender);
+    sender.shm.revoke(OTHER);
+    second.target().unwrap().write(0, [7_u8; 8][..].into());
+    assert!(receiver.hear() == [Event::Record(vec![0; 8000])]);
 }
 
 #[test]
