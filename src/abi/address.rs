@@ -7,7 +7,7 @@ use std::{
 
 pub use crate::info::address::{encode, text};
 use crate::{
-    base::{Address, Error, Format, Result, Settings, address::NATIVE_LEN, refuse},
+    base::{Address, Error, Format, Result, Settings, address::NATIVE_LEN, refuse, refuse_if},
     info::address::{IPV4_LEN, IPV6_FAMILY, IPV6_LEN, QUEUE_PAIR_LEN, decode},
 };
 
@@ -34,9 +34,7 @@ pub unsafe fn length(format: Format, pointer: *const c_void) -> usize {
 /// # Safety
 /// `pointer` is null, or an address in `format`.
 pub unsafe fn read(format: Format, pointer: *const c_void, settings: &Settings) -> Result<(Address, usize)> {
-    if pointer.is_null() {
-        return Err(refuse!(FI_EINVAL, "the address is null"));
-    }
+    refuse_if!(pointer.is_null(), FI_EINVAL, "the address is null");
     // SAFETY: `length` gives the size of an address in this format.
     let bytes = unsafe { slice::from_raw_parts(pointer.cast(), length(format, pointer)) };
     Ok((decode(format, bytes, settings)?, bytes.len()))

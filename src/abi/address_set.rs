@@ -12,10 +12,10 @@ use super::{
     address_vector::AddressesObject,
     arguments::{self, required, required_mut},
     guard::guard,
-    object::{self, Foreign, Object, table},
+    object::{self, Object, checked, table},
 };
 use crate::{
-    base::{Flags, Result, refuse},
+    base::{Flags, Result, refuse, refuse_if},
     domain::{AddressVector, NO_ADDRESS},
     sys::{self, fi_addr_t, fi_av_set_attr, fi_ops_av_set, fid_av, fid_av_set},
 };
@@ -35,9 +35,9 @@ impl Object for SetObject {
 
 static OPS: fi_ops_av_set = fi_ops_av_set {
     size: size_of::<fi_ops_av_set>(),
-    set_union: Some(union),
-    intersect: Some(keep::<true>),
-    diff: Some(keep::<false>),
+    set_union: Some(combine::<UNION>),
+    intersect: Some(combine::<INTERSECTION>),
+    diff: Some(combine::<DIFFERENCE>),
     insert: Some(insert),
     remove: Some(remove),
     addr: Some(address),
@@ -76,56 +76,39 @@ pub unsafe extern "C" fn open(
     })
 }
 
-/// # Safety
-/// `set` is null, or an object that is not closed during `'a`.
-pub unsafe fn find<'a>(set: *const fid_av_set) -> Result<&'a SetObject> {
-    // SAFETY: `set` is null, or stays open for `'a`.
-    let object = unsafe { Foreign::new(set.cast_mut().cast()) }.get();
-    object.ok_or_else(|| refuse!(FI_EINVAL, "the set is not an address vector set of this provider"))
-}
+pub const NO_SET: &str = "the set is not an address vector set of this provider";
 
-/// # Safety
-/// Each set is null or an open object.
-unsafe fn combine(to: *mut fid_av_set, from: *const fid_av_set, change: fn(&mut Vec<u64>, Vec<u64>)) -> c_int {
+const UNION: u8 = 0;
+const INTERSECTION: u8 = 1;
+const DIFFERENCE: u8 = 2;
+
+unsafe extern "C" fn combine<const OPERATION: u8>(to: *mut fid_av_set, from: *const fid_av_set) -> c_int {
     guard(|| {
         // SAFETY: each is null or an open object.
-        let (to, from) = unsafe { (find(to)?, find(from)?) };
+        let [to, from]: [&SetObject; 2] = unsafe { [checked(to, NO_SET)?, checked(from, NO_SET)?] };
         if !Arc::ptr_eq(&to.addresses, &from.addresses) {
             return Err(refuse!(FI_EINVAL, "the two sets belong to different address vectors"));
         }
         let theirs = from.members.lock().clone();
-        change(&mut to.members.lock(), theirs);
+        let mut members = to.members.lock();
+        if OPERATION == UNION {
+            let ours: HashSet<u64> = members.iter().copied().collect();
+            members.extend(theirs.into_iter().filter(|member| !ours.contains(member)));
+        } else {
+            let theirs: HashSet<u64> = theirs.into_iter().collect();
+            members.retain(|member| theirs.contains(member) == (OPERATION == INTERSECTION));
+        }
         Ok(0)
     })
-}
-
-unsafe extern "C" fn union(to: *mut fid_av_set, from: *const fid_av_set) -> c_int {
-    let change = |members: &mut Vec<u64>, theirs: Vec<u64>| {
-        let ours: HashSet<u64> = members.iter().copied().collect();
-        members.extend(theirs.into_iter().filter(|member| !ours.contains(member)));
-    };
-    // SAFETY: the application passes open sets, or null.
-    unsafe { combine(to, from, change) }
-}
-
-unsafe extern "C" fn keep<const COMMON: bool>(to: *mut fid_av_set, from: *const fid_av_set) -> c_int {
-    let change = |members: &mut Vec<u64>, theirs: Vec<u64>| {
-        let theirs: HashSet<u64> = theirs.into_iter().collect();
-        members.retain(|member| theirs.contains(member) == COMMON);
-    };
-    // SAFETY: the application passes open sets, or null.
-    unsafe { combine(to, from, change) }
 }
 
 unsafe extern "C" fn insert(set: *mut fid_av_set, member: fi_addr_t) -> c_int {
     guard(|| {
         // SAFETY: only the table of an open set leads here.
-        let set = unsafe { find(set) }?;
+        let set: &SetObject = unsafe { checked(set, NO_SET) }?;
         set.addresses.get(member)?;
         let mut members = set.members.lock();
-        if members.contains(&member) {
-            return Err(refuse!(FI_EINVAL, "{member:#x} is already in the set"));
-        }
+        refuse_if!(members.contains(&member), FI_EINVAL, "{member:#x} is already in the set");
         members.push(member);
         Ok(0)
     })
@@ -134,7 +117,8 @@ unsafe extern "C" fn insert(set: *mut fid_av_set, member: fi_addr_t) -> c_int {
 unsafe extern "C" fn remove(set: *mut fid_av_set, member: fi_addr_t) -> c_int {
     guard(|| {
         // SAFETY: only the table of an open set leads here.
-        let removed = unsafe { find(set) }?.members.lock().extract_if(.., |other| *other == member).count();
+        let set: &SetObject = unsafe { checked(set, NO_SET) }?;
+        let removed = set.members.lock().extract_if(.., |other| *other == member).count();
         if removed == 0 { Err(refuse!(FI_EINVAL, "{member:#x} is not in the set")) } else { Ok(0) }
     })
 }

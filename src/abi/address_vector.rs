@@ -14,7 +14,7 @@ use super::{
     string,
 };
 use crate::{
-    base::{Address, Error, Flags, Format, Result, refuse},
+    base::{Address, Error, Flags, Format, Result, refuse, refuse_if},
     domain::{AddressOptions, AddressVector, Domain, NO_ADDRESS, Named},
     info,
     os::host,
@@ -65,15 +65,13 @@ pub unsafe extern "C" fn open(
             (object::get::<DomainObject>(domain), required_mut(attr, "the address vector's attributes")?);
         let flags = arguments::flags(attr.flags, Flags::SYMMETRIC | Flags::READ | Flags::AV_USER_ID, "fi_av_open")?;
         let (name, read_only) = (string(attr.name), flags.contains(Flags::READ));
-        if read_only && name.is_none() {
-            return Err(refuse!(FI_EINVAL, "only a named address vector can be opened with FI_READ"));
-        } else if !(0..=MOST_CONTEXT_BITS).contains(&attr.rx_ctx_bits) {
-            return Err(refuse!(
-                FI_EINVAL,
-                "rx_ctx_bits is {}, and the limit is {MOST_CONTEXT_BITS}",
-                attr.rx_ctx_bits
-            ));
-        }
+        refuse_if!(read_only && name.is_none(), FI_EINVAL, "only a named address vector can be opened with FI_READ");
+        refuse_if!(
+            !(0..=MOST_CONTEXT_BITS).contains(&attr.rx_ctx_bits),
+            FI_EINVAL,
+            "rx_ctx_bits is {}, and the limit is {MOST_CONTEXT_BITS}",
+            attr.rx_ctx_bits
+        );
         match attr.type_ {
             sys::FI_AV_UNSPEC => attr.type_ = sys::FI_AV_TABLE,
             sys::FI_AV_MAP | sys::FI_AV_TABLE => {}
@@ -111,12 +109,12 @@ impl AddressesObject {
         let flags = arguments::flags(flags, allowed, "fi_av_insert")?;
         self.addresses.check_writable()?;
         let has_ids = flags.contains(Flags::AV_USER_ID);
-        if has_ids && self.addresses.options.only_user_ids {
-            return Err(refuse!(
-                FI_EINVAL,
-                "an address vector that was opened with FI_AV_USER_ID needs fi_av_set_user_id"
-            ));
-        } else if has_ids && out.is_null() {
+        refuse_if!(
+            has_ids && self.addresses.options.only_user_ids,
+            FI_EINVAL,
+            "an address vector that was opened with FI_AV_USER_ID needs fi_av_set_user_id"
+        );
+        if has_ids && out.is_null() {
             return Err(refuse!(FI_EINVAL, "with FI_AV_USER_ID the array of results has to hold the user ids"));
         }
         let errors = flags.contains(Flags::SYNC_ERR).then_some(context.cast::<c_int>());
@@ -189,9 +187,7 @@ unsafe extern "C" fn insertsym(
     // SAFETY: only the table of an open vector leads here; the names are null or strings, and `out` has room.
     guard(|| unsafe {
         let (object, node, service) = (object::get::<AddressesObject>(av), string(node), string(service));
-        if node.is_none() && service.is_none() {
-            return Err(refuse!(FI_EINVAL, "an address needs a node or a service"));
-        }
+        refuse_if!(node.is_none() && service.is_none(), FI_EINVAL, "an address needs a node or a service");
         let nth = |first: Option<&str>, step| first.map(|first| info::address::successor(first, step)).transpose();
         let resolve = |(node_step, service_step)| {
             let (node, service) = (nth(node.as_deref(), node_step)?, nth(service.as_deref(), service_step)?);
@@ -206,10 +202,8 @@ unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usi
     // SAFETY: only the table of an open vector leads here, and there are `count` indices.
     guard(|| unsafe {
         arguments::flags(flags, Flags::empty(), "fi_av_remove")?;
-        object::get::<AddressesObject>(av)
-            .addresses
-            .remove(array(indices, count, "the array of addresses")?)
-            .map(|()| 0)
+        let indices = array(indices, count, "the array of addresses")?;
+        object::get::<AddressesObject>(av).addresses.remove(indices).map(|()| 0)
     })
 }
 
@@ -218,12 +212,11 @@ unsafe extern "C" fn set_user_id(av: *mut fid_av, index: fi_addr_t, id: fi_addr_
         arguments::flags(flags, Flags::empty(), "fi_av_set_user_id")?;
         // SAFETY: only the table of an open vector leads here.
         let addresses = &unsafe { object::get::<AddressesObject>(av) }.addresses;
-        if !addresses.options.only_user_ids {
-            return Err(refuse!(
-                FI_EINVAL,
-                "fi_av_set_user_id needs an address vector that was opened with FI_AV_USER_ID"
-            ));
-        }
+        refuse_if!(
+            !addresses.options.only_user_ids,
+            FI_EINVAL,
+            "fi_av_set_user_id needs an address vector that was opened with FI_AV_USER_ID"
+        );
         addresses.set_user_id(index, id).map(|()| 0)
     })
 }

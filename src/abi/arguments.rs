@@ -6,7 +6,7 @@ use crate::{
     base::{
         Error, Flags, Result, RmaIov, RmaIovs,
         limits::{MESSAGE_SIZE, VECTORS},
-        refuse,
+        refuse, refuse_if,
     },
     mem::{Iov, Iovs},
     sys::iovec,
@@ -56,9 +56,7 @@ pub unsafe fn array<'a, T>(pointer: *const T, count: usize, what: &str) -> Resul
 /// As for [`array`].
 #[inline(always)]
 pub unsafe fn vectors<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T]> {
-    if count > VECTORS {
-        return Err(refuse!(FI_EINVAL, "an operation has {count} vectors, and the limit is {VECTORS}"));
-    }
+    refuse_if!(count > VECTORS, FI_EINVAL, "an operation has {count} vectors, and the limit is {VECTORS}");
     // SAFETY: `array` asks the same of the pointer.
     unsafe { array(pointer, count, "the array of vectors") }
 }

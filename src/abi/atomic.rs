@@ -8,13 +8,13 @@ use std::{
 use super::{
     arguments::{self, gather, required_mut, rma_iovs_for, vectors},
     domain::DomainObject,
-    endpoint::EndpointObject,
+    endpoint::{EndpointObject, Endpoints},
     guard::guard,
     object,
     post::{Desc, Form, GeneralCall, QuickCall, data_calls},
 };
 use crate::{
-    base::{Error, Flags, Result, RmaIov, quirks, refuse},
+    base::{Error, Flags, Result, RmaIov, quirks, refuse, refuse_if},
     endpoint::{
         Declined, Descriptors, Endpoint, Envelope, Lent, Operands, QuickTier, Rma, ShortAtomic, Transmit, Tried,
     },
@@ -143,10 +143,8 @@ impl GeneralCall<'_> {
         unsafe {
             let count = vectors(iov, count)?.iter().fold(0, |sum: usize, part| sum.saturating_add(part.count));
             let rma_iov = &fi_rma_ioc { addr: address, count, key };
-            self.atomic(
-                local,
-                &fi_msg_atomic { addr: peer, rma_iov, rma_iov_count: 1, datatype, op, context, ..Default::default() },
-            )
+            let message = fi_msg_atomic { rma_iov, rma_iov_count: 1, ..Default::default() };
+            self.atomic(local, &fi_msg_atomic { addr: peer, datatype, op, context, ..message })
         }
     }
 
@@ -171,13 +169,12 @@ impl GeneralCall<'_> {
         let remote = rma_iovs_for(if atomic.op == Op::Read { buffer.len() } else { values.len() }, remote)?;
         let (len, most) = (remote.len(), Endpoint::most_elements(atomic));
         let (compare, buffer) = (compare.slice(0, len), buffer.slice(0, len));
-        if len > bytes(most) {
-            return Err(refuse!(
-                FI_EMSGSIZE,
-                "an atomic has {} elements, and the limit is {most}",
-                len / atomic.size()
-            ));
-        }
+        refuse_if!(
+            len > bytes(most),
+            FI_EMSGSIZE,
+            "an atomic has {} elements, and the limit is {most}",
+            len / atomic.size()
+        );
         let expected =
             [atomic.op != Op::Read, local.compare.is_some(), local.results.is_some()].map(|has| len * usize::from(has));
         let lacks_results = len == 0 && atomic.op == Op::Read && has_target;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    address_set,
+    address_set::{NO_SET, SetObject},
     arguments::{self, required, required_mut},
     endpoint::EndpointObject,
     guard::guard,
@@ -17,7 +17,7 @@ use crate::{
     base::{
         Flags, Result,
         limits::{GROUP_MEMBERS, MESSAGE_SIZE},
-        quirks, refuse,
+        quirks, refuse, refuse_if,
     },
     domain::{Side, Subject},
     endpoint::{Collective, CollectiveKind, EngineEndpoint, Group},
@@ -185,10 +185,9 @@ pub unsafe extern "C" fn join(
     // SAFETY: only an endpoint's own table leads here, and the pointers are null or valid. The new object is ours until this call returns.
     guard(|| unsafe {
         let flags = arguments::flags(flags, Flags::COLLECTIVE | Flags::SEND | Flags::RECV, "fi_join")?;
-        if !flags.contains(Flags::COLLECTIVE) {
-            return Err(refuse!(FI_ENOSYS, "multicast is not supported; fi_join_collective is"));
-        }
-        let set = address_set::find(required(address.cast::<fi_collective_addr>(), "the group's address")?.set)?;
+        refuse_if!(!flags.contains(Flags::COLLECTIVE), FI_ENOSYS, "multicast is not supported; fi_join_collective is");
+        let address = required(address.cast::<fi_collective_addr>(), "the group's address")?;
+        let set: &SetObject = object::checked(address.set, NO_SET)?;
         let members = set.members.lock().clone();
         if members.len() > GROUP_MEMBERS {
             return Err(refuse!(FI_EINVAL, "the set has {} members, and the limit is {GROUP_MEMBERS}", members.len()));

@@ -8,9 +8,9 @@ use std::{
 use super::{
     address,
     arguments::{self, array},
-    endpoint::{EndpointAttributes, EndpointObject},
+    endpoint::{EndpointAttributes, EndpointObject, Endpoints, NO_CM},
     guard::guard,
-    object::{self, unsupported},
+    object,
 };
 use crate::{
     base::{Flags, Result, quirks},
@@ -19,16 +19,14 @@ use crate::{
 };
 
 pub static OPS: fi_ops_cm = fi_ops_cm {
-    size: size_of::<fi_ops_cm>(),
     setname: Some(setname),
-    getname: Some(getname),
+    getname: Some(getname::<EndpointObject>),
     getpeer: Some(getpeer),
     connect: Some(connect),
-    listen: unsupported(),
     accept: Some(accept),
-    reject: unsupported(),
     shutdown: Some(shutdown),
     join: Some(super::collective::join),
+    ..NO_CM
 };
 
 /// # Safety
@@ -38,11 +36,11 @@ unsafe fn connection<'a>(ep: *mut fid_ep) -> Result<&'a Arc<MsgConnection>> {
     unsafe { object::get::<EndpointObject>(ep) }.endpoint.connection.as_ref().ok_or(quirks::NO_CONNECTION)
 }
 
-unsafe extern "C" fn getname(ep: *mut fid, to: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: only an endpoint's own table leads here, and the manual has the other pointers null or valid.
+pub unsafe extern "C" fn getname<T: Endpoints>(ep: *mut fid, to: *mut c_void, len: *mut usize) -> c_int {
+    // SAFETY: only the table of an open `T` leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe {
-        let object = object::get::<EndpointObject>(ep);
-        object.attributes().copy_name(&object.endpoint.name(), to, len)
+        let object = object::get::<T>(ep);
+        object.attributes().copy_name(&object.endpoints()[0].name(), to, len)
     })
 }
 

@@ -6,19 +6,20 @@ use std::{
 };
 
 use super::{
+    connection::getname,
     domain::DomainObject,
-    endpoint::{self, EndpointAttributes, OpenEndpoint, TransmitContextObject},
+    endpoint::{self, EndpointAttributes, Endpoints, NO_CALLS, NO_CM, OpenEndpoint, TransmitContextObject},
     guard::guard,
     info,
-    object::{self, Foreign, Object, table, unsupported},
+    object::{self, Foreign, Object, table},
     opening::{self, unsupported_attributes},
-    options::{NO_CALLS, Options},
+    options::{getopt, setopt},
 };
 use crate::{
-    base::{EndpointKind, Error, Flags, Order, Result, refuse},
+    base::{EndpointKind, Error, Flags, Order, Result, refuse_if},
     domain::Side,
     endpoint::{Endpoint, ScalableEndpoint, TransmitContext},
-    info::{ContextAttr, Info, check_context},
+    info::{ContextAttr, check_context},
     sys::{self, fi_info, fi_ops_cm, fi_ops_ep, fi_rx_attr, fi_tx_attr, fid, fid_domain, fid_ep, fid_stx},
 };
 
@@ -32,23 +33,13 @@ struct ScalableObject {
     inherited: Box<[ContextAttr; 2]>,
 }
 
-impl ScalableObject {
-    fn new(domain: &DomainObject, info: &Info, attributes: EndpointAttributes) -> Result<Self> {
-        let scalable = Arc::new(domain.endpoints().open_scalable(info, &attributes.offer)?);
-        let config = scalable.config();
-        let inherited = |own: &ContextAttr, offer: &ContextAttr, size| {
-            let caps = if own.caps.is_empty() { info.caps & offer.caps } else { own.caps };
-            ContextAttr { caps, order: config.order, size, ..*offer }
-        };
-        let inherited = Box::new([
-            inherited(&info.transmit, &attributes.offer.transmit, config.transmit_size),
-            inherited(&info.receive, &attributes.offer.receive, config.receive_size),
-        ]);
-        Ok(Self { endpoints: Endpoint::all_of(&scalable), scalable, attributes, inherited })
+impl Endpoints for ScalableObject {
+    fn endpoints(&self) -> &[Endpoint] {
+        &self.endpoints
     }
 
-    fn options(&self) -> Options<'_> {
-        Options { endpoints: &self.endpoints, attributes: &self.attributes }
+    fn attributes(&self) -> &EndpointAttributes {
+        &self.attributes
     }
 }
 
@@ -77,52 +68,31 @@ pub unsafe extern "C" fn open_scalable(
     context: *mut c_void,
 ) -> c_int {
     static OPS: fi_ops_ep = fi_ops_ep {
-        getopt: Some(getopt),
-        setopt: Some(setopt),
+        getopt: Some(getopt::<ScalableObject>),
+        setopt: Some(setopt::<ScalableObject>),
         tx_ctx: Some(transmit_context),
         rx_ctx: Some(receive_context),
         ..NO_CALLS
     };
-    static CM: fi_ops_cm = fi_ops_cm {
-        size: size_of::<fi_ops_cm>(),
-        getname: Some(getname),
-        setname: unsupported(),
-        getpeer: unsupported(),
-        connect: unsupported(),
-        listen: unsupported(),
-        accept: unsupported(),
-        reject: unsupported(),
-        shutdown: unsupported(),
-        join: unsupported(),
-    };
+    static CM: fi_ops_cm = fi_ops_cm { getname: Some(getname::<ScalableObject>), ..NO_CM };
     // SAFETY: only a domain's own table leads here, and the manual has the other pointers null or valid.
     guard(|| unsafe {
         let (domain, info) = (object::get::<DomainObject>(domain), info::read_boxed(info)?);
-        if info.endpoint.kind != EndpointKind::Rdm {
-            return Err(refuse!(FI_ENOSYS, "a scalable endpoint has the type FI_EP_RDM"));
-        }
+        refuse_if!(info.endpoint.kind != EndpointKind::Rdm, FI_ENOSYS, "a scalable endpoint has the type FI_EP_RDM");
         let attributes = opening::attributes(domain, &info, out)?;
-        let object = ScalableObject::new(domain, &info, attributes)?;
+        let scalable = Arc::new(domain.endpoints().open_scalable(&info, &attributes.offer)?);
+        let config = scalable.config();
+        let inherited = |own: &ContextAttr, offer: &ContextAttr, size| {
+            let caps = if own.caps.is_empty() { info.caps & offer.caps } else { own.caps };
+            ContextAttr { caps, order: config.order, size, ..*offer }
+        };
+        let inherited = Box::new([
+            inherited(&info.transmit, &attributes.offer.transmit, config.transmit_size),
+            inherited(&info.receive, &attributes.offer.receive, config.receive_size),
+        ]);
+        let object = ScalableObject { endpoints: Endpoint::all_of(&scalable), scalable, attributes, inherited };
         object::open(out, context, || Ok((endpoint::without_data_calls(&OPS, &CM), object)))
     })
-}
-
-unsafe extern "C" fn getname(sep: *mut fid, to: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: only a scalable endpoint's table leads here, and the manual has the other pointers null or valid.
-    guard(|| unsafe {
-        let ScalableObject { endpoints, attributes, .. } = object::get(sep);
-        attributes.copy_name(&endpoints[0].name(), to, len)
-    })
-}
-
-unsafe extern "C" fn getopt(sep: *mut fid, level: c_int, option: c_int, to: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: only a scalable endpoint's table leads here, and the manual has the other pointers null or valid.
-    guard(|| unsafe { object::get::<ScalableObject>(sep).options().get(level, option, to, len) })
-}
-
-unsafe extern "C" fn setopt(sep: *mut fid, level: c_int, option: c_int, from: *const c_void, len: usize) -> c_int {
-    // SAFETY: only a scalable endpoint's table leads here, and the manual has the other pointers null or valid.
-    guard(|| unsafe { object::get::<ScalableObject>(sep).options().set(level, option, from, len) })
 }
 
 /// Reads what `fi_tx_attr` and `fi_rx_attr` have in common.

@@ -1,7 +1,7 @@
 //! `fi_ops_domain`.
 
 use std::{
-    ffi::{CStr, c_int, c_void},
+    ffi::{c_int, c_void},
     sync::Arc,
 };
 
@@ -39,6 +39,8 @@ impl DomainObject {
 impl Object for DomainObject {
     type Fid = fid_domain;
     const CLASS: u32 = sys::FI_CLASS_DOMAIN;
+    const EXTENSION: Option<(&[u8], *const c_void)> =
+        Some((sys::FI_WEFT_MEMORY_OPS_V1, table(&extension::MEMORY_OPS).cast()));
 
     fn users(&self) -> Option<&'static str> {
         (Arc::strong_count(&self.domain) > 1)
@@ -46,23 +48,21 @@ impl Object for DomainObject {
             .or_else(|| (!self.domain.regions.allocations.is_empty()).then_some("the memory that it has allocated"))
     }
 
-    fn extension(&self, name: &CStr) -> Option<*const c_void> {
-        extension::find_for_domain(name)
-    }
-
     /// A domain has no events: all its control calls finish before they return.
     fn bind(&self, other: Foreign, flags: Flags) -> Result {
         arguments::flags(flags.bits(), Flags::empty(), "fi_domain_bind")?;
-        other
-            .get::<EventsObject>()
-            .map(drop)
-            .ok_or_else(|| refuse!(FI_EINVAL, "a domain can only be bound to an event queue"))
+        let events = other.get::<EventsObject>();
+        events.map(drop).ok_or_else(|| refuse!(FI_EINVAL, "a domain can only be bound to an event queue"))
     }
 
     unsafe fn control(&self, _: *mut sys::fid, command: u32, argument: *mut c_void) -> Result {
         // SAFETY: `argument` is null, or what the command takes.
         unsafe {
-            trigger::control(&self.domain, command, argument).unwrap_or_else(|| region::map_key(command, argument))
+            match command {
+                sys::FI_MAP_RAW_MR => region::map_key(argument.cast()),
+                sys::FI_UNMAP_KEY => Ok(()),
+                _ => trigger::control(&self.domain, command, argument.cast()),
+            }
         }
     }
 }

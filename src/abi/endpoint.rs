@@ -1,7 +1,7 @@
 //! Endpoints as objects: their tables, binding, default flags and aliases.
 
 use std::{
-    ffi::{CStr, c_int, c_void},
+    ffi::{c_int, c_void},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -109,14 +109,16 @@ impl Drop for OpenEndpoint {
     }
 }
 
-/// Defines tables of data calls for the endpoints that lack them: every slot gives `-FI_ENOSYS`.
+/// Defines tables for the endpoints that lack their calls, or have few of them: every slot gives `-FI_ENOSYS`.
 macro_rules! refusing_tables {
     ($($name:ident: $table:ident { $($slot:ident)* })*) => {$(
-        static $name: sys::$table = sys::$table { size: size_of::<sys::$table>(), $($slot: unsupported()),* };
+        pub const $name: sys::$table = sys::$table { size: size_of::<sys::$table>(), $($slot: unsupported()),* };
     )*};
 }
 
 refusing_tables! {
+    NO_CALLS: fi_ops_ep { cancel getopt setopt tx_ctx rx_ctx rx_size_left tx_size_left }
+    NO_CM: fi_ops_cm { setname getname getpeer connect listen accept reject shutdown join }
     NO_MSG: fi_ops_msg { recv recvv recvmsg send sendv sendmsg inject senddata injectdata }
     NO_TAGGED: fi_ops_tagged { recv recvv recvmsg send sendv sendmsg inject senddata injectdata }
     NO_RMA: fi_ops_rma { read readv readmsg write writev writemsg inject writedata injectdata }
@@ -134,6 +136,13 @@ pub fn without_data_calls(ops: &'static sys::fi_ops_ep, cm: &'static sys::fi_ops
     let (msg, rma, tagged) = (table(&NO_MSG), table(&NO_RMA), table(&NO_TAGGED));
     let (atomic, collective) = (table(&NO_ATOMIC), table(&NO_COLLECTIVE));
     fid_ep { fid: fid::default(), ops: table(ops), cm: table(cm), msg, rma, tagged, atomic, collective }
+}
+
+/// An endpoint or a scalable endpoint, as the calls for its name and its options see it.
+pub trait Endpoints: Object {
+    /// One, or one for each index of a scalable endpoint.
+    fn endpoints(&self) -> &[Endpoint];
+    fn attributes(&self) -> &EndpointAttributes;
 }
 
 /// The value behind the `fid` of an endpoint, an alias, a context or a shared receive context. It has at hand all that a
@@ -204,10 +213,6 @@ impl EndpointObject {
         }
     }
 
-    pub fn attributes(&self) -> &EndpointAttributes {
-        &self.shared.attributes
-    }
-
     #[inline(always)]
     pub fn defaults(&self, side: Side) -> Flags {
         Flags::from_bits_retain(self.defaults[side as usize].load(Relaxed))
@@ -222,6 +227,16 @@ impl EndpointObject {
     #[inline(always)]
     pub fn ignored_source(&self, tagged: bool) -> u64 {
         self.ignored_sources[usize::from(tagged)]
+    }
+}
+
+impl Endpoints for EndpointObject {
+    fn endpoints(&self) -> &[Endpoint] {
+        std::slice::from_ref(&self.endpoint)
+    }
+
+    fn attributes(&self) -> &EndpointAttributes {
+        &self.shared.attributes
     }
 }
 
@@ -240,9 +255,7 @@ pub fn binding(other: Foreign) -> Result<Binding> {
     (other.get::<QueueObject>().map(|object| Binding::Queue(object.queue.clone())))
         .or_else(|| other.get::<CounterObject>().map(|object| Binding::Counter(object.0.clone())))
         .or_else(|| other.get::<EventsObject>().map(|object| Binding::Events(object.queue.clone())))
-        .or_else(|| {
-            other.get::<AddressesObject>().map(|it| Binding::Addresses(it.addresses.clone(), it.domain.clone()))
-        })
+        .or_else(|| other.get().map(|it: &AddressesObject| Binding::Addresses(it.addresses.clone(), it.domain.clone())))
         .or_else(|| other.get::<TransmitContextObject>().map(|object| Binding::SharedTransmits(object.0.clone())))
         .ok_or_else(|| {
             refuse!(
@@ -255,6 +268,7 @@ pub fn binding(other: Foreign) -> Result<Binding> {
 impl Object for EndpointObject {
     type Fid = fid_ep;
     const CLASS: u32 = sys::FI_CLASS_EP;
+    const EXTENSION: Option<(&[u8], *const c_void)> = Some((sys::FI_WEFT_OPS_V1, table(&extension::OPS).cast()));
 
     fn disown(&self) {
         self.endpoint.disown();
@@ -295,9 +309,5 @@ impl Object for EndpointObject {
             _ => return Err(Error::FI_ENOSYS),
         }
         Ok(())
-    }
-
-    fn extension(&self, name: &CStr) -> Option<*const c_void> {
-        extension::find(name)
     }
 }

@@ -67,10 +67,8 @@ pub unsafe extern "C" fn open(
         arguments::flags(attr.flags, Flags::WRITE | Flags::AFFINITY, "fi_eq_open")?;
         object::open(out, context, || {
             let (queue, membership) = sets::make_waitable(attr.wait_obj, attr.wait_set, EventQueue::new)?;
-            Ok((
-                fid_eq { ops: table(&OPS), ..fid_eq::default() },
-                EventsObject { queue, membership, fabric: fabric.0.clone(), error_data: Mutex::default() },
-            ))
+            let object = EventsObject { queue, membership, fabric: fabric.0.clone(), error_data: Mutex::default() };
+            Ok((fid_eq { ops: table(&OPS), ..fid_eq::default() }, object))
         })
     })
 }

@@ -171,7 +171,7 @@ pub fn announce(described: &Info, fabric: &Arc<Fabric>, request: Request, subjec
     unsafe {
         let attr = (*raw).fabric_attr;
         ((*attr).api_version, (*attr).prov_version) = (fabric.api_version, (*provider::raw()).version);
-        (*attr).prov_name = info::allocate_name(profile.name).inspect_err(|_| sys::fi_freeinfo(raw))?;
+        (*attr).prov_name = info::allocate(profile.name.as_bytes()).inspect_err(|_| sys::fi_freeinfo(raw))?;
     }
     let handle = HANDLES.lock().new_handle();
     // SAFETY: the info is still ours.

@@ -2,14 +2,11 @@
 //!
 //! The attribute structures are reached field by field, since the running libfabric's may be shorter than the headers'.
 
-use std::{
-    ffi::{c_char, c_void},
-    ptr, slice,
-};
+use std::{ptr, slice};
 
 use super::{address::encode, provider, string};
 use crate::{
-    base::{Address, Error, Flags, Format, Order, Profile, Result, Settings, refuse},
+    base::{Address, Error, Flags, Format, Order, Profile, Result, Settings, refuse, refuse_if},
     info::{
         AvType, Hints, Info, MrMode, Progress, Refusal, ThreadingLevel,
         address::{decode_source, guess_format},
@@ -36,32 +33,22 @@ macro_rules! numbers {
 /// `raw` is null or a valid `fi_info`, in which any pointer may be null.
 #[inline(never)]
 pub unsafe fn read_boxed(raw: *const fi_info) -> Result<Box<Info>> {
-    // SAFETY: `raw` is null or valid, and every supported libfabric has the fields of 1.17.
-    match unsafe { read_hints(raw, compat::version(1, 17), &provider::settings()) } {
-        Ok(Some(Hints { info, .. })) if info.caps.contains(Flags::HMEM) => {
-            Err(refuse!(FI_EINVAL, "the fi_info has FI_HMEM, and device memory is not supported"))
-        }
-        Ok(Some(Hints { info, .. })) if info.domain.auth_key_size != 0 || info.endpoint.auth_key_size != 0 => {
-            Err(refuse!(FI_EINVAL, "the fi_info has an auth_key_size, and authorization keys are not supported"))
-        }
-        Ok(Some(hints)) => Ok(hints.info),
-        Ok(None) => Err(refuse!(FI_EINVAL, "the fi_info is null")),
-        Err(refusal) => Err(refuse!(FI_EINVAL, "the fi_info is not one of this provider: {refusal}")),
-    }
+    refuse_if!(raw.is_null(), FI_EINVAL, "the fi_info is null");
+    // SAFETY: `raw` is valid, and every supported libfabric has the fields of 1.17.
+    let hints = unsafe { read_hints(raw, compat::version(1, 17), &provider::settings()) };
+    let info = hints.map_err(|refusal| refuse!(FI_EINVAL, "the fi_info is not one of this provider: {refusal}"))?.info;
+    let has_hmem = info.caps.contains(Flags::HMEM);
+    refuse_if!(has_hmem, FI_EINVAL, "the fi_info has FI_HMEM, and device memory is not supported");
+    let has_key = info.domain.auth_key_size != 0 || info.endpoint.auth_key_size != 0;
+    refuse_if!(has_key, FI_EINVAL, "the fi_info has an auth_key_size, and authorization keys are not supported");
+    Ok(info)
 }
 
 /// Reads the fields that the API `version` has.
 ///
 /// # Safety
-/// As for [`read_boxed`], with structures of that version or a later one.
-pub unsafe fn read_hints(
-    raw: *const fi_info,
-    version: u32,
-    settings: &Settings,
-) -> std::result::Result<Option<Hints>, Refusal> {
-    if raw.is_null() {
-        return Ok(None);
-    }
+/// As for [`read_boxed`], but not null, and with structures of that version or a later one.
+pub unsafe fn read_hints(raw: *const fi_info, version: u32, settings: &Settings) -> Result<Hints, Refusal> {
     let (mut info, mut any_kind) = (Box::<Info>::default(), true);
     // SAFETY: `raw` is a valid `fi_info`. Each pointer is checked before it is followed.
     unsafe {
@@ -113,7 +100,7 @@ pub unsafe fn read_hints(
         let ends = [((*raw).src_addr, (*raw).src_addrlen), ((*raw).dest_addr, (*raw).dest_addrlen)]
             .map(|(bytes, len)| (!bytes.is_null() && len > 0).then(|| slice::from_raw_parts(bytes.cast::<u8>(), len)));
         read_addresses(&mut info, (*raw).addr_format, ends, settings)?;
-        Ok(Some(Hints { info, any_kind, any_format: (*raw).addr_format == sys::FI_FORMAT_UNSPEC }))
+        Ok(Hints { info, any_kind, any_format: (*raw).addr_format == sys::FI_FORMAT_UNSPEC })
     }
 }
 
@@ -122,7 +109,7 @@ fn read_addresses(
     format: u32,
     [source, destination]: [Option<&[u8]>; 2],
     settings: &Settings,
-) -> std::result::Result<(), Refusal> {
+) -> Result<(), Refusal> {
     let known = match format {
         sys::FI_FORMAT_UNSPEC => Some(source.or(destination).map_or(Format::preferred(settings), guess_format)),
         compat::FI_SOCKADDR_IP => Some(Format::Socket),
@@ -139,18 +126,13 @@ fn read_addresses(
 }
 
 /// A copy that `fi_freeinfo` can free.
-fn allocate(bytes: &[u8]) -> Result<*mut c_void> {
+pub fn allocate<T>(bytes: &[u8]) -> Result<*mut T> {
     // SAFETY: the block is checked, and is longer than the bytes by the NUL that makes a name a string.
     unsafe {
         let copy = ptr::NonNull::new(libc::calloc(bytes.len() + 1, 1)).ok_or(Error::FI_ENOMEM)?.as_ptr();
         ptr::copy_nonoverlapping(bytes.as_ptr(), copy.cast(), bytes.len());
-        Ok(copy)
+        Ok(copy.cast())
     }
-}
-
-/// A copy of a name that `fi_freeinfo` can free.
-pub fn allocate_name(name: &str) -> Result<*mut c_char> {
-    allocate(name.as_bytes()).map(|copy| copy.cast())
 }
 
 /// A new list for `fi_freeinfo`. The core adds `prov_name` and the versions to what `fi_getinfo` returns.
@@ -192,9 +174,9 @@ unsafe fn fill(raw: *mut fi_info, info: &Info, profile: &Profile) -> Result {
         ((*raw).mode, (*(*raw).rx_attr).mode) = (mode, mode);
         (*raw).handle = ptr::with_exposed_provenance_mut(info.handle);
         (*(*raw).ep_attr).type_ = info.endpoint.kind as u32;
-        (*(*raw).fabric_attr).name = allocate_name(&info.fabric)?;
+        (*(*raw).fabric_attr).name = allocate(info.fabric.as_bytes())?;
         let domain = (*raw).domain_attr;
-        (*domain).name = allocate_name(&info.domain.name)?;
+        (*domain).name = allocate(info.domain.name.as_bytes())?;
         (*domain).caps = info.domain.caps.bits();
         (*domain).threading = info.domain.threading as u32;
         (*domain).control_progress = info.domain.control_progress as u32;
@@ -206,14 +188,12 @@ unsafe fn fill(raw: *mut fi_info, info: &Info, profile: &Profile) -> Result {
         for limit in [compat::MAX_CNTR_VALUE, compat::MAX_ERR_CNTR_VALUE] {
             limit.of(domain, sys::fi_version()).into_iter().for_each(|field| *field = u64::MAX);
         }
-        let [source, destination] =
-            [info.source, info.destination].map(|end| end.map(|address| encode(info.format, &address, profile)));
-        if let Some(bytes) = source {
-            ((*raw).src_addr, (*raw).src_addrlen) = (allocate(&bytes)?, bytes.len());
-        }
-        if let Some(bytes) = destination {
-            ((*raw).dest_addr, (*raw).dest_addrlen) = (allocate(&bytes)?, bytes.len());
-        }
+        let copy = |end: Option<Address>| match end.map(|address| encode(info.format, &address, profile)) {
+            Some(bytes) => allocate(&bytes).map(|copy| (copy, bytes.len())),
+            None => Ok((ptr::null_mut(), 0)),
+        };
+        ((*raw).src_addr, (*raw).src_addrlen) = copy(info.source)?;
+        ((*raw).dest_addr, (*raw).dest_addrlen) = copy(info.destination)?;
     }
     Ok(())
 }

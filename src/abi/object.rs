@@ -10,7 +10,7 @@ use super::{
     guard::{Status, guard},
 };
 use crate::{
-    base::{Error, Flags, Result, refuse},
+    base::{Error, Flags, Result, refuse, refuse_if},
     os::fork::{self, Owner},
     sys::{self, fi_ops, fid},
 };
@@ -20,6 +20,8 @@ pub trait Object: Send + Sync + Sized + 'static {
     /// The C structure, which starts with a `fid`.
     type Fid;
     const CLASS: u32;
+    /// The table that `fi_open_ops` gives, with its name as a C string.
+    const EXTENSION: Option<(&[u8], *const c_void)> = None;
 
     /// What still uses the object, if it cannot be closed.
     fn users(&self) -> Option<&'static str> {
@@ -42,10 +44,6 @@ pub trait Object: Send + Sync + Sized + 'static {
     /// `argument` is null, or what the command takes. `_own` is the `fid` of `self`.
     unsafe fn control(&self, _own: *mut fid, _command: u32, _argument: *mut c_void) -> Result {
         Err(Error::FI_ENOSYS)
-    }
-
-    fn extension(&self, _name: &CStr) -> Option<*const c_void> {
-        None
     }
 }
 
@@ -183,6 +181,15 @@ impl<'a> Foreign<'a> {
     }
 }
 
+/// An object that the application has passed, and that has to be a `T` of ours. If it is not, `otherwise` says why.
+///
+/// # Safety
+/// As for [`Foreign::new`].
+pub unsafe fn checked<'a, T: Object>(pointer: *const impl Sized, otherwise: &str) -> Result<&'a T> {
+    // SAFETY: `Foreign` asks the same of its pointer.
+    unsafe { Foreign::new(pointer.cast_mut().cast()) }.get().ok_or_else(|| refuse!(FI_EINVAL, "{otherwise}"))
+}
+
 pub unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {
     guard(|| {
         // SAFETY: only the table of a `Boxed<T>` leads here, and the application closes an object once.
@@ -210,20 +217,18 @@ unsafe extern "C" fn control<T: Object>(fid: *mut fid, command: c_int, argument:
 }
 
 unsafe extern "C" fn ops_open<T: Object>(
-    fid: *mut fid,
+    _: *mut fid,
     name: *const c_char,
     _: u64,
     out: *mut *mut c_void,
     _: *mut c_void,
 ) -> c_int {
     guard(|| {
-        if name.is_null() {
-            return Err(refuse!(FI_EINVAL, "fi_open_ops needs a name"));
-        }
-        // SAFETY: only the table of an open `T` leads here; `name` is a string, and `out` is null or writable.
+        refuse_if!(name.is_null(), FI_EINVAL, "fi_open_ops needs a name");
+        // SAFETY: `name` is a string, and `out` is null or writable.
         unsafe {
-            let ops = get::<T>(fid).extension(CStr::from_ptr(name)).ok_or(Error::FI_ENOSYS)?;
-            *required_mut(out, "the place for the table")? = ops.cast_mut();
+            let known = T::EXTENSION.filter(|(known, _)| *known == CStr::from_ptr(name).to_bytes_with_nul());
+            *required_mut(out, "the place for the table")? = known.ok_or(Error::FI_ENOSYS)?.1.cast_mut();
         }
         Ok(0)
     })

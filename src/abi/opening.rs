@@ -13,7 +13,7 @@ use super::{
     handles, info, object,
 };
 use crate::{
-    base::{Error, Flags, Result, refuse},
+    base::{Error, Flags, Result, refuse, refuse_if},
     domain::Side,
     info::{Info, Refusal, check_endpoint},
     sys::{self, fi_info, fid_domain, fid_ep},
@@ -50,9 +50,7 @@ pub unsafe extern "C" fn open_with_flags(
 /// Checks all that can be checked before an endpoint is made.
 #[inline(never)]
 pub fn attributes(domain: &DomainObject, info: &Info, out: *mut *mut fid_ep) -> Result<EndpointAttributes> {
-    if out.is_null() {
-        return Err(refuse!(FI_EINVAL, "the place for the new endpoint is a null pointer"));
-    }
+    refuse_if!(out.is_null(), FI_EINVAL, "the place for the new endpoint is a null pointer");
     let (format, settings) = (domain.info.format, domain.domain.settings.clone());
     let offer = Arc::<Info>::from(domain.endpoints().offer(info.endpoint.kind)?);
     check_endpoint(&offer, info).map_err(unsupported_attributes)?;

@@ -8,12 +8,12 @@ use std::{
 use super::{
     address,
     arguments::{array, required},
+    endpoint::{NO_CALLS, NO_CM},
     event_queue::EventsObject,
     fabric::FabricObject,
     guard::guard,
     handles, info,
-    object::{self, Foreign, Object, table, unsupported},
-    options::NO_CALLS,
+    object::{self, Foreign, Object, table},
     provider,
 };
 use crate::{
@@ -56,18 +56,8 @@ impl Object for PassiveObject {
 
 static OPS: fi_ops_ep = fi_ops_ep { getopt: Some(getopt), setopt: Some(setopt), ..NO_CALLS };
 
-static CM: fi_ops_cm = fi_ops_cm {
-    size: size_of::<fi_ops_cm>(),
-    setname: Some(setname),
-    getname: Some(getname),
-    getpeer: unsupported(),
-    connect: unsupported(),
-    listen: Some(listen),
-    accept: unsupported(),
-    reject: Some(reject),
-    shutdown: unsupported(),
-    join: unsupported(),
-};
+static CM: fi_ops_cm =
+    fi_ops_cm { setname: Some(setname), getname: Some(getname), listen: Some(listen), reject: Some(reject), ..NO_CM };
 
 pub unsafe extern "C" fn open(
     fabric: *mut fid_fabric,

@@ -12,10 +12,7 @@ use std::{
 
 use super::{guard::guard, info, string};
 use crate::{
-    base::{
-        Error, Flags, Profile, Settings, refuse,
-        settings::{PARAMETERS, ValueType},
-    },
+    base::{Error, Flags, Profile, Settings, refuse, settings::PARAMETERS},
     info::{Query, is_named},
     sys::{self, compat, fi_info, fi_provider},
 };
@@ -81,16 +78,10 @@ fn provider_version(running: u32) -> u32 {
 
 fn define_parameters() {
     for parameter in PARAMETERS.iter().filter(|parameter| (parameter.applies)(LIBRARY.profile)) {
-        let kind = match parameter.kind {
-            ValueType::Switch => sys::FI_PARAM_BOOL,
-            ValueType::Size => sys::FI_PARAM_SIZE_T,
-            ValueType::Number => sys::FI_PARAM_INT,
-            ValueType::Text => sys::FI_PARAM_STRING,
-        };
         let help = format!("{} (default: {})", parameter.help, parameter.default);
         let [name, help] = [parameter.name, &help].map(|text| CString::new(text).unwrap_or_default());
         // SAFETY: the core copies both strings, and the format takes the one that follows it.
-        unsafe { sys::fi_param_define(raw(), name.as_ptr(), kind, c"%s".as_ptr(), help.as_ptr()) };
+        unsafe { sys::fi_param_define(raw(), name.as_ptr(), parameter.kind, c"%s".as_ptr(), help.as_ptr()) };
     }
 }
 
@@ -156,7 +147,8 @@ unsafe extern "C" fn getinfo(
         }
         let settings = settings();
         // SAFETY: `hints` is null, or an `fi_info` of the API `version`.
-        let hints = unsafe { info::read_hints(hints, version, &settings) }.map_err(decline)?;
+        let hints = (!hints.is_null()).then(|| unsafe { info::read_hints(hints, version, &settings) });
+        let hints = hints.transpose().map_err(decline)?;
         let [node, service] = [&node, &service].map(|text| text.as_deref().filter(|text| !text.is_empty()));
         let query = Query { version, node, service, flags: Flags::from_bits_retain(flags), hints };
         *answers = info::write(&query.answer(&settings).map_err(decline)?, settings.profile)?;

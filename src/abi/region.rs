@@ -13,7 +13,7 @@ use super::{
     object::{self, Foreign, Object},
 };
 use crate::{
-    base::{Error, Flags, Result, refuse},
+    base::{Error, Flags, Result, limits::MESSAGE_SIZE, refuse, refuse_if},
     domain::{Domain, Region},
     mem::{Buffer, Iovs, SourceBuffer, TargetBuffer},
     sys::{self, compat, fi_mr_attr, fi_mr_map_raw, fi_mr_raw_attr, fi_ops_mr, fid, fid_mr, iovec},
@@ -82,22 +82,17 @@ impl Object for RegionObject {
     }
 }
 
-/// A domain's control commands. A raw key is the key's eight bytes.
+/// `FI_MAP_RAW_MR`. A raw key is the key's eight bytes.
 ///
 /// # Safety
-/// `argument` is null, or what the command takes.
-pub unsafe fn map_key(command: u32, argument: *mut c_void) -> Result {
-    match command {
-        sys::FI_UNMAP_KEY => Ok(()),
-        // SAFETY: this command's argument is null or valid, with a raw key of `key_size` bytes.
-        sys::FI_MAP_RAW_MR => unsafe {
-            let map = required(argument.cast::<fi_mr_map_raw>(), "fi_mr_map_raw's argument")?;
-            let raw = arguments::array(map.raw_key, map.key_size, "the raw key")?;
-            let raw = raw.try_into().map_err(|_| refuse!(FI_EINVAL, "a raw key has 8 bytes, not {}", map.key_size))?;
-            *required_mut(map.key, "the place for the key")? = u64::from_le_bytes(raw);
-            Ok(())
-        },
-        _ => Err(Error::FI_ENOSYS),
+/// `map` is null or valid, with a raw key of `key_size` bytes.
+pub unsafe fn map_key(map: *const fi_mr_map_raw) -> Result {
+    // SAFETY: `map`, and each pointer in it, is null or valid.
+    unsafe {
+        let map = required(map, "fi_mr_map_raw's argument")?;
+        let raw = arguments::array(map.raw_key, map.key_size, "the raw key")?;
+        let raw = raw.try_into().map_err(|_| refuse!(FI_EINVAL, "a raw key has 8 bytes, not {}", map.key_size))?;
+        required_mut(map.key, "the place for the key").map(|key| *key = u64::from_le_bytes(raw))
     }
 }
 
@@ -111,28 +106,6 @@ struct Registration {
     key: u64,
     flags: u64,
     context: *mut c_void,
-}
-
-fn register(
-    domain: &DomainObject,
-    buffer: Buffer,
-    &Registration { access, offset, key, .. }: &Registration,
-    parent: Option<&RegionObject>,
-) -> Result<(fid_mr, RegionObject)> {
-    let holds = |parent: &RegionObject| Arc::ptr_eq(&parent.domain, &domain.domain) && parent.region.contains(&buffer);
-    if offset != 0 {
-        return Err(refuse!(FI_EINVAL, "a region's offset is reserved, and has to be 0"));
-    } else if !parent.is_none_or(holds) {
-        return Err(refuse!(FI_EINVAL, "a region has to lie within its base_mr, in the same domain"));
-    }
-    let mode = domain.info.domain.mr_mode;
-    let base = if mode.has_virtual_addresses() { buffer.address() as u64 } else { 0 };
-    let key = (!mode.has_provider_keys()).then_some(key);
-    let region = domain.domain.regions.add(buffer, base, Flags::from_bits_retain(access), key)?;
-    let mem_desc = std::ptr::without_provenance_mut(region.descriptor.0);
-    let fid = fid_mr { mem_desc, key: region.key(), ..fid_mr::default() };
-    let (sub_regions, _base) = (Arc::default(), parent.map(|parent| parent.sub_regions.clone()));
-    Ok((fid, RegionObject { region, sub_regions, _base, domain: domain.domain.clone() }))
 }
 
 unsafe extern "C" fn reg(
@@ -172,11 +145,11 @@ unsafe extern "C" fn regv(
 unsafe fn open(
     domain: *mut fid,
     (iov, count): (*const iovec, usize),
-    asked: &Registration,
+    &Registration { access, offset, key, flags, context }: &Registration,
     parent: Option<&RegionObject>,
     out: *mut *mut fid_mr,
 ) -> Result<c_int> {
-    arguments::flags(asked.flags, FLAGS, "fi_mr_reg")?;
+    arguments::flags(flags, FLAGS, "fi_mr_reg")?;
     // SAFETY: `domain` is open, `iov` has `count` vectors of lent memory, and `out` is null or writable.
     unsafe {
         let iovs = match arguments::array(iov, count, "the array of vectors")? {
@@ -185,16 +158,25 @@ unsafe fn open(
             [one] => Iovs::one(one.iov_base as usize, one.iov_len.min(usize::MAX - one.iov_base as usize)),
             _ => return Err(refuse!(FI_EINVAL, "a region has {count} vectors, and mr_iov_limit is 1")),
         };
+        let is_target = access & (Flags::REMOTE_WRITE | Flags::RECV | Flags::READ).bits() != 0;
         let buffer =
-            match Flags::from_bits_retain(asked.access).intersects(Flags::REMOTE_WRITE | Flags::RECV | Flags::READ) {
-                true => Buffer::Target(TargetBuffer::new(iovs)),
-                false => Buffer::Source(SourceBuffer::new(iovs)),
-            };
-        let domain = object::get::<DomainObject>(domain);
-        if buffer.address() == 0 && (1..crate::base::limits::MESSAGE_SIZE).contains(&buffer.len()) {
-            return Err(refuse!(FI_EINVAL, "the region's buffer is a null pointer"));
-        }
-        object::open(out, asked.context, || register(domain, buffer, asked, parent))
+            if is_target { Buffer::Target(TargetBuffer::new(iovs)) } else { Buffer::Source(SourceBuffer::new(iovs)) };
+        let DomainObject { domain, info, .. } = object::get(domain);
+        let is_null = buffer.address() == 0 && (1..MESSAGE_SIZE).contains(&buffer.len());
+        refuse_if!(is_null, FI_EINVAL, "the region's buffer is a null pointer");
+        object::open(out, context, || {
+            refuse_if!(offset != 0, FI_EINVAL, "a region's offset is reserved, and has to be 0");
+            let fits =
+                parent.is_none_or(|parent| Arc::ptr_eq(&parent.domain, domain) && parent.region.contains(&buffer));
+            refuse_if!(!fits, FI_EINVAL, "a region has to lie within its base_mr, in the same domain");
+            let base = if info.domain.mr_mode.has_virtual_addresses() { buffer.address() as u64 } else { 0 };
+            let key = (!info.domain.mr_mode.has_provider_keys()).then_some(key);
+            let region = domain.regions.add(buffer, base, Flags::from_bits_retain(access), key)?;
+            let mem_desc = std::ptr::without_provenance_mut(region.descriptor.0);
+            let fid = fid_mr { mem_desc, key: region.key(), ..fid_mr::default() };
+            let (sub_regions, _base) = (Arc::default(), parent.map(|parent| parent.sub_regions.clone()));
+            Ok((fid, RegionObject { region, sub_regions, _base, domain: domain.clone() }))
+        })
     }
 }
 
@@ -205,18 +187,13 @@ unsafe extern "C" fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u
     guard(|| unsafe {
         let iov = *required(compat::mr_iov(attr), "the region's attributes")?;
         let version = object::get::<DomainObject>(domain).fabric.api_version;
-        if version >= compat::version(1, 5) && (*attr).auth_key_size != 0 {
-            return Err(refuse!(
-                FI_EINVAL,
-                "the region has an auth_key_size, and authorization keys are not supported"
-            ));
-        }
+        refuse_if!(
+            version >= compat::version(1, 5) && (*attr).auth_key_size != 0,
+            FI_EINVAL,
+            "the region has an auth_key_size, and authorization keys are not supported"
+        );
         let base = compat::BASE_MR.of(attr, version).map(|field| *field).filter(|base| !base.is_null());
-        let parent = base.map(|base| {
-            Foreign::new(base.cast())
-                .get()
-                .ok_or_else(|| refuse!(FI_EINVAL, "base_mr is not a region of this provider"))
-        });
+        let parent = base.map(|base| object::checked(base, "base_mr is not a region of this provider"));
         let (access, offset, key, context) = ((*attr).access, (*attr).offset, (*attr).requested_key, (*attr).context);
         let asked = Registration { access, offset, key, flags, context };
         open(domain, (iov, (*attr).iov_count), &asked, parent.transpose()?, out)

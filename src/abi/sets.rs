@@ -16,7 +16,7 @@ use super::{
     wait,
 };
 use crate::{
-    base::{Flags, Result, refuse},
+    base::{Flags, Result, refuse, refuse_if},
     domain::{Domain, Membership, PollSet, PollSetMember, WaitKind, WaitSet, Waitable},
     os::cancel::Uncancellable,
     sys::{
@@ -56,8 +56,7 @@ pub unsafe fn make_waitable<T: Waitable + 'static>(
         return Ok((Arc::new(make(wait::kind(wait_object)?)), None));
     }
     // SAFETY: with this wait object, `set` is null or an open object.
-    let object = unsafe { Foreign::new(set.cast()) }.get::<WaitObject>();
-    let object = object.ok_or_else(|| refuse!(FI_EINVAL, "FI_WAIT_SET needs a wait set of this provider"))?;
+    let object: &WaitObject = unsafe { object::checked(set, "FI_WAIT_SET needs a wait set of this provider") }?;
     let member = Arc::new(make(WaitKind::Sleep));
     Ok((member.clone(), Some(object.set.add(member))))
 }
@@ -140,9 +139,7 @@ unsafe extern "C" fn change<const ADD: bool>(set: *mut fid_poll, member: *mut fi
 
 unsafe extern "C" fn poll(set: *mut fid_poll, contexts: *mut *mut c_void, count: c_int) -> c_int {
     guard_data_call(|| {
-        if contexts.is_null() || count <= 0 {
-            return Err(refuse!(FI_EINVAL, "fi_poll needs room for a context"));
-        }
+        refuse_if!(contexts.is_null() || count <= 0, FI_EINVAL, "fi_poll needs room for a context");
         // SAFETY: the set is open, and the array has room for `count` contexts. The array is only written.
         unsafe {
             let contexts = std::slice::from_raw_parts_mut(contexts.cast(), count as usize);

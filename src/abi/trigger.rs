@@ -6,7 +6,7 @@ use std::{ffi::c_void, sync::Arc};
 
 use super::{arguments::required, counter::CounterObject, object::Foreign};
 use crate::{
-    base::{Error, Flags, Result, refuse},
+    base::{Error, Flags, Result, refuse, refuse_if},
     domain::{Action, Condition, Counter, Domain},
     endpoint::Trigger,
     sys::{self, fi_deferred_work, fi_triggered_context, fid_cntr, fid_ep},
@@ -117,9 +117,7 @@ unsafe fn queue_count(
     work: &fi_deferred_work,
     action: fn(Arc<Counter>, u64) -> Action,
 ) -> Result {
-    if !work.completion_cntr.is_null() {
-        return Err(refuse!(FI_EINVAL, "deferred work on a counter cannot have a completion_cntr"));
-    }
+    refuse_if!(!work.completion_cntr.is_null(), FI_EINVAL, "deferred work on a counter cannot have a completion_cntr");
     // SAFETY: the operation is null or valid, and its counters are null or open.
     let (condition, target, value) = unsafe {
         let operation = required(work.op.cntr, "the deferred operation")?;
@@ -131,25 +129,23 @@ unsafe fn queue_count(
     Ok(())
 }
 
-/// `None` for another command.
-///
 /// # Safety
-/// `argument` is null, or what the command takes.
-pub unsafe fn control(domain: &Arc<Domain>, command: u32, argument: *mut c_void) -> Option<Result> {
-    // SAFETY: each of these commands takes an `fi_deferred_work`, or null.
+/// With a command for deferred work, `work` is null or as the manual describes.
+pub unsafe fn control(domain: &Arc<Domain>, command: u32, work: *mut fi_deferred_work) -> Result {
+    // SAFETY: only these commands follow the pointer.
     unsafe {
-        let work = || required(argument.cast::<fi_deferred_work>(), "the deferred work");
-        Some(match command {
-            sys::FI_QUEUE_WORK => work().and_then(|work| queue(domain, work)),
+        match command {
+            sys::FI_QUEUE_WORK => queue(domain, required(work, "the deferred work")?),
             sys::FI_CANCEL_WORK => {
-                work().and_then(|_| domain.deferred.cancel_work(argument.addr()).then_some(()).ok_or(Error::FI_ENOENT))
+                required(work, "the deferred work")?;
+                domain.deferred.cancel_work(work.addr()).then_some(()).ok_or(Error::FI_ENOENT)
             }
             sys::FI_FLUSH_WORK => {
-                let only = argument.cast::<fi_deferred_work>().as_ref().map(|work| work.triggering_cntr);
-                let only = only.filter(|it| !it.is_null()).map(|it| counter(it, "triggering_cntr")).transpose();
+                let only = work.as_ref().map(|work| work.triggering_cntr).filter(|it| !it.is_null());
+                let only = only.map(|it| counter(it, "triggering_cntr")).transpose();
                 only.map(|only| domain.deferred.flush_work(only.as_deref()))
             }
-            _ => return None,
-        })
+            _ => Err(Error::FI_ENOSYS),
+        }
     }
 }

@@ -8,7 +8,7 @@ use crate::sys;
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Error(pub i32);
 
-pub type Result<T = ()> = std::result::Result<T, Error>;
+pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
 macro_rules! codes {
     ($($code:ident)*) => {
@@ -68,3 +68,13 @@ macro_rules! refuse {
     }};
 }
 pub(crate) use refuse;
+
+/// Returns with that error and warning if the condition holds.
+macro_rules! refuse_if {
+    ($condition:expr, $code:ident, $($cause:tt)+) => {
+        if $condition {
+            return Err($crate::base::refuse!($code, $($cause)+));
+        }
+    };
+}
+pub(crate) use refuse_if;

@@ -13,8 +13,8 @@ mod rma_iov;
 pub mod settings;
 
 pub use address::{Address, Identity, Place};
-pub(crate) use error::refuse;
 pub use error::{Error, Result, is_scarcity};
+pub(crate) use error::{refuse, refuse_if};
 pub use fifo::Fifo;
 pub use flags::{Flags, Order};
 pub use format::Format;
@@ -49,6 +49,11 @@ pub enum EndpointKind {
     Rdm = crate::sys::FI_EP_RDM,
     Msg = crate::sys::FI_EP_MSG,
     Dgram = crate::sys::FI_EP_DGRAM,
+}
+
+impl EndpointKind {
+    /// In the order in which `fi_getinfo` lists them.
+    pub const ALL: [Self; 3] = [Self::Rdm, Self::Msg, Self::Dgram];
 }
 
 /// The way that an operation's data took.

@@ -3,26 +3,19 @@
 use std::{path::PathBuf, time::Duration};
 
 use super::Profile;
+use crate::sys;
 
 /// A type that a parameter can have.
 trait Value: Sized {
-    const KIND: ValueType;
+    const KIND: sys::fi_param_type;
     const FORM: &str;
     const PARSE: fn(&str) -> Option<Self>;
-}
-
-#[derive(Clone, Copy)]
-pub enum ValueType {
-    Switch,
-    Size,
-    Number,
-    Text,
 }
 
 macro_rules! values {
     ($($type:ty: $kind:ident, $form:literal, $parse:expr;)*) => {$(
         impl Value for $type {
-            const KIND: ValueType = ValueType::$kind;
+            const KIND: sys::fi_param_type = sys::$kind;
             const FORM: &str = $form;
             const PARSE: fn(&str) -> Option<Self> = $parse;
         }
@@ -30,12 +23,13 @@ macro_rules! values {
 }
 
 values! {
-    bool: Switch, "1, yes, true, on, 0, no, false or off", parse_switch;
-    usize: Size, "a size such as 4096, 64K, 1M or 2G", parse_size;
-    u8: Number, "a small whole number", |text| text.parse().ok();
-    String: Text, "a name", |text| Some(text.into());
-    Duration: Number, "a whole number of milliseconds", |ms| Some(Self::from_millis(ms.parse::<u32>().ok()?.into()));
-    Option<PathBuf>: Text, "an absolute path", |text| match text {
+    bool: FI_PARAM_BOOL, "1, yes, true, on, 0, no, false or off", parse_switch;
+    usize: FI_PARAM_SIZE_T, "a size such as 4096, 64K, 1M or 2G", parse_size;
+    u8: FI_PARAM_INT, "a small whole number", |text| text.parse().ok();
+    String: FI_PARAM_STRING, "a name", |text| Some(text.into());
+    Duration: FI_PARAM_INT, "a whole number of milliseconds",
+        |ms| Some(Self::from_millis(ms.parse::<u32>().ok()?.into()));
+    Option<PathBuf>: FI_PARAM_STRING, "an absolute path", |text| match text {
         "none" => Some(None),
         _ => text.starts_with('/').then(|| Some(text.into())),
     };
@@ -67,7 +61,7 @@ fn parse_size(text: &str) -> Option<usize> {
 
 pub struct Parameter {
     pub name: &'static str,
-    pub kind: ValueType,
+    pub kind: sys::fi_param_type,
     pub default: &'static str,
     pub help: &'static str,
     pub applies: fn(&Profile) -> bool,

@@ -7,7 +7,7 @@ use std::{
 
 use super::Refusal;
 use crate::{
-    base::{Address, Error, Format, Place, Profile, Result, Settings, refuse},
+    base::{Address, Error, Format, Place, Profile, Result, Settings, refuse, refuse_if},
     os::host,
 };
 
@@ -37,10 +37,6 @@ fn from_socket(socket: SocketAddr, settings: &Settings) -> Result<Address> {
     Ok(Address { place: here(settings), local, rdma, ..far })
 }
 
-fn from_name(name: &str, settings: &Settings) -> Address {
-    Address::named(here(settings), name)
-}
-
 /// Opens something at a source address. A prefix gets `:UID:INDEX` after it, as in fi_shm(7), with the process's next
 /// index whose name is free.
 pub fn open_at<T>(source: Address, mut open: impl FnMut(Address) -> Result<T>) -> Result<T> {
@@ -64,9 +60,7 @@ fn from_text(text: &str, settings: &Settings) -> Result<Address> {
         let socket = socket.ok_or_else(|| refuse!(FI_EINVAL, "{text:?} does not hold an IP address and a port"))?;
         return from_socket(socket, settings);
     }
-    if rest.is_empty() {
-        return Err(refuse!(FI_EINVAL, "the address {text:?} names nothing"));
-    }
+    refuse_if!(rest.is_empty(), FI_EINVAL, "the address {text:?} names nothing");
     let free_name = if scheme == "fi_shm" { Address::prefix } else { Address::named };
     Address::from_text(rest).unwrap_or_else(|| Ok(free_name(here(settings), rest)))
 }
@@ -185,7 +179,7 @@ pub(super) fn look_up(
     format: Format,
     numeric: bool,
     settings: &Settings,
-) -> std::result::Result<Address, Refusal> {
+) -> Result<Address, Refusal> {
     if let Some(text) = node.filter(|node| node.contains("://")) {
         let address = from_text(text, settings).ok().filter(|_| service.is_none());
         return address.ok_or_else(|| format!("node: {text:?} is malformed, or is a whole address and has a service"));
@@ -197,23 +191,20 @@ pub(super) fn look_up(
             from_socket(socket, settings).map_err(|error| error.to_string())
         }
         (Some(socket), Err(service)) if profile.has_shm && host::is_own(socket) == Ok(true) => {
-            Ok(from_name(service, settings))
+            Ok(Address::named(here(settings), service))
         }
         (Some(_), Err(service)) => Err(format!("service: {service:?} is not a port number")),
         (None, _) => match service {
             // Other providers may know the node, so it is taken for a free name only where those are expected.
             None if profile.has_shm && format == Format::Text => Ok(Address::prefix(here(settings), name)),
-            Some(service) if profile.takes_any_node => Ok(from_name(&format!("{name}:{service}"), settings)),
+            Some(service) if profile.takes_any_node => Ok(Address::named(here(settings), &format!("{name}:{service}"))),
             _ => Err(format!("node: {name:?} has no IP address")),
         },
     }
 }
 
-/// The peer at a node and service.
+/// The peer at a node and service, of which one may be missing.
 pub fn resolve(node: Option<&str>, service: Option<&str>, settings: &Settings) -> Result<Address> {
-    if node.is_none() && service.is_none() {
-        return Err(refuse!(FI_EINVAL, "an address needs a node or a service"));
-    }
     look_up(node, service, Format::preferred(settings), false, settings)
         .map(Address::fixed)
         .map_err(|refusal| refuse!(FI_EADDRNOTAVAIL, "{refusal}"))

@@ -49,18 +49,13 @@ fn check(offer: &Info, asked: &Info) -> Result<(), Refusal> {
     ] {
         require(offer.caps.contains(caps), field, caps - offer.caps, offer.caps)?;
     }
-    for (field, wanted, offered) in [
-        ("fabric_attr.name", &asked.fabric, &offer.fabric),
-        ("domain_attr.name", &asked.domain.name, &offer.domain.name),
-    ] {
-        require(wanted.is_empty() || wanted.eq_ignore_ascii_case(offered), field, wanted, offered)?;
-    }
-    for (field, wanted, offered) in [
-        ("tx_attr.msg_order", asked.transmit.order, offer.transmit.order),
-        ("rx_attr.msg_order", asked.receive.order, offer.receive.order),
-    ] {
-        require(offered.contains(wanted), field, wanted, offered)?;
-    }
+    let name =
+        |field, wanted: &str, own| require(wanted.is_empty() || wanted.eq_ignore_ascii_case(own), field, wanted, own);
+    name("fabric_attr.name", &asked.fabric, &offer.fabric)?;
+    name("domain_attr.name", &asked.domain.name, &offer.domain.name)?;
+    let order = |field, wanted, offered: Order| require(offered.contains(wanted), field, wanted, offered);
+    order("tx_attr.msg_order", asked.transmit.order, offer.transmit.order)?;
+    order("rx_attr.msg_order", asked.receive.order, offer.receive.order)?;
     each!(|wanted, offered| wanted == 0 || wanted == offered, endpoint "ep_attr": protocol;);
     each!(|wanted, offered: Flags| offered.contains(wanted), transmit "tx_attr": op_flags; receive "rx_attr": op_flags;);
     each!(|wanted, offered: u64| wanted & !offered == 0, transmit "tx_attr": comp_order; receive "rx_attr": comp_order;);
@@ -94,11 +89,8 @@ pub fn check_context(offer: &ContextAttr, caps: Flags, asked: &ContextAttr) -> R
 
 /// The same for an endpoint, whose `fi_info` the application may have changed since `fi_getinfo`.
 pub fn check_endpoint(offer: &Info, asked: &Info) -> Result<(), Refusal> {
-    check_context(
-        &offer.transmit,
-        offer.caps,
-        &ContextAttr { caps: asked.caps | asked.transmit.caps, ..asked.transmit },
-    )?;
+    let transmit = ContextAttr { caps: asked.caps | asked.transmit.caps, ..asked.transmit };
+    check_context(&offer.transmit, offer.caps, &transmit)?;
     check_context(&offer.receive, offer.caps, &asked.receive)
 }
 
@@ -181,11 +173,9 @@ pub fn narrow(
     let implied = if chosen == MrMode::BASIC { MrMode::OF_BASIC } else { MrMode::empty() };
     let allowed = hints.is_none() || (asked.mr_mode | implied).contains(domain.mr_mode);
     require(allowed, "domain_attr.mr_mode", asked.mr_mode, domain.mr_mode)?;
-    domain.mr_mode = if domain.mr_mode.is_empty() || !implied.is_empty() {
-        chosen | (domain.mr_mode - implied)
-    } else {
-        domain.mr_mode
-    };
+    if domain.mr_mode.is_empty() || !implied.is_empty() {
+        domain.mr_mode = chosen | (domain.mr_mode - implied);
+    }
     if offer.data_takes_receive && hints.is_some_and(|hints| !hints.data_takes_receive) {
         require(asked.cq_data_size == 0, "mode", "remote data without FI_RX_CQ_DATA", "it only with that mode")?;
         (offer.data_takes_receive, domain.cq_data_size) = (false, 0);
@@ -196,11 +186,15 @@ pub fn narrow(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{base::Profile, info::offer::OFFERS};
+    use crate::{
+        base::Profile,
+        info::{EndpointKind, offer},
+    };
 
     fn narrowed(hints: Option<&Info>) -> Result<Info, Refusal> {
         let settings = Settings::read(&Profile::SHM, |_| None);
-        narrow(OFFERS[0].1(&settings, None).unwrap(), hints, compat::version(1, 17), &settings).map(|info| *info)
+        let offer = offer(EndpointKind::Rdm, &settings, None).unwrap();
+        narrow(offer, hints, compat::version(1, 17), &settings).map(|info| *info)
     }
 
     fn answer(change: impl FnOnce(&mut Info)) -> Result<Info, Refusal> {

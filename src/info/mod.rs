@@ -102,7 +102,7 @@ fn choose<T: Copy + std::fmt::Debug>(name: &str, raw: u32, all: &[T], value: fn(
 }
 
 pub fn endpoint_kind(raw: u32) -> Result<EndpointKind, Refusal> {
-    choose("EndpointKind", raw, &[EndpointKind::Rdm, EndpointKind::Msg, EndpointKind::Dgram], |kind| kind as u32)
+    choose("EndpointKind", raw, &EndpointKind::ALL, |kind| kind as u32)
 }
 
 /// C enumerations. The first variant is what the `UNSPEC` value comes to.

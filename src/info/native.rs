@@ -17,7 +17,7 @@ const CONNECTED_ORDER: Order =
     Order::all().difference(Order::WAR.union(Order::SAR).union(Order::RMA_WAR).union(Order::ATOMIC_WAR));
 
 /// `domain` is what all kinds of endpoint have in common.
-pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: DomainAttr, fabric: &str) -> Option<Box<Info>> {
+pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: DomainAttr) -> Option<Box<Info>> {
     let (limits, is_connected) = (&port.limits, kind == EndpointKind::Msg);
     // A datagram's receive has two elements of ours.
     let vectors =
@@ -73,23 +73,10 @@ pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: DomainAttr, fa
         ep_cnt: endpoints,
         tx_ctx_cnt: endpoints,
         rx_ctx_cnt: endpoints,
-        max_ep_tx_ctx: 1,
-        max_ep_rx_ctx: 1,
-        max_ep_stx_ctx: 0,
         max_ep_srx_ctx: if is_connected && limits.shared_depth > 0 { endpoints } else { 0 },
         max_err_data: connector::DATA_SIZE,
         ..domain
     };
-    let (caps, data_takes_receive) =
-        (transmit.caps | receive.caps | domain.caps, is_connected && limits.immediate_data);
-    Some(Box::new(Info {
-        caps,
-        data_takes_receive,
-        transmit,
-        receive,
-        endpoint,
-        domain,
-        fabric: fabric.into(),
-        ..Info::default()
-    }))
+    let data_takes_receive = is_connected && limits.immediate_data;
+    Some(Box::new(Info { data_takes_receive, transmit, receive, endpoint, domain, ..Info::default() }))
 }

@@ -20,54 +20,44 @@ const LOCAL_DOMAIN: &str = "shm";
 const OBJECTS: usize = 1 << 16;
 /// 64 fields of one bit.
 const ANY_TAG: u64 = 0xaaaa_aaaa_aaaa_aaaa;
-
-/// Describes one kind of endpoint in a domain, if the domain has that kind. Infos travel in boxes, to spare small
-/// stacks.
-type Describe = fn(&Settings, Option<&Arc<Port>>) -> Option<Box<Info>>;
-
-/// In the order in which `fi_getinfo` lists them.
-pub(super) const OFFERS: &[(EndpointKind, Describe)] =
-    &[(EndpointKind::Rdm, reliable), (EndpointKind::Msg, connected), (EndpointKind::Dgram, datagram)];
+const TARGET_CAPS: Flags = Flags::REMOTE_READ.union(Flags::REMOTE_WRITE).union(Flags::RMA_EVENT);
 
 /// One kind of endpoint at its limits.
 pub fn offer(kind: EndpointKind, settings: &Settings, port: Option<&Arc<Port>>) -> Result<Box<Info>> {
-    let offer = OFFERS.iter().find(|offer| offer.0 == kind).and_then(|offer| offer.1(settings, port));
-    offer.ok_or_else(|| refuse!(FI_EINVAL, "the domain has no endpoints of type {kind:?}"))
+    describe(kind, settings, port).ok_or_else(|| refuse!(FI_EINVAL, "the domain has no endpoints of type {kind:?}"))
 }
 
-/// The engine on shared memory as another kind of endpoint, which lacks some capabilities.
-fn engine_as(kind: EndpointKind, settings: &Settings, lacks: Flags) -> Option<Box<Info>> {
-    let mut info = reliable(settings, None)?;
+/// The same, if the domain has that kind. Infos travel in boxes, to spare small stacks.
+pub(super) fn describe(kind: EndpointKind, settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> {
+    let mut info = match (kind, port) {
+        (EndpointKind::Rdm, Some(port)) if !Verbs::runs_on(port, settings) => return None,
+        (EndpointKind::Rdm, _) => reliable(settings, port),
+        (_, Some(port)) => native::offer(kind, port, domain(settings, Some(port)))?,
+        (_, None) => engine_as(kind, settings),
+    };
+    (info.caps, info.fabric) =
+        (info.transmit.caps | info.receive.caps | info.domain.caps, settings.profile.name.into());
+    Some(info)
+}
+
+/// The engine on shared memory as a MSG or DGRAM endpoint, which lacks some capabilities.
+fn engine_as(kind: EndpointKind, settings: &Settings) -> Box<Info> {
+    let mut info = reliable(settings, None);
     (info.endpoint.kind, info.domain.max_ep_tx_ctx, info.domain.max_ep_rx_ctx) = (kind, 1, 1);
-    let lacks = lacks | Flags::COLLECTIVE | Flags::NAMED_RX_CTX;
-    [&mut info.caps, &mut info.transmit.caps, &mut info.receive.caps].into_iter().for_each(|caps| *caps -= lacks);
-    Some(info)
+    let mut lacks = Flags::COLLECTIVE | Flags::NAMED_RX_CTX;
+    if kind == EndpointKind::Msg {
+        lacks |= Flags::DIRECTED | Flags::SOURCE | Flags::SOURCE_ERR;
+        info.domain.max_err_data = handshake::DATA_SIZE;
+    } else {
+        lacks |= Flags::RMA | Flags::ATOMIC | Flags::READ | Flags::WRITE | TARGET_CAPS;
+        // A datagram fits one record, so its send never waits for a receive.
+        info.endpoint.max_msg_size = limits::INJECT_SIZE;
+    }
+    (info.transmit.caps, info.receive.caps) = (info.transmit.caps - lacks, info.receive.caps - lacks);
+    info
 }
 
-fn connected(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> {
-    if let Some(port) = port {
-        return native::offer(EndpointKind::Msg, port, domain(settings, Some(port)), settings.profile.name);
-    }
-    let mut info = engine_as(EndpointKind::Msg, settings, Flags::DIRECTED | Flags::SOURCE | Flags::SOURCE_ERR)?;
-    info.domain.max_err_data = handshake::DATA_SIZE;
-    Some(info)
-}
-
-/// On shared memory a datagram fits one record, so its send never waits for a receive.
-fn datagram(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> {
-    if let Some(port) = port {
-        return native::offer(EndpointKind::Dgram, port, domain(settings, Some(port)), settings.profile.name);
-    }
-    let access = Flags::READ | Flags::WRITE | Flags::REMOTE_READ | Flags::REMOTE_WRITE | Flags::RMA_EVENT;
-    let mut info = engine_as(EndpointKind::Dgram, settings, Flags::RMA | Flags::ATOMIC | access)?;
-    info.endpoint.max_msg_size = limits::INJECT_SIZE;
-    Some(info)
-}
-
-fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> {
-    if port.is_some_and(|port| !Verbs::runs_on(port, settings)) {
-        return None;
-    }
+fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Box<Info> {
     let domain = DomainAttr {
         max_ep_tx_ctx: limits::CONTEXTS,
         max_ep_rx_ctx: limits::CONTEXTS,
@@ -86,10 +76,9 @@ fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> 
         inject_size: limits::INJECT_SIZE,
         ..both
     };
-    let targets = Flags::REMOTE_READ | Flags::REMOTE_WRITE | Flags::RMA_EVENT;
     let sources = Flags::DIRECTED | Flags::SOURCE | Flags::SOURCE_ERR;
     let receive = ContextAttr {
-        caps: transfers | targets | sources | Flags::RECV | Flags::MULTI_RECV | Flags::TAGGED_MULTI_RECV,
+        caps: transfers | TARGET_CAPS | sources | Flags::RECV | Flags::MULTI_RECV | Flags::TAGGED_MULTI_RECV,
         op_flags: Flags::RECEIVE_DEFAULTS | Flags::TRIGGER,
         size: limits::RECEIVE_QUEUE_SIZE,
         ..both
@@ -107,8 +96,7 @@ fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> 
         rx_ctx_cnt: 1,
         auth_key_size: 0,
     };
-    let (caps, fabric) = (transmit.caps | receive.caps | domain.caps, settings.profile.name.into());
-    Some(Box::new(Info { caps, transmit, receive, endpoint, domain, fabric, ..Info::default() }))
+    Box::new(Info { transmit, receive, endpoint, domain, ..Info::default() })
 }
 
 fn domain(settings: &Settings, port: Option<&Arc<Port>>) -> DomainAttr {
@@ -132,7 +120,7 @@ fn domain(settings: &Settings, port: Option<&Arc<Port>>) -> DomainAttr {
 }
 
 /// The RDMA ports that the settings allow, as of now.
-pub(super) fn ports(settings: &Settings) -> std::result::Result<Vec<Arc<Port>>, NoPort> {
+pub(super) fn ports(settings: &Settings) -> Result<Vec<Arc<Port>>, NoPort> {
     if !settings.profile.has_verbs {
         return Ok(Vec::new());
     }

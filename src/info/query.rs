@@ -6,7 +6,7 @@ use super::{
     EndpointKind, Info, Refusal,
     address::{here, look_up},
     matching::narrow,
-    offer::{OFFERS, ports},
+    offer::{describe, ports},
 };
 use crate::{
     base::{Address, Flags, Format, Profile, Settings},
@@ -46,17 +46,15 @@ impl Query<'_> {
             ports(settings).inspect_err(|none| log::info!("no RDMA domain: {}", none.reason)).unwrap_or_default();
         if let Some(peer) = ends.destination.and_then(|peer| peer.socket).filter(|_| ports.len() > 1) {
             let route = host::route_to(peer);
-            let (routed, others): (Vec<_>, Vec<_>) =
-                ports.into_iter().partition(|port| Some(port.address.ip()) == route);
-            ports = [routed, others].concat();
+            ports.sort_by_key(|port| Some(port.address.ip()) != route);
         }
         let domains = ports.iter().map(Some).chain(settings.profile.has_shm.then_some(None));
 
         let hints = self.hints.as_ref().map(|hints| &*hints.info);
         let wanted = self.hints.as_ref().filter(|hints| !hints.any_kind).map(|hints| hints.info.endpoint.kind);
         let mut answers = Vec::new();
-        for (kind, offer) in OFFERS.iter().filter(|(kind, _)| wanted.is_none_or(|wanted| wanted == *kind)) {
-            for (port, offer) in domains.clone().filter_map(|port| Some((port, offer(settings, port)?))) {
+        for kind in EndpointKind::ALL.into_iter().filter(|&kind| wanted.is_none_or(|wanted| wanted == kind)) {
+            for (port, offer) in domains.clone().filter_map(|port| Some((port, describe(kind, settings, port)?))) {
                 let name = offer.domain.name.clone();
                 let narrowed = narrow(offer, hints, self.version, settings);
                 match narrowed.and_then(|info| ends.fit(info, port.map(|port| &**port), settings)) {
@@ -65,12 +63,7 @@ impl Query<'_> {
                 }
             }
         }
-        let kinds: Vec<_> = OFFERS.iter().map(|(kind, _)| *kind).collect();
-        match wanted {
-            Some(kind) if !kinds.contains(&kind) => Err(format!("ep_attr.type: asked for {kind:?}, offered {kinds:?}")),
-            _ if answers.is_empty() => Err("no domain matches".into()),
-            _ => Ok(answers),
-        }
+        if answers.is_empty() { Err("no domain matches".into()) } else { Ok(answers) }
     }
 
     fn check_flags(&self, settings: &Settings) -> Result<(), Refusal> {
