@@ -89,7 +89,7 @@ impl<T: Transport> Engine<T> {
 
     /// Ends the accesses in progress to a region that is being closed.
     pub fn forget_region(&mut self, key: u64) {
-        self.parts.target.forget_region(key);
+        self.parts.target.regions.forget(key);
         self.end_transfers(self.parts.transfers.in_region(key), T::abandon_move, Error::FI_EACCES);
         self.serve_if_due();
     }
@@ -106,7 +106,7 @@ impl<T: Transport> Engine<T> {
     /// Comes before [`Self::wind_down`], and hands their injects over to the peers that are not copying.
     pub fn withdraw_injects(&mut self) -> bool {
         let Dispatcher { common, transmitter, .. } = &mut self.parts;
-        transmitter.begin_closing();
+        transmitter.is_closing = true;
         any_of(transmitter.peers_with_offered_injects(), |peer| {
             let is_copying = self.transport.withdraw_granted(peer);
             if !is_copying {
@@ -133,12 +133,8 @@ impl<T: Transport> Engine<T> {
 
     fn owed(&self) -> usize {
         let Dispatcher { common, transmitter, .. } = &self.parts;
-        common
-            .outbox
-            .scheduled()
-            .iter()
-            .map(|&peer| common.outbox.replies(peer).0 + transmitter.unsent_injects(peer))
-            .sum()
+        let owed = |&peer: &PeerId| common.outbox.replies(peer).0 + transmitter.unsent_injects(peer);
+        common.outbox.scheduled().iter().map(owed).sum()
     }
 
     /// Ends every link and cancels all that is outstanding, after an exchange of what needs no waiting. `false` if it

@@ -46,7 +46,7 @@ impl Common {
     /// Follows the end of something that may have kept an unwanted link from being retired.
     #[inline]
     pub fn note_end(&mut self, peer: PeerId) {
-        if self.peers[peer].is_unwanted() {
+        if self.peers[peer].is_unwanted {
             self.outbox.schedule(peer);
         }
     }

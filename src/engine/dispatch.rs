@@ -34,8 +34,9 @@ pub struct Dispatcher {
 impl Dispatcher {
     #[inline(never)]
     pub fn new(config: Config, regions: Arc<Regions>) -> Box<Self> {
-        let (transmitter, receiver) = (Transmitter::new(config.order), Receiver::new(&config));
-        let (common, target, transfers) = (Common::new(config), RmaTarget::new(regions), Transfers::new());
+        let (transmitter, mut receiver) = (Transmitter::new(config.order), Receiver::default());
+        let (common, target, transfers) = (Common::new(config), RmaTarget::new(regions), Transfers::default());
+        receiver.unexpected.budget.set_limit(config.unexpected_budget);
         Box::new(Self { common, transmitter, receiver, target, transfers })
     }
 
@@ -44,7 +45,7 @@ impl Dispatcher {
         while let Some(peer) = self.common.peers.next_fresh() {
             self.common.outbox.add_peer(peer);
             self.transmitter.add_peer(peer);
-            self.receiver.add_peer(peer);
+            self.receiver.unexpected.add_peer(peer);
             self.transfers.add_peer(peer);
         }
     }
@@ -54,7 +55,7 @@ impl Dispatcher {
         let Common { peers, outbox, .. } = &mut self.common;
         if peers.wants_sweep() {
             peers.sweep(self.receiver.awaited_peers(), |peer| {
-                outbox.is_scheduled(peer) || self.receiver.has_messages_of(peer)
+                outbox.is_scheduled(peer) || self.receiver.unexpected.budget.is_used_by(peer)
             });
             self.add_fresh_peers();
             self.transmitter.forget_swept();
@@ -95,13 +96,13 @@ impl Dispatcher {
             };
             self.finish(finished);
         }
-        self.receiver.abandon(&mut self.common, peer, error.unwrap_or(Error::FI_ECANCELED));
+        self.receiver.unexpected.abandon(&mut self.common, peer, error.unwrap_or(Error::FI_ECANCELED));
     }
 
     /// What a peer waits for from us, and whether its last operation still lacks fragments.
     #[inline]
     fn open_incoming(&self, peer: PeerId) -> (usize, bool) {
-        let (awaiting, is_growing) = self.receiver.open_messages(peer);
+        let (awaiting, is_growing) = self.receiver.unexpected.open_messages(peer);
         let count = self.common.outbox.replies(peer).0 + self.transfers.count(peer) + awaiting;
         (count, is_growing || self.transfers.awaits_fragment(peer))
     }
@@ -123,7 +124,8 @@ impl Dispatcher {
             return Err(Untaken::Violation);
         }
         // No receive stands behind such a completion, so nothing else limits their number.
-        if kind != wire::SEND && opening.data().is_some() && common.report.unread(Side::Receive) >= WAITING_OPERATIONS {
+        let has_own_completion = kind != wire::SEND && opening.data().is_some();
+        if has_own_completion && common.report.queue(Side::Receive).len() >= WAITING_OPERATIONS {
             common.ceilings.reach(Ceiling::UnreadCompletions, WAITING_OPERATIONS);
             return Err(Untaken::NoMemory);
         }
@@ -144,7 +146,7 @@ impl Dispatcher {
     fn on_more(&mut self, peer: PeerId, data: View) -> Taken {
         match self.transfers.awaits_fragment(peer) {
             true => self.transfers.on_more(peer, data).map(|finished| self.finish(finished)),
-            false => self.receiver.on_more(&mut self.common, peer, data),
+            false => self.receiver.unexpected.on_more(&mut self.common, peer, data),
         }
     }
 
@@ -180,10 +182,15 @@ impl Dispatcher {
             wire::READ_REPLIES => transmitter.on_read_replies(common, peer, record)?,
             wire::MORE => self.on_more(peer, data)?,
             wire::DATA => transfers.on_data(peer, record).map(|finished| self.finish(finished))?,
-            wire::FILL => {
-                receiver.on_fill(common, transfers, (peer, handle), data).map(|finished| self.finish(finished))?
-            }
-            wire::CANCEL => receiver.on_cancel(common, peer, handle),
+            // The offered inject is unexpected still, or has met a receive.
+            wire::FILL => match receiver.unexpected.find_awaiting(peer, handle) {
+                Some(id) => receiver.unexpected.fill(common, id, data)?,
+                None => {
+                    let finished = transfers.on_fill(peer, handle, data);
+                    self.finish(finished);
+                }
+            },
+            wire::CANCEL => receiver.unexpected.on_cancel(common, peer, handle),
             wire::REFUSED => Transmitter::on_refused(common, peer),
             wire::ABORT => self.abandon_incoming(peer, None),
             _ => return Err(Untaken::Violation),
@@ -243,7 +250,7 @@ impl Sink for Dispatcher {
     }
 
     fn payload_lost(&mut self, peer: PeerId, error: Error) {
-        self.receiver.on_payload_lost(peer, error);
+        self.receiver.unexpected.lose_growing(peer, error);
         let finished = self.transfers.end_following(peer, error);
         self.finish(finished);
     }
@@ -270,7 +277,7 @@ impl Sink for Dispatcher {
         log::log!(level, "the link to {address} has ended ({cause}), with {count} operations in progress");
         self.transmitter.on_closed(&mut self.common, peer, cause, drops);
         self.abandon_incoming(peer, Some(error));
-        self.receiver.on_link_end(peer);
+        self.receiver.unexpected.budget.on_link_end(peer);
         self.common.outbox.on_closed(peer);
         self.common.peers.note_failure(peer, error, cause);
     }
@@ -288,12 +295,12 @@ impl Sink for Dispatcher {
         self.transmitter.on_retired(&mut self.common, peer);
         // The peer was idle, so it has cancelled whatever move of its data was still under way here.
         self.abandon_incoming(peer, Some(Error::FI_ECANCELED));
-        self.receiver.on_link_end(peer);
+        self.receiver.unexpected.budget.on_link_end(peer);
         self.common.outbox.on_retired(peer);
         self.common.peers.note_retirement(peer);
     }
 
     fn regions(&mut self, iovs: &RmaIovs, access: Flags) -> Option<Loan> {
-        self.target.admit(iovs, access)
+        self.target.regions.admit(iovs, access)
     }
 }

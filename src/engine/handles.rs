@@ -24,20 +24,21 @@ pub trait Keyed {
     fn key(&self) -> Self::Key;
 }
 
-pub struct Handles<T: Keyed> {
+/// `MARK` is the top bit of each handle, which tells two tables apart.
+pub struct Handles<T: Keyed, const MARK: u64 = 0> {
     entries: Slab<(Handle, T)>,
     links: ListNodes,
     lookup: LazyIndex<T::Key>,
     generation: u32,
-    /// The top bit of each handle, which tells two tables apart.
-    mark: u64,
 }
 
-impl<T: Keyed> Handles<T> {
-    pub fn new(mark: u64) -> Self {
-        Self { entries: Slab::new(), links: ListNodes::default(), lookup: LazyIndex::default(), generation: 1, mark }
+impl<T: Keyed, const MARK: u64> Default for Handles<T, MARK> {
+    fn default() -> Self {
+        Self { entries: Slab::new(), links: ListNodes::default(), lookup: LazyIndex::default(), generation: 1 }
     }
+}
 
+impl<T: Keyed, const MARK: u64> Handles<T, MARK> {
     #[inline]
     pub fn len(&self) -> usize {
         self.entries.len()
@@ -46,7 +47,7 @@ impl<T: Keyed> Handles<T> {
     #[inline(always)]
     pub fn insert(&mut self, list: &mut List, value: T) -> (Handle, &mut T) {
         let slot = self.entries.vacant_key();
-        let handle = self.mark | u64::from(self.generation) << 31 | slot as u64;
+        let handle = MARK | u64::from(self.generation) << 31 | slot as u64;
         self.generation = self.generation.wrapping_add(1);
         self.lookup.add(value.key(), slot);
         self.links.push(list, slot);
@@ -79,7 +80,7 @@ impl<T: Keyed> Handles<T> {
     #[inline(never)]
     fn restart(&mut self) {
         if self.entries.capacity() > IDLE_TABLE {
-            *self = Self { generation: self.generation, ..Self::new(self.mark) };
+            *self = Self { generation: self.generation, ..Self::default() };
         }
         self.entries.clear();
     }
@@ -95,9 +96,7 @@ impl<T: Keyed> Handles<T> {
         self.lookup.find(key, all).map(|slot| &entries[slot]).find(|(_, value)| wanted(value)).map(|entry| entry.0)
     }
 
-    /// Looks at every entry.
-    pub fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<Handle> {
-        let all = self.entries.iter().take(self.entries.len());
-        all.filter(|(_, (_, value))| wanted(value)).map(|(_, (handle, _))| *handle).collect()
+    pub fn iter(&self) -> impl Iterator<Item = &(Handle, T)> {
+        self.entries.iter().take(self.entries.len()).map(|(_, entry)| entry)
     }
 }

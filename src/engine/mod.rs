@@ -96,7 +96,7 @@ impl<T: Transport> Engine<T> {
     }
 
     pub fn min_multi_recv(&mut self) -> &mut usize {
-        self.parts.receiver.min_multi_recv()
+        &mut self.parts.receiver.multis.minimum
     }
 
     /// How many more operations are sure to be accepted.
@@ -195,13 +195,13 @@ impl<T: Transport> Engine<T> {
 
     /// Whether it is safe to sleep on the transport's descriptor.
     pub fn arm(&mut self) -> bool {
-        !self.parts.common.outbox.wants_turn() && self.transport.arm()
+        !self.parts.common.outbox.wants_turn && self.transport.arm()
     }
 
     /// Whether a thread that sleeps on the descriptor has to look again.
     #[inline]
     pub fn take_needs_rearm(&mut self) -> bool {
-        self.transport.take_needs_rearm() | self.parts.common.outbox.wants_turn()
+        self.transport.take_needs_rearm() | self.parts.common.outbox.wants_turn
     }
 
     #[inline(always)]
@@ -213,7 +213,7 @@ impl<T: Transport> Engine<T> {
 
     #[inline(never)]
     fn serve(&mut self) {
-        self.parts.common.outbox.begin_turns();
+        self.parts.common.outbox.wants_turn = false;
         let mut turn = 0;
         while let Some(&peer) = self.parts.common.outbox.scheduled().get(turn) {
             if self.serve_peer(peer, Try::Later) { self.parts.common.outbox.unschedule(turn) } else { turn += 1 }
@@ -233,7 +233,7 @@ impl<T: Transport> Engine<T> {
             }
         }
         let Self { parts, transport, .. } = self;
-        if let Some(hold) = parts.receiver.take_hold(peer) {
+        if let Some(hold) = parts.receiver.unexpected.budget.take_news(peer) {
             transport.hold(peer, hold);
         }
         while let finished @ Some(_) = parts.transfers.begin(&mut parts.common.outbox, transport, peer) {
@@ -243,7 +243,7 @@ impl<T: Transport> Engine<T> {
         let begun = replied.and_then(|()| parts.transmitter.send_backlog(&mut parts.common, transport, peer, turn));
         let streamed = replied.and_then(|()| send_streams(parts, transport, peer));
         let is_awaited = parts.transmitter.end_turn(transport, peer, begun.is_ok());
-        if parts.common.peers[peer].is_unwanted() && parts.is_idle(peer) {
+        if parts.common.peers[peer].is_unwanted && parts.is_idle(peer) {
             parts.common.peers.set_unwanted(peer, false);
             transport.retire(peer);
         }

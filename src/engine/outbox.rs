@@ -19,38 +19,17 @@ const SMALL: usize = 256;
 const SPARE_BYTES: usize = 2 << 20;
 
 /// A record that opens no operation. These go ahead of the backlog, in order. `wire` says what each means.
+///
+/// `Done` has a path if the data moved without records. `Result` has what a small read or an atomic found at its turn.
 pub enum Reply {
-    /// With the path, if the data moved without records.
-    Done {
-        to: Handle,
-        outcome: Result,
-        path: Option<Path>,
-    },
-    Request {
-        to: Handle,
-        from: Handle,
-        len: usize,
-        refused: bool,
-    },
-    /// What a small read or an atomic found, as of its turn.
-    Result {
-        to: Handle,
-        bytes: Vec<u8>,
-    },
-    ShortReads {
-        bytes: Vec<u8>,
-    },
-    Unexpected {
-        to: Handle,
-    },
+    Done { to: Handle, outcome: Result, path: Option<Path> },
+    Request { to: Handle, from: Handle, len: usize, refused: bool },
+    Result { to: Handle, bytes: Vec<u8> },
+    ShortReads { bytes: Vec<u8> },
+    Unexpected { to: Handle },
     Refused,
-    Cancel {
-        from: Handle,
-    },
-    Fill {
-        from: Handle,
-        bytes: Vec<u8>,
-    },
+    Cancel { from: Handle },
+    Fill { from: Handle, bytes: Vec<u8> },
     Abort,
 }
 
@@ -101,7 +80,7 @@ pub struct Outbox {
     /// The peers that have work.
     scheduled: Vec<PeerId>,
     /// Whether some of it waits for its next turn, and not for room, so that no wake-up would come.
-    wants_turn: bool,
+    pub wants_turn: bool,
     /// Emptied byte buffers, small ones and others, so that a reply or an unexpected message allocates nothing.
     spares: [Vec<Vec<u8>>; 2],
     spare_bytes: usize,
@@ -123,14 +102,6 @@ impl Outbox {
     pub fn schedule_next_turn(&mut self, peer: PeerId) {
         self.schedule(peer);
         self.wants_turn = true;
-    }
-
-    pub fn wants_turn(&self) -> bool {
-        self.wants_turn
-    }
-
-    pub fn begin_turns(&mut self) {
-        self.wants_turn = false;
     }
 
     #[inline(always)]

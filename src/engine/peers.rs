@@ -70,7 +70,7 @@ pub struct Peer {
     /// How many of its links have failed.
     pub failures: u64,
     /// Its address has been removed, so its link goes once that is idle.
-    unwanted: bool,
+    pub is_unwanted: bool,
     pub address: Address,
     /// The address vector's count of insertions when the link began.
     linked_at: u64,
@@ -80,11 +80,6 @@ impl Peer {
     #[inline]
     pub fn is_linked(&self) -> bool {
         self.link == LinkState::Made
-    }
-
-    #[inline]
-    pub fn is_unwanted(&self) -> bool {
-        self.unwanted
     }
 }
 
@@ -172,7 +167,7 @@ impl Peers {
         let cache = if at as u64 == fi_addr { &mut self.by_fi_addr } else { &mut self.by_context[context] };
         cache.resize(cache.len().max(at + 1), PeerId::ANY);
         cache[at] = peer;
-        (self.all[peer].address, self.all[peer].unwanted) = (entry.address, false);
+        (self.all[peer].address, self.all[peer].is_unwanted) = (entry.address, false);
         Ok((peer, entry.insertion > self[peer].linked_at))
     }
 
@@ -189,7 +184,7 @@ impl Peers {
             };
             self.all[peer].source = None;
             if is_removed && self[peer].is_linked() {
-                self.all[peer].unwanted = true;
+                self.all[peer].is_unwanted = true;
                 unwanted(peer);
             }
         }
@@ -226,16 +221,16 @@ impl Peers {
         let state = &mut self.all[peer];
         state.was_there |= matches!(error, Error::FI_ECONNRESET | Error::FI_EIO);
         state.link = if error == Error::FI_ECANCELED { LinkState::None } else { LinkState::Failed(cause) };
-        (state.failures, state.unwanted) = (state.failures + 1, false);
+        (state.failures, state.is_unwanted) = (state.failures + 1, false);
     }
 
     pub fn note_retirement(&mut self, peer: PeerId) {
         let state = &mut self.all[peer];
-        (state.link, state.was_there, state.unwanted) = (LinkState::None, true, false);
+        (state.link, state.was_there, state.is_unwanted) = (LinkState::None, true, false);
     }
 
     pub fn set_unwanted(&mut self, peer: PeerId, unwanted: bool) {
-        self.all[peer].unwanted = unwanted;
+        self.all[peer].is_unwanted = unwanted;
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ use super::{
     Engine,
     dispatch::Dispatcher,
     peers::LinkState,
-    protocol::{Facts, OpKind, Protocol, choose},
+    protocol::{OpKind, is_large},
     receive::{Pattern, SharedReceives, SrxCall, SrxMember},
     report::Ended,
     request::{Envelope, Receive, ShortAtomic, Transmit, atomic_access},
@@ -195,9 +195,8 @@ impl<T: Transport> Engine<T> {
         let is_inject = flags.contains(Flags::INJECT);
         self.parts.transmitter.take_untold(peer).filter(|_| is_inject).map_or(Ok(()), Err)?;
         self.link(peer)?;
-        let is_rendezvous = |route| choose(Facts::of_send(request.len()), route, || false) == Protocol::Rendezvous;
         let awaits_match = flags.contains(Flags::SEND)
-            && (is_rendezvous(self.transport.capabilities(peer))
+            && (is_large(request.len(), self.transport.capabilities(peer))
                 || flags.contains(Flags::MATCH_COMPLETE) && self.report().is_observed(flags));
         let handle = self.parts.transmitter.post(&mut self.parts.common, peer, request, awaits_match)?;
         self.serve_or_schedule(peer, turn);

@@ -65,23 +65,16 @@ pub struct Facts {
     pub prefers_one_copy: bool,
 }
 
-impl Facts {
-    pub fn of_send(len: usize) -> Self {
-        Self {
-            kind: OpKind::Send,
-            len,
-            verdict: Verdict::Allowed,
-            needs_target: true,
-            is_held: false,
-            prefers_one_copy: false,
-        }
-    }
+/// Whether the data is too long to go in records unasked. Such a send is always a rendezvous.
+#[inline]
+pub fn is_large(len: usize, route: Capabilities) -> bool {
+    len > INJECT_SIZE.max(route.eager_limit)
 }
 
 /// `may_pass` says whether the ordering lets a direct copy overtake the records that the target has not read.
 #[inline]
 pub fn choose(facts: Facts, route: Capabilities, mut may_pass: impl FnMut() -> bool) -> Protocol {
-    let is_large = facts.len > INJECT_SIZE.max(route.eager_limit);
+    let is_large = is_large(facts.len, route);
     let can_be_direct = route.one_sided && facts.verdict == Verdict::Direct && !facts.needs_target;
     // A read has no eager form: its alternative to a direct copy is a round trip.
     let wants_direct = is_large || facts.prefers_one_copy || facts.kind == OpKind::Read && facts.len > INJECT_SIZE;
@@ -112,7 +105,14 @@ mod tests {
 
     #[test]
     fn each_operation_takes_the_protocol_of_the_table() {
-        let send = Facts::of_send(0);
+        let send = Facts {
+            kind: Send,
+            len: 0,
+            verdict: Verdict::Allowed,
+            needs_target: true,
+            is_held: false,
+            prefers_one_copy: false,
+        };
         let write = Facts { kind: Write, verdict: Verdict::Direct, needs_target: false, ..send };
         let read = Facts { kind: Read, ..write };
         let (two_sided, no_eager) =

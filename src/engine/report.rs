@@ -119,10 +119,6 @@ impl Reporter {
         &mut self.queues[usize::from(side == Side::Receive && !self.joined)]
     }
 
-    pub fn unread(&mut self, side: Side) -> usize {
-        self.queue(side).len()
-    }
-
     /// Lets polls stop early once this many completions wait on the side. Zero asks for all there is.
     #[inline(always)]
     pub fn aim(&mut self, side: Side, count: usize) {

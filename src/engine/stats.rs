@@ -40,8 +40,4 @@ impl Stats {
     pub fn path(&self, path: usize) -> (u64, u64) {
         (self.messages[path], self.bytes[path])
     }
-
-    pub fn note_fallback(&mut self, fallback: Fallback) {
-        self.fallbacks[fallback as usize] += 1;
-    }
 }

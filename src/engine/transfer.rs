@@ -118,18 +118,15 @@ struct PeerTransfers {
     following: Option<Handle>,
 }
 
+#[derive(Default)]
 pub struct Transfers {
-    table: Handles<Transfer>,
+    table: Handles<Transfer, MARK>,
     peers: PerPeer<PeerTransfers>,
     /// How many are accesses to regions.
     accesses: usize,
 }
 
 impl Transfers {
-    pub fn new() -> Self {
-        Self { table: Handles::new(MARK), peers: PerPeer::default(), accesses: 0 }
-    }
-
     pub fn add_peer(&mut self, peer: PeerId) {
         self.peers.reset(peer);
     }
@@ -149,13 +146,17 @@ impl Transfers {
     }
 
     pub fn receives(&self) -> Vec<Handle> {
-        self.table.select(|transfer| matches!(transfer.purpose, Purpose::Receive(_)))
+        self.table.iter().filter(|(_, it)| matches!(it.purpose, Purpose::Receive(_))).map(|entry| entry.0).collect()
     }
 
     pub fn in_region(&self, key: u64) -> Vec<Handle> {
         let uses =
             |it: &Transfer| matches!(&it.purpose, Purpose::Access(to) if to.iovs.iter().any(|iov| iov.key == key));
-        if self.accesses > 0 { self.table.select(uses) } else { Vec::new() }
+        if self.accesses > 0 {
+            self.table.iter().filter(|entry| uses(&entry.1)).map(|entry| entry.0).collect()
+        } else {
+            Vec::new()
+        }
     }
 
     /// The peer, if the transfer has a move in the transport.

@@ -33,6 +33,7 @@ struct Account {
     is_told: bool,
 }
 
+#[derive(Default)]
 pub struct Budget {
     /// The parameter, and what applies now.
     configured: usize,
@@ -45,16 +46,16 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub fn new(limit: usize) -> Self {
-        Self { configured: limit, limit, used: 0, assured: STEP, accounts: PerPeer::default(), held: Vec::new() }
+    pub fn set_limit(&mut self, limit: usize) {
+        (self.configured, self.limit, self.assured) = (limit, limit, STEP);
     }
 
     pub fn add_peer(&mut self, peer: PeerId) {
         self.accounts.reset(peer);
     }
 
-    pub fn used_by(&self, peer: PeerId) -> usize {
-        self.accounts[peer].used
+    pub fn is_used_by(&self, peer: PeerId) -> bool {
+        self.accounts[peer].used > 0
     }
 
     #[cfg(test)]

@@ -20,16 +20,14 @@ pub use shared::{SharedReceives, SrxCall, SrxMember};
 use unexpected::{MessageId, UnexpectedMessage, UnexpectedMessages};
 
 use super::{
-    ceilings::Ceiling,
-    common::{Common, Config},
-    handles::Handle,
+    common::Common,
     report::Counted,
     request::{Receive, class_of},
-    transfer::{Finished, MatchedReceive, Purpose, Transfers},
+    transfer::{MatchedReceive, Purpose, Transfers},
     wire::Taken,
 };
 use crate::{
-    base::{EndpointKind, Error, Flags, PeerId, Result, RmaIovs, limits::WAITING_OPERATIONS, refuse},
+    base::{EndpointKind, Error, Flags, PeerId, Result, RmaIovs, refuse},
     domain::{Completion, NO_ADDRESS, Side},
     mem::{Buffer, Entries, TargetBuffer, View},
     transport::{EXTRA_WORDS, Header},
@@ -39,40 +37,28 @@ use crate::{
 const SPECIAL: Flags =
     Flags::PEEK.union(Flags::CLAIM).union(Flags::MULTI_RECV).union(Flags::TRIGGER).union(Flags::DIVERTED);
 
+fn unclaimed() -> Error {
+    refuse!(FI_EINVAL, "no message has been claimed with this context by FI_PEEK | FI_CLAIM")
+}
+
 /// The receive side of an engine. A message meets the oldest posted receive that matches, or else one of a shared
 /// context, or is kept as unexpected. If its data is not all there at the match, a transfer brings the rest.
+#[derive(Default)]
 pub struct Receiver {
     /// Untagged and tagged.
     posted: [PostedQueue<PostedReceive>; 2],
-    unexpected: UnexpectedMessages,
+    pub unexpected: UnexpectedMessages,
     /// The receives that a class may hold without a look at the limits: none until [`Self::start`].
     room: usize,
     /// On a connection, the receives from the oldest whose data has not all come.
     landing: VecDeque<Landing>,
-    multis: MultiReceives,
+    pub multis: MultiReceives,
     /// Messages that a peek has reserved, by its context.
     claimed: HashMap<u64, MessageId>,
     srx: Option<SrxBinding>,
 }
 
 impl Receiver {
-    pub fn new(config: &Config) -> Self {
-        let (posted, room, landing, multis, claimed, srx) = Default::default();
-        Self {
-            posted,
-            unexpected: UnexpectedMessages::new(config.unexpected_budget),
-            room,
-            landing,
-            multis,
-            claimed,
-            srx,
-        }
-    }
-
-    pub fn add_peer(&mut self, peer: PeerId) {
-        self.unexpected.add_peer(peer);
-    }
-
     pub fn has_started(&self) -> bool {
         self.room > 0
     }
@@ -87,29 +73,9 @@ impl Receiver {
         self.posted.iter().map(PostedQueue::len).sum()
     }
 
-    pub fn min_multi_recv(&mut self) -> &mut usize {
-        &mut self.multis.minimum
-    }
-
     /// The peers that posted receives name.
     pub fn awaited_peers(&self) -> impl Iterator<Item = PeerId> {
         self.posted.iter().flat_map(PostedQueue::patterns).map(|pattern| pattern.label.source)
-    }
-
-    pub fn has_messages_of(&self, peer: PeerId) -> bool {
-        self.unexpected.budget.used_by(peer) > 0
-    }
-
-    /// How many of a peer's unexpected messages it waits for, and whether one still lacks fragments.
-    #[inline]
-    pub fn open_messages(&self, peer: PeerId) -> (usize, bool) {
-        (self.unexpected.awaiting(peer), self.unexpected.awaits_fragment(peer))
-    }
-
-    /// Whether the peer is to hold new messages back, if its link has to be told that.
-    #[inline]
-    pub fn take_hold(&mut self, peer: PeerId) -> Option<bool> {
-        self.unexpected.budget.take_news(peer)
     }
 
     /// The quick tier: a plain receive that is easily seen to match no unexpected message. After `false`, nothing has
@@ -143,10 +109,7 @@ impl Receiver {
         let mut found = self.unexpected.find(class, pattern);
         let is_full = self.posted[class].len() >= self.room && !request.flags.contains(Flags::COLLECTIVE);
         if is_full && (found.is_none() || request.flags.contains(Flags::MULTI_RECV)) {
-            self.room = more_room(self.room).map_err(|error| match error {
-                Error::FI_EAGAIN => common.ceilings.reach(Ceiling::PostedReceives, WAITING_OPERATIONS),
-                error => error,
-            })?;
+            self.room = more_room(self.room, &mut common.ceilings)?;
         }
         let mut receive = PostedReceive::new(request, self.multis.add(request.flags));
         while let Some(id) = found {
@@ -175,12 +138,8 @@ impl Receiver {
         }
         let Some(id) = self.unexpected.find(class_of(flags), pattern) else {
             let flags = flags & (Flags::MSG | Flags::TAGGED | Flags::MULTI_RECV) | Flags::RECV;
-            common.report.write(
-                Side::Receive,
-                Completion { tag, ..Completion::new(context, flags) },
-                Err(Error::FI_ENOMSG),
-                0,
-            );
+            let completion = Completion { tag, ..Completion::new(context, flags) };
+            common.report.write(Side::Receive, completion, Err(Error::FI_ENOMSG), 0);
             return Ok(());
         };
         if claims {
@@ -193,9 +152,7 @@ impl Receiver {
 
     pub fn claim(&mut self, common: &mut Common, transfers: &mut Transfers, request: &mut Receive) -> Result {
         match self.claimed.remove(&request.context) {
-            None => {
-                return Err(refuse!(FI_EINVAL, "no message has been claimed with this context by FI_PEEK | FI_CLAIM"));
-            }
+            None => return Err(unclaimed()),
             Some(id) if request.flags.contains(Flags::DISCARD) => self.show(common, id, request),
             Some(id) => _ = self.meet(common, transfers, id, &mut PostedReceive::new(request, None)),
         }
@@ -311,50 +268,5 @@ impl Receiver {
         if common.config.kind == EndpointKind::Msg {
             self.landing.push_back(Landing::Transfer(transfer));
         }
-    }
-
-    pub fn on_more(&mut self, common: &mut Common, peer: PeerId, data: View) -> Taken {
-        self.unexpected.on_more(common, peer, data)
-    }
-
-    pub fn on_payload_lost(&mut self, peer: PeerId, cause: Error) {
-        self.unexpected.lose_growing(peer, cause);
-    }
-
-    pub fn on_cancel(&mut self, common: &mut Common, peer: PeerId, handle: Handle) {
-        self.unexpected.on_cancel(common, peer, handle);
-    }
-
-    /// Takes the data of an offered inject, which is unexpected still or has met a receive.
-    pub fn on_fill(
-        &mut self,
-        common: &mut Common,
-        transfers: &mut Transfers,
-        (peer, handle): (PeerId, Handle),
-        data: View,
-    ) -> Taken<Option<Finished>> {
-        match self.unexpected.find_awaiting(peer, handle) {
-            Some(id) => self.unexpected.fill(common, id, data).map(|()| None),
-            None => Ok(transfers.on_fill(peer, handle, data)),
-        }
-    }
-
-    /// Follows the end of all that a peer had begun.
-    pub fn abandon(&mut self, common: &mut Common, peer: PeerId, cause: Error) {
-        self.unexpected.abandon(common, peer, cause);
-    }
-
-    pub fn on_link_end(&mut self, peer: PeerId) {
-        self.unexpected.budget.on_link_end(peer);
-    }
-
-    #[cfg(test)]
-    pub fn holds_any_peer(&self) -> bool {
-        self.unexpected.budget.holds_any()
-    }
-
-    #[cfg(test)]
-    pub fn has_multi_receives(&self) -> bool {
-        !self.multis.is_empty()
     }
 }

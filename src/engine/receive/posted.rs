@@ -2,11 +2,17 @@
 
 use slab::Slab;
 
-use super::matching::{Cancellable, Pattern};
+use super::matching::Pattern;
 use crate::{
     base::{Error, Flags, PeerId, Result, limits::WAITING_OPERATIONS, refuse},
     domain::Completion,
-    engine::{handles::Handle, request::Receive, transfer::MatchedReceive, wire},
+    engine::{
+        ceilings::{Ceiling, Ceilings},
+        handles::{Handle, Keyed},
+        request::Receive,
+        transfer::MatchedReceive,
+        wire,
+    },
     mem::TargetBuffer,
     transport::Header,
 };
@@ -67,9 +73,11 @@ pub struct PostedReceive {
     pub multi: Option<u32>,
 }
 
-impl Cancellable for PostedReceive {
+impl Keyed for PostedReceive {
+    type Key = u64;
+
     #[inline]
-    fn context(&self) -> u64 {
+    fn key(&self) -> u64 {
         self.context
     }
 }
@@ -109,9 +117,9 @@ pub fn has_memory(bytes: usize) -> bool {
 
 /// The room for posted receives that comes after `room`, if there may be more. The queue doubles when it is full, and
 /// may then be indexed.
-pub fn more_room(room: usize) -> Result<usize> {
+pub fn more_room(room: usize, ceilings: &mut Ceilings) -> Result<usize> {
     match room {
-        WAITING_OPERATIONS.. => Err(Error::FI_EAGAIN),
+        WAITING_OPERATIONS.. => Err(ceilings.reach(Ceiling::PostedReceives, WAITING_OPERATIONS)),
         _ if has_memory(6 * room * size_of::<(Pattern, PostedReceive)>()) => Ok(WAITING_OPERATIONS.min(2 * room)),
         _ => Err(refuse!(
             FI_ENOMEM,

@@ -15,12 +15,13 @@ use super::{
     Receiver,
     matching::{Label, Pattern, PostedQueue},
     posted::{Arrival, MultiReceives, PostedReceive, more_room},
+    unclaimed,
 };
 use crate::{
-    base::{Error, Flags, PeerId, Result, limits::WAITING_OPERATIONS, refuse},
+    base::{Error, Flags, PeerId, Result, refuse},
     domain::{AddressVector, NO_ADDRESS},
     engine::{
-        ceilings::{Ceiling, Ceilings},
+        ceilings::Ceilings,
         common::Common,
         report::Ended,
         request::{Receive, class_of},
@@ -123,10 +124,7 @@ impl SharedReceives {
         }
         let (mut state, class) = (self.state.lock(), class_of(request.flags));
         if state.posted[class].len() >= state.room {
-            state.room = more_room(state.room).map_err(|error| match error {
-                Error::FI_EAGAIN => state.ceilings.reach(Ceiling::PostedReceives, WAITING_OPERATIONS),
-                error => error,
-            })?;
+            state.room = more_room(state.room, &mut state.ceilings)?;
         }
         let (mut receive, mut next) = (PostedReceive::new(request, state.multis.add(request.flags)), 0);
         while let Some((&number, holder)) = state.holders.range(next..).next() {
@@ -146,7 +144,7 @@ impl SharedReceives {
         if self.ask_each(SrxCall::Search(request, &mut outcome)) {
             outcome
         } else if !request.flags.contains(Flags::PEEK) {
-            Err(refuse!(FI_EINVAL, "no message has been claimed with this context by FI_PEEK | FI_CLAIM"))
+            Err(unclaimed())
         } else if self.report(request.context, request.flags, Error::FI_ENOMSG) {
             Ok(())
         } else {

@@ -45,6 +45,7 @@ struct FromPeer {
 }
 
 /// An endpoint's unexpected messages, untagged and tagged.
+#[derive(Default)]
 pub struct UnexpectedMessages {
     queues: [UnexpectedQueue<UnexpectedMessage>; 2],
     pub budget: Budget,
@@ -56,25 +57,15 @@ pub struct UnexpectedMessages {
 }
 
 impl UnexpectedMessages {
-    pub fn new(budget: usize) -> Self {
-        let (queues, peers, awaiting, links, by_handle) = Default::default();
-        Self { queues, budget: Budget::new(budget), peers, awaiting, links, by_handle }
-    }
-
     pub fn add_peer(&mut self, peer: PeerId) {
         self.peers.reset(peer);
         self.budget.add_peer(peer);
     }
 
-    /// How many of a peer's messages wait for their match.
+    /// How many of a peer's messages wait for their match, and whether one still lacks fragments.
     #[inline]
-    pub fn awaiting(&self, peer: PeerId) -> usize {
-        self.peers[peer].awaiting_count
-    }
-
-    #[inline]
-    pub fn awaits_fragment(&self, peer: PeerId) -> bool {
-        self.peers[peer].growing.is_some()
+    pub fn open_messages(&self, peer: PeerId) -> (usize, bool) {
+        (self.peers[peer].awaiting_count, self.peers[peer].growing.is_some())
     }
 
     /// Whether there is nothing to match.

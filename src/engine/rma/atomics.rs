@@ -87,7 +87,7 @@ impl RmaTarget {
         if !whole || opening.len > ATOMIC_SIZE || operands.len() != atomic.operand_len(opening.len) {
             return Err(Untaken::Violation);
         }
-        let Some(memory) = self.admit(&opening.regions, atomic_access(atomic.op, family)) else {
+        let Some(memory) = self.regions.admit(&opening.regions, atomic_access(atomic.op, family)) else {
             deny(common, peer, opening.answer());
             return Ok(());
         };

@@ -1,7 +1,6 @@
 //! RMA and atomics at the target. Key, bounds and access are checked here, whatever the initiator has checked.
 
 mod atomics;
-mod short_reads;
 
 use std::sync::Arc;
 
@@ -11,10 +10,13 @@ use super::{
     outbox::Reply,
     report::Counted,
     transfer::{Purpose, RegionAccess, Transfers},
-    wire::{self, Opening, Taken},
+    wire::{
+        self, Opening, Taken, Untaken,
+        short_read::{ANSWER, BATCH, DENIED, LONGEST, REQUEST},
+    },
 };
 use crate::{
-    base::{Error, Flags, PeerId, RmaIov, RmaIovs, limits::INJECT_SIZE},
+    base::{Error, Flags, PeerId, RmaIov, limits::INJECT_SIZE},
     domain::{Completion, RegionCache, Regions, Side},
     mem::{Buffer, Loan, View},
     transport::Header,
@@ -22,7 +24,7 @@ use crate::{
 
 /// Executes what peers do to the domain's regions, in the order of their records.
 pub struct RmaTarget {
-    regions: RegionCache,
+    pub regions: RegionCache,
 }
 
 fn access(opening: &Opening, kind: Flags, changes: bool) -> RegionAccess {
@@ -38,15 +40,6 @@ fn deny(common: &mut Common, peer: PeerId, to: Option<Handle>) {
 impl RmaTarget {
     pub fn new(regions: Arc<Regions>) -> Self {
         Self { regions: RegionCache::new(regions) }
-    }
-
-    /// The memory behind the vectors, if peers may access it so.
-    pub fn admit(&mut self, iovs: &RmaIovs, access: Flags) -> Option<Loan> {
-        self.regions.admit(iovs, access)
-    }
-
-    pub fn forget_region(&mut self, key: u64) {
-        self.regions.forget(key);
     }
 
     /// Tells the application of an access that has succeeded.
@@ -86,7 +79,7 @@ impl RmaTarget {
         opening: &Opening,
         data: View,
     ) {
-        let Some(buffer) = self.admit(&opening.regions, Flags::REMOTE_WRITE).and_then(Loan::into_target) else {
+        let Some(buffer) = self.regions.admit(&opening.regions, Flags::REMOTE_WRITE).and_then(Loan::into_target) else {
             return deny(common, peer, opening.answer());
         };
         let access = access(opening, Flags::REMOTE_WRITE, true);
@@ -112,7 +105,7 @@ impl RmaTarget {
         peer: PeerId,
         opening: &Opening,
     ) -> Taken {
-        let Some(buffer) = self.admit(&opening.regions, Flags::REMOTE_READ).map(Loan::into_source) else {
+        let Some(buffer) = self.regions.admit(&opening.regions, Flags::REMOTE_READ).map(Loan::into_source) else {
             deny(common, peer, Some(opening.handle));
             return Ok(());
         };
@@ -128,6 +121,26 @@ impl RmaTarget {
         common.outbox.reply(peer, Reply::Result { to: opening.handle, bytes });
         self.report(common, peer, &access);
         Ok(())
+    }
+
+    /// Answers a batch of short reads with one record, and gives its payload.
+    #[inline(always)]
+    pub fn on_short_reads(&mut self, common: &mut Common, requests: View) -> Taken<Vec<u8>> {
+        if requests.len() > BATCH * REQUEST {
+            return Err(Untaken::Violation);
+        }
+        let mut bytes = common.outbox.bytes(requests.len() / REQUEST * (ANSWER + LONGEST))?;
+        for offset in (0..requests.len()).step_by(REQUEST) {
+            let request = requests.words_at(offset).filter(|words| words[1] <= LONGEST as u64);
+            let [address, len, key] = request.ok_or(Untaken::Violation)?;
+            let data = self.regions.get(key).and_then(|region| region.view(RmaIov { address, len, key }));
+            bytes.extend_from_slice(&if data.is_some() { len } else { DENIED }.to_ne_bytes());
+            if let Some(data) = data {
+                data.append_to(&mut bytes);
+                common.report.count(Counted::RemoteRead, false);
+            }
+        }
+        Ok(bytes)
     }
 }
 

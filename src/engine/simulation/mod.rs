@@ -261,15 +261,15 @@ impl World<'_> {
             let parts = &engine.parts;
             assert!(
                 parts.transmitter.len() == 0
-                    && !parts.receiver.has_multi_receives()
-                    && !parts.receiver.holds_any_peer()
+                    && parts.receiver.multis.is_empty()
+                    && !parts.receiver.unexpected.budget.holds_any()
             );
             assert!(
                 parts
                     .common
                     .peers
                     .ids()
-                    .all(|peer| parts.transfers.count(peer) == 0 && !parts.receiver.has_messages_of(peer))
+                    .all(|peer| parts.transfers.count(peer) == 0 && !parts.receiver.unexpected.budget.is_used_by(peer))
             );
         }
     }
@@ -329,7 +329,7 @@ fn run(seed: u64, noise: &[u8], tally: &mut Tally) {
     for _ in 0..STEPS {
         let step = steps[world.rng.usize(..steps.len())];
         world.step(step);
-        if world.nodes.iter().any(|node| node.engine.parts.receiver.holds_any_peer()) {
+        if world.nodes.iter().any(|node| node.engine.parts.receiver.unexpected.budget.holds_any()) {
             world.note("held");
         }
     }

@@ -202,11 +202,6 @@ impl Transmitter {
         }
     }
 
-    /// Sends one fragment of a rendezvous whose target has asked for records, and says whether there are more.
-    pub fn send_fragment(&mut self, transport: &mut impl Transport, handle: Handle) -> Sent<bool> {
-        self.operations.get_mut(handle).map_or(Ok(false), |operation| rendezvous::send_fragment(operation, transport))
-    }
-
     /// Ends a peer's turn to send, and says whether it has to have another although all has gone.
     #[inline]
     pub fn end_turn(&mut self, transport: &mut impl Transport, peer: PeerId, has_sent_all: bool) -> bool {

@@ -80,10 +80,8 @@ impl Transmitter {
     fn revoke(&mut self, transport: &mut impl Transport, peer: PeerId) {
         let mut has_grants = false;
         for handle in self.operations_to(peer) {
-            has_grants |= self
-                .operations
-                .get_mut(handle)
-                .is_some_and(|it| !std::mem::take(&mut it.granted).is_empty() || it.is_lent);
+            let Some(operation) = self.operations.get_mut(handle) else { continue };
+            has_grants |= !std::mem::take(&mut operation.granted).is_empty() || operation.is_lent;
         }
         if has_grants {
             transport.revoke(peer);
@@ -104,11 +102,6 @@ impl Transmitter {
             self.end(common, handle, Ok(()));
             common.outbox.reply(peer, Reply::Fill { from: handle, bytes });
         }
-    }
-
-    /// From now on records take whatever room there is.
-    pub fn begin_closing(&mut self) {
-        self.is_closing = true;
     }
 
     /// For a close, which drops the sends that wait for their match: no fence or order waits for them any more.
@@ -140,8 +133,7 @@ impl Transmitter {
     }
 
     fn peers_with(&self, wanted: impl Fn(&Operation) -> bool) -> Vec<PeerId> {
-        let handles = self.operations.select(wanted).into_iter();
-        let mut peers = Vec::from_iter(handles.filter_map(|handle| Some(self.operations.get(handle)?.peer)));
+        let mut peers = Vec::from_iter(self.operations.iter().filter(|(_, it)| wanted(it)).map(|(_, it)| it.peer));
         peers.sort_unstable_by_key(|peer| peer.0);
         peers.dedup();
         peers

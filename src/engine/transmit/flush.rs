@@ -104,7 +104,7 @@ impl Transmitter {
             self.list_quick(peer);
             let Queue { traffic, outstanding, .. } = &self.queues[peer];
             // A link that was retired may have left its last records unread.
-            let is_unsure = traffic.in_flight.has_unanswered_writes() || traffic.in_flight.has_unanswered_messages();
+            let is_unsure = traffic.in_flight.has_unanswered();
             match (kind, ticket) {
                 (FlushKind::Cancel, _) => self.cancel_all(common, transport, peer, |_| true),
                 (FlushKind::Remote, _) if is_linked || *outstanding > 0 || is_unsure => {

@@ -48,6 +48,7 @@ use crate::{
 const ANSWERED: Flags = Flags::DELIVERY_COMPLETE.union(Flags::MATCH_COMPLETE);
 
 /// The transmit side of an engine. Each peer has a queue of its own, so one that has stopped does not shut out the rest.
+#[derive(Default)]
 pub struct Transmitter {
     queues: PerPeer<Queue>,
     operations: Handles<Operation>,
@@ -60,15 +61,13 @@ pub struct Transmitter {
     /// The number of the latest operation.
     sequence: u64,
     rules: Rules,
-    /// Whether this is the last chance to send.
-    is_closing: bool,
+    /// Whether this is the last chance to send, so that records take whatever room there is.
+    pub is_closing: bool,
 }
 
 impl Transmitter {
     pub fn new(order: Order) -> Self {
-        let (queues, unlisted_reads, spare_rmas, flushes, sequence, is_closing) = Default::default();
-        let (operations, rules) = (Handles::new(0), Rules::new(order));
-        Self { queues, operations, unlisted_reads, spare_rmas, flushes, sequence, rules, is_closing }
+        Self { rules: Rules::new(order), ..Self::default() }
     }
 
     pub fn add_peer(&mut self, peer: PeerId) {
@@ -239,7 +238,7 @@ impl Transmitter {
             (operation, operation.envelope);
         if outcome.is_ok() && kind != OpKind::Ping {
             operation.path.into_iter().for_each(|path| common.stats.note(path, operation.len()));
-            operation.fallback.into_iter().for_each(|fallback| common.stats.note_fallback(fallback));
+            operation.fallback.into_iter().for_each(|fallback| common.stats.fallbacks[fallback as usize] += 1);
             common.stats.atomics += u64::from(kind == OpKind::Atomic);
         }
         // The buffers go before the application can hear that they are its own again.
@@ -280,7 +279,7 @@ impl Transmitter {
         if in_flight.has_unanswered_writes() {
             queue.lost_before_fence = Some(cause);
         }
-        if in_flight.has_unanswered_writes() || in_flight.has_unanswered_messages() {
+        if in_flight.has_unanswered() {
             queue.lost_before_flush.get_or_insert(cause);
         }
         queue.untold = Some(cause).filter(|_| queue.traffic.deferred_inject && !drops);

@@ -15,7 +15,7 @@ use crate::{
 const ORDERED: [OpKind; 4] = [OpKind::Send, OpKind::Write, OpKind::Read, OpKind::Atomic];
 
 /// The `msg_order` that was granted.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Rules(Order);
 
 impl Rules {
@@ -169,7 +169,11 @@ impl InFlight {
         self.written.is_some()
     }
 
-    pub fn has_unanswered_messages(&self) -> bool {
+    pub fn has_unanswered(&self) -> bool {
+        self.has_unanswered_writes() || self.has_unanswered_messages()
+    }
+
+    fn has_unanswered_messages(&self) -> bool {
         self.answered_messages < self.sent.messages
     }
 

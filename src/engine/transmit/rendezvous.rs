@@ -1,7 +1,10 @@
 //! The rendezvous: the data stays here, granted to the peer, until the target has a place for it. The target then
 //! moves it, or asks for it in records.
 
-use super::operation::{Operation, Stage};
+use super::{
+    Transmitter,
+    operation::{Operation, Stage},
+};
 use crate::{
     base::{Fallback, Flags, limits::INJECT_SIZE},
     engine::{
@@ -43,14 +46,17 @@ pub fn on_request(operation: &mut Operation, record: &Record) -> Taken {
     Ok(())
 }
 
-/// Sends one fragment of what was requested, and says whether there are more.
-pub fn send_fragment(operation: &mut Operation, transport: &mut impl Transport) -> Sent<bool> {
-    let (Stage::Streaming { to, len }, peer, offset) = (operation.stage, operation.peer, operation.done) else {
-        return Ok(false);
-    };
-    let part = operation.buffer.part(offset, transport.fragment(peer, len).min(len - offset));
-    let path = transport.send(peer, wire::plain(wire::DATA, 0, [to, offset as u64], part, len)).ok_or(NoRoom)?;
-    operation.done += part.len();
-    operation.note_path(path);
-    Ok(operation.done < len)
+impl Transmitter {
+    /// Sends one fragment of what the target has requested, and says whether there are more.
+    pub fn send_fragment(&mut self, transport: &mut impl Transport, handle: Handle) -> Sent<bool> {
+        let Some(operation) = self.operations.get_mut(handle) else { return Ok(false) };
+        let (Stage::Streaming { to, len }, peer, offset) = (operation.stage, operation.peer, operation.done) else {
+            return Ok(false);
+        };
+        let part = operation.buffer.part(offset, transport.fragment(peer, len).min(len - offset));
+        let path = transport.send(peer, wire::plain(wire::DATA, 0, [to, offset as u64], part, len)).ok_or(NoRoom)?;
+        operation.done += part.len();
+        operation.note_path(path);
+        Ok(operation.done < len)
+    }
 }

@@ -7,7 +7,7 @@ mod index;
 mod posted;
 mod unexpected;
 
-pub use posted::{Cancellable, PostedQueue};
+pub use posted::PostedQueue;
 pub use unexpected::UnexpectedQueue;
 
 use crate::{base::PeerId, engine::request::Receive};
@@ -48,8 +48,10 @@ mod tests {
 
     use super::*;
 
-    impl Cancellable for usize {
-        fn context(&self) -> u64 {
+    impl crate::engine::handles::Keyed for usize {
+        type Key = u64;
+
+        fn key(&self) -> u64 {
             *self as u64
         }
     }

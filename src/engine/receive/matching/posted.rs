@@ -6,7 +6,10 @@ use super::{
     Label, Pattern, SCAN,
     index::{Shape, TagIndex},
 };
-use crate::base::{Fifo, LazyIndex, ListNodes, PeerId};
+use crate::{
+    base::{Fifo, LazyIndex, ListNodes, PeerId},
+    engine::handles::Keyed,
+};
 
 /// Empty indices that are kept for their memory.
 const SPARE_INDICES: usize = 4;
@@ -18,11 +21,8 @@ pub enum Position {
     Indexed(usize),
 }
 
-/// A receive that `fi_cancel` can name.
-pub trait Cancellable: Default {
-    fn context(&self) -> u64;
-}
-
+/// The key of a receive is its context, by which `fi_cancel` names it.
+#[derive(Default)]
 pub struct PostedQueue<T> {
     /// All younger than those in `indexed`.
     fresh: Fifo<(Pattern, T)>,
@@ -34,14 +34,7 @@ pub struct PostedQueue<T> {
     numbered: u64,
 }
 
-impl<T> Default for PostedQueue<T> {
-    fn default() -> Self {
-        let (fresh, indexed, indices, links, by_context, numbered) = Default::default();
-        Self { fresh, indexed, indices, links, by_context, numbered }
-    }
-}
-
-impl<T: Cancellable> PostedQueue<T> {
+impl<T: Default + Keyed<Key = u64>> PostedQueue<T> {
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.fresh.len() + self.indexed.len()
@@ -108,7 +101,7 @@ impl<T: Cancellable> PostedQueue<T> {
     fn index_all(&mut self) {
         while !self.fresh.is_empty() {
             let (pattern, receive) = self.fresh.remove(0);
-            let context = receive.context();
+            let context = receive.key();
             self.numbered += 1;
             let (slot, shape) = (self.indexed.insert((pattern, receive, self.numbered)), Shape::of(&pattern));
             let at = self.indices.iter().position(|index| index.shape == shape).unwrap_or_else(|| {
@@ -125,8 +118,8 @@ impl<T: Cancellable> PostedQueue<T> {
         if self.fresh.len() > SCAN {
             self.index_all();
         }
-        let all = self.indexed.iter().take(self.indexed.len()).map(|(slot, entry)| (entry.1.context(), slot));
-        let fresh = || self.fresh.iter().position(|(_, receive)| receive.context() == context).map(Position::Fresh);
+        let all = self.indexed.iter().take(self.indexed.len()).map(|(slot, entry)| (entry.1.key(), slot));
+        let fresh = || self.fresh.iter().position(|(_, receive)| receive.key() == context).map(Position::Fresh);
         let place = self.by_context.find(&context, all).next().map(Position::Indexed).or_else(fresh)?;
         Some(self.remove(place))
     }
@@ -158,7 +151,7 @@ impl<T: Cancellable> PostedQueue<T> {
             Position::Indexed(slot) => slot,
         };
         let (pattern, receive, _) = self.indexed.remove(slot);
-        self.by_context.remove(receive.context(), slot);
+        self.by_context.remove(receive.key(), slot);
         if let Some(at) = self.indices.iter().position(|index| index.shape == Shape::of(&pattern)) {
             self.indices[at].remove(&mut self.links, pattern.label, slot);
             if self.indices[at].is_empty() && self.indices.len() > SPARE_INDICES {
