@@ -43,14 +43,24 @@ impl<T: Default> Fifo<T> {
         while self.is_full() {
             self.grow();
         }
+        self.next_slot()
+    }
+
+    /// The same, unless the queue would have to grow.
+    #[inline(always)]
+    pub fn try_push_slot(&mut self) -> Option<&mut T> {
+        if self.is_full() { None } else { Some(self.next_slot()) }
+    }
+
+    #[inline(always)]
+    fn next_slot(&mut self) -> &mut T {
         let slot = self.slot(self.tail);
         self.tail += 1;
         &mut self.slots[slot]
     }
 
-    /// Whether the next push has to grow it.
     #[inline(always)]
-    pub fn is_full(&self) -> bool {
+    fn is_full(&self) -> bool {
         self.len() >= self.slots.len()
     }
 
@@ -72,6 +82,19 @@ impl<T: Default> Fifo<T> {
     pub fn drop_first(&mut self) {
         debug_assert!(!self.is_empty());
         self.head += 1;
+    }
+
+    /// Shows the oldest `count` entries, which there have to be, and drops them as [`Self::drop_first`] does.
+    #[inline(always)]
+    pub fn pop_each(&mut self, count: usize, mut show: impl FnMut(&T)) {
+        debug_assert!(count <= self.len());
+        let (slots, head) = (self.slots.as_slice(), self.head);
+        self.head += count;
+        if let Some(mask) = slots.len().checked_sub(1) {
+            for number in head..head + count {
+                show(&slots[number & mask]);
+            }
+        }
     }
 
     /// There has to be one.

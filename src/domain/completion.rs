@@ -87,23 +87,35 @@ impl Completions {
 
     #[inline(always)]
     pub fn read(&mut self, entries: &mut Entries) -> QueueHead {
-        while let Some(completion) = self.entries.first() {
-            if completion.flags.contains(Flags::FAILED) {
-                return QueueHead::Failure;
-            } else if entries.room() == 0 {
-                return QueueHead::Entries;
-            }
-            completion.write(entries);
-            self.entries.drop_first();
+        let ready = if self.failures.is_empty() { self.len() } else { self.first_failure() };
+        let count = ready.min(entries.room());
+        entries.in_registers(
+            #[inline(always)]
+            |entries| {
+                self.entries.pop_each(
+                    count,
+                    #[inline(always)]
+                    |completion| completion.write(entries),
+                )
+            },
+        );
+        match ready - count {
+            0 if self.failures.is_empty() => QueueHead::Nothing,
+            0 => QueueHead::Failure,
+            _ => QueueHead::Entries,
         }
-        QueueHead::Nothing
+    }
+
+    /// The number of entries before the first failure.
+    #[cold]
+    fn first_failure(&self) -> usize {
+        self.entries.iter().take_while(|entry| !entry.flags.contains(Flags::FAILED)).count()
     }
 
     /// The first failure, even from behind other entries: an application that counts may never read those.
     pub fn take_failure(&mut self) -> Option<Failure> {
         let failure = self.failures.pop_front()?;
-        let marker = self.entries.iter().position(|entry| entry.flags.contains(Flags::FAILED));
-        marker.into_iter().for_each(|index| _ = self.entries.remove(index));
+        self.entries.remove(self.first_failure());
         Some(failure)
     }
 }

@@ -134,6 +134,7 @@ impl Peers {
     #[inline(always)]
     pub fn cached(&self, fi_addr: u64) -> PeerId {
         let of_context = || {
+            crate::base::cold_path();
             let context = fi_addr >> self.context_shift;
             self.by_context.get(context as usize)?.get((fi_addr ^ context << self.context_shift) as usize).copied()
         };

@@ -39,6 +39,14 @@ impl Entries<'_> {
         self.room
     }
 
+    /// Runs a loop of pushes on a copy, which is written back once and not after each.
+    #[inline(always)]
+    pub fn in_registers(&mut self, pushes: impl FnOnce(&mut Self)) {
+        let mut copy = Self { ..*self };
+        pushes(&mut copy);
+        (self.next, self.sources, self.room) = (copy.next, copy.sources, copy.room);
+    }
+
     /// Adds an entry. `source` runs only if the application asked for sources.
     #[inline(always)]
     pub fn push(&mut self, entry: [u64; 6], source: impl FnOnce() -> u64) {

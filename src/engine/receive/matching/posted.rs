@@ -48,10 +48,7 @@ impl<T: Default + Keyed<Key = u64>> PostedQueue<T> {
     /// The same for a receive that is to be written in place, unless the queue would have to grow.
     #[inline(always)]
     pub fn push_slot(&mut self, pattern: Pattern) -> Option<&mut T> {
-        if self.fresh.is_full() {
-            return None;
-        }
-        let slot = self.fresh.push_slot();
+        let slot = self.fresh.try_push_slot()?;
         slot.0 = pattern;
         Some(&mut slot.1)
     }
