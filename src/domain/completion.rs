@@ -87,6 +87,14 @@ impl Completions {
 
     #[inline(always)]
     pub fn read(&mut self, entries: &mut Entries) -> QueueHead {
+        // A ping-pong should not pay for setting the loop up.
+        if self.len() == 1
+            && let Some(only) = self.entries.first().filter(|_| self.failures.is_empty() && entries.room() > 0)
+        {
+            only.write(entries);
+            self.entries.drop_first();
+            return QueueHead::Nothing;
+        }
         let ready = if self.failures.is_empty() { self.len() } else { self.first_failure() };
         let count = ready.min(entries.room());
         entries.in_registers(

@@ -33,8 +33,13 @@ impl<T: Transport> Engine<T> {
     }
 
     #[inline(always)]
-    fn access_mapped(&mut self, envelope: &Envelope, access: MappedAccess, work: impl FnOnce(ViewMut) -> bool) -> bool {
-        self.parts.transmitter.access_mapped(&mut self.parts.common, &mut self.transport, envelope, access, work)
+    fn access_mapped(
+        &mut self,
+        to: (PeerId, &Envelope),
+        access: MappedAccess,
+        work: impl FnOnce(ViewMut) -> bool,
+    ) -> bool {
+        self.parts.transmitter.access_mapped(&mut self.parts.common, &mut self.transport, to, access, work)
     }
 
     /// For a write to one region, without remote data.
@@ -42,26 +47,28 @@ impl<T: Transport> Engine<T> {
     pub fn write_quickly(&mut self, envelope: &Envelope, data: View, address: u64, key: u64) -> bool {
         let iov = RmaIov { address, len: data.len() as u64, key };
         let Dispatcher { common, transmitter, .. } = &mut self.parts;
-        if transmitter.is_mapping(common, envelope) {
+        let peer = common.peers.cached(envelope.destination);
+        if transmitter.is_mapping(peer) {
             return data.len() <= INJECT_SIZE
                 && self.access_mapped(
-                    envelope,
+                    (peer, envelope),
                     (OpKind::Write, iov, Flags::REMOTE_WRITE),
                     #[inline(always)]
                     |bytes| data.copy_to(bytes) == data.len(),
                 );
         }
-        transmitter.write_quickly(common, &mut self.transport, envelope, (data, iov))
+        transmitter.write_quickly(common, &mut self.transport, envelope, (peer, data, iov))
     }
 
     #[inline(always)]
     pub fn read_quickly(&mut self, envelope: &Envelope, buffer: &mut TargetBuffer, address: u64, key: u64) -> bool {
         let iov = RmaIov { address, len: buffer.len() as u64, key };
         let Dispatcher { common, transmitter, .. } = &mut self.parts;
-        if transmitter.is_mapping(common, envelope) {
+        let peer = common.peers.cached(envelope.destination);
+        if transmitter.is_mapping(peer) {
             return buffer.len() <= INJECT_SIZE
                 && self.access_mapped(
-                    envelope,
+                    (peer, envelope),
                     (OpKind::Read, iov, Flags::REMOTE_READ),
                     #[inline(always)]
                     |bytes| {
@@ -71,24 +78,25 @@ impl<T: Transport> Engine<T> {
                 );
         }
         // The general path finds its way to mapped memory.
-        self.transport.check(common.peers.cached(envelope.destination), iov, Flags::REMOTE_READ) != Verdict::Mapped
-            && transmitter.read_quickly(common, &mut self.transport, envelope, (buffer, iov))
+        self.transport.check(peer, iov, Flags::REMOTE_READ) != Verdict::Mapped
+            && transmitter.read_quickly(common, &mut self.transport, envelope, (peer, buffer, iov))
     }
 
     /// `results` is empty unless the atomic fetches.
     #[inline(always)]
     pub fn atomic_quickly(&mut self, envelope: &Envelope, request: &ShortAtomic, results: &mut TargetBuffer) -> bool {
         let Dispatcher { common, transmitter, .. } = &mut self.parts;
-        if transmitter.is_mapping(common, envelope) {
+        let peer = common.peers.cached(envelope.destination);
+        if transmitter.is_mapping(peer) {
             let &ShortAtomic { atomic, family, iov, values, compare } = request;
             return self.access_mapped(
-                envelope,
+                (peer, envelope),
                 (OpKind::Atomic, iov, atomic_access(atomic.op, family)),
                 #[inline(always)]
                 |bytes| atomic.apply_mapped(bytes, (values, compare), (family != Family::Base).then_some(results)),
             );
         }
-        transmitter.atomic_quickly(common, &mut self.transport, envelope, (request, results))
+        transmitter.atomic_quickly(common, &mut self.transport, envelope, (peer, request, results))
     }
 
     /// Posts any send, RMA or atomic.
@@ -135,11 +143,11 @@ impl<T: Transport> Engine<T> {
         let verdict = self.transport.check(peer, iov, access);
         if verdict == Verdict::Mapped {
             let work = |bytes: ViewMut| execute_mapped(kind, request.buffer, rma, bytes);
-            return self.access_mapped(envelope, (kind, iov, access), work);
+            return self.access_mapped((peer, envelope), (kind, iov, access), work);
         }
         transmitter.note_unmapped(peer);
         if let (OpKind::Read, Buffer::Target(buffer)) = (kind, &mut *request.buffer)
-            && transmitter.read_quickly(common, &mut self.transport, envelope, (buffer, iov))
+            && transmitter.read_quickly(common, &mut self.transport, envelope, (peer, buffer, iov))
         {
             return true;
         } else if kind == OpKind::Atomic || turn == Try::Later || verdict < Verdict::Allowed {

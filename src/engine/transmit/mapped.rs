@@ -75,11 +75,10 @@ impl Transmitter {
         &mut self,
         common: &mut Common,
         transport: &mut impl Copies,
-        &Envelope { destination, context, flags, .. }: &Envelope,
+        (peer, &Envelope { context, flags, .. }): (PeerId, &Envelope),
         access @ (kind, iov, _): MappedAccess,
         work: impl FnOnce(ViewMut) -> bool,
     ) -> bool {
-        let peer = common.peers.cached(destination);
         let queue =
             self.queues.get_mut(peer).filter(|queue| queue.clear && !flags.intersects(SPECIAL | Flags::REMOTE_CQ_DATA));
         let Some(queue) = queue else { return false };
@@ -97,8 +96,8 @@ impl Transmitter {
 
     /// Whether the last access to the peer was in mapped memory, so that the next is worth trying there before any check.
     #[inline(always)]
-    pub fn is_mapping(&mut self, common: &Common, envelope: &Envelope) -> bool {
-        self.queues.get_mut(common.peers.cached(envelope.destination)).is_some_and(|queue| queue.traffic.is_mapping)
+    pub fn is_mapping(&mut self, peer: PeerId) -> bool {
+        self.queues.get_mut(peer).is_some_and(|queue| queue.traffic.is_mapping)
     }
 
     /// Follows a check that has found a region not to be mapped.

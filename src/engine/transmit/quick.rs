@@ -16,15 +16,13 @@ use crate::{
 pub const SPECIAL: Flags = Flags::FENCE.union(Flags::TRIGGER).union(Flags::DIVERTED);
 
 impl Transmitter {
-    /// The peer, if nothing stands between an operation and its link.
+    /// The peer's traffic, if nothing stands between an operation and its link.
     #[inline(always)]
-    pub(super) fn quick_peer(&mut self, common: &Common, envelope: &Envelope) -> Option<(PeerId, &mut Traffic)> {
-        let flags = envelope.flags;
+    pub(super) fn quick_traffic(&mut self, common: &Common, peer: PeerId, flags: Flags) -> Option<&mut Traffic> {
         if flags.intersects(ANSWERED | SPECIAL) && (flags.intersects(SPECIAL) || common.report.is_observed(flags)) {
             return None;
         }
-        let peer = common.peers.cached(envelope.destination);
-        self.queues.get_mut(peer).filter(|queue| queue.clear).map(|queue| (peer, &mut queue.traffic))
+        self.queues.get_mut(peer).filter(|queue| queue.clear).map(|queue| &mut queue.traffic)
     }
 
     #[inline(always)]
@@ -35,7 +33,8 @@ impl Transmitter {
         envelope: &Envelope,
         data: View,
     ) -> bool {
-        let Some((peer, traffic)) = self.quick_peer(common, envelope) else { return false };
+        let peer = common.peers.cached(envelope.destination);
+        let Some(traffic) = self.quick_traffic(common, peer, envelope.flags) else { return false };
         let sent = transport.send_inline(peer, wire::message(envelope), data, true);
         if sent {
             traffic.in_flight.note_message();
@@ -52,9 +51,9 @@ impl Transmitter {
         common: &mut Common,
         transport: &mut impl Transport,
         envelope: &Envelope,
-        (data, iov): (View, RmaIov),
+        (peer, data, iov): (PeerId, View, RmaIov),
     ) -> bool {
-        let Some((peer, traffic)) = self.quick_peer(common, envelope) else { return false };
+        let Some(traffic) = self.quick_traffic(common, peer, envelope.flags) else { return false };
         let sent = matches!(transport.check(peer, iov, Flags::REMOTE_WRITE), Verdict::Allowed | Verdict::Direct)
             && transport.send_inline(peer, put(iov), data, false);
         if sent {
@@ -75,7 +74,8 @@ impl Transmitter {
         (payload, region): (Payload, Option<RmaIov>),
     ) -> bool {
         let (&Envelope { context, flags, .. }, len) = (envelope, payload.len());
-        let Some((peer, traffic)) = self.quick_peer(common, envelope) else { return false };
+        let peer = common.peers.cached(envelope.destination);
+        let Some(traffic) = self.quick_traffic(common, peer, envelope.flags) else { return false };
         let is_whole = len <= INJECT_SIZE
             || len <= transport.capabilities(peer).eager_limit
                 && len <= transport.fragment(peer, len)

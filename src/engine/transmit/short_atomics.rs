@@ -3,7 +3,7 @@
 
 use super::{Transmitter, quick::SPECIAL};
 use crate::{
-    base::{Flags, Path},
+    base::{Flags, Path, PeerId},
     engine::{
         common::Common,
         request::{Envelope, ShortAtomic, atomic_access},
@@ -24,9 +24,9 @@ impl Transmitter {
         common: &mut Common,
         transport: &mut impl Transport,
         envelope: &Envelope,
-        (request, results): (&ShortAtomic, &mut TargetBuffer),
+        (peer, request, results): (PeerId, &ShortAtomic, &mut TargetBuffer),
     ) -> bool {
-        let (&Envelope { destination, context, flags, .. }, &ShortAtomic { atomic, family, iov, values, compare }) =
+        let (&Envelope { context, flags, .. }, &ShortAtomic { atomic, family, iov, values, compare }) =
             (envelope, request);
         if flags.intersects(SPECIAL | Flags::REMOTE_CQ_DATA) || !(1..=LONGEST as u64).contains(&iov.len) {
             return false;
@@ -37,13 +37,13 @@ impl Transmitter {
         compare.copy_to(ViewMut::from(&mut bytes[..]).skip(HEAD + values.len()));
         let payload = View::from(&bytes[..]).slice(0, HEAD + values.len() + compare.len());
         let header = Header { kind: wire::SHORT_ATOMIC, flags: 0, words: [iov.address, iov.key] };
-        let mut send = |peer, least: Verdict| {
+        let mut send = |least: Verdict| {
             (least..=Verdict::Direct).contains(&transport.check(peer, iov, atomic_access(atomic.op, family)))
                 && transport.send_inline(peer, header, payload, false)
         };
         if family == Family::Base {
-            let Some((peer, traffic)) = self.quick_peer(common, envelope) else { return false };
-            if !send(peer, Verdict::Allowed) {
+            let Some(traffic) = self.quick_traffic(common, peer, flags) else { return false };
+            if !send(Verdict::Allowed) {
                 return false;
             }
             traffic.in_flight.note_write(iov);
@@ -52,10 +52,8 @@ impl Transmitter {
             common.report.transmitted(context, flags);
             return true;
         }
-        let peer = common.peers.cached(destination);
         let Some(queue) = self.queues.get_mut(peer).filter(|queue| queue.clear) else { return false };
-        if queue.queued + queue.traffic.unlisted_reads() >= common.config.transmit_size || !send(peer, Verdict::Unknown)
-        {
+        if queue.queued + queue.traffic.unlisted_reads() >= common.config.transmit_size || !send(Verdict::Unknown) {
             return false;
         }
         let covers = queue.traffic.in_flight.unanswered();

@@ -26,11 +26,10 @@ impl Transmitter {
         &mut self,
         common: &mut Common,
         transport: &mut impl Records,
-        &Envelope { destination, context, flags, .. }: &Envelope,
-        (buffer, iov): (&mut TargetBuffer, RmaIov),
+        &Envelope { context, flags, .. }: &Envelope,
+        (peer, buffer, iov): (PeerId, &mut TargetBuffer, RmaIov),
     ) -> bool {
-        let (peer, is_plain) =
-            (common.peers.cached(destination), !flags.intersects(SPECIAL) && buffer.len() <= LONGEST);
+        let is_plain = !flags.intersects(SPECIAL) && buffer.len() <= LONGEST;
         let Some(queue) = self.queues.get_mut(peer).filter(|_| is_plain) else { return false };
         let may_go = queue.clear
             || (1..BATCH).contains(&queue.traffic.requests.len())
