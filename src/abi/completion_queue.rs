@@ -17,7 +17,7 @@ use super::{
     sets, wait,
 };
 use crate::{
-    base::{Error, Flags, Format, Result, cold_path, refuse},
+    base::{Error, Flags, Format, Result, cold_path, refuse, refuse_if},
     domain::{CompletionQueue, Failure, Membership},
     mem::Entries,
     sys::{self, compat, fi_addr_t, fi_cq_attr, fi_cq_err_entry, fi_ops_cq, fid_cq, fid_domain},
@@ -110,9 +110,7 @@ unsafe fn destination<'a>(
 ) -> Result<(&'a CompletionQueue, Entries<'a>)> {
     if start.is_null() {
         cold_path();
-        if count > 0 {
-            return Err(refuse!(FI_EINVAL, "the array for completions is a null pointer"));
-        }
+        refuse_if!(count > 0, FI_EINVAL, "the array for completions is a null pointer");
     }
     // SAFETY: the arrays have room for `count` entries.
     unsafe {

@@ -12,7 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::base::pause_for_copy;
 use crate::{
-    base::{Address, Error, Result, refuse},
+    base::{Address, Error, Result, refuse, refuse_if},
     domain::{Event, EventQueue, EventSource, Subject},
     sys,
     transport::connector::{CmEvent, Connector},
@@ -111,12 +111,11 @@ impl MsgConnection {
     /// Connects or accepts, from the one phase that allows it.
     fn start(self: &Arc<Self>, from: Phase, step: impl FnOnce(&mut ConnectionState) -> Result) -> Result {
         let state = &mut self.state.lock();
-        if !self.is(from) {
-            return Err(refuse!(
-                FI_EOPBADSTATE,
-                "an endpoint connects once, or accepts the request that it was opened for"
-            ));
-        }
+        refuse_if!(
+            !self.is(from),
+            FI_EOPBADSTATE,
+            "an endpoint connects once, or accepts the request that it was opened for"
+        );
         let events = self.enable_locked(state)?;
         events.add(self.clone(), state.transport.connector().as_fd())?;
         step(state).inspect_err(|_| events.remove(&**self, state.transport.connector().as_fd()))?;
@@ -218,9 +217,7 @@ impl MsgConnection {
     /// Refuses the request that it was opened for, and ends with no event.
     pub fn reject(&self, data: &[u8]) -> Result {
         let state = &mut self.state.lock();
-        if !self.is(Phase::Requested) {
-            return Err(refuse!(FI_EINVAL, "the connection request has been answered"));
-        }
+        refuse_if!(!self.is(Phase::Requested), FI_EINVAL, "the connection request has been answered");
         state.transport.connector().reject(truncated(data, self.data_size));
         self.phase.store(Phase::Ended as u8, Relaxed);
         if state.enabled {
@@ -250,9 +247,7 @@ impl MsgConnection {
     pub(super) fn bind(&self, events: &Arc<EventQueue>) -> Result {
         events.expect_sources()?;
         let bound = &mut self.state.lock().events;
-        if bound.is_some() {
-            return Err(refuse!(FI_EINVAL, "the endpoint is already bound to an event queue"));
-        }
+        refuse_if!(bound.is_some(), FI_EINVAL, "the endpoint is already bound to an event queue");
         *bound = Some(events.clone());
         Ok(())
     }
@@ -279,12 +274,11 @@ impl MsgConnection {
 
     pub(super) fn rename(&self, name: Address) -> Result {
         let state = &mut *self.state.lock();
-        if state.enabled || !self.is(Phase::Idle) {
-            return Err(refuse!(
-                FI_EOPBADSTATE,
-                "an endpoint keeps its name once it is enabled, or if it serves a request"
-            ));
-        }
+        refuse_if!(
+            state.enabled || !self.is(Phase::Idle),
+            FI_EOPBADSTATE,
+            "an endpoint keeps its name once it is enabled, or if it serves a request"
+        );
         state.transport.connector().rename(name)
     }
 }

@@ -14,7 +14,7 @@ use super::{
     triggered::{PendingCompletion, Post, Poster, Released, Trigger},
 };
 use crate::{
-    base::{Address, Error, Flags, Order, Result, limits::INJECT_SIZE, refuse},
+    base::{Address, Error, Flags, Order, Result, limits::INJECT_SIZE, refuse, refuse_if},
     domain::{Action, Domain, Pollable, QueueHead, Side},
     engine::{Counted, Dispatcher, Ended, Engine, FlushKind, Reporter, SrxCall, SrxMember, Stats, Transmit, WindDown},
     mem::{Entries, SourceBuffer, TargetBuffer},
@@ -345,12 +345,12 @@ impl EngineEndpoint {
         }
         let (side, is_work) = (post.side(), condition.work.is_some());
         let flags = (*post.context_and_flags().1 - Flags::TRIGGER) | side.of(Flags::empty(), Flags::RECV);
-        if flags.contains(Flags::INJECT) {
-            return Err(refuse!(
-                FI_EBADFLAGS,
-                "a triggered operation reads its buffer later, so it cannot have FI_INJECT"
-            ));
-        } else if is_work && flags.intersects(Flags::MULTI_RECV | Flags::PEEK | Flags::CLAIM) {
+        refuse_if!(
+            flags.contains(Flags::INJECT),
+            FI_EBADFLAGS,
+            "a triggered operation reads its buffer later, so it cannot have FI_INJECT"
+        );
+        if is_work && flags.intersects(Flags::MULTI_RECV | Flags::PEEK | Flags::CLAIM) {
             return Err(refuse!(FI_ENOSYS, "deferred work cannot have FI_MULTI_RECV, FI_PEEK or FI_CLAIM"));
         }
         condition.counter.prepare_for_deferred_work(&self.domain)?;

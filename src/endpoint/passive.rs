@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::{
-    base::{Address, Result, Settings, refuse},
+    base::{Address, Result, Settings, refuse, refuse_if},
     domain::{Event, EventQueue, EventSource, Subject},
     info::{
         self, Info,
@@ -87,9 +87,8 @@ impl PassiveEndpoint {
 
     pub fn rename(&self, name: Address) -> Result {
         let mut state = self.state.lock();
-        if state.listening {
-            return Err(refuse!(FI_EOPBADSTATE, "a passive endpoint keeps its name once it listens"));
-        } else if state.listener.as_ref().is_none_or(|own| own.name().socket != name.socket || name.socket.is_none()) {
+        refuse_if!(state.listening, FI_EOPBADSTATE, "a passive endpoint keeps its name once it listens");
+        if state.listener.as_ref().is_none_or(|own| own.name().socket != name.socket || name.socket.is_none()) {
             state.listener = Some(self.take_name(name)?);
         }
         Ok(())
@@ -98,26 +97,20 @@ impl PassiveEndpoint {
     /// Frees the name, for an active endpoint to take.
     pub fn surrender(&self) -> Result<Address> {
         let mut state = self.state.lock();
-        if state.listening {
-            return Err(refuse!(FI_EOPBADSTATE, "a passive endpoint that listens cannot give its name away"));
-        }
+        refuse_if!(state.listening, FI_EOPBADSTATE, "a passive endpoint that listens cannot give its name away");
         Ok(state.listener.take().map_or(self.home, |listener| listener.name()))
     }
 
     pub fn bind(&self, events: Arc<EventQueue>) -> Result {
         events.expect_sources()?;
         let bound = &mut self.state.lock().events;
-        if bound.is_some() {
-            return Err(refuse!(FI_EINVAL, "the passive endpoint is already bound to an event queue"));
-        }
+        refuse_if!(bound.is_some(), FI_EINVAL, "the passive endpoint is already bound to an event queue");
         *bound = Some(events);
         Ok(())
     }
 
     pub fn set_backlog(&self, backlog: i32) -> Result {
-        if backlog <= 0 {
-            return Err(refuse!(FI_EINVAL, "a backlog of {backlog} has no room for a request"));
-        }
+        refuse_if!(backlog <= 0, FI_EINVAL, "a backlog of {backlog} has no room for a request");
         let state = &mut *self.state.lock();
         state.backlog = backlog;
         state.listener.as_mut().filter(|_| state.listening).map_or(Ok(()), |listener| listener.listen(backlog))

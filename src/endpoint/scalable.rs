@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::{base::Setup, bindings::Binding, engine_endpoint::EngineEndpoint};
 use crate::{
-    base::{Address, Error, Flags, Result, limits::CONTEXTS, quirks, refuse},
+    base::{Address, Error, Flags, Result, limits::CONTEXTS, quirks, refuse, refuse_if},
     domain::{Domain, Side},
     engine::Config,
 };
@@ -63,9 +63,7 @@ impl ScalableEndpoint {
         let is_open = open.get_mut(index);
         let is_open =
             is_open.ok_or_else(|| refuse!(FI_EINVAL, "the endpoint was opened with {count} {side:?} contexts"))?;
-        if std::mem::replace(is_open, true) {
-            return Err(refuse!(FI_EBUSY, "{side:?} context {index} is already open"));
-        }
+        refuse_if!(std::mem::replace(is_open, true), FI_EBUSY, "{side:?} context {index} is already open");
         Ok(ScalableContext { parent: self.clone(), side, index })
     }
 }

@@ -13,7 +13,7 @@ use super::{
     PollOutcome, Progress, Record, Records, Resources, Routable, Sink, Take, Verdict, Withdraw,
 };
 use crate::{
-    base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings, refuse},
+    base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings, refuse, refuse_if},
     mem::{Buffer, Loan, View, ViewMut},
     os::poll::Poller,
 };
@@ -153,9 +153,7 @@ impl Routes {
                 outcome => break outcome.map(|()| (opened, address))?,
             }
         };
-        if opened.is_empty() {
-            return Err(refuse!(FI_ENODATA, "the domain has no RDMA device"));
-        }
+        refuse_if!(opened.is_empty(), FI_ENODATA, "the domain has no RDMA device");
         let poller = (opened.len() > 1).then(|| {
             let poller = Poller::new()?;
             opened.iter().try_for_each(|transport| poller.add(on!(transport, |it| it.descriptor()), 0)).map(|()| poller)

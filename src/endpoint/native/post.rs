@@ -10,7 +10,7 @@ use super::{
     work::{NativeQueuePair, SINK_LEN, WorkQueues, fail_receive},
 };
 use crate::{
-    base::{Error, Flags, Path, Result, RmaIovs, limits::VECTORS, refuse},
+    base::{Error, Flags, Path, Result, RmaIovs, limits::VECTORS, refuse, refuse_if},
     domain::{Descriptor, Side},
     endpoint::{Declined, Envelope, Operands, Receive, Transmit, Tried, base::wake_all},
     engine::Reporter,
@@ -139,9 +139,7 @@ impl OperationLimits {
             None if flags.contains(Flags::INJECT) => (self.inject_size, "inject_size"),
             None => (self.largest, "max_msg_size"),
         };
-        if len > limit {
-            return Err(refuse!(FI_EMSGSIZE, "a transfer of {len} bytes is over {name}, {limit}"));
-        }
+        refuse_if!(len > limit, FI_EMSGSIZE, "a transfer of {len} bytes is over {name}, {limit}");
         Ok(())
     }
 }
