@@ -59,7 +59,7 @@ unsafe extern "C" fn alloc(fid: *mut fid_domain, len: usize, flags: u64, out: *m
         let out = required_mut(out, "the place for the address")?;
         arguments::flags(flags, Flags::empty(), "alloc")?;
         refuse_if!(len == 0, FI_EINVAL, "alloc needs a length of at least one byte");
-        *out = domain.regions.allocations.allocate(len, !domain.settings.disable_direct)? as *mut c_void;
+        *out = domain.regions.allocate(len, !domain.settings.disable_direct)? as *mut c_void;
         Ok(0)
     })
 }
@@ -68,6 +68,6 @@ unsafe extern "C" fn free(fid: *mut fid_domain, start: *mut c_void) -> c_int {
     guard(|| {
         // SAFETY: the header asks for an open domain, and it is checked for null.
         let DomainObject { domain, .. } = unsafe { checked(fid, NO_DOMAIN) }?;
-        domain.regions.allocations.free(start.addr()).map(|()| 0)
+        domain.regions.free(start.addr()).map(|()| 0)
     })
 }

@@ -9,13 +9,13 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    base::{Result, refuse},
+    base::{Result, refuse, refuse_if},
     mem::SharedFile,
     os::{
         fork::Owner,
         memfd::{self, FileId},
     },
-    transport::shm::Backing,
+    transport::shm::PublishedAllocation,
 };
 
 /// Each open region that has any of its bytes holds a reference.
@@ -28,10 +28,9 @@ pub(super) struct Allocation {
 }
 
 impl Allocation {
-    /// Where peers find these bytes, if they all lie here.
-    pub fn backing(&self, address: usize, len: usize) -> Option<Backing> {
-        let offset = address.checked_sub(self.memory.address())?;
-        self.memory.view_mut(offset, len).and(self.id).map(|file| Backing { file, offset: offset as u64 })
+    fn published(&self) -> Option<PublishedAllocation> {
+        let (address, len) = (self.memory.address() as u64, self.memory.len() as u64);
+        self.id.map(|file| PublishedAllocation { address, len, file })
     }
 }
 
@@ -49,29 +48,27 @@ impl Drop for Allocation {
 pub struct Allocations(Mutex<BTreeMap<usize, Arc<Allocation>>>);
 
 impl Allocations {
-    /// Gives the address.
-    pub fn allocate(&self, len: usize, peers_may_map: bool) -> Result<usize> {
+    /// Gives the address, and what peers are to be told.
+    pub(super) fn allocate(&self, len: usize, peers_may_map: bool) -> Result<(usize, Option<PublishedAllocation>)> {
         let made = SharedFile::create(len).and_then(|(memory, file)| Ok((memory, FileId::of(file.as_fd())?, file)));
         let (memory, id, file) = made.map_err(|error| refuse!(FI_ENOMEM, "cannot allocate {len} bytes: {error}"))?;
         let (address, id) = (memory.address(), peers_may_map.then_some(id));
-        self.0.lock().insert(address, Arc::new(Allocation { memory, file, id, owner: Owner::current() }));
-        Ok(address)
+        let allocation = Arc::new(Allocation { memory, file, id, owner: Owner::current() });
+        self.0.lock().insert(address, allocation.clone());
+        Ok((address, allocation.published()))
     }
 
-    pub fn free(&self, address: usize) -> Result {
+    /// The memory goes with the result.
+    pub(super) fn remove(&self, address: usize) -> Result<Arc<Allocation>> {
         let mut all = self.0.lock();
-        match all.get(&address).map(Arc::strong_count) {
-            None => Err(refuse!(FI_EINVAL, "{address:#x} is not the start of memory that this domain has allocated")),
-            Some(1) => {
-                let freed = all.remove(&address);
-                // Giving pages back is slow.
-                drop((all, freed));
-                Ok(())
-            }
-            Some(_) => {
-                Err(refuse!(FI_EBUSY, "the memory at {address:#x} is still registered; close its regions first"))
-            }
-        }
+        let is_used = all.get(&address).is_some_and(|allocation| Arc::strong_count(allocation) > 1);
+        refuse_if!(is_used, FI_EBUSY, "the memory at {address:#x} is still registered; close its regions first");
+        all.remove(&address)
+            .ok_or_else(|| refuse!(FI_EINVAL, "{address:#x} is not the start of memory that this domain has allocated"))
+    }
+
+    pub(super) fn published(&self) -> Vec<PublishedAllocation> {
+        self.0.lock().values().filter_map(|allocation| allocation.published()).collect()
     }
 
     pub fn is_empty(&self) -> bool {

@@ -18,10 +18,7 @@ use crate::{
     base::{Error, Flags, RegionExtent, Result, RmaIov, RmaIovs, refuse},
     mem::{Buffer, Loan, Payload, View, ViewMut},
     os::{fork::Owner, process},
-    transport::{
-        shm::{Backing, RegionTable},
-        verbs::device::PinnedRegion,
-    },
+    transport::{shm::RegionTable, verbs::device::PinnedRegion},
 };
 
 /// After this long, a forked child takes the registry's lock to be held by a thread that only its parent has.
@@ -41,7 +38,6 @@ pub struct Region {
     counter: OnceLock<Arc<Counter>>,
     /// The allocations that it lies in, which cannot be freed until the close.
     allocations: Mutex<Vec<Arc<Allocation>>>,
-    backing: Option<Backing>,
 }
 
 impl Region {
@@ -144,11 +140,26 @@ impl Regions {
         if registry.table.is_inherited() {
             let table = RegionTable::new().map_err(Error::from);
             let table = table.inspect_err(|error| log::warn!("cannot publish the regions after a fork: {error}"))?;
-            registry.by_key.values().for_each(|region| table.add(&region.published(), region.backing));
+            self.allocations.published().into_iter().for_each(|allocation| table.publish(allocation));
+            registry.by_key.values().for_each(|region| table.add(&region.published()));
             registry.table = Arc::new(table);
             self.owner.store(Owner::current());
         }
         Ok(registry.table.clone())
+    }
+
+    /// Gives the address of new memory.
+    pub fn allocate(&self, len: usize, peers_may_map: bool) -> Result<usize> {
+        let (address, published) = self.allocations.allocate(len, peers_may_map)?;
+        published.into_iter().for_each(|allocation| self.registry.lock().table.publish(allocation));
+        Ok(address)
+    }
+
+    pub fn free(&self, address: usize) -> Result {
+        // The addresses stay taken until peers can no longer mistake other memory for this.
+        let _freed = self.allocations.remove(address)?;
+        self.registry.lock().table.unpublish(address as u64);
+        Ok(())
     }
 
     /// Registers contiguous memory whose first byte has the RMA address `base`. With no `key`, one is chosen. A device
@@ -163,7 +174,6 @@ impl Regions {
         let key = pinned.as_ref().map(|pinned| pinned.remote().key.into()).or(key);
         let access = access & (Flags::REMOTE_READ | Flags::REMOTE_WRITE);
         let allocations = self.allocations.overlapping(address, len);
-        let backing = allocations.first().and_then(|allocation| allocation.backing(address, len));
         let mut registry = self.registry.lock();
         let key = key.unwrap_or_else(|| Self::choose_key(&mut registry));
         let extent = RegionExtent { key, base, len: len as u64, address: address as u64, access };
@@ -174,14 +184,13 @@ impl Regions {
             buffer,
             counter: OnceLock::new(),
             allocations: allocations.into(),
-            backing,
         });
         // The manual has the key of a region without remote access ignored.
         if !access.is_empty() {
             if registry.by_key.try_insert(extent.key, region.clone()).is_err() {
                 return Err(refuse!(FI_ENOKEY, "the key {:#x} already belongs to a region of this domain", extent.key));
             }
-            registry.table.add(&extent, backing);
+            registry.table.add(&extent);
         }
         Ok(region)
     }
@@ -203,7 +212,7 @@ impl Regions {
         let registry = self.registry.lock();
         region.counter.set(counter).map_err(|_| refuse!(FI_EINVAL, "the region already has a counter"))?;
         if !region.extent.access.is_empty() {
-            registry.table.update(&region.published(), region.backing);
+            registry.table.update(&region.published());
         }
         Ok(())
     }

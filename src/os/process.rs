@@ -52,8 +52,23 @@ pub fn can_fence_all_threads() -> bool {
 
 /// Acts as a full fence in every thread of this process.
 pub fn fence_all_threads() {
-    if !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
-        // A filter installed since the registration. Store buffers drain in far less than this.
+    fence(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+}
+
+/// Whether other processes' calls of [`fence_peers`] reach this one. The first call may take some milliseconds.
+pub fn accept_peers_fences() -> bool {
+    static WORKS: OnceLock<bool> = OnceLock::new();
+    *WORKS.get_or_init(|| membarrier(libc::MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED))
+}
+
+/// Acts as a full fence in every thread of the processes that have accepted that.
+pub fn fence_peers() {
+    fence(libc::MEMBARRIER_CMD_GLOBAL_EXPEDITED);
+}
+
+fn fence(command: libc::c_int) {
+    if !membarrier(command) {
+        // A filter refuses the call. Store buffers drain in far less than this.
         std::thread::sleep(Duration::from_millis(1));
     }
 }

@@ -233,9 +233,9 @@ pub trait Copies {
     fn wants_loan(&mut self, _: PeerId, _len: usize) -> bool {
         false
     }
-    /// Sends a record whose payload is a contiguous buffer of ours, and gives a ticket for [`Sink::confirmed`]. That comes
+    /// Sends a record whose payload is a contiguous buffer of ours, and gives its path and a ticket for [`Sink::confirmed`]. That comes
     /// without the peer's help too. Until then the buffer counts as granted. `None` if there is no room now.
-    fn lend(&mut self, _: PeerId, _: Outgoing, _payload: Loan) -> Option<u64> {
+    fn lend(&mut self, _: PeerId, _: Outgoing, _payload: Loan) -> Option<(u64, Path)> {
         None
     }
     /// The lines of the statistics that say which methods its links have chosen.

@@ -283,7 +283,7 @@ impl Copies for Routes {
         fn await_execution(&mut) -> bool;
         fn move_at_once(&mut, direction: Direction, local: &Buffer, region: RmaIov) -> bool;
         fn wants_loan(&mut, len: usize) -> bool;
-        fn lend(&mut, record: Outgoing, payload: Loan) -> Option<u64>;
+        fn lend(&mut, record: Outgoing, payload: Loan) -> Option<(u64, Path)>;
         fn grant(&mut, buffer: Loan, direction: Direction) -> Option<RmaIovs>;
         fn release(&mut, granted: &RmaIovs);
         fn revoke(&mut);

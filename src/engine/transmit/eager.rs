@@ -41,8 +41,8 @@ pub fn begin(operation: &mut Operation, transport: &mut impl Records, handle: Ha
 pub fn lend(operation: &mut Operation, transport: &mut impl Copies, handle: Handle) -> Sent<u64> {
     let mut words = [0; EXTRA_WORDS];
     let record = operation.opening(handle, (0, Urgency::Normal), Payload::bytes(&[]), &mut words);
-    let ticket = transport.lend(operation.peer, record, operation.buffer.loan()).ok_or(NoRoom)?;
-    (operation.done, operation.path, operation.is_lent) = (operation.len(), Some(Path::Cma), true);
+    let (ticket, path) = transport.lend(operation.peer, record, operation.buffer.loan()).ok_or(NoRoom)?;
+    (operation.done, operation.path, operation.is_lent) = (operation.len(), Some(path), true);
     Ok(ticket)
 }
 

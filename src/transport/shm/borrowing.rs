@@ -29,10 +29,11 @@ impl ShmLink {
     pub(super) fn note_message(&mut self, method: CopyMethod, len: usize) {
         let Some(remote) = self.remote.as_mut().filter(|_| self.handles.socket.is_some()) else { return };
         let tuner = self.tuners.get(Tuned::Receive, len);
-        if remote.pid.is_some() {
+        let can_borrow = remote.pid.is_some() || remote.has_allocations();
+        if can_borrow {
             tuner.note(method, len, Instant::now);
         }
-        let wants_loans = remote.pid.is_some() && tuner.wanted() != CopyMethod::TwoCopies;
+        let wants_loans = can_borrow && tuner.wanted() != CopyMethod::TwoCopies;
         let signal = channel::wants_loans(tuner::class(len));
         if wants_loans != remote.has_signal(signal) {
             remote.signal(signal, wants_loans);
@@ -92,8 +93,8 @@ impl ShmLink {
         };
         let remote = RmaIovs::collect([source])?.slice(0, local.len());
         if !is_shared {
-            self.copy_range(&local, (&remote, false), Direction::Pull, (0, len)).ok()?;
-            sink.moved(peer, token, Moved::Done(Path::Cma));
+            let path = self.copy_range(&local, (&remote, false), Direction::Pull, (0, len)).ok()?;
+            sink.moved(peer, token, Moved::Done(path));
             return Some(Flow::Enough);
         }
         let mut job = Job::new(Move { token, direction: Direction::Pull, local, remote, remote_is_regions: false });

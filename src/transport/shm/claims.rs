@@ -59,19 +59,27 @@ impl Driver {
         self.generation
     }
 
+    /// The chunks that nobody had claimed at the last look.
+    pub fn unclaimed(&self) -> u32 {
+        self.back - self.front
+    }
+
+    /// Looks at the helper's claims, and gives [`Self::unclaimed`].
+    pub fn look(&mut self, memory: &impl Words) -> u32 {
+        // Acquire: pairs with the helper's claim.
+        match unpack(memory.load(self.offset + UNCLAIMED, Acquire), self.generation) {
+            Some((front, back)) if front == self.front && (front..=self.back).contains(&back) => self.back = back,
+            _ => (self.back, self.damaged) = (self.front, true),
+        }
+        self.unclaimed()
+    }
+
     /// Claims up to `most` chunks and gives the first.
     pub fn claim(&mut self, memory: &impl Words, most: u32) -> Option<u32> {
-        while self.front < self.back {
-            // Acquire: pairs with the helper's claim.
-            let word = memory.load(self.offset + UNCLAIMED, Acquire);
-            match unpack(word, self.generation) {
-                Some((front, back)) if front == self.front && (front..=self.back).contains(&back) => self.back = back,
-                _ => (self.back, self.damaged) = (self.front, true),
-            }
+        while self.unclaimed() > 0 && self.look(memory) > 0 {
             let end = self.back.min(self.front.saturating_add(most));
-            if end > self.front
-                && memory.replace(self.offset + UNCLAIMED, word, pack(self.generation, end, self.back), Relaxed)
-            {
+            let [old, new] = [self.front, end].map(|front| pack(self.generation, front, self.back));
+            if memory.replace(self.offset + UNCLAIMED, old, new, Relaxed) {
                 return Some(std::mem::replace(&mut self.front, end));
             }
         }

@@ -1,4 +1,5 @@
-//! The CMA path: single-copy moves that we drive, and our help with those that the peer drives.
+//! Single-copy moves that we drive, and our help with those that the peer drives. A copy is by CMA, or by loads and
+//! stores if the other side's memory is mapped.
 //!
 //! A driver invites its peer with a record, and both then claim chunks, so two cores copy. The driver enters
 //! the peer's memory through the gate, a chunk at a time. The helper needs no gate: the driver waits for it.
@@ -18,11 +19,12 @@ use super::{
     doorbell, gate,
     hello::Traits,
     link::ShmLink,
+    table::RegionTable,
     tuner::SMALLEST_CHUNK,
 };
 use crate::{
     base::{Flags, Path, PeerId, RmaIov, RmaIovs, limits},
-    mem::{Buffer, Loan, Payload, Words},
+    mem::{Buffer, Iov, Loan, Payload, Words},
     os::{poll::Timer, process},
     transport::{Direction, EXTRA_WORDS, Flow, Header, Move, Moved, Outgoing, PRIVATE_KINDS, Record, Sink},
 };
@@ -35,12 +37,16 @@ const _: () = assert!(limits::MESSAGE_SIZE / LARGEST_CHUNK <= claims::MOST_CHUNK
 
 /// How long later copies wait for a helper that is in the middle of a chunk.
 const PATIENCE: Duration = Duration::from_micros(500);
+/// How long a job that only the helper can copy waits for its next claim, before the data is asked for in records.
+const PATIENCE_WITHOUT_CMA: Duration = Duration::from_millis(5);
 
 /// The invitation. Its words are the counter and its generation; its extra words are the helper's pieces and
 /// then the driver's. The low bits of its flags count the former.
 const INVITATION: u8 = PRIVATE_KINDS;
 const PUSH: u8 = 0x10;
 const REGIONS: u8 = 0x20;
+/// The driver cannot copy at all.
+const ALL_YOURS: u8 = 0x40;
 
 fn chunk_len(len: usize) -> usize {
     len.div_ceil(2).next_multiple_of(4096).clamp(SMALLEST_CHUNK, LARGEST_CHUNK)
@@ -70,12 +76,20 @@ impl ShmLink {
             })
     }
 
-    pub(super) fn can_move(&self, work: &Move) -> bool {
-        let has_cma = self.remote.as_ref().is_some_and(|remote| remote.pid.is_some());
-        match work.remote_is_regions {
-            true => self.reaches_regions(),
-            false => has_cma && (self.copies.direct || work.direction == Direction::Pull),
-        }
+    /// Queues a move, and says whether it can be done. `own` is our table.
+    pub(super) fn queue_move(&mut self, work: Move, own: &RegionTable) -> bool {
+        let Some(remote) = &self.remote else { return false };
+        let is_mappable = |iov: Iov| own.is_mappable(iov.address as u64, iov.len as u64);
+        let job = match work.remote_is_regions {
+            true => self.reaches_regions().then(|| Job::new(work)),
+            false if !self.copies.direct && work.direction == Direction::Push => None,
+            false if remote.path_to(&work.remote).is_some() => Some(Job::new(work)),
+            false if !self.copies.direct || self.copies.alone.get() || !work.local.iovs().iter().all(is_mappable) => {
+                None
+            }
+            false => Some(Job { is_helpers: true, ..Job::new(work) }),
+        };
+        job.map(|job| self.copies.waiting.push_back(job)).is_some()
     }
 
     pub(super) fn grant(&mut self, buffer: Loan, direction: Direction) -> RmaIovs {
@@ -132,7 +146,7 @@ impl ShmLink {
     }
 
     pub(super) fn take_job(&mut self, token: u64) -> Option<Job> {
-        self.copies.waiting.retain(|work| work.token != token);
+        self.copies.waiting.retain(|job| job.work.token != token);
         let borrowed = self.copies.borrowed.take_if(|job| job.work.token == token);
         borrowed.or_else(|| self.copies.jobs.remove(self.copies.jobs.iter().position(|job| job.work.token == token)?))
     }
@@ -183,7 +197,7 @@ impl ShmLink {
 
     /// Invites the peer, unless the counter's last invitation is unread: a peer that is not polling must not
     /// find its ring full of them.
-    fn invite(&mut self, work: &Move, counter: usize, generation: u32, own_timer: &Timer) {
+    fn invite(&mut self, Job { work, is_helpers, .. }: &Job, counter: usize, generation: u32, own_timer: &Timer) {
         let (invited, _) = self.copies.invited[counter];
         if !self.accepts(self.signals(), false)
             || (self.writer.last_seen_read() < invited && self.writer.refresh::<Ring>(&self.channel) < invited)
@@ -195,7 +209,8 @@ impl ShmLink {
         let count = extra.iter_mut().zip(words).map(|(slot, word)| *slot = *word).count();
         let flags = work.remote.count() as u8
             | if work.direction == Direction::Push { PUSH } else { 0 }
-            | if work.remote_is_regions { REGIONS } else { 0 };
+            | if work.remote_is_regions { REGIONS } else { 0 }
+            | if *is_helpers { ALL_YOURS } else { 0 };
         let header = Header { kind: INVITATION, flags, words: [counter as u64, generation.into()] };
         let record = Outgoing { extra: &extra[..count], ..Outgoing::new(header, Payload::bytes(&[])) };
         if self.write_inline(&record).is_ok() {
@@ -211,13 +226,12 @@ impl ShmLink {
         (theirs, is_regions): (&RmaIovs, bool),
         direction: Direction,
         (start, len): (usize, usize),
-    ) -> Result<(), Moved> {
+    ) -> Result<Path, Moved> {
         let remote = self.remote.as_mut().ok_or(Moved::Refused)?;
-        let pid = remote.pid.ok_or(Moved::Refused)?;
         self.copies.visits = self.copies.visits.wrapping_add(1);
         let regions = if is_regions { theirs.slice(start, len) } else { RmaIovs::NONE };
         gate::name_regions(&remote.channel, GATE, regions.iter().map(|piece| piece.key));
-        let copied = gate::visit(&remote.channel, GATE, self.copies.visits, |epoch| {
+        let copied = gate::visit(&remote.channel, GATE, (self.copies.visits, true), |epoch| {
             let permitted = match is_regions {
                 true => remote.segments.as_ref().filter(|_| epoch != gate::SHUT).and_then(|segments| {
                     doorbell::announce_visit(&segments.bell, remote.channel.load(VISIT_SLOT, Relaxed) as usize);
@@ -230,7 +244,7 @@ impl ShmLink {
                     })
                 }),
             };
-            local.copy_across(start, pid, direction, &permitted.ok_or(Errno::ESRCH)?.slice(start, len))
+            remote.copy(local, start, direction, &permitted.ok_or(Errno::ESRCH)?.slice(start, len))
         });
         copied.map_err(|error| match error {
             Errno::ESRCH => Moved::Revoked,
@@ -247,7 +261,7 @@ impl ShmLink {
     fn offer(&mut self, job: &mut Job, taken: Option<usize>, own_timer: &Timer) {
         if let Share::Unstarted = job.share {
             job.share = self.share(job.work.local.len(), taken);
-            if let Share::Shared(driver, _) = &mut job.share {
+            if let (Share::Shared(driver, _), false) = (&mut job.share, job.is_helpers) {
                 job.claimed = driver.claim(&self.channel, 1);
             }
         }
@@ -255,7 +269,7 @@ impl ShmLink {
         if let Share::Shared(driver, counter) = &job.share
             && (self.copies.invited[*counter].1 != driver.generation() || job.claimed.is_none())
         {
-            self.invite(&job.work, *counter, driver.generation(), own_timer);
+            self.invite(job, *counter, driver.generation(), own_timer);
         }
     }
 
@@ -272,6 +286,14 @@ impl ShmLink {
             }
             self.copies.jobs.push_front(following);
         }
+        if let (Share::Shared(driver, _), true) = (&mut job.share, job.is_helpers) {
+            let (before, left) = (driver.unclaimed(), driver.look(&self.channel));
+            job.waiting_since.take_if(|_| left != before);
+            let waited = job.waiting_since.get_or_insert_with(Instant::now).elapsed();
+            let is_lost = waited > PATIENCE_WITHOUT_CMA;
+            job.outcome = if left == 0 { Some(Moved::Done(Path::Mapped)) } else { is_lost.then_some(Moved::Refused) };
+            return;
+        }
         while job.outcome.is_none() && *budget > 0 {
             let chunk = if let Share::Alone(_) = job.share { LARGEST_CHUNK } else { chunk_len(len) };
             let next = match &mut job.share {
@@ -283,9 +305,12 @@ impl ShmLink {
             };
             *budget -= usize::from(next.is_some());
             let Move { local, remote, remote_is_regions, direction, .. } = &job.work;
-            job.outcome = next.map_or(Some(Moved::Done(Path::Cma)), |index| {
-                self.copy_range(local, (remote, *remote_is_regions), *direction, (index * chunk, chunk)).err()
-            });
+            let copy = |index| self.copy_range(local, (remote, *remote_is_regions), *direction, (index * chunk, chunk));
+            match next.map(copy) {
+                Some(Ok(path)) => job.path = path,
+                Some(Err(failure)) => job.outcome = Some(failure),
+                None => job.outcome = Some(Moved::Done(job.path)),
+            }
         }
     }
 
@@ -296,6 +321,10 @@ impl ShmLink {
         driver.claim(&self.channel, u32::MAX);
         match (driver.help(&self.channel), outcome) {
             (Help::Copying, _) => None,
+            (Help::Failed, _) if job.is_helpers => {
+                self.copies.alone.set(true);
+                Some(Moved::Refused)
+            }
             (Help::Failed, Moved::Done(_)) => {
                 self.copies.alone.set(true);
                 (job.share, job.outcome) = (Share::Alone(0), None);
@@ -308,9 +337,9 @@ impl ShmLink {
     fn advance(&mut self, peer: PeerId, sink: &mut impl Sink, own_timer: &Timer) {
         let mut budget = CHUNKS_PER_POLL;
         while self.copies.jobs.iter().filter(|job| job.outcome.is_none()).count() < 2
-            && let Some(work) = self.copies.waiting.pop_front()
+            && let Some(job) = self.copies.waiting.pop_front()
         {
-            self.copies.jobs.push_back(Job::new(work));
+            self.copies.jobs.push_back(job);
         }
         for _ in 0..self.copies.jobs.len() {
             let Some(mut job) = self.copies.jobs.pop_front() else { break };
@@ -352,7 +381,9 @@ impl ShmLink {
             Some((RmaIovs::from_words(ours)?, RmaIovs::from_words(theirs)?, *CLAIMS.get(counter as usize)?))
         });
         let Some((ours, theirs, counter)) = parsed else { return Flow::Reject };
-        let Some((remote, pid)) = self.remote.as_ref().and_then(|remote| Some((remote, remote.pid?))) else {
+        // A driver that depends on us learns from a failed chunk that we cannot reach it.
+        let is_needed = flags & ALL_YOURS != 0;
+        let Some(remote) = self.remote.as_ref().filter(|remote| is_needed || remote.path_to(&theirs).is_some()) else {
             return Flow::Continue;
         };
         let (driven, helping) = match flags & PUSH {
@@ -372,14 +403,14 @@ impl ShmLink {
             _ => sink.regions(&ours, access(driven)),
         };
         // With copies of our own to drive, this core has no time to spare.
-        let idle = self.copies.jobs.is_empty() && self.copies.waiting.is_empty();
+        let idle = is_needed || self.copies.jobs.is_empty() && self.copies.waiting.is_empty();
         if let Some(buffer) =
             buffer.filter(|_| idle && self.copies.direct && !self.copies.alone.get() && self.is_alive())
         {
             let len = chunk_len(theirs.len());
             let helped = claims::help(&remote.channel, counter, generation as u32, 2 * CHUNKS_PER_POLL, |index| {
                 let start = index as usize * len;
-                buffer.copy_across(start, pid, helping, &theirs.slice(start, len)).is_ok()
+                remote.copy(&buffer, start, helping, &theirs.slice(start, len)).is_ok()
             });
             self.copies.alone.set(!helped);
             self.notify(own_timer);

@@ -14,6 +14,7 @@ use super::{
     gate,
 };
 use crate::{
+    base::Path,
     mem::Loan,
     transport::{Direction, Move, Moved},
 };
@@ -31,17 +32,29 @@ pub enum Share {
 pub struct Job {
     pub work: Move,
     pub share: Share,
+    /// Whether only the helper can copy it: we have no CMA, and it can map our buffer.
+    pub is_helpers: bool,
+    /// That of our own chunks.
+    pub path: Path,
     /// A chunk that is ours and not copied yet.
     pub claimed: Option<u32>,
     /// Set once we have nothing more to copy.
     pub outcome: Option<Moved>,
-    /// Since when only the helper's chunk has been missing.
+    /// Since when it has waited for the helper alone.
     pub waiting_since: Option<Instant>,
 }
 
 impl Job {
     pub fn new(work: Move) -> Self {
-        Self { work, share: Share::Unstarted, claimed: None, outcome: None, waiting_since: None }
+        Self {
+            work,
+            share: Share::Unstarted,
+            is_helpers: false,
+            path: Path::Cma,
+            claimed: None,
+            outcome: None,
+            waiting_since: None,
+        }
     }
 }
 
@@ -106,7 +119,7 @@ pub struct Abandoned {
 pub struct CopyState {
     /// Those that have begun, and those that wait.
     pub jobs: VecDeque<Job>,
-    pub waiting: VecDeque<Move>,
+    pub waiting: VecDeque<Job>,
     pub loans: Loans,
     pub borrowing: Borrowing,
     /// The move of a lent message, while its sender helps.

@@ -93,6 +93,7 @@ impl Shm {
         self.choices.add(&link.tuners);
         link.withdraw_loans(&mut self.pool);
         link.stop_copies();
+        self.fence_visitors();
         if !link.has_greeted() {
             link.passing.drop_permits();
         } else if [0, channel::RETIRED_UNREAD].contains(&link.channel.load(channel::READER, Relaxed)) {

@@ -4,7 +4,10 @@
 //! The visitor marks its visit and then checks its permission; the owner withdraws the permission and then
 //! looks for a mark. One of them sees the other.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{
+    Ordering::{Acquire, Relaxed, Release, SeqCst},
+    compiler_fence,
+};
 
 use crate::{base::limits::VECTORS, mem::Words};
 
@@ -36,13 +39,23 @@ pub fn regions(memory: &impl Words, gate: usize) -> impl Iterator<Item = u64> {
     (1..=VECTORS.min(word(0) as usize)).map(word)
 }
 
-/// Runs `work`, which is given the epoch and checks its permission. `number` differs from visit to visit.
+/// Runs `work`, which is given the epoch and checks its permission. `number` differs from visit to visit. A visit needs
+/// no fence if the owner fences this process before it looks for the mark.
 #[inline(always)]
-pub fn visit<T>(memory: &impl Words, gate: usize, number: u32, work: impl FnOnce(u64) -> T) -> T {
+pub fn visit<T>(
+    memory: &impl Words,
+    gate: usize,
+    (number, needs_fence): (u32, bool),
+    work: impl FnOnce(u64) -> T,
+) -> T {
     // Release: an owner that sees this mark replace the last one takes the last visit to be over.
     memory.store(gate + VISIT, VISITING | u64::from(number), Release);
-    // Pairs with the fence in `current_visit`.
-    memory.fence(SeqCst);
+    // Pairs with the fence in `current_visit`, or with `fence_visitors`.
+    if needs_fence {
+        memory.fence(SeqCst)
+    } else {
+        compiler_fence(SeqCst)
+    }
     let outcome = work(memory.load(gate + EPOCH, Relaxed));
     // Release: pairs with the loads below.
     memory.store(gate + VISIT, 0, Release);

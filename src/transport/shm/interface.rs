@@ -115,8 +115,12 @@ impl Records for Shm {
 
 impl Copies for Shm {
     fn grant(&mut self, peer: PeerId, buffer: Loan, direction: Direction) -> Option<RmaIovs> {
-        let needed = if direction == Direction::Pull { Traits::ALLOWS_CMA } else { Traits::ALLOWS_DIRECT };
-        self.links.get_mut(peer).filter(|_| self.traits.contains(needed)).map(|link| link.grant(buffer, direction))
+        let link = self.links.get_mut(peer)?;
+        let can_copy = self.traits.contains(Traits::ALLOWS_CMA)
+            || self.regions.has_allocations()
+            || link.remote.as_ref().is_some_and(|remote| remote.has_allocations());
+        let may_copy = direction == Direction::Pull || self.traits.contains(Traits::ALLOWS_DIRECT);
+        (can_copy && may_copy).then(|| link.grant(buffer, direction))
     }
 
     fn release(&mut self, peer: PeerId, granted: &RmaIovs) {
@@ -131,10 +135,10 @@ impl Copies for Shm {
 
     #[inline(always)]
     fn check(&mut self, peer: PeerId, iov: RmaIov, access: Flags) -> Verdict {
-        let Some(ShmLink { remote: Some(remote), .. }) = self.links.get(peer) else { return Verdict::Unknown };
+        let Some(ShmLink { remote: Some(remote), .. }) = self.links.get_mut(peer) else { return Verdict::Unknown };
         let Some(segments) = &remote.segments else { return Verdict::Unknown };
         match segments.regions.check(iov, access) {
-            Verdict::Mapped if !remote.windows.is_selected(&segments.regions, iov.key) => {
+            Verdict::Mapped if !remote.windows.get_mut().is_selected(&segments.regions, iov.key) => {
                 self.select_window(peer, iov.key).unwrap_or(Verdict::Direct)
             }
             verdict => verdict,
@@ -176,7 +180,7 @@ impl Copies for Shm {
         self.is_loan_wanted(peer, len)
     }
 
-    fn lend(&mut self, peer: PeerId, record: Outgoing, payload: Loan) -> Option<u64> {
+    fn lend(&mut self, peer: PeerId, record: Outgoing, payload: Loan) -> Option<(u64, Path)> {
         self.send_lent(peer, record, payload)
     }
 
@@ -187,10 +191,8 @@ impl Copies for Shm {
     }
 
     fn start_move(&mut self, peer: PeerId, work: Move) -> bool {
-        let Some(link) = self.links.get_mut(peer).filter(|link| link.can_move(&work)) else { return false };
-        link.copies.waiting.push_back(work);
-        self.note_copying(peer);
-        true
+        let is_queued = self.links.get_mut(peer).is_some_and(|link| link.queue_move(work, &self.regions));
+        is_queued.then(|| self.note_copying(peer)).is_some()
     }
 
     fn stop_move(&mut self, peer: PeerId, token: u64) {

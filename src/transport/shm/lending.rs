@@ -20,7 +20,7 @@ use super::{
     tuner,
 };
 use crate::{
-    base::PeerId,
+    base::{Path, PeerId},
     mem::{Loan, Words},
     transport::{Outgoing, Sink},
 };
@@ -107,7 +107,8 @@ impl Shm {
     }
 
     /// See `Copies::lend`.
-    pub(super) fn send_lent(&mut self, peer: PeerId, record: Outgoing, buffer: Loan) -> Option<u64> {
+    pub(super) fn send_lent(&mut self, peer: PeerId, record: Outgoing, buffer: Loan) -> Option<(u64, Path)> {
+        let is_mapped = self.regions.is_mappable(buffer.address() as u64, buffer.len() as u64);
         let (count, signals) = (buffer.len().div_ceil(INJECT_BUFFER), self.links.get(peer)?.signals());
         let frame = RingFrame { len: buffer.len(), ..RingFrame::of(&record, PayloadPlace::Lent) };
         let (has_buffers, link) = (self.can_pool(peer, count), self.links.get_mut(peer)?);
@@ -128,7 +129,7 @@ impl Shm {
         link.copies.loans.open.push_back(Lent { end, buffer, reserved, is_withdrawn: false });
         link.copies.loans.since.get_or_insert_with(Instant::now);
         self.note_copying(peer);
-        Some(end)
+        Some((end, if is_mapped { Path::Mapped } else { Path::Cma }))
     }
 
     /// The peer's link, with its loans withdrawn, for a step that takes memory back from the peer.

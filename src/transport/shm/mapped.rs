@@ -9,11 +9,12 @@ use super::{
     channel::{GATE, VISIT_SLOT},
     doorbell, gate,
     hello::Traits,
-    link::ShmLink,
+    windows,
 };
 use crate::{
     base::{Flags, PeerId, RmaIov},
     mem::{ViewMut, Words},
+    os::process,
     transport::Verdict,
 };
 
@@ -24,9 +25,7 @@ impl Shm {
         let link = self.links.get_mut(peer)?;
         let remote = link.remote.as_mut().filter(|remote| !remote.hello.traits.contains(Traits::COUNTS_RMA))?;
         let segments = remote.segments.as_ref()?;
-        self.pending.mapping.insert(peer);
-        let pid = || if self.itself == Some(peer) { std::process::id() as i32 } else { link.handles.pid };
-        remote.windows.select(&segments.regions, pid, key).then_some(Verdict::Mapped)
+        remote.windows.get_mut().select(&segments.regions, key).then_some(Verdict::Mapped)
     }
 
     /// See `Copies::with_mapped`.
@@ -38,30 +37,36 @@ impl Shm {
         work: impl FnOnce(ViewMut) -> bool,
     ) -> Option<bool> {
         let link = self.links.get_mut(peer).filter(|link| link.ending.is_none())?;
-        let remote = link.remote.as_ref()?;
+        let remote = link.remote.as_mut()?;
         let segments = remote.segments.as_ref()?;
         link.copies.visits = link.copies.visits.wrapping_add(1);
-        let (listing, bytes) = remote.windows.bytes(iov, access)?;
+        let (region, bytes) = remote.windows.get_mut().bytes(iov, access)?;
         gate::name_regions(&remote.channel, GATE, [iov.key].into_iter());
         gate::visit(
             &remote.channel,
             GATE,
-            link.copies.visits,
+            (link.copies.visits, region.needs_fence),
             #[inline(always)]
             |epoch| {
                 doorbell::announce_visit(&segments.bell, remote.channel.load(VISIT_SLOT, Relaxed) as usize);
-                (epoch != gate::SHUT && segments.regions.still_has(listing)).then(|| work(bytes))
+                (epoch != gate::SHUT && segments.regions.still_has(region.version)).then(|| work(bytes))
             },
         )
     }
 
+    /// After taking regions back, and before a look for visits: stands for the fence that mapped visits leave out.
+    pub(super) fn fence_visitors(&self) {
+        if self.regions.has_allocations() {
+            process::fence_peers();
+        }
+    }
+
     /// For a tick of the clock. It does its work once a second.
     pub(super) fn sweep_windows(&mut self, now: Duration) {
-        if now.as_secs() != self.last_tick.as_secs() {
-            self.pending.mapping.retain(|peer| {
-                let Some(ShmLink { remote: Some(remote), .. }) = self.links.get_mut(peer) else { return false };
-                remote.segments.as_ref().is_some_and(|segments| remote.windows.sweep(&segments.regions))
-            });
+        if now.as_secs() != self.last_tick.as_secs() && windows::any_is_mapped() {
+            for remote in self.links.peers().filter_map(|peer| self.links.get(peer)?.remote.as_ref()) {
+                remote.segments.iter().for_each(|segments| remote.windows.borrow_mut().sweep(&segments.regions));
+            }
         }
     }
 }

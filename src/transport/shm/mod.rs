@@ -58,7 +58,7 @@ use link::ShmLink;
 use nix::errno::Errno;
 use peers::{LinkTable, PendingWork};
 use pool::{InjectPool, Staging};
-pub use table::{Backing, RegionTable};
+pub use table::{PublishedAllocation, RegionTable};
 
 use crate::{
     base::{Address, Error, PeerId, Result, Settings, address, refuse},
@@ -200,7 +200,7 @@ impl Shm {
         let (bell, inbox) = inbox::create(&address)?;
         let mut traits = Traits::empty();
         traits.set(Traits::ALLOWS_CMA, !settings.disable_cma);
-        traits.set(Traits::ALLOWS_DIRECT, !settings.disable_cma && !settings.disable_direct);
+        traits.set(Traits::ALLOWS_DIRECT, !settings.disable_direct);
         Ok(Box::new(Self {
             links: LinkTable::default(),
             hot: Vec::new(),

@@ -121,7 +121,6 @@ pending_work! {
     /// The peer may be copying in one of our regions.
     visitors,
     /// We may have mapped memory that the peer has allocated.
-    mapping,
     retiring,
     /// They hold permits to pass descriptors, or wait for one.
     passing,

@@ -1,6 +1,7 @@
 //! What a peer's greeting gives us: its channel to us, and its endpoint's segments.
 
 use std::{
+    cell::RefCell,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::atomic::Ordering::Relaxed,
 };
@@ -20,9 +21,9 @@ use super::{
     windows::PeerWindows,
 };
 use crate::{
-    base::is_scarcity,
-    mem::{ReadOnly, Words},
-    os::cma,
+    base::{Path, RmaIovs, is_scarcity},
+    mem::{Buffer, ReadOnly, Words},
+    os::cma::{self, Direction},
 };
 
 /// How closely we watch a peer's ring.
@@ -79,7 +80,8 @@ pub struct PeerMappings {
     /// Our copy of what we have put in the channel's signal word.
     signals: u64,
     pub segments: Option<Segments>,
-    pub windows: PeerWindows,
+    /// A cell, since our help with a copy maps memory while a record of the channel is in hand.
+    pub windows: RefCell<PeerWindows>,
     /// Whether the peer has been asked for them.
     pub has_asked: bool,
     pub staging: Option<PeerStaging>,
@@ -111,13 +113,45 @@ impl PeerMappings {
             heat: Heat::Cold,
             signals: 0,
             segments: None,
-            windows: PeerWindows::default(),
+            windows: PeerWindows::new(pid).into(),
             has_asked: false,
             staging: None,
             overflow: overflow::OverflowReader::new(overflow),
             hello: *hello,
             pid: reached.then_some(pid),
         })
+    }
+
+    /// Whether the peer has memory that we could map.
+    #[inline]
+    pub fn has_allocations(&self) -> bool {
+        self.segments.as_ref().is_some_and(|segments| segments.regions.has_allocations())
+    }
+
+    /// How we can copy to and from these virtual addresses of the peer's, if at all.
+    pub fn path_to(&self, theirs: &RmaIovs) -> Option<Path> {
+        let is_mapped = self.segments.as_ref().filter(|_| self.has_allocations()).is_some_and(|segments| {
+            theirs.iter().all(|iov| self.windows.borrow_mut().view(&segments.regions, iov).is_some())
+        });
+        if is_mapped { Some(Path::Mapped) } else { self.pid.map(|_| Path::Cma) }
+    }
+
+    /// Copies between those and our buffer from `offset` on.
+    pub fn copy(&self, local: &Buffer, mut offset: usize, direction: Direction, theirs: &RmaIovs) -> nix::Result<Path> {
+        let (Some(Path::Mapped), Some(segments), false) = (self.path_to(theirs), &self.segments, local.has_ended())
+        else {
+            return local.copy_across(offset, self.pid.ok_or(Errno::EFAULT)?, direction, theirs).map(|()| Path::Cma);
+        };
+        for iov in theirs.iter() {
+            let mut windows = self.windows.borrow_mut();
+            let bytes = windows.view(&segments.regions, iov).ok_or(Errno::EFAULT)?;
+            match direction {
+                Direction::Pull => local.target().ok_or(Errno::EFAULT)?.write(offset, bytes.as_view()),
+                Direction::Push => local.part(offset, bytes.len()).copy_to(bytes),
+            }
+            offset += iov.len as usize;
+        }
+        Ok(Path::Mapped)
     }
 
     pub fn has_signal(&self, signal: u64) -> bool {

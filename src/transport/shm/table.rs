@@ -1,7 +1,7 @@
 //! The table in which a domain publishes its regions, so that initiators can check an RMA by themselves.
 //!
 //! A key has one possible slot. A region whose slot is taken stays unlisted, and only its target can vouch for
-//! it. Each slot has a version that is odd while the slot changes.
+//! it. Behind the regions come the allocations that peers may map. Each slot has a version that is odd while it changes.
 
 use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
@@ -16,33 +16,42 @@ use crate::{
 };
 
 const SLOTS: usize = 4095;
-const LEN: usize = 64 * (SLOTS + 1);
-/// The number of unlisted regions.
+/// Further allocations are reached as ordinary memory.
+const ALLOCATIONS: usize = 256;
+const LEN: usize = 64 * (1 + SLOTS + ALLOCATIONS);
+/// The number of unlisted regions, and of the allocations' slots that have ever been used.
 const UNLISTED: usize = 0;
-/// In a slot's access word: the slot is in use.
+const ALLOCATIONS_USED: usize = 8;
+/// In a slot's access word: the slot is in use, and the region lies in a published allocation.
 const LISTED: u64 = 1;
-/// Likewise: the region has a [`Backing`], whose descriptor is in the 32 bits from `DESCRIPTOR` on.
-const BACKED: u64 = 2;
-const DESCRIPTOR: u32 = 16;
-const _: () = assert!(
-    Flags::REMOTE_READ.union(Flags::REMOTE_WRITE).union(Flags::RMA_EVENT).bits()
-        & (LISTED | BACKED | (u32::MAX as u64) << DESCRIPTOR)
-        == 0
-);
+const MAPPABLE: u64 = 2;
+const _: () = assert!(Flags::REMOTE_READ.union(Flags::REMOTE_WRITE).bits() & (LISTED | MAPPABLE) == 0);
 
-/// Where a region starts in a file that peers can map.
+/// A file that the domain has mapped at `address`, and that peers may map too.
 #[derive(Clone, Copy)]
-pub struct Backing {
+pub struct PublishedAllocation {
+    pub address: u64,
+    pub len: u64,
     pub file: FileId,
-    pub offset: u64,
 }
 
-/// What one version of a slot says of a region that can be mapped.
-pub struct Listing {
-    pub extent: RegionExtent,
-    pub backing: Backing,
+impl PublishedAllocation {
+    /// Where these bytes start in the file, if they all lie in it.
+    #[inline(always)]
+    pub fn offset_of(&self, address: u64, len: u64) -> Option<u64> {
+        address.checked_sub(self.address).filter(|&offset| offset <= self.len && len <= self.len - offset)
+    }
+}
+
+/// One version of a slot. What was read from it holds while [`PeerRegions::still_has`] says so.
+#[derive(Clone, Copy)]
+pub struct SlotVersion {
     slot: usize,
     version: u64,
+}
+
+fn allocation_slots(used: u64) -> impl Iterator<Item = usize> {
+    (0..ALLOCATIONS.min(used as usize)).map(|index| 64 * (1 + SLOTS + index))
 }
 
 fn slot(key: u64) -> usize {
@@ -93,24 +102,51 @@ impl RegionTable {
         (self.memory.load(slot(key) + 40, Relaxed) != 0).then(|| self.memory.load(slot(key) + 8, Relaxed))
     }
 
-    pub fn add(&self, region: &RegionExtent, backing: Option<Backing>) {
-        if self.occupant(region.key).is_some() { self.count_unlisted(1) } else { self.list(region, backing) }
+    pub fn add(&self, region: &RegionExtent) {
+        if self.occupant(region.key).is_some() { self.count_unlisted(1) } else { self.list(region) }
     }
 
-    pub fn update(&self, region: &RegionExtent, backing: Option<Backing>) {
+    pub fn update(&self, region: &RegionExtent) {
         if self.occupant(region.key) == Some(region.key) {
-            self.list(region, backing);
+            self.list(region);
         }
     }
 
     pub fn remove(&self, key: u64) {
-        if self.occupant(key) == Some(key) { self.write(key, [0; 7]) } else { self.count_unlisted(-1) }
+        if self.occupant(key) == Some(key) { self.write(slot(key), [0; 5]) } else { self.count_unlisted(-1) }
     }
 
-    fn list(&self, &RegionExtent { key, base, len, address, access }: &RegionExtent, backing: Option<Backing>) {
-        let [backed, inode, offset] = backing
-            .map_or([0; 3], |Backing { file, offset }| [BACKED | file.descriptor << DESCRIPTOR, file.inode, offset]);
-        self.write(key, [key, base, len, address, access.bits() | LISTED | backed, inode, offset]);
+    fn list(&self, &RegionExtent { key, base, len, address, access }: &RegionExtent) {
+        let mappable = if self.is_mappable(address, len) { MAPPABLE } else { 0 };
+        self.write(slot(key), [key, base, len, address, access.bits() | LISTED | mappable]);
+    }
+
+    pub fn publish(&self, PublishedAllocation { address, len, file }: PublishedAllocation) {
+        let used = self.memory.load(ALLOCATIONS_USED, Relaxed);
+        let free = allocation_slots(used + 1).zip(1..).find(|(slot, _)| self.memory.load(slot + 8, Relaxed) == 0);
+        if let Some((slot, number)) = free.filter(|_| !self.is_inherited()) {
+            write_slot(&self.memory, slot, [address, len, file.descriptor, file.inode]);
+            self.memory.store(ALLOCATIONS_USED, used.max(number), Relaxed);
+        }
+    }
+
+    pub fn unpublish(&self, address: u64) {
+        let slots = allocation_slots(self.memory.load(ALLOCATIONS_USED, Relaxed));
+        slots.filter(|slot| self.memory.load(slot + 8, Relaxed) == address).for_each(|slot| self.write(slot, [0; 4]));
+    }
+
+    /// Whether peers may have mapped any memory of the domain.
+    #[inline]
+    pub fn has_allocations(&self) -> bool {
+        self.memory.load(ALLOCATIONS_USED, Relaxed) > 0
+    }
+
+    /// Whether peers may map these bytes. Any thread may ask about memory that cannot be freed meanwhile.
+    pub fn is_mappable(&self, address: u64, len: u64) -> bool {
+        allocation_slots(self.memory.load(ALLOCATIONS_USED, Relaxed)).any(|slot| {
+            let [start, size] = [8, 16].map(|field| self.memory.load(slot + field, Relaxed));
+            (start..start + size).contains(&address) && len <= start + size - address
+        })
     }
 
     /// A forked child shares the mapping, and must not change what its parent has published.
@@ -124,9 +160,9 @@ impl RegionTable {
         }
     }
 
-    fn write(&self, key: u64, fields: [u64; 7]) {
+    fn write<const N: usize>(&self, slot: usize, fields: [u64; N]) {
         if !self.is_inherited() {
-            write_slot(&self.memory, slot(key), fields);
+            write_slot(&self.memory, slot, fields);
         }
     }
 }
@@ -154,27 +190,42 @@ impl PeerRegions {
         match self.find(piece.key) {
             Err(verdict) => verdict,
             Ok(region) if region.offset_of(piece, access).is_none() => Verdict::Denied,
-            Ok(region) if region.access.bits() & (Flags::RMA_EVENT.bits() | BACKED) == 0 => Verdict::Direct,
+            Ok(region) if region.access.bits() & (Flags::RMA_EVENT.bits() | MAPPABLE) == 0 => Verdict::Direct,
             Ok(region) if region.access.contains(Flags::RMA_EVENT) => Verdict::Allowed,
             Ok(_) => Verdict::Mapped,
         }
     }
 
-    /// `None` unless the region can be mapped, and its target has no need to hear of accesses.
-    pub fn listing(&self, key: u64) -> Option<Listing> {
-        // If the slot changes after this, the listing is out of date from the start.
-        let (slot, version) = (slot(key), self.0.peek(slot(key)));
+    /// If the slot changes after this, what is then read from it is out of date from the start.
+    fn version(&self, slot: usize) -> SlotVersion {
+        let version = self.0.peek(slot);
         self.0.acquire();
-        let [listed, base, len, address, access, inode, offset] = read_slot(&self.0, slot)?;
-        let extent = RegionExtent { key, base, len, address, access: Flags::from_bits_retain(access) };
-        let file = FileId { descriptor: ((access >> DESCRIPTOR) as u32).into(), inode };
-        let listing = Listing { extent, backing: Backing { file, offset }, slot, version };
-        (listed == key && access & (Flags::RMA_EVENT.bits() | BACKED) == BACKED).then_some(listing)
+        SlotVersion { slot, version }
+    }
+
+    /// `None` unless the region can be mapped, and its target has no need to hear of accesses.
+    pub fn mappable_region(&self, key: u64) -> Option<(RegionExtent, SlotVersion)> {
+        let (version, region) = (self.version(slot(key)), self.find(key).ok()?);
+        (region.access.bits() & (Flags::RMA_EVENT.bits() | MAPPABLE) == MAPPABLE).then_some((region, version))
+    }
+
+    #[inline]
+    pub fn has_allocations(&self) -> bool {
+        self.0.peek(ALLOCATIONS_USED) > 0
+    }
+
+    /// The allocation that has all these bytes.
+    pub fn allocation(&self, address: u64, len: u64) -> Option<(PublishedAllocation, SlotVersion)> {
+        allocation_slots(self.0.peek(ALLOCATIONS_USED)).find_map(|slot| {
+            let (version, [start, size, descriptor, inode]) = (self.version(slot), read_slot(&self.0, slot)?);
+            let allocation = PublishedAllocation { address: start, len: size, file: FileId { descriptor, inode } };
+            allocation.offset_of(address, len).filter(|_| size > 0).map(|_| (allocation, version))
+        })
     }
 
     #[inline(always)]
-    pub fn still_has(&self, listing: &Listing) -> bool {
-        self.0.peek(listing.slot) == listing.version
+    pub fn still_has(&self, SlotVersion { slot, version }: SlotVersion) -> bool {
+        self.0.peek(slot) == version
     }
 
     /// The pieces with virtual addresses, if they are all allowed now.

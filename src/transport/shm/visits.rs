@@ -64,6 +64,9 @@ impl Withdraw for Shm {
     }
 
     fn withdraw_all(&mut self) -> bool {
+        let links = self.links.peers().filter_map(|peer| self.links.get(peer));
+        links.for_each(|link| gate::set_epoch(&link.channel, GATE, gate::SHUT));
+        self.fence_visitors();
         let mut is_visited = false;
         for peer in self.links.peers() {
             is_visited |= self.without_loans(peer).is_some_and(ShmLink::shut_out);
@@ -89,6 +92,7 @@ impl Withdraw for Shm {
         // A visitor rings before it reads the table, so it is heard here or finds the region gone.
         doorbell::settle_requests(&self.bell);
         VISITS.answer(&self.bell, self.links.slots(), |index| self.pending.visitors.insert(PeerId(index as u32)));
+        self.fence_visitors();
         self.pending.visitors.retain(|peer| {
             self.links.get_mut(peer).is_some_and(|link| {
                 link.add_visits(key, &mut visits);

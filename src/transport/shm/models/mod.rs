@@ -225,7 +225,7 @@ fn no_visitor_is_inside_once_the_gate_has_shut() {
         let shared = Arc::new((Memory::new(run, [0, 64]), Bytes::default()));
         let visit = |(memory, buffer): &(Memory, Bytes)| {
             for number in 1..=2 {
-                gate::visit(memory, 0, number, |epoch| (epoch == 0).then(|| buffer.write(1)));
+                gate::visit(memory, 0, (number, true), |epoch| (epoch == 0).then(|| buffer.write(1)));
             }
         };
         race(&shared, visit, |(memory, buffer)| {
@@ -258,7 +258,7 @@ fn no_visitor_is_inside_a_region_once_it_has_closed() {
         let visit = |(memory, region): &(Memory, Bytes)| {
             for number in 1..=2 {
                 let listed = || table::read_slot(memory, SLOT) == Some([7]);
-                gate::visit(memory, 0, number, |_| listed().then(|| region.write(1)));
+                gate::visit(memory, 0, (number, true), |_| listed().then(|| region.write(1)));
             }
         };
         race(&shared, visit, |(memory, region)| {

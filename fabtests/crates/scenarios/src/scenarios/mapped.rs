@@ -19,6 +19,10 @@ pub fn all() -> Vec<Scenario> {
         atomics_of_both_paths_add_up,
         each_width_of_atomic_changes_only_its_element,
         nothing_passes_an_unread_write: shm,
+        messages_take_one_plain_copy_without_cma: shm,
+        a_late_sender_still_reaches_mapped_memory: shm,
+        freed_memory_is_not_mistaken_for_its_successor: shm,
+        memory_is_not_mapped_with_disable_direct: shm,
         mappings_are_limited_and_go_with_the_memory: shm local,
     ]
 }
@@ -296,4 +300,67 @@ fn mappings_are_limited_and_go_with_the_memory() {
     assert_eq!((count(), mapped(&node)), (64, 128));
     windows.into_iter().for_each(|window| peer.run(move |peer| unshare(peer, window)));
     until("the mappings to go", || (count() == 0).then_some(()));
+}
+
+/// Sends a message from the node to the peer, from or into memory that is allocated for it alone.
+fn pass(node: &Node, peer: &Peer, len: usize, [from_mapped, into_mapped]: [bool; 2], seed: u64) {
+    let memory = move |node: &Node, is_mapped| match is_mapped {
+        true => node.domain.allocate(len, 0).unwrap(),
+        false => Buffer::blank(len),
+    };
+    let receive = peer.start(move |peer| {
+        let sink = [memory(peer, into_mapped)];
+        peer.finish(peer.post(with(ANYONE), Transfer::Receive(&sink))).memory().assert_holds(seed);
+        into_mapped.then(|| peer.domain.free(&sink[0]).unwrap());
+    });
+    let source = [memory(node, from_mapped)];
+    source[0].fill(seed);
+    node.finish(node.post(with(peer.at), Transfer::Send(&source)));
+    receive.join();
+    from_mapped.then(|| node.domain.free(&source[0]).unwrap());
+}
+
+fn messages_take_one_plain_copy_without_cma() {
+    set_parameter("disable_cma", "1");
+    let (from, into, both) = ([true, false], [false, true], [true, true]);
+    for (len, sides) in [(40_001, from), (70_000, from), (70_000, into), (20 * MIB + 1, into), (3 * MIB, both)] {
+        let ((node, peer), mut seeds) = (connected_pair(Config::default()), 0..);
+        // A link tries two copies first for a short message, and falls back to them if its peer is slow.
+        until("a message that is copied once", || {
+            pass(&node, &peer, len, sides, seeds.next()?);
+            (mapped(&node) > 0).then_some(())
+        });
+        assert_eq!(node.endpoint.path_stats("cma").unwrap().messages, 0);
+    }
+}
+
+fn a_late_sender_still_reaches_mapped_memory() {
+    set_parameter("disable_cma", "1");
+    let (node, peer) = connected_pair(Config::default());
+    let (sink, home) = ([node.domain.allocate(MIB, 0).unwrap()], peer.home);
+    let send = peer.run(move |peer| (peer.hold(), peer.send(with(home), MIB, 1)).1);
+    let receive = node.post(with(peer.at), Transfer::Receive(&sink));
+    (0..5).for_each(|_| (node.poll(), linger(10)).0);
+    peer.run(move |peer| _ = peer.finish(send));
+    node.finish(receive).memory().assert_holds(1);
+    assert_eq!(peer.run(|peer| mapped(peer)), 0);
+    node.domain.free(&sink[0]).unwrap();
+}
+
+/// The system gives the addresses of freed memory to the next allocation of that size, of either kind.
+fn freed_memory_is_not_mistaken_for_its_successor() {
+    let (node, peer) = connected_pair(Config::default());
+    (0..32).for_each(|seed| pass(&node, &peer, MIB, [seed & 1 == 0, seed & 2 == 0], seed));
+    assert_eq!(mapped(&node), 16);
+}
+
+fn memory_is_not_mapped_with_disable_direct() {
+    set_parameter("disable_direct", "1");
+    let (node, peer) = connected_pair(Config::default());
+    let window = peer.run(|peer| share(peer, 100, BOTH));
+    node.finish(node.write(with(peer.at), window, 1));
+    node.finish(node.read(with(peer.at), window)).memory().assert_holds(1);
+    pass(&node, &peer, MIB, [true, true], 2);
+    assert_eq!(mapped(&node), 0);
+    peer.run(move |peer| unshare(peer, window));
 }
