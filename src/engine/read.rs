@@ -104,7 +104,7 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     fn reply_quickly(&mut self, peer: PeerId, bytes: Vec<u8>) -> bool {
         let header = Header { kind: wire::READ_REPLIES, flags: 0, words: [0; 2] };
-        let is_sent = self.transport.send_inline(peer, header, bytes.as_slice().into(), false);
+        let is_sent = self.transport.send_inline(peer, header, bytes.as_slice().into(), false).is_some();
         if is_sent {
             self.parts.common.outbox.recycle(bytes);
         } else {

@@ -185,11 +185,11 @@ pub trait Links {
 pub trait Records {
     /// Copies a record for sending, whole, or gives `None` if there is no room now.
     fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path>;
-    /// The quick tier: sends a record with no extra words, if that takes a few stores after which it no longer depends
-    /// on us. After `false`, nothing has been done.
+    /// The quick tier: sends a record with no extra words, if that takes one copy after which it no longer depends
+    /// on us. After `None`, nothing has been done.
     #[inline(always)]
-    fn send_inline(&mut self, _: PeerId, _: Header, _payload: View, _holdable: bool) -> bool {
-        false
+    fn send_inline(&mut self, _: PeerId, _: Header, _payload: View, _holdable: bool) -> Option<Path> {
+        None
     }
     /// The payload to put in the next record of a transfer of `total` bytes: `limits::INJECT_SIZE` or more.
     fn fragment(&mut self, peer: PeerId, total: usize) -> usize;
@@ -286,7 +286,7 @@ pub trait Progress {
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
     /// As [`Self::poll`], but misses nothing that a peer sent before the call, even on a new link.
     fn poll_thoroughly(&mut self, sink: &mut impl Sink);
-    /// The quick tier: shows `take` the next record if it is inline and has no extra words, and perhaps those behind it
+    /// The quick tier: shows `take` the next record if it is short and has no extra words, and perhaps those behind it
     /// for as long as it wants more. `again` says that this is not the first such poll of a call.
     #[inline(always)]
     fn poll_one(&mut self, _again: bool, _take: impl FnMut(PeerId, Header, View) -> Take) -> PollOutcome {

@@ -243,8 +243,8 @@ impl Links for Routes {
 
 impl Records for Routes {
     #[inline(always)]
-    fn send_inline(&mut self, peer: PeerId, header: Header, payload: View, holdable: bool) -> bool {
-        let [Some(first), ..] = &mut self.transports else { return false };
+    fn send_inline(&mut self, peer: PeerId, header: Header, payload: View, holdable: bool) -> Option<Path> {
+        let [Some(first), ..] = &mut self.transports else { return None };
         on!(first, |it| it.send_inline(peer, header, payload, holdable))
     }
 

@@ -419,7 +419,7 @@ impl Records for Port {
         })
     }
 
-    fn send_inline(&mut self, peer: PeerId, header: Header, data: View, holdable: bool) -> bool {
+    fn send_inline(&mut self, peer: PeerId, header: Header, data: View, holdable: bool) -> Option<Path> {
         let record = Outgoing {
             header,
             extra: &[],
@@ -429,7 +429,7 @@ impl Records for Port {
             urgency: Urgency::Normal,
         };
         let confirms = self.network.borrow().character.confirms;
-        !confirms && data.len() <= SHORT && self.send(peer, record).is_some()
+        (!confirms && data.len() <= SHORT).then(|| self.send(peer, record)).flatten()
     }
 
     fn fragment(&mut self, peer: PeerId, _: usize) -> usize {

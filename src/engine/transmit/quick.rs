@@ -35,13 +35,11 @@ impl Transmitter {
     ) -> bool {
         let peer = common.peers.cached(envelope.destination);
         let Some(traffic) = self.quick_traffic(common, peer, envelope.flags) else { return false };
-        let sent = transport.send_inline(peer, wire::message(envelope), data, true);
-        if sent {
-            traffic.in_flight.note_message();
-            common.stats.note(Path::Inline, data.len());
-            common.report.transmitted(envelope.context, envelope.flags);
-        }
-        sent
+        let Some(path) = transport.send_inline(peer, wire::message(envelope), data, true) else { return false };
+        traffic.in_flight.note_message();
+        common.stats.note(path, data.len());
+        common.report.transmitted(envelope.context, envelope.flags);
+        true
     }
 
     /// For a write without remote data, if the target has published that it is allowed.
@@ -55,7 +53,7 @@ impl Transmitter {
     ) -> bool {
         let Some(traffic) = self.quick_traffic(common, peer, envelope.flags) else { return false };
         let sent = matches!(transport.check(peer, iov, Flags::REMOTE_WRITE), Verdict::Allowed | Verdict::Direct)
-            && transport.send_inline(peer, put(iov), data, false);
+            && transport.send_inline(peer, put(iov), data, false).is_some();
         if sent {
             traffic.in_flight.note_write(iov);
             common.stats.note(Path::Inline, data.len());

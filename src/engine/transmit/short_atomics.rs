@@ -39,7 +39,7 @@ impl Transmitter {
         let header = Header { kind: wire::SHORT_ATOMIC, flags: 0, words: [iov.address, iov.key] };
         let mut send = |least: Verdict| {
             (least..=Verdict::Direct).contains(&transport.check(peer, iov, atomic_access(atomic.op, family)))
-                && transport.send_inline(peer, header, payload, false)
+                && transport.send_inline(peer, header, payload, false).is_some()
         };
         if family == Family::Base {
             let Some(traffic) = self.quick_traffic(common, peer, flags) else { return false };

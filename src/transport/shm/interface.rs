@@ -88,7 +88,7 @@ impl Records for Shm {
     }
 
     #[inline(always)]
-    fn send_inline(&mut self, peer: PeerId, header: Header, payload: View, holdable: bool) -> bool {
+    fn send_inline(&mut self, peer: PeerId, header: Header, payload: View, holdable: bool) -> Option<Path> {
         self.send_short(peer, header, payload, holdable)
     }
 

@@ -87,6 +87,16 @@ impl PeerMappings {
         }
     }
 
+    /// The record's payload, if it is a whole message in the pool, and too short to be lent.
+    #[inline(always)]
+    fn pooled_message(&self, NextRecord { channel, start, word }: NextRecord) -> Option<(RingFrame, View<'_>)> {
+        let is_plain = |frame: &RingFrame| frame.place == PayloadPlace::Pool && frame.extra_words == 0;
+        let frame = RingFrame::decode(word).filter(|frame| is_plain(frame) && frame.len <= INJECT_SIZE)?;
+        let place =
+            Some(channel.load(start + frame.body(), Relaxed)).filter(|place| place >> 32 == frame.len as u64)?;
+        Some((frame, self.segments.as_ref()?.pool.view(place as u32 as usize, frame.len)?))
+    }
+
     /// Passes the record at `start`, and says whether that has published our position.
     #[inline(always)]
     fn pass(&mut self, start: usize, frame: RingFrame, urgent: bool) -> bool {
@@ -271,8 +281,13 @@ impl Shm {
                 return PollOutcome::Declined;
             }
             loop {
-                let Some(frame) = RingFrame::decode_short(next.word) else { return PollOutcome::Declined };
-                let (start, payload) = (next.start, next.channel.view(next.start + frame.body(), frame.len));
+                let (start, (frame, payload)) = match RingFrame::decode_short(next.word) {
+                    Some(frame) => (next.start, (frame, next.channel.view(next.start + frame.body(), frame.len))),
+                    None => match again.then(|| remote.pooled_message(next)).flatten() {
+                        Some(pooled) => (next.start, pooled),
+                        None => return PollOutcome::Declined,
+                    },
+                };
                 let polls = self.busy_polls + 1;
                 let is_routine = match again {
                     true => !polls.is_multiple_of(BUSY_POLLS_PER_BELL),
@@ -287,7 +302,7 @@ impl Shm {
                 }
                 let was_awaited = !again && start == channel::MAILBOX && self.idle_polls > 0;
                 (self.busy_polls, self.idle_polls) = (polls, 0);
-                if remote.pass(start, frame, false) {
+                if remote.pass(start, frame, frame.place != PayloadPlace::Ring) {
                     link.offer_room(&self.timer);
                     return PollOutcome::Taken;
                 }

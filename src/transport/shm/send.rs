@@ -86,7 +86,21 @@ impl ShmLink {
         self.write_inline(&Outgoing::new(header, Payload::Whole(data))).is_ok()
     }
 
+    #[inline(always)]
+    fn write_pooled(&mut self, record: &Outgoing, pool: &mut InjectPool) -> Result<(), ChannelFull> {
+        let announced = if record.holdable && record.total <= tuner::LONGEST { record.total as u64 } else { 0 };
+        self.write_leased(
+            record,
+            PayloadPlace::Pool,
+            #[inline(always)]
+            |link, end, payload| {
+                pool.fill(&mut link.pool_leases, &mut link.copier, end, payload).map(|offset| offset | announced << 32)
+            },
+        )
+    }
+
     /// `fill` gets the position behind the record, and gives the offset of the buffer that it has leased.
+    #[inline(always)]
     fn write_leased(
         &mut self,
         record: &Outgoing,
@@ -124,15 +138,32 @@ impl ShmLink {
 
 impl Shm {
     #[inline(always)]
-    pub(super) fn send_short(&mut self, peer: PeerId, header: Header, data: View, holdable: bool) -> bool {
-        let Some(link) = self.links.get_mut(peer).filter(|_| data.len() <= INLINE_LIMIT) else { return false };
-        let record = Outgoing::new(header, Payload::Whole(data));
-        link.accepts(link.signals(), holdable)
+    pub(super) fn send_short(&mut self, peer: PeerId, header: Header, data: View, holdable: bool) -> Option<Path> {
+        if data.len() > INLINE_LIMIT {
+            // A longer write may be better off as one copy, which the general path decides.
+            let is_sent = holdable && self.send_pooled(peer, [header.kind, header.flags], header.words, data);
+            return is_sent.then_some(Path::Inject);
+        }
+        let (link, record) = (self.links.get_mut(peer)?, Outgoing::new(header, Payload::Whole(data)));
+        let is_sent = link.accepts(link.signals(), holdable)
             && match data.len() <= View::SHORT {
                 true => link.write_inline(&record).is_ok(),
                 false => link.write_longer([header.kind, header.flags], header.words[0], header.words[1], data),
             }
-            && link.notify(&self.timer)
+            && link.notify(&self.timer);
+        is_sent.then_some(Path::Inline)
+    }
+
+    /// The quick tier of a message that goes through one buffer of the pool.
+    #[inline(never)]
+    fn send_pooled(&mut self, peer: PeerId, [kind, flags]: [u8; 2], words: [u64; 2], data: View) -> bool {
+        let may_go = data.len() <= INJECT_SIZE && self.can_pool(peer, 1);
+        let Some(link) = self.links.get_mut(peer).filter(|link| may_go && link.accepts(link.signals(), true)) else {
+            return false;
+        };
+        self.pending.leasing.insert(peer);
+        let record = Outgoing { holdable: true, ..Outgoing::new(Header { kind, flags, words }, Payload::Whole(data)) };
+        link.write_pooled(&record, &mut self.pool).is_ok() && link.notify(&self.timer)
     }
 
     #[inline(always)]
@@ -230,11 +261,7 @@ impl Shm {
         let (leased, link) = (self.can_pool(peer, 1), self.links.get_mut(peer)?);
         if leased {
             self.pending.leasing.insert(peer);
-            let fill = |link: &mut ShmLink, end, payload: Payload| {
-                let announced = if record.holdable && record.total <= tuner::LONGEST { record.total as u64 } else { 0 };
-                self.pool.fill(&mut link.pool_leases, &mut link.copier, end, payload).map(|it| it | announced << 32)
-            };
-            link.write_leased(record, PayloadPlace::Pool, fill).ok()?;
+            link.write_pooled(record, &mut self.pool).ok()?;
             Some(if record.total > len { Path::Sar } else { Path::Inject })
         } else if link.pool_leases.is_empty() && len <= INJECT_SIZE && link.signals() & channel::HAS_POOL != 0 {
             // Other peers hold the whole pool, and this one must not wait for them.
