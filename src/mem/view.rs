@@ -20,7 +20,7 @@ pub struct ViewMut<'a> {
 /// glibc copies this much with vector instructions, and more with `rep movsb`. That starts slowly on lines which another
 /// core holds: on an EPYC it costs a stream of 4 KiB a third of its speed. It pays off past `LONGEST_IN_PIECES`.
 const PIECE: usize = 2048;
-const LONGEST_IN_PIECES: usize = 8192;
+const LONGEST_IN_PIECES: usize = 4096;
 
 /// # Safety
 /// As for [`copy`].

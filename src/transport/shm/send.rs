@@ -286,8 +286,8 @@ impl Shm {
         if self.wants_staging(peer, total) && self.can_stage(peer) {
             STAGING_BUFFER
         } else if self.can_pool(peer, 1) {
-            // The reader starts once the first fragment is there, so a short transfer gets short ones.
-            if total > 2 * INJECT_BUFFER { INJECT_BUFFER } else { INJECT_BUFFER / 2 }
+            // Shorter fragments would let the reader start sooner, but each costs more than that gains.
+            INJECT_BUFFER
         } else {
             INJECT_SIZE
         }
