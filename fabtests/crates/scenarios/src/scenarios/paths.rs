@@ -68,7 +68,7 @@ fn without_cma_the_threshold_chooses_sar_or_mmap() {
 
 fn the_cma_threshold_can_be_moved() {
     set_parameter("cma_threshold", "16K");
-    assert_message_path(16 * KIB, "sar");
+    assert_message_path(16 * KIB, "inject");
     assert_message_path(16 * KIB + 1, "cma");
 }
 
