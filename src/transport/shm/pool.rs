@@ -12,7 +12,7 @@ use super::copier::Copier;
 use crate::mem::{Payload, Segment};
 
 pub const INJECT_BUFFER: usize = 16 << 10;
-pub const INJECT_POOL: usize = 2 << 20;
+pub const INJECT_POOL: usize = 1 << 20;
 pub const STAGING_BUFFER: usize = 32 << 10;
 pub const STAGING: usize = 4 << 20;
 
