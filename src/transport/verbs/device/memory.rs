@@ -1,5 +1,7 @@
 //! Protection domains and registered memory: the application's, and blocks of our own.
 
+#![allow(dead_code)]
+
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,6 +10,7 @@ use super::error::{DeviceError, Result};
 use super::library::{Owned, loaded};
 use super::port::{LinkLayer, Port};
 use crate::mem::{Loan, Segment, SourceBuffer, Tie, View, ViewMut};
+use crate::os::fork::Owner;
 use crate::sys::verbs as sys;
 
 /// Says which queue pairs may use which regions. Each child holds an `Arc` of it.
@@ -85,25 +88,73 @@ pub struct RemoteMemory {
     pub key: u32,
 }
 
+/// How requests name registered memory.
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryKeys {
+    pub local: u32,
+    pub remote: u32,
+    /// The device knows each byte at its address plus this. Devices soon give a key out again, but a request that was
+    /// meant for an earlier registration with another shift is still refused.
+    pub shift: u64,
+}
+
+impl MemoryKeys {
+    /// How a peer names the byte at this address.
+    pub fn remote_memory(self, address: usize) -> RemoteMemory {
+        RemoteMemory { address: (address as u64).wrapping_add(self.shift), key: self.remote }
+    }
+}
+
+/// What keeps a registration alive.
+pub trait Hold: Send + Sync {
+    /// Whether the registration has ended all the same.
+    fn is_revoked(&self) -> bool {
+        false
+    }
+}
+
+/// The keys of a registration, which lasts as long as this unless it is revoked.
+#[derive(Clone)]
+pub struct Pinned {
+    pub keys: MemoryKeys,
+    pub hold: Arc<dyn Hold>,
+}
+
 /// Memory that the device can reach, for as long as this lives.
-struct Registration {
-    _raw: Owned<sys::ibv_mr>,
-    local_key: u32,
-    remote: RemoteMemory,
-    _domain: Arc<ProtectionDomain>,
+pub(super) struct Registration {
+    raw: Option<(Owned<sys::ibv_mr>, Arc<ProtectionDomain>)>,
+    pub keys: MemoryKeys,
+    owner: Owner,
 }
 
 impl Registration {
+    /// `shift` is a multiple of the page size.
+    ///
     /// # Safety
-    /// The memory outlives the result. If `access` lets the device write, so may anyone, at any time.
-    unsafe fn new(domain: &Arc<ProtectionDomain>, address: usize, len: usize, access: AccessFlags) -> Result<Self> {
+    /// The memory outlives the result, or no request reaches it afterwards. If `access` lets the device write, so may
+    /// anyone, at any time.
+    pub unsafe fn new(
+        domain: &Arc<ProtectionDomain>,
+        address: usize,
+        len: usize,
+        access: AccessFlags,
+        shift: u64,
+    ) -> Result<Self> {
+        let known_as = (address as u64).wrapping_add(shift);
         // SAFETY: the caller vouches for the memory. The region holds its domain and gets no window.
         unsafe {
-            let raw = loaded().ibv_reg_mr(domain.raw(), address as *mut _, len, access.bits() as i32);
+            let raw = loaded().ibv_reg_mr_iova(domain.raw(), address as *mut _, len, known_as, access.bits() as i32);
             let raw = Owned::new("ibv_reg_mr", raw, sys::Rdma::ibv_dereg_mr)?;
-            let remote = RemoteMemory { address: address as u64, key: (*raw.as_ptr()).rkey };
-            Ok(Self { local_key: (*raw.as_ptr()).lkey, _raw: raw, remote, _domain: domain.clone() })
+            let keys = MemoryKeys { local: (*raw.as_ptr()).lkey, remote: (*raw.as_ptr()).rkey, shift };
+            Ok(Self { raw: Some((raw, domain.clone())), keys, owner: Owner::current() })
         }
+    }
+}
+
+impl Drop for Registration {
+    /// A forked child would end its parent's registration.
+    fn drop(&mut self) {
+        std::mem::forget(self.raw.take_if(|_| self.owner.is_inherited()));
     }
 }
 
@@ -112,20 +163,35 @@ pub struct PinnedRegion {
     /// First, since the loan may be all that keeps the memory.
     _registration: Tie,
     loan: Loan,
-    local_key: u32,
-    remote: RemoteMemory,
+    keys: MemoryKeys,
+}
+
+impl Hold for PinnedRegion {
+    fn is_revoked(&self) -> bool {
+        self.loan.has_ended()
+    }
+}
+
+impl From<PinnedRegion> for Pinned {
+    fn from(region: PinnedRegion) -> Self {
+        Self { keys: region.keys, hold: Arc::new(region) }
+    }
 }
 
 impl PinnedRegion {
     /// The memory must be contiguous and not empty, and a target if the device may write to it.
     pub fn new(domain: &Arc<ProtectionDomain>, loan: Loan, access: AccessFlags) -> Result<Self> {
+        Self::shifted(domain, loan, access, 0)
+    }
+
+    /// The same with a [`MemoryKeys::shift`].
+    pub fn shifted(domain: &Arc<ProtectionDomain>, loan: Loan, access: AccessFlags, shift: u64) -> Result<Self> {
         if !loan.live().is_contiguous() || access.contains(AccessFlags::LOCAL_WRITE) && loan.target().is_none() {
             return Err(DeviceError { call: "ibv_reg_mr", errno: libc::EINVAL });
         }
         // SAFETY: the loan is live and allows the access, and the tie drops the registration before it ends.
-        let registration = unsafe { Registration::new(domain, loan.address(), loan.len(), access) }?;
-        let Registration { local_key, remote, .. } = registration;
-        Ok(Self { _registration: loan.tie(Box::new(registration)), loan, local_key, remote })
+        let registration = unsafe { Registration::new(domain, loan.address(), loan.len(), access, shift) }?;
+        Ok(Self { keys: registration.keys, _registration: loan.tie(Box::new(registration)), loan })
     }
 
     pub fn loan(&self) -> &Loan {
@@ -133,12 +199,12 @@ impl PinnedRegion {
     }
 
     pub fn local_key(&self) -> u32 {
-        self.local_key
+        self.keys.local
     }
 
     /// How a peer names the region's first byte.
     pub fn remote(&self) -> RemoteMemory {
-        self.remote
+        self.keys.remote_memory(self.loan.address())
     }
 }
 
@@ -155,11 +221,11 @@ impl<const LEN: usize> RegisteredBuffer<LEN> {
         // Before Linux 5.12 a fork would part us from the pinned pages; since then it would copy them.
         memory.keep_from_children();
         // SAFETY: the segment is dropped after the registration, and no reference to its bytes exists.
-        Ok(Self { registration: unsafe { Registration::new(domain, memory.address(), LEN, access) }?, memory })
+        Ok(Self { registration: unsafe { Registration::new(domain, memory.address(), LEN, access, 0) }?, memory })
     }
 
     pub fn remote(&self) -> RemoteMemory {
-        self.registration.remote
+        self.registration.keys.remote_memory(self.memory.address())
     }
 
     pub fn view_mut(&mut self, offset: usize, len: usize) -> ViewMut<'_> {
@@ -167,7 +233,7 @@ impl<const LEN: usize> RegisteredBuffer<LEN> {
     }
 
     pub fn element(&self, offset: usize, len: usize) -> Sge<'_> {
-        Sge::new(self.memory.address() + offset, self.memory.view(offset, len).len(), self.registration.local_key)
+        Sge::new(self.memory.address() + offset, self.memory.view(offset, len).len(), self.registration.keys.local)
     }
 }
 
@@ -187,7 +253,7 @@ impl<const LEN: usize, const BLOCK: usize> Slots<LEN, BLOCK> {
     /// Adds a block, and gives the numbers of its buffers.
     pub fn grow(&mut self, domain: &Arc<ProtectionDomain>, access: AccessFlags) -> Result<Range<usize>> {
         let (block, first) = (RegisteredBuffer::<BLOCK>::new(domain, access)?, self.len());
-        let (start, key) = (block.memory.address(), block.registration.local_key);
+        let (start, key) = (block.memory.address(), block.registration.keys.local);
         self.places.extend((0..BLOCK / LEN).map(|index| (start + index * LEN, key)));
         self.blocks.push(block);
         Ok(first..self.len())

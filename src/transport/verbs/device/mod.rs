@@ -19,7 +19,10 @@ pub use completion::{CompletionChannel, DeviceCompletionQueue, WorkCompletion, W
 pub use connection::{ConnectOptions, Connection};
 pub use datagram::{AddressHandle, DatagramQueuePair, ROUTING_HEADER};
 pub use error::{DeviceError, Result, cannot, warned};
-pub use memory::{AccessFlags, PinnedRegion, ProtectionDomain, RegisteredBuffer, RemoteMemory, Sge, Slots};
+#[allow(unused_imports)]
+pub use memory::{
+    AccessFlags, Hold, MemoryKeys, Pinned, PinnedRegion, ProtectionDomain, RegisteredBuffer, RemoteMemory, Sge, Slots,
+};
 pub use port::{LinkLayer, NoPort, Port};
 pub use post::{PostFlags, SendOpcode, WorkRequest};
 pub use queue_pair::{Depths, QueuePair, Queues, SharedReceiveQueue};
