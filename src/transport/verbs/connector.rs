@@ -129,6 +129,9 @@ impl VerbsConnector {
     ) -> Result<Self> {
         let is_caller = caller.is_none();
         let id = match caller {
+            None if name.socket.is_none_or(|socket| socket == port.address) => {
+                CmId::unbound(&CmChannel::new().map_err(warned)?, 0, port.address).map_err(warned)?
+            }
             None => bound(&CmChannel::new().map_err(warned)?, port, name)?,
             Some(caller) => caller.downcast::<VerbsConnRequest>()?.0.migrate().map_err(warned)?,
         };
@@ -184,6 +187,10 @@ impl VerbsConnector {
 
 impl Connector for VerbsConnector {
     fn name(&self) -> Address {
+        // An endpoint takes a port of its own only if it is asked for its name before it connects.
+        if self.id.local_address().is_some_and(|socket| socket.port() == 0) {
+            _ = self.id.bind();
+        }
         address_of(self.id.local_address())
     }
 

@@ -60,7 +60,7 @@ pub struct Directory {
 fn listen(channel: &Arc<CmChannel>, port: &Port, name: Address) -> device::Result<CmId> {
     let mut address = port.address;
     address.set_port(name.socket.map_or(0, |socket| socket.port()));
-    CmId::for_datagrams(channel, u64::MAX, address).and_then(|id| id.listen(BACKLOG).map(|()| id))
+    CmId::for_datagrams(channel, u64::MAX, address)?.bound().and_then(|id| id.listen(BACKLOG).map(|()| id))
 }
 
 impl Directory {

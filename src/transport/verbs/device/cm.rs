@@ -110,7 +110,7 @@ impl CmChannel {
                 let asked = Some((parameters.responder_resources, parameters.initiator_depth));
                 // SAFETY: a request's id is new and ours, and `next` acknowledges the event before it can be dropped.
                 let raw = unsafe { Owned::new("rdma_get_cm_event", id, sys::Rdma::rdma_destroy_id) }.ok()?;
-                RdmaEventKind::Request(CmId { raw, channel: self.clone(), asked })
+                RdmaEventKind::Request(CmId { raw, channel: self.clone(), source: None, asked })
             }
             sys::RDMA_CM_EVENT_CONNECT_RESPONSE => RdmaEventKind::Response,
             sys::RDMA_CM_EVENT_ESTABLISHED => Outcome(CmOutcome::Established),
@@ -153,6 +153,8 @@ impl AsFd for CmChannel {
 pub struct CmId {
     raw: Owned<sys::rdma_cm_id>,
     channel: Arc<CmChannel>,
+    /// For an id that was made unbound: the address that it dials from.
+    source: Option<SocketAddr>,
     /// For a request: how many RDMA reads at once it wants us to serve, and allows us to issue.
     pub(super) asked: Option<(u8, u8)>,
 }
@@ -165,25 +167,50 @@ impl CmId {
     /// Binds to a local address, and so to its device unless the address is a wildcard. Port 0 picks a free one.
     /// `token` comes back in each event of this id.
     pub fn new(channel: &Arc<CmChannel>, token: u64, address: SocketAddr) -> Result<Self> {
-        Self::in_space(channel, token, address, sys::RDMA_PS_TCP)
+        Self::unbound(channel, token, address)?.bound()
     }
 
-    /// The same for an id that looks up datagram queue pairs, or listens for those who do.
-    pub fn for_datagrams(channel: &Arc<CmChannel>, token: u64, address: SocketAddr) -> Result<Self> {
-        Self::in_space(channel, token, address, sys::RDMA_PS_UDP)
+    /// An id for dialling from `source`, whose port is 0. It has no device until `AddressResolved`.
+    ///
+    /// Binding takes one of the host's ports for the id alone. The port that [`Self::resolve_address`] picks is shared
+    /// with ids that have other destinations.
+    pub fn unbound(channel: &Arc<CmChannel>, token: u64, source: SocketAddr) -> Result<Self> {
+        Self::in_space(channel, token, source, sys::RDMA_PS_TCP)
     }
 
-    fn in_space(channel: &Arc<CmChannel>, token: u64, address: SocketAddr, space: u32) -> Result<Self> {
+    /// The same for an id that looks up datagram queue pairs, or, once it is bound, listens for those who do.
+    pub fn for_datagrams(channel: &Arc<CmChannel>, token: u64, source: SocketAddr) -> Result<Self> {
+        Self::in_space(channel, token, source, sys::RDMA_PS_UDP)
+    }
+
+    fn in_space(channel: &Arc<CmChannel>, token: u64, source: SocketAddr, space: u32) -> Result<Self> {
         let (mut raw, context) = (ptr::null_mut(), ptr::without_provenance_mut(token as usize));
-        let address = SockaddrStorage::from(address);
         // SAFETY: the id holds its channel, and its queue pair holds the id. The library never follows the context.
         let raw = unsafe {
             check("rdma_create_id", loaded().rdma_create_id(channel.raw.as_ptr(), &mut raw, context, space))?;
             Owned::new("rdma_create_id", raw, sys::Rdma::rdma_destroy_id)?
         };
-        let (id, address) = (Self { raw, channel: channel.clone(), asked: None }, address.as_ptr().cast_mut().cast());
+        Ok(Self { raw, channel: channel.clone(), source: Some(source), asked: None })
+    }
+
+    /// Binds an unbound id to its source.
+    pub fn bound(mut self) -> Result<Self> {
+        self.bind()?;
+        self.source = None;
+        Ok(self)
+    }
+
+    /// The same for an id that is shared. It fails once the id is bound or resolves an address.
+    pub fn bind(&self) -> Result<()> {
+        let source = self.source.ok_or(DeviceError { call: "rdma_bind_addr", errno: libc::EINVAL })?;
+        let source = SockaddrStorage::from(source);
         // SAFETY: the address is complete for its family, and is only read.
-        id.call("rdma_bind_addr", |rdma, id| unsafe { rdma.rdma_bind_addr(id, address) }).map(|()| id)
+        self.call("rdma_bind_addr", |rdma, id| unsafe { rdma.rdma_bind_addr(id, source.as_ptr().cast_mut().cast()) })
+    }
+
+    /// The address that an id which has no device yet is going to dial from.
+    pub(super) fn pending_source(&self) -> Option<SocketAddr> {
+        self.source.filter(|_| self.context().is_null())
     }
 
     pub fn channel(&self) -> &Arc<CmChannel> {
@@ -206,7 +233,7 @@ impl CmId {
     }
 
     /// For calls in which the library follows the id's device unchecked. An id never loses its device.
-    fn on_device(&self) -> Result<&Self> {
+    pub(super) fn on_device(&self) -> Result<&Self> {
         if self.context().is_null() { Err(DeviceError { call: "rdma_cm", errno: libc::ENODEV }) } else { Ok(self) }
     }
 
@@ -275,7 +302,8 @@ impl CmId {
 
     pub fn local_address(&self) -> Option<SocketAddr> {
         // SAFETY: the field is a whole `sockaddr_storage`.
-        self.with(|_, id| unsafe { socket_address((&raw const (*id).route.addr.__bindgen_anon_1).cast()) })
+        let bound = self.with(|_, id| unsafe { socket_address((&raw const (*id).route.addr.__bindgen_anon_1).cast()) });
+        bound.or(self.source)
     }
 
     pub fn peer_address(&self) -> Option<SocketAddr> {

@@ -40,18 +40,32 @@ impl Deref for Connection {
 }
 
 impl Connection {
-    /// The id must be on the domain's device: bound, resolved, or from a request. Receives may be posted at once.
+    /// The id must be on the domain's device: bound, resolved, from a request, or unbound with the port's address for
+    /// its source. Receives may be posted at once.
     pub fn new(id: Arc<CmId>, queues: Queues, depths: Depths, options: ConnectOptions) -> Result<Self> {
         let port = queues.domain.port();
         if !port.serves(&id) {
             return Err(DeviceError { call: "rdma_create_qp", errno: libc::ENODEV });
         }
-        if port.link != LinkLayer::Iwarp {
-            id.set_ack_timeout(options.ack_timeout)?;
+        if port.link != LinkLayer::Iwarp
+            && let Err(failure) = id.set_ack_timeout(options.ack_timeout)
+        {
+            log::info!("the kernel keeps its own acknowledgement timeout: {failure}");
         }
-        let manager = (!options.external_queue_pair).then(|| id.clone());
+        // librdmacm takes no queue pair for an id that has no device yet.
+        let is_unbound = id.pending_source().is_some();
+        let (port_num, link) = (port.number, port.link);
+        let manager = (!options.external_queue_pair && !is_unbound).then(|| id.clone());
         let connection = Self { queue_pair: QueuePair::new(sys::IBV_QPT_RC, queues, depths, manager)?, id, options };
-        connection.advance(&[sys::IBV_QPS_INIT])?;
+        if is_unbound {
+            // The partition is a stand-in until `make_ready`.
+            let partition = if link == LinkLayer::Iwarp { 0 } else { sys::IBV_QP_PKEY_INDEX };
+            let mask = sys::IBV_QP_STATE | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS | partition;
+            connection
+                .modify(sys::ibv_qp_attr { qp_state: sys::IBV_QPS_INIT, port_num, ..Default::default() }, mask)?;
+        } else {
+            connection.advance(&[sys::IBV_QPS_INIT])?;
+        }
         Ok(connection)
     }
 
@@ -107,6 +121,9 @@ impl Connection {
     /// Call it after `RouteResolved`, with at most 56 bytes. It ends in `Established`, `Response`, `Rejected` or `Failed`.
     pub fn connect(&self, data: &[u8]) -> Result<()> {
         let mut parameters = self.parameters("rdma_connect", data)?;
+        if self.id.context() != self.queues.domain.port().context() {
+            return Err(DeviceError { call: "rdma_connect", errno: libc::ENODEV });
+        }
         // SAFETY: the id has a device, and the parameters point into `data`.
         self.id.call("rdma_connect", |rdma, id| unsafe { rdma.rdma_connect(id, &mut parameters) })
     }
@@ -116,14 +133,14 @@ impl Connection {
         let mut parameters = self.parameters("rdma_accept", data)?;
         self.make_ready()?;
         // SAFETY: as in `connect`.
-        self.id.call("rdma_accept", |rdma, id| unsafe { rdma.rdma_accept(id, &mut parameters) })
+        self.id.on_device()?.call("rdma_accept", |rdma, id| unsafe { rdma.rdma_accept(id, &mut parameters) })
     }
 
     /// Answers `Response`. The connection is then up, and no `Established` follows.
     pub fn establish(&self) -> Result<()> {
         self.make_ready()?;
         // SAFETY: the id has a device.
-        self.id.call("rdma_establish", |rdma, id| unsafe { rdma.rdma_establish(id) })
+        self.id.on_device()?.call("rdma_establish", |rdma, id| unsafe { rdma.rdma_establish(id) })
     }
 
     /// Call it once the connection is up. A device that refuses only recovers more slowly from an empty receive queue.
@@ -137,7 +154,7 @@ impl Connection {
     /// Tells the peer, if there is one, and flushes what is outstanding. It may be called in any state, and again.
     pub fn disconnect(&self) {
         // SAFETY: the id has a device. The call fails only if there is no connection to end.
-        self.id.with(|rdma, id| unsafe { rdma.rdma_disconnect(id) });
+        _ = self.id.on_device().map(|id| id.with(|rdma, id| unsafe { rdma.rdma_disconnect(id) }));
         // It fails only when the device is gone, which has stopped the queue pair too.
         _ = self.fail();
     }

@@ -1,6 +1,8 @@
 //! Finds the ports of RDMA devices through their IP addresses, and reads their limits.
 
+use std::cmp::Reverse;
 use std::ffi::CStr;
+use std::fs;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::Path;
@@ -60,6 +62,10 @@ pub struct Port {
     /// With port 0, and with its scope if it is link-local.
     pub address: SocketAddr,
     pub link: LinkLayer,
+    /// Bits a second, as the link is sold: 100 Gb/s for four lanes of EDR. 0 if the device does not say.
+    pub speed: u64,
+    /// False if the process may run on no processor of the device's NUMA node.
+    pub is_near: bool,
     pub limits: Limits,
     pub datagram_address: PortAddress,
     /// Whether its driver posts a send by a system call, as those of the kernel's software devices do.
@@ -89,7 +95,8 @@ impl From<DeviceError> for NoPort {
 }
 
 impl Port {
-    /// Every usable port and address as of now: IPv4 first and link-local last.
+    /// Every usable port and address as of now: IPv4 first and link-local last, and among those the fastest first, and
+    /// then the near ones.
     pub fn all() -> std::result::Result<Vec<Arc<Self>>, NoPort> {
         // This spares a machine with no device from loading the libraries.
         match Path::new(DEVICES).read_dir().map(|mut devices| devices.next().is_some()) {
@@ -116,10 +123,7 @@ impl Port {
                 opened => ports.extend(opened),
             }
         }
-        ports.sort_by_key(|port| match port.address {
-            SocketAddr::V4(_) => 0,
-            SocketAddr::V6(address) => 1 + u8::from(address.ip().is_unicast_link_local()),
-        });
+        ports.sort_by_key(|port| rank(port.address, port.speed, port.is_near));
         if ports.is_empty() {
             return Err("no active port of an RDMA device has an IP address".to_owned().into());
         }
@@ -152,6 +156,8 @@ impl Port {
             _ => LinkLayer::InfiniBand,
         };
         Ok(Arc::new(Self {
+            speed: speed(port.active_speed, port.active_width),
+            is_near: is_near(&name),
             device: name,
             number,
             interface,
@@ -168,10 +174,38 @@ impl Port {
         self.anchor.context()
     }
 
-    /// Whether an id, once bound or requested, is on this port's device.
+    /// Whether an id is on this port's device, or is unbound and going to be.
     pub fn serves(&self, id: &CmId) -> bool {
-        id.context() == self.context()
+        id.context() == self.context() || id.pending_source() == Some(self.address)
     }
+}
+
+fn rank(address: SocketAddr, speed: u64, is_near: bool) -> impl Ord {
+    let family = match address {
+        SocketAddr::V4(_) => 0,
+        SocketAddr::V6(address) => 1 + u8::from(address.ip().is_unicast_link_local()),
+    };
+    (family, Reverse(speed), !is_near)
+}
+
+/// Each of the two codes is one bit.
+fn speed(active_speed: u8, active_width: u8) -> u64 {
+    const LANE_MEGABITS: [u64; 8] = [2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
+    const LANES: [u64; 5] = [1, 4, 8, 12, 2];
+    let decode = |table: &[u64], code: u8| table.get(code.trailing_zeros() as usize).copied().unwrap_or(0);
+    decode(&LANE_MEGABITS, active_speed) * decode(&LANES, active_width) * 1_000_000
+}
+
+fn is_near(device: &str) -> bool {
+    let Ok(local) = fs::read_to_string(format!("{DEVICES}/{device}/device/local_cpus")) else { return true };
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    status.lines().find_map(|line| line.strip_prefix("Cpus_allowed:")).is_none_or(|allowed| overlap(&local, allowed))
+}
+
+/// Whether two of the kernel's masks of processors have one in common.
+fn overlap(first: &str, second: &str) -> bool {
+    let [first, second] = [first, second].map(|mask| mask.chars().rev().filter_map(|digit| digit.to_digit(16)));
+    first.zip(second).any(|(first, second)| first & second != 0)
 }
 
 impl Limits {
@@ -197,5 +231,23 @@ impl Limits {
             immediate_data: link != LinkLayer::Iwarp,
             datagrams: link != LinkLayer::Iwarp && device.max_ah > 0,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_speed_is_that_of_a_lane_times_the_lanes() {
+        let gigabits = [(32, 2), (64, 16), (128, 2), (8, 1), (0, 2), (32, 0)].map(|(lane, width)| speed(lane, width));
+        assert_eq!(gigabits, [100, 100, 400, 10, 0, 0].map(|count| count * 1_000_000_000));
+    }
+
+    #[test]
+    fn a_fast_port_comes_before_a_near_one() {
+        let address = "192.0.2.1:0".parse().unwrap();
+        assert!([(100, true), (100, false), (1, true)].map(|(speed, near)| rank(address, speed, near)).is_sorted());
+        assert!(overlap("0000ff00,00000000\n", "\t100,00000001") && !overlap("0000ff00,00000000\n", "\tffffffff"));
     }
 }

@@ -70,7 +70,7 @@ impl Verbs {
 
     fn request(&mut self, peer: PeerId, socket: SocketAddr, role: LinkRole) -> Result {
         let what = format!("connect to {socket}");
-        let id = Arc::new(CmId::new(&self.events, 0, self.port().address).map_err(cannot(&what))?);
+        let id = Arc::new(CmId::unbound(&self.events, 0, self.port().address).map_err(cannot(&what))?);
         let index = self.add_link(id.clone(), peer, socket, role)?;
         let started = id.resolve_address(socket, self.settings.connect_timeout);
         started.map_err(cannot(&what)).inspect_err(|_| self.kill(index))

@@ -141,7 +141,7 @@ impl RdmaQps {
             _ => {}
         }
         if !self.dialled.contains_key(&peer) {
-            let id = CmId::new(events, RDMA_QP_TOKEN | u64::from(peer.0), self.queues.domain.port().address)?;
+            let id = CmId::unbound(events, RDMA_QP_TOKEN | u64::from(peer.0), self.queues.domain.port().address)?;
             let queue_pair = self.queue_pair(id)?;
             queue_pair.0.id().resolve_address(link.listener, self.timeout)?;
             (self.serial, self.dialling) = (self.serial.wrapping_add(1), self.dialling + 1);
