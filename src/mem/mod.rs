@@ -19,6 +19,7 @@ pub use iov::{Iov, Iovs};
 pub use lease::Tie;
 pub use lock::{Guard, Lock, Poison, Poisonable, Threading};
 pub use mapping::Extension;
+pub use mapping::page_size;
 pub use resolved::Resolved;
 pub use segment::{Published, ReadOnly, Segment, Words};
 pub use shared_file::SharedFile;

@@ -9,3 +9,4 @@ pub mod poll;
 pub mod process;
 pub mod sleep;
 pub mod socket;
+pub mod userfault;

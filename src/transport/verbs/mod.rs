@@ -1,6 +1,7 @@
 //! Endpoints on an RDMA device. `device` owns the libraries' objects, `rdm` is the engine's transport,
 //! and `connector` and `directory` find the peers of message and datagram endpoints.
 
+pub mod cache;
 mod cm_driver;
 pub mod directory;
 pub mod connector;

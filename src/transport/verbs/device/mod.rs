@@ -8,6 +8,7 @@ mod completion;
 mod connection;
 mod datagram;
 mod error;
+mod lasting;
 mod library;
 mod memory;
 mod port;
