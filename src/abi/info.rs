@@ -6,10 +6,14 @@ use std::{ptr, slice};
 
 use super::{address::encode, provider, string};
 use crate::{
-    base::{Address, Error, Flags, Format, Order, Profile, Result, Settings, refuse, refuse_if},
+    base::{
+        Address, AuthKey, Error, Flags, Format, Order, Profile, Result, Settings, limits::AUTH_KEY_SIZE, refuse,
+        refuse_if,
+    },
     info::{
         AvType, Hints, Info, MrMode, Progress, Refusal, ThreadingLevel,
         address::{decode_source, guess_format},
+        auth_key_limit,
     },
     sys::{self, compat, fi_info},
 };
@@ -34,13 +38,19 @@ macro_rules! numbers {
 #[inline(never)]
 pub unsafe fn read_boxed(raw: *const fi_info) -> Result<Box<Info>> {
     refuse_if!(raw.is_null(), FI_EINVAL, "the fi_info is null");
+    let settings = provider::settings();
     // SAFETY: `raw` is valid, and every supported libfabric has the fields of 1.17.
-    let hints = unsafe { read_hints(raw, compat::version(1, 17), &provider::settings()) };
+    let hints = unsafe { read_hints(raw, compat::version(1, 17), &settings) };
     let info = hints.map_err(|refusal| refuse!(FI_EINVAL, "the fi_info is not one of this provider: {refusal}"))?.info;
     let has_hmem = info.caps.contains(Flags::HMEM);
     refuse_if!(has_hmem, FI_EINVAL, "the fi_info has FI_HMEM, and device memory is not supported");
-    let has_key = info.domain.auth_key_size != 0 || info.endpoint.auth_key_size != 0;
-    refuse_if!(has_key, FI_EINVAL, "the fi_info has an auth_key_size, and authorization keys are not supported");
+    let limit = auth_key_limit(info.endpoint.kind, &settings);
+    for (size, key) in
+        [(info.domain.auth_key_size, &info.domain_key), (info.endpoint.auth_key_size, &info.endpoint_key)]
+    {
+        refuse_if!(size > limit, FI_EINVAL, "the auth_key_size is {size}, and such endpoints take at most {limit}");
+        refuse_if!(size != 0 && key.is_none(), FI_EINVAL, "the fi_info has an auth_key_size, and its auth_key is null");
+    }
     Ok(info)
 }
 
@@ -76,11 +86,18 @@ pub unsafe fn read_hints(raw: *const fi_info, version: u32, settings: &Settings)
         info.data_takes_receive = mode & sys::FI_RX_CQ_DATA != 0;
         info.handle = (*raw).handle.expose_provenance();
         let (endpoint, domain, fabric) = ((*raw).ep_attr, (*raw).domain_attr, (*raw).fabric_attr);
+        // A larger size is refused later. It may be `FI_AV_AUTH_KEY`, which is no length.
+        let key = |bytes: *mut u8, size| {
+            let is_given = !bytes.is_null() && (1..=AUTH_KEY_SIZE).contains(&size);
+            is_given.then(|| AuthKey(slice::from_raw_parts(bytes, size).into()))
+        };
         if !endpoint.is_null() {
+            info.endpoint_key = key((*endpoint).auth_key, info.endpoint.auth_key_size);
             any_kind = (*endpoint).type_ == sys::FI_EP_UNSPEC;
             info.endpoint.kind = crate::info::endpoint_kind((*endpoint).type_)?;
         }
         if !domain.is_null() {
+            info.domain_key = key((*domain).auth_key, info.domain.auth_key_size);
             info.domain.name = string((*domain).name).unwrap_or_default().into();
             info.domain.caps = Flags::from_bits_retain((*domain).caps);
             info.domain.threading = ThreadingLevel::from_raw((*domain).threading)?;
@@ -177,6 +194,9 @@ unsafe fn fill(raw: *mut fi_info, info: &Info, profile: &Profile) -> Result {
         (*(*raw).fabric_attr).name = allocate(info.fabric.as_bytes())?;
         let domain = (*raw).domain_attr;
         (*domain).name = allocate(info.domain.name.as_bytes())?;
+        let copy_key = |key: &Option<AuthKey>| key.as_ref().map_or(Ok(ptr::null_mut()), |key| allocate(&key.0));
+        (*(*raw).ep_attr).auth_key = copy_key(&info.endpoint_key)?;
+        (*domain).auth_key = copy_key(&info.domain_key)?;
         (*domain).caps = info.domain.caps.bits();
         (*domain).threading = info.domain.threading as u32;
         (*domain).control_progress = info.domain.control_progress as u32;

@@ -5,22 +5,35 @@ use std::{
     net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6},
 };
 
-use super::{Result, refuse};
+use super::{Result, Secret, refuse};
 
 /// `addr_format` of the native form: provider-specific, and then "W".
 pub const NATIVE_FORMAT: u32 = 1 << 31 | 0x57;
 pub const NATIVE_LEN: usize = 48;
 const MAGIC: [u8; 2] = *b"Wf";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const HAS_IPV4: u8 = 1;
 const HAS_IPV6: u8 = 2;
 const HAS_RDMA: u8 = 4;
+/// The IP address is in fe80::/64, and has its scope in place of the second four bytes, which are zero.
+const HAS_SCOPE: u8 = 8;
+const LINK_LOCAL: [u8; 8] = [0xfe, 0x80, 0, 0, 0, 0, 0, 0];
+/// The compact form is the native one without its magic, its version and the second half of the IP address.
+const COMPACT_AT: usize = 3;
+pub const COMPACT_LEN: usize = NATIVE_LEN - COMPACT_AT - 8;
 
 /// Where shared memory can reach: one booted kernel, and in it one network namespace or socket directory.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
 pub struct Place {
     pub host: u64,
     pub space: u32,
+}
+
+impl Place {
+    /// Folds both numbers to what an address has room for: 48 bits and 24.
+    pub fn new(host: u64, space: u64) -> Self {
+        Self { host: (host ^ host >> 48) % (1 << 48), space: ((space ^ space >> 24 ^ space >> 48) % (1 << 24)) as u32 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -33,6 +46,8 @@ pub struct Address {
     pub socket: Option<SocketAddr>,
     /// Whether an RDMA listener is at `socket`.
     pub rdma: bool,
+    /// What that listener wants proved. It is no part of the identity, and `Display` leaves it out.
+    pub secret: Secret,
 }
 
 /// What makes two addresses the same peer, as seen from one place.
@@ -114,20 +129,24 @@ impl Address {
     }
 
     pub fn to_native(self) -> [u8; NATIVE_LEN] {
-        let (family, ip, scope) = match self.socket {
-            None => (0, Ipv6Addr::UNSPECIFIED, 0),
-            Some(SocketAddr::V4(socket)) => (HAS_IPV4, socket.ip().to_ipv6_mapped(), 0),
-            Some(SocketAddr::V6(socket)) => (HAS_IPV6, *socket.ip(), socket.scope_id()),
+        let (mut flags, mut ip, scope) = match self.socket {
+            None => (0, [0; 16], 0),
+            Some(SocketAddr::V4(socket)) => (HAS_IPV4, socket.ip().to_ipv6_mapped().octets(), 0),
+            Some(SocketAddr::V6(socket)) => (HAS_IPV6, socket.ip().octets(), socket.scope_id()),
         };
+        if scope != 0 && ip.starts_with(&LINK_LOCAL) {
+            flags |= HAS_SCOPE;
+            ip[4..8].copy_from_slice(&scope.to_le_bytes());
+        }
         let mut bytes = [0; NATIVE_LEN];
         bytes[..2].copy_from_slice(&MAGIC);
-        bytes[2..5].copy_from_slice(&[VERSION, family | if self.rdma { HAS_RDMA } else { 0 }, self.context]);
-        bytes[6..8].copy_from_slice(&self.socket.map_or(0, |socket| socket.port()).to_le_bytes());
-        bytes[8..16].copy_from_slice(&self.place.host.to_le_bytes());
+        bytes[2..5].copy_from_slice(&[VERSION, flags | if self.rdma { HAS_RDMA } else { 0 }, self.context]);
+        bytes[5..7].copy_from_slice(&self.socket.map_or(0, |socket| socket.port()).to_le_bytes());
+        bytes[7..13].copy_from_slice(&self.place.host.to_le_bytes()[..6]);
+        bytes[13..16].copy_from_slice(&self.place.space.to_le_bytes()[..3]);
         bytes[16..24].copy_from_slice(&self.local.to_le_bytes());
-        bytes[24..28].copy_from_slice(&self.place.space.to_le_bytes());
-        bytes[28..32].copy_from_slice(&scope.to_le_bytes());
-        bytes[32..].copy_from_slice(&ip.octets());
+        bytes[24..32].copy_from_slice(&self.secret.0.to_le_bytes());
+        bytes[32..].copy_from_slice(&ip);
         bytes
     }
 
@@ -136,36 +155,70 @@ impl Address {
             return Err(refuse!(FI_EINVAL, "this is not a Weft address; take it from fi_getname or fi_getinfo"));
         };
         check_version(bytes[2])?;
-        fn field<const N: usize>(bytes: &[u8; NATIVE_LEN], at: usize) -> [u8; N] {
-            std::array::from_fn(|index| bytes[at + index])
-        }
-        let (ip, port) = (Ipv6Addr::from(field::<16>(bytes, 32)), u16::from_le_bytes(field(bytes, 6)));
-        let rdma = bytes[3] & HAS_RDMA != 0;
-        let socket = match (bytes[3] & !HAS_RDMA, ip.to_ipv4_mapped()) {
-            (0, _) if !rdma => None,
-            (HAS_IPV4, Some(ip)) => Some((ip, port).into()),
-            (HAS_IPV6, _) => Some(SocketAddrV6::new(ip, port, 0, u32::from_le_bytes(field(bytes, 28))).into()),
-            _ => return Err(refuse!(FI_EINVAL, "the Weft address is damaged")),
-        };
-        let place = Place { host: u64::from_le_bytes(field(bytes, 8)), space: u32::from_le_bytes(field(bytes, 24)) };
-        Ok(Self { place, local: u64::from_le_bytes(field(bytes, 16)), context: bytes[4], socket, rdma })
+        Self::from_fields(bytes).ok_or_else(|| refuse!(FI_EINVAL, "the Weft address is damaged"))
     }
 
-    /// Reads what `Display` wrote, or gives `None` for text of another shape.
+    fn from_fields(bytes: &[u8; NATIVE_LEN]) -> Option<Self> {
+        let number = |at: usize, len| bytes[at..at + len].iter().rfold(0, |high, &byte| high << 8 | u64::from(byte));
+        let (mut ip, port, rdma) = (*bytes.last_chunk::<16>()?, number(5, 2) as u16, bytes[3] & HAS_RDMA != 0);
+        let socket = match bytes[3] & !HAS_RDMA {
+            0 if !rdma => None,
+            HAS_IPV4 => Some((Ipv6Addr::from(ip).to_ipv4_mapped()?, port).into()),
+            HAS_IPV6 => Some((ip, port).into()),
+            flags if flags == HAS_IPV6 | HAS_SCOPE && ip[..4] == LINK_LOCAL[..4] => {
+                ip[..8].copy_from_slice(&LINK_LOCAL);
+                Some(SocketAddrV6::new(ip.into(), port, 0, number(36, 4) as u32).into())
+            }
+            _ => return None,
+        };
+        let place = Place { host: number(7, 6), space: number(13, 3) as u32 };
+        Some(Self { place, local: number(16, 8), context: bytes[4], socket, rdma, secret: Secret(number(24, 8)) })
+    }
+
+    /// The form for a reader that knows the IP address.
+    pub fn to_compact(self) -> [u8; COMPACT_LEN] {
+        let native = self.to_native();
+        std::array::from_fn(|index| native[COMPACT_AT + index])
+    }
+
+    /// `None` unless the bytes are those of an address at `ip`.
+    pub fn from_compact(bytes: &[u8; COMPACT_LEN], ip: IpAddr) -> Option<Self> {
+        let mut native = [0; NATIVE_LEN];
+        native[32..].copy_from_slice(&ip_octets(ip));
+        native[COMPACT_AT..][..COMPACT_LEN].copy_from_slice(bytes);
+        Self::from_fields(&native).filter(|it| it.socket.is_some_and(|socket| ip_octets(socket.ip()) == ip_octets(ip)))
+    }
+
+    /// What `Display` writes, and the secret. This is a name for peers, and never for a log.
+    pub fn to_text_with_secret(self) -> String {
+        match self.secret {
+            Secret::NONE => self.to_string(),
+            Secret(secret) => self.to_string().replacen('@', &format!(".{secret:016x}@"), 1),
+        }
+    }
+
+    /// Reads either text, or gives `None` for text of another shape.
     pub fn from_text(text: &str) -> Option<Result<Self>> {
         let (near, socket) = match text.split_once('@') {
             Some((near, socket)) => (near, Some(socket.parse().ok()?)),
             None => (text, None),
         };
         let mut fields = near.split('.');
-        let mut next = |digits| {
-            let field = fields.next().filter(|field| field.len() == digits)?;
-            u64::from_str_radix(field, 16).ok()
-        };
+        let number = |field: &str, digits| u64::from_str_radix(field, 16).ok().filter(|_| field.len() == digits);
+        let mut next = |digits| number(fields.next()?, digits);
         let (version, host, space, local, context) = (next(1)?, next(16)?, next(8)?, next(16)?, next(2)?);
-        let place = Place { host, space: space as u32 };
-        let address = Self { place, local, context: context as u8, socket, rdma: socket.is_some() };
+        let secret = Secret(fields.next().map_or(Some(0), |field| socket.and(number(field, 16)))?);
+        let place = Place::new(host, space);
+        let address = Self { place, local, context: context as u8, socket, rdma: socket.is_some(), secret };
         fields.next().is_none().then(|| check_version(version as u8).map(|()| address))
+    }
+}
+
+/// An IP address of either version as one of IPv6.
+pub fn ip_octets(ip: IpAddr) -> [u8; 16] {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
     }
 }
 
@@ -196,20 +249,31 @@ mod tests {
     use crate::base::Error;
 
     fn address() -> impl Strategy<Value = Address> {
-        any::<(u64, u32, u64, u8, Option<(IpAddr, u16)>)>().prop_map(|(host, space, local, context, socket)| Address {
-            place: Place { host, space },
-            local,
-            context,
-            socket: socket.map(SocketAddr::from),
-            rdma: socket.is_some(),
+        let link_local = any::<(u64, u16, u32)>().prop_map(|(low, port, scope)| {
+            Some(SocketAddrV6::new((0xfe80 << 112 | u128::from(low)).into(), port, 0, scope).into())
+        });
+        let socket = prop_oneof![any::<Option<(IpAddr, u16)>>().prop_map(|it| it.map(SocketAddr::from)), link_local];
+        (any::<(u64, u64, u64, u8, u64)>(), socket).prop_map(|((host, space, local, context, secret), socket)| {
+            let secret = Secret(socket.map_or(0, |_| secret));
+            Address { place: Place::new(host, space), local, context, socket, rdma: socket.is_some(), secret }
         })
     }
 
     proptest! {
         #[test]
-        fn both_forms_give_back_the_address(address in address()) {
+        fn every_form_gives_back_the_address(address in address()) {
             prop_assert_eq!(Address::from_native(&address.to_native()), Ok(address));
-            prop_assert_eq!(Address::from_text(&address.to_string()), Some(Ok(address)));
+            prop_assert_eq!(Address::from_text(&address.to_text_with_secret()), Some(Ok(address)));
+            if let Some(socket) = address.socket {
+                prop_assert_eq!(Address::from_compact(&address.to_compact(), socket.ip()), Some(address));
+            }
+        }
+
+        #[test]
+        fn the_secret_is_neither_shown_nor_part_of_the_identity(address in address()) {
+            let other = Address { secret: Secret(address.secret.0.reverse_bits()), ..address };
+            prop_assert_eq!(format!("{address} {address:?}"), format!("{other} {other:?}"));
+            prop_assert_eq!(address.identity(Place::default()), other.identity(Place::default()));
         }
     }
 
@@ -219,7 +283,7 @@ mod tests {
         bytes[2] += 1;
         assert_eq!(Address::from_native(&bytes), Err(Error::FI_EINVAL));
         assert_eq!(
-            Address::from_text(&Address::default().to_string().replacen('1', "2", 1)),
+            Address::from_text(&Address::default().to_string().replacen('2', "1", 1)),
             Some(Err(Error::FI_EINVAL))
         );
     }

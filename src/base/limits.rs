@@ -28,3 +28,5 @@ pub const QUEUED_COLLECTIVES: usize = 1024;
 pub const CONTEXTS: usize = 256;
 /// Bytes of `err_data` in a completion: an address in any format.
 pub const ERROR_DATA: usize = 128;
+/// The bytes of an `auth_key`.
+pub const AUTH_KEY_SIZE: usize = 256;

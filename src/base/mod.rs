@@ -10,6 +10,7 @@ pub mod limits;
 mod list;
 pub mod quirks;
 mod rma_iov;
+mod secret;
 pub mod settings;
 
 pub use address::{Address, Identity, Place};
@@ -21,6 +22,7 @@ pub use format::Format;
 pub use list::{LazyIndex, List, ListNodes};
 pub use profile::Profile;
 pub use rma_iov::{RegionExtent, RmaIov, RmaIovs};
+pub use secret::{AuthKey, Secret};
 pub use settings::Settings;
 
 /// Marks a branch as rare, so that the compiler keeps its tests and spills out of the common one.

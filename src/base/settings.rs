@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use super::Profile;
+use super::{AuthKey, Profile};
 use crate::sys;
 
 /// A type that a parameter can have.
@@ -29,6 +29,7 @@ values! {
     String: FI_PARAM_STRING, "a name", |text| Some(text.into());
     Duration: FI_PARAM_INT, "a whole number of milliseconds",
         |ms| Some(Self::from_millis(ms.parse::<u32>().ok()?.into()));
+    Option<AuthKey>: FI_PARAM_STRING, "a key", |text| Some((text != "none").then(|| AuthKey(text.as_bytes().into())));
     Option<PathBuf>: FI_PARAM_STRING, "an absolute path", |text| match text {
         "none" => Some(None),
         _ => text.starts_with('/').then(|| Some(text.into())),
@@ -151,6 +152,8 @@ parameters! {
         "Receive buffers of 8 KiB that an RDM endpoint lends to busy peers, beyond three for each peer.";
     VERBS max_peers: usize = "2048",
         "The peers that an RDM endpoint's device queues are sized for.";
+    VERBS auth_key: Option<AuthKey> = "none",
+        "A long random text that RDM peers on a device have to share; an auth_key in the fi_info takes its place.";
     ALL socket_addresses: bool = "no",
         "Give socket addresses to a program that names no addr_format; they fit where 48 bytes do not.";
     ALL auto_progress: bool = "no",

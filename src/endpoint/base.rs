@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::bindings::{Binding, Bindings};
 use crate::{
-    base::{Address, EndpointKind, Error, Flags, Result, refuse},
+    base::{Address, AuthKey, EndpointKind, Error, Flags, Result, refuse},
     domain::{Domain, Failure, Pollable, QueueHead, Side, Waiter},
     engine::{Config, Engine, Reporter, Stats},
     mem::{Entries, Lock, Poisonable},
@@ -22,6 +22,8 @@ pub struct Setup {
     pub source: Address,
     /// Whether its name has to be a socket address.
     pub wants_port: bool,
+    /// The key that its peers on a network have to share.
+    pub auth_key: Option<AuthKey>,
     /// `max_msg_size`, which is at least the inject size.
     pub largest: usize,
     /// Whether it is two contexts of a scalable endpoint, of which one may be bound after the other is enabled.

@@ -166,6 +166,8 @@ impl Lifecycle for EngineState {
         } else if name.identity(own.place) != own.identity(own.place) {
             let mut renamed = open_transport(&endpoint.domain, &endpoint.setup, Address { place: own.place, ..name })?;
             std::mem::swap(&mut self.engine.transport, &mut renamed);
+        } else if own.rdma && name.socket.is_some() {
+            self.engine.transport.set_secret(name.secret);
         }
         Ok(())
     }
@@ -229,8 +231,8 @@ impl Lifecycle for EngineState {
 #[inline(never)]
 fn open_transport(domain: &Domain, setup: &Setup, source: Address) -> Result<Box<Routes>> {
     let regions = domain.regions.table()?;
-    let (protection, wants_port) = (domain.protection(), setup.wants_port);
-    Routes::open(&Resources { settings: &domain.settings, regions: &regions, protection, wants_port }, source)
+    let (protection, wants_port, auth_key) = (domain.protection(), setup.wants_port, setup.auth_key.as_ref());
+    Routes::open(&Resources { settings: &domain.settings, regions: &regions, protection, wants_port, auth_key }, source)
         .map(Box::new)
 }
 
@@ -490,7 +492,7 @@ mod tests {
         };
         let source = Address { place: host::place(None), ..Address::default() };
         let (largest, [wants_port, is_context, has_events]) = (MESSAGE_SIZE, [false; 3]);
-        let setup = Setup { config, source, wants_port, largest, is_context, has_events };
+        let setup = Setup { config, source, wants_port, auth_key: None, largest, is_context, has_events };
         let endpoint = EngineEndpoint::open(&domain, setup).unwrap();
         assert_eq!(endpoint.try_data(|_| Ok(())), Ok(()));
         assert!(catch_unwind(AssertUnwindSafe(|| endpoint.data(|_| panic!("on purpose")))).is_err());

@@ -140,6 +140,9 @@ impl EndpointFactory<'_> {
             largest: offer.endpoint.max_msg_size,
             source: Address { place: host::place(settings.socket_dir.as_deref()), ..info.source.unwrap_or(unnamed) },
             wants_port: self.info.format.is_socket(),
+            auth_key: [&info.endpoint_key, &self.info.domain_key, &info.domain_key, &settings.auth_key]
+                .into_iter()
+                .find_map(Clone::clone),
             is_context: false,
             has_events: caps.contains(Flags::RMA_EVENT),
         })

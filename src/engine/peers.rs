@@ -194,6 +194,8 @@ impl Peers {
     pub fn identify(&mut self, address: &Address) -> PeerId {
         let identity = address.identity(self.addresses.here);
         if let Some(&peer) = self.known.get(&identity) {
+            // The name may have a new owner.
+            self.all[peer].address.secret = address.secret;
             return peer;
         }
         let origin = (address.context != 0).then(|| self.identify(&Address { context: 0, ..*address }));

@@ -7,7 +7,7 @@ use std::{
 
 use super::Refusal;
 use crate::{
-    base::{Address, Error, Format, Place, Profile, Result, Settings, refuse, refuse_if},
+    base::{Address, Error, Format, Place, Profile, Result, Settings, address::ip_octets, refuse, refuse_if},
     os::host,
 };
 
@@ -131,7 +131,7 @@ fn to_socket(format: Format, address: &Address) -> SocketAddr {
     }
 }
 
-/// What `fi_av_straddr` prints. It is accepted as a node, and as a string address.
+/// What `fi_av_straddr` prints. It is accepted as a node, and as a string address. Programs log it, so it has no secret.
 pub fn text(format: Format, address: &Address, profile: &Profile) -> String {
     match to_socket(format, address) {
         socket if format.is_socket() => format!("fi_sockaddr_in{}://{socket}", if socket.is_ipv6() { "6" } else { "" }),
@@ -145,15 +145,11 @@ pub fn encode(format: Format, address: &Address, profile: &Profile) -> Vec<u8> {
     let port = socket.port().to_be_bytes();
     match (format, socket) {
         (Format::Native, _) => address.to_native().into(),
-        (Format::Text, _) => (text(format, address, profile) + "\0").into(),
+        (Format::Text, _) => format!("{}://{}\0", profile.scheme, address.to_text_with_secret()).into(),
         (Format::QueuePair, _) => {
-            let gid = match socket.ip() {
-                IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-                IpAddr::V6(ip) => ip,
-            };
             let (number, lid) = address.queue_pair().unwrap_or_default();
             let rest = [lid, DEFAULT_PARTITION, socket.port(), 0, 0, 0].map(u16::to_ne_bytes);
-            [&gid.octets()[..], &number.to_ne_bytes(), rest.as_flattened()].concat()
+            [&ip_octets(socket.ip())[..], &number.to_ne_bytes(), rest.as_flattened()].concat()
         }
         (_, SocketAddr::V4(socket)) => [&IPV4_FAMILY[..], &port, &socket.ip().octets(), &[0; 8]].concat(),
         (_, SocketAddr::V6(socket)) => {
@@ -182,7 +178,8 @@ pub(super) fn look_up(
 ) -> Result<Address, Refusal> {
     if let Some(text) = node.filter(|node| node.contains("://")) {
         let address = from_text(text, settings).ok().filter(|_| service.is_none());
-        return address.ok_or_else(|| format!("node: {text:?} is malformed, or is a whole address and has a service"));
+        // The text may hold a secret.
+        return address.ok_or_else(|| "node: it is malformed, or is a whole address and has a service".into());
     }
     let (profile, name) = (settings.profile, node.unwrap_or_default());
     match (find_host(node, format, numeric), service.map_or(Ok(0), |service| service.parse().or(Err(service)))) {
@@ -235,7 +232,7 @@ pub fn fuzz(bytes: &[u8]) {
         assert_eq!(Address::from_native(&encode(Format::Native, &address, &Profile::SHM)), Ok(address));
     }
     if let Some(Ok(address)) = Address::from_text(&text) {
-        assert_eq!(Address::from_text(&address.to_string()), Some(Ok(address)));
+        assert_eq!(Address::from_text(&address.to_text_with_secret()), Some(Ok(address)));
     }
     for format in [guess_format(bytes), Format::SocketV4, Format::SocketV6].into_iter().filter(|form| form.is_socket())
     {

@@ -139,6 +139,8 @@ pub fn narrow(
     }
     check(&offer, asked)?;
     offer.handle = asked.handle;
+    (offer.endpoint.auth_key_size, offer.endpoint_key) = (asked.endpoint.auth_key_size, asked.endpoint_key.clone());
+    (offer.domain.auth_key_size, offer.domain_key) = (asked.domain.auth_key_size, asked.domain_key.clone());
 
     if named.contains(Flags::SOURCE_ERR) {
         require(named.contains(Flags::SOURCE), "caps", Flags::SOURCE_ERR, "it only with FI_SOURCE")?;

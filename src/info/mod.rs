@@ -8,12 +8,12 @@ mod query;
 
 pub use address::resolve;
 pub use matching::{check_context, check_endpoint};
-pub use offer::{offer, port};
+pub use offer::{auth_key_limit, offer, port};
 pub use query::{Hints, Query, is_named};
 
 pub use crate::base::EndpointKind;
 use crate::{
-    base::{Address, Flags, Format, Order},
+    base::{Address, AuthKey, Flags, Format, Order},
     sys::{self, compat},
 };
 
@@ -33,6 +33,9 @@ pub struct Info {
     pub receive: ContextAttr,
     pub endpoint: EndpointAttr,
     pub domain: DomainAttr,
+    /// `auth_key` of `ep_attr` and of `domain_attr`. Hints may give a size and no key.
+    pub endpoint_key: Option<AuthKey>,
+    pub domain_key: Option<AuthKey>,
     pub fabric: String,
     /// The address in `handle`: a passive endpoint's or a connection request's.
     pub handle: usize,

@@ -57,8 +57,15 @@ fn engine_as(kind: EndpointKind, settings: &Settings) -> Box<Info> {
     info
 }
 
+/// The longest `auth_key`. Only RDM links on a device check one, so an endpoint that has shared memory takes none.
+pub fn auth_key_limit(kind: EndpointKind, settings: &Settings) -> usize {
+    if kind == EndpointKind::Rdm && !settings.profile.has_shm { limits::AUTH_KEY_SIZE } else { 0 }
+}
+
 fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Box<Info> {
+    let auth_key_size = auth_key_limit(EndpointKind::Rdm, settings);
     let domain = DomainAttr {
+        auth_key_size,
         max_ep_tx_ctx: limits::CONTEXTS,
         max_ep_rx_ctx: limits::CONTEXTS,
         max_ep_stx_ctx: OBJECTS,
@@ -94,7 +101,7 @@ fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Box<Info> {
         mem_tag_format: ANY_TAG,
         tx_ctx_cnt: 1,
         rx_ctx_cnt: 1,
-        auth_key_size: 0,
+        auth_key_size,
     };
     Box::new(Info { transmit, receive, endpoint, domain, ..Info::default() })
 }

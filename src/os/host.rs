@@ -35,7 +35,7 @@ pub fn id() -> u64 {
 /// Where this thread is.
 pub fn place(socket_dir: Option<&Path>) -> Place {
     let space = fs::metadata(socket_dir.unwrap_or(Path::new("/proc/thread-self/ns/net")));
-    Place { host: id(), space: space.map_or(0, |space| (space.ino() ^ space.ino() >> 32) as u32) }
+    Place::new(id(), space.map_or(0, |space| space.ino()))
 }
 
 /// Whether an address belongs to this host. Nothing is sent.

@@ -6,6 +6,7 @@
 
 pub mod connector;
 pub mod dialler;
+pub mod proof;
 mod record;
 pub mod routes;
 pub mod shm;
@@ -17,7 +18,7 @@ pub use record::{EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Record, Urgency};
 
 pub use crate::os::cma::Direction;
 use crate::{
-    base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
+    base::{Address, AuthKey, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
     mem::{Buffer, Loan, View, ViewMut},
 };
 
@@ -315,6 +316,7 @@ pub struct Resources<'a> {
     pub protection: Option<&'a Arc<verbs::device::ProtectionDomain>>,
     /// Whether all of the endpoint's names have to be one port number, so that a socket address says it all.
     pub wants_port: bool,
+    pub auth_key: Option<&'a AuthKey>,
 }
 
 /// What an endpoint is by the time that it is enabled.

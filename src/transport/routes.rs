@@ -13,7 +13,7 @@ use super::{
     PollOutcome, Progress, Record, Records, Resources, Routable, Sink, Take, Verdict, Withdraw,
 };
 use crate::{
-    base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings, refuse, refuse_if},
+    base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Secret, Settings, refuse, refuse_if},
     mem::{Buffer, Loan, View, ViewMut},
     os::poll::Poller,
 };
@@ -166,6 +166,11 @@ impl Routes {
 
     pub fn address(&self) -> Address {
         self.address
+    }
+
+    /// It is not enabled yet.
+    pub fn set_secret(&mut self, secret: Secret) {
+        self.address.secret = secret;
     }
 
     /// Starts to take connections. The last comes first, since a peer that falls back to it tries it only once.

@@ -29,7 +29,8 @@ impl Routable for Shm {
         Self::new(resources, listener, *address).map(Some).map_err(unopened)
     }
 
-    fn enable(&mut self, _: Address, enabling: Enabling) -> Result {
+    fn enable(&mut self, address: Address, enabling: Enabling) -> Result {
+        self.address.secret = address.secret;
         self.transmit_size = enabling.transmit_size;
         self.traits.set(Traits::COUNTS_RMA, enabling.counts_rma);
         let listening = self.acceptor.listen(&self.poller, Watched::Listener.token(0));

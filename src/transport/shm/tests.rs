@@ -91,7 +91,8 @@ impl End {
     fn open_at(mut address: Address) -> Self {
         let settings = Arc::new(Settings::read(&Profile::SHM, |_| None));
         let regions = Arc::new(RegionTable::new().unwrap());
-        let resources = Resources { settings: &settings, regions: &regions, protection: None, wants_port: false };
+        let resources =
+            Resources { settings: &settings, regions: &regions, protection: None, wants_port: false, auth_key: None };
         let mut shm = Shm::open(&resources, &mut address).unwrap().unwrap();
         shm.enable(address, Enabling { counts_rma: false, transmit_size: 1024 }).unwrap();
         Self { shm, log: Log::default() }

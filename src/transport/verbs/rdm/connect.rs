@@ -10,7 +10,7 @@ use super::{
     wire::{self, Attempt, LinkAcceptance, LinkRequest, RejectReason, VERSION},
 };
 use crate::{
-    base::{Address, Error, PeerId, Result, refuse},
+    base::{Address, Error, PeerId, Result, Secret, refuse},
     os::process::coarse_time,
     transport::{
         Dial, Sink,
@@ -49,11 +49,11 @@ impl Verbs {
         }
     }
 
-    fn add_dial(&mut self, peer: PeerId, socket: SocketAddr, dial: Option<Dial>) {
+    fn add_dial(&mut self, peer: PeerId, socket: SocketAddr, secret: Secret, dial: Option<Dial>) {
         let began = coarse_time();
         let dialler = Dialler::new(dial, self.settings.connect_timeout, BACKOFF, began);
         self.schedule(dialler.next_timeout());
-        self.dials.insert(peer, PendingLink { socket, began, dialler });
+        self.dials.insert(peer, PendingLink { socket, secret, began, dialler });
     }
 
     pub(super) fn dial(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
@@ -63,7 +63,7 @@ impl Verbs {
                 return Err(Error::FI_EHOSTUNREACH);
             }
             self.request(peer, socket, LinkRole::Primary)?;
-            self.add_dial(peer, socket, Some(dial));
+            self.add_dial(peer, socket, address.secret, Some(dial));
         }
         Ok(())
     }
@@ -97,6 +97,8 @@ impl Verbs {
         if error == Error::FI_EHOSTUNREACH && !dialler.waits_for_peer() {
             self.absent_until.retain(|_, until| now < *until);
             self.absent_until.insert(socket, now + ABSENCE);
+        } else if error == Error::FI_EACCES {
+            log::warn!("cannot connect to {socket}: {error}");
         } else if error != Error::FI_ECANCELED {
             let variable = self.settings.profile.variable("connect_timeout");
             log::warn!("cannot connect to {socket}: {error} ({variable} sets how long that is tried)");
@@ -136,12 +138,12 @@ impl Verbs {
             return self.rdma.handle_event(&event);
         }
         let (index, timeout) = (event.token as usize, self.settings.connect_timeout);
+        let request = self.request_data(index);
         let is_live = |link: &&mut VerbsLink| !matches!(link.state, VerbsLinkState::Failed(_) | VerbsLinkState::Dead);
         let Some(link) = self.links.get_mut(index).filter(is_live) else { return };
-        let request = LinkRequest { attempt: Attempt { serial: link.serial(), ..self.attempt }, address: self.address };
         let outcome = cm_driver::advance(&event, link.connection.id(), Some(&link.connection), timeout, || {
             link.state = VerbsLinkState::Requested;
-            request.encode()
+            request
         });
         let advanced = match (outcome, link.state) {
             (Ok(Some(CmOutcome::Established)), VerbsLinkState::Requested) => self.take_acceptance(index, &event.data),
@@ -161,11 +163,11 @@ impl Verbs {
     }
 
     fn take_acceptance(&mut self, index: usize, data: &[u8]) -> Result {
+        let acceptance = self.check_acceptance(index, data)?;
         let link = &mut self.links[index];
-        let Some(acceptance) = LinkAcceptance::decode(data).filter(|acceptance| link.credits.add(acceptance.credits))
-        else {
-            return Err(refuse!(FI_EIO, "what accepted our connection is not an RDM endpoint of this version of Weft"));
-        };
+        if !link.credits.add(acceptance.credits) {
+            return Err(refuse!(FI_EIO, "what accepted our connection grants more credits than there are"));
+        }
         (link.remote, link.probe_page) = (acceptance.attempt, Some(acceptance.probe_page));
         self.come_up(index);
         Ok(())
@@ -194,6 +196,7 @@ impl Verbs {
             Some(RejectReason::Version) => {
                 refuse!(FI_EIO, "the peer does not speak version {VERSION} of Weft's protocol")
             }
+            Some(RejectReason::Unproved) => self.unproved(index),
             Some(RejectReason::Limit) => {
                 refuse!(FI_ENOBUFS, "the peer has no room for us; its own warning names the limit")
             }
@@ -205,17 +208,10 @@ impl Verbs {
             return self.rdma.accept(id, epoch);
         }
         let id = Arc::new(id);
-        let accepted = match LinkRequest::decode(data) {
-            Some(request) => self
-                .settle_crossing(&request, sink)
-                .and_then(|(peer, role)| self.accept(&id, &request, peer, role, sink)),
-            None => {
-                log::warn!(
-                    "refusing a connection that is not from an RDM endpoint with version {VERSION} of the protocol"
-                );
-                Err(RejectReason::Version)
-            }
-        };
+        let accepted = self.check_request(&id, data).and_then(|request| {
+            let (peer, role) = self.settle_crossing(&request, sink)?;
+            self.accept(&id, &request, peer, role, sink)
+        });
         if let Err(reason) = accepted {
             // This fails only if the peer has given up already.
             _ = id.reject(&reason.encode());
@@ -276,13 +272,13 @@ impl Verbs {
             credits: link.credits.take_grant(),
             probe_page: self.probe_page.remote(),
         };
-        if let Err(failure) = link.connection.accept(&acceptance.encode()) {
+        if let Err(failure) = self.links[index].connection.accept(&self.acceptance_data(request, &acceptance)) {
             log::info!("cannot accept {socket}, which may have given up: {failure}");
             self.fail(index, Error::FI_ECONNRESET);
         }
         if role == LinkRole::Primary {
             if !self.dials.contains_key(&peer) {
-                self.add_dial(peer, socket, None);
+                self.add_dial(peer, socket, request.address.secret, None);
             }
             sink.opened(peer);
         }

@@ -15,13 +15,14 @@ use super::{
     work_id::WorkId,
 };
 use crate::{
-    base::{Address, Error, PeerId, Result, Settings, refuse},
+    base::{Address, Error, PeerId, Result, Secret, Settings, refuse},
     mem::View,
     os::{
         poll::{Poller, Timer},
         process::random,
     },
     transport::dialler::Dialler,
+    transport::proof::Refusals,
     transport::verbs::device::{
         AccessFlags, CmChannel, CmId, CompletionChannel, DeviceCompletionQueue, DeviceError, Port, ProtectionDomain,
         Queues, WorkCompletion, cannot,
@@ -37,6 +38,7 @@ pub const SPARE_LINKS: usize = 64;
 /// A link that is not up yet.
 pub struct PendingLink {
     pub socket: SocketAddr,
+    pub secret: Secret,
     pub began: Duration,
     pub dialler: Dialler,
 }
@@ -65,6 +67,7 @@ pub struct Verbs {
     pub(super) notifications: Arc<CompletionChannel>,
     pub(super) events: Arc<CmChannel>,
     pub(super) listener: CmId,
+    pub(super) refusals: Refusals,
     pub(super) poller: Poller,
     pub(super) timer: Timer,
     pub(super) address: Address,
@@ -152,6 +155,7 @@ impl Verbs {
             notifications,
             events,
             listener,
+            refusals: Refusals::default(),
             poller,
             timer,
             address: Address { socket: Some(socket), rdma: true, ..Address::default() },

@@ -12,7 +12,7 @@ use super::{
     work_id::WorkKind,
 };
 use crate::{
-    base::{Address, Error, Path, PeerId, Place, Result, RmaIovs, Settings},
+    base::{Address, Error, Path, PeerId, Place, Result, RmaIovs, Secret, Settings},
     mem::Loan,
     os::process::coarse_time,
     transport::{
@@ -32,10 +32,17 @@ impl Routable for Verbs {
     fn open(resources: &Resources, address: &mut Address) -> Result<Option<Box<Self>>> {
         let given = address.socket.map(|socket| socket.port()).filter(|&service| service != 0);
         let service = given.or(u16::try_from(address.local).ok()).unwrap_or(0);
-        let open = |domain| Self::new(domain, service, address.context, resources.settings).map(Box::new);
+        let settings = Settings { auth_key: resources.auth_key.cloned(), ..Settings::clone(resources.settings) };
+        let open = |domain| Self::new(domain, service, address.context, &settings).map(Box::new);
         let verbs = resources.protection.map(open).transpose()?;
         address.socket = verbs.as_ref().map_or(address.socket, |verbs| verbs.address.socket);
         address.rdma = verbs.is_some();
+        // Peers may know a port that was asked for, or a socket address, without ever seeing the endpoint's name.
+        address.secret = match service {
+            _ if !address.rdma || resources.wants_port => Secret::NONE,
+            0 => crate::transport::proof::new_secret()?,
+            _ => address.secret,
+        };
         Ok(verbs)
     }
 

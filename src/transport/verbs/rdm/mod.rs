@@ -5,6 +5,7 @@
 //! by RDMA, on queue pairs of its own. Only send, read and write are used, with one element each,
 //! so every device can do it.
 
+mod admission;
 mod connect;
 mod progress;
 mod rdma_qp;

@@ -1,14 +1,20 @@
 //! What travels between two RDM endpoints: connection data, and the frame around each message.
 //! Everything that a peer sent is checked here.
 
+use std::net::{IpAddr, SocketAddr};
+
 use crate::{
-    base::{Address, Path, RmaIovs, address::NATIVE_LEN},
+    base::{Address, Path, RmaIovs, address::ip_octets},
     mem::{View, ViewMut},
-    transport::{EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Record, verbs::device::RemoteMemory},
+    transport::{
+        EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Record,
+        proof::{Proof, ProofKey, Purpose},
+        verbs::device::RemoteMemory,
+    },
 };
 
 /// Frames are in the sender's byte order, so that is part of the version.
-pub const VERSION: u8 = 3 | (cfg!(target_endian = "big") as u8) << 7;
+pub const VERSION: u8 = 4 | (cfg!(target_endian = "big") as u8) << 7;
 pub const FRAGMENT: usize = 8192;
 const HEADER: usize = 24;
 /// The largest frame, in whole cache lines.
@@ -45,7 +51,8 @@ impl Attempt {
     }
 }
 
-/// A connection request's data. It fills the 56 bytes that InfiniBand allows.
+/// A connection request's data: the attempt, the dialler's compact address with its secret masked, and a proof. That is
+/// 53 of the 56 bytes that InfiniBand allows. The connection itself tells the dialler's IP address.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct LinkRequest {
     pub attempt: Attempt,
@@ -53,14 +60,40 @@ pub struct LinkRequest {
 }
 
 impl LinkRequest {
-    pub fn encode(&self) -> Vec<u8> {
-        [&self.attempt.encode()[..], &self.address.to_native()].concat()
+    /// What the proof covers. `to` is the listener's socket.
+    fn statement(&self, to: SocketAddr) -> Vec<u8> {
+        [&self.attempt.encode()[..], &self.address.to_native(), &ip_octets(to.ip()), &to.port().to_le_bytes()].concat()
     }
 
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (attempt, rest) = Attempt::decode(bytes)?;
-        let address = Address::from_native(rest.get(..NATIVE_LEN)?).ok().filter(|address| address.rdma)?;
-        Some(Self { attempt, address })
+    pub fn encode(&self, key: &ProofKey, to: SocketAddr) -> Vec<u8> {
+        let proof = key.prove(Purpose::Request, &[&self.statement(to)]);
+        let masked = Address { secret: key.mask(self.address.secret, &proof), ..self.address };
+        [&self.attempt.encode()[..], &masked.to_compact(), &proof].concat()
+    }
+
+    /// Gives only a request that is proved.
+    pub fn decode(bytes: &[u8], key: &ProofKey, from: IpAddr, to: SocketAddr) -> Result<Self, RejectReason> {
+        let split = |(attempt, rest): (Attempt, &[u8])| {
+            let (address, rest) = rest.split_first_chunk()?;
+            Some((attempt, *address, *rest.first_chunk()?))
+        };
+        let (attempt, address, proof) = Attempt::decode(bytes).and_then(split).ok_or(RejectReason::Version)?;
+        let masked = Address::from_compact(&address, from).filter(|it| it.rdma).ok_or(RejectReason::Unproved)?;
+        let request = Self { attempt, address: Address { secret: key.mask(masked.secret, &proof), ..masked } };
+        key.verify(Purpose::Request, &[&request.statement(to)], &proof).then_some(request).ok_or(RejectReason::Unproved)
+    }
+
+    /// The data that accepts this request: the acceptance, and a proof of both.
+    pub fn accept(&self, acceptance: &LinkAcceptance, key: &ProofKey, to: SocketAddr) -> Vec<u8> {
+        let bytes = acceptance.encode();
+        [&bytes[..], &key.prove(Purpose::Acceptance, &[&self.statement(to), &bytes])].concat()
+    }
+
+    /// Whether `bytes`, from which `acceptance` was read, are that.
+    pub fn is_accepted(&self, acceptance: &LinkAcceptance, bytes: &[u8], key: &ProofKey, to: SocketAddr) -> bool {
+        let said = acceptance.encode();
+        let proof: Option<&Proof> = bytes.get(said.len()..).and_then(<[u8]>::first_chunk);
+        proof.is_some_and(|proof| key.verify(Purpose::Acceptance, &[&self.statement(to), &said], proof))
     }
 }
 
@@ -122,6 +155,8 @@ pub enum RejectReason {
     Version = 2,
     /// The peer has reached a limit, which its own warning names.
     Limit = 3,
+    /// The request was not made with the secret and the key that the peer has.
+    Unproved = 4,
 }
 
 impl RejectReason {
@@ -131,7 +166,7 @@ impl RejectReason {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let code = *bytes.strip_prefix(MAGIC)?.first()?;
-        [Self::Crossed, Self::Version, Self::Limit].into_iter().find(|&reason| reason as u8 == code)
+        [Self::Crossed, Self::Version, Self::Limit, Self::Unproved].into_iter().find(|&reason| reason as u8 == code)
     }
 }
 
@@ -219,7 +254,14 @@ pub fn read(from: View<'_>) -> Option<(Stamp, Frame<'_>)> {
 /// Whatever is understood has to survive being written and read again.
 #[cfg(test)]
 pub fn fuzz(bytes: &[u8]) {
-    LinkRequest::decode(bytes).inspect(|request| assert_eq!(LinkRequest::decode(&request.encode()), Some(*request)));
+    let (key, to) = (ProofKey::new(crate::base::Secret(1), None), SocketAddr::from(([127, 0, 0, 1], 7)));
+    assert!(LinkRequest::decode(bytes, &key, to.ip(), to).is_err(), "a proof was guessed");
+    if let Some((attempt, rest)) = Attempt::decode(bytes)
+        && let Some(address) = rest.first_chunk().and_then(|it| Address::from_compact(it, to.ip())).filter(|it| it.rdma)
+    {
+        let request = LinkRequest { attempt, address };
+        assert_eq!(LinkRequest::decode(&request.encode(&key, to), &key, to.ip(), to), Ok(request));
+    }
     LinkAcceptance::decode(bytes)
         .inspect(|acceptance| assert_eq!(LinkAcceptance::decode(&acceptance.encode()), Some(*acceptance)));
     read_rdma_qp_request(bytes).inspect(|&epoch| assert!(bytes.starts_with(&rdma_qp_request(epoch))));
@@ -236,10 +278,32 @@ mod tests {
     use proptest::{collection::vec, prelude::*};
 
     use super::*;
-    use crate::mem::Payload;
+    use crate::{
+        base::{AuthKey, Secret},
+        mem::Payload,
+    };
+
+    const LISTENER: SocketAddr = SocketAddr::new(IpAddr::V6(std::net::Ipv6Addr::LOCALHOST), 9);
+
+    fn key(secret: u64, job: &[u8]) -> ProofKey {
+        ProofKey::new(Secret(secret), Some(&AuthKey(job.into())))
+    }
+
+    fn encoded() -> Vec<u8> {
+        request().encode(&key(5, b"job"), LISTENER)
+    }
+
+    fn decode(bytes: &[u8]) -> Result<LinkRequest, RejectReason> {
+        LinkRequest::decode(bytes, &key(5, b"job"), request().address.socket.unwrap().ip(), LISTENER)
+    }
 
     fn request() -> LinkRequest {
-        let address = Address { socket: "[fe80::1%3]:7".parse().ok(), rdma: true, ..Address::default() };
+        let address = Address {
+            socket: "[fe80::1%3]:7".parse().ok(),
+            rdma: true,
+            secret: Secret(u64::from_le_bytes(*b"a secret")),
+            ..Address::default()
+        };
         LinkRequest { attempt: Attempt { endpoint: u32::MAX, serial: Attempt::SERIALS - 1 }, address }
     }
 
@@ -254,21 +318,47 @@ mod tests {
             credits: 9,
             probe_page: RemoteMemory { address: 1 << 46, key: 5 },
         };
-        assert!(request().encode().len() <= 56);
-        assert_eq!(LinkRequest::decode(&padded(request().encode())), Some(request()));
+        assert!(encoded().len() <= 56);
+        assert_eq!(decode(&padded(encoded())), Ok(request()));
+        let (right, later) = (key(5, b"job"), LinkRequest { attempt: Attempt::default(), ..request() });
+        let answer = padded(request().accept(&acceptance, &right, LISTENER));
+        assert!(request().is_accepted(&acceptance, &answer, &right, LISTENER));
+        assert!(!request().is_accepted(&acceptance, &answer, &key(6, b"job"), LISTENER));
+        assert!(!request().is_accepted(&LinkAcceptance { credits: 8, ..acceptance }, &answer, &right, LISTENER));
+        assert!(!later.is_accepted(&acceptance, &answer, &right, LISTENER));
         assert_eq!(LinkAcceptance::decode(&padded(acceptance.encode())), Some(acceptance));
         assert_eq!(RejectReason::decode(&padded(RejectReason::Limit.encode())), Some(RejectReason::Limit));
         assert_eq!(RejectReason::decode(&padded(Vec::new())), None);
         assert_eq!(read_rdma_qp_request(&padded(rdma_qp_request(KeyEpoch(7)))), Some(KeyEpoch(7)));
-        assert_eq!(read_rdma_qp_request(&request().encode()), None);
+        assert_eq!(read_rdma_qp_request(&encoded()), None);
     }
 
     #[test]
     fn a_short_hello_or_another_version_is_refused() {
-        let mut bytes = request().encode();
-        assert!((0..bytes.len()).all(|len| LinkRequest::decode(&bytes[..len]).is_none()));
+        let mut bytes = encoded();
+        assert!((0..bytes.len()).all(|len| decode(&bytes[..len]) == Err(RejectReason::Version)));
         bytes[0] += 1;
-        assert_eq!(LinkRequest::decode(&bytes), None);
+        assert_eq!(decode(&bytes), Err(RejectReason::Version));
+    }
+
+    #[test]
+    fn a_proof_holds_for_one_request_key_dialler_and_listener() {
+        assert!(!encoded().windows(8).any(|bytes| bytes == b"a secret"));
+        for bit in 8..8 * encoded().len() {
+            let mut bytes = encoded();
+            bytes[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(decode(&bytes), Err(RejectReason::Unproved), "{bit}");
+        }
+        let (from, other) = (request().address.socket.unwrap().ip(), "[fe80::2]:9".parse::<SocketAddr>().unwrap());
+        for (key, from, to) in [
+            (key(6, b"job"), from, LISTENER),
+            (key(5, b""), from, LISTENER),
+            (key(5, b"job"), other.ip(), LISTENER),
+            (key(5, b"job"), from, other),
+            (key(5, b"job"), from, SocketAddr::new(LISTENER.ip(), 10)),
+        ] {
+            assert_eq!(LinkRequest::decode(&encoded(), &key, from, to), Err(RejectReason::Unproved));
+        }
     }
 
     #[test]

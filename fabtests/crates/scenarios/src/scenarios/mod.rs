@@ -38,6 +38,7 @@ mod rdma;
 mod rdma_faults;
 mod redial;
 mod rma;
+mod secrets;
 mod sets;
 mod soak;
 mod stale;
@@ -86,6 +87,7 @@ pub fn all() -> Vec<crate::harness::Scenario> {
     all.extend(rdma_faults::all());
     all.extend(redial::all());
     all.extend(rma::all());
+    all.extend(secrets::all());
     all.extend(sets::all());
     all.extend(soak::all());
     all.extend(stale::all());

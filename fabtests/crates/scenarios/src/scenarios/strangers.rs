@@ -171,7 +171,7 @@ fn call_a_plain_server(style: &str) {
 
 /// Calls an RDM endpoint, and says whether the call was accepted. If so, the frame is sent.
 fn call_with(node: &Node, data: &[u8], frame: &[u8]) -> bool {
-    let [_, _, _, _, _, _, low, high, ..] = node.name().bytes;
+    let [_, _, _, _, _, low, high, ..] = node.name().bytes;
     let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
     let mut command = plain_peer("event-driven", "liar", u16::from_le_bytes([low, high]));
     let mut liar = Guard::spawn(command.args([hex(data), hex(frame)])).unwrap();
@@ -180,13 +180,20 @@ fn call_with(node: &Node, data: &[u8], frame: &[u8]) -> bool {
     status == Some(0)
 }
 
+/// The request of an endpoint on the listener's host that has no secret of its own, with its proof.
+fn proved_request(version: u8, listener: Name) -> Vec<u8> {
+    let (attempt, mut own) = ([version, 1, 0, 0, 7, 7, 7, 7], Node::open(Config::default()).name().bytes);
+    let key = siphasher::sip128::SipHasher24::new().hash(&listener.bytes[24..32]).as_bytes();
+    let hash = |parts: &[&[u8]]| siphasher::sip::SipHasher24::new_with_key(&key).hash(&parts.concat()).to_le_bytes();
+    own[24..32].fill(0);
+    let proof = hash(&[&[1], &attempt, &own[..48], &listener.bytes[32..48], &listener.bytes[5..7]]);
+    [&attempt[..], &own[3..24], &hash(&[&[3], &proof]), &own[32..40], &proof].concat()
+}
+
 fn a_caller_that_talks_nonsense_is_cut_off() {
-    const VERSION: u8 = 2;
+    const VERSION: u8 = 4;
     let (node, other) = connected_pair(Config::default());
-    let hello = |version: u8| {
-        let name = Node::open(Config::default()).name();
-        [&[version, 1, 0, 0, 7, 7, 7, 7], &name.bytes[..name.len]].concat()
-    };
+    let hello = |version| proved_request(version, node.name());
     for data in [b"%s%n".to_vec(), hello(VERSION + 1), vec![0xFF; 56]] {
         let (accepted, warnings) = host::warnings(|| call_with(&node, &data, &[]));
         assert!(!accepted && matches!(&warnings[..], [only] if only.contains("version")), "{warnings:?}");
