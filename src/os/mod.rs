@@ -5,6 +5,8 @@ pub mod cma;
 pub mod fork;
 pub mod host;
 pub mod memfd;
+#[cfg(test)]
+pub mod pages;
 pub mod poll;
 pub mod process;
 pub mod sleep;
