@@ -5,6 +5,7 @@ mod atomic_model;
 mod atomics;
 mod backlog;
 mod bad_input;
+mod cache;
 mod collectives;
 mod connections;
 mod containers;
@@ -54,6 +55,7 @@ pub fn all() -> Vec<crate::harness::Scenario> {
     all.extend(atomics::all());
     all.extend(backlog::all());
     all.extend(bad_input::all());
+    all.extend(cache::all());
     all.extend(collectives::all());
     all.extend(connections::all());
     all.extend(containers::all());
