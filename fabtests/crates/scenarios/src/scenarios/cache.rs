@@ -82,7 +82,7 @@ fn send(node: &Node, peer: &Peer, buffer: &Buffer, seed: u64) {
 
 fn receive(node: &Node, peer: &Peer, buffer: &Buffer, seed: u64) {
     let (receive, home) = (node.post(with(ANYONE), Transfer::Receive(from_ref(buffer))), peer.home);
-    peer.run(move |peer| peer.finish(peer.send(with(home), LEN, seed)));
+    peer.run(move |peer| _ = peer.finish(peer.send(with(home), LEN, seed)));
     node.finish(receive);
     buffer.assert_holds(seed);
 }
@@ -164,7 +164,7 @@ fn a_fork_leaves_the_parents_entries_good() {
     let (idle, source, target) = (pinned(), mapped(), mapped());
     // It is sent untouched, so the first write would replace a pinned zero page.
     let first = node.post(with(peer.at), Transfer::Send(from_ref(&source)));
-    peer.run(|peer| peer.finish(peer.receive(with(ANYONE), LEN)));
+    peer.run(|peer| _ = peer.finish(peer.receive(with(ANYONE), LEN)));
     node.finish(first);
     for seed in 1..4 {
         send(&node, &peer, &source, seed);
