@@ -5,7 +5,7 @@ use std::{env, error::Error, path::PathBuf};
 /// Loading fails if one is missing, so only those in use are listed. rdma-core has had them all since version 32.
 const VERBS_FUNCTIONS: [&str; 5] = [
     "ibv_(create|destroy)_(ah|comp_channel|cq|qp|srq)|ibv_(de)?alloc_pd|ibv_reg_mr_iova|ibv_dereg_mr",
-    "ibv_(query_device|query_port|modify_qp|get_cq_event|ack_cq_events|wc_status_str)|_ibv_query_gid_ex",
+    "ibv_(query_device|query_port|modify_qp|get_cq_event|ack_cq_events|wc_status_str|get_pkey_index|fork_init)",
     "rdma_(create|destroy)_(event_channel|id|qp)|rdma_(get|ack)_cm_event",
     "rdma_(bind_addr|listen|resolve_addr|resolve_route|migrate_id|set_option|init_qp_attr)",
     "rdma_(connect|accept|reject|establish|disconnect)",
@@ -33,7 +33,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .write_to_file(out.join("fabric.rs"))?;
     builder()
         .header("include/verbs.h")
-        .allowlist_type("ibv_(access_flags|qp_attr_mask|send_flags|wc_flags|port_attr)")
+        .allowlist_type("ibv_(access_flags|qp_attr_mask|send_flags|wc_flags|port_attr|gid_entry)")
         .allowlist_var("IBV_LINK_LAYER_.*|RDMA_OPTION_.*")
         .allowlist_function(VERBS_FUNCTIONS.join("|"))
         .dynamic_library_name("Rdma")

@@ -4,7 +4,7 @@
 
 status=0
 fabtests fi_cm_data fi_msg_sockets "fi_cq_data -e msg" "fi_av_xfer -e dgram" "fi_shared_ctx -e msg --no-tx" || status=1
-for scenario in connections::{every_transfer,a_killed,probes} datagrams::a_short strangers::upstream_calls; do
+for scenario in connections::{every_transfer,a_killed,probes} datagrams::a_short devices:: strangers::upstream_calls; do
     scenarios weft_verbs "$scenario" || status=1
 done
 exit $status

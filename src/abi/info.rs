@@ -21,12 +21,12 @@ use crate::{
 /// Calls `$copy!(attribute, part: fields)` for the numbers that have one name on both sides.
 macro_rules! numbers {
     ($copy:ident) => {
-        $copy!(tx_attr, transmit: comp_order size iov_limit rma_iov_limit inject_size);
+        $copy!(tx_attr, transmit: comp_order size iov_limit rma_iov_limit inject_size tclass);
         $copy!(rx_attr, receive: comp_order size iov_limit);
         $copy!(ep_attr, endpoint: protocol protocol_version max_msg_size max_order_raw_size max_order_war_size
             max_order_waw_size mem_tag_format tx_ctx_cnt rx_ctx_cnt auth_key_size);
         $copy!(domain_attr, domain: mr_key_size mr_iov_limit mr_cnt cq_data_size cq_cnt cntr_cnt ep_cnt tx_ctx_cnt
-            rx_ctx_cnt max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx max_ep_srx_ctx max_err_data auth_key_size);
+            rx_ctx_cnt max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx max_ep_srx_ctx max_err_data auth_key_size tclass);
     };
 }
 
@@ -208,6 +208,7 @@ unsafe fn fill(raw: *mut fi_info, info: &Info, profile: &Profile) -> Result {
         for limit in [compat::MAX_CNTR_VALUE, compat::MAX_ERR_CNTR_VALUE] {
             limit.of(domain, sys::fi_version()).into_iter().for_each(|field| *field = u64::MAX);
         }
+        (*raw).nic = info.nic.as_deref().map_or(Ok(ptr::null_mut()), super::nic::write)?;
         let copy = |end: Option<Address>| match end.map(|address| encode(info.format, &address, profile)) {
             Some(bytes) => allocate(&bytes).map(|copy| (copy, bytes.len())),
             None => Ok((ptr::null_mut(), 0)),

@@ -24,6 +24,7 @@ mod handles;
 mod info;
 mod log;
 mod message;
+mod nic;
 mod object;
 mod opening;
 mod options;

@@ -26,6 +26,10 @@ values! {
     bool: FI_PARAM_BOOL, "1, yes, true, on, 0, no, false or off", parse_switch;
     usize: FI_PARAM_SIZE_T, "a size such as 4096, 64K, 1M or 2G", parse_size;
     u8: FI_PARAM_INT, "a small whole number", |text| text.parse().ok();
+    Option<u8>: FI_PARAM_STRING, "a whole number up to 255", |text| match text {
+        "none" => Some(None),
+        _ => text.parse().ok().map(Some),
+    };
     String: FI_PARAM_STRING, "a name", |text| Some(text.into());
     Duration: FI_PARAM_INT, "a whole number of milliseconds",
         |ms| Some(Self::from_millis(ms.parse::<u32>().ok()?.into()));
@@ -135,7 +139,9 @@ parameters! {
     VERBS device_name: String = "any",
         "Use only the RDMA devices whose name begins with this, such as mlx5.";
     VERBS external_qp: bool = "no",
-        "Create queue pairs and move them through their states outside rdma_cm.";
+        "Move all queue pairs through their states outside rdma_cm, and not only those that dial.";
+    VERBS traffic_class: Option<u8> = "none",
+        "The traffic class byte, four times the DSCP, of endpoints whose tclass names no DSCP.";
     VERBS retry_count: u8 = "6",
         "How often the device repeats an unacknowledged packet, up to 7; some devices take 7 as for ever.";
     VERBS ack_timeout: u8 = "17",

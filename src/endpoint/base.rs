@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::bindings::{Binding, Bindings};
 use crate::{
-    base::{Address, AuthKey, EndpointKind, Error, Flags, Result, refuse},
+    base::{Address, AuthKey, EndpointKind, Error, Flags, Result, Settings, refuse},
     domain::{Domain, Failure, Pollable, QueueHead, Side, Waiter},
     engine::{Config, Engine, Reporter, Stats},
     mem::{Entries, Lock, Poisonable},
@@ -30,6 +30,20 @@ pub struct Setup {
     pub is_context: bool,
     /// Whether it has `FI_RMA_EVENT`, so that such a late counter may count peers' accesses.
     pub has_events: bool,
+    /// What its `tclass` names, or else its domain's.
+    pub traffic_class: Option<u8>,
+}
+
+impl Setup {
+    /// The domain's settings, as they apply to this endpoint's transport.
+    #[inline(never)]
+    pub fn settings(&self, domain: &Domain) -> Arc<Settings> {
+        let mut settings = domain.settings.clone();
+        if self.traffic_class.is_some() {
+            Arc::make_mut(&mut settings).traffic_class = self.traffic_class;
+        }
+        settings
+    }
 }
 
 /// The quick tier does not apply to a call. It has done nothing, and the general path has to do it all.

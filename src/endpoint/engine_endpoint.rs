@@ -232,8 +232,11 @@ impl Lifecycle for EngineState {
 fn open_transport(domain: &Domain, setup: &Setup, source: Address) -> Result<Box<Routes>> {
     let regions = domain.regions.table()?;
     let (protection, wants_port, auth_key) = (domain.protection(), setup.wants_port, setup.auth_key.as_ref());
-    Routes::open(&Resources { settings: &domain.settings, regions: &regions, protection, wants_port, auth_key }, source)
-        .map(Box::new)
+    Routes::open(
+        &Resources { settings: &setup.settings(domain), regions: &regions, protection, wants_port, auth_key },
+        source,
+    )
+    .map(Box::new)
 }
 
 #[inline(never)]
@@ -492,7 +495,8 @@ mod tests {
         };
         let source = Address { place: host::place(None), ..Address::default() };
         let (largest, [wants_port, is_context, has_events]) = (MESSAGE_SIZE, [false; 3]);
-        let setup = Setup { config, source, wants_port, auth_key: None, largest, is_context, has_events };
+        let setup =
+            Setup { config, source, wants_port, auth_key: None, largest, is_context, has_events, traffic_class: None };
         let endpoint = EngineEndpoint::open(&domain, setup).unwrap();
         assert_eq!(endpoint.try_data(|_| Ok(())), Ok(()));
         assert!(catch_unwind(AssertUnwindSafe(|| endpoint.data(|_| panic!("on purpose")))).is_err());

@@ -135,7 +135,10 @@ impl EndpointFactory<'_> {
         };
         let unnamed = Address { local: 0, ..self.info.source.unwrap_or_default() };
         let unnamed = Address { socket: unnamed.socket.map(|socket| (socket.ip(), 0).into()), ..unnamed };
+        let classes = [info.transmit.tclass, info.domain.tclass, self.info.domain.tclass];
+        let tclass = classes.into_iter().find(|&tclass| tclass != 0).unwrap_or(0);
         Ok(Setup {
+            traffic_class: crate::info::traffic_class(tclass).map_err(|refusal| refuse!(FI_EINVAL, "{refusal}"))?,
             config,
             largest: offer.endpoint.max_msg_size,
             source: Address { place: host::place(settings.socket_dir.as_deref()), ..info.source.unwrap_or(unnamed) },

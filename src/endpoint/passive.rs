@@ -133,11 +133,13 @@ impl PassiveEndpoint {
     fn describe(&self, request: &Request) -> Result<Info> {
         let mut described =
             Info { source: Some(request.name), destination: Some(request.peer), ..(*self.info).clone() };
+        described.nic = self.port.as_ref().map(|port| port.nic.clone());
         let [listener, asked] = [self.info.source, described.source].map(|name| Some(name?.socket?.ip()));
         if request.names_device && listener != asked {
             // A wildcard listener serves every device.
             described.domain.name.clear();
             let port = info::port(&described, &self.settings)?;
+            described.nic = port.as_ref().map(|port| port.nic.clone()).or(described.nic);
             described.domain.name = port.map_or(self.info.domain.name.clone(), |port| port.device.clone());
         }
         Ok(described)
@@ -162,10 +164,11 @@ impl EventSource for PassiveEndpoint {
         else {
             return;
         };
+        let failure = |error| Event { subject: *subject, failure: Some(error), ..Event::default() };
         while let Some(request) = listener.next() {
-            let failure = |error| Event { subject: *subject, failure: Some(error), ..Event::default() };
             let event = self.describe(&request).and_then(|info| (self.announce)(&info, request, *subject));
             events.push(event.unwrap_or_else(failure));
         }
+        listener.take_failure().into_iter().for_each(|error| events.push(failure(error)));
     }
 }

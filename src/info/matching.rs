@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use super::{ContextAttr, Info, MrMode, Progress, Refusal};
+use super::{ContextAttr, Info, MrMode, Progress, Refusal, traffic_class};
 use crate::{
     base::{Flags, Order, Settings},
     sys::compat,
@@ -69,6 +69,7 @@ fn check(offer: &Info, asked: &Info) -> Result<(), Refusal> {
             max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx max_ep_srx_ctx max_err_data auth_key_size
             max_ep_auth_key max_group_id;
     );
+    traffic_class(asked.transmit.tclass).and(traffic_class(asked.domain.tclass))?;
     let (wanted, most) = (&asked.endpoint, &offer.domain);
     for (field, wanted, most, shared) in [
         ("ep_attr.tx_ctx_cnt", wanted.tx_ctx_cnt, most.max_ep_tx_ctx, most.max_ep_stx_ctx),
@@ -159,6 +160,7 @@ pub fn narrow(
         *given = ContextAttr {
             caps: grant(given.caps & offer.caps, asked.caps),
             op_flags: asked.op_flags,
+            tclass: asked.tclass,
             order: given.order & order,
             size: if asked.size == 0 { given.size.min(size.max(1)) } else { asked.size },
             ..*given
@@ -169,7 +171,7 @@ pub fn narrow(
     }
     let (domain, asked) = (&mut offer.domain, &asked.domain);
     domain.caps &= offer.caps;
-    (domain.threading, domain.av_type) = (asked.threading, asked.av_type);
+    (domain.threading, domain.av_type, domain.tclass) = (asked.threading, asked.av_type, asked.tclass);
     (domain.control_progress, domain.data_progress) = (asked.control_progress, asked.data_progress);
     let chosen = mr_mode(asked.mr_mode, version);
     let implied = if chosen == MrMode::BASIC { MrMode::OF_BASIC } else { MrMode::empty() };

@@ -6,6 +6,8 @@ mod native;
 mod offer;
 mod query;
 
+use std::sync::Arc;
+
 pub use address::resolve;
 pub use matching::{check_context, check_endpoint};
 pub use offer::{auth_key_limit, offer, port};
@@ -15,6 +17,7 @@ pub use crate::base::EndpointKind;
 use crate::{
     base::{Address, AuthKey, Flags, Format, Order},
     sys::{self, compat},
+    transport::verbs::device::Nic,
 };
 
 /// Why something cannot be offered. Every provider sees every query, so this is news and not a warning.
@@ -37,6 +40,8 @@ pub struct Info {
     pub endpoint_key: Option<AuthKey>,
     pub domain_key: Option<AuthKey>,
     pub fabric: String,
+    /// In answers only.
+    pub nic: Option<Arc<Nic>>,
     /// The address in `handle`: a passive endpoint's or a connection request's.
     pub handle: usize,
 }
@@ -50,9 +55,10 @@ pub struct ContextAttr {
     pub comp_order: u64,
     pub size: usize,
     pub iov_limit: usize,
-    /// This and the next are for transmitting only.
+    /// This and the next two are for transmitting only.
     pub rma_iov_limit: usize,
     pub inject_size: usize,
+    pub tclass: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -96,12 +102,22 @@ pub struct DomainAttr {
     pub auth_key_size: usize,
     pub max_ep_auth_key: usize,
     pub max_group_id: u32,
+    pub tclass: u32,
 }
 
 /// The one of `all` whose C value is `raw`, or the first for `UNSPEC`.
 fn choose<T: Copy + std::fmt::Debug>(name: &str, raw: u32, all: &[T], value: fn(T) -> u32) -> Result<T, Refusal> {
     let known = all.iter().copied().find(|&choice| raw == 0 || raw == value(choice));
     known.ok_or_else(|| format!("{name}: asked for {raw}, offered {all:?}"))
+}
+
+/// The byte of the IP header that a `tclass` names. What a label stands for depends on the site, so it names none.
+pub fn traffic_class(tclass: u32) -> Result<Option<u8>, Refusal> {
+    match tclass {
+        sys::FI_TC_UNSPEC | sys::FI_TC_BEST_EFFORT..=sys::FI_TC_NETWORK_CTRL => Ok(None),
+        _ if tclass & !63 == sys::FI_TC_DSCP => Ok(Some((tclass as u8) << 2)),
+        _ => Err(format!("tclass: asked for {tclass:#x}, offered a label, or a DSCP up to 63")),
+    }
 }
 
 pub fn endpoint_kind(raw: u32) -> Result<EndpointKind, Refusal> {

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use super::{ContextAttr, DomainAttr, EndpointAttr, EndpointKind, Info, MrMode};
 use crate::{
-    base::{Flags, Order, limits::VECTORS},
+    base::{
+        Flags, Order,
+        limits::{DEFAULT_QUEUE_SIZE, VECTORS},
+    },
     sys,
     transport::verbs::{
         connector,
@@ -15,6 +18,9 @@ use crate::{
 /// On a reliable queue pair a write or a send may pass an earlier read, and nothing else changes places.
 const CONNECTED_ORDER: Order =
     Order::all().difference(Order::WAR.union(Order::SAR).union(Order::RMA_WAR).union(Order::ATOMIC_WAR));
+
+/// The most bytes that come before a request's data in the send queue.
+const REQUEST_HEADERS: usize = 68;
 
 /// `domain` is what all kinds of endpoint have in common.
 pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: DomainAttr) -> Option<Box<Info>> {
@@ -35,7 +41,11 @@ pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: DomainAttr) ->
         ..ContextAttr::default()
     };
     let (largest, inline) = (if is_connected { limits.message_size } else { limits.mtu }, port.inline_size().ok()?);
+    // mlx5 counts its depth in slots of 64 bytes, and a request takes as many as its headers and its inline data or
+    // elements need. No attribute tells such a device from others, so none is offered more than would fit there.
+    let slots = (REQUEST_HEADERS + inline.max(16 * both.iov_limit)).div_ceil(64).next_power_of_two();
     let transmit = ContextAttr {
+        size: both.size.min((limits.queue_depth / slots).max(DEFAULT_QUEUE_SIZE)),
         caps: Flags::MSG | Flags::SEND | one_sided(Flags::READ | Flags::WRITE),
         op_flags: Flags::COMPLETION | Flags::INJECT | Flags::INJECT_COMPLETE | Flags::TRANSMIT_COMPLETE,
         rma_iov_limit: is_connected.into(),

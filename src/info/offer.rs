@@ -37,6 +37,7 @@ pub(super) fn describe(kind: EndpointKind, settings: &Settings, port: Option<&Ar
     };
     (info.caps, info.fabric) =
         (info.transmit.caps | info.receive.caps | info.domain.caps, settings.profile.name.into());
+    info.nic = port.map(|port| port.nic.clone());
     Some(info)
 }
 

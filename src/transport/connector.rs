@@ -61,4 +61,8 @@ pub trait Listen: AsFd + Send {
     fn name(&self) -> Address;
     fn listen(&mut self, backlog: i32) -> Result;
     fn next(&mut self) -> Option<Request>;
+    /// Says once why no more requests will come, if [`Self::next`] has found that out.
+    fn take_failure(&mut self) -> Option<Error> {
+        None
+    }
 }

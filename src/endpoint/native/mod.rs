@@ -168,7 +168,8 @@ impl NativeEndpoint {
             endpoint.create_queue_pair(|queues, depths| {
                 let port = queues.domain.port().clone();
                 let queue_pair = DatagramQueuePair::new(queues, depths).map_err(warned)?;
-                let directory = Directory::new(&domain.settings, &port, queue_pair, endpoint.setup.source)?;
+                let directory =
+                    Directory::new(&endpoint.setup.settings(domain), &port, queue_pair, endpoint.setup.source)?;
                 Ok(NativeQueuePair::Datagram(Box::new(directory)))
             })?;
         }
@@ -201,7 +202,8 @@ impl NativeEndpoint {
                 inline: state.limits.inject_size as u32,
             };
             let (pair, sends) = (make(queues, depths)?, SendQueue::new(config.transmit_size, is_datagram));
-            state.limits.inject_size = state.limits.inject_size.min(pair.queue_pair().inline_size());
+            state.limits.inject_size =
+                state.limits.inject_size.min(pair.queue_pair().map_or(0, |pair| pair.inline_size()));
             let receives = VecDeque::with_capacity(receive_size);
             state.work =
                 Some(WorkQueues { pair, sends, receives, receive_size, shared, sink: None, completions, channel });
@@ -274,7 +276,7 @@ impl Lifecycle for NativeState {
     fn stop(endpoint: &NativeEndpoint) {
         endpoint.while_closing(|state| {
             if state.shared.is_some() {
-                state.work.iter().for_each(|work| _ = work.pair.queue_pair().fail());
+                state.work.iter().for_each(|work| work.pair.fail());
                 state.progress();
             }
         });

@@ -31,7 +31,8 @@ pub fn connection(
     request: Option<Request>,
 ) -> Result<Arc<MsgConnection>> {
     let (requester, caller) = request.map(|request| (request.peer, request.caller)).unzip();
-    let connector = VerbsConnector::open(&endpoint.domain.settings, protection.port(), endpoint.setup.source, caller)?;
+    let settings = endpoint.setup.settings(&endpoint.domain);
+    let connector = VerbsConnector::open(&settings, protection.port(), endpoint.setup.source, caller)?;
     Ok(MsgConnection::new(Box::new(VerbsMsgTransport { connector, endpoint: endpoint.clone() }), DATA_SIZE, requester))
 }
 
@@ -57,7 +58,14 @@ impl MsgTransport for VerbsMsgTransport {
 
     fn end(&mut self) -> bool {
         self.endpoint.control(|state| {
-            state.work.iter_mut().for_each(|work| work.stop(&mut state.report));
+            if let Some(work) = &mut state.work {
+                // Only a failed queue pair gives back a shared receive that it has begun to fill.
+                if state.protection.port().acknowledges_late() && !work.is_stopped() && work.shared.is_none() {
+                    work.pair = NativeQueuePair::Destroyed;
+                    self.connector.hang_up();
+                }
+                work.stop(&mut state.report);
+            }
             wake_all(&state.waiters);
         });
         true

@@ -301,7 +301,7 @@ impl NativeState {
             elements.insert(0, sink.element(0, ROUTING_HEADER));
             elements.push(sink.element(ROUTING_HEADER, self.limits.largest));
         }
-        work.pair.queue_pair().receive(RECEIVE, &elements).map_err(warned)?;
+        work.pair.queue_pair().ok_or(Error::FI_ENOTCONN)?.receive(RECEIVE, &elements).map_err(warned)?;
         work.receives.push_back(posted(request));
         Ok(())
     }

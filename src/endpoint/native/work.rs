@@ -1,18 +1,21 @@
 //! A queue pair's outstanding work: what has been posted, and how each request ends exactly once.
 //!
-//! Requests finish in the order of their queue, so a list is all the bookkeeping. Not every device reports what it
-//! flushes, so when a queue pair stops, the lists say what is cancelled and its later completions are ignored.
+//! Requests finish in the order of their queue, so a list is all the bookkeeping. A device may use a buffer until it
+//! has flushed its request, so a stop waits for that. Not every device reports what it flushes, so the wait has a
+//! limit, after which the lists say what is cancelled and later completions are ignored.
 
 use std::{
     collections::VecDeque,
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use super::shared::{DeviceReceives, RECEIVE, SrqReceive};
 use crate::{
     base::{Error, Flags, Result},
     domain::{Completion, Side},
+    endpoint::base::pause_for_copy,
     engine::{Counted, Ended, Reporter},
     transport::verbs::{
         connector::ConnectedQueuePair,
@@ -27,21 +30,31 @@ use crate::{
 /// Room for a routing header and the largest datagram.
 pub const SINK_LEN: usize = 8192;
 const BATCH: usize = 16;
+/// The longest wait for a flush, which takes an adapter microseconds.
+const FLUSH_PATIENCE: Duration = Duration::from_millis(100);
 /// Stands for a request of our own among the sends. Each of the application's has a flag for its kind.
 const PROBE: (u64, Flags) = (0, Flags::empty());
 
 pub enum NativeQueuePair {
     Connected(Arc<ConnectedQueuePair>),
     Datagram(Box<Directory>),
+    /// A connection's, where failing it could have lost an acknowledgement. Its completions are still there.
+    Destroyed,
 }
 
 impl NativeQueuePair {
     #[inline(always)]
-    pub fn queue_pair(&self) -> &QueuePair {
+    pub fn queue_pair(&self) -> Option<&QueuePair> {
         match self {
-            Self::Connected(connected) => &connected.connection,
-            Self::Datagram(directory) => directory.queue_pair.queue_pair(),
+            Self::Connected(connected) => Some(&connected.connection),
+            Self::Datagram(directory) => Some(directory.queue_pair.queue_pair()),
+            Self::Destroyed => None,
         }
+    }
+
+    pub fn fail(&self) {
+        // It fails only when the device is gone, which has stopped the queue pair too.
+        _ = self.queue_pair().map(QueuePair::fail);
     }
 
     /// None for datagrams, which can only be sent.
@@ -253,10 +266,13 @@ impl WorkQueues {
     /// Ends all traffic for good: reports what has finished, and cancels the rest.
     #[cold]
     pub fn stop(&mut self, report: &mut Reporter) {
+        let has_room = self.sends.room() > 0;
         (self.sends.size, self.receive_size) = (0, 0);
-        // It fails only when the device is gone, which has stopped the queue pair too.
-        _ = self.pair.queue_pair().fail();
+        self.pair.fail();
         self.reap(report);
+        if self.pair.queue_pair().is_some() {
+            self.await_flush(has_room, report);
+        }
         // A send that wanted no completion may well have succeeded.
         while let Some(send) = self.sends.take(self.sends.first) {
             if send != PROBE && report.is_observed(send.1) {
@@ -264,6 +280,23 @@ impl WorkQueues {
             }
         }
         self.receives.drain(..).for_each(|posted| fail_receive(report, posted, Error::FI_ECANCELED));
+    }
+
+    fn await_flush(&mut self, has_room: bool, report: &mut Reporter) {
+        // A send that has succeeded unasked is never heard of again, so a request behind it has to show the end.
+        let marker = self.pair.connected(SendOpcode::Write { to: RemoteMemory::default(), immediate: None });
+        let will_show = match (self.sends.newest(), marker) {
+            (Some(send), Some(marker)) if send != PROBE && !report.is_observed(send.1) => {
+                has_room && self.sends.post(PROBE, (marker, &[]), PostFlags::SIGNALED).is_ok()
+            }
+            _ => true,
+        };
+        let deadline = Instant::now() + FLUSH_PATIENCE;
+        while (!self.receives.is_empty() || will_show && !self.sends.is_empty()) && Instant::now() < deadline {
+            if !self.reap(report) {
+                pause_for_copy();
+            }
+        }
     }
 
     /// Asks that a descriptor become readable at the next completion. Reap afterwards.

@@ -45,6 +45,13 @@ pub enum DialEvent {
     NobodyListens,
     /// The attempt has failed. Another may follow if it was refused, reset or timed out.
     Failed(Error),
+    /// The attempt's query for a route has failed, as some do when a whole job asks at once. The pause is stretched by
+    /// a random `jitter`, so that those who failed together do not ask again together.
+    NoRoute { jitter: u8 },
+    /// The attempt has taken a step that had to wait for this process.
+    Stepped,
+    /// The same for the probe.
+    ProbeStepped,
     /// This process lacks descriptors or memory for the attempt, which it may have later.
     Starved(Error),
     /// The peer's host has answered a probe, so the peer is only busy or stopped. That earns it a new deadline.
@@ -70,12 +77,16 @@ pub enum DialAction {
 /// A transport makes one together with its first attempt, or when it accepts a request, and drops it once the link is
 /// up. Until then it reports each failed attempt, sends [`DialEvent::Timeout`] at [`Self::next_timeout`], and does what
 /// [`Self::handle`] says. The dialler gives up at the deadline, unless the peer's host shows that it is alive.
+/// A step of our own always gets time for its answer, however late the application has let it be taken.
 #[derive(Clone, Copy, Debug)]
 pub struct Dialler {
     /// `None` if the peer began. It is then the one to try again.
     dial: Option<Dial>,
     timeout: Duration,
+    /// No attempt starts after this.
     deadline: Duration,
+    /// Until then the latest step of the attempt under way may still be answered.
+    grace: Duration,
     /// When to try again, or to probe if an attempt is under way.
     next_step: Duration,
     backoff: Backoff,
@@ -87,7 +98,7 @@ impl Dialler {
     /// `dial` is `None` for a request that we have accepted.
     pub fn new(dial: Option<Dial>, timeout: Duration, backoff: Backoff, now: Duration) -> Self {
         let (deadline, next_step) = (now.saturating_add(timeout), now + timeout / 2);
-        Self { dial, timeout, deadline, next_step, backoff, last_error: Error::FI_ETIMEDOUT }
+        Self { dial, timeout, deadline, grace: now, next_step, backoff, last_error: Error::FI_ETIMEDOUT }
     }
 
     /// Whether it goes on when nothing listens yet. If not, an absent peer is no cause for a warning.
@@ -96,7 +107,16 @@ impl Dialler {
     }
 
     pub fn next_timeout(&self) -> Duration {
-        self.next_step.min(self.deadline)
+        self.next_step.min(self.end())
+    }
+
+    fn end(&self) -> Duration {
+        self.deadline.max(self.grace)
+    }
+
+    /// The probe for an attempt needs its answer before the end.
+    fn plan_probe(&mut self, now: Duration) {
+        self.next_step = now + (self.end() - now) / 2;
     }
 
     pub fn handle(&mut self, event: DialEvent, now: Duration) -> DialAction {
@@ -106,10 +126,23 @@ impl Dialler {
                 (self.deadline, self.next_step) = (now.saturating_add(self.timeout), now + self.timeout / 2);
                 DialAction::Wait
             }
+            DialEvent::Stepped | DialEvent::ProbeStepped => {
+                self.grace = now + self.timeout / 4;
+                if event == DialEvent::Stepped {
+                    self.plan_probe(now);
+                }
+                DialAction::Wait
+            }
             // To the engine this is a reset, after which either side may connect again.
             _ if self.dial.is_none() => DialAction::GiveUp(Error::FI_ECANCELED),
             DialEvent::NobodyListens if self.waits_for_peer() => self.back_off(Error::FI_ECONNREFUSED, now),
             DialEvent::NobodyListens => DialAction::GiveUp(Error::FI_EHOSTUNREACH),
+            DialEvent::NoRoute { jitter } => {
+                let stretch = self.backoff.pause * jitter.into() / 64;
+                let action = self.back_off(Error::FI_EHOSTUNREACH, now);
+                self.next_step += stretch;
+                action
+            }
             // The peer may be starting, or its own request may be on its way.
             DialEvent::Failed(error @ (Error::FI_ECONNREFUSED | Error::FI_ECONNRESET | Error::FI_ETIMEDOUT))
             | DialEvent::Starved(error) => self.back_off(error, now),
@@ -118,31 +151,33 @@ impl Dialler {
     }
 
     fn back_off(&mut self, error: Error, now: Duration) -> DialAction {
-        (self.next_step, self.last_error) = (now + self.backoff.pause, error);
+        (self.next_step, self.grace, self.last_error) = (now + self.backoff.pause, now, error);
         self.backoff.grow();
         if now < self.deadline { DialAction::Wait } else { DialAction::GiveUp(error) }
     }
 
     fn step(&mut self, stage: LinkStage, now: Duration) -> DialAction {
-        let half = self.timeout / 2;
-        if now < self.next_timeout() {
-            return DialAction::Wait;
-        } else if now >= self.deadline {
-            if self.next_step >= self.deadline || now < self.next_step + half / 2 {
-                return DialAction::GiveUp(self.last_error);
-            }
-            // The application was away for the step that was due, so that step gets its time now.
-            self.deadline = now + half;
-        }
-        self.next_step = (now + half).min(self.deadline);
+        let quarter = self.timeout / 4;
+        // If the application was away for an attempt that was due, that attempt gets its time now.
+        let was_away = self.next_step < self.deadline && now >= self.next_step + quarter;
         match stage {
-            LinkStage::None => {
-                // The new attempt needs its probe answered before the deadline.
-                self.next_step = self.next_step.min(now + (self.deadline - now) / 2);
+            _ if now < self.next_timeout() => DialAction::Wait,
+            LinkStage::Requested | LinkStage::Accepted if now >= self.next_step => {
+                (self.next_step, self.grace) = (Duration::MAX, now + quarter);
+                DialAction::ProbeHost
+            }
+            LinkStage::None if now < self.deadline || was_away => {
+                if now >= self.deadline {
+                    self.deadline = now + 2 * quarter;
+                }
+                self.plan_probe(now);
                 DialAction::Attempt
             }
-            LinkStage::Requested | LinkStage::Accepted => DialAction::ProbeHost,
-            LinkStage::Preparing | LinkStage::Established => DialAction::Wait,
+            _ if now >= self.end() => DialAction::GiveUp(self.last_error),
+            _ => {
+                self.next_step = Duration::MAX;
+                DialAction::Wait
+            }
         }
     }
 }

@@ -28,6 +28,8 @@ enum Arrival {
     Connect(Dial),
     /// Its request is ready to leave.
     Prepared(ConnectionName),
+    /// So is its probe.
+    ProbePrepared,
     Request(ConnectionName),
     /// With the sender's count of connections.
     Acceptance(ConnectionName, u32),
@@ -43,6 +45,10 @@ struct SimulatedPeer {
     runs_from: u64,
     /// From then on its host answers nothing.
     dies_at: u64,
+    /// Its application makes progress only at multiples of this.
+    polls_every: u64,
+    /// How many of its queries for a route are yet to fail.
+    lost_routes: u32,
     stage: LinkStage,
     connection: Option<ConnectionName>,
     count: u32,
@@ -62,6 +68,8 @@ impl Default for SimulatedPeer {
             listens_from: 0,
             runs_from: 0,
             dies_at: NEVER,
+            polls_every: 1,
+            lost_routes: 0,
             stage: LinkStage::None,
             connection: None,
             count: 0,
@@ -142,11 +150,12 @@ impl TwoPeers {
         if event == DialEvent::HostAnswered {
             peer.deadline_from = self.now;
         }
-        assert!(self.now <= peer.deadline_from + TIMEOUT, "a dial has outlived its deadline");
+        let is_in_time = self.now <= peer.deadline_from + TIMEOUT * 3 / 2;
+        assert!(is_in_time || peer.polls_every > 1, "a dial has outlived its deadline");
         match action {
             DialAction::Wait => {}
             DialAction::Attempt => self.attempt(us),
-            DialAction::ProbeHost => self.send(1 - us, Arrival::Probe),
+            DialAction::ProbeHost => self.send(us, Arrival::ProbePrepared),
             DialAction::GiveUp(error) => {
                 peer.dialler = None;
                 peer.failures.push((self.now, error));
@@ -170,6 +179,7 @@ impl TwoPeers {
         peer.count += 1;
         (peer.stage, peer.connection, peer.their_count) = (LinkStage::Accepted, Some(name), name.1);
         self.send(name.0, Arrival::Acceptance(name, self.peers[us].count));
+        self.tell(us, DialEvent::Stepped);
     }
 
     fn arrive(&mut self, us: usize, arrival: Arrival) {
@@ -181,6 +191,18 @@ impl TwoPeers {
                 self.send(them, Arrival::Ended(name, DialEvent::NobodyListens));
             }
             _ if self.now < peer.runs_from => self.plan(self.peers[us].runs_from, us, arrival),
+            _ if !self.now.is_multiple_of(peer.polls_every) => {
+                self.plan(self.now.next_multiple_of(self.peers[us].polls_every), us, arrival);
+            }
+            Arrival::ProbePrepared => {
+                self.send(them, Arrival::Probe);
+                self.tell(us, DialEvent::ProbeStepped);
+            }
+            Arrival::Prepared(name) if peer.connection == Some(name) && peer.lost_routes > 0 => {
+                (peer.stage, peer.connection, peer.lost_routes) = (LinkStage::None, None, peer.lost_routes - 1);
+                let jitter = self.rng.u8(..);
+                self.tell(us, DialEvent::NoRoute { jitter });
+            }
             Arrival::Connect(dial) if peer.dialler.is_none() && peer.connection.is_none() => {
                 self.begin(us, Some(dial));
                 self.attempt(us);
@@ -191,6 +213,7 @@ impl TwoPeers {
                 peer.stage = LinkStage::Requested;
                 peer.first_request.get_or_insert(name);
                 self.send(them, Arrival::Request(name));
+                self.tell(us, DialEvent::Stepped);
             }
             Arrival::Acceptance(name, count) if peer.connection == Some(name) => {
                 peer.their_count = count;
@@ -215,6 +238,7 @@ impl TwoPeers {
         for _ in 0..10_000 {
             let timeout = |us: usize| {
                 let due = self.peers[us].dialler?.next_timeout().as_nanos().div_ceil(1_000_000) as u64;
+                let due = due.next_multiple_of(self.peers[us].polls_every);
                 (due < self.peers[us].dies_at).then_some((due, us))
             };
             let arrival = self.arrivals.first_key_value().map(|(&(at, _), _)| at);
@@ -275,6 +299,40 @@ fn a_peer_that_starts_late_or_is_stopped_for_long_is_reached() {
 }
 
 #[test]
+fn a_living_peer_is_reached_however_seldom_both_poll() {
+    for seed in 0..SEEDS {
+        let mut run = TwoPeers::new(seed);
+        let (us, dial) = (run.rng.usize(..2), run.any_dial());
+        for peer in &mut run.peers {
+            peer.polls_every = run.rng.u64(1..3 * TIMEOUT);
+        }
+        run.peers[1 - us].runs_from = run.rng.u64(..5 * TIMEOUT);
+        run.plan(0, us, Arrival::Connect(dial));
+        run.run();
+        assert!(run.has_one_link(), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_lost_route_is_asked_for_again_until_the_deadline() {
+    let mut times = std::collections::BTreeSet::new();
+    for seed in 0..SEEDS {
+        let mut run = TwoPeers::new(seed);
+        let (dial, has_route) = (run.any_dial(), run.rng.bool());
+        run.peers[0].lost_routes = if has_route { 5 } else { u32::MAX };
+        run.plan(0, 0, Arrival::Connect(dial));
+        run.run();
+        if has_route {
+            assert!(run.has_one_link(), "seed {seed}");
+            times.insert(run.now);
+        } else {
+            assert!(matches!(run.peers[0].failures[..], [(TIMEOUT.., Error::FI_EHOSTUNREACH)]), "seed {seed}");
+        }
+    }
+    assert!(times.len() as u64 > 9 * LONGEST_DELAY, "the network's delays alone would not spread them so far");
+}
+
+#[test]
 fn a_dial_to_nobody_ends_at_once_or_at_its_deadline() {
     for seed in 0..SEEDS {
         let mut run = TwoPeers::new(seed);
@@ -305,7 +363,7 @@ fn a_dial_ends_whenever_its_peer_dies() {
         run.run();
         let peer = &run.peers[us];
         assert!(peer.dialler.is_none() && peer.established.len() + peer.failures.len() == 1, "seed {seed}");
-        assert!(peer.failures.iter().all(|&(at, _)| at <= dies_at + LONGEST_DELAY + TIMEOUT), "seed {seed}");
+        assert!(peer.failures.iter().all(|&(at, _)| at <= dies_at + 3 * LONGEST_DELAY + TIMEOUT), "seed {seed}");
     }
 }
 

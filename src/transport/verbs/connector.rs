@@ -23,6 +23,8 @@ use crate::{
 pub const DATA_SIZE: usize = 55;
 /// How long a connect waits for its route, so that the request normally leaves without a read of the event queue.
 const PROMPT: Duration = Duration::from_millis(50);
+/// How often a failed query for a route is repeated.
+const ROUTE_RETRIES: u8 = 4;
 
 fn frame(data: &[u8]) -> Vec<u8> {
     [&[data.len() as u8], data].concat()
@@ -50,26 +52,32 @@ impl ConnRequest for VerbsConnRequest {
     }
 }
 
-pub struct VerbsListener(CmId);
+pub struct VerbsListener {
+    id: CmId,
+    failure: Option<Error>,
+}
 
 impl VerbsListener {
     pub fn bind(port: &Port, name: Address) -> Result<Self> {
-        bound(&CmChannel::new().map_err(warned)?, port, name).map(Self)
+        bound(&CmChannel::new().map_err(warned)?, port, name).map(|id| Self { id, failure: None })
     }
 }
 
 impl Listen for VerbsListener {
     fn name(&self) -> Address {
-        address_of(self.0.local_address())
+        address_of(self.id.local_address())
     }
 
     fn listen(&mut self, backlog: i32) -> Result {
-        self.0.listen(backlog).map_err(warned)
+        self.id.listen(backlog).map_err(warned)
     }
 
     /// The other events are of callers that have given up, which shows when they are accepted.
     fn next(&mut self) -> Option<Request> {
-        std::iter::from_fn(|| self.0.channel().next()).find_map(|event| {
+        std::iter::from_fn(|| self.id.channel().next()).find_map(|event| {
+            if let RdmaEventKind::Outcome(CmOutcome::Failed(libc::ENODEV)) = event.kind {
+                self.failure = Some(Error(libc::ENODEV));
+            }
             let RdmaEventKind::Request(id) = event.kind else { return None };
             let (name, peer) = (address_of(id.local_address()), address_of(id.peer_address()));
             Some(Request {
@@ -81,11 +89,15 @@ impl Listen for VerbsListener {
             })
         })
     }
+
+    fn take_failure(&mut self) -> Option<Error> {
+        self.failure.take()
+    }
 }
 
 impl AsFd for VerbsListener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.channel().as_fd()
+        self.id.channel().as_fd()
     }
 }
 
@@ -111,6 +123,7 @@ pub struct VerbsConnector {
     unsent: Option<Vec<u8>>,
     /// What `connect` or `accept` found out at once. The caller looks for an event after either.
     known: Option<CmEvent>,
+    lost_routes: u8,
     is_caller: bool,
     established: bool,
     alarm: Arc<Timer>,
@@ -139,7 +152,19 @@ impl VerbsConnector {
         let (poller, alarm) = watched.inspect_err(|error| log::warn!("cannot open a message endpoint: {error}"))?;
         let (id, alarm, port, settings) = (Arc::new(id), Arc::new(alarm), port.clone(), settings.clone());
         let (queue_pair, unsent, known) = (None, None, None);
-        Ok(Self { queue_pair, id, unsent, known, is_caller, established: false, alarm, poller, port, settings })
+        Ok(Self {
+            queue_pair,
+            id,
+            unsent,
+            known,
+            lost_routes: 0,
+            is_caller,
+            established: false,
+            alarm,
+            poller,
+            port,
+            settings,
+        })
     }
 
     /// Makes the queue pair, which has to come before a connect or an accept.
@@ -157,6 +182,10 @@ impl VerbsConnector {
 
     fn react(&mut self, event: RdmaEvent) -> device::Result<Option<CmEvent>> {
         let Some(ConnectedQueuePair { connection, .. }) = self.queue_pair.as_deref() else { return Ok(None) };
+        if matches!(event.kind, RdmaEventKind::NoRoute(_)) && self.lost_routes < ROUTE_RETRIES {
+            self.lost_routes += 1;
+            return cm_driver::query_route(&self.id, self.settings.connect_timeout).map(|()| None);
+        }
         let (timeout, request) = (self.settings.connect_timeout, || self.unsent.take().unwrap_or_default());
         Ok(cm_driver::advance(&event, &self.id, Some(connection), timeout, request)?.map(|outcome| match outcome {
             CmOutcome::Established => {
@@ -232,7 +261,15 @@ impl Connector for VerbsConnector {
     }
 
     fn hang_up(&mut self) {
-        self.queue_pair.take().inspect(|queue_pair| queue_pair.connection.disconnect());
+        match self.queue_pair.take().map(Arc::try_unwrap) {
+            Some(Ok(last)) => {
+                last.connection.prepare_to_drop();
+                drop(last);
+                self.id.disconnect();
+            }
+            Some(Err(shared)) => shared.connection.disconnect(),
+            None => {}
+        }
     }
 
     fn next(&mut self) -> Option<CmEvent> {

@@ -125,9 +125,10 @@ impl Directory {
             return Ok(());
         }
         let (port, queue_pair) = found?;
-        let handle = self.queue_pair.address_handle(port).map_err(|failure| {
-            refuse!(FI_EHOSTUNREACH, "no route from {} to {}: {failure}", self.port.address.ip(), socket.ip())
-        })?;
+        let handle =
+            self.queue_pair.address_handle(port, self.settings.traffic_class.unwrap_or(0)).map_err(|failure| {
+                refuse!(FI_EHOSTUNREACH, "no route from {} to {}: {failure}", self.port.address.ip(), socket.ip())
+            })?;
         self.routes.resize_with(self.routes.len().max(index as usize + 1), || None);
         let route = DatagramRoute { handle, queue_pair, port, expiry: expiry(LOOKUP_LIFE) };
         self.retired.extend(self.routes[index as usize].replace(route));

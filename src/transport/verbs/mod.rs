@@ -18,6 +18,7 @@ impl From<&Settings> for ConnectOptions {
             external_queue_pair: settings.external_qp,
             retry_count: settings.retry_count.min(7),
             ack_timeout: settings.ack_timeout.min(31),
+            traffic_class: settings.traffic_class,
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
@@ -23,6 +23,9 @@ pub struct CmChannel {
     _withheld: Withheld,
     raw: Owned<sys::rdma_event_channel, ()>,
     ids: Mutex<()>,
+    /// Each id gets these two events, and one warning serves for all.
+    address_changed: Once,
+    device_removed: Once,
 }
 
 /// What a datagram needs to reach a port.
@@ -46,6 +49,8 @@ pub struct RdmaEvent {
 pub enum RdmaEventKind {
     AddressResolved,
     RouteResolved,
+    /// The query for a route has failed, with an errno.
+    NoRoute(i32),
     /// A new id, on the listener's channel and with its token. Accept it through a `Connection`, or reject it.
     Request(CmId),
     /// The peer accepted, and the queue pair is external: call `Connection::establish`.
@@ -71,7 +76,13 @@ impl CmChannel {
         let channel = unsafe {
             let raw = library.rdma_create_event_channel();
             let raw = Owned::new("rdma_create_event_channel", raw, sys::Rdma::rdma_destroy_event_channel)?;
-            Self { _withheld: Withheld::new((*raw.as_ptr()).fd), raw, ids: Mutex::new(()) }
+            Self {
+                _withheld: Withheld::new((*raw.as_ptr()).fd),
+                raw,
+                ids: Mutex::new(()),
+                address_changed: Once::new(),
+                device_removed: Once::new(),
+            }
         };
         set_nonblocking(&channel).map(|()| Arc::new(channel))
     }
@@ -102,7 +113,8 @@ impl CmChannel {
         let id = NonNull::new(event.id)?.as_ptr();
         // SAFETY: both kinds of parameters are plain data, and start with the private data.
         let parameters = unsafe { event.param.conn };
-        let failed = |otherwise| Outcome(CmOutcome::Failed(if event.status < 0 { -event.status } else { otherwise }));
+        let errno = |otherwise| if event.status < 0 { -event.status } else { otherwise };
+        let failed = |otherwise| Outcome(CmOutcome::Failed(errno(otherwise)));
         let kind = match event.event {
             sys::RDMA_CM_EVENT_ADDR_RESOLVED => RdmaEventKind::AddressResolved,
             sys::RDMA_CM_EVENT_ROUTE_RESOLVED => RdmaEventKind::RouteResolved,
@@ -116,11 +128,22 @@ impl CmChannel {
             sys::RDMA_CM_EVENT_ESTABLISHED => Outcome(CmOutcome::Established),
             sys::RDMA_CM_EVENT_REJECTED => Outcome(CmOutcome::Rejected),
             sys::RDMA_CM_EVENT_DISCONNECTED => Outcome(CmOutcome::Disconnected),
-            sys::RDMA_CM_EVENT_ADDR_ERROR | sys::RDMA_CM_EVENT_ROUTE_ERROR | sys::RDMA_CM_EVENT_UNREACHABLE => {
-                failed(libc::EHOSTUNREACH)
-            }
+            sys::RDMA_CM_EVENT_ROUTE_ERROR => RdmaEventKind::NoRoute(errno(libc::EHOSTUNREACH)),
+            sys::RDMA_CM_EVENT_ADDR_ERROR | sys::RDMA_CM_EVENT_UNREACHABLE => failed(libc::EHOSTUNREACH),
             sys::RDMA_CM_EVENT_CONNECT_ERROR => failed(libc::ECONNABORTED),
-            sys::RDMA_CM_EVENT_DEVICE_REMOVAL => Outcome(CmOutcome::Failed(libc::ENODEV)),
+            sys::RDMA_CM_EVENT_DEVICE_REMOVAL => {
+                self.device_removed.call_once(|| log::warn!("an endpoint's RDMA device has been removed"));
+                Outcome(CmOutcome::Failed(libc::ENODEV))
+            }
+            // Connections outlive this where the bond is within one device, so it is no reason to end them.
+            sys::RDMA_CM_EVENT_ADDR_CHANGE => {
+                self.address_changed.call_once(|| {
+                    log::warn!(
+                        "an endpoint's address has moved to another port of a bond; reopen it if peers time out"
+                    );
+                });
+                return None;
+            }
             _ => return None,
         };
         let data = match NonNull::new(parameters.private_data.cast_mut()) {
@@ -251,9 +274,9 @@ impl CmId {
         Ok(self)
     }
 
-    pub(super) fn set_ack_timeout(&self, mut timeout: u8) -> Result<()> {
-        let (level, name) = (sys::RDMA_OPTION_ID as i32, sys::RDMA_OPTION_ID_ACK_TIMEOUT as i32);
-        let value = (&raw mut timeout).cast();
+    /// Sets one of the options that are a byte long.
+    pub(super) fn set_option(&self, name: u32, mut value: u8) -> Result<()> {
+        let (level, name, value) = (sys::RDMA_OPTION_ID as i32, name as i32, (&raw mut value).cast());
         // SAFETY: the value is one byte long.
         self.call("rdma_set_option", |rdma, id| unsafe { rdma.rdma_set_option(id, level, name, value, 1) })
     }
@@ -273,14 +296,14 @@ impl CmId {
         self.call("rdma_resolve_addr", |rdma, id| unsafe { rdma.rdma_resolve_addr(id, from, to, timeout) })
     }
 
-    /// Ends in `RouteResolved` or `Failed`.
+    /// Ends in `RouteResolved` or `NoRoute`.
     pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
         let timeout = milliseconds(timeout);
         // SAFETY: the id has a device.
         self.on_device()?.call("rdma_resolve_route", |rdma, id| unsafe { rdma.rdma_resolve_route(id, timeout) })
     }
 
-    /// Asks for the datagram queue pair at a resolved address. It ends in `Established` or a failure.
+    /// Sends a request with no queue pair, which asks for the datagram queue pair at a resolved address. It ends in `Established` or a failure.
     pub fn ask(&self) -> Result<()> {
         // SAFETY: the id has a device, and the parameters point to nothing.
         self.on_device()?.call("rdma_connect", |rdma, id| unsafe { rdma.rdma_connect(id, &mut Default::default()) })
@@ -291,6 +314,12 @@ impl CmId {
         let mut parameters = sys::rdma_conn_param { qp_num, ..Default::default() };
         // SAFETY: as in `ask`.
         self.on_device()?.call("rdma_accept", |rdma, id| unsafe { rdma.rdma_accept(id, &mut parameters) })
+    }
+
+    /// Tells the peer, if there is one, that the connection has ended.
+    pub fn disconnect(&self) {
+        // SAFETY: the id has a device. The call fails only if there is no connection to end.
+        _ = self.on_device().map(|id| id.with(|rdma, id| unsafe { rdma.rdma_disconnect(id) }));
     }
 
     /// Refuses a request. `data` holds at most 148 bytes.

@@ -22,6 +22,8 @@ pub struct ConnectOptions {
     pub retry_count: u8,
     /// A packet counts as lost after 4.096 µs times two to this power.
     pub ack_timeout: u8,
+    /// The IP header's byte, which is four times the DSCP. None leaves it to the system.
+    pub traffic_class: Option<u8>,
 }
 
 pub struct Connection {
@@ -48,14 +50,20 @@ impl Connection {
             return Err(DeviceError { call: "rdma_create_qp", errno: libc::ENODEV });
         }
         if port.link != LinkLayer::Iwarp
-            && let Err(failure) = id.set_ack_timeout(options.ack_timeout)
+            && let Err(failure) = id.set_option(sys::RDMA_OPTION_ID_ACK_TIMEOUT, options.ack_timeout)
         {
             log::info!("the kernel keeps its own acknowledgement timeout: {failure}");
         }
+        if let Some(class) = options.traffic_class {
+            id.set_option(sys::RDMA_OPTION_ID_TOS, class)?;
+        }
+        // librdmacm would give the side that accepts the class of the request.
+        let is_external =
+            options.external_queue_pair || options.traffic_class.is_some() && port.link == LinkLayer::Roce;
         // librdmacm takes no queue pair for an id that has no device yet.
         let is_unbound = id.pending_source().is_some();
         let (port_num, link) = (port.number, port.link);
-        let manager = (!options.external_queue_pair && !is_unbound).then(|| id.clone());
+        let manager = (!is_external && !is_unbound).then(|| id.clone());
         let connection = Self { queue_pair: QueuePair::new(sys::IBV_QPT_RC, queues, depths, manager)?, id, options };
         if is_unbound {
             // The partition is a stand-in until `make_ready`.
@@ -87,6 +95,8 @@ impl Connection {
             })?;
             attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(served);
             attributes.max_rd_atomic = attributes.max_rd_atomic.min(issued);
+            let class = &mut attributes.ah_attr.grh.traffic_class;
+            *class = self.options.traffic_class.unwrap_or(*class);
             self.modify(attributes, mask as u32)?;
         }
         Ok(())
@@ -153,9 +163,15 @@ impl Connection {
 
     /// Tells the peer, if there is one, and flushes what is outstanding. It may be called in any state, and again.
     pub fn disconnect(&self) {
-        // SAFETY: the id has a device. The call fails only if there is no connection to end.
-        _ = self.id.on_device().map(|id| id.with(|rdma, id| unsafe { rdma.rdma_disconnect(id) }));
+        self.id.disconnect();
         // It fails only when the device is gone, which has stopped the queue pair too.
         _ = self.fail();
+    }
+
+    /// The same just before a drop, unless that could lose an acknowledgement. The drop tells the peer too.
+    pub fn prepare_to_drop(&self) {
+        if !self.queues.domain.port().acknowledges_late() {
+            self.disconnect();
+        }
     }
 }

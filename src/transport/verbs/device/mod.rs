@@ -11,6 +11,7 @@ mod error;
 mod lasting;
 mod library;
 mod memory;
+mod nic;
 mod port;
 mod post;
 mod queue_pair;
@@ -24,6 +25,7 @@ pub use error::{DeviceError, Result, cannot, warned};
 pub use memory::{
     AccessFlags, Hold, MemoryKeys, Pinned, PinnedRegion, ProtectionDomain, RegisteredBuffer, RemoteMemory, Sge, Slots,
 };
+pub use nic::Nic;
 pub use port::{LinkLayer, NoPort, Port};
 pub use post::{PostFlags, SendOpcode, WorkRequest};
 pub use queue_pair::{Depths, QueuePair, Queues, SharedReceiveQueue};

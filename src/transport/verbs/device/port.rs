@@ -12,12 +12,11 @@ use nix::net::if_::InterfaceFlags;
 
 use super::cm::{CmChannel, CmId, PortAddress, ip_address};
 use super::error::{DeviceError, Result, cannot, check};
-use super::library::{load, loaded};
+use super::library::{load, loaded, query_gid};
+use super::nic::{DEVICES, Nic};
 use crate::base::{Error, is_scarcity};
 use crate::os::fork::Owner;
 use crate::sys::verbs as sys;
-
-const DEVICES: &str = "/sys/class/infiniband";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LinkLayer {
@@ -67,7 +66,10 @@ pub struct Port {
     /// False if the process may run on no processor of the device's NUMA node.
     pub is_near: bool,
     pub limits: Limits,
+    pub nic: Arc<Nic>,
     pub datagram_address: PortAddress,
+    /// The key of the interface's partition.
+    pub(super) partition: u16,
     /// Whether its driver posts a send by a system call, as those of the kernel's software devices do.
     pub(super) posts_by_system_call: bool,
     /// librdmacm keeps a device open for as long as an id is bound to it.
@@ -138,7 +140,10 @@ impl Port {
         }
         let (mut device, mut port) = (sys::ibv_device_attr::default(), sys::ibv_port_attr::default());
         // SAFETY: the id is bound, so the library has filled these in; both unions hold plain bytes.
-        let (number, gid) = anchor.with(|_, id| unsafe { ((*id).port_num, (*id).route.addr.addr.ibaddr.sgid.raw) });
+        let (number, gid, partition) = anchor.with(|_, id| unsafe {
+            let own = &(*id).route.addr.addr.ibaddr;
+            ((*id).port_num, own.sgid.raw, u16::from_be(own.pkey))
+        });
         // SAFETY: the anchor keeps the context and its device alive. The exported `ibv_query_port` fills in a prefix
         // of today's structure.
         let (name, transport) = unsafe {
@@ -155,15 +160,20 @@ impl Port {
             sys::IBV_LINK_LAYER_ETHERNET => LinkLayer::Roce,
             _ => LinkLayer::InfiniBand,
         };
+        let (limits, speed) = (Limits::new(&device, &port, link), speed(port.active_speed, port.active_width));
+        let network = if link == LinkLayer::InfiniBand { "InfiniBand" } else { "Ethernet" };
+        let nic = Nic { address: address.ip().to_string(), mtu: limits.mtu, speed, network, ..Nic::of(&name, &device) };
         Ok(Arc::new(Self {
-            speed: speed(port.active_speed, port.active_width),
+            speed,
+            nic: Arc::new(nic),
+            partition,
             is_near: is_near(&name),
             device: name,
             number,
             interface,
             address,
             link,
-            limits: Limits::new(&device, &port, link),
+            limits,
             datagram_address: PortAddress { gid, lid: port.lid },
             posts_by_system_call: SYSTEM_CALL_VENDORS.contains(&device.vendor_id),
             anchor,
@@ -172,6 +182,12 @@ impl Port {
 
     pub(super) fn context(&self) -> *mut sys::ibv_context {
         self.anchor.context()
+    }
+
+    /// Soft-RoCE shows a receive before it has sent the acknowledgement, and drops that if the queue pair is failed in
+    /// between. The sender then times out on a message that was delivered. Destroying the queue pair waits for it.
+    pub fn acknowledges_late(&self) -> bool {
+        self.link == LinkLayer::Roce && self.posts_by_system_call
     }
 
     /// Whether an id is on this port's device, or is unbound and going to be.
@@ -229,7 +245,7 @@ impl Limits {
             mtu: 128 << port.active_mtu.min(sys::IBV_MTU_4096),
             atomics: device.atomic_cap != sys::IBV_ATOMIC_NONE,
             immediate_data: link != LinkLayer::Iwarp,
-            datagrams: link != LinkLayer::Iwarp && device.max_ah > 0,
+            datagrams: link != LinkLayer::Iwarp && device.max_ah > 0 && query_gid().is_some(),
         }
     }
 }

@@ -95,6 +95,23 @@ extern "C" fn refuse_receive(_: *mut sys::ibv_qp, _: *mut sys::ibv_recv_wr, _: *
 
 impl QueuePair {
     pub(super) fn new(kind: u32, queues: Queues, depths: Depths, manager: Option<Arc<CmId>>) -> Result<Self> {
+        let port = queues.domain.port();
+        let mut inline = port.known_inline_size().map_or(depths.inline, |known| depths.inline.min(known as u32));
+        loop {
+            let failure = match Self::create(kind, &queues, Depths { inline, ..depths }, manager.clone()) {
+                Err(failure) if inline > 0 => failure,
+                made => return made,
+            };
+            inline = match port.inline_size() {
+                Ok(most) if most < inline as usize => most as u32,
+                // The limit may be lower for this kind, or this depth.
+                _ if failure.errno == libc::EINVAL => (inline / 2) & !15,
+                _ => return Err(failure),
+            };
+        }
+    }
+
+    fn create(kind: u32, queues: &Queues, depths: Depths, manager: Option<Arc<CmId>>) -> Result<Self> {
         // A driver takes any queue for one of its own.
         let is_foreign = |port: &Port| port.context() != queues.domain.port().context();
         if [&queues.send_completions, &queues.receive_completions].iter().any(|queue| is_foreign(&queue.port))
@@ -107,41 +124,32 @@ impl QueuePair {
         let (post_send, post_receive) = driver.post_send.zip(driver.post_recv).ok_or(NO_POSTING)?;
         let post_send = if queues.domain.port().posts_by_system_call { post_uncancellably } else { post_send };
         let post_receive = if queues.shared_receives.is_some() { refuse_receive } else { post_receive };
-        let mut inline = depths.inline;
-        loop {
-            let mut attributes = sys::ibv_qp_init_attr {
-                send_cq: queues.send_completions.raw(),
-                recv_cq: queues.receive_completions.raw(),
-                srq: queues.shared_receives.as_ref().map_or(ptr::null_mut(), |shared| shared.raw.as_ptr()),
-                cap: sys::ibv_qp_cap {
-                    max_send_wr: depths.sends,
-                    max_recv_wr: depths.receives,
-                    max_send_sge: depths.send_elements,
-                    max_recv_sge: depths.receive_elements,
-                    max_inline_data: inline,
-                },
-                qp_type: kind,
-                ..Default::default()
-            };
-            // SAFETY: all that the attributes point to is alive, and the queue pair holds it.
-            let made = unsafe {
-                match &manager {
-                    None => created("ibv_create_qp", loaded().ibv_create_qp(queues.domain.raw(), &mut attributes)),
-                    Some(id) => id.with(|rdma, id| {
-                        check("rdma_create_qp", rdma.rdma_create_qp(id, queues.domain.raw(), &mut attributes))?;
-                        created("rdma_create_qp", (*id).qp)
-                    }),
-                }
-            };
-            match made {
-                Ok(raw) => {
-                    let inline_size = attributes.cap.max_inline_data.min(inline) as usize;
-                    return Ok(Self { raw, post_send, post_receive, inline_size, manager, queues });
-                }
-                Err(failure) if failure.errno == libc::EINVAL && inline > 0 => inline = (inline / 2) & !15,
-                Err(failure) => return Err(failure),
+        let mut attributes = sys::ibv_qp_init_attr {
+            send_cq: queues.send_completions.raw(),
+            recv_cq: queues.receive_completions.raw(),
+            srq: queues.shared_receives.as_ref().map_or(ptr::null_mut(), |shared| shared.raw.as_ptr()),
+            cap: sys::ibv_qp_cap {
+                max_send_wr: depths.sends,
+                max_recv_wr: depths.receives,
+                max_send_sge: depths.send_elements,
+                max_recv_sge: depths.receive_elements,
+                max_inline_data: depths.inline,
+            },
+            qp_type: kind,
+            ..Default::default()
+        };
+        // SAFETY: all that the attributes point to is alive, and the queue pair holds it.
+        let made = unsafe {
+            match &manager {
+                None => created("ibv_create_qp", loaded().ibv_create_qp(queues.domain.raw(), &mut attributes)),
+                Some(id) => id.with(|rdma, id| {
+                    check("rdma_create_qp", rdma.rdma_create_qp(id, queues.domain.raw(), &mut attributes))?;
+                    created("rdma_create_qp", (*id).qp)
+                }),
             }
-        }
+        };
+        let inline_size = attributes.cap.max_inline_data.min(depths.inline) as usize;
+        Ok(Self { raw: made?, post_send, post_receive, inline_size, manager, queues: queues.clone() })
     }
 
     pub fn number(&self) -> u32 {
@@ -166,20 +174,31 @@ impl QueuePair {
     }
 }
 
+/// By the device's name.
+static INLINE_SIZES: Mutex<Vec<(String, usize)>> = Mutex::new(Vec::new());
+
 impl Port {
+    fn known_inline_size(&self) -> Option<usize> {
+        INLINE_SIZES.lock().iter().find_map(|(device, size)| (*device == self.device).then_some(*size))
+    }
+
     /// The inline bytes that the device's queue pairs get, up to 256. Only making one tells, so that is done once.
     pub fn inline_size(self: &Arc<Self>) -> Result<usize> {
-        static KNOWN: Mutex<Vec<(String, usize)>> = Mutex::new(Vec::new());
-        let mut known = KNOWN.lock();
-        if let Some(&(_, size)) = known.iter().find(|(device, _)| *device == self.device) {
+        if let Some(size) = self.known_inline_size() {
             return Ok(size);
         }
         let (domain, queue) = (ProtectionDomain::new(self)?, DeviceCompletionQueue::new(self, 2, None)?);
         let queues =
             Queues { domain, send_completions: queue.clone(), receive_completions: queue, shared_receives: None };
-        let depths = Depths { sends: 1, receives: 1, send_elements: 1, receive_elements: 1, inline: 256 };
-        let size = QueuePair::new(sys::IBV_QPT_RC, queues, depths, None)?.inline_size;
-        known.push((self.device.clone(), size));
+        let mut depths = Depths { sends: 1, receives: 1, send_elements: 1, receive_elements: 1, inline: 256 };
+        let size = loop {
+            match QueuePair::create(sys::IBV_QPT_RC, &queues, depths, None) {
+                // Some drivers refuse a size without setting errno.
+                Err(_) if depths.inline > 0 => depths.inline -= 16,
+                made => break made?.inline_size,
+            }
+        };
+        INLINE_SIZES.lock().push((self.device.clone(), size));
         Ok(size)
     }
 }

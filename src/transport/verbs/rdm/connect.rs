@@ -4,20 +4,20 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
-    endpoint::{PendingLink, Verbs, listening_port},
+    endpoint::{HostProbe, PendingLink, Verbs, listening_port},
     link::{LinkRole, RetirementState, VerbsLink, VerbsLinkState},
     rdma_qp::RDMA_QP_TOKEN,
     wire::{self, Attempt, LinkAcceptance, LinkRequest, RejectReason, VERSION},
 };
 use crate::{
     base::{Address, Error, PeerId, Result, Secret, refuse},
-    os::process::coarse_time,
+    os::process::{coarse_time, random},
     transport::{
         Dial, Sink,
         dialler::{Backoff, Crossing, DialAction, DialEvent, Dialler, LinkStage},
         verbs::{
             cm_driver,
-            device::{CmId, CmOutcome, RdmaEvent, RdmaEventKind, cannot},
+            device::{self, CmId, CmOutcome, Connection, Depths, LinkLayer, Queues, RdmaEvent, RdmaEventKind, cannot},
         },
     },
 };
@@ -27,6 +27,10 @@ const BACKOFF: Backoff = Backoff { pause: Duration::from_millis(10), longest: Du
 const ABSENCE: Duration = Duration::from_millis(20);
 /// The error of an attempt that found nothing listening. It stands for the event, and never reaches the engine.
 const NOBODY_LISTENS: Error = Error(libc::ENOENT);
+/// The same for an attempt whose query for a route has failed.
+const NO_ROUTE: Error = Error(libc::ENOLINK);
+/// In the token of a host probe. The rest is the peer.
+const PROBE_TOKEN: u64 = 1 << 63;
 
 type Admission<T> = std::result::Result<T, RejectReason>;
 
@@ -53,7 +57,7 @@ impl Verbs {
         let began = coarse_time();
         let dialler = Dialler::new(dial, self.settings.connect_timeout, BACKOFF, began);
         self.schedule(dialler.next_timeout());
-        self.dials.insert(peer, PendingLink { socket, secret, began, dialler });
+        self.dials.insert(peer, PendingLink { socket, secret, began, dialler, probe: None });
     }
 
     pub(super) fn dial(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
@@ -62,33 +66,67 @@ impl Verbs {
             if dial == Dial::Once && self.absent_until.get(&socket).is_some_and(|&until| coarse_time() < until) {
                 return Err(Error::FI_EHOSTUNREACH);
             }
-            self.request(peer, socket, LinkRole::Primary)?;
+            self.request(peer, socket)?;
             self.add_dial(peer, socket, address.secret, Some(dial));
         }
         Ok(())
     }
 
-    fn request(&mut self, peer: PeerId, socket: SocketAddr, role: LinkRole) -> Result {
+    fn request(&mut self, peer: PeerId, socket: SocketAddr) -> Result {
         let what = format!("connect to {socket}");
         let id = Arc::new(CmId::unbound(&self.events, 0, self.port().address).map_err(cannot(&what))?);
-        let index = self.add_link(id.clone(), peer, socket, role)?;
+        let index = self.add_link(id.clone(), peer, socket, LinkRole::Primary)?;
         let started = id.resolve_address(socket, self.settings.connect_timeout);
         started.map_err(cannot(&what)).inspect_err(|_| self.kill(index))
     }
 
+    /// Nothing can listen on port 0, so a living host's kernel refuses that.
+    fn probe_host(&self, peer: PeerId, mut host: SocketAddr) -> device::Result<HostProbe> {
+        let id = Arc::new(CmId::unbound(&self.events, PROBE_TOKEN | u64::from(peer.0), self.port().address)?);
+        let connection = (self.port().link == LinkLayer::Iwarp).then(|| {
+            let depths = Depths { sends: 1, receives: 1, send_elements: 1, receive_elements: 1, inline: 0 };
+            let queues = Queues { shared_receives: None, ..self.queues.clone() };
+            Connection::new(id.clone(), queues, depths, (&self.settings).into())
+        });
+        let probe = HostProbe { connection: connection.transpose()?, id };
+        host.set_port(0);
+        probe.id.resolve_address(host, self.settings.connect_timeout).map(|()| probe)
+    }
+
+    fn advance_probe(&mut self, peer: PeerId, event: &RdmaEvent, sink: &mut impl Sink) {
+        let Some(pending) = self.dials.get_mut(&peer) else { return };
+        let (Some(HostProbe { id, connection }), timeout) = (&pending.probe, self.settings.connect_timeout) else {
+            return;
+        };
+        if matches!(event.kind, RdmaEventKind::NoRoute(_)) && cm_driver::query_route(id, timeout).is_ok() {
+            return;
+        }
+        match cm_driver::advance(event, id, connection.as_ref(), timeout, Vec::new).map_err(|failure| failure.errno) {
+            Ok(None) => self.advance_dial(peer, DialEvent::ProbeStepped, sink),
+            // Soft-iWARP refuses within the call.
+            Ok(Some(CmOutcome::Rejected)) | Err(libc::ECONNREFUSED) => {
+                self.advance_dial(peer, DialEvent::HostAnswered, sink);
+            }
+            _ => pending.probe = None,
+        }
+    }
+
     /// Tells a peer's dialler of an event, and does what it says.
     fn advance_dial(&mut self, peer: PeerId, event: DialEvent, sink: &mut impl Sink) {
-        let (now, is_probing) = (coarse_time(), self.link(peer).is_some_and(|link| link.companion.is_some()));
+        let now = coarse_time();
         let Some(pending) = self.dials.get_mut(&peer) else { return };
         let action = pending.dialler.handle(event, now);
-        let PendingLink { socket, dialler, .. } = *pending;
+        if !matches!(event, DialEvent::Timeout(_) | DialEvent::Stepped | DialEvent::ProbeStepped) {
+            pending.probe = None;
+        }
+        let (socket, dialler, is_probing) = (pending.socket, pending.dialler, pending.probe.is_some());
         let outcome = match action {
-            DialAction::Attempt => self.request(peer, socket, LinkRole::Primary),
-            // Nothing can listen on port 0, so a living host's kernel refuses that.
+            DialAction::Attempt => self.request(peer, socket),
             DialAction::ProbeHost if !is_probing => {
-                let mut host = socket;
-                host.set_port(0);
-                self.request(peer, host, LinkRole::HostProbe)
+                // The peer itself may yet answer.
+                let probe = self.probe_host(peer, socket).map_err(cannot("ask whether a silent peer's host is alive"));
+                self.dials.entry(peer).and_modify(|pending| pending.probe = probe.ok());
+                Ok(())
             }
             DialAction::ProbeHost | DialAction::Wait => Ok(()),
             DialAction::GiveUp(error) => Err(error),
@@ -124,7 +162,11 @@ impl Verbs {
         if role != LinkRole::Primary {
             return;
         } else if !is_retired && self.dials.contains_key(&peer) {
-            let event = if error == NOBODY_LISTENS { DialEvent::NobodyListens } else { DialEvent::Failed(error) };
+            let event = match error {
+                NOBODY_LISTENS => DialEvent::NobodyListens,
+                NO_ROUTE => DialEvent::NoRoute { jitter: random().unwrap_or(0) as u8 },
+                _ => DialEvent::Failed(error),
+            };
             return self.advance_dial(peer, event, sink);
         }
         self.forget(peer);
@@ -137,6 +179,9 @@ impl Verbs {
         } else if event.token & RDMA_QP_TOKEN != 0 {
             return self.rdma.handle_event(&event);
         }
+        if event.token >> 32 == PROBE_TOKEN >> 32 {
+            return self.advance_probe(PeerId(event.token as u32), &event, sink);
+        }
         let (index, timeout) = (event.token as usize, self.settings.connect_timeout);
         let request = self.request_data(index);
         let is_live = |link: &&mut VerbsLink| !matches!(link.state, VerbsLinkState::Failed(_) | VerbsLinkState::Dead);
@@ -145,17 +190,20 @@ impl Verbs {
             link.state = VerbsLinkState::Requested;
             request
         });
+        let peer = link.peer;
         let advanced = match (outcome, link.state) {
+            (Ok(None), _) => return self.advance_dial(peer, DialEvent::Stepped, sink),
+            _ if matches!(event.kind, RdmaEventKind::NoRoute(_)) => Err(NO_ROUTE),
             (Ok(Some(CmOutcome::Established)), VerbsLinkState::Requested) => self.take_acceptance(index, &event.data),
-            (Ok(None | Some(CmOutcome::Established)), _) => Ok(()),
-            (Ok(Some(CmOutcome::Rejected)), _) => Err(self.rejected(index, &event.data, sink)),
+            (Ok(Some(CmOutcome::Established)), _) => Ok(()),
+            (Ok(Some(CmOutcome::Rejected)), _) => Err(self.rejected(index, &event.data)),
             (Ok(Some(CmOutcome::Failed(libc::ECONNABORTED) | CmOutcome::Disconnected)), _) => Err(Error::FI_ECONNRESET),
             (Ok(Some(CmOutcome::Failed(libc::ETIMEDOUT))), VerbsLinkState::Resolving) => Err(Error::FI_EHOSTUNREACH),
             (Ok(Some(CmOutcome::Failed(errno))), _) => Err(Error(errno)),
             (Err(_), _) if matches!(event.kind, RdmaEventKind::Response) => Err(Error::FI_ECONNRESET),
             // Soft-iWARP refuses within the call.
             (Err(failure), VerbsLinkState::Requested) if failure.errno == libc::ECONNREFUSED => {
-                Err(self.rejected(index, &[], sink))
+                Err(self.rejected(index, &[]))
             }
             (Err(failure), _) => Err(failure.into()),
         };
@@ -185,13 +233,9 @@ impl Verbs {
         self.mark_pending(index);
     }
 
-    fn rejected(&mut self, index: usize, data: &[u8], sink: &mut impl Sink) -> Error {
-        let VerbsLink { peer, role, .. } = self.links[index];
-        if role == LinkRole::HostProbe {
-            self.advance_dial(peer, DialEvent::HostAnswered, sink);
-        }
+    fn rejected(&self, index: usize, data: &[u8]) -> Error {
         match RejectReason::decode(data) {
-            None if self.dials.contains_key(&peer) => NOBODY_LISTENS,
+            None if self.dials.contains_key(&self.links[index].peer) => NOBODY_LISTENS,
             None | Some(RejectReason::Crossed) => Error::FI_ECONNREFUSED,
             Some(RejectReason::Version) => {
                 refuse!(FI_EIO, "the peer does not speak version {VERSION} of Weft's protocol")
@@ -238,7 +282,6 @@ impl Verbs {
             if link.state != VerbsLinkState::Requested || link.serial() != request.attempt.serial {
                 return Err(RejectReason::Crossed);
             }
-            link.companion.into_iter().for_each(|probe| self.kill(probe));
             return Ok((peer, LinkRole::Loopback));
         }
         match Crossing::decide(link.stage(), order, request.attempt.precedes(link.remote)) {
@@ -280,6 +323,7 @@ impl Verbs {
             if !self.dials.contains_key(&peer) {
                 self.add_dial(peer, socket, request.address.secret, None);
             }
+            self.advance_dial(peer, DialEvent::Stepped, sink);
             sink.opened(peer);
         }
         Ok(())

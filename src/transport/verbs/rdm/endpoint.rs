@@ -24,15 +24,15 @@ use crate::{
     transport::dialler::Dialler,
     transport::proof::Refusals,
     transport::verbs::device::{
-        AccessFlags, CmChannel, CmId, CompletionChannel, DeviceCompletionQueue, DeviceError, Port, ProtectionDomain,
-        Queues, WorkCompletion, cannot,
+        AccessFlags, CmChannel, CmId, CompletionChannel, Connection, DeviceCompletionQueue, DeviceError, Port,
+        ProtectionDomain, Queues, WorkCompletion, cannot,
     },
 };
 
 /// Besides frames, a link may have a probe and a goodbye on their way.
 pub const LINK_WORK: usize = 2;
 const OTHER_WORK: usize = LINK_WORK + CHUNKS_IN_FLIGHT;
-/// Links beyond `max_peers`: those that are dying, host probes, and a loopback end.
+/// Links beyond `max_peers`: those that are dying, and a loopback end.
 pub const SPARE_LINKS: usize = 64;
 
 /// A link that is not up yet.
@@ -41,6 +41,14 @@ pub struct PendingLink {
     pub secret: Secret,
     pub began: Duration,
     pub dialler: Dialler,
+    pub probe: Option<HostProbe>,
+}
+
+/// A request that the peer's kernel is bound to refuse, which shows that its host is alive.
+pub struct HostProbe {
+    /// Only iWARP needs a queue pair for that.
+    pub connection: Option<Connection>,
+    pub id: Arc<CmId>,
 }
 
 /// The verbs transport of one RDM endpoint: a listener, one completion queue and one shared receive queue for all its

@@ -243,6 +243,6 @@ impl Drop for Verbs {
         let (frames, works): (Vec<_>, Vec<_>) =
             up.map(|link| (link.sending.count(), link.work(WorkKind::Frame))).unzip();
         self.await_work(frames.iter().sum(), |work| works.contains(&work));
-        self.links.iter().for_each(|(_, link)| link.connection.disconnect());
+        self.links.iter().for_each(|(_, link)| link.connection.prepare_to_drop());
     }
 }

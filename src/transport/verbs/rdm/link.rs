@@ -40,8 +40,6 @@ pub enum LinkRole {
     Primary,
     /// The accepting end of an endpoint's link to itself.
     Loopback,
-    /// A request that the peer's kernel is bound to refuse, which shows that its host is alive.
-    HostProbe,
 }
 
 /// How far a link is on its way to being given up with no loss.
@@ -126,7 +124,7 @@ pub struct VerbsLink {
     pub state: VerbsLinkState,
     /// The id of its frames.
     name: WorkId,
-    /// A primary link's loopback end or host probe.
+    /// A primary link's loopback end.
     pub companion: Option<usize>,
     /// The peer's name for the link.
     pub remote: Attempt,

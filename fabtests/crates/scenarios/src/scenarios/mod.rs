@@ -14,6 +14,7 @@ mod costs;
 mod counters;
 mod datagrams;
 mod death;
+mod devices;
 mod fences;
 mod floods;
 mod flush;
@@ -64,6 +65,7 @@ pub fn all() -> Vec<crate::harness::Scenario> {
     all.extend(counters::all());
     all.extend(datagrams::all());
     all.extend(death::all());
+    all.extend(devices::all());
     all.extend(fences::all());
     all.extend(floods::all());
     all.extend(flush::all());
