@@ -3,9 +3,10 @@
 use std::{env, error::Error, path::PathBuf};
 
 /// Loading fails if one is missing, so only those in use are listed. rdma-core has had them all since version 32.
-const VERBS_FUNCTIONS: [&str; 5] = [
+const VERBS_FUNCTIONS: [&str; 6] = [
     "ibv_(create|destroy)_(ah|comp_channel|cq|qp|srq)|ibv_(de)?alloc_pd|ibv_reg_mr_iova|ibv_dereg_mr",
     "ibv_(query_device|query_port|modify_qp|get_cq_event|ack_cq_events|wc_status_str|get_pkey_index|fork_init)",
+    "ibv_(get|ack)_async_event",
     "rdma_(create|destroy)_(event_channel|id|qp)|rdma_(get|ack)_cm_event",
     "rdma_(bind_addr|listen|resolve_addr|resolve_route|migrate_id|set_option|init_qp_attr)",
     "rdma_(connect|accept|reject|establish|disconnect)",

@@ -286,6 +286,10 @@ impl Sink for Dispatcher {
         self.transmitter.is_idle(peer) && self.open_incoming(peer) == (0, false)
     }
 
+    fn is_awaited(&mut self, peer: PeerId) -> bool {
+        self.common.peers.set_watched(peer, false) || !self.is_idle(peer)
+    }
+
     fn stayed(&mut self, peer: PeerId) {
         self.common.peers.set_unwanted(peer, self.common.peers.entry(peer).is_none());
         self.common.note_end(peer);

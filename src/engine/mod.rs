@@ -164,7 +164,9 @@ impl<T: Transport> Engine<T> {
 
     /// Makes sure that the end of a peer will be noticed, and fails if it is known to be gone.
     pub fn keep_linked(&mut self, fi_addr: u64) -> Result {
-        self.peer(fi_addr).and_then(|peer| self.link(peer))
+        let peer = self.peer(fi_addr)?;
+        self.parts.common.peers.set_watched(peer, true);
+        self.link(peer)
     }
 
     /// How many links to an entry have failed. A change means that what was sent before it may be lost.
@@ -239,9 +241,11 @@ impl<T: Transport> Engine<T> {
         while let finished @ Some(_) = parts.transfers.begin(&mut parts.common.outbox, transport, peer) {
             parts.finish(finished);
         }
+        transport.gather(peer, true);
         let replied = parts.common.outbox.send_replies(transport, peer, || parts.transmitter.is_urgent(peer));
         let begun = replied.and_then(|()| parts.transmitter.send_backlog(&mut parts.common, transport, peer, turn));
         let streamed = replied.and_then(|()| send_streams(parts, transport, peer));
+        transport.gather(peer, false);
         let is_awaited = parts.transmitter.end_turn(transport, peer, begun.is_ok());
         if parts.common.peers[peer].is_unwanted && parts.is_idle(peer) {
             parts.common.peers.set_unwanted(peer, false);

@@ -71,6 +71,8 @@ pub struct Peer {
     pub failures: u64,
     /// Its address has been removed, so its link goes once that is idle.
     pub is_unwanted: bool,
+    /// Something outside the engine has waited on it since the transport last asked.
+    is_watched: bool,
     pub address: Address,
     /// The address vector's count of insertions when the link began.
     linked_at: u64,
@@ -230,6 +232,11 @@ impl Peers {
     pub fn note_retirement(&mut self, peer: PeerId) {
         let state = &mut self.all[peer];
         (state.link, state.was_there, state.is_unwanted) = (LinkState::None, true, false);
+    }
+
+    /// Gives the old value.
+    pub fn set_watched(&mut self, peer: PeerId, watched: bool) -> bool {
+        std::mem::replace(&mut self.all[peer].is_watched, watched)
     }
 
     pub fn set_unwanted(&mut self, peer: PeerId, unwanted: bool) {

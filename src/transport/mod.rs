@@ -14,7 +14,7 @@ pub mod verbs;
 
 use std::{os::fd::BorrowedFd, sync::Arc};
 
-pub use record::{EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Record, Urgency};
+pub use record::{EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Pace, Record, Urgency};
 
 pub use crate::os::cma::Direction;
 use crate::{
@@ -157,6 +157,10 @@ pub trait Sink {
     fn closed(&mut self, peer: PeerId, error: Error);
     /// Whether nothing is under way with the peer, in either direction.
     fn is_idle(&self, peer: PeerId) -> bool;
+    /// Whether something waits on the peer, or has since the last call, and so needs to hear of a cut link.
+    fn is_awaited(&mut self, peer: PeerId) -> bool {
+        !self.is_idle(peer)
+    }
     /// The link is gone because one side had no more use for it. Every record that either side had sent is delivered.
     /// Its moves have stopped, with no call of `moved`, and nothing is granted to it.
     fn retired(&mut self, peer: PeerId);
@@ -194,8 +198,12 @@ pub trait Records {
     }
     /// The payload to put in the next record of a transfer of `total` bytes: `limits::INJECT_SIZE` or more.
     fn fragment(&mut self, peer: PeerId, total: usize) -> usize;
-    /// A ticket for the last record sent, if it would still be lost with this process. Tickets grow.
-    fn unconfirmed(&self, peer: PeerId) -> Option<u64>;
+    /// A ticket for the last record sent, if it would still be lost with this process. Tickets grow. Ask only for
+    /// one that is waited for, since its confirmation may cost a request.
+    fn unconfirmed(&mut self, peer: PeerId) -> Option<u64>;
+    /// Begins or ends a run of records to one peer, which may wait for each other until it ends.
+    #[inline(always)]
+    fn gather(&mut self, _: PeerId, _is_on: bool) {}
     /// Tells the peer to hold new messages back, or to go on.
     fn hold(&mut self, peer: PeerId, hold: bool);
     /// Whether the peer has told us that.

@@ -30,13 +30,15 @@ pub struct Outgoing<'a> {
     /// Whether the record starts a message, and so has to wait while the peer holds new messages back.
     pub holdable: bool,
     pub urgency: Urgency,
+    pub pace: Pace,
 }
 
 impl<'a> Outgoing<'a> {
     /// A record with no extra words, which is a whole transfer and is never held back.
     #[inline(always)]
     pub fn new(header: Header, payload: Payload<'a>) -> Self {
-        Self { header, extra: &[], payload, total: payload.len(), holdable: false, urgency: Urgency::Normal }
+        let (urgency, pace) = (Urgency::Normal, Pace::Plain);
+        Self { header, extra: &[], payload, total: payload.len(), holdable: false, urgency, pace }
     }
 }
 
@@ -50,6 +52,16 @@ pub enum Urgency {
     /// The peer's operation fails if this is still unsent when we close. A transport that keeps injects takes any
     /// number of these, while memory lasts.
     Final,
+}
+
+/// What follows a record. It is a hint, by which a transport can spare its device some work.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Pace {
+    Plain,
+    /// The engine will ask for its ticket.
+    Awaited,
+    /// The application has more to post, so it may wait for the next record or poll.
+    More,
 }
 
 /// A record as the peer sent it, valid for one call of `Sink::record`.

@@ -46,7 +46,8 @@ transports! {
 
 /// Port numbers that one transport picks and another finds taken, before an endpoint gives up.
 const PORT_ATTEMPTS: usize = 64;
-/// The transports but the first are idle after this many polls that found nothing. They then get one in `IDLE_STRIDE`.
+/// The transports but the first are idle after this many polls that found nothing, unless they have had work since the
+/// first last did. They then get one poll in `IDLE_STRIDE`.
 const POLLS_UNTIL_IDLE: u32 = 256;
 const IDLE_STRIDE: u32 = 32;
 
@@ -120,6 +121,8 @@ pub struct Routes {
     /// Polls that the transports but the first sit out before their next turn, and their turns that found nothing.
     rest: u32,
     fruitless_polls: u32,
+    /// Whether they have had work since the first last did.
+    are_others_busier: bool,
     address: Address,
 }
 
@@ -161,7 +164,7 @@ impl Routes {
         let poller = poller.transpose().map_err(Error::from);
         let poller = poller.inspect_err(|error| log::warn!("cannot open an RDM endpoint: {error}"))?;
         let (transports, table) = (std::array::from_fn(|_| opened.pop()), RouteTable::default());
-        Ok(Self { transports, table, poller, rest: 0, fruitless_polls: 0, address })
+        Ok(Self { transports, table, poller, rest: 0, fruitless_polls: 0, are_others_busier: false, address })
     }
 
     pub fn address(&self) -> Address {
@@ -207,7 +210,8 @@ impl Routes {
     }
 
     #[inline(never)]
-    fn poll_others(&mut self, sink: &mut impl Sink) -> bool {
+    fn poll_others(&mut self, is_first_busy: bool, sink: &mut impl Sink) -> bool {
+        self.are_others_busier &= !is_first_busy;
         // The clock's tick serves an application that seldom polls.
         if self.rest > 0 && !self.all().skip(1).any(|transport| on!(transport, |it| it.is_poll_due())) {
             self.rest -= 1;
@@ -215,7 +219,9 @@ impl Routes {
         }
         let busy = (1..COUNT).fold(false, |busy, place| busy | self.poll_transport(place, sink));
         self.fruitless_polls = if busy { 0 } else { POLLS_UNTIL_IDLE.min(self.fruitless_polls + 1) };
-        self.rest = if self.fruitless_polls == POLLS_UNTIL_IDLE { IDLE_STRIDE - 1 } else { 0 };
+        self.are_others_busier |= busy;
+        self.rest =
+            if self.fruitless_polls == POLLS_UNTIL_IDLE && !self.are_others_busier { IDLE_STRIDE - 1 } else { 0 };
         busy
     }
 }
@@ -253,12 +259,22 @@ impl Records for Routes {
         on!(first, |it| it.send_inline(peer, header, payload, holdable))
     }
 
+    #[inline(never)]
+    fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
+        let place = usize::from(self.table.get(peer).transport);
+        if place > 0 {
+            (self.rest, self.fruitless_polls) = (0, 0);
+        }
+        let Some(transport) = &mut self.transports[place] else { unreachable!("a route names an open transport") };
+        on!(transport, |it| it.send(peer, record))
+    }
+
     routed! {
-        #[inline(never)]
-        fn send(&mut, record: Outgoing) -> Option<Path>;
         fn fragment(&mut, total: usize) -> usize;
         #[inline]
-        fn unconfirmed(&) -> Option<u64>;
+        fn unconfirmed(&mut) -> Option<u64>;
+        #[inline(always)]
+        fn gather(&mut, is_on: bool);
         fn hold(&mut, hold: bool);
         fn is_held(&) -> bool;
     }
@@ -316,7 +332,8 @@ impl Withdraw for Routes {
 impl Progress for Routes {
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        self.poll_transport(0, sink) | (self.poller.is_some() && self.poll_others(sink))
+        let busy = self.poll_transport(0, sink);
+        busy | (self.poller.is_some() && self.poll_others(busy, sink))
     }
 
     fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
@@ -414,6 +431,7 @@ impl<S: Sink> Sink for RoutedSink<'_, S> {
         fn payload(&mut, peer: PeerId, data: View) -> Flow;
         fn payload_lost(&mut, peer: PeerId, error: Error);
         fn is_idle(&, peer: PeerId) -> bool;
+        fn is_awaited(&mut, peer: PeerId) -> bool;
         fn retired(&mut, peer: PeerId);
         fn stayed(&mut, peer: PeerId);
         fn regions(&mut, iovs: &RmaIovs, access: Flags) -> Option<Loan>;

@@ -13,7 +13,7 @@ use crate::{
     domain::NO_ADDRESS,
     engine::{Envelope, FlushKind},
     mem::{Loan, Payload},
-    transport::{Dial, EXTRA_WORDS, Header, Links, Outgoing, Records, Urgency},
+    transport::{Dial, EXTRA_WORDS, Header, Links, Outgoing, Records},
 };
 
 const VICTIM: PeerId = PeerId(0);
@@ -54,10 +54,7 @@ impl Scene {
         let mut payload = [word(input)?.to_ne_bytes(), word(input)?.to_ne_bytes()].concat();
         payload.resize(word(input)? as usize % (8 * INJECT_SIZE), 1);
         let payload = Payload::bytes(&payload);
-        self.peer.send(
-            VICTIM,
-            Outgoing { header, extra: &extra, payload, total: 0, holdable: false, urgency: Urgency::Normal },
-        );
+        self.peer.send(VICTIM, Outgoing { extra: &extra, total: 0, ..Outgoing::new(header, payload) });
         Ok(())
     }
 

@@ -17,7 +17,7 @@ use crate::{
     domain::Region,
     mem::{Loan, Payload, View},
     transport::{
-        Capabilities, Copies, Dial, Direction, Flow, Header, Links, Move, Moved, Outgoing, PollOutcome, Progress,
+        Capabilities, Copies, Dial, Direction, Flow, Header, Links, Move, Moved, Outgoing, Pace, PollOutcome, Progress,
         Record, Records, Sink, Take, Urgency, Verdict, Withdraw,
         dialler::{Backoff, Crossing, DialAction, DialEvent, Dialler, LinkStage},
     },
@@ -427,6 +427,7 @@ impl Records for Port {
             total: data.len(),
             holdable,
             urgency: Urgency::Normal,
+            pace: Pace::Plain,
         };
         let confirms = self.network.borrow().character.confirms;
         (!confirms && data.len() <= SHORT).then(|| self.send(peer, record)).flatten()
@@ -436,7 +437,7 @@ impl Records for Port {
         self.with(peer, |network, _| network.rng.usize(INJECT_SIZE..2 * INJECT_SIZE))
     }
 
-    fn unconfirmed(&self, peer: PeerId) -> Option<u64> {
+    fn unconfirmed(&mut self, peer: PeerId) -> Option<u64> {
         self.with(peer, |network, (ours, _)| {
             let end = &network.ends[ours];
             Some(end.arrived + end.sent.len() as u64).filter(|&sent| network.character.confirms && sent > end.confirmed)

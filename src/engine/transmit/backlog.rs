@@ -192,8 +192,8 @@ impl Transmitter {
         if operation.answered {
             return;
         }
-        match transport.unconfirmed(operation.peer).filter(|_| common.report.waits_for_ticket(operation.envelope.flags))
-        {
+        let is_awaited = common.report.waits_for_ticket(operation.envelope.flags);
+        match is_awaited.then(|| transport.unconfirmed(operation.peer)).flatten() {
             Some(ticket) => {
                 operation.stage = Stage::Unconfirmed;
                 self.queues[operation.peer].traffic.unconfirmed.push_back((ticket, handle));

@@ -12,7 +12,7 @@ use crate::{
         wire::{self, Opening},
     },
     mem::{Buffer, Payload},
-    transport::{EXTRA_WORDS, Header, Outgoing, Urgency},
+    transport::{EXTRA_WORDS, Header, Outgoing, Pace, Urgency},
 };
 
 /// What an operation waits for.
@@ -158,6 +158,6 @@ impl Operation {
             _ => Opening::encode(&mut header, (handle, len), (self.regions(), granted), words),
         };
         let holdable = self.kind == OpKind::Send && !offers && urgency != Urgency::Final;
-        Outgoing { header, extra, payload, total: len, holdable, urgency }
+        Outgoing { header, extra, payload, total: len, holdable, urgency, pace: Pace::Plain }
     }
 }

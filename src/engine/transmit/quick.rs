@@ -9,7 +9,7 @@ use crate::{
     base::{Flags, Path, PeerId, RmaIov, limits::INJECT_SIZE},
     engine::{common::Common, request::Envelope, wire},
     mem::{Payload, View},
-    transport::{Header, Outgoing, Transport, Verdict},
+    transport::{Header, Outgoing, Pace, Transport, Verdict},
 };
 
 /// The flags that only the general path honours.
@@ -83,13 +83,19 @@ impl Transmitter {
             None => Outgoing { holdable: true, ..Outgoing::new(wire::message(envelope), payload) },
             Some(iov) => Outgoing::new(put(iov), payload),
         };
-        let Some(path) = transport.send(peer, record) else { return false };
+        let is_awaited = common.report.waits_for_ticket(flags);
+        let pace = match () {
+            _ if flags.contains(Flags::MORE) => Pace::More,
+            _ if is_awaited => Pace::Awaited,
+            _ => Pace::Plain,
+        };
+        let Some(path) = transport.send(peer, Outgoing { pace, ..record }) else { return false };
         match region {
             None => traffic.in_flight.note_message(),
             Some(iov) => traffic.in_flight.note_write(iov),
         }
         common.stats.note(path, len);
-        match transport.unconfirmed(peer).filter(|_| common.report.waits_for_ticket(flags)) {
+        match is_awaited.then(|| transport.unconfirmed(peer)).flatten() {
             Some(ticket) => traffic.unacked.push(UnackedSend { ticket, context, flags }),
             None => common.report.transmitted(context, flags),
         }

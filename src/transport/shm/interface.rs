@@ -98,7 +98,7 @@ impl Records for Shm {
     }
 
     #[inline(always)]
-    fn unconfirmed(&self, _: PeerId) -> Option<u64> {
+    fn unconfirmed(&mut self, _: PeerId) -> Option<u64> {
         None
     }
 

@@ -110,7 +110,7 @@ impl End {
 
     fn send_as(&mut self, urgency: Urgency, peer: PeerId, bytes: &[u8], total: usize) -> Option<Path> {
         let payload = Payload::bytes(bytes);
-        self.shm.send(peer, Outgoing { header: Header::default(), extra: &[], payload, total, holdable: true, urgency })
+        self.shm.send(peer, Outgoing { total, holdable: true, urgency, ..Outgoing::new(Header::default(), payload) })
     }
 
     /// Sends the records with these numbers, as far as there is room, and gives the first that is left.
@@ -414,7 +414,7 @@ fn a_writer_that_loses_to_a_retirement_knows_whether_its_record_arrived() {
             _ = (leaver.hear(), writer.hear());
         }
         let (header, payload) = (Header::default(), Payload::bytes(&[]));
-        let record = Outgoing { header, extra: &[], payload, total: 0, holdable: true, urgency: Urgency::Normal };
+        let record = Outgoing { total: 0, holdable: true, ..Outgoing::new(header, payload) };
         let link = writer.shm.links.get_mut(OTHER).unwrap();
         if is_read {
             link.write_inline(&record).unwrap();

@@ -271,6 +271,13 @@ impl<const LEN: usize, const BLOCK: usize> Slots<LEN, BLOCK> {
         Sge::new(address, LEN, key)
     }
 
+    /// The element for a buffer's first `len` bytes.
+    #[inline(always)]
+    pub fn start(&self, slot: usize, len: usize) -> Sge<'_> {
+        let (address, key) = self.places[slot];
+        Sge::new(address, len.min(LEN), key)
+    }
+
     /// Has `write` fill a buffer, and gives the length that it reports and the element for that much.
     #[inline(always)]
     pub fn fill(&mut self, slot: usize, write: impl FnOnce(ViewMut) -> usize) -> (usize, Sge<'_>) {

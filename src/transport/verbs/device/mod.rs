@@ -3,6 +3,7 @@
 //! A child holds an `Arc` of each parent, so objects are destroyed in the order that the libraries demand. The
 //! libraries lock their own queues and `cm.rs` locks its ids, so everything here may be shared between threads.
 
+mod async_events;
 mod cm;
 mod completion;
 mod connection;
@@ -16,6 +17,7 @@ mod port;
 mod post;
 mod queue_pair;
 
+pub use async_events::{AsyncEvents, Fault, LastReceive};
 pub use cm::{CmChannel, CmId, CmOutcome, PortAddress, RdmaEvent, RdmaEventKind};
 pub use completion::{CompletionChannel, DeviceCompletionQueue, WorkCompletion, WorkCompletions, WorkStatus};
 pub use connection::{ConnectOptions, Connection};
@@ -27,5 +29,5 @@ pub use memory::{
 };
 pub use nic::Nic;
 pub use port::{LinkLayer, NoPort, Port};
-pub use post::{PostFlags, SendOpcode, WorkRequest};
+pub use post::{CHAIN, PostFlags, SendOpcode, WorkRequest};
 pub use queue_pair::{Depths, QueuePair, Queues, SharedReceiveQueue};

@@ -13,6 +13,9 @@ use super::memory::{RemoteMemory, Sge};
 use super::queue_pair::{PostReceive, QueuePair, SharedReceiveQueue};
 use crate::sys::verbs as sys;
 
+/// The most requests that are posted in one call.
+pub const CHAIN: usize = 16;
+
 /// What a request on a connection does. Immediate data is in host byte order. Atomics act on 8 aligned bytes,
 /// and put the old value in their element.
 #[derive(Clone, Copy)]
@@ -49,6 +52,32 @@ impl Connection {
     #[inline(always)]
     pub fn post(&self, id: u64, operation: SendOpcode, elements: &[Sge], flags: PostFlags) -> Result<()> {
         WorkRequest::Connected(self, operation).post(id, elements, flags)
+    }
+
+    /// Posts up to [`CHAIN`] sends with one doorbell. After a failure, some may have been posted.
+    #[inline(never)]
+    pub fn send_chain<'a>(&self, sends: impl Iterator<Item = (u64, Sge<'a>, PostFlags)>) -> Result<()> {
+        let mut room = [const { MaybeUninit::<(sys::ibv_send_wr, Sge)>::uninit() }; CHAIN];
+        let mut first = ptr::null_mut();
+        let mut link = &raw mut first;
+        // SAFETY: each write is to `first` or to a field in `room`, and a driver reads only the fields of a send. It
+        // does not keep or change the list. Elements are readable, which is all that an inline request needs.
+        let status = unsafe {
+            for (place, (id, sge, flags)) in room.iter_mut().map(MaybeUninit::as_mut_ptr).zip(sends) {
+                let (request, element) = (&raw mut (*place).0, &raw mut (*place).1);
+                element.write(sge);
+                ((*request).wr_id, (*request).next) = (id, ptr::null_mut());
+                ((*request).sg_list, (*request).num_sge) = (element.cast(), 1);
+                ((*request).opcode, (*request).send_flags) = (sys::IBV_WR_SEND, flags.bits());
+                *link = request;
+                link = &raw mut (*request).next;
+            }
+            if first.is_null() {
+                return Ok(());
+            }
+            (self.post_send)(self.raw.as_ptr(), first, MaybeUninit::uninit().as_mut_ptr())
+        };
+        check("ibv_post_send", status)
     }
 }
 
@@ -131,6 +160,12 @@ impl QueuePair {
         // SAFETY: the queue pair is alive, and the function is its driver's.
         check("ibv_post_recv", unsafe { receive(self.post_receive, self.raw.as_ptr(), id, elements) })
     }
+
+    /// Posts up to [`CHAIN`] receives in one call. After a failure, some may have been posted.
+    pub fn receive_chain<'a>(&self, receives: impl Iterator<Item = (u64, Sge<'a>)>) -> Result<()> {
+        // SAFETY: the queue pair is alive, and the function is its driver's.
+        check("ibv_post_recv", unsafe { receive_chain(self.post_receive, self.raw.as_ptr(), receives) })
+    }
 }
 
 impl SharedReceiveQueue {
@@ -139,6 +174,12 @@ impl SharedReceiveQueue {
     pub fn receive(&self, id: u64, elements: &[Sge]) -> Result<()> {
         // SAFETY: the queue is alive, and the function is its driver's.
         check("ibv_post_srq_recv", unsafe { receive(self.post, self.raw.as_ptr(), id, elements) })
+    }
+
+    /// As [`QueuePair::receive_chain`].
+    pub fn receive_chain<'a>(&self, receives: impl Iterator<Item = (u64, Sge<'a>)>) -> Result<()> {
+        // SAFETY: the queue is alive, and the function is its driver's.
+        check("ibv_post_srq_recv", unsafe { receive_chain(self.post, self.raw.as_ptr(), receives) })
     }
 }
 
@@ -150,4 +191,27 @@ unsafe fn receive<Queue>(post: PostReceive<Queue>, queue: *mut Queue, id: u64, e
     let mut request = sys::ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list, num_sge };
     // SAFETY: the driver does not keep or change the list.
     unsafe { post(queue, &mut request, MaybeUninit::uninit().as_mut_ptr()) }
+}
+
+/// # Safety
+/// As for [`receive`].
+unsafe fn receive_chain<'a, Queue>(
+    post: PostReceive<Queue>,
+    queue: *mut Queue,
+    receives: impl Iterator<Item = (u64, Sge<'a>)>,
+) -> i32 {
+    let mut room = [const { MaybeUninit::<(sys::ibv_recv_wr, Sge)>::uninit() }; CHAIN];
+    let mut first = ptr::null_mut();
+    let mut link = &raw mut first;
+    // SAFETY: each write is to `first` or within `room`, and the driver does not keep or change the list.
+    unsafe {
+        for (place, (wr_id, sge)) in room.iter_mut().map(MaybeUninit::as_mut_ptr).zip(receives) {
+            let (request, element) = (&raw mut (*place).0, &raw mut (*place).1);
+            element.write(sge);
+            request.write(sys::ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list: element.cast(), num_sge: 1 });
+            *link = request;
+            link = &raw mut (*request).next;
+        }
+        if first.is_null() { 0 } else { post(queue, first, MaybeUninit::uninit().as_mut_ptr()) }
+    }
 }

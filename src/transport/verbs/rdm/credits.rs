@@ -15,12 +15,14 @@ pub struct Credits {
     window: u16,
     /// The part of the window that the peer has used and not been granted again.
     owed: u16,
+    /// The part of that whose buffers are not posted again yet. It is 0 whenever a control frame is sent.
+    pub unposted: u16,
 }
 
 impl Credits {
     /// The whole window is still to be granted.
     pub fn new(window: u16) -> Self {
-        Self { available: 0, window, owed: window }
+        Self { available: 0, window, owed: window, unposted: 0 }
     }
 
     pub fn window(self) -> u16 {
@@ -44,7 +46,9 @@ impl Credits {
 
     #[inline]
     pub fn take_grant(&mut self) -> u16 {
-        std::mem::take(&mut self.owed)
+        let grant = self.owed.saturating_sub(self.unposted);
+        self.owed -= grant;
+        grant
     }
 
     /// Pays for a frame, and gives the grant for it to carry.

@@ -6,11 +6,11 @@ use hashbrown::HashMap;
 use slab::Slab;
 
 use super::{
-    buffers::{GOODBYE_AT, ProbePage, ReceivePool, SEND_FRAMES, SendPool},
-    credits::MIN_WINDOW,
+    buffers::{GOODBYE_AT, ProbePage, ReceivePool, SendPool},
     link::VerbsLink,
     moves::CHUNKS_IN_FLIGHT,
     rdma_qp::{IGNORED_TOKEN, RdmaQps},
+    sending::ALL_FRAMES_IN_FLIGHT,
     wire::{Attempt, GOODBYE_FRAME, KeyEpoch},
     work_id::WorkId,
 };
@@ -24,14 +24,15 @@ use crate::{
     transport::dialler::Dialler,
     transport::proof::Refusals,
     transport::verbs::device::{
-        AccessFlags, CmChannel, CmId, CompletionChannel, Connection, DeviceCompletionQueue, DeviceError, Port,
-        ProtectionDomain, Queues, WorkCompletion, cannot,
+        AccessFlags, AsyncEvents, CmChannel, CmId, CompletionChannel, Connection, DeviceCompletionQueue, DeviceError,
+        Fault, Port, ProtectionDomain, Queues, WorkCompletion, cannot,
     },
 };
 
 /// Besides frames, a link may have a probe and a goodbye on their way.
 pub const LINK_WORK: usize = 2;
-const OTHER_WORK: usize = LINK_WORK + CHUNKS_IN_FLIGHT;
+/// A link's completions besides those of receives and of [`ALL_FRAMES_IN_FLIGHT`].
+const OTHER_WORK: usize = 1 + LINK_WORK + CHUNKS_IN_FLIGHT;
 /// Links beyond `max_peers`: those that are dying, and a loopback end.
 pub const SPARE_LINKS: usize = 64;
 
@@ -51,7 +52,7 @@ pub struct HostProbe {
     pub id: Arc<CmId>,
 }
 
-/// The verbs transport of one RDM endpoint: a listener, one completion queue and one shared receive queue for all its
+/// The verbs transport of one RDM endpoint: a listener, one completion queue and, if it can, one receive queue for all its
 /// links, and the links. The engine calls it through `interface.rs`, under the endpoint's lock.
 pub struct Verbs {
     pub(super) links: Slab<VerbsLink>,
@@ -68,6 +69,12 @@ pub struct Verbs {
     pub(super) pending_links: Vec<usize>,
     /// Completions that were taken from the queue outside a poll.
     pub(super) early_completions: Vec<WorkCompletion>,
+    /// The link that has frames which the device has not been given, and whether the engine's next ones join them.
+    pub(super) chained: Option<usize>,
+    pub(super) is_gathering: bool,
+    pub(super) async_events: AsyncEvents,
+    /// What was wrong with the device when its events were last read.
+    pub(super) fault: Option<Fault>,
     pub(super) sends: SendPool,
     pub(super) receives: ReceivePool,
     pub(super) probe_page: Arc<ProbePage>,
@@ -99,15 +106,17 @@ pub(super) fn listening_port(service: u16, context: u8) -> Result<u16> {
     port.ok_or_else(|| refuse!(FI_EADDRNOTAVAIL, "an endpoint at port {service} cannot have a context {context}"))
 }
 
+fn has_shared_queue(port: &Port) -> bool {
+    port.limits.shared_depth > 0
+}
+
 /// The shared receive buffers and the peers that the settings ask for and the device's queues have room for.
 fn capacity(port: &Port, settings: &Settings) -> Option<(usize, usize)> {
-    let completions = port.limits.completion_depth.checked_sub(SEND_FRAMES)?;
-    let receives = port.limits.shared_depth.min(WorkId::INDICES);
+    let completions = port.limits.completion_depth.checked_sub(ALL_FRAMES_IN_FLIGHT)?;
+    let receives = if has_shared_queue(port) { port.limits.shared_depth.min(WorkId::INDICES) } else { WorkId::INDICES };
     let shared = settings.receive_buffers.min(receives.min(completions) / 2);
-    // The pool rounds up to whole blocks, and the depth for no link at all covers that.
-    let fixed = ReceivePool::depth(shared, 0) + ReceivePool::depth(0, 0);
-    let window = usize::from(MIN_WINDOW);
-    let links = (receives.checked_sub(fixed)? / window).min(completions.checked_sub(fixed)? / (window + OTHER_WORK));
+    let (fixed, each) = (ReceivePool::fixed(shared), ReceivePool::for_each_link(has_shared_queue(port)));
+    let links = (receives.checked_sub(fixed)? / each).min(completions.checked_sub(fixed)? / (each + OTHER_WORK));
     Some((shared, settings.max_peers.min(links.checked_sub(SPARE_LINKS)?)))
 }
 
@@ -122,7 +131,7 @@ impl Verbs {
     pub fn new(domain: &Arc<ProtectionDomain>, service: u16, context: u8, settings: &Settings) -> Result<Self> {
         let (port, domain) = (domain.port(), domain.clone());
         let Some((shared, max_peers)) = capacity(port, settings) else {
-            return Err(refuse!(FI_EOPNOTSUPP, "{} has no shared receive queue, or too small a one", port.device));
+            return Err(refuse!(FI_EOPNOTSUPP, "the queues of {} are too small for an RDM endpoint", port.device));
         };
         let links = max_peers + SPARE_LINKS;
         let failed = cannot("open an RDM endpoint on the RDMA device");
@@ -133,9 +142,10 @@ impl Verbs {
         socket.set_port(listener.local_address().filter(|_| service == 0).map_or(service, |bound| bound.port()));
 
         let notifications = CompletionChannel::new(port).map_err(&failed)?;
-        let depth = ReceivePool::depth(shared, links) + SEND_FRAMES + OTHER_WORK * links;
+        let each = ReceivePool::for_each_link(has_shared_queue(port)) + OTHER_WORK;
+        let depth = ReceivePool::fixed(shared) + ALL_FRAMES_IN_FLIGHT + each * links;
         let completions = DeviceCompletionQueue::new(port, depth, Some(&notifications)).map_err(&failed)?;
-        let receives = ReceivePool::new(&domain, shared, links).map_err(&failed)?;
+        let receives = ReceivePool::new(&domain, shared, links, has_shared_queue(port)).map_err(&failed)?;
         let mut probe_page =
             ProbePage::new(&domain, AccessFlags::REMOTE_READ | AccessFlags::read_sink(port)).map_err(&failed)?;
         View::from(&GOODBYE_FRAME[..]).copy_to(probe_page.view_mut(GOODBYE_AT, size_of_val(&GOODBYE_FRAME)));
@@ -143,7 +153,7 @@ impl Verbs {
         let made = Poller::with_timer(&[events.as_fd(), notifications.as_fd()]).and_then(|set| Ok((set, random()?)));
         let ((poller, timer), name) =
             made.map_err(Error::from).inspect_err(|error| log::warn!("cannot open an RDM endpoint: {error}"))?;
-        let (probe_page, shared_receives) = (Arc::new(probe_page), Some(receives.queue.clone()));
+        let (probe_page, shared_receives) = (Arc::new(probe_page), receives.queue.clone());
         let queues =
             Queues { domain, send_completions: completions.clone(), receive_completions: completions, shared_receives };
         Ok(Self {
@@ -156,6 +166,10 @@ impl Verbs {
             rdma: RdmaQps::new(&queues, probe_page.clone(), KeyEpoch((name >> 32) as u32), settings),
             pending_links: Vec::new(),
             early_completions: Vec::new(),
+            chained: None,
+            is_gathering: false,
+            async_events: AsyncEvents::new(&queues),
+            fault: None,
             sends: SendPool::default(),
             queues,
             receives,

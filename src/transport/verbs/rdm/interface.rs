@@ -2,22 +2,24 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::{
     endpoint::Verbs,
     link::{LinkRole, RetirementState, VerbsLinkState},
+    progress::PATIENCE,
     wire,
-    work_id::WorkKind,
+    work_id::{WorkId, WorkKind},
 };
 use crate::{
     base::{Address, Error, Path, PeerId, Place, Result, RmaIovs, Secret, Settings},
     mem::Loan,
     os::process::coarse_time,
     transport::{
-        Capabilities, Copies, Dial, Direction, Enabling, Links, Move, Outgoing, Progress, Records, Resources, Routable,
-        Sink, Withdraw, verbs::device::cannot,
+        Capabilities, Copies, Dial, Direction, Enabling, Links, Move, Outgoing, Pace, Progress, Records, Resources,
+        Routable, Sink, Withdraw,
+        verbs::device::{CmOutcome, RdmaEventKind, cannot},
     },
 };
 
@@ -112,19 +114,66 @@ impl Links for Verbs {
     }
 }
 
+impl Verbs {
+    #[inline(always)]
+    fn can_send(&self, index: usize, record: &Outgoing) -> bool {
+        let link = &self.links[index];
+        let is_stopped = record.holdable && link.held || link.retirement.stops_records();
+        link.can_post(&self.sends)
+            && link.credits.allow_record()
+            && !is_stopped
+            && (wire::frame_len(record) <= link.connection.inline_size() || link.sending.may_keep_buffer(&self.sends))
+    }
+
+    /// Takes in what says that frames have arrived or never will, at a close. Says whether any are left.
+    fn has_unconfirmed(&mut self) -> bool {
+        while self.take_early_completions() {}
+        for completion in std::mem::take(&mut self.early_completions) {
+            let work = WorkId(completion.id());
+            let is_send = matches!(work.kind(), WorkKind::Frame | WorkKind::Probe);
+            if let Some(link) = self.links.get_mut(work.index()).filter(|it| is_send && it.serial() == work.serial()) {
+                link.sending.end_through(&mut self.sends, work);
+                link.probing &= work.kind() != WorkKind::Probe;
+                if !completion.status().is_success() {
+                    self.fail(work.index(), Error::FI_EIO);
+                }
+            }
+        }
+        while let Some(event) = self.events.next() {
+            let index = event.token as usize;
+            if matches!(event.kind, RdmaEventKind::Outcome(CmOutcome::Disconnected)) && self.links.contains(index) {
+                self.fail(index, Error::FI_ECONNRESET);
+            }
+        }
+        let open = self.links.iter().filter(|(_, link)| link.state == VerbsLinkState::Up && link.sending.count() > 0);
+        let open: Vec<_> = open.map(|(index, _)| index).collect();
+        open.iter().for_each(|&index| self.confirm(index));
+        self.post_chain();
+        !open.is_empty()
+    }
+}
+
 impl Records for Verbs {
     /// Out of line, so that it does not weigh on the shared-memory path beside it.
     #[inline(never)]
     fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
-        let link = self.links.get_mut(*self.primaries.get(peer.index())?)?;
-        let is_stopped = record.holdable && link.held || link.retirement.stops_records();
-        if !link.can_post(&self.sends) || !link.credits.allow_record() || is_stopped {
+        let index = self.primary(peer)?;
+        if self.chained.is_some_and(|other| {
+            other != index || self.links[index].sending.is_chain_full() || !self.can_send(index, &record)
+        }) {
+            self.post_chain();
+        }
+        if !self.can_send(index, &record) {
             return None;
         }
-        if let Err(failure) = link.post(&mut self.sends, &record) {
-            // The record is lost with the link, as if that had broken just after it.
-            let index = link.index();
-            self.fail_to_post(index, failure);
+        self.links[index].write(&mut self.sends, &record);
+        if self.is_gathering || record.pace == Pace::More {
+            self.chained = Some(index);
+            // A thread that sleeps may be the only one to poll.
+            self.needs_rearm |= !self.is_gathering;
+        } else {
+            self.chained = None;
+            self.post_frames(index);
         }
         Some(Path::VerbsSend)
     }
@@ -134,9 +183,18 @@ impl Records for Verbs {
     }
 
     #[inline]
-    fn unconfirmed(&self, peer: PeerId) -> Option<u64> {
-        let link = self.links.get(self.primary(peer)?)?;
-        (link.sending.count() > 0).then_some(link.sending.posted)
+    fn unconfirmed(&mut self, peer: PeerId) -> Option<u64> {
+        let index = self.primary(peer)?;
+        self.confirm(index);
+        let sending = &self.links[index].sending;
+        (sending.count() > 0).then_some(sending.written)
+    }
+
+    fn gather(&mut self, _: PeerId, is_on: bool) {
+        self.is_gathering = is_on;
+        if !is_on {
+            self.post_chain();
+        }
     }
 
     fn hold(&mut self, peer: PeerId, hold: bool) {
@@ -191,6 +249,7 @@ impl Withdraw for Verbs {}
 impl Progress for Verbs {
     #[inline]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        self.post_chain();
         let completions = self.take_completions(sink);
         // Reading events is a system call, so it waits for the clock to tick unless a link is being made.
         let is_dialling = !self.dials.is_empty() || self.rdma.is_dialling();
@@ -204,6 +263,7 @@ impl Progress for Verbs {
     }
 
     fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
+        self.post_chain();
         self.poll_events(sink);
         self.drain(sink);
         self.serve_pending(sink);
@@ -211,10 +271,11 @@ impl Progress for Verbs {
 
     #[inline(always)]
     fn is_poll_due(&self) -> bool {
-        coarse_time() != self.events_polled_at
+        self.chained.is_some() || coarse_time() != self.events_polled_at
     }
 
     fn arm(&mut self) -> bool {
+        self.post_chain();
         self.notifications.drain();
         if self.queues.send_completions.arm().is_err() {
             return false;
@@ -239,10 +300,10 @@ impl Progress for Verbs {
 impl Drop for Verbs {
     /// An injected message has no completion to wait for, so the application may close while it is on its way.
     fn drop(&mut self) {
-        let up = self.links.iter().map(|(_, link)| link).filter(|link| link.state == VerbsLinkState::Up);
-        let (frames, works): (Vec<_>, Vec<_>) =
-            up.map(|link| (link.sending.count(), link.work(WorkKind::Frame))).unzip();
-        self.await_work(frames.iter().sum(), |work| works.contains(&work));
+        let deadline = Instant::now() + PATIENCE;
+        while self.has_unconfirmed() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_micros(20));
+        }
         self.links.iter().for_each(|(_, link)| link.connection.prepare_to_drop());
     }
 }

@@ -3,9 +3,10 @@
 use std::{collections::VecDeque, net::SocketAddr};
 
 use super::{
-    buffers::SendPool,
+    buffers::{OwnReceives, SendPool},
     credits::Credits,
-    wire::{self, Attempt, Stamp},
+    sending::Sending,
+    wire::{Attempt, Stamp},
     work_id::{WorkId, WorkKind},
 };
 use crate::{
@@ -13,12 +14,9 @@ use crate::{
     transport::{
         Outgoing,
         dialler::LinkStage,
-        verbs::device::{Connection, PostFlags, RemoteMemory, Result, SendOpcode},
+        verbs::device::{Connection, LastReceive, RemoteMemory, Result},
     },
 };
-
-/// Frames on their way at once. Less than the pool has, so that a dead link cannot stop the others.
-pub const FRAMES_IN_FLIGHT: usize = 44;
 
 /// A link goes through these in order. One that we dial skips `Accepted`, and one that we accept starts there.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -78,44 +76,11 @@ pub struct Activity {
     pub completed: bool,
 }
 
-/// The send buffers of frames on their way, by ticket.
-pub struct Sending {
-    /// The tickets of the last frame that was posted, and of the last that has ended.
-    pub posted: u64,
-    pub ended: u64,
-    buffers: [u16; Self::SLOTS],
-}
-
-impl Sending {
-    const SLOTS: usize = FRAMES_IN_FLIGHT.next_power_of_two();
-
-    fn after(ticket: u64) -> Self {
-        Self { posted: ticket, ended: ticket, buffers: [0; Self::SLOTS] }
-    }
-
-    #[inline]
-    pub fn count(&self) -> usize {
-        (self.posted - self.ended) as usize
-    }
-
-    #[inline]
-    fn push(&mut self, buffer: u16) {
-        self.posted += 1;
-        self.buffers[self.posted as usize % Self::SLOTS] = buffer;
-    }
-
-    #[inline]
-    pub fn pop(&mut self) -> Option<u16> {
-        (self.count() > 0).then(|| {
-            self.ended += 1;
-            self.buffers[self.ended as usize % Self::SLOTS]
-        })
-    }
-}
-
 /// One reliable connection, with its credits and the frames that are on their way. `connect.rs` brings it up,
-/// `progress.rs` reads its frames and watches it, and `links.rs` ends it.
+/// `progress.rs` reads its frames, `watch.rs` watches it, and `links.rs` ends it.
 pub struct VerbsLink {
+    /// First, so that it goes before the queue pair.
+    pub last_receive: Option<LastReceive>,
     pub connection: Connection,
     pub peer: PeerId,
     /// Where the peer takes connections.
@@ -141,7 +106,15 @@ pub struct VerbsLink {
     pub deferred: VecDeque<(usize, usize)>,
     pub owed: ControlOwed,
     pub sending: Sending,
+    /// Empty if the device has a shared receive queue.
+    pub own_receives: OwnReceives,
     pub probing: bool,
+    /// Frames behind the probe are waited for, so another has to follow it.
+    pub wants_probe: bool,
+    /// One of its requests has failed, so later completions say nothing of earlier frames.
+    pub is_flushing: bool,
+    /// How often its destruction has been put off.
+    pub lingered: u8,
     pub activity: Activity,
     /// Watches in a row at which work was outstanding and none had completed.
     pub stalled: u32,
@@ -158,6 +131,7 @@ impl VerbsLink {
         window: u16,
     ) -> Self {
         Self {
+            last_receive: LastReceive::of(&connection),
             connection,
             peer,
             listener,
@@ -174,8 +148,12 @@ impl VerbsLink {
             peer_leaving: false,
             deferred: VecDeque::new(),
             owed: ControlOwed::default(),
-            sending: Sending::after(u64::from(name.serial()) << 40),
+            sending: Sending::new(name),
+            own_receives: OwnReceives::default(),
             probing: false,
+            wants_probe: false,
+            is_flushing: false,
+            lingered: 0,
             activity: Activity::default(),
             stalled: 0,
             is_pending: false,
@@ -214,7 +192,7 @@ impl VerbsLink {
 
     #[inline]
     pub fn can_post(&self, pool: &SendPool) -> bool {
-        matches!(self.state, VerbsLinkState::Up) && self.sending.count() < FRAMES_IN_FLIGHT && !pool.free.is_empty()
+        matches!(self.state, VerbsLinkState::Up) && self.sending.has_room(pool)
     }
 
     #[inline]
@@ -222,19 +200,17 @@ impl VerbsLink {
         self.credits.is_grant_due() || self.owed != ControlOwed::default()
     }
 
-    /// Call it only if [`Self::can_post`] and the credits allow. After a failure the buffer is still the link's.
+    /// Adds a frame to the chain. Call it only if [`Self::can_post`] and the credits allow, and the chain is not full.
     #[inline(always)]
-    pub fn post(&mut self, pool: &mut SendPool, record: &Outgoing) -> Result<()> {
-        let frame = pool.free.pop().expect("`can_post` has seen a free buffer");
-        self.sending.push(frame);
+    pub fn write(&mut self, pool: &mut SendPool, record: &Outgoing) {
         let stamp = Stamp { grant: self.credits.spend(), hold: self.holding };
-        let (len, element) = pool.frames.fill(
-            frame.into(),
-            #[inline(always)]
-            |to| wire::write(to, stamp, record),
-        );
-        let mut flags = PostFlags::SIGNALED;
-        flags.set(PostFlags::INLINE, len <= self.connection.inline_size());
-        self.connection.post(self.name.0, SendOpcode::Send { immediate: None }, &[element], flags)
+        self.sending.write(pool, self.connection.inline_size(), stamp, record);
+    }
+
+    /// Sends a frame at once, behind the chain. Call it only if [`Self::can_post`] and the credits allow.
+    pub fn post(&mut self, pool: &mut SendPool, record: &Outgoing) -> Result<()> {
+        self.sending.post(pool, &self.connection)?;
+        self.write(pool, record);
+        self.sending.post(pool, &self.connection)
     }
 }

@@ -3,15 +3,18 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
+    buffers::{MOST_OWN_FRAMES, OwnReceives},
     endpoint::{LINK_WORK, SPARE_LINKS, Verbs},
-    link::{FRAMES_IN_FLIGHT, LinkRole, VerbsLink, VerbsLinkState},
+    link::{LinkRole, VerbsLink, VerbsLinkState},
+    sending::FRAMES_IN_FLIGHT,
     wire::Attempt,
     work_id::{WorkId, WorkKind},
 };
 use crate::{
     base::{Error, PeerId, Result, refuse},
     os::process::coarse_time,
-    transport::verbs::device::{CmId, Connection, Depths, DeviceError, cannot},
+    transport::Sink,
+    transport::verbs::device::{CmId, Connection, Depths, DeviceError, Fault, cannot},
 };
 
 const DEPTHS: Depths = Depths {
@@ -23,6 +26,8 @@ const DEPTHS: Depths = Depths {
 };
 /// How long a dead link's queue pair is kept for its flushed receives to show.
 const LINGER: Duration = Duration::from_millis(100);
+/// How often that is repeated for a device that has yet to report the last of them. Another library may take the event.
+const MOST_LINGERS: u8 = 30;
 const NO_LINK: usize = usize::MAX;
 
 impl Verbs {
@@ -37,7 +42,7 @@ impl Verbs {
     }
 
     /// Grows the pools for one more link, in turns so that a low limit leaves some of each. Gives its window.
-    fn admit(&mut self) -> Result<u16> {
+    fn admit(&mut self) -> Result<(u16, OwnReceives)> {
         let (domain, links) = (self.queues.domain.clone(), self.links.len() + 1);
         let mut grow = || {
             while self.sends.grow(&domain)? | self.receives.grow(&domain, links)? {}
@@ -71,15 +76,25 @@ impl Verbs {
                 "the endpoint has {limit} peers; {variable} and the device's queues limit that"
             ));
         }
+        if let Some(fault) = self.fault.filter(|&fault| fault != Fault::PortDown) {
+            return Err(refuse!(FI_EIO, "{} has reported {fault}", self.port().device));
+        }
+        let depths =
+            Depths { receives: if self.receives.queue.is_some() { 0 } else { MOST_OWN_FRAMES as u32 }, ..DEPTHS };
         let index = self.links.vacant_key();
         id.set_token(index as u64);
-        let connection = Connection::new(id, self.queues.clone(), DEPTHS, (&self.settings).into())
+        let connection = Connection::new(id, self.queues.clone(), depths, (&self.settings).into())
             .map_err(cannot("make a queue pair"))?;
-        let window = self.admit()?;
+        let (window, mut own_receives) = self.admit()?;
+        if let Err(failure) = self.receives.post_own(&mut own_receives, &connection) {
+            self.receives.release(window, own_receives);
+            return Err(cannot("post receives for another peer")(failure));
+        }
         self.attempt.serial = (self.attempt.serial + 1) % Attempt::SERIALS;
         let name = WorkId::new(WorkKind::Frame, index, self.attempt.serial);
         self.by_queue_pair.insert(connection.number(), index);
         self.links.insert(VerbsLink::new(connection, (peer, listener), role, name, window));
+        self.links[index].own_receives = own_receives;
         if role == LinkRole::Primary {
             self.primaries.resize(self.primaries.len().max(peer.index() + 1), NO_LINK);
             self.primaries[peer.index()] = index;
@@ -148,18 +163,41 @@ impl Verbs {
         if let Some(companion) = companion {
             self.kill(companion);
         }
-        deferred.into_iter().for_each(|(frame, _)| self.repost(frame));
+        deferred.into_iter().for_each(|(frame, _)| self.repost(None, frame));
         self.schedule(until);
     }
 
-    /// Destroys a dead link, after the completion queue has been emptied.
-    pub(super) fn destroy(&mut self, index: usize) {
+    /// Destroys the dead links whose time has come, once their queue pairs hold none of the shared buffers.
+    pub(super) fn destroy_dead_links(&mut self, now: Duration, sink: &mut impl Sink) {
+        if self.dead.front().is_some_and(|&(time, _)| time <= now) {
+            self.read_async_events();
+        }
+        while let Some(&(time, index)) = self.dead.front() {
+            if now < time {
+                return self.schedule(time);
+            }
+            self.dead.pop_front();
+            let link = &mut self.links[index];
+            // A peer can have sent only if it has had our acceptance, or given us its own.
+            let may_receive = link.remote != Attempt::default() && link.lingered < MOST_LINGERS;
+            if may_receive && link.last_receive.as_ref().is_some_and(|last| !last.is_reached()) {
+                link.lingered += 1;
+                self.dead.push_back((coarse_time() + LINGER, index));
+            } else {
+                self.drain(sink);
+                self.destroy(index);
+            }
+        }
+    }
+
+    /// The completion queue has to be emptied first.
+    fn destroy(&mut self, index: usize) {
         let mut link = self.links.remove(index);
         self.by_queue_pair.remove(&link.connection.number());
         if link.is_pending {
             self.pending_links.retain(|&other| other != index);
         }
-        self.sends.free.extend(std::iter::from_fn(|| link.sending.pop()));
-        self.receives.spare += usize::from(link.credits.window());
+        link.sending.end_all(&mut self.sends);
+        self.receives.release(link.credits.window(), std::mem::take(&mut link.own_receives));
     }
 }

@@ -1,12 +1,12 @@
-//! A poll: completions, control frames, connection events, and the watch over silent links.
+//! A poll: completions, control frames and connection events.
 
 use std::time::{Duration, Instant};
 
 use super::{
-    buffers::{GOODBYE_AT, PROBE_AT},
-    credits::MIN_WINDOW,
+    buffers::GOODBYE_AT,
     endpoint::Verbs,
     link::{ControlOwed, LinkRole, RetirementState, VerbsLinkState},
+    watch::WATCH_INTERVAL,
     wire::{self, ControlFrame, Frame},
     work_id::{WorkId, WorkKind},
 };
@@ -15,15 +15,14 @@ use crate::{
     mem::Payload,
     os::process::coarse_time,
     transport::{
-        Flow, Outgoing, Sink,
+        Flow, Outgoing, Pace, Sink,
         verbs::device::{PostFlags, SendOpcode, WorkCompletion, WorkCompletions, WorkStatus},
     },
 };
 
 const BATCH: usize = 16;
-const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// The longest that a call waits for the device, which answers in microseconds unless the link is cut.
-const PATIENCE: Duration = Duration::from_secs(1);
+pub const PATIENCE: Duration = Duration::from_secs(1);
 
 impl Verbs {
     /// Handles one batch of completions, and says how many there were.
@@ -76,22 +75,44 @@ impl Verbs {
             return self.rdma.finish_chunk(work, completion.status(), sink);
         }
         let Some(link) = self.links.get_mut(index).filter(|link| link.serial() == work.serial()) else { return };
-        if work.kind() == WorkKind::Frame {
-            self.sends.free.extend(link.sending.pop());
-        }
+        let (ticket, status) = (link.sending.end_through(&mut self.sends, work), completion.status());
+        link.probing &= work.kind() != WorkKind::Probe;
         if link.is_dead() {
             return;
         }
-        if !completion.status().is_success() {
-            return self.fail_with_status(index, completion.status());
+        // An unsignalled frame that fails has a completion too, so all before the first failure have arrived.
+        if link.role == LinkRole::Primary && !link.is_flushing {
+            let has_failed = !status.is_success() && work.kind() == WorkKind::Frame;
+            sink.confirmed(link.peer, ticket.saturating_sub(has_failed.into()));
+        }
+        if !status.is_success() {
+            link.is_flushing = true;
+            return self.fail_with_status(index, status);
         }
         link.activity.completed = true;
         match work.kind() {
-            WorkKind::Frame if link.role == LinkRole::Primary => sink.confirmed(link.peer, link.sending.ended),
-            WorkKind::Probe => link.probing = false,
+            WorkKind::Probe if std::mem::take(&mut link.wants_probe) => self.confirm(index),
             // All our frames are with the peer, which may not be polling.
             WorkKind::Goodbye if link.retirement == RetirementState::Agreed => self.fail(index, Error::FI_ECANCELED),
             _ => {}
+        }
+    }
+
+    /// Gives the device the frames that have been waiting for more.
+    #[inline]
+    pub(super) fn post_chain(&mut self) {
+        if let Some(index) = self.chained.take() {
+            self.post_frames(index);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn post_frames(&mut self, index: usize) {
+        if let Some(link) = self.links.get_mut(index).filter(|link| link.state == VerbsLinkState::Up)
+            && let Err(failure) = link.sending.post(&mut self.sends, &link.connection)
+        {
+            // The records are lost with the link, as if that had broken just after them.
+            self.fail_to_post(index, failure);
         }
     }
 
@@ -110,7 +131,8 @@ impl Verbs {
     #[inline(always)]
     fn receive(&mut self, frame: usize, completion: &WorkCompletion, sink: &mut impl Sink) {
         let index = self.by_queue_pair.get(&completion.queue_pair()).copied();
-        match index.filter(|&index| !self.links[index].is_dead()) {
+        let index = index.filter(|&index| !self.links[index].is_dead());
+        match index {
             None => {}
             Some(index) if !completion.status().is_success() => self.fail_with_status(index, completion.status()),
             Some(index)
@@ -120,13 +142,34 @@ impl Verbs {
                 return self.mark_pending(index);
             }
         }
-        self.repost(frame);
+        self.repost(index, frame);
     }
 
+    /// Has a buffer posted again, with the next batch. Those of a dead link's own queue go back with the link.
     #[inline(always)]
-    pub(super) fn repost(&mut self, frame: usize) {
-        if let Err(failure) = self.receives.post(frame) {
-            log::warn!("a receive buffer is lost: {failure}");
+    pub(super) fn repost(&mut self, index: Option<usize>, frame: usize) {
+        if self.receives.queue.is_some() {
+            self.receives.unposted.push(frame as u32);
+            self.receives.post_if_due();
+        } else if let Some(index) = index {
+            let link = &mut self.links[index];
+            link.own_receives.unposted.push(frame as u32);
+            link.credits.unposted += 1;
+            if 4 * link.credits.unposted > link.credits.window() {
+                self.post_own_receives(index);
+            }
+        }
+    }
+
+    pub(super) fn post_own_receives(&mut self, index: usize) {
+        let link = &mut self.links[index];
+        // A queue pair that has failed would flush them, again and again.
+        if matches!(link.state, VerbsLinkState::Failed(_) | VerbsLinkState::Dead) {
+            return;
+        }
+        link.credits.unposted = 0;
+        if let Err(failure) = self.receives.post_own(&mut link.own_receives, &link.connection) {
+            self.fail_to_post(index, failure);
         }
     }
 
@@ -169,16 +212,17 @@ impl Verbs {
                 self.links[index].deferred.push_front((frame, len));
                 return false;
             }
-            self.repost(frame);
+            self.repost(Some(index), frame);
         }
         true
     }
 
     /// Tells the peer that the link is ending on purpose. Gives the request's id, if it could be posted.
     pub(super) fn post_goodbye(&mut self, index: usize) -> Option<WorkId> {
-        let link = &self.links[index];
-        let (work, frame) =
-            (link.work(WorkKind::Goodbye), self.probe_page.element(GOODBYE_AT, size_of_val(&wire::GOODBYE_FRAME)));
+        self.post_chain();
+        let link = &mut self.links[index];
+        let work = link.work(WorkKind::Goodbye).with_ticket(link.sending.written);
+        let frame = self.probe_page.element(GOODBYE_AT, size_of_val(&wire::GOODBYE_FRAME));
         let posted = link.connection.post(work.0, SendOpcode::Send { immediate: None }, &[frame], PostFlags::SIGNALED);
         posted.map_err(|failure| self.fail_to_post(index, failure)).ok().map(|()| work)
     }
@@ -189,6 +233,8 @@ impl Verbs {
         let link = &mut self.links[index];
         if link.state == VerbsLinkState::Up && sink.is_idle(link.peer) {
             link.retirement = RetirementState::Agreed;
+            // The goodbye's own completion may never come.
+            self.confirm(index);
             self.post_goodbye(index);
         } else {
             link.owed.stay = true;
@@ -225,6 +271,8 @@ impl Verbs {
         if !link.needs_control() || link.is_dead() {
             return true;
         }
+        self.post_own_receives(index);
+        let link = &mut self.links[index];
         if !link.can_post(&self.sends) || !link.credits.allow_control() {
             return false;
         }
@@ -234,7 +282,8 @@ impl Verbs {
         }
         let surrendered = if surrender { link.credits.surrender() } else { 0 };
         let header = ControlFrame { probe_page: self.probe_page.remote(), recall, surrendered, leave, stay }.header();
-        let frame = Outgoing::new(header, Payload::bytes(&[]));
+        // A link that has sent nothing else is then closed with no probe.
+        let frame = Outgoing { pace: Pace::Awaited, ..Outgoing::new(header, Payload::bytes(&[])) };
         link.post(&mut self.sends, &frame).map_err(|failure| self.fail_to_post(index, failure)).is_ok()
     }
 
@@ -246,6 +295,7 @@ impl Verbs {
         while let Some(&index) = self.pending_links.get(at) {
             if matches!(self.links[index].state, VerbsLinkState::Failed(_)) {
                 self.drain(sink);
+                self.flush_probe(index, sink);
             }
             if !self.links[index].deferred.is_empty() && !self.take_deferred(index, sink) {
                 // No event will say that there is memory again.
@@ -282,58 +332,13 @@ impl Verbs {
             (self.next_timeout, self.needs_rearm) = (Duration::MAX, true);
             self.drain(sink);
             self.serve_pending(sink);
-            self.destroy_dead_links(now);
+            self.destroy_dead_links(now, sink);
             self.advance_dials(sink);
         }
         if now >= self.next_watch && !self.links.is_empty() {
             (self.next_watch, self.needs_rearm) = (now + WATCH_INTERVAL, true);
             self.drain(sink);
             self.watch(sink);
-        }
-    }
-
-    fn destroy_dead_links(&mut self, now: Duration) {
-        while let Some(&(time, index)) = self.dead.front() {
-            if now < time {
-                return self.schedule(time);
-            }
-            self.dead.pop_front();
-            self.destroy(index);
-        }
-    }
-
-    /// Probes silent links, since a side with nothing outstanding never hears of a cut one. The peer's device
-    /// answers a probe, so a stopped process stays alive. Also takes credits back from idle links.
-    fn watch(&mut self, sink: &mut impl Sink) {
-        let recall = std::mem::take(&mut self.receives.is_short);
-        self.receives.busy_links = 0;
-        let up = self.links.iter().filter(|(_, link)| link.state == VerbsLinkState::Up).map(|(index, _)| index);
-        for index in up.collect::<Vec<_>>() {
-            let link = &mut self.links[index];
-            if link.retirement == RetirementState::Declined {
-                link.retirement = RetirementState::None;
-                sink.stayed(link.peer);
-            }
-            let activity = std::mem::take(&mut link.activity);
-            let waiting = link.probing || link.sending.count() > 0;
-            self.receives.busy_links += usize::from(activity.received);
-            link.stalled = if waiting && !activity.completed { link.stalled + 1 } else { 0 };
-            link.owed.recall |= recall && !activity.received && link.credits.window() > MIN_WINDOW + 1;
-            if link.stalled > 1 && WATCH_INTERVAL * link.stalled >= self.settings.peer_timeout {
-                let variable = self.settings.profile.variable("peer_timeout");
-                log::warn!("a peer's device has not answered for {} s, the limit that {variable} sets", link.stalled);
-                self.fail(index, Error::FI_ETIMEDOUT);
-            } else if link.owed.recall {
-                self.mark_pending(index);
-            } else if let Some(from) = link.probe_page.filter(|_| !waiting && !activity.completed) {
-                link.probing = true;
-                let (work, sink) = (link.work(WorkKind::Probe), self.probe_page.element(PROBE_AT, 1));
-                if let Err(failure) =
-                    link.connection.post(work.0, SendOpcode::Read { from }, &[sink], PostFlags::SIGNALED)
-                {
-                    self.fail_to_post(index, failure);
-                }
-            }
         }
     }
 }

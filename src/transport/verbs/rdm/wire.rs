@@ -207,6 +207,11 @@ pub enum Frame<'a> {
     Goodbye,
 }
 
+#[inline(always)]
+pub fn frame_len(record: &Outgoing) -> usize {
+    HEADER + size_of_val(record.extra) + record.payload.len()
+}
+
 /// Writes a frame, and gives its length.
 #[inline(always)]
 pub fn write(mut to: ViewMut, stamp: Stamp, record: &Outgoing) -> usize {
@@ -377,7 +382,7 @@ mod tests {
         ) {
             let (header, stamp) = (Header { kind, flags, words }, Stamp { grant, hold });
             let payload: Vec<u8> = (0..len).map(|index| index as u8).collect();
-            let sent = Outgoing { header, extra: &extra, payload: Payload::bytes(&payload), total: len, holdable: true, urgency: crate::transport::Urgency::Normal };
+            let sent = Outgoing { extra: &extra, ..Outgoing::new(header, Payload::bytes(&payload)) };
             let mut frame = vec![0_u8; FRAME];
             let len = write(frame.as_mut_slice().into(), stamp, &sent);
             let Some((read_stamp, Frame::Record(record))) = read(frame[..len].into()) else { panic!("no record") };

@@ -45,6 +45,17 @@ impl WorkId {
     /// Tells a link from earlier ones with the same index.
     #[inline]
     pub fn serial(self) -> u32 {
-        (self.0 >> 32) as u32
+        (self.0 >> 32) as u32 & 0xff_ffff
+    }
+
+    /// The same, with the low byte of the ticket of the last frame that it is or follows.
+    #[inline]
+    pub fn with_ticket(self, ticket: u64) -> Self {
+        Self(self.0 | ticket << 56)
+    }
+
+    #[inline]
+    pub fn ticket(self) -> u8 {
+        (self.0 >> 56) as u8
     }
 }

@@ -65,7 +65,7 @@ fn crowd() -> Vec<Arc<Node>> {
     CROWD.with_borrow(Clone::clone)
 }
 
-fn inject(node: &Node, to: Address, len: usize, seed: u64) -> Result<Op> {
+pub fn inject(node: &Node, to: Address, len: usize, seed: u64) -> Result<Op> {
     node.try_post(with(to).call(Call::Inject), Transfer::Send(&[Buffer::payload(len, seed)]))
 }
 

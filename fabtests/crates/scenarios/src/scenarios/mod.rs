@@ -38,6 +38,7 @@ mod queues;
 mod races;
 mod rdma;
 mod rdma_faults;
+mod rdma_sending;
 mod redial;
 mod rma;
 mod secrets;
@@ -89,6 +90,7 @@ pub fn all() -> Vec<crate::harness::Scenario> {
     all.extend(races::all());
     all.extend(rdma::all());
     all.extend(rdma_faults::all());
+    all.extend(rdma_sending::all());
     all.extend(redial::all());
     all.extend(rma::all());
     all.extend(secrets::all());
