@@ -42,6 +42,18 @@ need_scenarios() {
     fabtests_cargo build -p weft-scenarios || die "the scenarios do not build"
 }
 
+# Sets TWO_HOSTS to the program of the benchmark's two-host mode.
+need_two_hosts() {
+    local source=$ROOT/fabtests/crates/bench/two_hosts.c
+    TWO_HOSTS=$TARGET/two_hosts
+    [ "$TWO_HOSTS" -nt "$source" ] || need_build_tools
+    need_upstream
+    [ ! "$TWO_HOSTS" -nt "$source" ] || return 0
+    mkdir -p "$TARGET"
+    cc -O2 -Wall -Wextra -Werror -isystem "$UPSTREAM/include" -o "$TWO_HOSTS" "$source" -L"$UPSTREAM/lib" -lfabric ||
+        die "two_hosts.c does not build"
+}
+
 # Sets NEWEST to a prefix with libfabric 2.6.
 need_newest_libfabric() {
     need_conda libfabric-2.6 libfabric=2.6.0
