@@ -22,9 +22,19 @@ select_checks() {
     done
 }
 
+# Builds $TOOLS/libshim.so, and $TOOLS/adapter, which has it before libibverbs and the C library.
+build_adapter() {
+    local compile=(cc -O2 -Wall -Wextra -Werror -D_GNU_SOURCE) guest=$ROOT/fabtests/guest
+    "${compile[@]}" -shared -fPIC -o "$TOOLS/libshim.so" "$guest"/shim/*.c || die "the shim does not build"
+    "${compile[@]}" -I"$UPSTREAM/include" -o "$TOOLS/adapter" "$guest"/adapter/*.c "$TOOLS/libshim.so" \
+        -L"$UPSTREAM/lib" -lfabric -libverbs || die "the adapter's cases do not build"
+}
+
 # build_programs CHECK...: the check NAME-OF-IT gets $TOOLS/NAME_OF_IT if there is a C file of that name.
 build_programs() {
     local name
+    [[ " $*" != *" adapter"* ]] || build_adapter
+    [[ " $* " != *" two-hosts "* ]] || need_two_hosts
     for name in "${@//-/_}"; do
         [ -e "$ROOT/fabtests/guest/$name.c" ] || continue
         cc -O2 -Wall -Wextra -Werror -I"$UPSTREAM/include" -o "$TOOLS/$name" "$ROOT/fabtests/guest/$name.c" \
