@@ -16,11 +16,21 @@ void shim_end_lockstep(void)
     in_application = NULL;
 }
 
+// A key's low byte is a tag, and the rest an index that rxe hands out in order.
+enum { REGIONS = 4096 };
+static uint64_t shifts[REGIONS];
+
+void note_region(uint32_t key, uint64_t shift)
+{
+    shifts[(key >> 8) % REGIONS] = shift;
+}
+
 void count_copies(const struct ibv_sge *element, size_t length, bool is_inline)
 {
-    if (!in_application || (!is_inline && in_application(element->addr)))
+    uint64_t start = element->addr + (is_inline ? 0 : shifts[(element->lkey >> 8) % REGIONS]);
+    if (!in_application || (!is_inline && in_application(start)))
         return;
-    const unsigned char *bytes = (const unsigned char *)element->addr;
+    const unsigned char *bytes = (const unsigned char *)start;
     long run = 0, found = 0;
     for (size_t index = 0; index < MIN(length, element->length); index++) {
         run = bytes[index] == payload ? run + 1 : 0;

@@ -28,6 +28,8 @@ void patch_operations(struct ibv_context_ops *operations);
 // Set while the driver posts a send.
 extern __thread bool posting;
 
+// Elements name a region by the addresses that the device knows, which are `shift` below the process's.
+void note_region(uint32_t key, uint64_t shift);
 // Counts the payload among the first `length` bytes of an element, if it is a copy.
 void count_copies(const struct ibv_sge *element, size_t length, bool is_inline);
 // Not null in lockstep.

@@ -54,11 +54,14 @@ int ibv_cmd_query_device_any(void *context, void *input, struct ibv_device_attr 
     return 0;
 }
 
-int ibv_cmd_reg_mr(void *domain, void *start, size_t length, uint64_t base, int access, void *region, BUFFERS)
+int ibv_cmd_reg_mr(void *domain, void *start, size_t length, uint64_t base, int access, struct ibv_mr *region, BUFFERS)
 {
     REAL(ibv_cmd_reg_mr);
     COUNT(registrations, 1);
-    return real(domain, start, length, base, access, region, PASSED);
+    int status = real(domain, start, length, base, access, region, PASSED);
+    if (!status && shim_counts)
+        note_region(region->lkey, (uintptr_t)start - base);
+    return status;
 }
 
 static int refusal(struct ibv_qp_init_attr *wanted)
