@@ -105,7 +105,12 @@ pub unsafe extern "C" fn open_with_flags(
         let (fabric, info) = unsafe { (object::get::<FabricObject>(fabric).0.clone(), *info::read_boxed(info)?) };
         let (settings, automatic) = (provider::settings(), info.domain.data_progress == Progress::Auto);
         let (port, is_native) = (crate::info::port(&info, &settings)?, info.endpoint.kind != EndpointKind::Rdm);
-        let device = port.map(|port| DeviceMemory::open(&port, is_native)).transpose()?;
+        let device = port
+            .map(|port| {
+                let second = (!is_native).then(|| crate::info::second_rail(&port, &settings)).flatten();
+                DeviceMemory::open((&port, second), is_native, info.domain.mr_mode.terms(is_native), &settings)
+            })
+            .transpose()?;
         let threading = match info.domain.threading {
             _ if automatic => Threading::CONCURRENT,
             // SAFETY: with this level the application serialises its data calls, and the domain makes its locks

@@ -12,10 +12,15 @@ use super::{
     object, trigger,
 };
 use crate::{
-    base::{Flags, Result, RmaIov, limits::MESSAGE_SIZE, quirks::IGNORED_CALL_FLAGS, refuse},
+    base::{
+        Flags, Result, RmaIov,
+        limits::{INJECT_SIZE, MESSAGE_SIZE},
+        quirks::IGNORED_CALL_FLAGS,
+        refuse,
+    },
     domain::Side,
     endpoint::{Declined, Descriptors, Envelope, Lent, Post, QuickTier, Receive, Rma, ShortAtomic, Transmit, Tried},
-    mem::{Buffer, Iovs, SourceBuffer, TargetBuffer},
+    mem::{Buffer, Descriptor, Iovs, SourceBuffer, TargetBuffer},
     sys::{fi_addr_t, fi_rma_iov, fid_ep, iovec},
 };
 
@@ -183,7 +188,9 @@ impl<Q: QuickTier> QuickCall<'_, Q> {
             // SAFETY: each array is null or has one element. The descriptors may be stale unless they are needed.
             LocalMemory::Vectors(iov, desc, 1) => unsafe {
                 let one = iov.as_ref().ok_or(Declined)?;
-                let descriptor = if Q::NEEDS_DESCRIPTORS { desc.as_ref().copied() } else { None };
+                let is_wanted =
+                    Q::NEEDS_DESCRIPTORS || one.iov_len > INJECT_SIZE && self.object.endpoint.takes_descriptors();
+                let descriptor = if is_wanted { desc.as_ref().copied() } else { None };
                 (one.iov_base.cast_const(), one.iov_len, descriptor)
             },
             LocalMemory::Vectors(..) => return Err(Declined),
@@ -241,7 +248,11 @@ impl<Q: QuickTier> QuickCall<'_, Q> {
             return Err(Declined);
         }
         // SAFETY: the application lends the memory for the receive to fill.
-        let request = self.form.receive(self.object, wanted, unsafe { TargetBuffer::new(iovs) });
+        let request = self.form.receive(
+            self.object,
+            wanted,
+            unsafe { TargetBuffer::new(iovs) }.described(Descriptor(descriptors.0[0])),
+        );
         Q::receive(&self.object.endpoint, Lent::new(request), &descriptors)
     }
 }
@@ -270,11 +281,11 @@ impl GeneralCall<'_> {
         unsafe { arguments::required(message, "the message") }
     }
 
-    /// An array of descriptors may be stale unless the endpoint needs them (`base::quirks`), so it is read only then.
+    /// An array of descriptors may be stale unless the endpoint has a use for them (`base::quirks`), so it is read only then.
     #[inline]
     pub unsafe fn descriptors<'d>(&self, desc: *const Desc, count: usize) -> Result<&'d [Desc]> {
-        if self.object.endpoint.needs_descriptors() && !desc.is_null() {
-            // SAFETY: an endpoint that needs descriptors is given one for each vector.
+        if self.object.endpoint.takes_descriptors() && !desc.is_null() {
+            // SAFETY: such an endpoint is given null, or one descriptor for each vector.
             unsafe { vectors(desc, count) }
         } else {
             Ok(&[])
@@ -310,6 +321,7 @@ impl GeneralCall<'_> {
             }
             arguments::flags(bits, TRANSMIT_FLAGS | endpoint.trigger_flag(), "a transmit call")?;
         }
+        request.buffer.describe(Descriptor(descriptors.0[0]));
         request.envelope = self.form.seal(self.object, request.envelope);
         if kind.contains(Flags::RMA | Flags::READ) {
             request.envelope.flags -= Flags::INJECT | Flags::REMOTE_CQ_DATA;
@@ -380,7 +392,7 @@ impl GeneralCall<'_> {
         }
         // SAFETY: the application lends the memory for the receive to fill.
         let buffer = unsafe { TargetBuffer::new(self.iovs(memory, &mut descriptors)?) };
-        let mut request = self.form.receive(self.object, wanted, buffer);
+        let mut request = self.form.receive(self.object, wanted, buffer.described(Descriptor(descriptors.0[0])));
         if request.flags.contains(Flags::TRIGGER) {
             // SAFETY: the call has FI_TRIGGER.
             return unsafe { self.defer(Post::Receive(request), wanted.context as u64) };

@@ -171,7 +171,13 @@ unsafe fn open(
             refuse_if!(!fits, FI_EINVAL, "a region has to lie within its base_mr, in the same domain");
             let base = if info.domain.mr_mode.has_virtual_addresses() { buffer.address() as u64 } else { 0 };
             let key = (!info.domain.mr_mode.has_provider_keys()).then_some(key);
-            let region = domain.regions.add(buffer, base, Flags::from_bits_retain(access), key)?;
+            let region = domain.regions.add(
+                buffer,
+                base,
+                (Flags::from_bits_retain(access) - Flags::RMA_EVENT)
+                    | (Flags::from_bits_retain(flags) & Flags::RMA_EVENT),
+                key,
+            )?;
             let mem_desc = std::ptr::without_provenance_mut(region.descriptor.0);
             let fid = fid_mr { mem_desc, key: region.key(), ..fid_mr::default() };
             let (sub_regions, _base) = (Arc::default(), parent.map(|parent| parent.sub_regions.clone()));

@@ -151,9 +151,11 @@ parameters! {
     VERBS keepalive: Duration = "2000",
         "Milliseconds between the probes by which a MSG endpoint notices a cut link; 0 for none.";
     VERBS rdma_threshold: usize = "64K",
-        "Larger RDM transfers are registered and move by RDMA; smaller ones are copied through buffers.";
+        "Larger RDM messages wait for their receive and move by RDMA; smaller ones are copied through buffers.";
     VERBS cache_size: usize = "4G",
         "The most memory that the registration cache keeps pinned, within half of RLIMIT_MEMLOCK; 0 turns it off.";
+    VERBS rails: u8 = "2",
+        "The ports, 1 or 2, over which an RDM endpoint stripes a large transfer, if the host has equal ones.";
     VERBS receive_buffers: usize = "128",
         "Receive buffers of 8 KiB that an RDM endpoint lends to busy peers, beyond three for each peer.";
     VERBS max_peers: usize = "2048",

@@ -5,28 +5,49 @@
 use std::sync::Arc;
 
 use crate::{
-    base::{Flags, Result},
+    base::{Flags, Result, Settings},
     mem::Loan,
-    os::fork::{self, Owner},
-    transport::verbs::device::{AccessFlags, PinnedRegion, Port, ProtectionDomain, warned},
+    os::{
+        fork::{self, Owner},
+        process,
+    },
+    transport::verbs::{
+        device::{AccessFlags, PinnedRegion, Port, ProtectionDomain, warned},
+        rdma::{DeviceRegions, RegionTerms},
+    },
 };
 
 /// A domain's RDMA device, with the one protection domain that all its queue pairs and pinned memory belong to.
 pub struct DeviceMemory {
     pub protection: Arc<ProtectionDomain>,
-    /// Whether the domain is for MSG and DGRAM endpoints, whose device accesses regions by itself. Only then are they
-    /// pinned: an RDM endpoint's engine does the accesses, and pins a buffer just while it moves.
+    /// Whether the domain is for MSG and DGRAM endpoints, whose device takes the application's buffers as they come. All
+    /// its regions are pinned then.
     pub is_native: bool,
+    /// What RDM endpoints have registered.
+    pub regions: Arc<DeviceRegions>,
     owner: Owner,
 }
 
 impl DeviceMemory {
-    pub fn open(port: &Arc<Port>, is_native: bool) -> Result<Self> {
+    /// `second` is another port, over which RDM endpoints stripe large transfers.
+    pub fn open(
+        (port, second): (&Arc<Port>, Option<Arc<Port>>),
+        is_native: bool,
+        terms: RegionTerms,
+        settings: &Settings,
+    ) -> Result<Self> {
         let protection = ProtectionDomain::new(port).map_err(warned)?;
         if is_native {
             fork::note_device_objects();
         }
-        Ok(Self { protection, is_native, owner: Owner::current() })
+        let second = second.and_then(|port| ProtectionDomain::new(&port).map_err(warned).ok());
+        let rails = Vec::from_iter([protection.clone()].into_iter().chain(second));
+        let regions = Arc::new(DeviceRegions::new(&rails, terms, settings, process::random()? as u32));
+        Ok(Self { protection, is_native, regions, owner: Owner::current() })
+    }
+
+    pub(super) fn is_inherited(&self) -> bool {
+        self.owner.is_inherited()
     }
 
     pub(super) fn pin(&self, buffer: &Loan, access: Flags) -> Result<PinnedRegion> {
@@ -49,29 +70,7 @@ impl Drop for DeviceMemory {
     /// A forked child would free the protection domain for its parent too.
     fn drop(&mut self) {
         if self.owner.is_inherited() {
-            std::mem::forget(self.protection.clone());
+            std::mem::forget(self.regions.clone());
         }
-    }
-}
-
-/// What `fi_mr_desc` gives, on every kind of endpoint: a region's local keys, by value.
-///
-/// It is not a pointer to the region, since programs pass stale or arbitrary descriptors where they need none. One is
-/// never followed, so a wrong one harms no memory: it has no key, or the device refuses the key.
-#[derive(Clone, Copy)]
-pub struct Descriptor(pub usize);
-
-impl Descriptor {
-    /// The upper half, if the lower is a device's local key, and if the region has no key. A descriptor is never null.
-    const PINNED: usize = 1;
-    const UNPINNED: usize = 2;
-
-    pub(super) fn new(device_key: Option<u32>) -> Self {
-        Self(device_key.map_or(Self::UNPINNED << 32, |key| Self::PINNED << 32 | key as usize))
-    }
-
-    #[inline(always)]
-    pub fn device_key(self) -> Option<u32> {
-        (self.0 >> 32 == Self::PINNED).then_some(self.0 as u32)
     }
 }

@@ -34,7 +34,7 @@ pub use completion::{Completion, CompletionQueue, Completions, Failure};
 pub use counter::Counter;
 pub use deferred::{Action, Condition, Deferred};
 pub use event_queue::{Event, EventQueue, EventSource, Subject};
-pub use memory::{Descriptor, DeviceMemory};
+pub use memory::DeviceMemory;
 pub use named::Named;
 use parking_lot::{Mutex, MutexGuard};
 use progress::ProgressThread;
@@ -50,7 +50,10 @@ use crate::{
     os::fork::Owner,
     transport::{
         routes,
-        verbs::device::{Port, ProtectionDomain},
+        verbs::{
+            device::{Port, ProtectionDomain},
+            rdma::DeviceRegions,
+        },
     },
 };
 
@@ -112,18 +115,19 @@ impl Domain {
         Ok(Self { settings, threading, regions, deferred, endpoints, progress_set, unserialised, is_automatic })
     }
 
-    /// That of its RDMA device, if it has one.
-    pub fn protection(&self) -> Option<&Arc<ProtectionDomain>> {
-        self.regions.device.as_ref().map(|device| &device.protection)
+    /// What is registered with its RDMA device, if it has one.
+    #[inline]
+    pub fn device_regions(&self) -> Option<&Arc<DeviceRegions>> {
+        self.regions.device.as_ref().map(|device| &device.regions)
     }
 
-    /// The same, only if it was opened for the device's own MSG or DGRAM endpoints.
+    /// That of its RDMA device, if it was opened for the device's own MSG or DGRAM endpoints.
     pub fn native_protection(&self) -> Option<&Arc<ProtectionDomain>> {
         self.regions.device.as_ref().filter(|device| device.is_native).map(|device| &device.protection)
     }
 
     pub fn port(&self) -> Option<&Arc<Port>> {
-        self.protection().map(|protection| protection.port())
+        self.regions.device.as_ref().map(|device| device.protection.port())
     }
 
     /// Refuses an address that none of its transports can reach from `here`.

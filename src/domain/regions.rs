@@ -12,13 +12,16 @@ use parking_lot::Mutex;
 use super::{
     Counter, Pollable,
     allocations::{Allocation, Allocations},
-    memory::{Descriptor, DeviceMemory},
+    memory::DeviceMemory,
 };
 use crate::{
     base::{Error, Flags, RegionExtent, Result, RmaIov, RmaIovs, refuse},
-    mem::{Buffer, Loan, Payload, View, ViewMut},
+    mem::{Buffer, Descriptor, Loan, Payload, View, ViewMut},
     os::{fork::Owner, process},
-    transport::{shm::RegionTable, verbs::device::PinnedRegion},
+    transport::{
+        shm::RegionTable,
+        verbs::{device::PinnedRegion, rdma::DeviceRegion},
+    },
 };
 
 /// After this long, a forked child takes the registry's lock to be held by a thread that only its parent has.
@@ -27,11 +30,13 @@ const ABANDONED_AFTER: Duration = Duration::from_millis(100);
 /// Memory that the application has registered, from `fi_mr_reg` until [`super::Domain::close_region`].
 ///
 /// Engines check their peers' accesses against it. It is also registered with each memory domain that wants it: the
-/// shared-memory table if peers may access it, and the device if the domain's endpoints are native.
+/// shared-memory table if peers may access it, and the domain's device.
 pub struct Region {
     extent: RegionExtent,
     pub descriptor: Descriptor,
-    /// The device's registration, which ends at the close even if something still holds the region.
+    /// In a domain of RDM endpoints on a device, which pins it only if it can and has a use for that.
+    on_device: Option<Arc<DeviceRegion>>,
+    /// In a native domain, the device's registration, which ends at the close even if something still holds the region.
     pinned: Mutex<Option<PinnedRegion>>,
     /// The loan ends at the close, even if something still holds the region.
     buffer: Loan,
@@ -162,16 +167,22 @@ impl Regions {
         Ok(())
     }
 
-    /// Registers contiguous memory whose first byte has the RMA address `base`. With no `key`, one is chosen. A device
-    /// that pins the memory always chooses.
-    pub fn add(&self, buffer: Buffer, base: u64, access: Flags, key: Option<u64>) -> Result<Arc<Region>> {
+    /// Registers contiguous memory whose first byte has the RMA address `base`. With no `key`, one is chosen. A native
+    /// domain's device always chooses. `FI_RMA_EVENT` in `access` says that it is going to get a counter.
+    pub fn add(&self, mut buffer: Buffer, base: u64, access: Flags, key: Option<u64>) -> Result<Arc<Region>> {
         let (address, len) = (buffer.address(), buffer.len());
+        let (native, shared) = match self.device.as_ref().filter(|_| len > 0) {
+            Some(device) if device.is_native => (Some(device), None),
+            device => (None, device.map(|device| (&device.regions, device.regions.next_number()))),
+        };
+        buffer.describe(shared.map_or(Descriptor::UNPINNED, |(_, number)| Descriptor::of_region_number(number)));
         let buffer = buffer.into_loan();
         // Pinning is slow, so it comes before the lock.
-        let device = self.device.as_ref().filter(|device| device.is_native && len > 0);
-        let pinned = device.map(|device| device.pin(&buffer, access)).transpose()?;
-        let descriptor = Descriptor::new(pinned.as_ref().map(PinnedRegion::local_key));
-        let key = pinned.as_ref().map(|pinned| pinned.remote().key.into()).or(key);
+        let pinned = native.map(|device| device.pin(&buffer, access)).transpose()?;
+        let (on_device, device_key) =
+            shared.map(|(all, number)| all.describe(number, buffer.clone(), base, access)).unzip();
+        let descriptor = pinned.as_ref().map_or(buffer.descriptor(), |it| Descriptor::of_device_key(it.local_key()));
+        let key = pinned.as_ref().map(|pinned| pinned.remote().key.into()).or(key).or(device_key.flatten());
         let access = access & (Flags::REMOTE_READ | Flags::REMOTE_WRITE);
         let allocations = self.allocations.overlapping(address, len);
         let mut registry = self.registry.lock();
@@ -180,6 +191,7 @@ impl Regions {
         let region = Arc::new(Region {
             extent,
             descriptor,
+            on_device,
             pinned: pinned.into(),
             buffer,
             counter: OnceLock::new(),
@@ -192,6 +204,7 @@ impl Regions {
             }
             registry.table.add(&extent);
         }
+        shared.zip(region.on_device.as_ref()).inspect(|((all, _), on_device)| all.list(on_device, key));
         Ok(region)
     }
 
@@ -209,6 +222,7 @@ impl Regions {
     }
 
     pub fn bind(&self, region: &Region, counter: Arc<Counter>) -> Result {
+        region.on_device.iter().for_each(|on_device| on_device.hide());
         let registry = self.registry.lock();
         region.counter.set(counter).map_err(|_| refuse!(FI_EINVAL, "the region already has a counter"))?;
         if !region.extent.access.is_empty() {
@@ -219,6 +233,12 @@ impl Regions {
 
     /// Serves [`super::Domain::close_region`]. `endpoints` lists the domain's, anew at each call.
     pub(super) fn close(&self, region: &Region, endpoints: impl Fn() -> Vec<Arc<dyn Pollable>>) {
+        // First, so that no endpoint tells a peer of it after it has been told of the close.
+        if let Some((device, on_device)) =
+            self.device.as_ref().filter(|it| !it.is_inherited()).zip(region.on_device.as_ref())
+        {
+            device.regions.remove(on_device, region.key());
+        }
         if !region.extent.access.is_empty() && !self.remove_if_inherited(region) {
             let batch = ControlBatch::begin(endpoints());
             // Peers start no more accesses on the table's word. Those that they have sent can still be executed.

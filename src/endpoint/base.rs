@@ -30,6 +30,8 @@ pub struct Setup {
     pub is_context: bool,
     /// Whether it has `FI_RMA_EVENT`, so that such a late counter may count peers' accesses.
     pub has_events: bool,
+    /// Whether it has `FI_RMA`.
+    pub has_rma: bool,
     /// What its `tclass` names, or else its domain's.
     pub traffic_class: Option<u8>,
 }

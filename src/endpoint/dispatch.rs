@@ -95,6 +95,17 @@ impl Endpoint {
         matches!(self.backend, Backend::ReceiveContext(_))
     }
 
+    /// Whether descriptors are needed, or can spare the endpoint a registration.
+    #[inline]
+    pub fn takes_descriptors(&self) -> bool {
+        let domain = match &self.backend {
+            Backend::Engine(active) => &active.domain,
+            Backend::Native(_) => return true,
+            Backend::ReceiveContext(context) => &context.domain,
+        };
+        self.needs_descriptors() || domain.device_regions().is_some_and(|regions| regions.terms.is_allocated)
+    }
+
     /// Whether the device works on the application's buffers themselves, and so needs their regions' descriptors.
     #[inline]
     pub fn needs_descriptors(&self) -> bool {

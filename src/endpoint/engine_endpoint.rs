@@ -184,7 +184,7 @@ impl Lifecycle for EngineState {
             engine.share(receives, Arc::downgrade(endpoint) as _, &addresses)?;
         }
         let counts_rma = counts.contains(&true) || setup.is_context && setup.has_events;
-        let enabling = Enabling { counts_rma, transmit_size: setup.config.transmit_size };
+        let enabling = Enabling { counts_rma, has_rma: setup.has_rma, transmit_size: setup.config.transmit_size };
         engine.transport.enable(enabling).inspect_err(|_| engine.stop_sharing())?;
         engine.enable(addresses);
         wake_all(&self.waiters);
@@ -231,9 +231,9 @@ impl Lifecycle for EngineState {
 #[inline(never)]
 fn open_transport(domain: &Domain, setup: &Setup, source: Address) -> Result<Box<Routes>> {
     let regions = domain.regions.table()?;
-    let (protection, wants_port, auth_key) = (domain.protection(), setup.wants_port, setup.auth_key.as_ref());
+    let (device, wants_port, auth_key) = (domain.device_regions(), setup.wants_port, setup.auth_key.as_ref());
     Routes::open(
-        &Resources { settings: &setup.settings(domain), regions: &regions, protection, wants_port, auth_key },
+        &Resources { settings: &setup.settings(domain), regions: &regions, device, wants_port, auth_key },
         source,
     )
     .map(Box::new)
@@ -495,8 +495,17 @@ mod tests {
         };
         let source = Address { place: host::place(None), ..Address::default() };
         let (largest, [wants_port, is_context, has_events]) = (MESSAGE_SIZE, [false; 3]);
-        let setup =
-            Setup { config, source, wants_port, auth_key: None, largest, is_context, has_events, traffic_class: None };
+        let setup = Setup {
+            config,
+            source,
+            wants_port,
+            auth_key: None,
+            largest,
+            is_context,
+            has_events,
+            has_rma: false,
+            traffic_class: None,
+        };
         let endpoint = EngineEndpoint::open(&domain, setup).unwrap();
         assert_eq!(endpoint.try_data(|_| Ok(())), Ok(()));
         assert!(catch_unwind(AssertUnwindSafe(|| endpoint.data(|_| panic!("on purpose")))).is_err());

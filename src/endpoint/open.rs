@@ -147,6 +147,7 @@ impl EndpointFactory<'_> {
                 .into_iter()
                 .find_map(Clone::clone),
             is_context: false,
+            has_rma: caps.contains(Flags::RMA),
             has_events: caps.contains(Flags::RMA_EVENT),
         })
     }

@@ -134,7 +134,7 @@ impl<T: Transport> Engine<T> {
     fn owed(&self) -> usize {
         let Dispatcher { common, transmitter, .. } = &self.parts;
         let owed = |&peer: &PeerId| common.outbox.replies(peer).0 + transmitter.unsent_injects(peer);
-        common.outbox.scheduled().iter().map(owed).sum()
+        common.outbox.scheduled().iter().map(owed).sum::<usize>() + transmitter.moving_injects()
     }
 
     /// Ends every link and cancels all that is outstanding, after an exchange of what needs no waiting. `false` if it

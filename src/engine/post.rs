@@ -77,8 +77,8 @@ impl<T: Transport> Engine<T> {
                     },
                 );
         }
-        // The general path finds its way to mapped memory.
-        self.transport.check(peer, iov, Flags::REMOTE_READ) != Verdict::Mapped
+        // The general path finds its way to mapped memory, and to a device.
+        !matches!(self.transport.check(peer, iov, Flags::REMOTE_READ), Verdict::Mapped | Verdict::Device)
             && transmitter.read_quickly(common, &mut self.transport, envelope, (peer, buffer, iov))
     }
 
@@ -146,7 +146,9 @@ impl<T: Transport> Engine<T> {
             return self.access_mapped((peer, envelope), (kind, iov, access), work);
         }
         transmitter.note_unmapped(peer);
-        if let (OpKind::Read, Buffer::Target(buffer)) = (kind, &mut *request.buffer)
+        if verdict == Verdict::Device {
+            return false;
+        } else if let (OpKind::Read, Buffer::Target(buffer)) = (kind, &mut *request.buffer)
             && transmitter.read_quickly(common, &mut self.transport, envelope, (peer, buffer, iov))
         {
             return true;
@@ -182,9 +184,9 @@ impl<T: Transport> Engine<T> {
     #[inline(never)]
     fn retry(&mut self, peer: PeerId, request: &mut Transmit) -> Result {
         // Where we have to copy an inject, it goes only when the application calls again. A peer that polls makes room
-        // in moments, so that is worth waiting for. Behind a copy that waits, it is not.
+        // in moments, so that is worth waiting for, as is a device that ends the writes before it. Behind a copy that waits, it is not.
         let is_patient = request.envelope.flags.contains(Flags::INJECT | Flags::SEND)
-            && self.parts.transmitter.is_clear(peer)
+            && (self.parts.transmitter.is_clear(peer) || self.parts.transmitter.has_only_moves(peer))
             && (!self.transport.capabilities(peer).keeps_injects || self.transport.is_connecting(peer))
             && !self.transport.is_held(peer);
         for _ in 0..if is_patient { POLLS_FOR_ROOM } else { 1 } {

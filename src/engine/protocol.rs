@@ -75,9 +75,13 @@ pub fn is_large(len: usize, route: Capabilities) -> bool {
 #[inline]
 pub fn choose(facts: Facts, route: Capabilities, mut may_pass: impl FnMut() -> bool) -> Protocol {
     let is_large = is_large(facts.len, route);
-    let can_be_direct = route.one_sided && facts.verdict == Verdict::Direct && !facts.needs_target;
+    let can_be_direct =
+        route.one_sided && matches!(facts.verdict, Verdict::Direct | Verdict::Device) && !facts.needs_target;
     // A read has no eager form: its alternative to a direct copy is a round trip.
-    let wants_direct = is_large || facts.prefers_one_copy || facts.kind == OpKind::Read && facts.len > INJECT_SIZE;
+    let wants_direct = is_large
+        || facts.verdict == Verdict::Device
+        || facts.prefers_one_copy
+        || facts.kind == OpKind::Read && facts.len > INJECT_SIZE;
     match facts.kind {
         _ if facts.verdict == Verdict::Denied => Protocol::Denied,
         _ if facts.verdict == Verdict::Mapped && !facts.needs_target => Protocol::Mapped,
@@ -129,6 +133,11 @@ mod tests {
             (Facts { prefers_one_copy: true, ..write }, ROUTE, true, [Direct; 5]),
             (Facts { prefers_one_copy: true, ..write }, ROUTE, false, through_target),
             (Facts { prefers_one_copy: true, ..read }, ROUTE, true, [Direct; 5]),
+            (Facts { verdict: Verdict::Device, ..write }, ROUTE, true, [Direct; 5]),
+            (Facts { verdict: Verdict::Device, ..read }, ROUTE, true, [Direct; 5]),
+            (Facts { verdict: Verdict::Device, ..write }, ROUTE, false, through_target),
+            (Facts { verdict: Verdict::Device, needs_target: true, ..write }, ROUTE, true, through_target),
+            (Facts { verdict: Verdict::Device, kind: Atomic, ..write }, ROUTE, true, [Eager; 5]),
             (write, ROUTE, false, through_target),
             (write, two_sided, true, through_target),
             (Facts { is_held: true, needs_target: true, ..write }, ROUTE, true, through_target),

@@ -296,9 +296,8 @@ impl Transfers {
                 return self.end(handle, Ok(()), None);
             }
             let direction = if transfer.buffer.target().is_some() { Direction::Pull } else { Direction::Push };
-            let (remote, remote_is_regions) = (transfer.granted, false);
-            let mut work =
-                || Move { token: handle, direction, local: transfer.buffer.loan(), remote, remote_is_regions };
+            let remote = transfer.granted;
+            let mut work = || Move::granted(handle, direction, transfer.buffer.loan(), remote);
             match remote.count() > 0 && transport.start_move(peer, work()) {
                 true => transfer.stage = TransferStage::Moving { aborted: false },
                 false => use_records(outbox, handle, transfer, false),

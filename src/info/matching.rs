@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use super::{ContextAttr, Info, MrMode, Progress, Refusal, traffic_class};
+use super::{ContextAttr, Info, LOCAL_DOMAIN, MrMode, Progress, Refusal, traffic_class};
 use crate::{
     base::{Flags, Order, Settings},
     sys::compat,
@@ -178,7 +178,9 @@ pub fn narrow(
     let allowed = hints.is_none() || (asked.mr_mode | implied).contains(domain.mr_mode);
     require(allowed, "domain_attr.mr_mode", asked.mr_mode, domain.mr_mode)?;
     if domain.mr_mode.is_empty() || !implied.is_empty() {
-        domain.mr_mode = chosen | (domain.mr_mode - implied);
+        let is_kept = chosen.is_empty() && domain.name != LOCAL_DOMAIN;
+        let kept = if is_kept { asked.mr_mode.kept_for_device() } else { MrMode::empty() };
+        domain.mr_mode = chosen | kept | (domain.mr_mode - implied);
     }
     if offer.data_takes_receive && hints.is_some_and(|hints| !hints.data_takes_receive) {
         require(asked.cq_data_size == 0, "mode", "remote data without FI_RX_CQ_DATA", "it only with that mode")?;

@@ -10,14 +10,14 @@ use std::sync::Arc;
 
 pub use address::resolve;
 pub use matching::{check_context, check_endpoint};
-pub use offer::{auth_key_limit, offer, port};
+pub use offer::{auth_key_limit, offer, port, second_rail};
 pub use query::{Hints, Query, is_named};
 
 pub use crate::base::EndpointKind;
 use crate::{
     base::{Address, AuthKey, Flags, Format, Order},
     sys::{self, compat},
-    transport::verbs::device::Nic,
+    transport::verbs::{device::Nic, rdma::RegionTerms},
 };
 
 /// Why something cannot be offered. Every provider sees every query, so this is news and not a warning.
@@ -158,6 +158,9 @@ choices! {
     AvType { Either = sys::FI_AV_UNSPEC, Table = sys::FI_AV_TABLE, Map = sys::FI_AV_MAP }
 }
 
+/// The name of the domain that has no RDMA device. The others have their device's name.
+const LOCAL_DOMAIN: &str = "shm";
+
 bitflags::bitflags! {
     /// The bits of `mr_mode` that change what a domain does.
     #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -176,6 +179,18 @@ impl MrMode {
     const OF_BASIC: Self = Self::VIRT_ADDR.union(Self::ALLOCATED).union(Self::PROV_KEY);
     /// What endpoints without an engine require. The others require nothing.
     const OF_DEVICES: Self = Self::OF_BASIC.union(Self::LOCAL);
+
+    /// What an RDM endpoint's device gains by, of the bits that an application offers.
+    fn kept_for_device(self) -> Self {
+        if self.contains(Self::OF_BASIC) { Self::OF_BASIC } else { self & Self::ALLOCATED }
+    }
+
+    /// A native domain's keys are the device's own, and say nothing more.
+    pub fn terms(self, is_native: bool) -> RegionTerms {
+        let is_allocated = self.intersects(Self::BASIC | Self::ALLOCATED);
+        let has_device_keys = !is_native && is_allocated && self.has_virtual_addresses() && self.has_provider_keys();
+        RegionTerms { is_allocated, has_device_keys }
+    }
 
     pub fn has_virtual_addresses(self) -> bool {
         self.intersects(Self::BASIC | Self::VIRT_ADDR)

@@ -1,8 +1,8 @@
 //! The table of what is offered: the domains of this machine, and each kind of endpoint at its limits.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
-use super::{ContextAttr, DomainAttr, EndpointAttr, EndpointKind, Info, native};
+use super::{ContextAttr, DomainAttr, EndpointAttr, EndpointKind, Info, LOCAL_DOMAIN, native};
 use crate::{
     base::{Flags, Order, Result, Settings, limits, refuse},
     transport::{
@@ -14,8 +14,6 @@ use crate::{
     },
 };
 
-/// The name of the domain that has no RDMA device. The others have their device's name.
-const LOCAL_DOMAIN: &str = "shm";
 /// Objects of one kind in a domain. Only memory and descriptors limit them, but libfabric wants a number.
 const OBJECTS: usize = 1 << 16;
 /// 64 fields of one bit.
@@ -158,4 +156,15 @@ pub fn port(info: &Info, settings: &Settings) -> Result<Option<Arc<Port>>> {
         }
         port => Ok(port),
     }
+}
+
+/// Another port that is the equal of this one, if the settings allow two rails.
+pub fn second_rail(first: &Port, settings: &Settings) -> Option<Arc<Port>> {
+    let kind = |port: &Port| {
+        let is_link_local = matches!(port.address.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local());
+        (port.link, port.speed, port.address.is_ipv4(), is_link_local)
+    };
+    let is_equal =
+        |port: &Arc<Port>| (&port.device, port.number) != (&first.device, first.number) && kind(port) == kind(first);
+    (settings.rails > 1).then(|| ports(settings).ok()?.into_iter().find(is_equal)).flatten()
 }

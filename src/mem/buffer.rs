@@ -9,7 +9,7 @@ use std::{ops::Deref, sync::Arc};
 use nix::errno::Errno;
 
 use super::{
-    View, ViewMut,
+    Descriptor, View, ViewMut,
     iov::{Iov, Iovs},
     lease::{Lease, Tie},
 };
@@ -37,6 +37,8 @@ pub struct SourceBuffer {
     iovs: Iovs,
     /// `None` for the application's memory while it has no loans.
     share: Option<LeaseHolder>,
+    /// What the application has passed with the first vector. It may be anything.
+    descriptor: Descriptor,
 }
 
 impl SourceBuffer {
@@ -44,7 +46,18 @@ impl SourceBuffer {
     /// The memory stays readable for as long as the buffer, or a part that is split from it, is in use.
     #[inline(always)]
     pub unsafe fn new(iovs: Iovs) -> Self {
-        Self { iovs, share: None }
+        Self { iovs, share: None, descriptor: Descriptor(0) }
+    }
+
+    #[inline(always)]
+    pub fn described(mut self, descriptor: Descriptor) -> Self {
+        self.descriptor = descriptor;
+        self
+    }
+
+    #[inline(always)]
+    pub fn descriptor(&self) -> Descriptor {
+        self.descriptor
     }
 
     #[inline(always)]
@@ -107,6 +120,7 @@ impl SourceBuffer {
     fn borrow(&self, iovs: Iovs) -> Self {
         Self {
             iovs,
+            descriptor: self.descriptor,
             share: self.share.as_ref().map(|share| LeaseHolder { lease: share.lease.clone(), is_owner: false }),
         }
     }
@@ -142,7 +156,7 @@ impl TargetBuffer {
         if self.0.share.is_some() {
             release(&mut self.0.share);
         }
-        self.0.iovs = std::mem::take(&mut other.0.iovs);
+        (self.0.iovs, self.0.descriptor) = (std::mem::take(&mut other.0.iovs), other.descriptor);
         std::mem::forget(std::mem::replace(&mut self.0.share, other.0.share.take()));
     }
 
@@ -150,7 +164,12 @@ impl TargetBuffer {
     /// As for [`SourceBuffer::new`], and the memory is writable, with no Rust reference to it.
     #[inline(always)]
     pub unsafe fn new(iovs: Iovs) -> Self {
-        Self(SourceBuffer { iovs, share: None })
+        Self(SourceBuffer { iovs, share: None, descriptor: Descriptor(0) })
+    }
+
+    #[inline(always)]
+    pub fn described(self, descriptor: Descriptor) -> Self {
+        Self(self.0.described(descriptor))
     }
 
     /// Memory of Weft's own, which goes with the buffer and its loans.
@@ -160,7 +179,7 @@ impl TargetBuffer {
         bytes.resize(len, 0);
         let iovs = Iovs::one(bytes.as_mut_ptr() as usize, len);
         let lease = Lease::new(bytes, Vec::new());
-        Ok(Self(SourceBuffer { iovs, share: Some(LeaseHolder { lease, is_owner: true }) }))
+        Ok(Self(SourceBuffer { iovs, share: Some(LeaseHolder { lease, is_owner: true }), descriptor: Descriptor(0) }))
     }
 
     /// The first vector, if it is the application's own and can be written with no further check.
@@ -283,7 +302,12 @@ impl Buffer {
         self.like(self.borrow(self.iovs))
     }
 
-    /// The same for memory that has no one owner. It can be reached until [`Loan::end`].
+    pub fn describe(&mut self, descriptor: Descriptor) {
+        let (Self::Source(buffer) | Self::Target(TargetBuffer(buffer))) = self;
+        buffer.descriptor = descriptor;
+    }
+
+    /// A loan of memory that has no one owner. It can be reached until [`Loan::end`].
     pub fn into_loan(mut self) -> Loan {
         let (loan, Self::Source(buffer) | Self::Target(TargetBuffer(buffer))) = (self.loan(), &mut self);
         buffer.share.iter_mut().for_each(|share| share.is_owner = false);
@@ -329,7 +353,11 @@ impl Loan {
         parts.dedup_by(|first, second| Arc::ptr_eq(first, second));
         let lease = if parts.len() == 1 { parts.remove(0) } else { Lease::new(Vec::new(), parts) };
         let least = if self.target().is_some() { other } else { self };
-        Some(least.like(SourceBuffer { iovs, share: Some(LeaseHolder { lease, is_owner: false }) }))
+        Some(least.like(SourceBuffer {
+            iovs,
+            share: Some(LeaseHolder { lease, is_owner: false }),
+            descriptor: self.descriptor,
+        }))
     }
 
     /// Has `value` dropped before the loan ends.
@@ -360,6 +388,41 @@ impl Loan {
         let bytes = bytes.leak();
         // SAFETY: the memory lives for ever, and the reference ends here.
         Self(Buffer::Target(unsafe { TargetBuffer::new(Iovs::one(bytes.as_mut_ptr() as usize, bytes.len())) }))
+    }
+}
+
+/// The leases of buffers that have gone, with their memory, so that a loan or a short copy allocates nothing.
+#[derive(Default)]
+pub struct SpareLeases(Vec<Arc<Lease>>);
+
+impl SpareLeases {
+    /// As [`Buffer::loan`].
+    #[inline]
+    pub fn lend(&mut self, buffer: &mut Buffer) -> Loan {
+        let (Buffer::Source(inner) | Buffer::Target(TargetBuffer(inner))) = buffer;
+        inner.share.get_or_insert_with(|| LeaseHolder { lease: self.0.pop().unwrap_or_default(), is_owner: true });
+        buffer.loan()
+    }
+
+    /// As [`SourceBuffer::copy`].
+    pub fn copy(&mut self, from: &SourceBuffer) -> Result<SourceBuffer> {
+        let mut lease = self.0.pop().unwrap_or_default();
+        let Some(address) = Arc::get_mut(&mut lease).and_then(|lease| lease.scratch(from.len())) else {
+            return from.copy();
+        };
+        let share = Some(LeaseHolder { lease, is_owner: true });
+        let copy =
+            TargetBuffer(SourceBuffer { iovs: Iovs::one(address, from.len()), share, descriptor: Descriptor(0) });
+        copy.copy_from(from);
+        Ok(copy.0)
+    }
+
+    /// Drops a buffer, and keeps its lease if nothing else has that and there are fewer than `most`.
+    #[inline]
+    pub fn take_back(&mut self, buffer: Buffer, most: usize) {
+        let lease = buffer.share.as_ref().filter(|_| self.0.len() < most).map(|share| share.lease.clone());
+        drop(buffer);
+        self.0.extend(lease.and_then(|mut lease| Arc::get_mut(&mut lease).is_some_and(Lease::renew).then_some(lease)));
     }
 }
 

@@ -35,14 +35,28 @@ pub struct Lease {
     /// What is tied to it, and in which process.
     tied: OnceLock<Box<(Owner, Mutex<Vec<Tied>>)>>,
     /// The memory, if it is Weft's own. It is reached only through buffers.
-    _scratch: Vec<u8>,
+    scratch: Vec<u8>,
     /// For a loan that is joined from several, theirs.
     parts: Vec<Arc<Lease>>,
 }
 
 impl Lease {
     pub fn new(scratch: Vec<u8>, parts: Vec<Arc<Self>>) -> Arc<Self> {
-        Arc::new(Self { _scratch: scratch, parts, ..Self::default() })
+        Arc::new(Self { scratch, parts, ..Self::default() })
+    }
+
+    /// Makes it as good as new, and says whether it is worth keeping.
+    pub fn renew(&mut self) -> bool {
+        self.end();
+        (self.ended, self.tied) = Default::default();
+        self.parts.is_empty() && self.scratch.len() <= crate::base::limits::INJECT_SIZE
+    }
+
+    /// The address of `len` bytes that go with it, if they can be had.
+    pub fn scratch(&mut self, len: usize) -> Option<usize> {
+        self.scratch.try_reserve_exact(len.saturating_sub(self.scratch.len())).ok()?;
+        self.scratch.resize(len.max(self.scratch.len()), 0);
+        Some(self.scratch.as_mut_ptr() as usize)
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 
 pub mod atomic;
 mod buffer;
+mod descriptor;
 mod entries;
 mod iov;
 mod lease;
@@ -13,7 +14,8 @@ mod segment;
 mod shared_file;
 mod view;
 
-pub use buffer::{Buffer, Loan, Payload, SourceBuffer, TargetBuffer};
+pub use buffer::{Buffer, Loan, Payload, SourceBuffer, SpareLeases, TargetBuffer};
+pub use descriptor::Descriptor;
 pub use entries::Entries;
 pub use iov::{Iov, Iovs};
 pub use lease::Tie;

@@ -8,7 +8,7 @@ use super::{
     ViewMut,
     mapping::{Mapping, page_size},
 };
-use crate::os::memfd;
+use crate::os::{host, memfd};
 
 /// The file's size is sealed, so no access raises SIGBUS, whatever becomes of the other processes that have it.
 pub struct SharedFile {
@@ -19,9 +19,7 @@ pub struct SharedFile {
 impl SharedFile {
     /// Makes at least `len` zeroed bytes. The pages are taken now, so that a lack is an error and not a signal later.
     pub fn create(len: usize) -> nix::Result<(Self, OwnedFd)> {
-        // SAFETY: the call takes no pointer.
-        let host_pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as usize;
-        let len = len.checked_next_multiple_of(page_size()).filter(|len| len / page_size() < host_pages);
+        let len = len.checked_next_multiple_of(page_size()).filter(|&len| len < host::physical_memory());
         let file = memfd::create("weft-memory", len.ok_or(Errno::ENOMEM)?)?;
         let memory = Self::open(file.as_fd())?;
         memfd::reserve(file.as_fd(), memory.len)?;

@@ -60,3 +60,10 @@ pub fn route_to(peer: SocketAddr) -> Option<IpAddr> {
     let socket = UdpSocket::bind((any, 0)).ok()?;
     socket.connect(peer).and_then(|()| socket.local_addr()).ok().map(|local| local.ip())
 }
+
+/// The host's memory in bytes.
+pub fn physical_memory() -> usize {
+    // SAFETY: the calls take no pointer.
+    let [pages, page] = [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) } as usize);
+    pages.saturating_mul(page)
+}

@@ -83,6 +83,9 @@ pub enum Verdict {
     Denied,
     /// Only the target can tell.
     Unknown,
+    /// Only the target can tell, and its device does so for a move, which beats records at any length. Moves that ask
+    /// for it take effect in order.
+    Device,
     Allowed,
     /// Allowed, and the target has no need to hear of it, so a move may name the regions.
     Direct,
@@ -100,6 +103,17 @@ pub struct Move {
     /// As long as `local`: the start of what the peer's [`Copies::grant`] gave, or its regions.
     pub remote: RmaIovs,
     pub remote_is_regions: bool,
+    /// Whether it may pass no other move that says so, and no part of one.
+    pub is_ordered: bool,
+    /// Whether a push may end only once its data is in the peer's memory, and not merely ahead of all that follows.
+    pub must_land: bool,
+}
+
+impl Move {
+    /// To or from what the peer has granted.
+    pub fn granted(token: u64, direction: Direction, local: Loan, remote: RmaIovs) -> Self {
+        Self { token, direction, local, remote, remote_is_regions: false, is_ordered: false, must_land: true }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -321,7 +335,7 @@ impl<T: Links + Records + Withdraw + Progress> Transport for T {}
 pub struct Resources<'a> {
     pub settings: &'a Arc<Settings>,
     pub regions: &'a Arc<shm::RegionTable>,
-    pub protection: Option<&'a Arc<verbs::device::ProtectionDomain>>,
+    pub device: Option<&'a Arc<verbs::rdma::DeviceRegions>>,
     /// Whether all of the endpoint's names have to be one port number, so that a socket address says it all.
     pub wants_port: bool,
     pub auth_key: Option<&'a AuthKey>,
@@ -332,6 +346,8 @@ pub struct Resources<'a> {
 pub struct Enabling {
     /// Whether it counts peers' accesses, and so has to hear of each.
     pub counts_rma: bool,
+    /// Whether it makes or serves RMA.
+    pub has_rma: bool,
     pub transmit_size: usize,
 }
 

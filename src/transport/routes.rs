@@ -205,6 +205,16 @@ impl Routes {
     }
 
     #[inline(never)]
+    fn check_elsewhere(&mut self, peer: PeerId, iov: RmaIov, access: Flags) -> Verdict {
+        match (self.table.get(peer).transport, &mut self.transports) {
+            (place @ 1.., all) => all[usize::from(place)]
+                .as_mut()
+                .map_or(Verdict::Unknown, |other| on!(other, |it| it.check(peer, iov, access))),
+            _ => Verdict::Unknown,
+        }
+    }
+
+    #[inline(never)]
     fn poll_transport(&mut self, place: usize, sink: &mut impl Sink) -> bool {
         self.split(place, sink).is_some_and(|(transport, mut sink)| on!(transport, |it| it.poll(&mut sink)))
     }
@@ -281,11 +291,14 @@ impl Records for Routes {
 }
 
 impl Copies for Routes {
-    /// Only the first transport's peers publish their regions.
+    /// The first transport knows nothing of the others' peers, so it can be asked without a look at the route.
     #[inline(always)]
     fn check(&mut self, peer: PeerId, iov: RmaIov, access: Flags) -> Verdict {
         let [Some(first), ..] = &mut self.transports else { return Verdict::Unknown };
-        on!(first, |it| it.check(peer, iov, access))
+        match on!(first, |it| it.check(peer, iov, access)) {
+            Verdict::Unknown => self.check_elsewhere(peer, iov, access),
+            verdict => verdict,
+        }
     }
 
     fn describe_methods(&self) -> String {

@@ -11,11 +11,11 @@ use super::{
 };
 use crate::{
     base::{Error, Flags, Path, Result, RmaIovs, limits::VECTORS, refuse, refuse_if},
-    domain::{Descriptor, Side},
+    domain::Side,
     endpoint::{Declined, Envelope, Operands, Receive, Transmit, Tried, base::wake_all},
     engine::Reporter,
     mem::{
-        Iov, SourceBuffer,
+        Descriptor, Iov, SourceBuffer,
         atomic::{Atomic, Op},
     },
     transport::verbs::device::{

@@ -40,7 +40,7 @@ fn answer_flags(common: &Common, operation: &Operation, protocol: Protocol, verd
     match () {
         _ if protocol == Protocol::Rendezvous => wire::OFFER,
         _ if level.contains(Flags::MATCH_COMPLETE) && operation.kind == OpKind::Send => wire::ACKNOWLEDGE_MATCH,
-        _ if !level.is_empty() || flags.contains(Flags::READ) || verdict == Verdict::Unknown => wire::ACKNOWLEDGE,
+        _ if !level.is_empty() || flags.contains(Flags::READ) || verdict < Verdict::Allowed => wire::ACKNOWLEDGE,
         // A second try may be behind the ping of a flush that covers it.
         _ if operation.kind == OpKind::Ping || operation.fallback.is_some() => wire::ACKNOWLEDGE,
         _ => 0,
@@ -72,7 +72,9 @@ impl Transmitter {
                     eager::send_rest(operation, transport, self.is_closing)?;
                     self.await_end(common, transport, handle);
                 }
-                Some((Stage::Queued, operation)) if !traffic.holds_up(self.rules, operation) => {
+                Some((Stage::Queued, operation))
+                    if !traffic.holds_up(self.rules, operation) || traffic.may_follow_moves(self.rules, operation) =>
+                {
                     self.begin(common, transport, handle, turn)?
                 }
                 Some((Stage::Queued, operation)) if operation.has(Flags::FENCE) && traffic.in_flight.begun() == 0 => {
@@ -127,6 +129,10 @@ impl Transmitter {
             let is_eager = matches!(protocol, Protocol::Eager | Protocol::Lent);
             let in_steps = !is_eager && (protocol != Protocol::Reply || len > INJECT_SIZE);
             let standing = if in_steps && self.rules.is_followed(kind) { Standing::Steps } else { Standing::Records };
+            let is_in_order = protocol == Protocol::Direct && facts.verdict == Verdict::Device;
+            if !is_in_order && traffic.holds_up(self.rules, operation) {
+                return Err(NoRoom);
+            }
             let mut answer = answer_flags(common, operation, protocol, facts.verdict);
             if wire::awaits_match(answer)
                 && kind == OpKind::Send
@@ -148,7 +154,11 @@ impl Transmitter {
                     facts.verdict = Verdict::Unknown;
                     continue;
                 }
-                Protocol::Direct if direct::begin(operation, transport, handle) => {
+                Protocol::Direct
+                    if direct::begin(operation, (transport, &mut self.spare_leases), self.rules, handle) =>
+                {
+                    let standing =
+                        if is_in_order && standing == Standing::Steps { Standing::InOrder } else { standing };
                     traffic.in_flight.set(kind, &mut operation.standing, standing);
                     return Ok(());
                 }

@@ -70,7 +70,7 @@ impl Transmitter {
         // An inject behind a write that is dropped could tell of data that never came.
         let mut writes = false;
         self.cancel_all(common, transport, peer, |operation| {
-            let spared = operation.is_unsent_inject() && !writes;
+            let spared = operation.is_moving_inject() || operation.is_unsent_inject() && !writes;
             writes |= !spared && operation.kind == OpKind::Write;
             !spared
         });
@@ -119,6 +119,10 @@ impl Transmitter {
     pub fn unsent_injects(&self, peer: PeerId) -> usize {
         let is_unsent = |handle: &&Handle| self.operations.get(**handle).is_some_and(Operation::is_unsent_inject);
         self.queues[peer].traffic.backlog.iter().filter(is_unsent).count()
+    }
+
+    pub fn moving_injects(&self) -> usize {
+        self.operations.iter().filter(|(_, operation)| operation.is_moving_inject()).count()
     }
 
     /// The peers that may be copying in the buffers of our operations.

@@ -1,11 +1,12 @@
 //! The direct protocol: we move the data of a write or a read ourselves, and the target's engine does not hear of it.
 //!
-//! Those within the eager limit go this way if their link has measured it to be faster. They end within their call, so
+//! On a device all go this way that can. In shared memory, those within the eager limit do if their link has measured it to be faster. They end within their call, so
 //! that the link can time them.
 
 use super::{
     Transmitter,
     operation::{Operation, Stage},
+    ordering::Rules,
     quick::SPECIAL,
 };
 use crate::{
@@ -16,15 +17,27 @@ use crate::{
         protocol::{Facts, OpKind, Protocol, choose},
         request::Transmit,
     },
+    mem::{Buffer, SpareLeases},
     transport::{Copies, CopyMethod, Direction, Move, Transport, Verdict},
 };
 
 /// Says whether the move has started.
-pub fn begin(operation: &mut Operation, transport: &mut impl Copies, handle: Handle) -> bool {
+pub fn begin(
+    operation: &mut Operation,
+    (transport, leases): (&mut impl Copies, &mut SpareLeases),
+    rules: Rules,
+    token: Handle,
+) -> bool {
+    // If the move is refused, the data is needed again after the call.
+    if operation.has(Flags::INJECT) && !operation.is_copied {
+        let Ok(copy) = leases.copy(&operation.buffer) else { return false };
+        (operation.buffer, operation.is_copied) = (Buffer::Source(copy), true);
+    }
     let direction = if operation.kind == OpKind::Read { Direction::Pull } else { Direction::Push };
-    let (local, remote) = (operation.buffer.loan(), *operation.regions());
-    let started =
-        transport.start_move(operation.peer, Move { token: handle, direction, local, remote, remote_is_regions: true });
+    let (local, remote) = (leases.lend(&mut operation.buffer), *operation.regions());
+    let (is_ordered, must_land) = (rules.orders_accesses(), operation.has(Flags::DELIVERY_COMPLETE));
+    let work = Move { token, direction, local, remote, remote_is_regions: true, is_ordered, must_land };
+    let started = transport.start_move(operation.peer, work);
     if started {
         // If the copy is refused, its second try must not wait for what was posted after it.
         operation.envelope.flags -= Flags::FENCE;

@@ -40,7 +40,7 @@ use super::{
 };
 use crate::{
     base::{EndpointKind, Error, Flags, Order, PeerId, Result, RmaIovs, limits::WAITING_OPERATIONS},
-    mem::Buffer,
+    mem::{Buffer, SpareLeases},
     transport::Moved,
 };
 
@@ -57,6 +57,7 @@ pub struct Transmitter {
     /// So that an RMA allocates nothing.
     #[expect(clippy::vec_box)]
     spare_rmas: Vec<Box<Rma>>,
+    spare_leases: SpareLeases,
     flushes: Flushes,
     /// The number of the latest operation.
     sequence: u64,
@@ -98,6 +99,12 @@ impl Transmitter {
 
     pub fn is_clear(&self, peer: PeerId) -> bool {
         self.queues[peer].clear
+    }
+
+    /// Whether all that a new operation could have to wait for is the device's moves.
+    pub fn has_only_moves(&self, peer: PeerId) -> bool {
+        let Traffic { in_flight, backlog, .. } = &self.queues[peer].traffic;
+        backlog.is_empty() && in_flight.has_only_moves()
     }
 
     /// The failure of a link that a refused inject was waiting for.
@@ -189,13 +196,16 @@ impl Transmitter {
         let mut operation = self.operations.remove(&mut queue.operations, handle);
         queue.outstanding -= 1;
         queue.queued -= usize::from(operation.is_queued);
-        if operation.standing == Standing::Steps || operation.in_order || !operation.granted.is_empty() {
+        if operation.standing >= Standing::Steps || operation.in_order || !operation.granted.is_empty() {
             common.outbox.schedule(peer);
         }
         common.note_end(peer);
         queue.traffic.in_flight.set(operation.kind, &mut operation.standing, Standing::None);
         if !operation.granted.is_empty() {
             queue.traffic.releasing.extend(RmaIovs::collect(operation.granted));
+        }
+        if operation.stage == Stage::Moving {
+            self.spare_leases.take_back(operation.buffer, common.config.transmit_size);
         }
         if let Some(mut rma) = operation.rma.filter(|_| self.spare_rmas.len() < common.config.transmit_size) {
             rma.operands = None;

@@ -109,6 +109,11 @@ impl Operation {
         self.stage == Stage::Queued && self.has(Flags::INJECT)
     }
 
+    /// Whether it is an inject that a device is writing.
+    pub fn is_moving_inject(&self) -> bool {
+        self.stage == Stage::Moving && self.has(Flags::INJECT)
+    }
+
     /// Whether it is an inject of which the target has only the envelope.
     pub fn is_offered_inject(&self) -> bool {
         let is_offered = matches!(self.stage, Stage::Awaiting | Stage::Streaming { .. }) && self.done == 0;

@@ -46,6 +46,12 @@ impl Rules {
         })
     }
 
+    /// Whether any write or read has to follow another.
+    pub fn orders_accesses(self) -> bool {
+        let kinds = [OpKind::Write, OpKind::Read];
+        kinds.into_iter().any(|later| kinds.into_iter().any(|earlier| self.follows(later, earlier)))
+    }
+
     /// Whether any kind has to wait for this one.
     pub fn is_followed(self, earlier: OpKind) -> bool {
         ORDERED.into_iter().any(|later| self.follows(later, earlier))
@@ -53,7 +59,7 @@ impl Rules {
 }
 
 /// How an operation that has begun holds later ones up.
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Standing {
     /// It has not begun, or nothing waits for it any more.
     #[default]
@@ -64,6 +70,8 @@ pub enum Standing {
     Records,
     /// It takes several steps, which later records could pass.
     Steps,
+    /// The same, but it is a device's move, which the device's later ones do not pass.
+    InOrder,
 }
 
 /// Marks how many writes and messages have gone to the peer with no answer wanted. The answer to a later operation covers them.
@@ -83,10 +91,11 @@ struct Written {
 /// What a later operation to one peer could pass.
 #[derive(Default)]
 pub struct InFlight {
-    /// Operations with any standing, and by kind those with at least `Records` and those with `Steps`.
+    /// Operations with any standing, and by kind those with at least `Records`, at least `Steps`, and `InOrder`.
     begun: usize,
     unexecuted: [usize; 5],
     in_steps: [usize; 5],
+    in_order: [usize; 5],
     sent: Unanswered,
     /// Whether each count has grown since it was last read. It need not grow again until then, which saves the
     /// small-message path a store.
@@ -109,6 +118,7 @@ impl InFlight {
         change(&mut self.begun, Standing::Unexpected);
         change(&mut self.unexecuted[kind as usize], Standing::Records);
         change(&mut self.in_steps[kind as usize], Standing::Steps);
+        change(&mut self.in_order[kind as usize], Standing::InOrder);
     }
 
     /// The operations that a fence waits for.
@@ -183,6 +193,22 @@ impl InFlight {
         ORDERED.into_iter().any(|earlier| self.in_steps[earlier as usize] > 0 && rules.follows(kind, earlier))
     }
 
+    /// The device's moves of one kind that it keeps ahead of a later one. A write can pass a read there.
+    fn kept_ahead(&self, later: OpKind, earlier: OpKind) -> usize {
+        if (later, earlier) == (OpKind::Write, OpKind::Read) { 0 } else { self.in_order[earlier as usize] }
+    }
+
+    /// As [`Self::holds_up`], for a move of the device's.
+    pub fn holds_up_move(&self, rules: Rules, kind: OpKind) -> bool {
+        let is_ahead = |earlier: OpKind| self.in_steps[earlier as usize] > self.kept_ahead(kind, earlier);
+        ORDERED.into_iter().any(|earlier| is_ahead(earlier) && rules.follows(kind, earlier))
+    }
+
+    /// Whether there are transfers in steps, and all end with no word from the peer's engine.
+    pub fn has_only_moves(&self) -> bool {
+        !self.is_open() && self.in_steps == self.in_order
+    }
+
     /// Whether an access may be made in mapped memory now. It passes no other access, and only such messages as a direct
     /// copy may.
     #[inline(always)]
@@ -197,7 +223,7 @@ impl InFlight {
     /// Whether a read or a write may be a direct copy now.
     pub fn allows_direct(&self, rules: Rules, kind: OpKind, regions: &RmaIovs) -> bool {
         let is_pending = |earlier: OpKind| {
-            self.unexecuted[earlier as usize] > 0
+            self.unexecuted[earlier as usize] > self.kept_ahead(kind, earlier)
                 || earlier == OpKind::Send && self.has_unanswered_messages()
                 || matches!(earlier, OpKind::Write | OpKind::Atomic) && self.written.is_some()
         };

@@ -77,6 +77,13 @@ impl Traffic {
         !in_flight.is_open()
             && (in_flight.holds_up(rules, operation.kind) || is_notice && in_flight.holds_up(rules, OpKind::Send))
     }
+
+    /// Whether an operation that is held up could begin all the same, as a move of the device's.
+    pub fn may_follow_moves(&self, rules: Rules, operation: &Operation) -> bool {
+        matches!(operation.kind, OpKind::Write | OpKind::Read)
+            && !operation.envelope.flags.intersects(Flags::FENCE | Flags::REMOTE_CQ_DATA)
+            && !self.in_flight.holds_up_move(rules, operation.kind)
+    }
 }
 
 #[derive(Default)]

@@ -97,7 +97,7 @@ impl ShmLink {
             sink.moved(peer, token, Moved::Done(path));
             return Some(Flow::Enough);
         }
-        let mut job = Job::new(Move { token, direction: Direction::Pull, local, remote, remote_is_regions: false });
+        let mut job = Job::new(Move::granted(token, Direction::Pull, local, remote));
         self.drive(&mut job, &mut { usize::MAX }, timer);
         (self.copies.borrowed, self.copies.borrowing) = (Some(job), Borrowing::Shared);
         let started = Instant::now();

@@ -92,9 +92,9 @@ impl End {
         let settings = Arc::new(Settings::read(&Profile::SHM, |_| None));
         let regions = Arc::new(RegionTable::new().unwrap());
         let resources =
-            Resources { settings: &settings, regions: &regions, protection: None, wants_port: false, auth_key: None };
+            Resources { settings: &settings, regions: &regions, device: None, wants_port: false, auth_key: None };
         let mut shm = Shm::open(&resources, &mut address).unwrap().unwrap();
-        shm.enable(address, Enabling { counts_rma: false, transmit_size: 1024 }).unwrap();
+        shm.enable(address, Enabling { counts_rma: false, has_rma: false, transmit_size: 1024 }).unwrap();
         Self { shm, log: Log::default() }
     }
 

@@ -6,6 +6,7 @@ mod cm_driver;
 pub mod directory;
 pub mod connector;
 pub mod rdm;
+pub mod rdma;
 #[allow(unsafe_code)]
 pub mod device;
 

@@ -4,8 +4,6 @@
 //! protection domains share one `Monitor`. It has the threads, `changes` is what they have read, `areas` what is watched,
 //! `entries` what is cached, and `exposed` what peers reach by themselves.
 
-#![allow(dead_code)]
-
 mod areas;
 mod changes;
 mod entries;

@@ -1,7 +1,5 @@
 //! Protection domains and registered memory: the application's, and blocks of our own.
 
-#![allow(dead_code)]
-
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
@@ -72,6 +70,11 @@ impl<'a> Sge<'a> {
     #[inline(always)]
     pub fn lent(buffer: &'a SourceBuffer, key: u32) -> Self {
         Self::new(buffer.address(), buffer.live().first().len, key)
+    }
+
+    #[inline(always)]
+    pub(super) fn raw(self) -> sys::ibv_sge {
+        self.0
     }
 
     /// At most `len` bytes of a buffer from `offset` on, as far as they are in one span.
@@ -192,10 +195,6 @@ impl PinnedRegion {
         // SAFETY: the loan is live and allows the access, and the tie drops the registration before it ends.
         let registration = unsafe { Registration::new(domain, loan.address(), loan.len(), access, shift) }?;
         Ok(Self { keys: registration.keys, _registration: loan.tie(Box::new(registration)), loan })
-    }
-
-    pub fn loan(&self) -> &Loan {
-        &self.loan
     }
 
     pub fn local_key(&self) -> u32 {

@@ -16,6 +16,7 @@ mod nic;
 mod port;
 mod post;
 mod queue_pair;
+mod rdma_qp;
 
 pub use async_events::{AsyncEvents, Fault, LastReceive};
 pub use cm::{CmChannel, CmId, CmOutcome, PortAddress, RdmaEvent, RdmaEventKind};
@@ -23,11 +24,13 @@ pub use completion::{CompletionChannel, DeviceCompletionQueue, WorkCompletion, W
 pub use connection::{ConnectOptions, Connection};
 pub use datagram::{AddressHandle, DatagramQueuePair, ROUTING_HEADER};
 pub use error::{DeviceError, Result, cannot, warned};
-#[allow(unused_imports)]
+#[cfg(test)]
+pub use memory::MemoryKeys;
 pub use memory::{
-    AccessFlags, Hold, MemoryKeys, Pinned, PinnedRegion, ProtectionDomain, RegisteredBuffer, RemoteMemory, Sge, Slots,
+    AccessFlags, Hold, Pinned, PinnedRegion, ProtectionDomain, RegisteredBuffer, RemoteMemory, Sge, Slots,
 };
 pub use nic::Nic;
 pub use port::{LinkLayer, NoPort, Port};
 pub use post::{CHAIN, PostFlags, SendOpcode, WorkRequest};
 pub use queue_pair::{Depths, QueuePair, Queues, SharedReceiveQueue};
+pub use rdma_qp::{LocalAccess, RdmaQp};

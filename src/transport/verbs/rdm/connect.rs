@@ -6,11 +6,10 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use super::{
     endpoint::{HostProbe, PendingLink, Verbs, listening_port},
     link::{LinkRole, RetirementState, VerbsLink, VerbsLinkState},
-    rdma_qp::RDMA_QP_TOKEN,
-    wire::{self, Attempt, LinkAcceptance, LinkRequest, RejectReason, VERSION},
+    wire::{Attempt, LinkAcceptance, LinkRequest, RejectReason, VERSION},
 };
 use crate::{
-    base::{Address, Error, PeerId, Result, Secret, refuse},
+    base::{Address, Error, PeerId, Result, Secret, refuse, refuse_if},
     os::process::{coarse_time, random},
     transport::{
         Dial, Sink,
@@ -75,7 +74,7 @@ impl Verbs {
     fn request(&mut self, peer: PeerId, socket: SocketAddr) -> Result {
         let what = format!("connect to {socket}");
         let id = Arc::new(CmId::unbound(&self.events, 0, self.port().address).map_err(cannot(&what))?);
-        let index = self.add_link(id.clone(), peer, socket, LinkRole::Primary)?;
+        let index = self.add_link(id.clone(), peer, LinkRole::Primary)?;
         let started = id.resolve_address(socket, self.settings.connect_timeout);
         started.map_err(cannot(&what)).inspect_err(|_| self.kill(index))
     }
@@ -154,6 +153,8 @@ impl Verbs {
 
     /// Ends a link whose records have all been given. If it never came up, its dial may go on.
     pub(super) fn end(&mut self, index: usize, error: Error, sink: &mut impl Sink) {
+        // What the device has finished has not failed.
+        self.rdma.poll(sink);
         let VerbsLink { peer, role, retirement, ref sending, .. } = self.links[index];
         // The peer may end the link before its device has acknowledged the goodbye itself.
         let is_retired = retirement.stops_records() && error == Error::FI_ECANCELED
@@ -176,8 +177,6 @@ impl Verbs {
     pub(super) fn handle_event(&mut self, event: RdmaEvent, sink: &mut impl Sink) {
         if let RdmaEventKind::Request(id) = event.kind {
             return self.answer(id, &event.data, sink);
-        } else if event.token & RDMA_QP_TOKEN != 0 {
-            return self.rdma.handle_event(&event);
         }
         if event.token >> 32 == PROBE_TOKEN >> 32 {
             return self.advance_probe(PeerId(event.token as u32), &event, sink);
@@ -217,6 +216,7 @@ impl Verbs {
             return Err(refuse!(FI_EIO, "what accepted our connection grants more credits than there are"));
         }
         (link.remote, link.probe_page) = (acceptance.attempt, Some(acceptance.probe_page));
+        refuse_if!(!self.rdma.take_note(index, acceptance.note), FI_EIO, "the peer's acceptance makes no sense");
         self.come_up(index);
         Ok(())
     }
@@ -248,9 +248,6 @@ impl Verbs {
     }
 
     fn answer(&mut self, id: CmId, data: &[u8], sink: &mut impl Sink) {
-        if let Some(epoch) = wire::read_rdma_qp_request(data) {
-            return self.rdma.accept(id, epoch);
-        }
         let id = Arc::new(id);
         let accepted = self.check_request(&id, data).and_then(|request| {
             let (peer, role) = self.settle_crossing(&request, sink)?;
@@ -307,13 +304,14 @@ impl Verbs {
         sink: &mut impl Sink,
     ) -> Admission<()> {
         let socket = self.destination(&request.address).map_err(|_| RejectReason::Version)?;
-        let index = self.add_link(id.clone(), peer, socket, role).map_err(|_| RejectReason::Limit)?;
+        let index = self.add_link(id.clone(), peer, role).map_err(|_| RejectReason::Limit)?;
         let link = &mut self.links[index];
         (link.state, link.remote) = (VerbsLinkState::Accepted, request.attempt);
         let acceptance = LinkAcceptance {
             attempt: self.attempt,
             credits: link.credits.take_grant(),
             probe_page: self.probe_page.remote(),
+            note: self.rdma.accept_link(index),
         };
         if let Err(failure) = self.links[index].connection.accept(&self.acceptance_data(request, &acceptance)) {
             log::info!("cannot accept {socket}, which may have given up: {failure}");

@@ -8,10 +8,8 @@ use slab::Slab;
 use super::{
     buffers::{GOODBYE_AT, ProbePage, ReceivePool, SendPool},
     link::VerbsLink,
-    moves::CHUNKS_IN_FLIGHT,
-    rdma_qp::{IGNORED_TOKEN, RdmaQps},
     sending::ALL_FRAMES_IN_FLIGHT,
-    wire::{Attempt, GOODBYE_FRAME, KeyEpoch},
+    wire::{Attempt, GOODBYE_FRAME},
     work_id::WorkId,
 };
 use crate::{
@@ -25,14 +23,17 @@ use crate::{
     transport::proof::Refusals,
     transport::verbs::device::{
         AccessFlags, AsyncEvents, CmChannel, CmId, CompletionChannel, Connection, DeviceCompletionQueue, DeviceError,
-        Fault, Port, ProtectionDomain, Queues, WorkCompletion, cannot,
+        Fault, Port, Queues, WorkCompletion, cannot,
     },
+    transport::verbs::rdma::{DeviceRegions, Rdma},
 };
 
 /// Besides frames, a link may have a probe and a goodbye on their way.
 pub const LINK_WORK: usize = 2;
 /// A link's completions besides those of receives and of [`ALL_FRAMES_IN_FLIGHT`].
-const OTHER_WORK: usize = 1 + LINK_WORK + CHUNKS_IN_FLIGHT;
+const OTHER_WORK: usize = 1 + LINK_WORK;
+/// The listener's, whose events name no link.
+const IGNORED_TOKEN: u64 = u32::MAX as u64;
 /// Links beyond `max_peers`: those that are dying, and a loopback end.
 pub const SPARE_LINKS: usize = 64;
 
@@ -64,7 +65,7 @@ pub struct Verbs {
     pub(super) absent_until: HashMap<SocketAddr, Duration>,
     pub(super) by_queue_pair: HashMap<u32, usize>,
     pub(super) dials: HashMap<PeerId, PendingLink>,
-    pub(super) rdma: RdmaQps,
+    pub(super) rdma: Rdma,
     /// Links that have failed or owe a control frame.
     pub(super) pending_links: Vec<usize>,
     /// Completions that were taken from the queue outside a poll.
@@ -128,8 +129,8 @@ impl Verbs {
 
     /// Binds `service` on the port's address, or a free one for 0. Peers are refused until it is enabled.
     /// A context of a scalable endpoint listens that many ports above the one in its address.
-    pub fn new(domain: &Arc<ProtectionDomain>, service: u16, context: u8, settings: &Settings) -> Result<Self> {
-        let (port, domain) = (domain.port(), domain.clone());
+    pub fn new(regions: &Arc<DeviceRegions>, service: u16, context: u8, settings: &Settings) -> Result<Self> {
+        let (port, domain) = (regions.protection().port(), regions.protection().clone());
         let Some((shared, max_peers)) = capacity(port, settings) else {
             return Err(refuse!(FI_EOPNOTSUPP, "the queues of {} are too small for an RDM endpoint", port.device));
         };
@@ -150,10 +151,14 @@ impl Verbs {
             ProbePage::new(&domain, AccessFlags::REMOTE_READ | AccessFlags::read_sink(port)).map_err(&failed)?;
         View::from(&GOODBYE_FRAME[..]).copy_to(probe_page.view_mut(GOODBYE_AT, size_of_val(&GOODBYE_FRAME)));
 
-        let made = Poller::with_timer(&[events.as_fd(), notifications.as_fd()]).and_then(|set| Ok((set, random()?)));
+        let probe_page = Arc::new(probe_page);
+        let rdma = Rdma::new(regions, probe_page.clone(), settings).map_err(&failed)?;
+
+        let descriptors = Vec::from_iter([events.as_fd(), notifications.as_fd()].into_iter().chain(rdma.descriptors()));
+        let made = Poller::with_timer(&descriptors).and_then(|set| Ok((set, random()?)));
         let ((poller, timer), name) =
             made.map_err(Error::from).inspect_err(|error| log::warn!("cannot open an RDM endpoint: {error}"))?;
-        let (probe_page, shared_receives) = (Arc::new(probe_page), receives.queue.clone());
+        let shared_receives = receives.queue.clone();
         let queues =
             Queues { domain, send_completions: completions.clone(), receive_completions: completions, shared_receives };
         Ok(Self {
@@ -163,7 +168,7 @@ impl Verbs {
             absent_until: HashMap::new(),
             by_queue_pair: HashMap::new(),
             dials: HashMap::new(),
-            rdma: RdmaQps::new(&queues, probe_page.clone(), KeyEpoch((name >> 32) as u32), settings),
+            rdma,
             pending_links: Vec::new(),
             early_completions: Vec::new(),
             chained: None,

@@ -13,18 +13,18 @@ use super::{
     work_id::{WorkId, WorkKind},
 };
 use crate::{
-    base::{Address, Error, Path, PeerId, Place, Result, RmaIovs, Secret, Settings},
+    base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Secret, Settings},
     mem::Loan,
     os::process::coarse_time,
     transport::{
-        Capabilities, Copies, Dial, Direction, Enabling, Links, Move, Outgoing, Pace, Progress, Records, Resources,
-        Routable, Sink, Withdraw,
+        Capabilities, Copies, Dial, Direction, Enabling, Links, Move, Outgoing, Pace, PeerCopy, Progress, Records,
+        Resources, Routable, Sink, Verdict, Withdraw,
+        dialler::LinkStage,
         verbs::device::{CmOutcome, RdmaEventKind, cannot},
     },
 };
 
 const BACKLOG: i32 = 1024;
-const WITHOUT_RDMA: &str = "large transfers are copied through buffers while RDMA is not to be had";
 /// The coarse clock may lag the timer by this much.
 const CLOCK_LAG: Duration = Duration::from_millis(10);
 /// A link that takes longer to come up is waiting for a peer that computes.
@@ -35,8 +35,8 @@ impl Routable for Verbs {
         let given = address.socket.map(|socket| socket.port()).filter(|&service| service != 0);
         let service = given.or(u16::try_from(address.local).ok()).unwrap_or(0);
         let settings = Settings { auth_key: resources.auth_key.cloned(), ..Settings::clone(resources.settings) };
-        let open = |domain| Self::new(domain, service, address.context, &settings).map(Box::new);
-        let verbs = resources.protection.map(open).transpose()?;
+        let open = |regions| Self::new(regions, service, address.context, &settings).map(Box::new);
+        let verbs = resources.device.map(open).transpose()?;
         address.socket = verbs.as_ref().map_or(address.socket, |verbs| verbs.address.socket);
         address.rdma = verbs.is_some();
         // Peers may know a port that was asked for, or a socket address, without ever seeing the endpoint's name.
@@ -48,7 +48,8 @@ impl Routable for Verbs {
         Ok(verbs)
     }
 
-    fn enable(&mut self, address: Address, _: Enabling) -> Result {
+    fn enable(&mut self, address: Address, enabling: Enabling) -> Result {
+        self.rdma.enable(enabling);
         self.address = Address { socket: self.address.socket, rdma: true, ..address };
         self.listener.listen(BACKLOG).map_err(cannot("listen for RDMA connections"))
     }
@@ -86,7 +87,7 @@ impl Links for Verbs {
 
     #[inline]
     fn capabilities(&self, _: PeerId) -> Capabilities {
-        Capabilities { eager_limit: self.settings.rdma_threshold, one_sided: false, keeps_injects: false }
+        Capabilities { eager_limit: self.settings.rdma_threshold, one_sided: true, keeps_injects: false }
     }
 
     fn retire(&mut self, peer: PeerId) {
@@ -158,6 +159,9 @@ impl Records for Verbs {
     #[inline(never)]
     fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
         let index = self.primary(peer)?;
+        if !self.rdma.noting().is_empty() && !self.send_notes_of(index) {
+            return None;
+        }
         if self.chained.is_some_and(|other| {
             other != index || self.links[index].sending.is_chain_full() || !self.can_send(index, &record)
         }) {
@@ -219,7 +223,9 @@ impl Copies for Verbs {
         if buffer.len() <= self.settings.rdma_threshold {
             return None;
         }
-        self.rdma.grant(peer, &buffer, direction).map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)).ok()?
+        let granted = self.rdma.grant(peer, self.link_if_up(peer), buffer, direction);
+        self.send_notes();
+        granted
     }
 
     fn release(&mut self, peer: PeerId, granted: &RmaIovs) {
@@ -227,24 +233,39 @@ impl Copies for Verbs {
     }
 
     fn revoke(&mut self, peer: PeerId) {
-        self.rdma.revoke(peer);
+        let has_carried_records = |index: &usize| self.links[*index].stage() == LinkStage::Established;
+        self.rdma.revoke(peer, self.primary(peer).filter(has_carried_records));
+        self.send_notes();
+    }
+
+    /// Out of line, so that it does not weigh on the shared-memory path beside it. Any question that it leaves goes
+    /// ahead of the records that carry the access instead.
+    #[inline(never)]
+    fn check(&mut self, peer: PeerId, iov: RmaIov, access: Flags) -> Verdict {
+        let reaches = self.link_if_up(peer).is_some_and(|index| self.rdma.reaches(index, iov, access));
+        if reaches { Verdict::Device } else { Verdict::Unknown }
     }
 
     fn start_move(&mut self, peer: PeerId, work: Move) -> bool {
-        let is_possible = !work.remote_is_regions && (1..=work.remote.len()).contains(&work.local.len());
-        let link = self.primary(peer).map(|index| &self.links[index]);
-        let Some(link) = link.filter(|link| is_possible && link.state == VerbsLinkState::Up) else { return false };
-        let started = self.rdma.start_move(link, &self.events, &work);
-        started.map_err(|failure| self.warn_of_memory(failure, WITHOUT_RDMA)) == Ok(true)
+        let started = self.link_if_up(peer).is_some_and(|index| self.rdma.start_move(index, work));
+        self.send_notes();
+        started
     }
 
     fn stop_move(&mut self, peer: PeerId, token: u64) {
-        self.rdma.stop_move(peer, token);
+        self.rdma.stop_move(peer, self.primary(peer), token);
+        self.send_notes();
     }
 }
 
 /// Only the device copies, and that never stops half way.
-impl Withdraw for Verbs {}
+impl Withdraw for Verbs {
+    fn copies_in_region(&mut self, key: u64) -> Vec<PeerCopy> {
+        // The note goes with the next poll or record, which is before the key can be said to name another region.
+        self.rdma.on_region_closed(key);
+        Vec::new()
+    }
+}
 
 impl Progress for Verbs {
     #[inline]
@@ -252,14 +273,18 @@ impl Progress for Verbs {
         self.post_chain();
         let completions = self.take_completions(sink);
         // Reading events is a system call, so it waits for the clock to tick unless a link is being made.
-        let is_dialling = !self.dials.is_empty() || self.rdma.is_dialling();
+        let (is_dialling, is_moving) = (!self.dials.is_empty(), self.rdma.is_busy());
         if is_dialling || self.is_poll_due() {
             self.poll_events(sink);
         }
-        if !self.pending_links.is_empty() || self.urgent || self.rdma.has_refused() {
+        if !self.pending_links.is_empty() || self.urgent {
             self.serve_pending(sink);
         }
-        completions > 0 || is_dialling
+        if is_moving {
+            self.rdma.poll(sink);
+        }
+        self.send_notes();
+        completions > 0 || is_dialling || is_moving
     }
 
     fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
@@ -267,6 +292,8 @@ impl Progress for Verbs {
         self.poll_events(sink);
         self.drain(sink);
         self.serve_pending(sink);
+        self.rdma.poll(sink);
+        self.send_notes();
     }
 
     #[inline(always)]
@@ -285,11 +312,11 @@ impl Progress for Verbs {
             Duration::MAX => self.timer.stop(),
             time => self.timer.start(time.saturating_sub(coarse_time()) + CLOCK_LAG),
         }
-        self.early_completions.is_empty() && !self.urgent && !self.rdma.has_refused()
+        self.rdma.arm() && self.early_completions.is_empty() && !self.urgent
     }
 
     fn take_needs_rearm(&mut self) -> bool {
-        std::mem::take(&mut self.needs_rearm) || self.rdma.has_refused()
+        std::mem::take(&mut self.needs_rearm) | self.rdma.take_needs_rearm()
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

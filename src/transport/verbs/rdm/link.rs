@@ -1,6 +1,6 @@
 //! One connection to one peer, and the sending of frames on it.
 
-use std::{collections::VecDeque, net::SocketAddr};
+use std::collections::VecDeque;
 
 use super::{
     buffers::{OwnReceives, SendPool},
@@ -83,8 +83,6 @@ pub struct VerbsLink {
     pub last_receive: Option<LastReceive>,
     pub connection: Connection,
     pub peer: PeerId,
-    /// Where the peer takes connections.
-    pub listener: SocketAddr,
     pub role: LinkRole,
     pub state: VerbsLinkState,
     /// The id of its frames.
@@ -123,18 +121,11 @@ pub struct VerbsLink {
 }
 
 impl VerbsLink {
-    pub fn new(
-        connection: Connection,
-        (peer, listener): (PeerId, SocketAddr),
-        role: LinkRole,
-        name: WorkId,
-        window: u16,
-    ) -> Self {
+    pub fn new(connection: Connection, peer: PeerId, role: LinkRole, name: WorkId, window: u16) -> Self {
         Self {
             last_receive: LastReceive::of(&connection),
             connection,
             peer,
-            listener,
             role,
             state: VerbsLinkState::Resolving,
             name,

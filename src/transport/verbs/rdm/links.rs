@@ -1,6 +1,6 @@
 //! An endpoint's links: finding, adding and ending them, and the buffers that they stand for.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use super::{
     buffers::{MOST_OWN_FRAMES, OwnReceives},
@@ -41,6 +41,11 @@ impl Verbs {
         self.links.get_mut(*self.primaries.get(peer.index())?)
     }
 
+    #[inline]
+    pub(super) fn link_if_up(&self, peer: PeerId) -> Option<usize> {
+        self.primary(peer).filter(|&index| self.links[index].state == VerbsLinkState::Up)
+    }
+
     /// Grows the pools for one more link, in turns so that a low limit leaves some of each. Gives its window.
     fn admit(&mut self) -> Result<(u16, OwnReceives)> {
         let (domain, links) = (self.queues.domain.clone(), self.links.len() + 1);
@@ -48,7 +53,7 @@ impl Verbs {
             while self.sends.grow(&domain)? | self.receives.grow(&domain, links)? {}
             Ok(())
         };
-        let grown = grow();
+        let grown = grow().or_else(|failure| if self.rdma.regions().evict() { grow() } else { Err(failure) });
         let window = if self.sends.frames.len() > 0 { self.receives.admit(links) } else { None };
         match (window, grown) {
             (Some(window), Ok(())) => Ok(window),
@@ -62,13 +67,7 @@ impl Verbs {
     }
 
     /// Makes a link on an id that is bound to our device.
-    pub(super) fn add_link(
-        &mut self,
-        id: Arc<CmId>,
-        peer: PeerId,
-        listener: SocketAddr,
-        role: LinkRole,
-    ) -> Result<usize> {
+    pub(super) fn add_link(&mut self, id: Arc<CmId>, peer: PeerId, role: LinkRole) -> Result<usize> {
         if self.links.len() >= self.max_peers + SPARE_LINKS {
             let (limit, variable) = (self.max_peers, self.settings.profile.variable("max_peers"));
             return Err(refuse!(
@@ -83,7 +82,7 @@ impl Verbs {
             Depths { receives: if self.receives.queue.is_some() { 0 } else { MOST_OWN_FRAMES as u32 }, ..DEPTHS };
         let index = self.links.vacant_key();
         id.set_token(index as u64);
-        let connection = Connection::new(id, self.queues.clone(), depths, (&self.settings).into())
+        let connection = Connection::new(id.clone(), self.queues.clone(), depths, (&self.settings).into())
             .map_err(cannot("make a queue pair"))?;
         let (window, mut own_receives) = self.admit()?;
         if let Err(failure) = self.receives.post_own(&mut own_receives, &connection) {
@@ -92,8 +91,9 @@ impl Verbs {
         }
         self.attempt.serial = (self.attempt.serial + 1) % Attempt::SERIALS;
         let name = WorkId::new(WorkKind::Frame, index, self.attempt.serial);
+        self.rdma.add_link(index, peer, id, (&self.settings).into());
         self.by_queue_pair.insert(connection.number(), index);
-        self.links.insert(VerbsLink::new(connection, (peer, listener), role, name, window));
+        self.links.insert(VerbsLink::new(connection, peer, role, name, window));
         self.links[index].own_receives = own_receives;
         if role == LinkRole::Primary {
             self.primaries.resize(self.primaries.len().max(peer.index() + 1), NO_LINK);
@@ -151,6 +151,7 @@ impl Verbs {
             return;
         }
         link.state = VerbsLinkState::Dead;
+        self.rdma.remove_link(index);
         self.dead.push_back((until, index));
         let deferred = std::mem::take(&mut link.deferred);
         link.connection.disconnect();

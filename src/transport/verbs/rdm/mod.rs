@@ -8,12 +8,11 @@
 mod admission;
 mod connect;
 mod progress;
-mod rdma_qp;
 mod links;
 mod endpoint;
 mod buffers;
 mod link;
-mod moves;
+mod notes;
 mod credits;
 mod interface;
 mod sending;

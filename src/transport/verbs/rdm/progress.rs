@@ -71,8 +71,6 @@ impl Verbs {
         let index = work.index();
         if work.kind() == WorkKind::Receive {
             return self.receive(index, completion, sink);
-        } else if work.kind() == WorkKind::Chunk {
-            return self.rdma.finish_chunk(work, completion.status(), sink);
         }
         let Some(link) = self.links.get_mut(index).filter(|link| link.serial() == work.serial()) else { return };
         let (ticket, status) = (link.sending.end_through(&mut self.sends, work), completion.status());
@@ -194,6 +192,10 @@ impl Verbs {
                 link.held = stamp.hold;
                 self.take_control(index, control)
             }
+            Some((stamp, Frame::Note(words))) if link.credits.receive(stamp.grant) => {
+                link.held = stamp.hold;
+                self.rdma.take_note(index, words)
+            }
             _ => false,
         };
         if !sound {
@@ -287,7 +289,7 @@ impl Verbs {
         link.post(&mut self.sends, &frame).map_err(|failure| self.fail_to_post(index, failure)).is_ok()
     }
 
-    /// Goes through the pending links: reports failed links and refused moves, and sends control frames.
+    /// Goes through the pending links: reports failed links, and sends control frames.
     #[inline(never)]
     pub(super) fn serve_pending(&mut self, sink: &mut impl Sink) {
         self.urgent = false;
@@ -316,7 +318,6 @@ impl Verbs {
                 at += 1;
             }
         }
-        self.rdma.report_refused(sink);
     }
 
     /// Reads connection events, and does what the clock asks for.
@@ -326,6 +327,7 @@ impl Verbs {
             self.needs_rearm = true;
             self.handle_event(event, sink);
         }
+        self.rdma.poll_events();
         let now = coarse_time();
         self.events_polled_at = now;
         if now >= self.next_timeout {

@@ -4,12 +4,12 @@
 use std::net::{IpAddr, SocketAddr};
 
 use crate::{
-    base::{Address, Path, RmaIovs, address::ip_octets},
+    base::{Address, Path, address::ip_octets},
     mem::{View, ViewMut},
     transport::{
         EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Record,
         proof::{Proof, ProofKey, Purpose},
-        verbs::device::RemoteMemory,
+        verbs::{device::RemoteMemory, rdma::NoteWords},
     },
 };
 
@@ -22,6 +22,9 @@ pub const FRAME: usize = (HEADER + 8 * EXTRA_WORDS + FRAGMENT).next_multiple_of(
 
 const CONTROL: u8 = PRIVATE_KINDS;
 const GOODBYE: u8 = PRIVATE_KINDS + 1;
+const NOTE: u8 = PRIVATE_KINDS + 2;
+/// That of a frame whose extra words are a note about RDMA.
+pub const NOTE_HEADER: Header = Header { kind: NOTE, flags: 0, words: [0; 2] };
 /// A whole frame that says that the link is being reset or retired on purpose.
 pub const GOODBYE_FRAME: [u64; 3] = [GOODBYE as u64, 0, 0];
 
@@ -99,42 +102,28 @@ impl LinkRequest {
 
 const MAGIC: &[u8; 4] = b"Weft";
 
-/// Names all that is granted to one peer, until it is taken back. It travels in the upper half of each key.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct KeyEpoch(pub u32);
-
-impl KeyEpoch {
-    pub fn of(pieces: &RmaIovs) -> Option<Self> {
-        pieces.iter().next().map(|piece| Self((piece.key >> 32) as u32))
-    }
-
-    pub fn precedes(self, other: Self) -> bool {
-        self.0.wrapping_sub(other.0).cast_signed() < 0
-    }
-}
-
-/// The data of a request for a queue pair for RDMA. Only a peer that has a link knows an epoch, so it needs no version.
-pub fn rdma_qp_request(epoch: KeyEpoch) -> Vec<u8> {
-    [*MAGIC, epoch.0.to_le_bytes()].concat()
-}
-
-pub fn read_rdma_qp_request(bytes: &[u8]) -> Option<KeyEpoch> {
-    Some(KeyEpoch(u32::from_le_bytes(*bytes.strip_prefix(MAGIC)?.first_chunk()?)))
-}
-
 /// An acceptance's data.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct LinkAcceptance {
     pub attempt: Attempt,
     pub credits: u16,
     pub probe_page: RemoteMemory,
+    pub note: NoteWords,
 }
 
 impl LinkAcceptance {
     pub fn encode(&self) -> Vec<u8> {
         let RemoteMemory { address, key } = self.probe_page;
-        [MAGIC, &self.attempt.encode()[..], &self.credits.to_le_bytes(), &address.to_le_bytes(), &key.to_le_bytes()]
-            .concat()
+        let note = self.note.map(u64::to_ne_bytes);
+        [
+            MAGIC,
+            &self.attempt.encode()[..],
+            &self.credits.to_le_bytes(),
+            &address.to_le_bytes(),
+            &key.to_le_bytes(),
+            note.as_flattened(),
+        ]
+        .concat()
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
@@ -143,7 +132,7 @@ impl LinkAcceptance {
         let (address, rest) = rest.split_first_chunk()?;
         let probe_page =
             RemoteMemory { address: u64::from_le_bytes(*address), key: u32::from_le_bytes(*rest.first_chunk()?) };
-        Some(Self { attempt, credits: u16::from_le_bytes(*credits), probe_page })
+        Some(Self { attempt, credits: u16::from_le_bytes(*credits), probe_page, note: View::from(rest).words_at(4)? })
     }
 }
 
@@ -204,6 +193,7 @@ impl ControlFrame {
 pub enum Frame<'a> {
     Record(Record<'a>),
     Control(ControlFrame),
+    Note(NoteWords),
     Goodbye,
 }
 
@@ -250,6 +240,7 @@ pub fn read(from: View<'_>) -> Option<(Stamp, Frame<'_>)> {
             stay: header.flags & 4 != 0,
             surrendered: (third >> 32) as u16,
         }),
+        NOTE => Frame::Note(from.words_at(HEADER)?),
         GOODBYE => Frame::Goodbye,
         _ => return None,
     };
@@ -269,7 +260,7 @@ pub fn fuzz(bytes: &[u8]) {
     }
     LinkAcceptance::decode(bytes)
         .inspect(|acceptance| assert_eq!(LinkAcceptance::decode(&acceptance.encode()), Some(*acceptance)));
-    read_rdma_qp_request(bytes).inspect(|&epoch| assert!(bytes.starts_with(&rdma_qp_request(epoch))));
+    View::from(bytes).words_at(0).into_iter().for_each(crate::transport::verbs::rdma::fuzz);
     RejectReason::decode(bytes).inspect(|reason| assert!(bytes.starts_with(&reason.encode())));
     if let Some((_, Frame::Record(record))) = read(bytes.into()) {
         let mut rest = Vec::new();
@@ -322,6 +313,7 @@ mod tests {
             attempt: request().attempt,
             credits: 9,
             probe_page: RemoteMemory { address: 1 << 46, key: 5 },
+            note: [7; 8],
         };
         assert!(encoded().len() <= 56);
         assert_eq!(decode(&padded(encoded())), Ok(request()));
@@ -334,8 +326,6 @@ mod tests {
         assert_eq!(LinkAcceptance::decode(&padded(acceptance.encode())), Some(acceptance));
         assert_eq!(RejectReason::decode(&padded(RejectReason::Limit.encode())), Some(RejectReason::Limit));
         assert_eq!(RejectReason::decode(&padded(Vec::new())), None);
-        assert_eq!(read_rdma_qp_request(&padded(rdma_qp_request(KeyEpoch(7)))), Some(KeyEpoch(7)));
-        assert_eq!(read_rdma_qp_request(&encoded()), None);
     }
 
     #[test]

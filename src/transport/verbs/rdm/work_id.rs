@@ -1,6 +1,6 @@
 //! The id that a work request carries to its completion.
 
-/// A kind, and the index of a receive buffer, a link, or the peer of an RDMA move.
+/// A kind, and the index of a receive buffer or a link.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct WorkId(pub u64);
 
@@ -8,7 +8,6 @@ pub struct WorkId(pub u64);
 pub enum WorkKind {
     Receive,
     Frame,
-    Chunk,
     Probe,
     Goodbye,
 }
@@ -31,8 +30,7 @@ impl WorkId {
         match self.0 as u8 {
             0 => WorkKind::Receive,
             1 => WorkKind::Frame,
-            2 => WorkKind::Chunk,
-            3 => WorkKind::Probe,
+            2 => WorkKind::Probe,
             _ => WorkKind::Goodbye,
         }
     }

@@ -31,6 +31,7 @@ mod methods;
 mod multi_recv;
 mod naming;
 mod nonsense;
+mod one_sided;
 mod ordering;
 mod paths;
 mod process;
@@ -83,6 +84,7 @@ pub fn all() -> Vec<crate::harness::Scenario> {
     all.extend(multi_recv::all());
     all.extend(naming::all());
     all.extend(nonsense::all());
+    all.extend(one_sided::all());
     all.extend(ordering::all());
     all.extend(paths::all());
     all.extend(process::all());
