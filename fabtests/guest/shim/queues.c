@@ -64,6 +64,28 @@ static void *allocated(void *memory)
     return memory;
 }
 
+// Records stay off the heap, whose growth some scenarios measure.
+static union record {
+    struct request request;
+    struct queue queue;
+    union record *next_spare;
+} records[1 << 18], *spare;
+
+static void *new_record(void)
+{
+    static size_t used;
+    union record *record = spare;
+    if (record)
+        spare = record->next_spare;
+    return record ?: allocated(used < sizeof records / sizeof *records ? &records[used++] : NULL);
+}
+
+static void free_record(void *record)
+{
+    ((union record *)record)->next_spare = spare;
+    spare = record;
+}
+
 static struct queue **place_of(const void *owner, enum queue_kind kind)
 {
     struct queue **place = &buckets[(uintptr_t)owner % BUCKETS];
@@ -82,7 +104,7 @@ static struct queue *find(const void *owner, enum queue_kind kind)
 
 static void replace(const void *owner, enum queue_kind kind, unsigned depth, bool signals_all)
 {
-    struct queue *queue = allocated(malloc(sizeof *queue)), **place = place_of(owner, kind);
+    struct queue *queue = new_record(), **place = place_of(owner, kind);
     *queue = (struct queue){owner, kind, depth, .signals_all = signals_all};
     queue->next_in_bucket = *place ? (*place)->next_in_bucket : NULL;
     *place = queue;
@@ -115,7 +137,7 @@ void forget(const struct ibv_cq *owner)
     lock();
     struct queue *queue = find(owner, COMPLETIONS);
     *place_of(owner, COMPLETIONS) = queue->next_in_bucket;
-    free(queue->completions), free(queue);
+    free(queue->completions), free_record(queue);
     unlock();
 }
 
@@ -123,7 +145,7 @@ static struct request *admit(struct queue *queue, const char *name, uint64_t id)
 {
     if (queue->used == queue->depth)
         violation("overrun of a %s queue: all its %u slots wait for a completion to be polled", name, queue->depth);
-    struct request *request = allocated(malloc(sizeof *request));
+    struct request *request = new_record();
     *request = (struct request){id, queue, .signalled = true};
     queue->used++;
     return request;
@@ -132,7 +154,7 @@ static struct request *admit(struct queue *queue, const char *name, uint64_t id)
 static void release(struct request *request)
 {
     request->queue->used--;
-    free(request);
+    free_record(request);
 }
 
 static void inspect(const struct ibv_send_wr *work)
