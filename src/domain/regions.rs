@@ -173,7 +173,8 @@ impl Regions {
         let (address, len) = (buffer.address(), buffer.len());
         let (native, shared) = match self.device.as_ref().filter(|_| len > 0) {
             Some(device) if device.is_native => (Some(device), None),
-            device => (None, device.map(|device| (&device.regions, device.regions.next_number()))),
+            // A forked child cannot use its parent's device.
+            device => (None, device.filter(|it| !it.is_inherited()).map(|it| (&it.regions, it.regions.next_number()))),
         };
         buffer.describe(shared.map_or(Descriptor::UNPINNED, |(_, number)| Descriptor::of_region_number(number)));
         let buffer = buffer.into_loan();

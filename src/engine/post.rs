@@ -185,8 +185,10 @@ impl<T: Transport> Engine<T> {
     fn retry(&mut self, peer: PeerId, request: &mut Transmit) -> Result {
         // Where we have to copy an inject, it goes only when the application calls again. A peer that polls makes room
         // in moments, so that is worth waiting for, as is a device that ends the writes before it. Behind a copy that waits, it is not.
-        let is_patient = request.envelope.flags.contains(Flags::INJECT | Flags::SEND)
-            && (self.parts.transmitter.is_clear(peer) || self.parts.transmitter.has_only_moves(peer))
+        let flags = request.envelope.flags;
+        let is_patient = flags.contains(Flags::INJECT)
+            && (flags.contains(Flags::SEND) && self.parts.transmitter.is_clear(peer)
+                || self.parts.transmitter.has_only_moves(peer))
             && (!self.transport.capabilities(peer).keeps_injects || self.transport.is_connecting(peer))
             && !self.transport.is_held(peer);
         for _ in 0..if is_patient { POLLS_FOR_ROOM } else { 1 } {

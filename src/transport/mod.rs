@@ -107,12 +107,15 @@ pub struct Move {
     pub is_ordered: bool,
     /// Whether a push may end only once its data is in the peer's memory, and not merely ahead of all that follows.
     pub must_land: bool,
+    /// No further call may follow, so it is declined unless it begins at once.
+    pub is_inject: bool,
 }
 
 impl Move {
     /// To or from what the peer has granted.
     pub fn granted(token: u64, direction: Direction, local: Loan, remote: RmaIovs) -> Self {
-        Self { token, direction, local, remote, remote_is_regions: false, is_ordered: false, must_land: true }
+        let (remote_is_regions, is_ordered, is_inject) = (false, false, false);
+        Self { token, direction, local, remote, remote_is_regions, is_ordered, must_land: true, is_inject }
     }
 }
 

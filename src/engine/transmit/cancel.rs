@@ -70,7 +70,7 @@ impl Transmitter {
         // An inject behind a write that is dropped could tell of data that never came.
         let mut writes = false;
         self.cancel_all(common, transport, peer, |operation| {
-            let spared = operation.is_moving_inject() || operation.is_unsent_inject() && !writes;
+            let spared = (operation.is_moving_inject() || operation.is_unsent_inject()) && !writes;
             writes |= !spared && operation.kind == OpKind::Write;
             !spared
         });

@@ -36,7 +36,8 @@ pub fn begin(
     let direction = if operation.kind == OpKind::Read { Direction::Pull } else { Direction::Push };
     let (local, remote) = (leases.lend(&mut operation.buffer), *operation.regions());
     let (is_ordered, must_land) = (rules.orders_accesses(), operation.has(Flags::DELIVERY_COMPLETE));
-    let work = Move { token, direction, local, remote, remote_is_regions: true, is_ordered, must_land };
+    let is_inject = operation.has(Flags::INJECT);
+    let work = Move { token, direction, local, remote, remote_is_regions: true, is_ordered, must_land, is_inject };
     let started = transport.start_move(operation.peer, work);
     if started {
         // If the copy is refused, its second try must not wait for what was posted after it.

@@ -1,4 +1,4 @@
-//! The cached registrations. Each is of the very bytes of one buffer, so no peer gets rights to their neighbours.
+//! The cached registrations. Each is of the very bytes of one buffer, and serves the buffers inside that too.
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
@@ -50,10 +50,12 @@ impl Entries {
         wanted.access |= AccessFlags::from_bits_retain(had) & allowed;
     }
 
-    pub fn find(&mut self, Wanted { domain, bytes, access, .. }: &Wanted) -> Option<Pinned> {
+    pub fn find(&mut self, Wanted { domain, bytes, access, is_target }: &Wanted) -> Option<Pinned> {
+        // The key of a source must not let a peer write it.
+        let barred = if *is_target { 0 } else { (AccessFlags::REMOTE_WRITE - AccessFlags::LOCAL_WRITE).bits() };
+        let suits = |rights: u32| access.bits() & !rights == 0 && rights & barred == 0;
         let before = self.all.range_mut((*domain, 0, 0, 0)..(*domain, bytes.start + 1, 0, 0));
-        let (_, cached) =
-            before.rev().find(|&(&(.., end, rights), _)| end >= bytes.end && access.bits() & !rights == 0)?;
+        let (_, cached) = before.rev().find(|&(&(.., end, rights), _)| end >= bytes.end && suits(rights))?;
         self.uses += 1;
         cached.last_use = self.uses;
         Some(cached.pinned.clone())

@@ -34,8 +34,8 @@ impl Exposures {
         self.epoch.fetch_add(1, SeqCst);
     }
 
-    pub fn have_ended(&self) -> bool {
-        self.live.load(SeqCst) == 0
+    pub fn live(&self) -> usize {
+        self.live.load(SeqCst)
     }
 
     /// `epoch` is from before the memory was known to be watched.

@@ -18,7 +18,7 @@ use super::entries::{Entries, Wanted, locked_size};
 use super::exposed::{Exposure, Exposures};
 use crate::os::fork::{OwnThread, Owner};
 use crate::os::process::spawn_quietly;
-use crate::os::userfault::{Userfault, thread_count};
+use crate::os::userfault::{ChangeKind, Userfault, thread_count};
 use crate::transport::verbs::device::{AccessFlags, Hold, Pinned, Result};
 
 /// The longest that one thread waits for another.
@@ -61,6 +61,8 @@ struct Watch {
     table: Mutex<CacheTable>,
     is_cleaning: AtomicBool,
     is_stopping: AtomicBool,
+    /// The program has closed the descriptors, so changes go unreported.
+    is_broken: AtomicBool,
 }
 
 impl Watch {
@@ -69,19 +71,32 @@ impl Watch {
         while self.userfault.wait() {
             self.changes.is_reading.store(true, SeqCst);
             self.exposures.revoke();
-            if !self.exposures.have_ended() {
+            if self.exposures.live() != 0 {
                 cleaner.unpark();
-                wait_until(|| self.exposures.have_ended());
+                self.await_exposures();
             }
             if self.userfault.read(|kind, pages| self.changes.record(kind, pages)).is_err() {
-                // The program has closed the descriptor. `is_reading` stays set, so no entry is trusted again.
-                return;
+                break;
             }
             self.changes.is_reading.store(false, SeqCst);
             cleaner.unpark();
         }
-        // A thread frees memory as it ends, and nobody would read that event.
-        self.userfault.shut();
+        if self.is_stopping.load(SeqCst) {
+            // A thread frees memory as it ends, and nobody would read that event.
+            return self.userfault.shut();
+        }
+        self.is_broken.store(true, SeqCst);
+        self.exposures.revoke();
+        self.changes.record(ChangeKind::Unmapped, 0..usize::MAX);
+        cleaner.unpark();
+    }
+
+    /// Deregistering may need a lock that the changing thread holds, so this gives up once none ends any more.
+    fn await_exposures(&self) {
+        let mut live = self.exposures.live();
+        while live != 0 && wait_until(|| self.exposures.live() < live) {
+            live = self.exposures.live();
+        }
     }
 
     fn clean(&self) {
@@ -119,6 +134,9 @@ impl Watch {
     /// The table, with every change applied that the caller can know of.
     fn current_table(&self) -> Option<MutexGuard<'_, CacheTable>> {
         let mut table = self.table.lock();
+        if self.is_broken.load(SeqCst) {
+            return None;
+        }
         // An unmapping gives its event afterwards, so the caller may have got the addresses again while another thread
         // has yet to report it. Only the kernel knows that. The caller's own changes have been read.
         let must_ask = note_threads(&mut table.has_other_threads) || self.is_cleaning.load(SeqCst);
@@ -176,6 +194,7 @@ impl Monitor {
             table: Mutex::default(),
             is_cleaning: false.into(),
             is_stopping: false.into(),
+            is_broken: false.into(),
         });
         let (cleaned, read) = (watch.clone(), watch.clone());
         let thread = spawn_quietly("weft-unpin", move || cleaned.clean())?;

@@ -64,9 +64,12 @@ impl RdmaQp {
 
     /// Joins a sibling to the peer's. Both ends give the same `skip`, which moves the packet numbers away from those of
     /// earlier siblings, whose packets may still be on the wire.
-    pub fn join(&self, peer_number: u32, skip: u32) -> Result<()> {
+    pub fn join(&self, peer_number: u32, skip: u32, traffic_class: Option<u8>) -> Result<()> {
         let moved = |number: u32| number.wrapping_add(skip) & 0xff_ffff;
-        self.advance(sys::IBV_QPS_RTR, |it| (it.dest_qp_num, it.rq_psn) = (peer_number, moved(it.rq_psn)))?;
+        self.advance(sys::IBV_QPS_RTR, |it| {
+            (it.dest_qp_num, it.rq_psn) = (peer_number, moved(it.rq_psn));
+            it.ah_attr.grh.traffic_class = traffic_class.unwrap_or(it.ah_attr.grh.traffic_class);
+        })?;
         self.advance(sys::IBV_QPS_RTS, |it| it.sq_psn = moved(it.sq_psn))
     }
 

@@ -44,9 +44,10 @@ impl Rdma {
         let mut traits = RdmaTraits::empty();
         traits.set(RdmaTraits::PROVIDER_KEYS, regions.terms.has_device_keys);
         traits.set(RdmaTraits::SECOND_RAIL, rails.len() > 1);
-        let (is_eager, refused, noting, serial, shortage, needs_rearm) = Default::default();
+        let (is_eager, done, refused, noting, serial, shortage, needs_rearm) = Default::default();
         let regions = regions.clone();
-        let common = RdmaCommon { rails, regions, traits, is_eager, refused, noting, serial, shortage, needs_rearm };
+        let common =
+            RdmaCommon { rails, regions, traits, is_eager, done, refused, noting, serial, shortage, needs_rearm };
         Ok(Self { links: Vec::new(), transfers: Transfers::default(), common, timeout: settings.connect_timeout })
     }
 
@@ -99,6 +100,7 @@ impl Rdma {
     /// Follows the removal of a peer's link: drops all that concerns the peer, with no word to the engine.
     pub fn forget(&mut self, peer: PeerId) {
         self.transfers.forget(peer);
+        self.common.done.retain(|done| done.0 != peer);
         self.common.refused.retain(|refused| refused.0 != peer);
     }
 
@@ -168,6 +170,7 @@ impl Rdma {
         {
             link.renew(common);
         }
+        self.common.done.retain(|&done| done != (peer, token));
         self.common.refused.retain(|&refused| refused != (peer, token));
     }
 
@@ -178,11 +181,21 @@ impl Rdma {
     /// Whether [`Self::poll`] has anything to look for.
     #[inline]
     pub fn is_busy(&self) -> bool {
-        self.common.rails.iter().any(Rail::is_busy) || !self.common.refused.is_empty()
+        self.common.rails.iter().any(Rail::is_busy) || self.has_ended_moves()
+    }
+
+    #[inline]
+    fn has_ended_moves(&self) -> bool {
+        !(self.common.done.is_empty() && self.common.refused.is_empty())
+    }
+
+    fn report_done(&mut self, sink: &mut impl Sink) {
+        self.common.done.drain(..).for_each(|(peer, token)| sink.moved(peer, token, Moved::Done(Path::VerbsRdma)));
     }
 
     /// Tells the sink of the moves that have ended.
     pub fn poll(&mut self, sink: &mut impl Sink) {
+        self.report_done(sink);
         for rail in 0..self.common.rails.len() {
             self.common.rails[rail].take_completions();
             while let Some(completion) = self.common.rails[rail].completions.pop_front() {
@@ -192,6 +205,7 @@ impl Rdma {
                 self.link(index).into_iter().for_each(|(link, common)| link.post(common, rail));
             }
         }
+        self.report_done(sink);
         // The engine puts each at the head of its backlog, so the youngest comes first.
         self.common.refused.drain(..).rev().for_each(|(peer, token)| sink.moved(peer, token, Moved::Refused));
     }
@@ -266,7 +280,7 @@ impl Rdma {
             rail.take_completions();
             is_quiet && is_armed && !rail.has_news()
         };
-        self.common.rails.iter_mut().fold(true, arm) && self.common.refused.is_empty()
+        self.common.rails.iter_mut().fold(true, arm) && !self.has_ended_moves()
     }
 
     pub fn take_needs_rearm(&mut self) -> bool {

@@ -77,6 +77,12 @@ impl PeerKeys {
         None
     }
 
+    /// Whether [`Self::locate`] checks ranges and rights for this key.
+    #[inline]
+    pub fn has_extent(&self, key: u64) -> bool {
+        matches!(self.states.get(&key), Some(KeyState::Exposed(_)))
+    }
+
     /// `is_doubted` says that the device has refused the key, or might.
     pub fn ask(&mut self, key: u64, is_doubted: bool) {
         if self.states.len() >= MOST_KNOWN {

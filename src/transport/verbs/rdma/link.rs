@@ -28,6 +28,8 @@ pub struct RdmaCommon {
     pub traits: RdmaTraits,
     /// Whether a link gets its first queue pair at once, since its peer may make no call when an RMA needs it.
     pub is_eager: bool,
+    /// Moves that were found to be done outside a poll, oldest first.
+    pub done: Vec<(PeerId, u64)>,
     /// Moves that have lost their queue pair, which the engine has yet to hear, oldest first.
     pub refused: Vec<(PeerId, u64)>,
     /// The links that may owe a note.
@@ -129,8 +131,27 @@ impl RdmaLink {
         self.pairs[rail].enter(PairStage::Unavailable(coarse_time()));
     }
 
+    fn work_id(&self) -> u64 {
+        (self.setup.index as u64) << 32 | u64::from(self.serial)
+    }
+
+    /// Ends the requests that have succeeded on a rail, and leaves all else to the next poll.
+    #[cold]
+    pub fn collect_done(&mut self, common: &mut RdmaCommon, place: usize) {
+        let (id, rail) = (self.work_id(), &mut common.rails[place]);
+        rail.take_completions();
+        while let Some(next) = rail.completions.iter().position(|completion| completion.id() == id)
+            && rail.completions[next].status().is_success()
+        {
+            rail.completions.remove(next);
+            common.done.extend(self.moves.finish_request((place, rail)).map(|token| (self.peer, token)));
+        }
+    }
+
     /// Destroys the queue pairs. The next poll tells the engine of their moves.
     pub fn begin_generation(&mut self, common: &mut RdmaCommon, generation: u32) {
+        // A write that has landed must not be made again, over what the peer has stored since.
+        (0..common.rails.len()).for_each(|rail| self.collect_done(common, rail));
         self.pairs[0] = Pair::default();
         // The peer has to hear of it, or its moves would wait for their timeout.
         self.pairs[0].needs_announcing = true;
@@ -154,7 +175,7 @@ impl RdmaLink {
     /// Posts what may go on a rail.
     #[inline]
     pub fn post(&mut self, common: &mut RdmaCommon, rail: usize) {
-        let id = (self.setup.index as u64) << 32 | u64::from(self.serial);
+        let id = self.work_id();
         common.needs_rearm = true;
         match self.moves.post((rail, &mut common.rails[rail]), &self.pairs[rail], id) {
             Ok(Posted::Starved) if !common.rails[rail].starved.contains(&self.setup.index) => {

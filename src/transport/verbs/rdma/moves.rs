@@ -45,11 +45,14 @@ pub struct Request {
     pub remote: RemoteMemory,
     /// The peer's key for its region, if this is an RMA.
     pub region: Option<u64>,
+    /// Whether it must not be cut, since only the peer's device checks its range.
+    pub is_whole: bool,
 }
 
 impl Request {
     pub fn probe(owner: Option<usize>) -> Self {
-        Self { owner, offset: 0, len: 0, local: LocalPart::Probe, remote: RemoteMemory::default(), region: None }
+        let remote = RemoteMemory::default();
+        Self { owner, offset: 0, len: 0, local: LocalPart::Probe, remote, region: None, is_whole: false }
     }
 }
 
@@ -105,6 +108,11 @@ impl Moves {
         self.rails[rail].waiting.push_front(request);
     }
 
+    #[inline]
+    pub fn has_waiting(&self, rail: usize) -> bool {
+        !self.rails[rail].waiting.is_empty()
+    }
+
     pub fn uses(&self, rail: usize) -> bool {
         !self.rails[rail].waiting.is_empty() || !self.rails[rail].posted.is_empty()
     }
@@ -122,8 +130,9 @@ impl Moves {
             return Ok(Posted::Enough);
         };
         while let Some(next) = waiting.front_mut().filter(|next| pair.is_up() || next.owner.is_none()) {
-            let len = next.len.min(CHUNK).min(rail.queues.domain.port().limits.message_size);
-            if posted.len() == REQUESTS_PER_LINK || *bytes + len > WINDOW {
+            let longest = CHUNK.min(rail.queues.domain.port().limits.message_size);
+            let len = if next.is_whole { next.len } else { next.len.min(longest) };
+            if posted.len() == REQUESTS_PER_LINK || *bytes + len.min(CHUNK) > WINDOW {
                 break;
             } else if !rail.has_room(posted.len()) {
                 return Ok(Posted::Starved);

@@ -99,7 +99,8 @@ impl Pair {
         self.begin(rail, setup)?;
         match (self.stage, self.contact(), contact, &self.queue_pair, &rail.listener) {
             (PairStage::Announced, Contact::Sibling(_), Contact::Sibling(number), Some(sibling), _) => {
-                sibling.join(number, generation.wrapping_add(1).wrapping_mul(PACKETS_PER_GENERATION))?;
+                let skip = generation.wrapping_add(1).wrapping_mul(PACKETS_PER_GENERATION);
+                sibling.join(number, skip, setup.options.traffic_class)?;
                 self.enter(PairStage::Ready);
             }
             (PairStage::Announced, Contact::Dialler, Contact::Listener(mut socket, ticket), _, Some(listener)) => {

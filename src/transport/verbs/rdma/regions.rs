@@ -22,7 +22,7 @@ use crate::{
     os::host,
     transport::verbs::{
         cache::RegistrationCache,
-        device::{AccessFlags, Hold, Pinned, PinnedRegion, ProtectionDomain, Result},
+        device::{AccessFlags, Hold, LinkLayer, Pinned, PinnedRegion, ProtectionDomain, Result},
     },
 };
 
@@ -227,7 +227,9 @@ impl DeviceRegions {
         if !is_wanted || !take_locked_memory(loan.len()) {
             return None;
         }
-        let (memory, shift) = (&self.rails[rail], shift_of(region.number));
+        let memory = &self.rails[rail];
+        // The soft iWARP device ignores a shift, and there no peer gets a region's key.
+        let shift = if memory.protection.port().link == LinkLayer::Iwarp { 0 } else { shift_of(region.number) };
         let pinned = match self.terms.is_allocated {
             true => self.register(memory, loan, rights, shift).inspect_err(|error| log::info!("{error}")).ok(),
             false => memory.cache.expose(loan, rights, shift),

@@ -40,6 +40,7 @@ struct RemotePart {
     memory: RemoteMemory,
     len: usize,
     region: Option<u64>,
+    is_whole: bool,
 }
 
 #[derive(Default)]
@@ -161,16 +162,37 @@ impl Transfers {
                     memory: RemoteMemory { address: iov.address, key: iov.key as u32 },
                     len,
                     region: None,
+                    is_whole: false,
                 });
                 continue;
             }
             let ((address, [first, second]), region) = (Self::locate(link, common, iov, access)?, Some(iov.key));
+            // The device checks each request alone, so a wrong write of several would be made in part.
+            let is_whole = work.direction == Direction::Push && !link.keys.has_extent(iov.key);
+            let longest = common.rails[0].queues.domain.port().limits.message_size;
+            if is_whole && (len < work.local.len() || len > longest || !work.local.iovs().is_contiguous()) {
+                link.keys.ask(iov.key, false);
+                link.expect_notes(common);
+                return None;
+            }
             let is_striped = !work.is_ordered && stripes(link, common, len);
             let second = second.filter(|_| is_striped);
             let split = second.map_or(len, |_| half(len));
-            parts.push(RemotePart { rail: 0, memory: RemoteMemory { address, key: first? }, len: split, region });
+            parts.push(RemotePart {
+                rail: 0,
+                memory: RemoteMemory { address, key: first? },
+                len: split,
+                region,
+                is_whole,
+            });
             let rest = |key| RemoteMemory { address: address.wrapping_add(split as u64), key };
-            parts.extend(second.map(|key| RemotePart { rail: 1, memory: rest(key), len: len - split, region }));
+            parts.extend(second.map(|key| RemotePart {
+                rail: 1,
+                memory: rest(key),
+                len: len - split,
+                region,
+                is_whole,
+            }));
         }
         Some(parts)
     }
@@ -187,14 +209,14 @@ impl Transfers {
         }
         let Some(parts) = Self::remote_parts(link, common, &work) else { return false };
         let (mut requests, mut offset) = (SmallVec::<[(usize, Request); 2]>::new(), 0);
-        for RemotePart { rail, mut memory, len, region } in parts {
+        for RemotePart { rail, mut memory, len, region, is_whole } in parts {
             let end = offset + len;
             while offset < end {
                 let len = work.local.iovs().slice(offset, end - offset).first().len;
                 let Some(local) = self.local_part(common, rail, &work.local.slice(offset, len), work.direction) else {
                     return false;
                 };
-                requests.push((rail, Request { owner: None, offset, len, local, remote: memory, region }));
+                requests.push((rail, Request { owner: None, offset, len, local, remote: memory, region, is_whole }));
                 (offset, memory.address) = (offset + len, memory.address.wrapping_add(len as u64));
             }
         }
@@ -209,7 +231,11 @@ impl Transfers {
             }
         }
         (0..rails.len()).filter(|&rail| rails[rail]).for_each(|rail| link.post(common, rail));
-        true
+        if work.is_inject && link.moves.has_waiting(0) && link.pairs[0].is_up() {
+            link.collect_done(common, 0);
+            link.post(common, 0);
+        }
+        !(work.is_inject && link.moves.has_waiting(0) && link.moves.remove_if_still(work.token))
     }
 
     #[inline]

@@ -11,6 +11,9 @@ pub fn all() -> Vec<Scenario> {
         an_applications_key_needs_one_answer: verbs,
         ordered_accesses_need_no_call_at_the_target: verbs,
         a_refused_access_fails_alone: verbs,
+        a_long_write_past_the_end_changes_nothing: verbs,
+        a_write_that_has_landed_is_not_made_again: verbs,
+        injected_writes_need_no_further_call: verbs,
         a_key_follows_its_new_region: verbs,
         a_closed_region_is_never_touched: verbs,
         a_region_that_gets_a_counter_is_counted: verbs,
@@ -111,6 +114,45 @@ fn a_refused_access_fails_alone() {
         assert!(peer.run(move |peer| peer.exposed(read_only).is_blank()));
         learn(&node, &peer, open);
     }
+}
+
+fn a_long_write_past_the_end_changes_nothing() {
+    for lens in [[2 * MIB].as_slice(), &[MIB, MIB]] {
+        let (node, peer) = pair_with(DEVICE_KEYS);
+        let window = peer.run(|peer| peer.expose(Buffer::blank(3 * MIB / 2)));
+        let pieces = Vec::from_iter(lens.iter().map(|&len| Buffer::payload(len, 1)));
+        let write = node.post(with(peer.at).flags(0), Transfer::Write(&pieces, &[window.part(0, 2 * MIB)]));
+        assert_eq!(node.wait(write).error, Some(FI_EACCES));
+        assert!(peer.run(move |peer| peer.exposed(window).is_blank()));
+    }
+}
+
+/// The queue pair is replaced while the writer has yet to read the completion.
+fn a_write_that_has_landed_is_not_made_again() {
+    let (node, peer) = pair_with(DEVICE_KEYS);
+    let (ours, theirs, home) =
+        (node.expose(Buffer::blank(8)), peer.run(|peer| peer.expose(Buffer::blank(8))), peer.home);
+    learn(&node, &peer, theirs);
+    peer.run(move |peer| (_ = peer.write(with(home), ours, 1), peer.hold()).1);
+    until("the write", || node.exposed(ours).mismatch(1).is_none().then_some(()));
+    node.exposed(ours).clear();
+    let refused = node.write(with(peer.at), theirs.part(4, 8), 2);
+    linger(200);
+    peer.run(|peer| (peer.release(), peer.finish_all()).0);
+    assert_eq!(node.wait(refused).error, Some(FI_EACCES));
+    assert!(node.exposed(ours).is_blank());
+}
+
+fn injected_writes_need_no_further_call() {
+    const COUNT: usize = 60;
+    let (node, peer) = pair_with(DEVICE_KEYS);
+    let (window, home) = (node.expose(Buffer::blank(100 * COUNT)), peer.home);
+    peer.run(move |peer| {
+        (0..COUNT).for_each(|at| _ = peer.write(with(home).call(Call::Inject), window.part(100 * at, 100), at as u64));
+        peer.hold();
+    });
+    let has_landed = |at| node.exposed(window).part(100 * at, 100).mismatch(at as u64).is_none();
+    until("the writes", || (0..COUNT).all(has_landed).then_some(()));
 }
 
 /// Half of the time the initiator has not heard of the close when it uses the key again.
