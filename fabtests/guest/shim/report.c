@@ -1,13 +1,17 @@
 // The shim's messages. They go to a log too, since nobody may look at how a peer's process ended.
 #include "internal.h"
-#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 static void say(FILE *file, const char *text)
 {
-    fprintf(file, "shim: %s under %s: %s\n", program_invocation_short_name, shim_profile.name, text);
+    // Not its first argument, which for a scenario is /proc/self/exe.
+    char path[512] = "";
+    const char *program = readlink("/proc/self/exe", path, sizeof path - 1) > 0 ? basename(path) : "?";
+    fprintf(file, "shim: %s under %s: %s\n", program, shim_profile.name, text);
 }
 
 static void append(const char *text)
