@@ -4,6 +4,7 @@
 
 # The cells in which Weft may need more, as lines "TRANSFER, COLUMN: REASON".
 missed='
+send of 64 KiB, work requests: it is copied through buffers of 8 KiB, where rxm has 16 KiB
 '
 
 costs() {
