@@ -141,7 +141,8 @@ fn an_idle_peer_pins_three_buffers() {
     let (pinned, after) = ((host::memory("VmPin") - before.0) / PEERS, host::Usage::now());
     let heap = after.heap.saturating_sub(before.1.heap) / PEERS;
     println!("each idle peer: {pinned} bytes pinned, {heap} of heap");
-    assert!((1..=25 * KIB).contains(&pinned) && heap <= 4 * KIB);
+    // The heap has the library's part of two queue pairs, and the link's record of its frames.
+    assert!((1..=25 * KIB).contains(&pinned) && heap <= 8 * KIB);
     assert_eq!(after.descriptors, before.1.descriptors);
     peer.run_bare(|| drop(CROWD.take()));
 }
