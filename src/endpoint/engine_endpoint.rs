@@ -166,7 +166,7 @@ impl Lifecycle for EngineState {
         } else if name.identity(own.place) != own.identity(own.place) {
             let mut renamed = open_transport(&endpoint.domain, &endpoint.setup, Address { place: own.place, ..name })?;
             std::mem::swap(&mut self.engine.transport, &mut renamed);
-        } else if own.rdma && name.socket.is_some() {
+        } else if own.rdma && name.socket.zip(own.socket).is_some_and(|(new, own)| new.port() == own.port()) {
             self.engine.transport.set_secret(name.secret);
         }
         Ok(())

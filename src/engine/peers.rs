@@ -5,7 +5,7 @@ use std::{hash::BuildHasher, sync::Arc};
 use hashbrown::{HashMap, HashSet};
 
 use crate::{
-    base::{Address, Error, Identity, PeerId, Place, Result},
+    base::{Address, Error, Identity, PeerId, Place, Result, Secret},
     domain::{AddressVector, NO_ADDRESS},
 };
 
@@ -76,6 +76,8 @@ pub struct Peer {
     pub address: Address,
     /// The address vector's count of insertions when the link began.
     linked_at: u64,
+    /// The same count from when we learnt its secret, if it has one.
+    secret_at: Option<u64>,
 }
 
 impl Peer {
@@ -164,13 +166,21 @@ impl Peers {
     /// a new owner of the name.
     pub fn resolve(&mut self, fi_addr: u64) -> Result<(PeerId, bool)> {
         let entry = self.addresses.get(fi_addr)?;
-        let peer = self.identify(&entry.address);
+        let peer = self.find_or_add(&entry.address);
         let (at, context) = (self.addresses.index_of(fi_addr) as usize, usize::from(entry.address.context));
         self.by_context.resize(self.by_context.len().max(context + 1), Vec::new());
         let cache = if at as u64 == fi_addr { &mut self.by_fi_addr } else { &mut self.by_context[context] };
         cache.resize(cache.len().max(at + 1), PeerId::ANY);
         cache[at] = peer;
-        (self.all[peer].address, self.all[peer].is_unwanted) = (entry.address, false);
+        // Several entries may name the peer. One that is older, or has no secret, does not take the secret away.
+        let (known, mut address) = (&mut self.all[peer], entry.address);
+        match known.secret_at {
+            Some(at) if entry.insertion <= at || address.secret == Secret::NONE => {
+                address.secret = known.address.secret
+            }
+            _ => known.secret_at = (address.secret != Secret::NONE).then_some(entry.insertion),
+        }
+        (known.address, known.is_unwanted) = (address, false);
         Ok((peer, entry.insertion > self[peer].linked_at))
     }
 
@@ -186,6 +196,7 @@ impl Peers {
                 continue;
             };
             self.all[peer].source = None;
+            self.all[peer].secret_at.take_if(|_| is_removed);
             if is_removed && self[peer].is_linked() {
                 self.all[peer].is_unwanted = true;
                 unwanted(peer);
@@ -193,14 +204,21 @@ impl Peers {
         }
     }
 
+    /// For an address that the peer itself has given.
     pub fn identify(&mut self, address: &Address) -> PeerId {
+        let peer = self.find_or_add(address);
+        // The name may have a new owner.
+        self.all[peer].address.secret = address.secret;
+        self.all[peer].secret_at = (address.secret != Secret::NONE).then(|| self.addresses.insertions());
+        peer
+    }
+
+    fn find_or_add(&mut self, address: &Address) -> PeerId {
         let identity = address.identity(self.addresses.here);
         if let Some(&peer) = self.known.get(&identity) {
-            // The name may have a new owner.
-            self.all[peer].address.secret = address.secret;
             return peer;
         }
-        let origin = (address.context != 0).then(|| self.identify(&Address { context: 0, ..*address }));
+        let origin = (address.context != 0).then(|| self.find_or_add(&Address { context: 0, ..*address }));
         let peer = self.free.pop().unwrap_or(PeerId(self.all.0.len() as u32));
         let hash = self.known.hasher().hash_one(identity);
         let was_there = self.gone.get(hash as usize % REMEMBERED) == Some(&hash);

@@ -85,9 +85,10 @@ impl Transmitter {
         };
         let is_awaited = common.report.waits_for_ticket(flags);
         let pace = match () {
+            // The batch may end on another transport, so only a send that is polled for is held back.
+            _ if !is_awaited => Pace::Plain,
             _ if flags.contains(Flags::MORE) => Pace::More,
-            _ if is_awaited => Pace::Awaited,
-            _ => Pace::Plain,
+            _ => Pace::Awaited,
         };
         let Some(path) = transport.send(peer, Outgoing { pace, ..record }) else { return false };
         match region {

@@ -92,13 +92,16 @@ pub struct Dialler {
     backoff: Backoff,
     /// What to give up with at the deadline.
     last_error: Error,
+    /// The deadline has been put off for an application that was away. That happens once, or it might never come.
+    is_extended: bool,
 }
 
 impl Dialler {
     /// `dial` is `None` for a request that we have accepted.
     pub fn new(dial: Option<Dial>, timeout: Duration, backoff: Backoff, now: Duration) -> Self {
         let (deadline, next_step) = (now.saturating_add(timeout), now + timeout / 2);
-        Self { dial, timeout, deadline, grace: now, next_step, backoff, last_error: Error::FI_ETIMEDOUT }
+        let last_error = Error::FI_ETIMEDOUT;
+        Self { dial, timeout, deadline, grace: now, next_step, backoff, last_error, is_extended: false }
     }
 
     /// Whether it goes on when nothing listens yet. If not, an absent peer is no cause for a warning.
@@ -124,6 +127,7 @@ impl Dialler {
             DialEvent::Timeout(stage) => self.step(stage, now),
             DialEvent::HostAnswered => {
                 (self.deadline, self.next_step) = (now.saturating_add(self.timeout), now + self.timeout / 2);
+                self.is_extended = false;
                 DialAction::Wait
             }
             DialEvent::Stepped | DialEvent::ProbeStepped => {
@@ -159,7 +163,7 @@ impl Dialler {
     fn step(&mut self, stage: LinkStage, now: Duration) -> DialAction {
         let quarter = self.timeout / 4;
         // If the application was away for an attempt that was due, that attempt gets its time now.
-        let was_away = self.next_step < self.deadline && now >= self.next_step + quarter;
+        let was_away = !self.is_extended && self.next_step < self.deadline && now >= self.next_step + quarter;
         match stage {
             _ if now < self.next_timeout() => DialAction::Wait,
             LinkStage::Requested | LinkStage::Accepted if now >= self.next_step => {
@@ -168,7 +172,7 @@ impl Dialler {
             }
             LinkStage::None if now < self.deadline || was_away => {
                 if now >= self.deadline {
-                    self.deadline = now + 2 * quarter;
+                    (self.deadline, self.is_extended) = (now + 2 * quarter, true);
                 }
                 self.plan_probe(now);
                 DialAction::Attempt

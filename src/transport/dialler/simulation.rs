@@ -314,6 +314,20 @@ fn a_living_peer_is_reached_however_seldom_both_poll() {
 }
 
 #[test]
+fn an_absent_peer_is_given_up_by_a_program_that_polls_in_bursts() {
+    let (timeout, pause) = (Duration::from_secs(9), Duration::from_secs(5));
+    let mut dialler = Dialler::new(Some(Dial::UntilTimeout), timeout, BACKOFF, Duration::ZERO);
+    let gives_up = |now| {
+        let action = match dialler.handle(DialEvent::Timeout(LinkStage::None), now) {
+            DialAction::Attempt => dialler.handle(DialEvent::NobodyListens, now),
+            action => action,
+        };
+        matches!(action, DialAction::GiveUp(_))
+    };
+    assert!((1..5).map(|burst| pause * burst).any(gives_up));
+}
+
+#[test]
 fn a_lost_route_is_asked_for_again_until_the_deadline() {
     let mut times = std::collections::BTreeSet::new();
     for seed in 0..SEEDS {

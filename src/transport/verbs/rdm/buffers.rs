@@ -163,7 +163,9 @@ impl ReceivePool {
     pub fn admit(&mut self, links: usize) -> Option<(u16, OwnReceives)> {
         if self.queue.is_none() {
             let free = self.unposted.len();
-            let count = (free / 2).clamp(USUAL_OWN_FRAMES, MOST_OWN_FRAMES).min(free);
+            // The buffers of links that have gone are kept for those that come.
+            let lendable = self.needed(links).saturating_sub(self.frames.len() - free).min(free);
+            let count = (lendable / 2).clamp(USUAL_OWN_FRAMES, MOST_OWN_FRAMES).min(free);
             let window = count.checked_sub(1).filter(|&window| window >= MIN_WINDOW.into())?;
             let all = self.unposted.split_off(free - count);
             return Some((window as u16, OwnReceives { unposted: all.clone(), all }));

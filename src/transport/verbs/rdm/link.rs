@@ -181,6 +181,12 @@ impl VerbsLink {
         matches!(self.state, VerbsLinkState::Dead)
     }
 
+    /// Whether we have dialled, and have no acceptance that is proved.
+    #[inline(always)]
+    pub fn is_unproved(&self) -> bool {
+        self.remote == Attempt::default()
+    }
+
     #[inline]
     pub fn can_post(&self, pool: &SendPool) -> bool {
         matches!(self.state, VerbsLinkState::Up) && self.sending.has_room(pool)

@@ -30,7 +30,10 @@ impl Verbs {
     pub(super) fn send_notes_of(&mut self, index: usize) -> bool {
         while self.rdma.has_note(index) {
             let link = &mut self.links[index];
-            if !link.can_post(&self.sends) || !link.credits.allow_record() || link.retirement.stops_records() {
+            let has_buffer =
+                wire::NOTE_LEN <= link.connection.inline_size() || link.sending.may_keep_buffer(&self.sends);
+            let has_room = has_buffer && link.can_post(&self.sends) && link.credits.allow_record();
+            if !has_room || link.retirement.stops_records() {
                 return false;
             }
             let Some(words) = self.rdma.next_note(index) else { break };

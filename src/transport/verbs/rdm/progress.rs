@@ -132,6 +132,12 @@ impl Verbs {
         let index = index.filter(|&index| !self.links[index].is_dead());
         match index {
             None => {}
+            // An event is on its way, which says why, and decides on the frames that wait.
+            Some(index) if completion.status().is_flushed() && self.links[index].is_unproved() => {
+                if self.receives.queue.is_none() {
+                    return;
+                }
+            }
             Some(index) if !completion.status().is_success() => self.fail_with_status(index, completion.status()),
             Some(index)
                 if self.links[index].deferred.is_empty() && self.take(index, frame, completion.length(), sink) => {}
@@ -175,6 +181,10 @@ impl Verbs {
     #[inline(always)]
     fn take(&mut self, index: usize, frame: usize, len: usize, sink: &mut impl Sink) -> bool {
         let link = &mut self.links[index];
+        if link.is_unproved() {
+            // The frame has overtaken the acceptance, and goes if that is refused.
+            return matches!(link.state, VerbsLinkState::Failed(_));
+        }
         let sound = match wire::read(self.receives.frames.view(frame).slice(0, len)) {
             Some((_, Frame::Goodbye)) => {
                 link.state = VerbsLinkState::Failed(Error::FI_ECANCELED);

@@ -25,6 +25,7 @@ const GOODBYE: u8 = PRIVATE_KINDS + 1;
 const NOTE: u8 = PRIVATE_KINDS + 2;
 /// That of a frame whose extra words are a note about RDMA.
 pub const NOTE_HEADER: Header = Header { kind: NOTE, flags: 0, words: [0; 2] };
+pub const NOTE_LEN: usize = HEADER + size_of::<NoteWords>();
 /// A whole frame that says that the link is being reset or retired on purpose.
 pub const GOODBYE_FRAME: [u64; 3] = [GOODBYE as u64, 0, 0];
 

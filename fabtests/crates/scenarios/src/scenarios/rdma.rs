@@ -17,6 +17,7 @@ pub fn all() -> Vec<Scenario> {
         a_remapped_buffer_sends_its_new_bytes: verbs,
         a_shallow_receiver_that_pauses_gets_everything: verbs,
         queues_larger_than_the_devices_work: verbs,
+        peers_that_have_gone_leave_room_for_as_many: verbs,
         an_idle_peer_pins_three_buffers: verbs,
         the_defaults_fit_8_mib_of_locked_memory: verbs root,
         a_transfer_that_cannot_be_pinned_is_copied: verbs root,
@@ -142,9 +143,24 @@ fn an_idle_peer_pins_three_buffers() {
     let heap = after.heap.saturating_sub(before.1.heap) / PEERS;
     println!("each idle peer: {pinned} bytes pinned, {heap} of heap");
     // The heap has the library's part of two queue pairs, and the link's record of its frames.
-    assert!((1..=25 * KIB).contains(&pinned) && heap <= 8 * KIB);
+    let has_shared_queue = !std::env::var("WEFT_SHIM_PROFILE").is_ok_and(|profile| profile == "irdma");
+    assert!((1..=if has_shared_queue { 25 } else { 66 } * KIB).contains(&pinned) && heap <= 8 * KIB);
     assert_eq!(after.descriptors, before.1.descriptors);
     peer.run_bare(|| drop(CROWD.take()));
+}
+
+fn peers_that_have_gone_leave_room_for_as_many() {
+    const PEERS: usize = 20;
+    let (node, peer) = connected_pair(Config::default());
+    let name = node.name();
+    for _ in 0..2 {
+        peer.run(move |peer| {
+            let crowd = [(); PEERS].map(|()| Node::open_in(&peer.domain, Config::default()));
+            crowd.iter().for_each(|other| _ = other.finish(other.send(with(other.insert(name)), 1, 0)));
+        });
+        (0..PEERS).for_each(|_| _ = node.expect(with(ANYONE), 1, 0));
+        linger(200);
+    }
 }
 
 thread_local! {
@@ -169,7 +185,8 @@ fn the_defaults_fit_8_mib_of_locked_memory() {
     let (node, peer) = limited_pair(8 * MIB);
     let ((), warnings) = host::warnings(|| exercise(&node, &peer));
     assert!(warnings.is_empty(), "{warnings:?}");
-    assert_eq!(counts(&node)[1], 6);
+    // The six large transfers. Short writes and reads add to them, once the peer has given its key.
+    assert!(counts(&node)[1] >= 6);
 }
 
 fn a_transfer_that_cannot_be_pinned_is_copied() {

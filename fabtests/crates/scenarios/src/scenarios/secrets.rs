@@ -8,6 +8,7 @@ use crate::harness::*;
 pub fn all() -> Vec<Scenario> {
     crate::scenarios![
         a_stranger_is_refused_and_harms_no_link: verbs,
+        an_entry_without_the_secret_does_not_spoil_one_with_it: verbs,
         warnings_about_strangers_are_bounded: verbs,
         an_unknown_sender_can_be_dialled_back: verbs,
         a_string_name_has_the_secret_and_its_printed_form_does_not: verbs,
@@ -63,6 +64,14 @@ fn a_stranger_is_refused_and_harms_no_link() {
     peer.run(move |peer| peer.expect(with(home).tag(5), MIB, 2));
     node.finish(send);
     assert_admitted(&stranger, &node);
+}
+
+fn an_entry_without_the_secret_does_not_spoil_one_with_it() {
+    let [node, caller] = [(); 2].map(|()| Node::open(Config::default()));
+    let [bare, whole] = [with_secret(node.name(), 0), node.name()].map(|name| caller.insert(name));
+    [whole, bare].into_iter().for_each(|at| assert!(caller.peek(with(at).any_tag()).is_none()));
+    caller.finish(caller.send(with(whole).tag(1), 8, 1));
+    node.expect(with(ANYONE).tag(1), 8, 1);
 }
 
 fn warnings_about_strangers_are_bounded() {
