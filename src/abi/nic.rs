@@ -6,9 +6,8 @@ use std::ffi::{c_char, c_int, c_void};
 
 use super::{guard::guard, object::table, string};
 use crate::{
-    base::{Error, Result},
+    base::{Error, Nic, Result},
     sys::{self, fid, fid_nic},
-    transport::verbs::device::Nic,
 };
 
 static OPS: sys::fi_ops = sys::fi_ops {

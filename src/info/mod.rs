@@ -15,9 +15,9 @@ pub use query::{Hints, Query, is_named};
 
 pub use crate::base::EndpointKind;
 use crate::{
-    base::{Address, AuthKey, Flags, Format, Order},
+    base::{Address, AuthKey, Flags, Format, Nic, Order},
     sys::{self, compat},
-    transport::verbs::{device::Nic, rdma::RegionTerms},
+    transport::verbs::rdma::RegionTerms,
 };
 
 /// Why something cannot be offered. Every provider sees every query, so this is news and not a warning.

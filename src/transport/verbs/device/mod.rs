@@ -29,7 +29,6 @@ pub use memory::MemoryKeys;
 pub use memory::{
     AccessFlags, Hold, Pinned, PinnedRegion, ProtectionDomain, RegisteredBuffer, RemoteMemory, Sge, Slots,
 };
-pub use nic::Nic;
 pub use port::{LinkLayer, NoPort, Port};
 pub use post::{CHAIN, PostFlags, SendOpcode, WorkRequest};
 pub use queue_pair::{Depths, QueuePair, Queues, SharedReceiveQueue};

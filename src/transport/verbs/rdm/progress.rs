@@ -134,9 +134,8 @@ impl Verbs {
             None => {}
             // An event is on its way, which says why, and decides on the frames that wait.
             Some(index) if completion.status().is_flushed() && self.links[index].is_unproved() => {
-                if self.receives.queue.is_none() {
-                    return;
-                }
+                // The link's own queue would only flush the buffer again.
+                return self.repost(None, frame);
             }
             Some(index) if !completion.status().is_success() => self.fail_with_status(index, completion.status()),
             Some(index)

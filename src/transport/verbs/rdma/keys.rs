@@ -3,7 +3,7 @@
 use hashbrown::HashMap;
 
 use super::note::{ExposedRegion, RAILS};
-use crate::base::{Flags, RmaIov, address::stable_hash};
+use crate::base::{Flags, RmaIov};
 
 /// The questions that one side may have open.
 pub const MOST_QUESTIONS: usize = 64;
@@ -23,7 +23,8 @@ pub fn shift_of(number: u32) -> u64 {
 /// most wrong keys from the device, where they would break the queue pair.
 pub fn provider_key(device_key: u32, shift: u64) -> u64 {
     let fields = u64::from(device_key) << 32 | shift >> ADDRESS_BITS << 16;
-    fields | stable_hash(&fields.to_le_bytes()) >> 48
+    // Every bit of the fields reaches the top of this product.
+    fields | fields.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48
 }
 
 /// Where the device finds some bytes: their address, and the key on each rail that has one.

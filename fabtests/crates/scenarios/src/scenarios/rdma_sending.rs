@@ -37,7 +37,7 @@ fn a_local_flush_succeeds_if_the_peer_took_all_and_closed() {
 
 fn sends_that_promise_more_go_at_the_next_poll() {
     let (node, peer) = connected_pair(Config::default());
-    let len = |number: u64| if number % 3 == 0 { 5000 } else { 8 };
+    let len = |number: u64| if number.is_multiple_of(3) { 5000 } else { 8 };
     for count in [1, 2, 17, 200] {
         let theirs =
             peer.start(move |peer| (0..count).for_each(|number| _ = peer.expect(with(ANYONE), len(number), number)));
