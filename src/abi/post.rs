@@ -188,8 +188,10 @@ impl<Q: QuickTier> QuickCall<'_, Q> {
             // SAFETY: each array is null or has one element. The descriptors may be stale unless they are needed.
             LocalMemory::Vectors(iov, desc, 1) => unsafe {
                 let one = iov.as_ref().ok_or(Declined)?;
-                let is_wanted =
-                    Q::NEEDS_DESCRIPTORS || one.iov_len > INJECT_SIZE && self.object.endpoint.takes_descriptors();
+                let is_wanted = Q::NEEDS_DESCRIPTORS
+                    || one.iov_len > INJECT_SIZE
+                        && self.object.endpoint.takes_descriptors()
+                        && !Descriptor::is_one(desc.addr());
                 let descriptor = if is_wanted { desc.as_ref().copied() } else { None };
                 (one.iov_base.cast_const(), one.iov_len, descriptor)
             },
@@ -284,7 +286,7 @@ impl GeneralCall<'_> {
     /// An array of descriptors may be stale unless the endpoint has a use for them (`base::quirks`), so it is read only then.
     #[inline]
     pub unsafe fn descriptors<'d>(&self, desc: *const Desc, count: usize) -> Result<&'d [Desc]> {
-        if self.object.endpoint.takes_descriptors() && !desc.is_null() {
+        if self.object.endpoint.takes_descriptors() && !desc.is_null() && !Descriptor::is_one(desc.addr()) {
             // SAFETY: such an endpoint is given null, or one descriptor for each vector.
             unsafe { vectors(desc, count) }
         } else {

@@ -7,8 +7,9 @@
 //!   `fi_rdm_tagged_peek` leaves them uninitialised (`abi/completion_queue.rs`).
 //! - A connection request's `handle` is looked up and never followed, so it may be passed again after the request has
 //!   been answered, as fabtests' `fi_cm_data` does when a step fails (`abi/handles.rs`).
-//! - An array of descriptors is read only by an endpoint that has a use for them, so the others take a stale one. No program
-//!   is known to need this; upstream's `tcp` does not read it either (`abi/post.rs`).
+//! - An array of descriptors is read only by an endpoint that has a use for them, so the others take a stale one, as
+//!   upstream's `tcp` does. A descriptor in the array's place counts as none, since fabtests' `fi_multi_recv` passes that
+//!   (`abi/post.rs`).
 //! - The `caps` of each attribute in the hints are held against all that is offered, so one word can be copied into
 //!   every field. No program is known to need this (`info/matching.rs`).
 //! - A capability that is newer than the API asked for is granted if the hints name it, since MPICH passes an answer of

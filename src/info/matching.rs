@@ -179,7 +179,8 @@ pub fn narrow(
     require(allowed, "domain_attr.mr_mode", asked.mr_mode, domain.mr_mode)?;
     if domain.mr_mode.is_empty() || !implied.is_empty() {
         let is_kept = chosen.is_empty() && domain.name != LOCAL_DOMAIN;
-        let kept = if is_kept { asked.mr_mode.kept_for_device() } else { MrMode::empty() };
+        let counts_accesses = hints.is_some_and(|hints| hints.caps.contains(Flags::RMA_EVENT));
+        let kept = if is_kept { asked.mr_mode.kept_for_device(counts_accesses) } else { MrMode::empty() };
         domain.mr_mode = chosen | kept | (domain.mr_mode - implied);
     }
     if offer.data_takes_receive && hints.is_some_and(|hints| !hints.data_takes_receive) {

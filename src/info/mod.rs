@@ -180,9 +180,10 @@ impl MrMode {
     /// What endpoints without an engine require. The others require nothing.
     const OF_DEVICES: Self = Self::OF_BASIC.union(Self::LOCAL);
 
-    /// What an RDM endpoint's device gains by, of the bits that an application offers.
-    fn kept_for_device(self) -> Self {
-        if self.contains(Self::OF_BASIC) { Self::OF_BASIC } else { self & Self::ALLOCATED }
+    /// What an RDM endpoint's device gains by, of the bits that an application offers. Accesses that are counted go
+    /// through the engine, and gain nothing by the device's keys.
+    fn kept_for_device(self, counts_accesses: bool) -> Self {
+        if self.contains(Self::OF_BASIC) && !counts_accesses { Self::OF_BASIC } else { self & Self::ALLOCATED }
     }
 
     /// A native domain's keys are the device's own, and say nothing more.

@@ -8,10 +8,10 @@
 pub struct Descriptor(pub usize);
 
 impl Descriptor {
-    /// The upper half says what the lower one is. A descriptor is never null.
-    const DEVICE_KEY: usize = 1;
-    const NOTHING: usize = 2;
-    const REGION_NUMBER: usize = 3;
+    /// The upper half says what the lower one is. A descriptor is never null, nor an address that a program can have.
+    const DEVICE_KEY: usize = 0xffff_ff01;
+    const NOTHING: usize = 0xffff_ff02;
+    const REGION_NUMBER: usize = 0xffff_ff03;
 
     pub const UNPINNED: Self = Self(Self::NOTHING << 32);
 
@@ -23,6 +23,12 @@ impl Descriptor {
     /// For RDM endpoints on a device.
     pub fn of_region_number(number: u32) -> Self {
         Self(Self::REGION_NUMBER << 32 | number as usize)
+    }
+
+    /// Whether what should be an array's address is a descriptor (`base::quirks`).
+    #[inline(always)]
+    pub fn is_one(address: usize) -> bool {
+        address >> 40 == Self::NOTHING >> 8
     }
 
     #[inline(always)]
