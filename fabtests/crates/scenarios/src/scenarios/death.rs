@@ -65,6 +65,8 @@ fn a_peer_that_never_polled_can_be_killed() {
 
 fn two_hundred_random_deaths_cost_a_third_process_nothing() {
     const LEN: usize = 600_000;
+    // The cache would keep freed buffers pinned, and so hide what dead peers leave.
+    set_parameter("cache_size", 0);
     let (node, third) = connected_pair(Config::default());
     let longest_life = if SETTINGS.uses_shared_memory() { 1500 } else { 200_000 };
     let mut usage = None;

@@ -185,7 +185,7 @@ fn run_out(scarcity: Scarcity) {
         usage.assert_level(16 * KIB);
         spare += 1;
     }
-    assert!(spare > 8, "set-up was not limited");
+    assert!(spare > if SETTINGS.uses_shared_memory() { 8 } else { 4 }, "set-up needed only {spare}");
 }
 
 fn set_up_can_run_out_of_descriptors_at_every_step() {

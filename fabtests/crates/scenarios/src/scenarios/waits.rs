@@ -327,6 +327,8 @@ fn several_threads_wait_on_one_counter() {
 }
 
 fn there_is_no_thread_unless_progress_is_automatic() {
+    // The registration cache has threads of its own.
+    set_parameter("cache_size", 0);
     let before = host::Usage::now().threads;
     let (node, peer) = pair(Config { wait: sys::fi_wait_obj_FI_WAIT_FD, ..Config::thread_safe() });
     exercise(&node, &peer);
