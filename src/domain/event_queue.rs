@@ -51,6 +51,9 @@ impl Event {
 pub trait EventSource: Send + Sync {
     /// Pushes the events behind its readable descriptor.
     fn advance(&self);
+    fn is_listener(&self) -> bool {
+        false
+    }
 }
 
 /// The sources in one set, so that a read costs one system call however many there are.
@@ -59,16 +62,22 @@ struct EventSources {
     by_token: Mutex<HashMap<u64, Arc<dyn EventSource>>>,
 }
 
-impl Pollable for EventSources {
-    fn progress(&self) {
+impl EventSources {
+    fn advance(&self, is_wanted: impl Fn(&dyn EventSource) -> bool) {
         if self.poller.is_inherited() {
             return;
         }
         for token in self.poller.ready() {
             // The lock is let go first, since a source may leave.
             let source = self.by_token.lock().get(&token).cloned();
-            source.inspect(|source| source.advance());
+            source.filter(|source| is_wanted(&**source)).inspect(|source| source.advance());
         }
+    }
+}
+
+impl Pollable for EventSources {
+    fn progress(&self) {
+        self.advance(|_| true);
     }
 
     fn arm(&self, _: Option<Side>) -> bool {
@@ -132,6 +141,13 @@ impl EventQueue {
             sources.poller.remove(descriptor);
             sources.by_token.lock().remove(&token(source));
         }
+    }
+
+    /// For a listener that has a request to push. A client that connects several endpoints in turn has finished the last
+    /// before it asks again, and its server expects the events in that order.
+    pub fn advance_connections(&self) {
+        let sources = self.sources.lock().clone();
+        sources.inspect(|sources| sources.advance(|source| !source.is_listener()));
     }
 
     /// Waits until no read holds a source that has been removed, so that its closer is the one to drop it. The caller

@@ -166,9 +166,14 @@ impl EventSource for PassiveEndpoint {
         };
         let failure = |error| Event { subject: *subject, failure: Some(error), ..Event::default() };
         while let Some(request) = listener.next() {
+            events.advance_connections();
             let event = self.describe(&request).and_then(|info| (self.announce)(&info, request, *subject));
             events.push(event.unwrap_or_else(failure));
         }
         listener.take_failure().into_iter().for_each(|error| events.push(failure(error)));
+    }
+
+    fn is_listener(&self) -> bool {
+        true
     }
 }

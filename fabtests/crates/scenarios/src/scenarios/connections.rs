@@ -14,6 +14,7 @@ pub fn all() -> Vec<Scenario> {
     crate::scenarios![
         private_data_goes_both_ways,
         a_rejection_carries_its_data,
+        a_connection_is_reported_before_its_clients_next_request,
         private_data_that_is_too_long_is_cut,
         a_request_can_be_rejected_after_its_endpoint_is_opened,
         an_old_handle_names_no_other_request,
@@ -73,6 +74,28 @@ fn private_data_goes_both_ways() {
     party.expect_event(CONNECTED_EVENT, &[]);
     assert_eq!(party.endpoint.peer(), Ok(caller.endpoint.name()));
     assert_eq!(caller.endpoint.peer(), Ok(party.endpoint.name()));
+}
+
+fn a_connection_is_reported_before_its_clients_next_request() {
+    let listener = Listener::open(CONNECTED);
+    let (name, peer) = (listener.passive.name(), Peer::spawn());
+    let call = move || keep_party(Party::calling(CONNECTED, name, &[]));
+    peer.run_bare(call);
+    let request = listener.request(&[]);
+    let endpoint = Endpoint::open(&listener.domain, &request).unwrap();
+    let queue =
+        Queue::open(&listener.domain, sys::fi_cq_format_FI_CQ_FORMAT_DATA, sys::fi_wait_obj_FI_WAIT_NONE, 0).unwrap();
+    endpoint.bind(&listener.events.object, 0).and_then(|()| endpoint.bind(&queue.object, FI_SEND | FI_RECV)).unwrap();
+    endpoint.accept(&[]).unwrap();
+    peer.run_bare(move || {
+        own_party().expect_event(Ok(sys::FI_CONNECTED), &[]);
+        std::mem::forget(own_party());
+        call();
+        own_party().expect_no_event();
+    });
+    let kinds = [(); 2].map(|()| listener.events.read(30_000, DATA_ROOM).unwrap().kind);
+    assert_eq!(kinds, [Ok(sys::FI_CONNECTED), Ok(sys::FI_CONNREQ)]);
+    drop(endpoint);
 }
 
 fn a_rejection_carries_its_data() {
