@@ -5,6 +5,7 @@ pub use crate::{
     info::address::fuzz as addresses,
     transport::{
         shm::hostile::{frames, greetings},
+        tcp::hostile::{handshakes, streams},
         verbs::rdm::fuzz as verbs,
     },
 };
@@ -15,7 +16,9 @@ fn the_corpus_does_no_harm() {
         ("addresses", addresses as fn(&[u8])),
         ("frames", frames),
         ("greetings", greetings),
+        ("handshakes", handshakes),
         ("records", records),
+        ("streams", streams),
         ("verbs", verbs),
     ];
     for (name, target) in targets {

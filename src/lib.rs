@@ -1,4 +1,4 @@
-//! Weft, a libfabric provider for shared memory and RDMA verbs. `docs/architecture.md` is the map.
+//! Weft, a libfabric provider for shared memory, RDMA verbs and TCP. `docs/architecture.md` is the map.
 //!
 //! Each module imports only from those listed after it.
 

@@ -4,7 +4,8 @@
 //
 // A round of the workload "pingpong" is a tagged round trip. One of "stream", "write" or "read" is WINDOW operations,
 // whose completions are read in batches. Count within counted_send or counted_round. With BYSTANDER, an endpoint of
-// that provider first exchanges a message with each of the two, and then stays connected and idle.
+// that provider first exchanges a message with each of the two, and then stays connected and idle. "weft=LIST" is a
+// bystander with only those transports.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <rdma/fabric.h>
@@ -181,6 +182,11 @@ int main(int count, char **arguments)
     open_side(&sides[1], arguments[2], arguments[3]);
     fi_addr_t peers[] = {insert(&sides[0], &sides[1]), insert(&sides[1], &sides[0])};
     if (count > 6) {
+        char *transports = strchr(arguments[6], '=');
+        if (transports) {
+            *transports++ = 0;
+            setenv("FI_WEFT_TRANSPORTS", transports, 1);
+        }
         open_side(&sides[2], arguments[6], arguments[3]);
         for (int side = 0; side < 2; side++)
             deliver(&sides[side], &sides[2], insert(&sides[side], &sides[2]), bytes);

@@ -63,8 +63,8 @@ struct fi_weft_ops_v1 {
 
 	/*
 	 * Reads the counts of one path: "inline", "inject", "cma", "sar", "mmap" or
-	 * "mapped" in shared memory, "verbs_send" or "verbs_rdma" on an RDMA device.
-	 * Returns 0, or -FI_EINVAL for another name.
+	 * "mapped" in shared memory, "verbs_send" or "verbs_rdma" on an RDMA device, or
+	 * "tcp". Returns 0, or -FI_EINVAL for another name.
 	 */
 	int (*path_stats)(struct fid_ep *ep, const char *path,
 			  struct fi_weft_path_stats *stats);

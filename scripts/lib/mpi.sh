@@ -8,6 +8,8 @@ MPI_OUT=$TARGET/mpi
 {
     MPICH_SETTINGS=(MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_ENABLE_HEAVY_YIELD=1)
     HYDRA_OPTIONS=(-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1)
+    HYDRA_TWO_HOSTS=(-launcher rsh -launcher-exec "$ROOT/fabtests/hosts/remote-shell" -hosts "host0:2,host1:2")
+    OPEN_MPI_TWO_HOSTS=(--mca plm_rsh_agent "$ROOT/fabtests/hosts/remote-shell" --host "host0:2,host1:2")
     OPEN_MPI_OPTIONS=(--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 --mca coll ^ucc)
     OPEN_MPI_TAGGED=(--mca pml cm --mca mtl ofi --mca btl "self,ofi" --mca osc ^ucx)
     OPEN_MPI_ONE_SIDED=(--mca pml ob1 --mca btl "self,ofi" --mca btl_ofi_mode 2 --mca osc rdma)
@@ -24,16 +26,13 @@ mpich_cc() {
     cc -O2 -Wall -Wextra -Werror -o "$2" "$1" -I"$MPICH/include" -L"$MPICH/lib" -Wl,-rpath,"$MPICH/lib" -lmpi
 }
 
-# mpi_job NAME COMMAND...: runs a launcher, with its output in $JOB_LOG. The job has only loopback for a network,
-# and no rank outlives it.
+# mpi_job NAME COMMAND...: runs a launcher, with its output in $JOB_LOG. The job has a network of its own with a second
+# host, and no rank outlives it.
 mpi_job() {
-    local user=()
     JOB_LOG=$MPI_OUT/$1.log
     say "$1"
     mkdir -p "$MPI_OUT"
-    [ "$(id -u)" = 0 ] || user=(--map-root-user)
-    unshare "${user[@]}" --net --pid --mount-proc --kill-child sh -c 'ip link set lo up && exec "$@"' - \
-        timeout -k 5 "${WEFT_MPI_PATIENCE:-300}" env FI_PROVIDER=weft FI_WEFT_STATS=1 "${@:2}" \
+    FI_PROVIDER=weft FI_WEFT_STATS=1 "$ROOT/fabtests/hosts/two-hosts" timeout -k 5 "${WEFT_MPI_PATIENCE:-300}" env "${@:2}" \
         </dev/null >"$JOB_LOG" 2>&1 || job_failed "the job ended with status $?"
 }
 
@@ -59,4 +58,13 @@ job_counted() {
 job_took() {
     local path
     for path in "$@"; do job_counted "path=$path messages" 1; done
+}
+
+# ranks_took COUNT PATH...: that many ranks sent on each of these paths.
+ranks_took() {
+    local path
+    for path in "${@:2}"; do
+        [ "$(grep -Ec "weft: path=$path messages=[1-9]" "$JOB_LOG")" = "$1" ] || job_failed "not $1 ranks took $path"
+        job_took "$path"
+    done
 }

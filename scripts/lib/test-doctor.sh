@@ -8,7 +8,7 @@
 doctor_sound() {
     ends 0 "${DOCTOR[@]}"
     printed '^ok +libfabric +1\.17 at /' "^ok +provider +weft .* from ${FI_PROVIDER_PATH%+*}.*/libweft-fi.so" '^ok +cma ' \
-        '^ok +descriptors ' '^ok +memlock ' '^ok +rdma ' '^ok +transfer .*paths: cma, inline$'
+        '^ok +descriptors ' '^ok +memlock ' '^ok +rdma ' '^ok +tcp .* port [0-9]+' '^ok +transfer .*paths: cma, inline$'
     ends 0 "${DOCTOR[@]}" --json --libfabric "$NEWEST/lib/libfabric.so.1"
     ends 0 jq -e '.status == "ok" and .findings[0].facts.version == "2.6" and .findings[-1].facts.messages.cma > 0' <<<"$OUTPUT"
     ends 0 "${DOCTOR[@]}" --help
@@ -51,6 +51,13 @@ doctor_namespaces() {
     printed '^warning +peer .*different user namespaces'
 }
 
+doctor_hosts() {
+    ends 0 fabtests/hosts/two-hosts doctors "${DOCTOR[@]}"
+    printed '^ok +tcp +eth0 10\.78\.0\.1, port' '^ok +other host .*GB/s; paths: tcp$' '^ok +other host .*has called' \
+        '^warning +log .*no transport reaches the peer at 10\.78\.0\.2:.*another host.*no RDMA device.*cannot connect' \
+        '^failed +other host ' '^ok +tcp +docker0 172\.17\.0\.1' '^warning +tcp .*no port'
+}
+
 doctor_guest() {
     # shellcheck disable=SC2016 # the guest expands them
     ends 0 scripts/vm sh -c '"$@" --provider weft_verbs; echo 1 >/proc/sys/kernel/yama/ptrace_scope
@@ -68,7 +75,7 @@ test_doctor() {
     cargo build --release --workspace
     DOCTOR=("$TARGET/release/weft" doctor)
     export FI_PROVIDER=weft
-    [ $# -gt 0 ] || set -- sound not_used slow namespaces
+    [ $# -gt 0 ] || set -- sound not_used slow namespaces hosts
     for part in "$@"; do
         say "${part//_/ }"
         "doctor_$part"

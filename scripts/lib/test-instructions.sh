@@ -14,6 +14,28 @@ count_instructions() {
     [ "$total" -gt 0 ] && echo $((total / rounds / $3))
 }
 
+# round_trip PROVIDER [BYSTANDER]: the instructions for each, and the system calls in all.
+round_trip() {
+    local profile=$TARGET/instructions/callgrind.round-trip
+    FI_PROVIDER=$1 LD_LIBRARY_PATH=$UPSTREAM/lib timeout 300 valgrind -q --tool=callgrind --toggle-collect=counted_round \
+        --collect-systime=yes --callgrind-out-file="$profile" "$TARGET/instructions/rdm_cost" pingpong "$1" 127.0.0.1 8 4000 "${@:2}"
+    awk '/^totals:/ { print int($2 / 4000), $3 + 0 }' "$profile"
+}
+
+# What TCP costs a round trip in shared memory. The clock ticks four times meanwhile, and each transport then looks for news.
+instructions_beside_tcp() {
+    local alone without with calls
+    need_provider weft weft_shm
+    read -r alone calls < <(round_trip weft_shm)
+    echo "a round trip on weft_shm: $alone instructions; $calls system calls in 4,000"
+    read -r without calls < <(round_trip weft)
+    echo "on weft with no TCP peer: $without; $calls"
+    [[ $((100 * without)) -le $((103 * alone)) && $calls -le 32 ]] || die "that is over 3% more, or has system calls"
+    read -r with calls < <(round_trip weft weft=tcp)
+    echo "with an idle one: $with; $calls"
+    [ $((100 * with)) -le $((110 * alone)) ] || die "that is over 10% more"
+}
+
 test_instructions() {
     local folder workload counts format='%10s %16s %6s %6s  %s\n'
     need_packages valgrind
@@ -34,4 +56,5 @@ test_instructions() {
         # shellcheck disable=SC2059
         printf "$format" "${counts[@]}" "$folder"
     done
+    instructions_beside_tcp
 }

@@ -13,11 +13,14 @@ test_mpi_debian() {
     for program in traffic atomics backlog; do
         mpicc.openmpi -O2 -Wall -Wextra -Werror -o "$MPI_OUT/debian-$program" "fabtests/mpi/$program.c"
     done
-    export FI_WEFT_CLAIM_REMOTE_COMM=1
 
     mpi_job debian-tagged "${launch[@]}" "${OPEN_MPI_TAGGED[@]}" -n 3 "$MPI_OUT/debian-traffic"
     job_printed '^3 ranks passed'
     job_took inline inject cma
+
+    mpi_job debian-two-hosts "${launch[@]}" "${OPEN_MPI_TWO_HOSTS[@]}" "${OPEN_MPI_TAGGED[@]}" -n 4 "$MPI_OUT/debian-traffic"
+    job_printed '^4 ranks passed'
+    ranks_took 4 inline cma tcp
 
     mpi_job debian-no-cma FI_WEFT_DISABLE_CMA=1 "${launch[@]}" "${OPEN_MPI_TAGGED[@]}" -n 2 "$MPI_OUT/debian-traffic"
     job_printed '^2 ranks passed'

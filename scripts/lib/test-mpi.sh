@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# MPICH 5, Open MPI 5 and Intel MPI over Weft. Arguments pick parts: mpich mpich-suite drop-in openmpi intel guests.
+# MPICH 5, Open MPI 5 and Intel MPI over Weft. Arguments pick parts: mpich mpich-suite drop-in openmpi intel hosts guests.
 
 # shellcheck source=scripts/lib/mpi.sh
 . "$ROOT/scripts/lib/mpi.sh"
@@ -121,7 +121,7 @@ mpi_openmpi() {
     need_conda openmpi openmpi=5
     need_mpi4py
     local prefix=$CACHE/openmpi
-    local launch=(FI_WEFT_CLAIM_REMOTE_COMM=1 "LD_LIBRARY_PATH=$prefix/lib" "$prefix/bin/mpiexec" "${OPEN_MPI_OPTIONS[@]}" -n 2)
+    local launch=("LD_LIBRARY_PATH=$prefix/lib" "$prefix/bin/mpiexec" "${OPEN_MPI_OPTIONS[@]}" -n 2)
 
     mpi_job openmpi-tagged "${launch[@]}" "${OPEN_MPI_TAGGED[@]}" "${MPI4PY_TESTS[@]}" "${ALL_MODULES[@]}"
     # mpi4py skips empty reductions on every Open MPI.
@@ -145,32 +145,56 @@ mpi_intel() {
     done
 }
 
-mpi_guests() {
-    local program
+mpi_hosts() {
     need_mpich_programs
+    need_conda openmpi openmpi=5
+    local program prefix=$CACHE/openmpi mpich=("$MPICH/bin/mpiexec" "${HYDRA_TWO_HOSTS[@]}" -n 4)
     for program in traffic atomics; do
-        say "guests-$program"
-        JOB_LOG=$MPI_OUT/guests-$program.log
-        scripts/vm -n 2 -t 600 env FI_PROVIDER=weft FI_WEFT_STATS=1 "${MPICH_SETTINGS[@]}" \
-            fabtests/mpi/across-guests "$MPICH/bin/mpiexec" "$MPI_OUT/mpich-$program" >"$JOB_LOG" 2>&1 ||
-            job_failed "the job ended with status $?"
-        job_printed '4 ranks passed'
-        "guests_counted_$program"
+        mpi_job "hosts-mpich-$program" "${MPICH_SETTINGS[@]}" "${mpich[@]}" "$MPI_OUT/mpich-$program"
+        job_printed '^4 ranks passed'
+        job_took inline tcp
     done
+
+    # As installed, with nothing named. MPICH then has its own shared memory inside each host.
+    need_provider weft weft_shm weft_verbs
+    mpi_job hosts-mpich-unnamed -u FI_PROVIDER MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_ENABLE_HEAVY_YIELD=1 "${mpich[@]}" "$MPI_OUT/mpich-traffic"
+    job_printed '^4 ranks passed'
+    ranks_took 4 tcp
+
+    cc -O2 -Wall -Wextra -Werror -o "$MPI_OUT/openmpi-traffic" fabtests/mpi/traffic.c -I"$prefix/include" -L"$prefix/lib" \
+        -Wl,-rpath,"$prefix/lib" -lmpi
+    mpi_job hosts-openmpi "$prefix/bin/mpiexec" "${OPEN_MPI_OPTIONS[@]}" "${OPEN_MPI_TWO_HOSTS[@]}" "${OPEN_MPI_TAGGED[@]}" \
+        -n 4 "$MPI_OUT/openmpi-traffic"
+    job_printed '^4 ranks passed'
+    ranks_took 4 inline cma tcp
+}
+
+# guests_job NAME COMMAND...
+guests_job() {
+    say "$1"
+    JOB_LOG=$MPI_OUT/$1.log
+    scripts/vm -n 2 -t 600 env FI_PROVIDER=weft FI_WEFT_STATS=1 FI_LOG_LEVEL=warn FI_LOG_PROV=weft "${MPICH_SETTINGS[@]}" \
+        fabtests/mpi/across-guests "$MPICH/bin/mpiexec" "${@:2}" >"$JOB_LOG" 2>&1 || job_failed "the job ended with status $?"
+    job_printed '4 ranks passed'
 }
 
 # Every rank has a neighbour on its own guest and two on the other.
-guests_counted_traffic() {
-    local path
-    for path in inline cma verbs_send verbs_rdma; do
-        [ "$(grep -Ec "weft: path=$path messages=[1-9]" "$JOB_LOG")" = 4 ] || job_failed "not every rank took $path"
-        job_took "$path"
-    done
-}
+mpi_guests() {
+    need_mpich_programs
+    guests_job guests-traffic "$MPI_OUT/mpich-traffic"
+    ranks_took 4 inline cma verbs_send verbs_rdma
 
-guests_counted_atomics() {
+    guests_job guests-atomics "$MPI_OUT/mpich-atomics"
     job_counted atomics 800
     job_took inline verbs_send
+
+    # The last rank finds no device.
+    # shellcheck disable=SC2016 # each rank expands them
+    guests_job guests-all-transports sh -c '[ "$PMI_RANK" != 3 ] || export FI_WEFT_DEVICE_NAME=absent; exec "$0"' "$MPI_OUT/mpich-traffic"
+    ranks_took 4 inline cma
+    ranks_took 3 verbs_send verbs_rdma tcp
+    job_printed 'the peer at .* is reached by TCP, which is slower'
+    job_printed 'weft: tcp_instead_of_verbs peer='
 }
 
 test_mpi() {
@@ -182,7 +206,7 @@ test_mpi() {
         "mpi_${1//-/_}"
         return
     fi
-    [ $# -gt 0 ] || set -- mpich mpich-suite drop-in openmpi intel guests
+    [ $# -gt 0 ] || set -- mpich mpich-suite drop-in openmpi intel hosts guests
     for part in "$@"; do scripts/test mpi "$part" || failed+=("$part"); done
     [ ${#failed[@]} = 0 ] || die "failed: ${failed[*]}"
 }

@@ -12,7 +12,9 @@ parameter_rows() {
             for (i = 1; i <= count; i++) {
                 name = names[i]
                 split(helps[name], parts, / \(default: |\)$/)
-                print name, owners[name] == 2 ? "both" : owner[name], parts[2], parts[1]
+                transport = owners[name] == 2 || name == "TRANSPORTS" ? "all" : owners[name] == 0 ? "tcp" : owner[name]
+                if (name ~ /^(IFACE|TRAFFIC_CLASS|PEER_TIMEOUT|AUTH_KEY)$/) transport = "verbs, tcp"
+                print name, transport, parts[2], parts[1]
             }
         }'
 }
@@ -37,7 +39,7 @@ test_parameters() {
     local rows pair file text
     need_provider weft weft_shm weft_verbs
     rows=$(parameter_rows)
-    grep -q $'^STATS\tboth\tno\tPrint' <<<"$rows" || die "fi_info -g weft does not explain the stats parameter"
+    grep -q $'^STATS\tall\tno\tPrint' <<<"$rows" || die "fi_info -g weft does not explain the stats parameter"
     for pair in docs/parameters.md:as_markdown docs/fi_weft.7:as_roff; do
         file=${pair%:*}
         text=$(with_list "$file" "$("${pair#*:}" <<<"$rows")")

@@ -39,8 +39,10 @@ impl Library {
             .split(':')
             .map(|folder| folder.trim_start_matches(['@', '+']))
             .any(|folder| !folder.is_empty() && path.parent() == Some(Path::new(folder)));
+        // MPICH would pick among the three by their attributes, and might give a job of many hosts shared memory alone.
+        let gives_way = !profile.has_tcp && path.with_file_name(Profile::WEFT.file_name()).exists();
         let name = CString::new(profile.name).unwrap_or_default();
-        Self { profile, name, answers_unnamed: is_chosen || profile.is_drop_in }
+        Self { profile, name, answers_unnamed: is_chosen && !gives_way || profile.is_drop_in }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6},
+    net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6},
 };
 
 use super::{Result, Secret, refuse};
@@ -17,6 +17,10 @@ const HAS_IPV6: u8 = 2;
 const HAS_RDMA: u8 = 4;
 /// The IP address is in fe80::/64, and has its scope in place of the second four bytes, which are zero.
 const HAS_SCOPE: u8 = 8;
+const HAS_TCP: u8 = 16;
+/// The TCP listener has an IPv4 socket of its own, in the six bytes that an IPv4 address leaves zero at its start.
+const HAS_TCP_APART: u8 = 32;
+const LISTENERS: u8 = HAS_RDMA | HAS_TCP | HAS_TCP_APART;
 const LINK_LOCAL: [u8; 8] = [0xfe, 0x80, 0, 0, 0, 0, 0, 0];
 /// The compact form is the native one without its magic, its version and the second half of the IP address.
 const COMPACT_AT: usize = 3;
@@ -36,6 +40,16 @@ impl Place {
     }
 }
 
+/// Where an endpoint listens for TCP.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub enum TcpPort {
+    #[default]
+    None,
+    AtSocket,
+    /// Only beside an RDMA listener at an IPv4 socket.
+    Apart(SocketAddrV4),
+}
+
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct Address {
     pub place: Place,
@@ -46,7 +60,8 @@ pub struct Address {
     pub socket: Option<SocketAddr>,
     /// Whether an RDMA listener is at `socket`.
     pub rdma: bool,
-    /// What that listener wants proved. It is no part of the identity, and `Display` leaves it out.
+    pub tcp: TcpPort,
+    /// What those listeners want proved. It is no part of the identity, and `Display` leaves it out.
     pub secret: Secret,
 }
 
@@ -114,6 +129,24 @@ impl Address {
         (self.local >> 48 == QUEUE_PAIR >> 48).then_some((self.local as u32, (self.local >> 32) as u16))
     }
 
+    /// The port that it names, or 0 if that is left open.
+    pub fn port(&self) -> u16 {
+        self.socket.map(|socket| socket.port()).filter(|&port| port != 0).or(self.local.try_into().ok()).unwrap_or(0)
+    }
+
+    pub fn tcp_socket(&self) -> Option<SocketAddr> {
+        match self.tcp {
+            TcpPort::None => None,
+            TcpPort::AtSocket => self.socket,
+            TcpPort::Apart(socket) => Some(socket.into()),
+        }
+    }
+
+    /// Whether anything listens for other hosts.
+    pub fn has_listener(&self) -> bool {
+        self.rdma || self.tcp != TcpPort::None
+    }
+
     /// Whether shared memory can reach it from `here`.
     pub fn is_near(&self, here: Place) -> bool {
         self.local != 0 && self.place == here
@@ -121,7 +154,7 @@ impl Address {
 
     pub fn identity(&self, here: Place) -> Identity {
         match self.socket {
-            Some(socket) if !self.is_near(here) && (self.rdma || self.local == 0) => {
+            Some(socket) if !self.is_near(here) && (self.has_listener() || self.local == 0) => {
                 Identity::Remote { ip: socket.ip().to_canonical(), port: socket.port(), context: self.context }
             }
             _ => Identity::Local { place: self.place, name: self.local, context: self.context },
@@ -137,6 +170,15 @@ impl Address {
         if scope != 0 && ip.starts_with(&LINK_LOCAL) {
             flags |= HAS_SCOPE;
             ip[4..8].copy_from_slice(&scope.to_le_bytes());
+        }
+        match self.tcp {
+            TcpPort::Apart(socket) if flags == HAS_IPV4 => {
+                flags |= HAS_TCP_APART;
+                ip[..4].copy_from_slice(&socket.ip().octets());
+                ip[4..6].copy_from_slice(&socket.port().to_le_bytes());
+            }
+            TcpPort::AtSocket => flags |= HAS_TCP,
+            _ => {}
         }
         let mut bytes = [0; NATIVE_LEN];
         bytes[..2].copy_from_slice(&MAGIC);
@@ -158,11 +200,25 @@ impl Address {
         Self::from_fields(bytes).ok_or_else(|| refuse!(FI_EINVAL, "the Weft address is damaged"))
     }
 
+    /// As [`Self::from_native`], for bytes that may be a stranger's and are worth no warning.
+    pub fn from_own_native(bytes: &[u8; NATIVE_LEN]) -> Option<Self> {
+        Self::from_fields(bytes).filter(|_| bytes[..2] == MAGIC && bytes[2] == VERSION)
+    }
+
     fn from_fields(bytes: &[u8; NATIVE_LEN]) -> Option<Self> {
         let number = |at: usize, len| bytes[at..at + len].iter().rfold(0, |high, &byte| high << 8 | u64::from(byte));
         let (mut ip, port, rdma) = (*bytes.last_chunk::<16>()?, number(5, 2) as u16, bytes[3] & HAS_RDMA != 0);
-        let socket = match bytes[3] & !HAS_RDMA {
-            0 if !rdma => None,
+        let tcp = match bytes[3] & (HAS_TCP | HAS_TCP_APART) {
+            0 => TcpPort::None,
+            HAS_TCP => TcpPort::AtSocket,
+            _ if bytes[3] != HAS_IPV4 | HAS_RDMA | HAS_TCP_APART => return None,
+            _ => {
+                ip[..6].fill(0);
+                TcpPort::Apart(SocketAddrV4::new((*bytes[32..].first_chunk::<4>()?).into(), number(36, 2) as u16))
+            }
+        };
+        let socket = match bytes[3] & !LISTENERS {
+            0 if bytes[3] == 0 => None,
             HAS_IPV4 => Some((Ipv6Addr::from(ip).to_ipv4_mapped()?, port).into()),
             HAS_IPV6 => Some((ip, port).into()),
             flags if flags == HAS_IPV6 | HAS_SCOPE && ip[..4] == LINK_LOCAL[..4] => {
@@ -172,7 +228,7 @@ impl Address {
             _ => return None,
         };
         let place = Place { host: number(7, 6), space: number(13, 3) as u32 };
-        Some(Self { place, local: number(16, 8), context: bytes[4], socket, rdma, secret: Secret(number(24, 8)) })
+        Some(Self { place, local: number(16, 8), context: bytes[4], socket, rdma, tcp, secret: Secret(number(24, 8)) })
     }
 
     /// The form for a reader that knows the IP address.
@@ -199,9 +255,14 @@ impl Address {
 
     /// Reads either text, or gives `None` for text of another shape.
     pub fn from_text(text: &str) -> Option<Result<Self>> {
-        let (near, socket) = match text.split_once('@') {
-            Some((near, socket)) => (near, Some(socket.parse().ok()?)),
-            None => (text, None),
+        let (near, listeners) = text.split_once('@').map_or((text, None), |(near, rest)| (near, Some(rest)));
+        let (socket, rdma, tcp) = match listeners.map(|text| text.split_once('+').unwrap_or((text, "rdma"))) {
+            None => (None, false, TcpPort::None),
+            Some((socket, "rdma")) => (Some(socket.parse().ok()?), true, TcpPort::None),
+            Some((socket, kind @ ("tcp" | "both"))) => (Some(socket.parse().ok()?), kind == "both", TcpPort::AtSocket),
+            Some((socket, apart)) => {
+                (Some(SocketAddr::V4(socket.parse().ok()?)), true, TcpPort::Apart(apart.parse().ok()?))
+            }
         };
         let mut fields = near.split('.');
         let number = |field: &str, digits| u64::from_str_radix(field, 16).ok().filter(|_| field.len() == digits);
@@ -209,7 +270,7 @@ impl Address {
         let (version, host, space, local, context) = (next(1)?, next(16)?, next(8)?, next(16)?, next(2)?);
         let secret = Secret(fields.next().map_or(Some(0), |field| socket.and(number(field, 16)))?);
         let place = Place::new(host, space);
-        let address = Self { place, local, context: context as u8, socket, rdma: socket.is_some(), secret };
+        let address = Self { place, local, context: context as u8, socket, rdma, tcp, secret };
         fields.next().is_none().then(|| check_version(version as u8).map(|()| address))
     }
 }
@@ -233,11 +294,16 @@ fn check_version(version: u8) -> Result {
 }
 
 impl fmt::Display for Address {
-    /// Without an RDMA part the length is fixed, which MPICH needs of string addresses.
+    /// Without a listener the length is fixed, which MPICH needs of string addresses.
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Self { place: Place { host, space }, local, context, .. } = self;
         write!(out, "{VERSION:x}.{host:016x}.{space:08x}.{local:016x}.{context:02x}")?;
-        self.socket.filter(|_| self.rdma).map_or(Ok(()), |socket| write!(out, "@{socket}"))
+        match (self.socket.filter(|_| self.has_listener()), self.tcp) {
+            (None, _) => Ok(()),
+            (Some(socket), TcpPort::None) => write!(out, "@{socket}"),
+            (Some(socket), TcpPort::AtSocket) => write!(out, "@{socket}+{}", if self.rdma { "both" } else { "tcp" }),
+            (Some(socket), TcpPort::Apart(apart)) => write!(out, "@{socket}+{apart}"),
+        }
     }
 }
 
@@ -253,9 +319,17 @@ mod tests {
             Some(SocketAddrV6::new((0xfe80 << 112 | u128::from(low)).into(), port, 0, scope).into())
         });
         let socket = prop_oneof![any::<Option<(IpAddr, u16)>>().prop_map(|it| it.map(SocketAddr::from)), link_local];
-        (any::<(u64, u64, u64, u8, u64)>(), socket).prop_map(|((host, space, local, context, secret), socket)| {
+        let listeners = (0..4, any::<SocketAddrV4>());
+        (any::<(u64, u64, u64, u8, u64)>(), socket, listeners).prop_map(|(numbers, socket, (kind, apart))| {
+            let (host, space, local, context, secret) = numbers;
+            let (rdma, tcp) = match (socket, kind) {
+                (None, _) => (false, TcpPort::None),
+                (Some(SocketAddr::V4(_)), 0) => (true, TcpPort::Apart(apart)),
+                (_, 1) => (true, TcpPort::None),
+                _ => (kind == 2, TcpPort::AtSocket),
+            };
             let secret = Secret(socket.map_or(0, |_| secret));
-            Address { place: Place::new(host, space), local, context, socket, rdma: socket.is_some(), secret }
+            Address { place: Place::new(host, space), local, context, socket, rdma, tcp, secret }
         })
     }
 

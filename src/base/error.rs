@@ -25,6 +25,13 @@ codes! {
     FI_EOPNOTSUPP FI_EOTHER FI_ETIMEDOUT FI_ETOOSMALL FI_ETRUNC
 }
 
+impl Error {
+    /// Whether it says that a dial could not get to the peer at all.
+    pub fn is_unreachable(self) -> bool {
+        matches!(self, Self::FI_EACCES | Self::FI_EHOSTUNREACH | Self(libc::EPERM))
+    }
+}
+
 /// Whether the process has run out of descriptors or memory, so that a later try may succeed.
 pub fn is_scarcity(error: impl Into<Error>) -> bool {
     matches!(error.into().0, libc::EMFILE | libc::ENFILE | libc::ENOMEM)

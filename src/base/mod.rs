@@ -14,7 +14,7 @@ mod rma_iov;
 mod secret;
 pub mod settings;
 
-pub use address::{Address, Identity, Place};
+pub use address::{Address, Identity, Place, TcpPort};
 pub use error::{Error, Result, is_scarcity};
 pub(crate) use error::{refuse, refuse_if};
 pub use fifo::Fifo;
@@ -71,11 +71,13 @@ pub enum Path {
     VerbsSend,
     VerbsRdma,
     Mapped,
+    Tcp,
 }
 
 impl Path {
     /// The public name of each path, in the order of the variants.
-    pub const NAMES: [&str; 8] = ["inline", "inject", "cma", "sar", "mmap", "verbs_send", "verbs_rdma", "mapped"];
+    pub const NAMES: [&str; 9] =
+        ["inline", "inject", "cma", "sar", "mmap", "verbs_send", "verbs_rdma", "mapped", "tcp"];
 }
 
 /// Why a transfer could not take the fastest path.

@@ -10,6 +10,7 @@ pub struct Profile {
     pub name: &'static str,
     pub has_shm: bool,
     pub has_verbs: bool,
+    pub has_tcp: bool,
     /// Whether it takes the place of upstream's provider of that name: it outranks that one, and answers unasked.
     pub is_drop_in: bool,
     /// The `addr_format` for a program that names none, and the same for a device's datagram endpoints if that differs.
@@ -30,6 +31,7 @@ impl Profile {
         name: "weft",
         has_shm: true,
         has_verbs: true,
+        has_tcp: true,
         is_drop_in: false,
         format: Format::Native,
         datagram_format: None,
@@ -38,8 +40,8 @@ impl Profile {
         allows_layering: false,
         takes_any_node: false,
     };
-    pub const SHM: Self = Self { name: "weft_shm", has_verbs: false, ..Self::WEFT };
-    const VERBS: Self = Self { name: "weft_verbs", has_shm: false, ..Self::WEFT };
+    pub const SHM: Self = Self { name: "weft_shm", has_verbs: false, has_tcp: false, ..Self::WEFT };
+    const VERBS: Self = Self { name: "weft_verbs", has_shm: false, has_tcp: false, ..Self::WEFT };
     const DROP_IN_SHM: Self = Self {
         name: "shm",
         is_drop_in: true,
@@ -60,7 +62,11 @@ impl Profile {
 
     pub fn from_file_name(file: &str) -> &'static Self {
         let others = [&Self::SHM, &Self::VERBS, &Self::DROP_IN_SHM, &Self::DROP_IN_VERBS];
-        others.into_iter().find(|profile| file == format!("lib{}-fi.so", profile.name)).unwrap_or(&Self::WEFT)
+        others.into_iter().find(|profile| file == profile.file_name()).unwrap_or(&Self::WEFT)
+    }
+
+    pub fn file_name(&self) -> String {
+        format!("lib{}-fi.so", self.name)
     }
 
     /// The environment variable that holds a parameter.

@@ -5,6 +5,15 @@ use std::{path::PathBuf, time::Duration};
 use super::{AuthKey, Profile};
 use crate::sys;
 
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+    pub struct Transports: u8 {
+        const SHM = 1;
+        const VERBS = 2;
+        const TCP = 4;
+    }
+}
+
 /// A type that a parameter can have.
 trait Value: Sized {
     const KIND: sys::fi_param_type;
@@ -29,6 +38,9 @@ values! {
     Option<u8>: FI_PARAM_STRING, "a whole number up to 255", |text| match text {
         "none" => Some(None),
         _ => text.parse().ok().map(Some),
+    };
+    Transports: FI_PARAM_STRING, "a list of shm, verbs and tcp", |text| {
+        text.split(',').map(|name| Transports::from_name(&name.trim().to_ascii_uppercase())).collect()
     };
     String: FI_PARAM_STRING, "a name", |text| Some(text.into());
     Duration: FI_PARAM_INT, "a whole number of milliseconds",
@@ -87,6 +99,9 @@ fn value<T: Value>(variable: &str, given: Option<String>, default: &str) -> T {
 mod applies {
     pub const SHM: fn(&super::Profile) -> bool = |profile| profile.has_shm;
     pub const VERBS: fn(&super::Profile) -> bool = |profile| profile.has_verbs;
+    pub const TCP: fn(&super::Profile) -> bool = |profile| profile.has_tcp;
+    /// Every provider that has TCP has verbs too.
+    pub const NETWORK: fn(&super::Profile) -> bool = VERBS;
     pub const ALL: fn(&super::Profile) -> bool = |_| true;
 }
 
@@ -122,6 +137,8 @@ macro_rules! parameters {
 }
 
 parameters! {
+    TCP transports: Transports = "shm,verbs,tcp",
+        "The transports that may be used. Of these, each peer gets the first that reaches it, in the default's order.";
     SHM disable_cma: bool = "no",
         "Never use process_vm_readv or process_vm_writev; large transfers take SAR or mmap.";
     SHM disable_direct: bool = "no",
@@ -133,21 +150,21 @@ parameters! {
     SHM socket_dir: Option<PathBuf> = "none",
         "A directory for the endpoints' sockets, for containers that do not share a network namespace.";
     SHM claim_remote_comm: bool = "no",
-        "Grant FI_REMOTE_COMM without an RDMA device, so that Open MPI uses the provider on one host.";
-    VERBS iface: String = "any",
-        "Use only the RDMA ports whose network interface begins with this, such as ib0, or whose device has this name.";
+        "Grant FI_REMOTE_COMM to endpoints that have only shared memory, so that Open MPI uses them on one host.";
+    NETWORK iface: String = "any",
+        "Use only network interfaces whose name begins with this, such as ib0, or the RDMA device of this name.";
     VERBS device_name: String = "any",
         "Use only the RDMA devices whose name begins with this, such as mlx5.";
     VERBS external_qp: bool = "no",
         "Move all queue pairs through their states outside rdma_cm, and not only those that dial.";
-    VERBS traffic_class: Option<u8> = "none",
+    NETWORK traffic_class: Option<u8> = "none",
         "The traffic class byte, four times the DSCP, of endpoints whose tclass names no DSCP.";
     VERBS retry_count: u8 = "6",
         "How often the device repeats an unacknowledged packet, up to 7; some devices take 7 as for ever.";
     VERBS ack_timeout: u8 = "17",
         "The device waits 4.096 microseconds times two to this power for an acknowledgement, up to 31.";
-    VERBS peer_timeout: Duration = "6000",
-        "Milliseconds for which a peer's device may stay silent before an RDM endpoint fails the peer.";
+    NETWORK peer_timeout: Duration = "6000",
+        "Milliseconds for which a peer's device or kernel may stay silent before an RDM endpoint fails the peer.";
     VERBS keepalive: Duration = "2000",
         "Milliseconds between the probes by which a MSG endpoint notices a cut link; 0 for none.";
     VERBS rdma_threshold: usize = "64K",
@@ -160,8 +177,10 @@ parameters! {
         "Receive buffers of 8 KiB that an RDM endpoint lends to busy peers, beyond three for each peer.";
     VERBS max_peers: usize = "2048",
         "The peers that an RDM endpoint's device queues are sized for.";
-    VERBS auth_key: Option<AuthKey> = "none",
-        "A long random text that RDM peers on a device have to share; an auth_key in the fi_info takes its place.";
+    TCP tcp_threshold: usize = "1M",
+        "Larger messages over TCP wait for their receive; smaller ones are sent at once.";
+    NETWORK auth_key: Option<AuthKey> = "none",
+        "A long random text that RDM peers on a network have to share; an auth_key in the fi_info takes its place.";
     ALL socket_addresses: bool = "no",
         "Give socket addresses to a program that names no addr_format; they fit where 48 bytes do not.";
     ALL auto_progress: bool = "no",
@@ -178,6 +197,21 @@ parameters! {
         "Let ofi_rxm and ofi_rxd run over this provider's MSG and DGRAM endpoints.";
     ALL stats: bool = "no",
         "Print the messages and bytes on each path, and the reason for each fallback, when an endpoint closes.";
+}
+
+/// The transports that the provider has and the parameters allow.
+impl Settings {
+    pub fn has_shm(&self) -> bool {
+        self.profile.has_shm && self.transports.contains(Transports::SHM)
+    }
+
+    pub fn has_verbs(&self) -> bool {
+        self.profile.has_verbs && self.transports.contains(Transports::VERBS)
+    }
+
+    pub fn has_tcp(&self) -> bool {
+        self.profile.has_tcp && self.transports.contains(Transports::TCP)
+    }
 }
 
 #[cfg(test)]
@@ -200,6 +234,16 @@ mod tests {
         for (text, on) in [("1", true), ("YES", true), ("On", true), ("true", true), ("OFF", false), ("0", false)] {
             assert_eq!(with("FI_WEFT_SHM_DISABLE_CMA", text).disable_cma, on);
         }
+    }
+
+    #[test]
+    fn a_list_of_transports_counts_whole_or_not_at_all() {
+        let allowed = |text: &str| {
+            let settings = Settings::read(&Profile::WEFT, |name| (name == "FI_WEFT_TRANSPORTS").then(|| text.into()));
+            [settings.has_shm(), settings.has_verbs(), settings.has_tcp()]
+        };
+        assert_eq!([allowed("TCP, shm"), allowed("verbs")], [[true, false, true], [false, true, false]]);
+        assert_eq!([allowed("shm,tpc"), allowed("shm,")], [[true; 3]; 2]);
     }
 
     #[test]

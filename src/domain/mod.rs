@@ -49,7 +49,7 @@ use crate::{
     mem::Threading,
     os::fork::Owner,
     transport::{
-        routes,
+        Reach,
         verbs::{
             device::{Port, ProtectionDomain},
             rdma::DeviceRegions,
@@ -85,6 +85,8 @@ pub struct Domain {
     /// The [`ControlCall`]s in progress, and one more for good once data calls are concurrent.
     unserialised: AtomicUsize,
     is_automatic: bool,
+    /// What any of the RDM endpoints that it has had could reach.
+    reach: Mutex<Option<Reach>>,
 }
 
 /// Marks a call that may count operations while another thread's data call does.
@@ -111,8 +113,8 @@ impl Domain {
         let endpoints =
             DomainEndpoints { are_driven: is_automatic, are_concurrent, progress, ..DomainEndpoints::default() };
         let (endpoints, unserialised) = (Mutex::new(endpoints), AtomicUsize::new(are_concurrent.into()));
-        let deferred = Deferred::default();
-        Ok(Self { settings, threading, regions, deferred, endpoints, progress_set, unserialised, is_automatic })
+        let (deferred, reach) = Default::default();
+        Ok(Self { settings, threading, regions, deferred, endpoints, progress_set, unserialised, is_automatic, reach })
     }
 
     /// What is registered with its RDMA device, if it has one.
@@ -130,9 +132,20 @@ impl Domain {
         self.regions.device.as_ref().map(|device| device.protection.port())
     }
 
-    /// Refuses an address that none of its transports can reach from `here`.
+    /// Follows the open of an RDM endpoint.
+    pub fn widen_reach(&self, reach: &Reach) {
+        self.reach.lock().get_or_insert_with(|| reach.clone()).widen(reach);
+    }
+
+    /// Refuses an address that none of its endpoints can reach from `here`, or could if it has none yet.
     pub fn check_reach(&self, here: Place, address: &Address) -> Result {
-        routes::can_reach(&self.settings, self.port().is_some(), here, address)
+        if address.is_near(here) && self.settings.has_shm() {
+            return Ok(());
+        }
+        let (settings, has_device) = (self.settings.clone(), self.port().is_some());
+        let reach = self.reach.lock().clone();
+        Reach { here, ..reach.unwrap_or(Reach { settings, here, has_device, has_key: true, absences: Vec::new() }) }
+            .check(address)
     }
 
     /// A forked child that goes on with the domain leaves its parent's endpoints alone.

@@ -12,7 +12,7 @@ use crate::{
     engine::{Config, Engine, Reporter, Stats},
     mem::{Entries, Lock, Poisonable},
     os::{cancel::Uncancellable, fork::Owner},
-    transport::{Copies, PeerCopy, Withdraw, routes::Routes},
+    transport::{Copies, PeerCopy, Withdraw, background::BackgroundProgress, routes::Routes},
 };
 
 /// What an endpoint is opened with.
@@ -24,6 +24,8 @@ pub struct Setup {
     pub wants_port: bool,
     /// The key that its peers on a network have to share.
     pub auth_key: Option<AuthKey>,
+    /// Whether it is an RDM endpoint that has not been limited to `FI_LOCAL_COMM`.
+    pub is_remote: bool,
     /// `max_msg_size`, which is at least the inject size.
     pub largest: usize,
     /// Whether it is two contexts of a scalable endpoint, of which one may be bound after the other is enabled.
@@ -117,6 +119,7 @@ pub struct ActiveEndpoint<S> {
     pub(super) bindings: Mutex<Bindings>,
     pub(super) setup: Setup,
     pub(super) domain: Arc<Domain>,
+    pub(super) background: Arc<BackgroundProgress>,
     owner: Owner,
 }
 
@@ -135,8 +138,8 @@ impl<S: Polled> ActiveEndpoint<S> {
     pub(super) fn new(domain: &Arc<Domain>, setup: Setup, state: Box<S>) -> Arc<Self> {
         let (state, domain) =
             (Lock::new(domain.threading, Poisonable { healthy: Some(state), poisoned: None }), domain.clone());
-        let (closing, bindings) = Default::default();
-        Arc::new(Self { state, closing, bindings, setup, domain, owner: Owner::current() })
+        let (closing, bindings, background) = Default::default();
+        Arc::new(Self { state, closing, bindings, setup, domain, background, owner: Owner::current() })
     }
 
     /// Runs work of the quick tier, if the lock can be had with plain stores. This is the tier's only way to the state.
@@ -241,6 +244,7 @@ impl<S: Lifecycle> ActiveEndpoint<S> {
 
     /// Lets go of all that it is bound to. Its operations are dropped silently.
     pub(super) fn close(self: &Arc<Self>) {
+        self.background.stop();
         let (bindings, member) = (std::mem::take(&mut *self.bindings.lock()), self.clone() as Arc<dyn Pollable>);
         bindings.leave(&member);
         self.domain.stop_driving(&member);
@@ -269,7 +273,7 @@ impl<S: Lifecycle> ActiveEndpoint<S> {
         S::linger(self);
         if self.domain.settings.stats {
             self.while_closing(|state| {
-                let methods = state.engine().map(|engine| engine.transport.describe_methods()).unwrap_or_default();
+                let methods = state.engine().map(|engine| engine.transport.describe()).unwrap_or_default();
                 state.stats().print(self.domain.settings.profile, state.address(&self.setup), &methods)
             });
         }

@@ -150,8 +150,8 @@ impl Endpoint {
 
     /// Answers `FI_OPT_SHARED_MEMORY_PERMITTED` set to false.
     pub fn forbid_shared_memory(&self, settings: &Settings) -> Result {
-        if !self.needs_descriptors() && settings.profile.has_shm {
-            return Err(refuse!(FI_ENOPROTOOPT, "shared memory cannot be turned off; use the provider weft_verbs"));
+        if !self.needs_descriptors() && settings.has_shm() {
+            return Err(refuse!(FI_ENOPROTOOPT, "shared memory is turned off only by the parameter transports"));
         }
         Ok(())
     }

@@ -14,11 +14,11 @@ use super::{
     triggered::{PendingCompletion, Post, Poster, Released, Trigger},
 };
 use crate::{
-    base::{Address, Error, Flags, Order, Result, limits::INJECT_SIZE, refuse, refuse_if},
+    base::{Address, EndpointKind, Error, Flags, Order, Result, limits::INJECT_SIZE, refuse, refuse_if},
     domain::{Action, Domain, Pollable, QueueHead, Side},
     engine::{Counted, Dispatcher, Ended, Engine, FlushKind, Reporter, SrxCall, SrxMember, Stats, Transmit, WindDown},
     mem::{Entries, SourceBuffer, TargetBuffer},
-    transport::{Enabling, Progress, Resources, Withdraw, routes::Routes},
+    transport::{Enabling, Resources, Withdraw, routes::Routes},
 };
 
 /// The first and the longest pause between attempts to send what peers would miss.
@@ -120,7 +120,7 @@ impl Polled for EngineState {
     }
 
     fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        std::iter::once(self.engine.transport.descriptor())
+        self.engine.transport.descriptors()
     }
 
     fn change_waiters<R>(&mut self, change: impl FnOnce(&mut Waiters) -> R) -> R {
@@ -166,7 +166,7 @@ impl Lifecycle for EngineState {
         } else if name.identity(own.place) != own.identity(own.place) {
             let mut renamed = open_transport(&endpoint.domain, &endpoint.setup, Address { place: own.place, ..name })?;
             std::mem::swap(&mut self.engine.transport, &mut renamed);
-        } else if own.rdma && name.socket.zip(own.socket).is_some_and(|(new, own)| new.port() == own.port()) {
+        } else if own.has_listener() && name.socket.zip(own.socket).is_some_and(|(new, own)| new.port() == own.port()) {
             self.engine.transport.set_secret(name.secret);
         }
         Ok(())
@@ -184,8 +184,11 @@ impl Lifecycle for EngineState {
             engine.share(receives, Arc::downgrade(endpoint) as _, &addresses)?;
         }
         let counts_rma = counts.contains(&true) || setup.is_context && setup.has_events;
-        let enabling = Enabling { counts_rma, has_rma: setup.has_rma, transmit_size: setup.config.transmit_size };
-        engine.transport.enable(enabling).inspect_err(|_| engine.stop_sharing())?;
+        let (transmit_size, background) = (setup.config.transmit_size, endpoint.background.clone());
+        let own = Arc::downgrade(endpoint);
+        background.set_turn(move || own.upgrade().and_then(|own| own.progress_unattended()).unwrap_or(false));
+        let enabling = Enabling { counts_rma, has_rma: setup.has_rma, transmit_size, background };
+        engine.transport.enable(&enabling).inspect_err(|_| engine.stop_sharing())?;
         engine.enable(addresses);
         wake_all(&self.waiters);
         Ok(())
@@ -232,11 +235,14 @@ impl Lifecycle for EngineState {
 fn open_transport(domain: &Domain, setup: &Setup, source: Address) -> Result<Box<Routes>> {
     let regions = domain.regions.table()?;
     let (device, wants_port, auth_key) = (domain.device_regions(), setup.wants_port, setup.auth_key.as_ref());
-    Routes::open(
-        &Resources { settings: &setup.settings(domain), regions: &regions, device, wants_port, auth_key },
-        source,
-    )
-    .map(Box::new)
+    let (settings, regions, absence) = (&setup.settings(domain), &regions, Default::default());
+    let Setup { is_remote, is_context, .. } = *setup;
+    let resources = Resources { settings, regions, device, wants_port, auth_key, is_remote, is_context, absence };
+    let routes = Box::new(Routes::open(&resources, source)?);
+    if setup.config.kind == EndpointKind::Rdm {
+        domain.widen_reach(routes.reach());
+    }
+    Ok(routes)
 }
 
 #[inline(never)]
@@ -280,6 +286,10 @@ impl EngineEndpoint {
             state.follow_up();
             outcome
         })
+    }
+
+    fn progress_unattended(&self) -> Option<bool> {
+        self.control(|state| (state.engine.progress_unattended(), state.follow_up()).0)
     }
 
     /// From now on it also keeps these orders, and takes at least this many transmit operations.
@@ -473,7 +483,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        base::{EndpointKind, Profile, Settings, limits::MESSAGE_SIZE},
+        base::{Profile, Settings, limits::MESSAGE_SIZE},
         engine::Config,
         mem::Threading,
         os::host,
@@ -500,6 +510,7 @@ mod tests {
             source,
             wants_port,
             auth_key: None,
+            is_remote: false,
             largest,
             is_context,
             has_events,

@@ -146,6 +146,7 @@ impl EndpointFactory<'_> {
             auth_key: [&info.endpoint_key, &self.info.domain_key, &info.domain_key, &settings.auth_key]
                 .into_iter()
                 .find_map(Clone::clone),
+            is_remote: config.kind == EndpointKind::Rdm && !crate::info::is_only_local(caps | info.domain.caps),
             is_context: false,
             has_rma: caps.contains(Flags::RMA),
             has_events: caps.contains(Flags::RMA_EVENT),

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Names that are chosen for the first context, only to find a later one's taken, before an open gives up.
-const ATTEMPTS: usize = 16;
+const ATTEMPTS: usize = 64;
 
 /// The endpoints of all indices. They are opened together, so that they have one name, and are closed together.
 pub struct ScalableEndpoint {

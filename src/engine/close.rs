@@ -131,6 +131,13 @@ impl<T: Transport> Engine<T> {
         }
     }
 
+    /// Makes progress for an application that may never call again, and says whether there is more for which it would
+    /// not wait.
+    pub fn progress_unattended(&mut self) -> bool {
+        self.progress_thoroughly();
+        self.transport.has_unsent() || self.owed() > 0
+    }
+
     fn owed(&self) -> usize {
         let Dispatcher { common, transmitter, .. } = &self.parts;
         let owed = |&peer: &PeerId| common.outbox.replies(peer).0 + transmitter.unsent_injects(peer);

@@ -237,6 +237,7 @@ impl<T: Transport> Engine<T> {
         let Self { parts, transport, .. } = self;
         if let Some(hold) = parts.receiver.unexpected.budget.take_news(peer) {
             transport.hold(peer, hold);
+            parts.receiver.unexpected.budget.allow_overrun(peer, transport.capabilities(peer).is_stream);
         }
         while let finished @ Some(_) = parts.transfers.begin(&mut parts.common.outbox, transport, peer) {
             parts.finish(finished);

@@ -217,7 +217,7 @@ impl<T: Transport> Engine<T> {
         }
         let Dispatcher { common, transmitter, .. } = &mut self.parts;
         // If it is taken back, nothing may wait for the peer any more, which opens the quick tier again.
-        (transmitter.release_inject(common, &self.transport, (peer, handle, turn), request))
+        (transmitter.release_inject(common, &mut self.transport, (peer, handle, turn), request))
             .inspect_err(|_| self.serve_or_schedule(peer, Try::Later))
     }
 

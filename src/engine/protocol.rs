@@ -40,7 +40,7 @@ pub enum Protocol {
     Mapped,
     /// The data goes in records, at once.
     Eager,
-    /// A message whose receiver copies it out of our buffer as it reads the record. If it is late, we send the data.
+    /// The data follows its record straight from our buffer: the receiver copies it from there, or the kernel does.
     Lent,
     /// A read whose data the target sends in records.
     Reply,
@@ -88,6 +88,8 @@ pub fn choose(facts: Facts, route: Capabilities, mut may_pass: impl FnMut() -> b
         OpKind::Write | OpKind::Read if wants_direct && can_be_direct && may_pass() => Protocol::Direct,
         OpKind::Send | OpKind::Write | OpKind::Read if is_large => Protocol::Rendezvous,
         OpKind::Send if facts.is_held => Protocol::Rendezvous,
+        OpKind::Read if facts.len > route.copy_limit => Protocol::Rendezvous,
+        OpKind::Send | OpKind::Write if facts.len > route.copy_limit => Protocol::Lent,
         OpKind::Send if facts.prefers_one_copy && facts.len > INJECT_SIZE => Protocol::Lent,
         OpKind::Read => Protocol::Reply,
         OpKind::Send | OpKind::Write | OpKind::Atomic | OpKind::Ping => Protocol::Eager,
@@ -99,7 +101,13 @@ mod tests {
     use super::{OpKind::*, Protocol::*, *};
 
     const LIMIT: usize = 64 << 10;
-    const ROUTE: Capabilities = Capabilities { eager_limit: LIMIT, one_sided: true, keeps_injects: true };
+    const ROUTE: Capabilities = Capabilities {
+        eager_limit: LIMIT,
+        copy_limit: usize::MAX,
+        one_sided: true,
+        keeps_injects: true,
+        is_stream: false,
+    };
 
     /// The protocols at the lengths on both sides of each boundary.
     fn by_length(facts: Facts, route: Capabilities, may_pass: bool) -> [Protocol; 5] {
@@ -121,6 +129,7 @@ mod tests {
         let read = Facts { kind: Read, ..write };
         let (two_sided, no_eager) =
             (Capabilities { one_sided: false, ..ROUTE }, Capabilities { eager_limit: 0, ..ROUTE });
+        let lending = Capabilities { copy_limit: INJECT_SIZE + 1, ..two_sided };
         let through_target = [Eager, Eager, Eager, Eager, Rendezvous];
         let read_through_target = [Reply, Reply, Reply, Reply, Rendezvous];
         let table = [
@@ -140,6 +149,10 @@ mod tests {
             (Facts { verdict: Verdict::Device, kind: Atomic, ..write }, ROUTE, true, [Eager; 5]),
             (write, ROUTE, false, through_target),
             (write, two_sided, true, through_target),
+            (send, lending, true, [Eager, Eager, Eager, Lent, Rendezvous]),
+            (Facts { is_held: true, ..send }, lending, true, [Rendezvous; 5]),
+            (write, lending, true, [Eager, Eager, Eager, Lent, Rendezvous]),
+            (read, lending, true, [Reply, Reply, Reply, Rendezvous, Rendezvous]),
             (Facts { is_held: true, needs_target: true, ..write }, ROUTE, true, through_target),
             (Facts { verdict: Verdict::Allowed, ..write }, ROUTE, true, through_target),
             (Facts { verdict: Verdict::Unknown, ..write }, ROUTE, true, through_target),

@@ -185,13 +185,13 @@ impl Transfers {
         *self.peers[peer].following.insert(handle)
     }
 
-    /// The transfer that waits for the whole payload of the peer's last record, and its buffer.
+    /// The transfer that waits for the payload of the peer's last record, and the part of its buffer that is still empty.
     pub fn borrow(&mut self, peer: PeerId) -> Option<(Handle, Loan)> {
         let handle = self.peers[peer].following?;
-        let transfer =
-            self.table.get_mut(handle).filter(|it| matches!(it.purpose, Purpose::Receive(_)) && it.done == 0)?;
+        let transfer = self.table.get_mut(handle)?;
         transfer.stage = TransferStage::Borrowing;
-        Some((handle, transfer.buffer.loan()))
+        let whole = transfer.buffer.loan();
+        Some((handle, if transfer.done == 0 { whole } else { whole.slice(transfer.done, usize::MAX) }))
     }
 
     pub fn end_following(&mut self, peer: PeerId, error: Error) -> Option<Finished> {

@@ -7,7 +7,7 @@ use std::{
 
 use super::Refusal;
 use crate::{
-    base::{Address, Error, Format, Place, Profile, Result, Settings, address::ip_octets, refuse, refuse_if},
+    base::{Address, Error, Format, Place, Profile, Result, Settings, TcpPort, address::ip_octets, refuse, refuse_if},
     os::host,
 };
 
@@ -27,13 +27,15 @@ pub fn here(settings: &Settings) -> Place {
 
 /// On this host, a port is also a shared-memory name.
 fn from_socket(socket: SocketAddr, settings: &Settings) -> Result<Address> {
-    let far = Address { socket: Some(socket), rdma: true, ..Address::default() };
+    let tcp = if settings.has_tcp() { TcpPort::AtSocket } else { TcpPort::None };
+    let far = Address { socket: Some(socket), rdma: true, tcp, ..Address::default() };
     if !host::is_own(socket)? {
         return Ok(far);
     }
-    let (profile, ip) = (settings.profile, socket.ip().to_canonical());
-    let local = if profile.has_shm { socket.port().into() } else { 0 };
-    let rdma = !profile.has_shm || profile.has_verbs && !ip.is_loopback() && !ip.is_unspecified();
+    let ip = socket.ip().to_canonical();
+    let local = if settings.has_shm() { socket.port().into() } else { 0 };
+    let is_verbs_alone = !settings.has_shm() && !settings.has_tcp();
+    let rdma = is_verbs_alone || settings.has_verbs() && !ip.is_loopback() && !ip.is_unspecified();
     Ok(Address { place: here(settings), local, rdma, ..far })
 }
 
@@ -187,13 +189,13 @@ pub(super) fn look_up(
             socket.set_port(port);
             from_socket(socket, settings).map_err(|error| error.to_string())
         }
-        (Some(socket), Err(service)) if profile.has_shm && host::is_own(socket) == Ok(true) => {
+        (Some(socket), Err(service)) if settings.has_shm() && host::is_own(socket) == Ok(true) => {
             Ok(Address::named(here(settings), service))
         }
         (Some(_), Err(service)) => Err(format!("service: {service:?} is not a port number")),
         (None, _) => match service {
             // Other providers may know the node, so it is taken for a free name only where those are expected.
-            None if profile.has_shm && format == Format::Text => Ok(Address::prefix(here(settings), name)),
+            None if settings.has_shm() && format == Format::Text => Ok(Address::prefix(here(settings), name)),
             Some(service) if profile.takes_any_node => Ok(Address::named(here(settings), &format!("{name}:{service}"))),
             _ => Err(format!("node: {name:?} has no IP address")),
         },

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use super::{ContextAttr, Info, LOCAL_DOMAIN, MrMode, Progress, Refusal, traffic_class};
+use super::{ContextAttr, EndpointKind, Info, LOCAL_DOMAIN, MrMode, Progress, Refusal, traffic_class};
 use crate::{
     base::{Flags, Order, Settings},
     sys::compat,
@@ -95,6 +95,11 @@ pub fn check_endpoint(offer: &Info, asked: &Info) -> Result<(), Refusal> {
     check_context(&offer.receive, offer.caps, &asked.receive)
 }
 
+/// Whether capabilities rule out peers on other hosts.
+pub fn is_only_local(caps: Flags) -> bool {
+    caps & (Flags::LOCAL_COMM | Flags::REMOTE_COMM) == Flags::LOCAL_COMM
+}
+
 /// The capabilities that `asked` comes to. Asking for none is asking for all.
 fn grant(offered: Flags, asked: Flags) -> Flags {
     if asked.is_empty() {
@@ -147,6 +152,10 @@ pub fn narrow(
         require(named.contains(Flags::SOURCE), "caps", Flags::SOURCE_ERR, "it only with FI_SOURCE")?;
     }
     offer.caps -= ONLY_IF_NAMED - named;
+    // The endpoint has to know, since it then opens no TCP port.
+    if is_only_local(named) && settings.has_tcp() {
+        offer.caps -= Flags::REMOTE_COMM;
+    }
     if !asked.caps.is_empty() {
         offer.caps = grant(offer.caps, named);
     }
@@ -178,7 +187,9 @@ pub fn narrow(
     let allowed = hints.is_none() || (asked.mr_mode | implied).contains(domain.mr_mode);
     require(allowed, "domain_attr.mr_mode", asked.mr_mode, domain.mr_mode)?;
     if domain.mr_mode.is_empty() || !implied.is_empty() {
-        let is_kept = chosen.is_empty() && domain.name != LOCAL_DOMAIN;
+        // A job's ranks take each other's mode for their own, whether their hosts have a device or only TCP.
+        let has_tcp = settings.has_tcp() && offer.endpoint.kind == EndpointKind::Rdm && !is_only_local(named);
+        let is_kept = chosen.is_empty() && (domain.name != LOCAL_DOMAIN || has_tcp);
         let counts_accesses = hints.is_some_and(|hints| hints.caps.contains(Flags::RMA_EVENT));
         let kept = if is_kept { asked.mr_mode.kept_for_device(counts_accesses) } else { MrMode::empty() };
         domain.mr_mode = chosen | kept | (domain.mr_mode - implied);
@@ -193,10 +204,7 @@ pub fn narrow(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
-        base::Profile,
-        info::{EndpointKind, offer},
-    };
+    use crate::{base::Profile, info::offer};
 
     fn narrowed(hints: Option<&Info>) -> Result<Info, Refusal> {
         let settings = Settings::read(&Profile::SHM, |_| None);
@@ -237,6 +245,18 @@ mod tests {
         assert_eq!(refusal, Err("tx_attr.inject_size: asked for 4097, offered 4096".into()));
         let refusal = answer(|hints| hints.caps = Flags::MSG | Flags::REMOTE_COMM).unwrap_err();
         assert!(refusal.starts_with("caps: asked for Flags(REMOTE_COMM), offered"), "{refusal}");
+    }
+
+    #[test]
+    fn a_host_with_tcp_alone_has_the_modes_of_one_with_a_device() {
+        let settings = Settings::read(&Profile::WEFT, |_| None);
+        let mode = |caps| {
+            let mut hints = Info { caps, ..Info::default() };
+            hints.domain.mr_mode = MrMode::OF_DEVICES;
+            let offer = offer(EndpointKind::Rdm, &settings, None).unwrap();
+            narrow(offer, Some(&hints), compat::version(1, 17), &settings).unwrap().domain.mr_mode
+        };
+        assert_eq!([mode(Flags::RMA), mode(Flags::RMA | Flags::LOCAL_COMM)], [MrMode::OF_BASIC, MrMode::empty()]);
     }
 
     #[test]

@@ -9,7 +9,7 @@ mod query;
 use std::sync::Arc;
 
 pub use address::resolve;
-pub use matching::{check_context, check_endpoint};
+pub use matching::{check_context, check_endpoint, is_only_local};
 pub use offer::{auth_key_limit, offer, port, second_rail};
 pub use query::{Hints, Query, is_named};
 
@@ -158,7 +158,7 @@ choices! {
     AvType { Either = sys::FI_AV_UNSPEC, Table = sys::FI_AV_TABLE, Map = sys::FI_AV_MAP }
 }
 
-/// The name of the domain that has no RDMA device. The others have their device's name.
+/// The name of the domain that has no RDMA device, even if it has TCP. The others have their device's name.
 const LOCAL_DOMAIN: &str = "shm";
 
 bitflags::bitflags! {

@@ -29,6 +29,12 @@ pub fn offer(kind: EndpointKind, settings: &Settings, port: Option<&Arc<Port>>) 
 pub(super) fn describe(kind: EndpointKind, settings: &Settings, port: Option<&Arc<Port>>) -> Option<Box<Info>> {
     let mut info = match (kind, port) {
         (EndpointKind::Rdm, Some(port)) if !Verbs::runs_on(port, settings) => return None,
+        (EndpointKind::Rdm, None) if settings.has_tcp() => {
+            let mut info = reliable(settings, None);
+            info.domain.caps |= Flags::REMOTE_COMM;
+            info
+        }
+        (_, None) if !settings.has_shm() => return None,
         (EndpointKind::Rdm, _) => reliable(settings, port),
         (_, Some(port)) => native::offer(kind, port, domain(settings, Some(port)))?,
         (_, None) => engine_as(kind, settings),
@@ -56,9 +62,9 @@ fn engine_as(kind: EndpointKind, settings: &Settings) -> Box<Info> {
     info
 }
 
-/// The longest `auth_key`. Only RDM links on a device check one, so an endpoint that has shared memory takes none.
+/// The longest `auth_key`. Only RDM links on a network check one, so an endpoint that has shared memory takes none.
 pub fn auth_key_limit(kind: EndpointKind, settings: &Settings) -> usize {
-    if kind == EndpointKind::Rdm && !settings.profile.has_shm { limits::AUTH_KEY_SIZE } else { 0 }
+    if kind == EndpointKind::Rdm && !settings.has_shm() { limits::AUTH_KEY_SIZE } else { 0 }
 }
 
 fn reliable(settings: &Settings, port: Option<&Arc<Port>>) -> Box<Info> {
@@ -127,7 +133,7 @@ fn domain(settings: &Settings, port: Option<&Arc<Port>>) -> DomainAttr {
 
 /// The RDMA ports that the settings allow, as of now.
 pub(super) fn ports(settings: &Settings) -> Result<Vec<Arc<Port>>, NoPort> {
-    if !settings.profile.has_verbs {
+    if !settings.has_verbs() {
         return Ok(Vec::new());
     }
     let (mut ports, Settings { iface, device_name, .. }) = (Port::all()?, settings);
@@ -140,18 +146,18 @@ pub(super) fn ports(settings: &Settings) -> Result<Vec<Arc<Port>>, NoPort> {
     Ok(ports)
 }
 
-/// The RDMA port behind an info's domain name, or `None` for shared memory alone. The source address chooses among
+/// The RDMA port behind an info's domain name, or `None` for the domain that has none. The source address chooses among
 /// a device's addresses. With no name, this is the first domain that `fi_getinfo` would list.
 pub fn port(info: &Info, settings: &Settings) -> Result<Option<Arc<Port>>> {
-    let (name, has_shm) = (&info.domain.name, settings.profile.has_shm);
-    if has_shm && name == LOCAL_DOMAIN {
+    let (name, needs_no_device) = (&info.domain.name, settings.has_shm() || settings.has_tcp());
+    if needs_no_device && name == LOCAL_DOMAIN {
         return Ok(None);
     }
     let source = info.source.and_then(|source| source.socket).map(|socket| socket.ip().to_canonical());
     let ports = ports(settings).or_else(|none| none.scarcity.map_or(Ok(Vec::new()), Err))?;
     let named = ports.into_iter().filter(|port| name.is_empty() || port.device == *name);
     match named.min_by_key(|port| Some(port.address.ip()) != source) {
-        None if !(has_shm && name.is_empty()) => {
+        None if !(needs_no_device && name.is_empty()) => {
             Err(refuse!(FI_EINVAL, "{} has no domain {name:?}; take the name from fi_getinfo", settings.profile.name))
         }
         port => Ok(port),

@@ -9,10 +9,10 @@ use super::{
     offer::{describe, ports},
 };
 use crate::{
-    base::{Address, Flags, Format, Profile, Settings},
-    os::host,
+    base::{Address, Flags, Format, Profile, Settings, TcpPort},
+    os::{host, interfaces::Wish},
     sys::compat,
-    transport::verbs::device::Port,
+    transport::{tcp, verbs::device::Port},
 };
 
 pub struct Hints {
@@ -48,13 +48,19 @@ impl Query<'_> {
             let route = host::route_to(peer);
             ports.sort_by_key(|port| Some(port.address.ip()) != route);
         }
-        let domains = ports.iter().map(Some).chain(settings.profile.has_shm.then_some(None));
+        let domains = ports.iter().map(Some).chain([None]);
 
         let hints = self.hints.as_ref().map(|hints| &*hints.info);
         let wanted = self.hints.as_ref().filter(|hints| !hints.any_kind).map(|hints| hints.info.endpoint.kind);
-        let mut answers = Vec::new();
+        let wants_remote = hints.is_some_and(|hints| (hints.caps | hints.domain.caps).contains(Flags::REMOTE_COMM));
+        let mut answers = Vec::<Info>::new();
         for kind in EndpointKind::ALL.into_iter().filter(|&kind| wanted.is_none_or(|wanted| wanted == kind)) {
             for (port, offer) in domains.clone().filter_map(|port| Some((port, describe(kind, settings, port)?))) {
+                // Open MPI deals its ranks out among the domains, and some would get TCP.
+                let has_device_answer = answers.last().is_some_and(|last| last.endpoint.kind == kind);
+                if port.is_none() && wants_remote && has_device_answer && !settings.claim_remote_comm {
+                    continue;
+                }
                 let name = offer.domain.name.clone();
                 let narrowed = narrow(offer, hints, self.version, settings);
                 match narrowed.and_then(|info| ends.fit(info, port.map(|port| &**port), settings)) {
@@ -121,23 +127,42 @@ fn chosen_ip(end: Option<Address>) -> Option<IpAddr> {
 }
 
 impl Ends {
+    /// The family that the format or the peer calls for.
+    fn is_ipv6(&self) -> Option<bool> {
+        match self.format {
+            Format::SocketV4 | Format::SocketV6 => Some(self.format == Format::SocketV6),
+            _ => chosen_ip(self.destination).map(|ip| ip.is_ipv6()),
+        }
+    }
+
+    /// Where TCP would listen.
+    fn interface(&self, settings: &Settings) -> Option<SocketAddr> {
+        let peer = self.destination.and_then(|peer| peer.tcp_socket()).filter(|peer| !peer.ip().is_unspecified());
+        let found = tcp::interface(settings, Wish { is_ipv6: self.is_ipv6(), peer, prefix: None }).ok()?;
+        if found.is_none() && settings.iface != "any" {
+            let variable = settings.profile.variable("iface");
+            log::info!("no interface that is up matches {variable}={:?}", settings.iface);
+        }
+        found
+    }
+
     /// Gives an answer its addresses, if its domain can have the one and reach the other.
     fn fit(&self, mut info: Box<Info>, port: Option<&Port>, settings: &Settings) -> Result<Box<Info>, Refusal> {
         let place = here(settings);
         let (own, peer) = (chosen_ip(self.source), chosen_ip(self.destination));
+        // Without a key, an endpoint that a socket address names has no TCP port.
+        let has_key = settings.auth_key.is_some() || info.endpoint.auth_key_size + info.domain.auth_key_size > 0;
+        let has_tcp = settings.has_tcp() && info.endpoint.kind == EndpointKind::Rdm;
+        let listens = has_tcp && info.caps.contains(Flags::REMOTE_COMM) && (has_key || !self.format.is_socket());
+        let interface = (listens && port.is_none() && own.is_none()).then(|| self.interface(settings)).flatten();
         let home = match (port, own) {
             (Some(port), Some(ip)) if port.address.ip() != ip => {
                 return Err(format!("src_addr: asked for {ip}, offered {}", port.address.ip()));
             }
             (Some(port), _) => port.address,
             (None, Some(ip)) => self.source.and_then(|source| source.socket).unwrap_or((ip, 0).into()),
-            (None, None)
-                if self.format == Format::SocketV6
-                    || self.format != Format::SocketV4 && peer.is_some_and(|ip| ip.is_ipv6()) =>
-            {
-                (Ipv6Addr::LOCALHOST, 0).into()
-            }
-            (None, None) => (Ipv4Addr::LOCALHOST, 0).into(),
+            (None, None) if self.is_ipv6() == Some(true) => interface.unwrap_or((Ipv6Addr::LOCALHOST, 0).into()),
+            (None, None) => interface.unwrap_or((Ipv4Addr::LOCALHOST, 0).into()),
         };
         let family = if home.is_ipv4() { Format::SocketV4 } else { Format::SocketV6 };
         let format = if self.format.is_socket() { family } else { self.format };
@@ -153,11 +178,13 @@ impl Ends {
             format => format,
         };
         if let Some(destination) = self.destination {
-            // Only an RDM endpoint has both transports.
+            // Only an RDM endpoint has several transports.
             let has_shm = port.is_none() || info.endpoint.kind == EndpointKind::Rdm || peer.is_none();
-            let is_near = settings.profile.has_shm && has_shm && destination.place == place;
+            let is_near = settings.has_shm() && has_shm && destination.place == place;
             let has_family = peer.is_none_or(|ip| ip.is_ipv4() == home.is_ipv4());
-            if !(is_near || port.is_some() && destination.rdma && has_family) || format.is_socket() && !has_family {
+            let is_far =
+                port.is_some() && destination.rdma && has_family || has_tcp && destination.tcp != TcpPort::None;
+            if !(is_near || is_far) || format.is_socket() && !has_family {
                 let peer = peer.map_or_else(|| destination.to_string(), |ip| ip.to_string());
                 return Err(format!("dest_addr: {peer} cannot be reached from {}", home.ip()));
             }
@@ -165,7 +192,12 @@ impl Ends {
         let at_home = |end: Address| {
             let mut socket: SocketAddr = home;
             socket.set_port(end.socket.map_or(u16::try_from(end.local).unwrap_or(0), |socket| socket.port()));
-            Address { place, socket: Some(socket), rdma: port.is_some(), ..end }
+            let tcp = match end.tcp {
+                apart @ TcpPort::Apart(_) if port.is_some() && home.is_ipv4() => apart,
+                _ if has_tcp => TcpPort::AtSocket,
+                _ => TcpPort::None,
+            };
+            Address { place, socket: Some(socket), rdma: port.is_some(), tcp, ..end }
         };
         let source = at_home(self.source.unwrap_or_default());
         // A service with no node is on this host.

@@ -458,7 +458,7 @@ impl<'a> Payload<'a> {
     }
 
     #[inline(never)]
-    fn for_each_view(self, mut work: impl FnMut(View)) {
+    pub(super) fn for_each_view(self, mut work: impl FnMut(View)) {
         match self {
             Self::Whole(view) => work(view),
             Self::Scattered(Scattered { iovs, offset, len }) => {

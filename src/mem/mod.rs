@@ -12,6 +12,7 @@ mod resolved;
 mod mapping;
 mod segment;
 mod shared_file;
+mod vectors;
 mod view;
 
 pub use buffer::{Buffer, Loan, Payload, SourceBuffer, SpareLeases, TargetBuffer};
@@ -25,4 +26,5 @@ pub use mapping::page_size;
 pub use resolved::Resolved;
 pub use segment::{Published, ReadOnly, Segment, Words};
 pub use shared_file::SharedFile;
+pub use vectors::{Gather, Scatter};
 pub use view::{View, ViewMut};

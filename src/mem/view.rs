@@ -83,6 +83,11 @@ impl<'a> View<'a> {
         self.len
     }
 
+    #[inline(always)]
+    pub(super) fn start(self) -> *const u8 {
+        self.start
+    }
+
     /// The part that starts `offset` bytes in and is at most `len` long.
     #[inline]
     pub fn slice(self, offset: usize, len: usize) -> Self {

@@ -61,6 +61,11 @@ pub fn route_to(peer: SocketAddr) -> Option<IpAddr> {
     socket.connect(peer).and_then(|()| socket.local_addr()).ok().map(|local| local.ip())
 }
 
+/// Whether the kernel lists an RDMA device, usable or not.
+pub fn has_rdma_device() -> bool {
+    fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
 /// The host's memory in bytes.
 pub fn physical_memory() -> usize {
     // SAFETY: the calls take no pointer.

@@ -4,6 +4,7 @@ pub mod cancel;
 pub mod cma;
 pub mod fork;
 pub mod host;
+pub mod interfaces;
 pub mod memfd;
 #[cfg(test)]
 pub mod pages;
@@ -11,4 +12,5 @@ pub mod poll;
 pub mod process;
 pub mod sleep;
 pub mod socket;
+pub mod tcp;
 pub mod userfault;

@@ -16,6 +16,19 @@ use nix::{
 
 use super::fork::Owner;
 
+/// What a descriptor is watched for.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Interest {
+    pub read: bool,
+    pub write: bool,
+}
+
+impl Interest {
+    pub const NONE: Self = Self { read: false, write: false };
+    pub const READ: Self = Self { read: true, write: false };
+    pub const WRITE: Self = Self { read: false, write: true };
+}
+
 /// A level-triggered set of descriptors, itself a descriptor that is readable while any of them is.
 pub struct Poller {
     epoll: Epoll,
@@ -59,14 +72,23 @@ impl Poller {
         Ok(())
     }
 
-    /// Gives a descriptor that is in the set another token.
-    pub fn rename(&self, descriptor: impl AsFd, token: u64) -> nix::Result<()> {
-        self.epoll.modify(descriptor, &mut EpollEvent::new(EpollFlags::EPOLLIN, token))
+    /// Changes the token and the interest of a descriptor that is in the set. With none, a hang-up may be reported once.
+    pub fn watch(&self, descriptor: impl AsFd, token: u64, interest: Interest) -> nix::Result<()> {
+        let mut flags = EpollFlags::empty();
+        flags.set(EpollFlags::EPOLLIN, interest.read);
+        flags.set(EpollFlags::EPOLLOUT, interest.write);
+        flags.set(EpollFlags::EPOLLONESHOT, interest == Interest::NONE);
+        self.epoll.modify(descriptor, &mut EpollEvent::new(flags, token))
     }
 
-    /// Stops watching a descriptor until [`Self::rename`]. A hang-up may still be reported once.
+    /// Gives a descriptor that is in the set another token.
+    pub fn rename(&self, descriptor: impl AsFd, token: u64) -> nix::Result<()> {
+        self.watch(descriptor, token, Interest::READ)
+    }
+
+    /// Stops watching a descriptor until [`Self::rename`].
     pub fn mute(&self, descriptor: impl AsFd, token: u64) -> nix::Result<()> {
-        self.epoll.modify(descriptor, &mut EpollEvent::new(EpollFlags::EPOLLONESHOT, token))
+        self.watch(descriptor, token, Interest::NONE)
     }
 
     /// Closing is not enough: a forked child's copy would keep the descriptor in the set.

@@ -4,15 +4,18 @@
 //! A transport has at most one link for each [`PeerId`]. A link begins with [`Links::connect`] or [`Sink::opened`],
 //! and ends with [`Links::disconnect`], [`Sink::closed`] or [`Sink::retired`].
 
+pub mod background;
 pub mod connector;
 pub mod dialler;
 pub mod proof;
 mod record;
 pub mod routes;
+mod schedule;
 pub mod shm;
+pub mod tcp;
 pub mod verbs;
 
-use std::{os::fd::BorrowedFd, sync::Arc};
+use std::{cell::Cell, os::fd::BorrowedFd, sync::Arc};
 
 pub use record::{EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Pace, Record, Urgency};
 
@@ -27,11 +30,15 @@ use crate::{
 pub struct Capabilities {
     /// The largest transfer that is better sent in records at once than by a rendezvous.
     pub eager_limit: usize,
+    /// The longest payload that it should be given in records, if it takes any longer one as a loan: see [`Copies::lend`].
+    pub copy_limit: usize,
     /// Whether a [`Move`] can read and write the peer's regions without the peer's engine.
     pub one_sided: bool,
     /// Whether a link that is up takes a transmit queue's worth of injects that the peer does not read, and delivers
     /// them without our help. If not, the engine keeps copies.
     pub keeps_injects: bool,
+    /// Whether only the kernel's buffers bound what is on its way.
+    pub is_stream: bool,
 }
 
 /// What a dial does about a peer that is not there.
@@ -158,8 +165,8 @@ pub trait Sink {
     fn moved(&mut self, peer: PeerId, token: u64, outcome: Moved);
     /// The message with this ticket of [`Copies::lend`] has gone in records after all. Its confirmation follows.
     fn withdrawn(&mut self, _: PeerId, _ticket: u64) {}
-    /// After the record of a lent message: the buffer for its payload, if it has one yet. A move with this token fills
-    /// it, and is reported only if it succeeds.
+    /// After the record of a lent payload: the buffer for the rest of that, if it has one yet. A move with this token
+    /// fills it, and is reported only if it succeeds.
     fn place_for_payload(&mut self, _: PeerId) -> Option<(u64, Loan)> {
         None
     }
@@ -172,6 +179,10 @@ pub trait Sink {
     /// The link is gone, after all its records were given. Its moves have stopped, with no call of `moved`,
     /// and nothing is granted to it. `FI_ECANCELED` means that the peer only reset it, and may be connected to again.
     fn closed(&mut self, peer: PeerId, error: Error);
+    /// A dial has been given up, so its link has carried nothing. `cause` is for a warning, if one is still due.
+    fn unreachable(&mut self, peer: PeerId, error: Error, _cause: Option<&str>) {
+        self.closed(peer, error);
+    }
     /// Whether nothing is under way with the peer, in either direction.
     fn is_idle(&self, peer: PeerId) -> bool;
     /// Whether something waits on the peer, or has since the last call, and so needs to hear of a cut link.
@@ -218,6 +229,17 @@ pub trait Records {
     /// A ticket for the last record sent, if it would still be lost with this process. Tickets grow. Ask only for
     /// one that is waited for, since its confirmation may cost a request.
     fn unconfirmed(&mut self, peer: PeerId) -> Option<u64>;
+    /// The same if the record has not reached the peer's host, which `FI_TRANSMIT_COMPLETE` asks for.
+    #[inline(always)]
+    fn unreceived(&mut self, peer: PeerId) -> Option<u64> {
+        self.unconfirmed(peer)
+    }
+    /// The engine has kept a copy of an inject, which goes when somebody makes progress.
+    fn note_kept_inject(&mut self, _: PeerId) {}
+    /// Whether anything that it has accepted still needs progress to go.
+    fn has_unsent(&self) -> bool {
+        false
+    }
     /// Begins or ends a run of records to one peer, which may wait for each other until it ends.
     #[inline(always)]
     fn gather(&mut self, _: PeerId, _is_on: bool) {}
@@ -259,13 +281,14 @@ pub trait Copies {
     fn wants_loan(&mut self, _: PeerId, _len: usize) -> bool {
         false
     }
-    /// Sends a record whose payload is a contiguous buffer of ours, and gives its path and a ticket for [`Sink::confirmed`]. That comes
-    /// without the peer's help too. Until then the buffer counts as granted. `None` if there is no room now.
+    /// Sends a record whose payload stays in a buffer of ours, and gives its path and a ticket for [`Sink::confirmed`].
+    /// Until then the buffer counts as granted. `None` if there is no room now. After [`Self::wants_loan`], the buffer has
+    /// to be contiguous, and the ticket is confirmed without the peer's help too.
     fn lend(&mut self, _: PeerId, _: Outgoing, _payload: Loan) -> Option<(u64, Path)> {
         None
     }
-    /// The lines of the statistics that say which methods its links have chosen.
-    fn describe_methods(&self) -> String {
+    /// Its own lines of the statistics, such as the methods that its links have chosen.
+    fn describe(&self) -> String {
         String::new()
     }
     /// Runs `work` on bytes of the region for which a check last gave `Mapped`, and gives its result. A close of the region
@@ -326,7 +349,6 @@ pub trait Progress {
     fn arm(&mut self) -> bool;
     /// Whether, since the last call, a poll has used up the arming or a link has begun that it does not cover.
     fn take_needs_rearm(&mut self) -> bool;
-    fn descriptor(&self) -> BorrowedFd<'_>;
 }
 
 /// All that the engine needs.
@@ -342,30 +364,60 @@ pub struct Resources<'a> {
     /// Whether all of the endpoint's names have to be one port number, so that a socket address says it all.
     pub wants_port: bool,
     pub auth_key: Option<&'a AuthKey>,
+    /// Whether it may have peers on other hosts, and whether it is a context of a scalable endpoint.
+    pub is_remote: bool,
+    pub is_context: bool,
+    /// Where a transport that the settings allow says why this endpoint goes without it.
+    pub absence: Cell<Option<String>>,
+}
+
+/// What decides whether an address can be reached, before any attempt.
+#[derive(Clone)]
+pub struct Reach {
+    pub settings: Arc<Settings>,
+    pub here: Place,
+    pub has_device: bool,
+    pub has_key: bool,
+    /// The transports that are left out, by name, each with its reason.
+    pub absences: Vec<(&'static str, String)>,
 }
 
 /// What an endpoint is by the time that it is enabled.
-#[derive(Clone, Copy)]
+#[derive(Default)]
 pub struct Enabling {
     /// Whether it counts peers' accesses, and so has to hear of each.
     pub counts_rma: bool,
     /// Whether it makes or serves RMA.
     pub has_rma: bool,
     pub transmit_size: usize,
+    pub background: Arc<background::BackgroundProgress>,
 }
 
 /// What [`routes::Routes`] needs to hold a transport beside others.
 pub trait Routable: Transport + Sized {
+    /// As in the parameter `transports`.
+    const NAME: &str;
+
     /// Takes its part of the endpoint's name, and fills in what `address` leaves open. `None` if it is not to be used.
     fn open(resources: &Resources, address: &mut Address) -> Result<Option<Box<Self>>>;
     /// Starts to take connections, under the endpoint's whole address.
-    fn enable(&mut self, address: Address, enabling: Enabling) -> Result;
-    /// What keeps any endpoint with these settings from reaching an address this way, as part of a warning.
-    fn obstacle(settings: &Settings, has_device: bool, here: Place, address: &Address) -> Option<String>;
+    fn enable(&mut self, address: Address, enabling: &Enabling) -> Result;
+    /// What stands in the way of reaching an address with this transport, as part of a warning.
+    fn obstacle(reach: &Reach, address: &Address) -> Option<String>;
     /// Whether to dial an address this way. `has_fallback` says that a less preferred transport would.
     fn reaches(&self, address: &Address, has_fallback: bool) -> Result<bool>;
     /// Whether the peer's link may have carried records, so that it cannot be replaced unnoticed.
     fn is_established(&self, peer: PeerId) -> bool;
+    /// Whether it has any link, or is making one. If not, it needs a poll only at each tick of the clock.
+    fn has_links(&self) -> bool {
+        true
+    }
+    /// How many polls in a row have found nothing, if it counts them.
+    fn idle_polls(&self) -> u32 {
+        0
+    }
+    /// Readable when a poll would find something, once it is armed. It contains no other epoll set.
+    fn descriptor(&self) -> BorrowedFd<'_>;
     /// `false` for a forked child's copy whose drop would end its parent's links.
     fn may_drop(&self) -> bool {
         true

@@ -24,6 +24,7 @@ pub enum Purpose {
     Request = 1,
     Acceptance = 2,
     Mask = 3,
+    Response = 4,
 }
 
 pub fn new_secret() -> Result<Secret> {

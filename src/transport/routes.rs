@@ -4,18 +4,18 @@
 //! A route changes only before its link has carried a record. When the two sides have chosen differently, the
 //! preferred transport wins.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
 use hashbrown::HashMap;
 
 use super::{
     Capabilities, Copies, CopyMethod, Dial, Direction, Enabling, Flow, Header, Links, Move, Moved, Outgoing, PeerCopy,
-    PollOutcome, Progress, Record, Records, Resources, Routable, Sink, Take, Verdict, Withdraw,
+    PollOutcome, Progress, Reach, Record, Records, Resources, Routable, Sink, Take, Verdict, Withdraw, proof,
+    schedule::PollSchedule,
 };
 use crate::{
-    base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Secret, Settings, refuse, refuse_if},
+    base::{Address, Error, Flags, Path, PeerId, Result, RmaIov, RmaIovs, Secret, refuse},
     mem::{Buffer, Loan, View, ViewMut},
-    os::poll::Poller,
 };
 
 /// Defines [`AnyTransport`], and `on!(transport, |it| work)`, which matches on one.
@@ -27,7 +27,8 @@ macro_rules! transports {
         const COUNT: usize = [$(stringify!($name)),*].len();
         const OPENERS: [fn(&Resources, &mut Address) -> Result<Option<AnyTransport>>; COUNT] =
             [$(|resources, address| Ok(<$type>::open(resources, address)?.map(AnyTransport::$name))),*];
-        const OBSTACLES: [fn(&Settings, bool, Place, &Address) -> Option<String>; COUNT] = [$(<$type>::obstacle),*];
+        const NAMES: [&str; COUNT] = [$(<$type>::NAME),*];
+        const OBSTACLES: [fn(&Reach, &Address) -> Option<String>; COUNT] = [$(<$type>::obstacle),*];
         macro_rules! on {
             ($transport:expr, |$it:ident| $work:expr) => {
                 match $transport {
@@ -41,22 +42,47 @@ macro_rules! transports {
 // All transports, in order of preference.
 transports! {
     Shm(super::shm::Shm),
-    Verbs(super::verbs::rdm::Verbs)
+    Verbs(super::verbs::rdm::Verbs),
+    Tcp(super::tcp::Tcp)
 }
 
 /// Port numbers that one transport picks and another finds taken, before an endpoint gives up.
 const PORT_ATTEMPTS: usize = 64;
-/// The transports but the first are idle after this many polls that found nothing, unless they have had work since the
-/// first last did. They then get one poll in `IDLE_STRIDE`.
-const POLLS_UNTIL_IDLE: u32 = 256;
-const IDLE_STRIDE: u32 = 32;
 
-/// Whether an endpoint with these settings could connect to an address, with a warning that says why not.
-pub fn can_reach(settings: &Settings, has_device: bool, here: Place, address: &Address) -> Result {
-    let obstacles: Option<Vec<_>> = OBSTACLES.iter().map(|find| find(settings, has_device, here, address)).collect();
-    let Some(obstacles) = obstacles else { return Ok(()) };
-    let peer = address.socket.map_or_else(|| address.to_string(), |socket| socket.to_string());
-    Err(refuse!(FI_EHOSTUNREACH, "the peer at {peer} is {}", obstacles.join(", and ")))
+impl Reach {
+    /// For each transport, what stands in the way of an address.
+    fn obstacles(&self, address: &Address) -> [Option<String>; COUNT] {
+        std::array::from_fn(|kind| {
+            let absence = self.absences.iter().find(|(name, _)| *name == NAMES[kind]);
+            absence.map(|(_, reason)| reason.clone()).or_else(|| OBSTACLES[kind](self, address))
+        })
+    }
+
+    /// Refuses an address that no transport could connect to.
+    pub fn check(&self, address: &Address) -> Result {
+        if self.obstacles(address).iter().any(Option::is_none) {
+            return Ok(());
+        }
+        self.explain(address, "");
+        Err(Error::FI_EHOSTUNREACH)
+    }
+
+    /// Warns that no transport reaches an address. `failure` is that of the last one that has tried.
+    fn explain(&self, address: &Address, failure: &str) {
+        let mut reasons = self.obstacles(address);
+        reasons.iter_mut().rfind(|reason| reason.is_none()).into_iter().for_each(|last| *last = Some(failure.into()));
+        let reasons = reasons.map(|reason| reason.unwrap_or_else(|| "its attempt has failed".into()));
+        let reasons = Vec::from_iter(NAMES.iter().zip(reasons).map(|(name, reason)| format!("By {name}: {reason}.")));
+        let socket = address.socket.filter(|socket| !socket.ip().is_loopback());
+        let peer = socket.map_or_else(|| address.to_string(), |socket| socket.to_string());
+        log::warn!("no transport reaches the peer at {peer}. {}", reasons.join(" "));
+    }
+
+    /// Takes in what another endpoint of the same domain can reach.
+    pub fn widen(&mut self, other: &Self) {
+        self.has_key |= other.has_key;
+        self.absences.retain(|(name, _)| other.absences.iter().any(|(also, _)| also == name));
+    }
 }
 
 /// The transport that has a peer's link, or had its last.
@@ -67,12 +93,12 @@ struct Route {
     capabilities: Capabilities,
 }
 
-#[derive(Default)]
 struct RouteTable {
     /// By `PeerId`.
     routes: Vec<Route>,
-    /// The addresses that we have dialled, and that a less preferred transport could try too.
-    fallbacks: HashMap<PeerId, Address>,
+    /// The addresses that we have dialled, each with whether a less preferred transport could try too.
+    dialled: HashMap<PeerId, (Address, bool)>,
+    reach: Reach,
 }
 
 impl RouteTable {
@@ -89,22 +115,25 @@ impl RouteTable {
     /// Connects by the first of `transports` that gets through. They are those from place `first` on.
     fn connect(&mut self, transports: Transports, first: usize, peer: PeerId, address: &Address, dial: Dial) -> Result {
         let Some((Some(transport), later)) = transports.split_first_mut() else {
-            return Err(refuse!(FI_EHOSTUNREACH, "none of the endpoint's transports can reach {address}"));
+            self.reach.explain(address, "this endpoint cannot use it");
+            return Err(Error::FI_EHOSTUNREACH);
         };
         let has_fallback = later.iter().flatten().any(|other| on!(other, |it| it.reaches(address, false)) == Ok(true));
         if !on!(&transport, |it| it.reaches(address, has_fallback))? {
             return self.connect(later, first + 1, peer, address, dial);
         }
-        self.fallbacks.extend(has_fallback.then_some((peer, *address)));
+        // Only a network's attempts end with no word of why, so a link in shared memory alone costs no entry.
+        self.dialled.extend((has_fallback || address.has_listener()).then_some((peer, (*address, has_fallback))));
         self.set(peer, first, on!(&transport, |it| it.capabilities(peer)));
         let connected = on!(transport, |it| it.connect(peer, address, dial));
-        connected.or_else(|error| self.fall_back(later, first + 1, peer, error))
+        connected.or_else(|error| {
+            if error.is_unreachable() { self.fall_back(later, first + 1, peer, error) } else { Err(error) }
+        })
     }
 
-    /// Turns to the less preferred transports, if `error` says that a dial could not get to the peer at all.
+    /// Turns to the less preferred transports, after a dial that has carried nothing has failed with `error`.
     fn fall_back(&mut self, later: Transports, first: usize, peer: PeerId, error: Error) -> Result {
-        let is_unreachable = matches!(error, Error::FI_EACCES | Error::FI_EHOSTUNREACH | Error(libc::EPERM));
-        let address = self.fallbacks.remove(&peer).filter(|_| is_unreachable).ok_or(error)?;
+        let Some((address, true)) = self.dialled.remove(&peer) else { return Err(error) };
         log::info!("cannot reach {address} ({error}); trying the next transport");
         self.connect(later, first, peer, &address, Dial::Once)
     }
@@ -116,13 +145,7 @@ pub struct Routes {
     /// Those that the endpoint has come first, in order of preference. Only the first has the quick tier.
     transports: [Option<AnyTransport>; COUNT],
     table: RouteTable,
-    /// Joins their descriptors, if there are several.
-    poller: Option<Poller>,
-    /// Polls that the transports but the first sit out before their next turn, and their turns that found nothing.
-    rest: u32,
-    fruitless_polls: u32,
-    /// Whether they have had work since the first last did.
-    are_others_busier: bool,
+    schedule: PollSchedule<COUNT>,
     address: Address,
 }
 
@@ -138,33 +161,64 @@ macro_rules! routed {
     )*};
 }
 
+/// The same for methods that may leave the transport work for its next poll.
+macro_rules! waking {
+    ($($(#[$attribute:meta])* fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {$(
+        $(#[$attribute])*
+        fn $name(&mut self, peer: PeerId $(, $argument: $type)*) $(-> $result)? {
+            on!(self.wake(peer), |it| it.$name(peer $(, $argument)*))
+        }
+    )*};
+}
+
 impl Routes {
     /// Binds the endpoint's names. A name or port of 0 in `source` is chosen here.
     pub fn open(resources: &Resources, source: Address) -> Result<Self> {
         let is_named = source.local != 0 || source.socket.is_some_and(|socket| socket.port() != 0);
+        // Peers may know a port that was asked for, or a socket address, without ever seeing the endpoint's name.
+        let secret = match source.port() {
+            _ if resources.wants_port || !resources.settings.profile.has_verbs => Secret::NONE,
+            0 if source.context == 0 => proof::new_secret()?,
+            _ => source.secret,
+        };
         // These keep their ports, so that the next attempt gets another.
         let mut rejected = Vec::new();
-        let (mut opened, address) = loop {
-            let (mut opened, mut address) = (Vec::new(), source);
+        let (mut opened, absences, mut address) = loop {
+            let (mut opened, mut absences, mut address) = (Vec::new(), Vec::new(), Address { secret, ..source });
             // The last comes first, since shared memory can take any port that a network has given.
-            match OPENERS.iter().rev().try_for_each(|open| open(resources, &mut address).map(|it| opened.extend(it))) {
+            let outcome = (0..COUNT).rev().try_for_each(|kind| {
+                opened.extend(OPENERS[kind](resources, &mut address)?);
+                absences.extend(resources.absence.take().map(|reason| (NAMES[kind], reason)));
+                Ok(())
+            });
+            match outcome {
                 Err(Error::FI_EADDRINUSE)
                     if !is_named && (1..PORT_ATTEMPTS).contains(&(rejected.len() + opened.len())) =>
                 {
                     rejected.append(&mut opened)
                 }
-                outcome => break outcome.map(|()| (opened, address))?,
+                outcome => break outcome.map(|()| (opened, absences, address))?,
             }
         };
-        refuse_if!(opened.is_empty(), FI_ENODATA, "the domain has no RDMA device");
-        let poller = (opened.len() > 1).then(|| {
-            let poller = Poller::new()?;
-            opened.iter().try_for_each(|transport| poller.add(on!(transport, |it| it.descriptor()), 0)).map(|()| poller)
-        });
-        let poller = poller.transpose().map_err(Error::from);
-        let poller = poller.inspect_err(|error| log::warn!("cannot open an RDM endpoint: {error}"))?;
-        let (transports, table) = (std::array::from_fn(|_| opened.pop()), RouteTable::default());
-        Ok(Self { transports, table, poller, rest: 0, fruitless_polls: 0, are_others_busier: false, address })
+        if opened.is_empty() {
+            let reason = absences.first().map_or("the domain has no RDMA device", |(_, reason)| reason);
+            return Err(refuse!(FI_ENODATA, "the endpoint has no transport: {reason}"));
+        } else if !address.has_listener() {
+            address.secret = Secret::NONE;
+        }
+        let (has_device, has_key) = (resources.device.is_some(), resources.auth_key.is_some());
+        let reach = Reach { settings: resources.settings.clone(), here: address.place, has_device, has_key, absences };
+        let table = RouteTable { routes: Vec::new(), dialled: HashMap::new(), reach };
+        Ok(Self { transports: std::array::from_fn(|_| opened.pop()), table, schedule: PollSchedule::new(), address })
+    }
+
+    pub fn reach(&self) -> &Reach {
+        &self.table.reach
+    }
+
+    /// What a waiter sleeps on. They are not joined in a set, since Linux limits how deeply those can be nested.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.transports.iter().flatten().map(|transport| on!(transport, |it| it.descriptor()))
     }
 
     pub fn address(&self) -> Address {
@@ -177,7 +231,7 @@ impl Routes {
     }
 
     /// Starts to take connections. The last comes first, since a peer that falls back to it tries it only once.
-    pub fn enable(&mut self, enabling: Enabling) -> Result {
+    pub fn enable(&mut self, enabling: &Enabling) -> Result {
         let address = self.address;
         self.all().rev().try_for_each(|transport| on!(transport, |it| it.enable(address, enabling)))
     }
@@ -221,18 +275,33 @@ impl Routes {
 
     #[inline(never)]
     fn poll_others(&mut self, is_first_busy: bool, sink: &mut impl Sink) -> bool {
-        self.are_others_busier &= !is_first_busy;
+        self.schedule.note_first(is_first_busy);
         // The clock's tick serves an application that seldom polls.
-        if self.rest > 0 && !self.all().skip(1).any(|transport| on!(transport, |it| it.is_poll_due())) {
-            self.rest -= 1;
+        if self.all().skip(1).any(|transport| on!(transport, |it| it.is_poll_due())) {
+            self.schedule.wake_all();
+        } else if let Some(rest) = self.schedule.rest.checked_sub(1) {
+            self.schedule.rest = rest;
             return false;
         }
-        let busy = (1..COUNT).fold(false, |busy, place| busy | self.poll_transport(place, sink));
-        self.fruitless_polls = if busy { 0 } else { POLLS_UNTIL_IDLE.min(self.fruitless_polls + 1) };
-        self.are_others_busier |= busy;
-        self.rest =
-            if self.fruitless_polls == POLLS_UNTIL_IDLE && !self.are_others_busier { IDLE_STRIDE - 1 } else { 0 };
-        busy
+        let mut is_any_busy = false;
+        for place in 1..COUNT {
+            if self.schedule.has_turn(place) {
+                let is_busy = self.poll_transport(place, sink);
+                self.schedule.note(place, is_busy);
+                is_any_busy |= is_busy;
+            }
+        }
+        let has_links = self.all().skip(1).any(|transport| on!(transport, |it| it.has_links()));
+        self.schedule.end_round(has_links, on!(self.first(), |it| it.idle_polls()));
+        is_any_busy
+    }
+
+    /// The peer's transport, for a call that may leave it work.
+    #[inline(always)]
+    fn wake(&mut self, peer: PeerId) -> &mut AnyTransport {
+        let place = usize::from(self.table.get(peer).transport);
+        self.schedule.wake(place);
+        self.transports[place].as_mut().unwrap_or_else(|| unreachable!("a route names an open transport"))
     }
 }
 
@@ -246,8 +315,8 @@ impl Drop for Routes {
 
 impl Links for Routes {
     fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
-        self.table.fallbacks.remove(&peer);
-        self.table.connect(&mut self.transports, 0, peer, address, dial)
+        self.table.dialled.remove(&peer);
+        self.table.connect(&mut self.transports, 0, peer, address, dial).inspect(|()| _ = self.wake(peer))
     }
 
     #[inline(always)]
@@ -257,8 +326,11 @@ impl Links for Routes {
 
     routed! {
         fn is_connecting(&) -> bool;
-        fn retire(&mut);
         fn disconnect(&mut, error: Error);
+    }
+
+    waking! {
+        fn retire();
     }
 }
 
@@ -269,14 +341,14 @@ impl Records for Routes {
         on!(first, |it| it.send_inline(peer, header, payload, holdable))
     }
 
-    #[inline(never)]
-    fn send(&mut self, peer: PeerId, record: Outgoing) -> Option<Path> {
-        let place = usize::from(self.table.get(peer).transport);
-        if place > 0 {
-            (self.rest, self.fruitless_polls) = (0, 0);
-        }
-        let Some(transport) = &mut self.transports[place] else { unreachable!("a route names an open transport") };
-        on!(transport, |it| it.send(peer, record))
+    fn has_unsent(&self) -> bool {
+        self.transports.iter().flatten().any(|transport| on!(transport, |it| it.has_unsent()))
+    }
+
+    waking! {
+        #[inline(never)]
+        fn send(record: Outgoing) -> Option<Path>;
+        fn unreceived() -> Option<u64>;
     }
 
     routed! {
@@ -285,6 +357,7 @@ impl Records for Routes {
         fn unconfirmed(&mut) -> Option<u64>;
         #[inline(always)]
         fn gather(&mut, is_on: bool);
+        fn note_kept_inject(&mut);
         fn hold(&mut, hold: bool);
         fn is_held(&) -> bool;
     }
@@ -301,8 +374,8 @@ impl Copies for Routes {
         }
     }
 
-    fn describe_methods(&self) -> String {
-        self.transports.iter().flatten().map(|transport| on!(transport, |it| it.describe_methods())).collect()
+    fn describe(&self) -> String {
+        self.transports.iter().flatten().map(|transport| on!(transport, |it| it.describe())).collect()
     }
 
     #[inline(always)]
@@ -317,12 +390,15 @@ impl Copies for Routes {
         fn await_execution(&mut) -> bool;
         fn move_at_once(&mut, direction: Direction, local: &Buffer, region: RmaIov) -> bool;
         fn wants_loan(&mut, len: usize) -> bool;
-        fn lend(&mut, record: Outgoing, payload: Loan) -> Option<(u64, Path)>;
         fn grant(&mut, buffer: Loan, direction: Direction) -> Option<RmaIovs>;
         fn release(&mut, granted: &RmaIovs);
         fn revoke(&mut);
-        fn start_move(&mut, work: Move) -> bool;
         fn stop_move(&mut, token: u64);
+    }
+
+    waking! {
+        fn lend(record: Outgoing, payload: Loan) -> Option<(u64, Path)>;
+        fn start_move(work: Move) -> bool;
     }
 }
 
@@ -346,10 +422,12 @@ impl Progress for Routes {
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let busy = self.poll_transport(0, sink);
-        busy | (self.poller.is_some() && self.poll_others(busy, sink))
+        busy | (self.transports[1].is_some() && self.poll_others(busy, sink))
     }
 
     fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
+        // It may bring new links.
+        self.schedule.wake_all();
         for place in 0..COUNT {
             if let Some((transport, mut sink)) = self.split(place, sink) {
                 on!(transport, |it| it.poll_thoroughly(&mut sink));
@@ -361,8 +439,8 @@ impl Progress for Routes {
     fn poll_one(&mut self, again: bool, take: impl FnMut(PeerId, Header, View) -> Take) -> PollOutcome {
         let [Some(first), second, ..] = &mut self.transports else { return PollOutcome::Declined };
         if second.is_some() {
-            let Some(rest) = self.rest.checked_sub(1) else { return PollOutcome::Declined };
-            self.rest = rest;
+            let Some(rest) = self.schedule.rest.checked_sub(1) else { return PollOutcome::Declined };
+            self.schedule.rest = rest;
         }
         on!(first, |it| it.poll_one(again, take))
     }
@@ -374,16 +452,12 @@ impl Progress for Routes {
 
     fn arm(&mut self) -> bool {
         // The first poll after a sleep has to find what ended it.
-        self.rest = 0;
+        self.schedule.wake_all();
         self.all().fold(true, |is_quiet, transport| is_quiet & on!(transport, |it| it.arm()))
     }
 
     fn take_needs_rearm(&mut self) -> bool {
         self.all().fold(false, |needs, transport| needs | on!(transport, |it| it.take_needs_rearm()))
-    }
-
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.poller.as_ref().map_or_else(|| on!(self.first(), |it| it.descriptor()), Poller::as_fd)
     }
 }
 
@@ -422,15 +496,28 @@ impl<S: Sink> Sink for RoutedSink<'_, S> {
                 self.engine.closed(peer, Error::FI_ECONNRESET);
             }
         }
-        self.table.fallbacks.remove(&peer);
+        self.table.dialled.remove(&peer);
         self.table.set(peer, place, self.capabilities);
         self.engine.opened(peer);
     }
 
     fn closed(&mut self, peer: PeerId, error: Error) {
+        self.table.dialled.remove(&peer);
+        self.engine.closed(peer, error);
+    }
+
+    fn unreachable(&mut self, peer: PeerId, error: Error, cause: Option<&str>) {
+        if let Some(((address, false), cause)) = self.table.dialled.get(&peer).zip(cause) {
+            self.table.reach.explain(address, cause);
+        }
         if let Err(error) = self.table.fall_back(self.later, self.preferred.len() + 1, peer, error) {
             self.engine.closed(peer, error);
         }
+    }
+
+    fn retired(&mut self, peer: PeerId) {
+        self.table.dialled.remove(&peer);
+        self.engine.retired(peer);
     }
 
     forwarded! {
@@ -445,7 +532,6 @@ impl<S: Sink> Sink for RoutedSink<'_, S> {
         fn payload_lost(&mut, peer: PeerId, error: Error);
         fn is_idle(&, peer: PeerId) -> bool;
         fn is_awaited(&mut, peer: PeerId) -> bool;
-        fn retired(&mut, peer: PeerId);
         fn stayed(&mut, peer: PeerId);
         fn regions(&mut, iovs: &RmaIovs, access: Flags) -> Option<Loan>;
     }

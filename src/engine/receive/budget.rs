@@ -16,6 +16,8 @@ use crate::{
 const RESERVE: usize = 64 << 10;
 /// More than a peer can have under way when it is told to hold, with no message counted as more than `RESERVE`.
 const OVERRUN: usize = (64 << 20) + 4 * TRANSMIT_QUEUE_SIZE * (INJECT_SIZE + OVERHEAD);
+/// The same over a stream, whose buffers an administrator may have set to hundreds of megabytes.
+const STREAM_OVERRUN: usize = 32 * OVERRUN;
 /// What an entry and its index cost, beside its bytes.
 pub const OVERHEAD: usize = 192;
 /// The growth that one look at the free memory allows.
@@ -31,6 +33,8 @@ struct Account {
     held: Option<usize>,
     /// Whether its link has been told to hold.
     is_told: bool,
+    /// What it may send after that. `None` until it has been told once.
+    allowance: Option<usize>,
 }
 
 #[derive(Default)]
@@ -69,6 +73,10 @@ impl Budget {
         let account = &mut self.accounts[peer];
         let is_held = account.held.is_some();
         (std::mem::replace(&mut account.is_told, is_held) != is_held).then_some(is_held)
+    }
+
+    pub fn allow_overrun(&mut self, peer: PeerId, is_stream: bool) {
+        self.accounts[peer].allowance = Some(if is_stream { STREAM_OVERRUN } else { OVERRUN });
     }
 
     pub fn on_link_end(&mut self, peer: PeerId) {
@@ -115,11 +123,11 @@ impl Budget {
     /// Counts a message that has come with its data. Says whether its peer has sent too many since it was held.
     #[inline]
     pub fn ignores_hold(&mut self, common: &mut Common, peer: PeerId, len: usize) -> bool {
-        let Account { held: Some(overrun), is_told, .. } = &mut self.accounts[peer] else { return false };
+        let Account { held: Some(overrun), is_told, allowance, .. } = &mut self.accounts[peer] else { return false };
         // A link that was still coming up could not be told.
         (*overrun, *is_told) = (*overrun + len.min(RESERVE) + OVERHEAD, false);
         common.outbox.schedule(peer);
-        *overrun > OVERRUN
+        allowance.is_some_and(|allowance| *overrun > allowance)
     }
 
     /// Takes back the bytes of a message that is no longer unexpected.

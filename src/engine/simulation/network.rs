@@ -4,7 +4,6 @@
 use std::{
     cell::RefCell,
     collections::{BTreeMap, VecDeque},
-    os::fd::BorrowedFd,
     rc::Rc,
     sync::Arc,
     time::Duration,
@@ -381,7 +380,13 @@ impl Links for Port {
     fn capabilities(&self, _: PeerId) -> Capabilities {
         let network = &mut *self.network.borrow_mut();
         let (eager_limit, keeps_injects) = (network.rng.usize(..4 * INJECT_SIZE), network.character.keeps_injects);
-        Capabilities { eager_limit, one_sided: network.character.moves, keeps_injects }
+        Capabilities {
+            eager_limit,
+            copy_limit: usize::MAX,
+            one_sided: network.character.moves,
+            keeps_injects,
+            is_stream: false,
+        }
     }
 
     fn retire(&mut self, peer: PeerId) {
@@ -541,9 +546,5 @@ impl Progress for Port {
 
     fn take_needs_rearm(&mut self) -> bool {
         false
-    }
-
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        unreachable!("the engine does no I/O")
     }
 }

@@ -28,7 +28,7 @@ pub fn refusal() -> Error {
 
 fn on_done(operation: &mut Operation, record: &Record) -> Taken<crate::base::Result> {
     if let Some(index) = record.header.flags.checked_sub(1) {
-        let path = [Path::Cma, Path::VerbsRdma, Path::Mapped].into_iter().find(|&path| path as u8 == index);
+        let path = [Path::Cma, Path::VerbsRdma, Path::Mapped, Path::Tcp].into_iter().find(|&path| path as u8 == index);
         operation.path = Some(path.ok_or(Untaken::Violation)?);
     }
     match record.header.words[1] {

@@ -166,8 +166,8 @@ impl Transmitter {
                     facts.needs_target = true;
                     continue;
                 }
-                Protocol::Lent => eager::lend(operation, transport, handle)
-                    .map(|ticket| traffic.unconfirmed.push_back((ticket, handle))),
+                Protocol::Lent => eager::lend(operation, transport, handle, (answer, urgency))
+                    .map(|ticket| traffic.unconfirmed.extend((answer == 0).then_some((ticket, handle)))),
                 Protocol::Rendezvous => rendezvous::begin(operation, transport, handle, (answer, urgency)),
                 Protocol::Eager | Protocol::Reply => eager::begin(operation, transport, handle, (answer, urgency)),
             };
@@ -188,7 +188,7 @@ impl Transmitter {
         let awaits_match = kind == OpKind::Send && wire::awaits_match(answer);
         queue.queued -= usize::from(awaits_match && std::mem::take(&mut operation.is_queued));
         match protocol {
-            Protocol::Lent => operation.stage = Stage::Unconfirmed,
+            Protocol::Lent if answer == 0 => operation.stage = Stage::Unconfirmed,
             Protocol::Eager if eager::has_fragments(operation) => operation.stage = Stage::Sending,
             _ => self.await_end(common, transport, handle),
         }
@@ -203,7 +203,7 @@ impl Transmitter {
             return;
         }
         let is_awaited = common.report.waits_for_ticket(operation.envelope.flags);
-        match is_awaited.then(|| transport.unconfirmed(operation.peer)).flatten() {
+        match is_awaited.then(|| eager::ticket(transport, operation.peer, operation.envelope.flags)).flatten() {
             Some(ticket) => {
                 operation.stage = Stage::Unconfirmed;
                 self.queues[operation.peer].traffic.unconfirmed.push_back((ticket, handle));
@@ -233,7 +233,7 @@ impl Transmitter {
     pub fn release_inject(
         &mut self,
         common: &mut Common,
-        transport: &impl Transport,
+        transport: &mut impl Transport,
         (peer, handle, turn): (PeerId, Handle, Try),
         request: &mut Transmit,
     ) -> Result {
@@ -251,6 +251,7 @@ impl Transmitter {
         } else if was_tried && transport.capabilities(peer).keeps_injects {
             common.ceilings.reach(Ceiling::TransmitQueue, common.config.transmit_size);
         } else if operation.take_copy().is_ok() {
+            transport.note_kept_inject(peer);
             return Ok(());
         }
         traffic.backlog.pop_back();

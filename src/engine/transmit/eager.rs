@@ -3,7 +3,7 @@
 use super::operation::Operation;
 use crate::{
     base::{
-        Flags, Path,
+        Flags, Path, PeerId,
         limits::{ATOMIC_SIZE, INJECT_SIZE},
     },
     engine::{
@@ -13,7 +13,7 @@ use crate::{
         wire::{self, NoRoom, Sent},
     },
     mem::{Payload, ViewMut},
-    transport::{Copies, EXTRA_WORDS, Outgoing, Records, Urgency},
+    transport::{EXTRA_WORDS, Outgoing, Records, Transport, Urgency},
 };
 
 /// Sends the first record, with as much of the data as fits. A read and a ping have none.
@@ -37,13 +37,19 @@ pub fn begin(operation: &mut Operation, transport: &mut impl Records, handle: Ha
     Ok(())
 }
 
-/// Sends a message's first record, with its buffer as a loan in place of data. Gives the transport's ticket.
-pub fn lend(operation: &mut Operation, transport: &mut impl Copies, handle: Handle) -> Sent<u64> {
+/// Sends the first record of a send or a write, with its buffer as a loan in place of data. Gives the transport's ticket.
+pub fn lend(
+    operation: &mut Operation,
+    transport: &mut impl Transport,
+    handle: Handle,
+    how: (u8, Urgency),
+) -> Sent<u64> {
     let mut words = [0; EXTRA_WORDS];
-    let record = operation.opening(handle, (0, Urgency::Normal), Payload::bytes(&[]), &mut words);
+    let record = operation.opening(handle, how, Payload::bytes(&[]), &mut words);
     let (ticket, path) = transport.lend(operation.peer, record, operation.buffer.loan()).ok_or(NoRoom)?;
     (operation.done, operation.path, operation.is_lent) = (operation.len(), Some(path), true);
-    Ok(ticket)
+    let must_arrive = how.0 == 0 && operation.has(Flags::TRANSMIT_COMPLETE);
+    Ok(must_arrive.then(|| transport.unreceived(operation.peer)).flatten().unwrap_or(ticket))
 }
 
 /// Apart, so that only a compare has the operands on its stack.
@@ -54,6 +60,12 @@ fn send_both(operands: &Operands, send: impl FnOnce(Payload) -> Option<Path>) ->
     operands.values.payload().copy_to(both.as_mut_slice().into());
     operands.compare.payload().copy_to(ViewMut::from(both.as_mut_slice()).skip(split));
     send(Payload::bytes(&both))
+}
+
+/// The ticket that an operation with these flags has to wait for, now that its records have all gone.
+#[inline(always)]
+pub fn ticket(transport: &mut impl Records, peer: PeerId, flags: Flags) -> Option<u64> {
+    if flags.contains(Flags::TRANSMIT_COMPLETE) { transport.unreceived(peer) } else { transport.unconfirmed(peer) }
 }
 
 pub fn has_fragments(operation: &Operation) -> bool {

@@ -93,7 +93,7 @@ impl Transmitter {
         let mut outcome = Ok(());
         for peer in peers {
             let (queue, is_linked) = (&mut self.queues[peer], common.peers[peer].is_linked());
-            let ticket = (is_linked && kind != FlushKind::Remote).then(|| transport.unconfirmed(peer)).flatten();
+            let ticket = (is_linked && kind != FlushKind::Remote).then(|| transport.unreceived(peer)).flatten();
             if scope == PeerId::ANY {
                 // A peer that this flush leaves with nothing to do is left out of the next of its kind.
                 let stays = kind != FlushKind::Remote && (!queue.is_idle() || ticket.is_some());

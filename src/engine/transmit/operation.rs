@@ -62,7 +62,7 @@ pub struct Operation {
     pub is_copied: bool,
     /// Whether it is a write or a read for which the link has chosen a move.
     pub prefers_move: bool,
-    /// Whether it is a send whose receiver may be copying out of its buffer.
+    /// Whether its record has gone with a loan of its buffer.
     pub is_lent: bool,
     pub granted: SmallVec<[RmaIov; 1]>,
     /// What its answer covers.

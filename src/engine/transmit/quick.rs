@@ -2,7 +2,7 @@
 //! Each function does the whole job or nothing, and says which.
 
 use super::{
-    ANSWERED, Transmitter,
+    ANSWERED, Transmitter, eager,
     queue::{Traffic, UnackedSend},
 };
 use crate::{
@@ -96,7 +96,7 @@ impl Transmitter {
             Some(iov) => traffic.in_flight.note_write(iov),
         }
         common.stats.note(path, len);
-        match is_awaited.then(|| transport.unconfirmed(peer)).flatten() {
+        match is_awaited.then(|| eager::ticket(transport, peer, flags)).flatten() {
             Some(ticket) => traffic.unacked.push(UnackedSend { ticket, context, flags }),
             None => common.report.transmitted(context, flags),
         }

@@ -30,6 +30,9 @@ pub struct Subject {
     pub provider: String,
     /// A running process that is to be a peer.
     pub pid: Option<i32>,
+    /// Whether to wait for the doctor of another host, or the address that such a doctor has printed.
+    pub listens: bool,
+    pub remote: Option<String>,
 }
 
 fn command() -> Command {
@@ -43,6 +46,12 @@ fn command() -> Command {
         option("pid", "PID")
             .value_parser(value_parser!(i32).range(1..))
             .help("Also check what stands between this process and a running one, such as one in another container"),
+        Arg::new("listen")
+            .long("listen")
+            .action(ArgAction::SetTrue)
+            .conflicts_with("connect")
+            .help("Also wait, for up to five minutes, for the doctor of another host; prints the command to run there"),
+        option("connect", "ADDRESS").help("Also test the way to the doctor that listens at this address"),
         Arg::new("json").long("json").action(ArgAction::SetTrue).help("Print the findings as JSON"),
     ];
     let doctor = Command::new("doctor").about("Find out why Weft is not used, or is slow").after_help(AFTER_HELP);
@@ -67,6 +76,8 @@ fn main() -> ExitCode {
         libfabric: arguments.get_one("libfabric").cloned().unwrap_or_default(),
         provider: arguments.get_one("provider").cloned().unwrap_or_else(chosen_provider),
         pid: arguments.get_one("pid").copied(),
+        listens: arguments.get_flag("listen"),
+        remote: arguments.get_one("connect").cloned(),
     };
     if name == "peer" {
         peer::serve(&subject);

@@ -71,15 +71,23 @@ impl Peer {
         let Some(mut answer) = lines.find_map(|line| serde_json::from_str::<Value>(line.split_once(MARK)?.1).ok())
         else {
             let status = self.child.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
-            return Err(format!("the test process ended with {status}"));
+            let is_late = status.contains("SIGALRM");
+            return Err(if is_late {
+                "no answer came in time".into()
+            } else {
+                format!("the test process ended with {status}")
+            });
         };
         answer["error"].as_str().map(String::from).map_or_else(|| Ok(answer["value"].take()), Err)
     }
 
-    /// This peer's answer, or the other's if that comes first.
-    pub fn hear_either(&mut self, other: &mut Self) -> Result<Value> {
+    /// This peer's answer, or the other's error if that comes first.
+    pub fn hear_unless_failing(&mut self, other: &mut Self) -> Result<Value> {
         let pipes = [self.answers.get_ref().as_fd(), other.answers.get_ref().as_fd()];
-        if process::first_readable(pipes) == 0 { self.hear() } else { other.hear() }
+        if process::first_readable(pipes) == 1 {
+            other.hear()?;
+        }
+        self.hear()
     }
 
     pub fn ask(&mut self, request: Value) -> Result<Value> {
@@ -130,24 +138,32 @@ fn answer(request: &Value, subject: &Subject, endpoint: &mut Option<Endpoint>) -
             let opened = Endpoint::open(Library::open(&subject.libfabric)?, &subject.provider)?;
             Ok(json!(endpoint.insert(opened).name()?))
         }
-        (Some(role @ ("lead" | "echo")), Some(endpoint)) => {
-            endpoint.meet(from_value(request["peer"].clone()).map_err(malformed)?)?;
-            if role == "lead" { lead(endpoint) } else { echo(endpoint) }
+        (Some("lead"), Some(endpoint)) => lead(endpoint, request["peer"].as_str().unwrap_or_default()),
+        (Some("echo"), Some(endpoint)) => {
+            process::end_after(from_value(request["seconds"].clone()).unwrap_or(PATIENCE_SECONDS));
+            echo(endpoint)
         }
         _ => Err(format!("{request} is not a request that can be served now")),
     }
 }
 
+/// The first message is the leader's name, and an empty one is the last.
 fn echo(endpoint: &mut Endpoint) -> Result<Value> {
     let mut buffer = vec![0; LARGE];
-    loop {
-        let len = endpoint.receive(&mut buffer)?;
+    let len = endpoint.receive(&mut buffer)?;
+    process::end_after(PATIENCE_SECONDS);
+    endpoint.meet(&String::from_utf8_lossy(&buffer[..len]))?;
+    while let len @ 1.. = endpoint.receive(&mut buffer)? {
         endpoint.send(&buffer[..len])?;
     }
+    Ok(json!({}))
 }
 
-fn lead(endpoint: &mut Endpoint) -> Result<Value> {
+fn lead(endpoint: &mut Endpoint, echo: &str) -> Result<Value> {
+    endpoint.meet(echo)?;
+    endpoint.send(endpoint.name()?.as_bytes())?;
     let (small, large) = (seconds_one_way(endpoint, 8)?, seconds_one_way(endpoint, LARGE)?);
+    endpoint.send(&[])?;
     let paths = endpoint.paths()?.into_iter().filter(|(_, messages)| *messages > 0);
     Ok(json!({
         "small_microseconds": small * 1e6,
@@ -167,7 +183,6 @@ fn seconds_one_way(endpoint: &mut Endpoint, len: usize) -> Result<f64> {
         let is_intact = returned == len && back[..checked] == out[..checked];
         is_intact.then_some(()).ok_or_else(|| format!("a message of {len} bytes came back changed"))
     };
-    // The first trip makes the connection.
     trip(0)?;
     let (started, mut trips) = (Instant::now(), 0);
     while trips == 0 || started.elapsed() < TIME_FOR_EACH_SIZE {

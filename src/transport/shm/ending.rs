@@ -72,7 +72,11 @@ impl Shm {
         link.confirm_loans(peer, sink);
         let is_retired = error == Error::FI_ECONNRESET && link.is_retired();
         self.remove_link(peer);
-        if is_retired { sink.retired(peer) } else { sink.closed(peer, error) }
+        match () {
+            _ if is_retired => sink.retired(peer),
+            _ if error.is_unreachable() => sink.unreachable(peer, error, None),
+            _ => sink.closed(peer, error),
+        }
     }
 
     fn unwatch(&mut self, peer: PeerId) {

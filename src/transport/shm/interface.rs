@@ -7,19 +7,21 @@ use std::{
 
 use super::{Shm, bind, channel, handles::Watched, hello::Traits, link::ShmLink, tuner, unopened};
 use crate::{
-    base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
+    base::{Address, Error, Flags, Path, PeerId, Result, RmaIov, RmaIovs},
     mem::{Buffer, Loan, View, ViewMut},
     os::{host, process},
     transport::{
         Capabilities, Copies, CopyMethod, Dial, Direction, Enabling, Header, Links, Move, Outgoing, PollOutcome,
-        Progress, Records, Resources, Routable, Sink, Take, Verdict,
+        Progress, Reach, Records, Resources, Routable, Sink, Take, Verdict,
     },
 };
 
 impl Routable for Shm {
+    const NAME: &str = "shm";
+
     fn open(resources: &Resources, address: &mut Address) -> Result<Option<Box<Self>>> {
         let &Resources { settings, wants_port, .. } = resources;
-        if !settings.profile.has_shm {
+        if !settings.has_shm() {
             address.local = 0;
             return Ok(None);
         } else if wants_port && address.local == 0 {
@@ -29,7 +31,7 @@ impl Routable for Shm {
         Self::new(resources, listener, *address).map(Some).map_err(unopened)
     }
 
-    fn enable(&mut self, address: Address, enabling: Enabling) -> Result {
+    fn enable(&mut self, address: Address, enabling: &Enabling) -> Result {
         self.address.secret = address.secret;
         self.transmit_size = enabling.transmit_size;
         self.traits.set(Traits::COUNTS_RMA, enabling.counts_rma);
@@ -37,15 +39,18 @@ impl Routable for Shm {
         listening.and_then(|()| self.poller.add(&self.timer, Watched::Timer.token(0))).map_err(unopened)
     }
 
-    fn obstacle(settings: &Settings, _: bool, here: Place, address: &Address) -> Option<String> {
+    fn obstacle(&Reach { ref settings, here, .. }: &Reach, address: &Address) -> Option<String> {
         let place = match () {
-            _ if !settings.profile.has_shm => "reachable only by RDMA",
+            _ if !settings.profile.has_shm => return Some(format!("the provider {} has none", settings.profile.name)),
+            _ if !settings.has_shm() => {
+                return Some(format!("{} leaves it out", settings.profile.variable("transports")));
+            }
             _ if address.is_near(here) => return None,
             _ if address.place.host != here.host => "on another host",
             _ if address.local == 0 => "without shared memory",
             _ => "in another network namespace or socket directory",
         };
-        Some(place.into())
+        Some(format!("it is {place}"))
     }
 
     fn reaches(&self, address: &Address, has_fallback: bool) -> Result<bool> {
@@ -56,6 +61,15 @@ impl Routable for Shm {
 
     fn is_established(&self, peer: PeerId) -> bool {
         self.links.get(peer).is_some_and(|link| link.remote.is_some() || link.has_greeted())
+    }
+
+    #[inline]
+    fn idle_polls(&self) -> u32 {
+        self.idle_polls.min(u32::MAX.into()) as u32
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
     }
 }
 
@@ -70,7 +84,13 @@ impl Links for Shm {
 
     #[inline]
     fn capabilities(&self, _: PeerId) -> Capabilities {
-        Capabilities { eager_limit: self.settings.cma_threshold, one_sided: true, keeps_injects: true }
+        Capabilities {
+            eager_limit: self.settings.cma_threshold,
+            copy_limit: usize::MAX,
+            one_sided: true,
+            keeps_injects: true,
+            is_stream: false,
+        }
     }
 
     fn retire(&mut self, peer: PeerId) {
@@ -185,7 +205,7 @@ impl Copies for Shm {
         self.send_lent(peer, record, payload)
     }
 
-    fn describe_methods(&self) -> String {
+    fn describe(&self) -> String {
         let mut choices = self.choices.clone();
         self.links.peers().filter_map(|peer| self.links.get(peer)).for_each(|link| choices.add(&link.tuners));
         choices.describe()
@@ -228,9 +248,5 @@ impl Progress for Shm {
 
     fn take_needs_rearm(&mut self) -> bool {
         std::mem::take(&mut self.needs_rearm)
-    }
-
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
     }
 }

@@ -91,10 +91,18 @@ impl End {
     fn open_at(mut address: Address) -> Self {
         let settings = Arc::new(Settings::read(&Profile::SHM, |_| None));
         let regions = Arc::new(RegionTable::new().unwrap());
-        let resources =
-            Resources { settings: &settings, regions: &regions, device: None, wants_port: false, auth_key: None };
+        let resources = Resources {
+            settings: &settings,
+            regions: &regions,
+            device: None,
+            wants_port: false,
+            auth_key: None,
+            is_remote: false,
+            is_context: false,
+            absence: Default::default(),
+        };
         let mut shm = Shm::open(&resources, &mut address).unwrap().unwrap();
-        shm.enable(address, Enabling { counts_rma: false, has_rma: false, transmit_size: 1024 }).unwrap();
+        shm.enable(address, &Enabling { transmit_size: 1024, ..Enabling::default() }).unwrap();
         Self { shm, log: Log::default() }
     }
 

@@ -21,10 +21,12 @@ fn main() -> ExitCode {
     outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-/// With only loopback, no server can be reached from outside or finds its port taken. With a `/dev/shm` of its own,
+/// In a network of its own, no server can be reached from outside or finds its port taken. With a `/dev/shm` of its own,
 /// nothing that upstream's shm or UCX leaves there outlasts the run.
-fn isolate() -> Result<()> {
-    weft_process::enter_private_network()?;
+fn isolate(options: &Options) -> Result<()> {
+    if options.peer_address.is_none() {
+        weft_process::enter_private_network()?;
+    }
     weft_process::enter_namespaces(CloneFlags::CLONE_NEWNS)?;
     mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)?;
     Ok(mount(Some("tmpfs"), "/dev/shm", Some("tmpfs"), MsFlags::empty(), None::<&str>)?)
@@ -32,7 +34,7 @@ fn isolate() -> Result<()> {
 
 fn run(options: &Options) -> Result<()> {
     if !options.list {
-        isolate().context("making private namespaces (allow user namespaces, or run as root)")?;
+        isolate(options).context("making private namespaces (allow user namespaces, or run as root)")?;
     }
     let mut tables = Vec::new();
     for section in options.sections() {

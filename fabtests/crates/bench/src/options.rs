@@ -21,6 +21,8 @@ pub enum Section {
     Sweep,
     /// Upstream's unmodified benchmarks
     Fabtests,
+    /// The same between two network namespaces, over TCP, beside libfabric's tcp
+    Tcp,
     /// Two cores with no library in the way
     Hardware,
     /// Many peers, memory, start-up time and more processes than cores
@@ -72,6 +74,11 @@ pub struct Options {
     /// The directory of upstream's fabtests
     #[arg(long, env = "FABTESTS_BIN", default_value = "/usr/bin")]
     pub fabtests_bin: PathBuf,
+    /// This host's address and the other's, under fabtests/hosts/two-hosts
+    #[arg(long, env = "HOST_ADDR", hide = true)]
+    pub host_address: Option<String>,
+    #[arg(long, env = "PEER_ADDR", hide = true)]
+    pub peer_address: Option<String>,
     /// ucx_port.c, built as a shared library
     #[arg(long, env = "WEFT_BENCH_UCX_PORT", default_value = "libucx_port.so")]
     pub ucx_port: PathBuf,

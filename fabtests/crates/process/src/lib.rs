@@ -103,10 +103,12 @@ pub enum Variant {
     NoCma,
     Sar,
     Mmap,
+    /// Over TCP: all that is not copied waits for its receive.
+    Rendezvous,
 }
 
 impl Variant {
-    pub const ALL: [Self; 4] = [Self::Default, Self::NoCma, Self::Sar, Self::Mmap];
+    pub const ALL: [Self; 5] = [Self::Default, Self::NoCma, Self::Sar, Self::Mmap, Self::Rendezvous];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -114,6 +116,7 @@ impl Variant {
             Self::NoCma => "no-cma",
             Self::Sar => "sar",
             Self::Mmap => "mmap",
+            Self::Rendezvous => "rendezvous",
         }
     }
 
@@ -123,6 +126,7 @@ impl Variant {
             Self::NoCma => &[("disable_cma", "1")],
             Self::Sar => &[("disable_cma", "1"), ("sar_threshold", "1099511627776")],
             Self::Mmap => &[("disable_cma", "1"), ("sar_threshold", "1")],
+            Self::Rendezvous => &[("tcp_threshold", "16K")],
         }
     }
 }

@@ -87,7 +87,8 @@ impl<'a> Launch<'a> {
             Kind::Unit => self.start(&words, &[])?,
             Kind::Pair | Kind::Spoken => {
                 self.start_server(&words, &["-B", port, "-s", address])?;
-                self.start(&words, &["-P", port, "-s", address, address])?;
+                let own = &self.options.client_address.unwrap_or(self.options.address).to_string();
+                self.start_under(self.options.client_wrap.as_deref(), &words, &["-P", port, "-s", own, address])?;
             }
             Kind::Stress => {
                 let script = &self.options.cases.join("stress.json").to_string_lossy().into_owned();
@@ -147,8 +148,12 @@ impl<'a> Launch<'a> {
     }
 
     fn start(&mut self, words: &[&str], more: &[&str]) -> Result<()> {
+        self.start_under(None, words, more)
+    }
+
+    fn start_under(&mut self, outer: Option<&str>, words: &[&str], more: &[&str]) -> Result<()> {
         let program = self.options.bin.join(words[0]).to_string_lossy().into_owned();
-        let wrapper = self.options.wrap.split_whitespace();
+        let wrapper = outer.unwrap_or_default().split_whitespace().chain(self.options.wrap.split_whitespace());
         let line: Vec<&str> = wrapper.chain([&*program]).chain(words[1..].iter().chain(more).copied()).collect();
         let log = tempfile::tempfile()?;
         let mut command = Command::new(line[0]);

@@ -20,10 +20,16 @@ pub struct Options {
     /// This host's address. With a loopback address the run gets a network namespace of its own
     #[arg(short, long, default_value = "127.0.0.1")]
     pub address: IpAddr,
+    /// The address of another host, on which the client of each pair runs
+    #[arg(long, requires = "client_wrap")]
+    pub client_address: Option<IpAddr>,
+    /// The command that runs a client there, split at spaces
+    #[arg(long, value_name = "COMMAND")]
+    pub client_wrap: Option<String>,
     /// Case lists: NAME.tsv in the cases folder
     #[arg(short, long, value_delimiter = ',', default_value = "standard")]
     pub list: Vec<String>,
-    /// Run each case once for each of these: default, no-cma, sar, mmap
+    /// Run each case once for each of these: default, no-cma, sar, mmap, rendezvous
     #[arg(long, value_delimiter = ',', default_value = "default")]
     pub variant: Vec<Variant>,
     /// Set NAME=VALUE for the programs

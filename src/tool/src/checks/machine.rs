@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::json;
 
-use super::{prefix, read};
+use super::read;
 use crate::{
     Subject,
     report::Finding,
@@ -29,8 +29,7 @@ pub fn check(subject: &Subject) -> Vec<Finding> {
     } else if subject.provider.ends_with("verbs") {
         findings.push(Finding::failed("rdma", "there is no device", "load the card's driver, or use weft"));
     } else if uses_verbs {
-        let claim = prefix(&subject.provider) + "CLAIM_REMOTE_COMM=1";
-        findings.push(Finding::ok("rdma", format!("no device, so peers must be on this host; Open MPI needs {claim}")));
+        findings.push(Finding::ok("rdma", "no device, so other hosts are reached by TCP"));
     }
     findings
 }

@@ -3,6 +3,7 @@
 mod cma;
 mod loading;
 mod machine;
+mod network;
 mod transfer;
 
 use crate::{
@@ -18,7 +19,9 @@ pub fn all(subject: &Subject) -> Vec<Finding> {
     }
     findings.extend(machine::check(subject));
     if is_loaded {
+        findings.extend((subject.provider == "weft").then(|| network::port(subject)));
         findings.extend(transfer::check(subject));
+        findings.extend(network::other_host(subject));
     }
     findings
 }

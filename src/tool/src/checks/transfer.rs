@@ -17,23 +17,23 @@ pub fn check(subject: &Subject) -> Vec<Finding> {
     let logged = warnings.into_iter().map(|warning| Finding::warning("log", warning, "see fi_weft(7)"));
     let failed =
         |error| Finding::failed("transfer", error, "mend what is reported above; FI_LOG_LEVEL=info tells more");
-    logged.chain([outcome.map_or_else(failed, describe)]).collect()
+    logged.chain([outcome.map_or_else(failed, |facts| describe("transfer", facts))]).collect()
 }
 
 fn exchange(leader: &mut Peer, echo: &mut Peer) -> Result<Value> {
     let open = json!({"do": "open"});
     echo.tell(open.clone());
-    let (leader_name, echo_name) = (leader.ask(open)?, echo.hear()?);
-    echo.tell(json!({"do": "echo", "peer": leader_name}));
+    let (_, echo_name) = (leader.ask(open)?, echo.hear()?);
+    echo.tell(json!({"do": "echo"}));
     leader.tell(json!({"do": "lead", "peer": echo_name}));
-    // The echo answers only if it fails, and the leader would then wait in vain.
-    leader.hear_either(echo)
+    // If the echo fails, the leader waits in vain.
+    leader.hear_unless_failing(echo)
 }
 
-fn describe(facts: Value) -> Finding {
+pub fn describe(check: &'static str, facts: Value) -> Finding {
     let [small, large] =
         ["small_microseconds", "large_gigabytes_per_second"].map(|name| facts[name].as_f64().unwrap_or(f64::NAN));
     let paths: Vec<_> = facts["messages"].as_object().into_iter().flatten().map(|(path, _)| path.as_str()).collect();
     let summary = format!("8 bytes in {small:.2} us, 1 MiB at {large:.2} GB/s; paths: {}", paths.join(", "));
-    Finding::ok("transfer", summary).with(facts)
+    Finding::ok(check, summary).with(facts)
 }

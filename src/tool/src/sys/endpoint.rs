@@ -1,17 +1,20 @@
 //! A reliable endpoint with one peer, whose calls wait until they are done.
 
 use std::{
-    ffi::CStr,
+    ffi::{CStr, CString},
     ptr::{null, null_mut},
     thread,
+    time::Duration,
 };
 
 use super::{Result, c, library::Library};
 
-const PATHS: [&CStr; 7] = [c"inline", c"inject", c"cma", c"sar", c"mmap", c"verbs_send", c"verbs_rdma"];
+const PATHS: [&CStr; 8] = [c"inline", c"inject", c"cma", c"sar", c"mmap", c"verbs_send", c"verbs_rdma", c"tcp"];
 const AGAIN: isize = -(c::FI_EAGAIN as isize);
 /// Empty polls after which a peer that shares our core gets its turn.
 const POLLS_PER_YIELD: u32 = 256;
+/// After this many, nobody is calling yet, and the polls get pauses.
+const BUSY_POLLS: u32 = 4_000_000;
 
 /// What the header's inline functions do: a call through one of an object's tables.
 macro_rules! call {
@@ -52,20 +55,20 @@ impl Endpoint {
         Ok(Self { library, endpoint, queue, addresses, peer: 0 })
     }
 
-    /// The endpoint's address, padded with zeros.
-    pub fn name(&self) -> Result<Vec<u8>> {
+    /// The endpoint's address.
+    pub fn name(&self) -> Result<String> {
         let (mut name, mut len) = (vec![0_u8; 256], 256);
         // SAFETY: `name` has room for `len` bytes.
         let status =
             unsafe { call!((*self.endpoint).cm, getname(self.endpoint.cast(), name.as_mut_ptr().cast(), &mut len)) };
-        self.library.check("fi_getname", status).map(|_| name)
+        self.library.check("fi_getname", status).map(|_| String::from_utf8_lossy(&name).trim_end_matches('\0').into())
     }
 
     /// Takes what [`Self::name`] gave the peer.
-    pub fn meet(&mut self, mut name: Vec<u8>) -> Result {
-        name.resize(256, 0);
+    pub fn meet(&mut self, name: &str) -> Result {
+        let name = CString::new(name).map_err(|error| error.to_string())?;
         let (av, name) = (self.addresses, name.as_ptr().cast());
-        // SAFETY: no format's address is longer than the buffer.
+        // SAFETY: the endpoint's addresses are C strings.
         let status = unsafe { call!((*av).ops, insert(av, name, 1, &mut self.peer, 0, null_mut())) };
         match self.library.check("fi_av_insert", status)? {
             1 => Ok(()),
@@ -98,6 +101,7 @@ impl Endpoint {
             }
             // SAFETY: the entry has the queue's format.
             match unsafe { call!((*queue).ops, read(queue, (&raw mut entry).cast(), 1)) } {
+                AGAIN if polls > BUSY_POLLS => thread::sleep(Duration::from_millis(1)),
                 AGAIN if polls % POLLS_PER_YIELD == POLLS_PER_YIELD - 1 => thread::yield_now(),
                 AGAIN => {}
                 1 => return Ok(entry.len),

@@ -79,7 +79,7 @@ impl Library {
         }
     }
 
-    /// The provider's first answer to a program that wants reliable messages.
+    /// The provider's first answer to a program that wants reliable messages, and addresses as text.
     pub(super) fn offer(self, provider: &str) -> Result<*mut c::fi_info> {
         let name = CString::new(provider).map_err(|error| error.to_string())?;
         let mut list = null_mut();
@@ -90,7 +90,7 @@ impl Library {
             if hints.is_null() {
                 return Err("fi_dupinfo: out of memory".into());
             }
-            (*hints).caps = c::FI_MSG.into();
+            ((*hints).caps, (*hints).addr_format) = (c::FI_MSG.into(), c::FI_ADDR_STR);
             (*(*hints).ep_attr).type_ = c::FI_EP_RDM;
             (*(*hints).domain_attr).threading = c::FI_THREAD_DOMAIN;
             (*(*hints).fabric_attr).prov_name = name.into_raw();

@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    net::IpAddr,
     os::fd::{AsRawFd, BorrowedFd},
 };
 
@@ -34,4 +35,14 @@ pub fn first_readable(descriptors: [BorrowedFd; 2]) -> usize {
 pub fn end_after(seconds: u32) {
     // SAFETY: the call takes no pointer.
     unsafe { libc::alarm(seconds) };
+}
+
+/// The name of the network interface that has an address.
+pub fn interface_of(ip: IpAddr) -> Option<String> {
+    nix::ifaddrs::getifaddrs().ok()?.find_map(|entry| {
+        let address = entry.address?;
+        let own =
+            address.as_sockaddr_in().map(|it| it.ip().into()).or(address.as_sockaddr_in6().map(|it| it.ip().into()));
+        (own == Some(ip)).then_some(entry.interface_name)
+    })
 }

@@ -98,6 +98,11 @@ impl From<DeviceError> for NoPort {
 }
 
 impl Port {
+    /// Whether its listeners take their port numbers from the kernel's TCP.
+    pub fn shares_tcp_ports(&self) -> bool {
+        self.link == LinkLayer::Iwarp
+    }
+
     /// Every usable port and address as of now: IPv4 first and link-local last, and among those the fastest first, and
     /// then the near ones.
     pub fn all() -> std::result::Result<Vec<Arc<Self>>, NoPort> {

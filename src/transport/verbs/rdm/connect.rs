@@ -141,7 +141,8 @@ impl Verbs {
             log::warn!("cannot connect to {socket}: {error} ({variable} sets how long that is tried)");
         }
         self.forget(peer);
-        sink.closed(peer, error);
+        // A link that we had accepted may have carried the peer's records.
+        if error == Error::FI_ECANCELED { sink.closed(peer, error) } else { sink.unreachable(peer, error, None) }
     }
 
     pub(super) fn advance_dials(&mut self, sink: &mut impl Sink) {

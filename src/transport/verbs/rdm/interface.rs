@@ -13,12 +13,12 @@ use super::{
     work_id::{WorkId, WorkKind},
 };
 use crate::{
-    base::{Address, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Secret, Settings},
+    base::{Address, Error, Flags, Path, PeerId, Result, RmaIov, RmaIovs, Settings},
     mem::Loan,
     os::process::coarse_time,
     transport::{
-        Capabilities, Copies, Dial, Direction, Enabling, Links, Move, Outgoing, Pace, PeerCopy, Progress, Records,
-        Resources, Routable, Sink, Verdict, Withdraw,
+        Capabilities, Copies, Dial, Direction, Enabling, Links, Move, Outgoing, Pace, PeerCopy, Progress, Reach,
+        Records, Resources, Routable, Sink, Verdict, Withdraw,
         dialler::LinkStage,
         verbs::device::{CmOutcome, RdmaEventKind, cannot},
     },
@@ -31,33 +31,31 @@ const CLOCK_LAG: Duration = Duration::from_millis(10);
 const USUAL_DIAL: Duration = Duration::from_millis(500);
 
 impl Routable for Verbs {
+    const NAME: &str = "verbs";
+
     fn open(resources: &Resources, address: &mut Address) -> Result<Option<Box<Self>>> {
-        let given = address.socket.map(|socket| socket.port()).filter(|&service| service != 0);
-        let service = given.or(u16::try_from(address.local).ok()).unwrap_or(0);
+        let service = address.port();
         let settings = Settings { auth_key: resources.auth_key.cloned(), ..Settings::clone(resources.settings) };
         let open = |regions| Self::new(regions, service, address.context, &settings).map(Box::new);
         let verbs = resources.device.map(open).transpose()?;
         address.socket = verbs.as_ref().map_or(address.socket, |verbs| verbs.address.socket);
         address.rdma = verbs.is_some();
-        // Peers may know a port that was asked for, or a socket address, without ever seeing the endpoint's name.
-        address.secret = match service {
-            _ if !address.rdma || resources.wants_port => Secret::NONE,
-            0 => crate::transport::proof::new_secret()?,
-            _ => address.secret,
-        };
         Ok(verbs)
     }
 
-    fn enable(&mut self, address: Address, enabling: Enabling) -> Result {
+    fn enable(&mut self, address: Address, enabling: &Enabling) -> Result {
         self.rdma.enable(enabling);
         self.address = Address { socket: self.address.socket, rdma: true, ..address };
         self.listener.listen(BACKLOG).map_err(cannot("listen for RDMA connections"))
     }
 
-    fn obstacle(settings: &Settings, has_device: bool, _: Place, address: &Address) -> Option<String> {
+    fn obstacle(Reach { settings, has_device, .. }: &Reach, address: &Address) -> Option<String> {
         match has_device {
             true => (!address.rdma).then(|| "it has no RDMA address".into()),
-            false if settings.profile.has_verbs => Some("this domain has no RDMA device".into()),
+            false if settings.has_verbs() => Some("this domain has no RDMA device".into()),
+            false if settings.profile.has_verbs => {
+                Some(format!("{} leaves it out", settings.profile.variable("transports")))
+            }
             false => Some(format!("the provider {} has only shared memory", settings.profile.name)),
         }
     }
@@ -68,6 +66,14 @@ impl Routable for Verbs {
 
     fn is_established(&self, peer: PeerId) -> bool {
         self.primary(peer).is_some() && !self.dials.contains_key(&peer)
+    }
+
+    fn has_links(&self) -> bool {
+        !self.links.is_empty() || !self.dials.is_empty()
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
     }
 
     /// The device would take a forked child's word for its parent's.
@@ -87,7 +93,13 @@ impl Links for Verbs {
 
     #[inline]
     fn capabilities(&self, _: PeerId) -> Capabilities {
-        Capabilities { eager_limit: self.settings.rdma_threshold, one_sided: true, keeps_injects: false }
+        Capabilities {
+            eager_limit: self.settings.rdma_threshold,
+            copy_limit: usize::MAX,
+            one_sided: true,
+            keeps_injects: false,
+            is_stream: false,
+        }
     }
 
     fn retire(&mut self, peer: PeerId) {
@@ -317,10 +329,6 @@ impl Progress for Verbs {
 
     fn take_needs_rearm(&mut self) -> bool {
         std::mem::take(&mut self.needs_rearm) | self.rdma.take_needs_rearm()
-    }
-
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
     }
 }
 

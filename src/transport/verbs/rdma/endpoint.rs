@@ -56,7 +56,7 @@ impl Rdma {
         self.common.rails.iter().map(|rail| rail.notifications.as_fd()).chain(events)
     }
 
-    pub fn enable(&mut self, enabling: Enabling) {
+    pub fn enable(&mut self, enabling: &Enabling) {
         // On iWARP a write completes before the target has checked it, and the soft device takes no shift.
         let can_be_one_sided = self.common.rails[0].queues.domain.port().link != LinkLayer::Iwarp;
         self.common.traits.set(RdmaTraits::ONE_SIDED, can_be_one_sided && !enabling.counts_rma);

@@ -34,6 +34,14 @@ impl Running {
         self.guard.status().is_some() || Instant::now() > self.deadline
     }
 
+    /// Waits until something listens on a TCP port in its network, or it has ended.
+    pub fn await_listening(&mut self, port: u16) {
+        let (table, entry) = (format!("/proc/{}/net/tcp", self.guard.pid()), format!(":{port:04X} 00000000:0000 0A"));
+        while !self.is_over_within(PAUSE / 4) && !std::fs::read_to_string(&table).is_ok_and(|all| all.contains(&entry))
+        {
+        }
+    }
+
     /// As `output`, for a client. Its server has to succeed too, and may fail first and leave it waiting.
     pub fn output_against(mut self, mut server: Self) -> Result<String> {
         while server.guard.status().is_none_or(|status| status.success()) {

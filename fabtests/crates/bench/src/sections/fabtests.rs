@@ -1,5 +1,6 @@
 //! Upstream's own benchmarks, unmodified, on each provider in turn.
 
+use std::ffi::OsString;
 use std::process::Command;
 use std::time::Duration;
 
@@ -37,6 +38,30 @@ pub fn run(options: &Options) -> Table {
 
 /// The microseconds for each transfer that the client reports.
 fn once(options: &Options, provider: &str, work: Work, arguments: &[&str]) -> Result<f64> {
+    let [client_core, server_core] = options.cores();
+    let side = |core| {
+        let line = command_line(options, work, (provider, "127.0.0.1", core), arguments)?;
+        let mut side = Command::new(&line[0]);
+        side.args(&line[1..]);
+        anyhow::Ok(side)
+    };
+    let server = Running::start(&mut side(server_core)?)?;
+    std::thread::sleep(HEAD_START);
+    reported_time(&Running::start(side(client_core)?.arg("127.0.0.1"))?.output_against(server)?)
+}
+
+pub fn reported_time(output: &str) -> Result<f64> {
+    let figure = output.split_once("usec/xfer: ").and_then(|(_, rest)| rest.split(',').next()?.parse().ok());
+    figure.with_context(|| format!("the client printed no time: {output}"))
+}
+
+/// The program and the arguments of a server. A client's end in the server's address.
+pub fn command_line(
+    options: &Options,
+    work: Work,
+    (provider, address, core): (&str, &str, usize),
+    arguments: &[&str],
+) -> Result<Vec<OsString>> {
     let (program, operation): (_, &[&str]) = match work.pattern {
         Pattern::Latency => ("fi_rdm_tagged_pingpong", &[]),
         Pattern::Stream => ("fi_rdm_tagged_bw", &[]),
@@ -44,16 +69,8 @@ fn once(options: &Options, provider: &str, work: Work, arguments: &[&str]) -> Re
         Pattern::ReadBoth => ("fi_rma_bw", &["-e", "rdm", "-o", "read"]),
         _ => anyhow::bail!("fabtests has no program for {work}"),
     };
-    let side = |core: usize| {
-        let mut side = Command::new(options.fabtests_bin.join(program));
-        side.args(["-p", provider, "-m", "-s", "127.0.0.1", "-S", &work.size.to_string()]);
-        side.args(["--pin-core", &core.to_string()]).args(operation).args(arguments);
-        side
-    };
-    let [client_core, server_core] = options.cores();
-    let server = Running::start(&mut side(server_core))?;
-    std::thread::sleep(HEAD_START);
-    let output = Running::start(side(client_core).arg("127.0.0.1"))?.output_against(server)?;
-    let figure = output.split_once("usec/xfer: ").and_then(|(_, rest)| rest.split(',').next()?.parse().ok());
-    figure.with_context(|| format!("{program} printed no time: {output}"))
+    let [size, core] = [work.size, core].map(|number| number.to_string());
+    let common = ["-p", provider, "-m", "-s", address, "-S", &size, "--pin-core", &core];
+    let words = common.iter().chain(operation).chain(arguments).map(OsString::from);
+    Ok([options.fabtests_bin.join(program).into()].into_iter().chain(words).collect())
 }

@@ -6,6 +6,7 @@ mod mpi;
 mod paired;
 mod scale;
 mod targets;
+mod tcp;
 
 use crate::options::{Options, Section};
 use crate::report::table::Table;
@@ -17,6 +18,7 @@ pub fn run(section: Section, options: &Options) -> Vec<Table> {
         Section::Mapped => vec![paired::mapped(options)],
         Section::Sweep => vec![paired::sweep(options), paired::sweep_without_cma(options)],
         Section::Fabtests => vec![fabtests::run(options)],
+        Section::Tcp => vec![tcp::run(options)],
         Section::Hardware => vec![hardware::run(options)],
         Section::Scale => vec![scale::idle(options), scale::costs(options)],
         Section::Mpi => vec![mpi::mpich(options)],

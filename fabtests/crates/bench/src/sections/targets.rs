@@ -58,6 +58,16 @@ pub const TWO_WAY_RMA: [(Work, f64); 4] =
 
 pub const WINDOWS_OF_READS: [(Work, f64); 2] = [(Read.of(8), 10.0), (Read.of(MIB), 1.8)];
 
+/// Against libfabric's tcp.
+pub fn over_tcp() -> impl Iterator<Item = (Work, f64)> {
+    let small = [8, 512, 4 * KIB, 16 * KIB];
+    let large = [24_001, 64 * KIB, 256 * KIB, MIB, MIB + 1, 4 * MIB];
+    let streams =
+        [(8, 2.5), (4 * KIB, 2.0), (16 * KIB, NO_SLOWER)].into_iter().chain(large.map(|size| (size, NO_SLOWER)));
+    let latencies = small.into_iter().chain(large).map(|size| (Latency.of(size), NO_SLOWER));
+    latencies.chain(streams.map(|(size, ratio)| (Stream.of(size), ratio)))
+}
+
 pub const AMONG_900_TAGS: f64 = 10.0;
 
 /// Wherever nothing higher is asked.

@@ -39,10 +39,18 @@ impl Scenario {
         Self { name, run: Box::new(run), variants: &[Variant::Default], applies: true, heavy: false }
     }
 
-    /// Over shared memory it runs three times: by default, with SAR forced and with mmap forced.
+    /// Over shared memory it also runs with SAR forced and with mmap forced, and over TCP with the rendezvous forced.
     pub fn each_path(self) -> Self {
-        let variants = &[Variant::Default, Variant::Sar, Variant::Mmap];
-        if SETTINGS.uses_shared_memory() { Self { variants, ..self } } else { self }
+        match () {
+            _ if SETTINGS.uses_shared_memory() => {
+                Self { variants: &[Variant::Default, Variant::Sar, Variant::Mmap], ..self }
+            }
+            // An agent's peers would not get the parameter.
+            _ if SETTINGS.uses_tcp && SETTINGS.agent.is_none() => {
+                Self { variants: &[Variant::Default, Variant::Rendezvous], ..self }
+            }
+            _ => self,
+        }
     }
 
     /// It is about shared memory.
@@ -52,15 +60,31 @@ impl Scenario {
 
     /// It is about RDM endpoints on a device, in a guest.
     pub fn verbs(self) -> Self {
+        Self { applies: self.applies && SETTINGS.uses_verbs(), ..self }
+    }
+
+    /// It is about TCP.
+    pub fn tcp(self) -> Self {
+        Self { applies: self.applies && SETTINGS.uses_tcp, ..self }
+    }
+
+    /// It is about either of those.
+    pub fn network(self) -> Self {
         Self { applies: self.applies && !SETTINGS.uses_shared_memory(), ..self }
     }
 
-    /// It is about an endpoint that has both transports.
-    pub fn hybrid(self) -> Self {
-        Self { applies: self.applies && SETTINGS.provider == "weft" && SETTINGS.address.is_some(), ..self }
+    /// It needs MSG or DGRAM endpoints, which TCP does not carry.
+    pub fn beyond_rdm(self) -> Self {
+        Self { applies: self.applies && !SETTINGS.uses_tcp, ..self }
     }
 
-    /// It needs its peers in a second guest.
+    /// It is about an endpoint that has shared memory and a device.
+    pub fn hybrid(self) -> Self {
+        let is_hybrid = SETTINGS.provider == "weft" && SETTINGS.address.is_some() && !SETTINGS.uses_tcp;
+        Self { applies: self.applies && is_hybrid, ..self }
+    }
+
+    /// It needs its peers on a second host.
     pub fn apart(self) -> Self {
         Self { applies: self.applies && SETTINGS.agent.is_some(), ..self }
     }
@@ -154,7 +178,9 @@ pub fn main(scenarios: &[Scenario]) -> ExitCode {
 
 fn run_all(scenarios: &[Scenario]) -> ExitCode {
     let mut arguments = Arguments::from_args();
-    arguments.test_threads.get_or_insert(if SETTINGS.address.is_none() { 2 } else { 1 });
+    arguments
+        .test_threads
+        .get_or_insert(if SETTINGS.address.is_none() || SETTINGS.uses_tcp && SETTINGS.agent.is_none() { 2 } else { 1 });
     if SETTINGS.address.is_none()
         && SETTINGS.agent.is_none()
         && let Err(error) = weft_process::enter_private_network()

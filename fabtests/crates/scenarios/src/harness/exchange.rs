@@ -9,6 +9,8 @@ use crate::fabric::*;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
+/// Above the threshold of every transport, so a send waits for its receive.
+pub const LARGE: usize = MIB + 1;
 /// A size well inside each data path's range.
 pub const SAMPLE_SIZES: [usize; 7] = [0, 8, 700, 4000, 20_000, 300_000, 3 * MIB + 1];
 /// The tag of the traffic that `deliver` and `deliver_back` make.

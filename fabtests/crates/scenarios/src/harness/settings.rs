@@ -6,6 +6,8 @@ use std::time::Duration;
 
 pub struct Settings {
     pub provider: String,
+    /// Whether the endpoints have TCP alone.
+    pub uses_tcp: bool,
     /// The local address to open endpoints on, for providers that need one.
     pub address: Option<String>,
     /// Where an agent on another host starts peers.
@@ -25,6 +27,7 @@ fn number(name: &str) -> Option<u64> {
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     provider: env::var("WEFT_TEST_PROVIDER").unwrap_or("weft_shm".into()),
+    uses_tcp: env::var("FI_WEFT_TRANSPORTS").is_ok_and(|list| list == "tcp"),
     address: env::var("WEFT_TEST_ADDRESS").ok(),
     agent: env::var("WEFT_TEST_AGENT").ok(),
     slowness: number("WEFT_TEST_SLOWNESS").unwrap_or(1) as u32,
@@ -35,7 +38,11 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
 
 impl Settings {
     pub fn uses_shared_memory(&self) -> bool {
-        !self.provider.contains("verbs") && self.agent.is_none()
+        !self.provider.contains("verbs") && self.agent.is_none() && !self.uses_tcp
+    }
+
+    pub fn uses_verbs(&self) -> bool {
+        !self.uses_shared_memory() && !self.uses_tcp
     }
 
     /// The `node` argument that means this host.

@@ -205,7 +205,7 @@ fn a_receiver_that_is_short_of_memory_holds_its_sender() {
 
 fn an_unmatched_send_can_be_cancelled() {
     let (node, peer) = connected_pair(Config::default());
-    for (len, flags) in [(MIB, 0), (70_000, 0), (8, FI_MATCH_COMPLETE)] {
+    for (len, flags) in [(LARGE, 0), (if SETTINGS.uses_tcp { 2 * MIB } else { 70_000 }, 0), (8, FI_MATCH_COMPLETE)] {
         let sends = [1, 2, 3].map(|seed| node.send(with(peer.at).tag(1).flags(flags), len, seed));
         peer.run(|peer| peer.await_arrival(with(ANYONE).tag(1)));
         node.cancel(sends[1]);

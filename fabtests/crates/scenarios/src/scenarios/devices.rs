@@ -14,8 +14,8 @@ pub fn all() -> Vec<Scenario> {
         the_nic_is_described_and_outlives_its_original: verbs,
         a_traffic_class_is_given_back_or_refused: verbs,
         a_receiver_that_leaves_at_once_fails_no_send: verbs local,
-        rdm_packets_have_the_traffic_class: apart,
-        msg_and_dgram_packets_have_the_traffic_class: apart,
+        rdm_packets_have_the_traffic_class: verbs apart,
+        msg_and_dgram_packets_have_the_traffic_class: verbs apart,
     ]
 }
 

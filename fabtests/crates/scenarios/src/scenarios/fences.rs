@@ -15,7 +15,7 @@ pub fn all() -> Vec<Scenario> {
         a_later_write_through_another_region_wins: shm,
         a_close_executes_the_writes_that_have_completed: shm,
         a_write_that_races_a_close_lands_or_fails: shm,
-        a_connection_completes_messages_in_order: each_path,
+        a_connection_completes_messages_in_order: each_path beyond_rdm,
     ]
 }
 

@@ -45,12 +45,15 @@ fn flood(node: &Node, peer: &Peer, len: usize, count: u64) {
 }
 
 fn hold_at(budget: usize, len: usize, sent: u64) {
+    // What the sockets hold comes whole, since it was sent before the sender was told to hold.
+    let (in_flight, sent) =
+        if SETTINGS.uses_tcp { (12 * MIB, sent.max((64 * MIB / len) as u64)) } else { (2 * MIB, sent) };
     let (node, flooder) = connected_pair(Config::default());
     let (other, before) = (Peer::of(&node, Config::default()), host::Usage::now());
     let ((), warnings) = host::warnings(|| flood(&node, &flooder, len, sent));
     let grown = host::Usage::now().heap - before.heap;
     assert!(
-        (budget / 2..budget + 2 * MIB + sent as usize * ENVELOPE).contains(&grown),
+        (budget / 2..budget + in_flight + sent as usize * ENVELOPE).contains(&grown),
         "{grown} bytes for {sent} messages"
     );
     assert_eq!(warnings.iter().filter(|warning| warning.contains("unexpected_budget")).count(), 1, "{warnings:?}");

@@ -67,7 +67,9 @@ fn any_of(first: u64) -> Request {
     Request { ignore: u32::MAX.into(), ..with(ANYONE).tag(first) }
 }
 
-const BITS: u32 = 17;
+fn bits() -> u32 {
+    if SETTINGS.uses_tcp { 21 } else { 17 }
+}
 /// More operations than it takes to fill a queue.
 const MOST: u64 = 200;
 
@@ -121,7 +123,7 @@ fn post_receives(peer: &Peer, first: u64, count: u64) -> Batch {
     peer.run(move |peer| {
         let receives = Batch::new(count);
         for (op, number) in receives.ops().zip(first..) {
-            let room = [Buffer::blank(mixed_size(number, BITS))];
+            let room = [Buffer::blank(mixed_size(number, bits()))];
             peer.try_post_as(op, any_of(first), Transfer::Receive(&room)).unwrap();
         }
         receives
@@ -131,7 +133,7 @@ fn post_receives(peer: &Peer, first: u64, count: u64) -> Batch {
 fn check_receives(peer: &Peer, first: u64, receives: Batch) {
     peer.run(move |peer| {
         for (op, number) in receives.ops().zip(first..) {
-            assert_eq!(peer.wait(op).holds(mixed_size(number, BITS), number).tag, number);
+            assert_eq!(peer.wait(op).holds(mixed_size(number, bits()), number).tag, number);
         }
     });
 }
@@ -154,7 +156,7 @@ fn after_a_local_flush_the_sender_can_close(node: Arc<Node>, peer: Peer, lane: &
 }
 
 fn send_numbered(node: &Node, at: Address, number: u64) -> Op {
-    node.send(with(at).tag(number), mixed_size(number, BITS), number)
+    node.send(with(at).tag(number), mixed_size(number, bits()), number)
 }
 
 fn sends_behind_a_full_queue_arrive_in_order(node: Arc<Node>, peer: Peer, lane: &Lane) {
@@ -194,7 +196,7 @@ fn collect(node: &Node, first: u64, cancelled: Cancelled) {
     let (mut missing, mut next) = (cancelled.succeeded, first);
     while let Some(tag) = node.peek(any_of(first)).map(|entry| entry.tag) {
         assert!(tag >= next, "message {tag:#x} came twice or late");
-        node.expect(any_of(first), mixed_size(tag, BITS), tag);
+        node.expect(any_of(first), mixed_size(tag, bits()), tag);
         missing[(tag - first) as usize / 64] &= !(1 << (tag % 64));
         next = tag + 1;
     }
@@ -211,7 +213,7 @@ fn fill(node: &Node, post: impl Fn(Op, u64) -> Result<Op>) -> Batch {
 
 fn fill_with_sends(node: &Node, at: Address, first: u64) -> Batch {
     fill(node, |op, number| {
-        let payload = [Buffer::payload(mixed_size(first + number, BITS), first + number)];
+        let payload = [Buffer::payload(mixed_size(first + number, bits()), first + number)];
         node.try_post_as(op, with(at).tag(first + number), Transfer::Send(&payload))
     })
 }
@@ -235,7 +237,7 @@ fn cancelled_sends_end_exactly_once(node: Arc<Node>, peer: Peer, lane: &Lane) {
 fn fill_with_reads(node: &Node, at: Address, window: Window) -> Batch {
     // A target that keeps up never lets the queue fill, so the count is bounded too.
     fill(node, |op, number| {
-        let part = window.part(0, mixed_size(number + op.0, BITS));
+        let part = window.part(0, mixed_size(number + op.0, bits()));
         if number == 64 {
             return Err(FI_EAGAIN);
         }
@@ -244,8 +246,8 @@ fn fill_with_reads(node: &Node, at: Address, window: Window) -> Batch {
 }
 
 fn a_hundred_rounds_of_cancelling_leak_nothing(node: Arc<Node>, mut peer: Peer, lane: &Lane) {
-    let near = node.expose(Buffer::payload(1 << BITS, 1));
-    let far = peer.run(|peer| peer.expose(Buffer::payload(1 << BITS, 1)));
+    let near = node.expose(Buffer::payload(1 << bits(), 1));
+    let far = peer.run(|peer| peer.expose(Buffer::payload(1 << bits(), 1)));
     let mut usage = None;
     for round in 0..100 {
         let (at, home, reads) = (peer.at, peer.home, round % 2 == 1);
@@ -266,7 +268,7 @@ fn a_hundred_rounds_of_cancelling_leak_nothing(node: Arc<Node>, mut peer: Peer, 
         }
         lane.meet();
         peer = peer.part(&node).meet(&node);
-        converse(&node, &peer, mixed_size(round, BITS));
+        converse(&node, &peer, mixed_size(round, bits()));
         lane.meet();
         let now = || (host::Usage::now(), peer.run(|_| host::Usage::now()));
         usage = usage.or_else(|| (round == 20).then(now));
@@ -331,22 +333,22 @@ fn cancelled_buffers_are_never_touched() {
 fn a_cancel_spares_other_peers_and_later_operations() {
     let (node, first) = connected_pair(Config::default());
     let second = Peer::of(&node, Config::default());
-    let (receive, doomed) = (node.receive(with(first.at), 8), node.send(with(first.at).tag(1), MIB, 1));
-    let spared = node.send(with(second.at).tag(1), MIB, 2);
+    let (receive, doomed) = (node.receive(with(first.at), 8), node.send(with(first.at).tag(1), LARGE, 1));
+    let spared = node.send(with(second.at).tag(1), LARGE, 2);
     let flush = node.flush(first.at, Flush::Cancel);
-    let later = node.send(with(first.at).tag(1), MIB, 3);
+    let later = node.send(with(first.at).tag(1), LARGE, 3);
     assert_eq!((node.wait(doomed).error, node.wait(flush).error), (Some(FI_ECANCELED), None));
     first.run(|peer| {
-        let done = peer.wait(peer.receive(with(ANYONE).tag(1), MIB));
+        let done = peer.wait(peer.receive(with(ANYONE).tag(1), LARGE));
         // A receive that meets the cancelled message before word of the cancel ends with it.
         if done.error == Some(FI_ECANCELED) {
-            peer.expect(with(ANYONE).tag(1), MIB, 3)
+            peer.expect(with(ANYONE).tag(1), LARGE, 3)
         } else {
-            done.holds(MIB, 3).entry
+            done.holds(LARGE, 3).entry
         }
     });
     node.finish(later);
-    second.run(|peer| peer.expect(with(ANYONE).tag(1), MIB, 2));
+    second.run(|peer| peer.expect(with(ANYONE).tag(1), LARGE, 2));
     node.finish(spared);
     assert!(!node.has_ended(receive));
 }

@@ -310,6 +310,12 @@ fn every_call_fits_a_small_stack() {
         let node = Box::new(node);
         on_small_stack("an endpoint's close", || drop(node));
     }
+    if !SETTINGS.uses_tcp {
+        connect_on_a_small_stack();
+    }
+}
+
+fn connect_on_a_small_stack() {
     let (listener, info) = (Listener::open(CONNECTED), CONNECTED.info());
     let domain = Domain::open(CONNECTED.info()).unwrap();
     on_small_stack("fi_endpoint for FI_EP_MSG", || Endpoint::open(&domain, &info)).unwrap();
@@ -337,7 +343,7 @@ fn assert_succeeds(child: Pid) {
 /// Forks again and again while a peer keeps the node busy. Each child closes everything, and then runs `check`.
 fn fork_and_close(node: &Arc<Node>, check: impl Fn()) {
     let (peer, window) = (Peer::of(node, Config::default()), node.expose(Buffer::blank(8)));
-    let (listener, home) = (Listener::open(CONNECTED), peer.home);
+    let (listener, home) = ((!SETTINGS.uses_tcp).then(|| Listener::open(CONNECTED)), peer.home);
     let adder = peer.start(move |peer| {
         let add =
             || [(); 512].map(|()| peer.offer_add(with(home), window, 1, true).unwrap()).map(|op| peer.wait(op).error);

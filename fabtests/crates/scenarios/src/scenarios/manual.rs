@@ -315,8 +315,10 @@ fn assert_sizes_can_be_lowered(endpoint: &Endpoint, info: &Info) {
 fn size_options_keep_what_they_are_set_to() {
     let node = Node::prepare(&Config::default().domain().unwrap(), Config::default()).unwrap();
     assert_sizes_can_be_lowered(&node.endpoint, node.info());
-    let party = Party::prepare(CONNECTED.info());
-    assert_sizes_can_be_lowered(&party.endpoint, &party.domain.info);
+    if !SETTINGS.uses_tcp {
+        let party = Party::prepare(CONNECTED.info());
+        assert_sizes_can_be_lowered(&party.endpoint, &party.domain.info);
+    }
 }
 
 fn a_scalable_endpoint_has_options() {
@@ -336,7 +338,7 @@ fn a_scalable_endpoint_has_options() {
 fn switches_that_cannot_be_honoured_are_refused() {
     let node = Node::prepare(&Config::default().domain().unwrap(), Config::default()).unwrap();
     let (cuda, shared_memory) = (sys::FI_OPT_CUDA_API_PERMITTED, sys::FI_OPT_SHARED_MEMORY_PERMITTED);
-    let without = if SETTINGS.provider.ends_with("verbs") { Ok(()) } else { Err(FI_ENOPROTOOPT) };
+    let without = if SETTINGS.provider.ends_with("verbs") || SETTINGS.uses_tcp { Ok(()) } else { Err(FI_ENOPROTOOPT) };
     assert_eq!([true, false].map(|value| node.endpoint.set_option_as(shared_memory, value)), [Ok(()), without]);
     assert_eq!([true, false].map(|value| node.endpoint.set_option_as(cuda, value)), [Err(FI_EINVAL); 2]);
     assert_eq!(node.endpoint.set_option(shared_memory, 0), Err(FI_EINVAL));

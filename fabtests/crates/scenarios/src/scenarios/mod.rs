@@ -12,6 +12,7 @@ mod containers;
 mod contexts;
 mod costs;
 mod counters;
+mod cuts;
 mod datagrams;
 mod death;
 mod devices;
@@ -47,12 +48,15 @@ mod sets;
 mod soak;
 mod stale;
 mod strangers;
+mod tcp;
 mod teardown;
 mod threads;
 mod triggers;
 mod waits;
 
-pub fn all() -> Vec<crate::harness::Scenario> {
+use crate::harness::Scenario;
+
+pub fn all() -> Vec<Scenario> {
     let mut all = Vec::new();
     all.extend(addresses::all());
     all.extend(atomics::all());
@@ -60,12 +64,13 @@ pub fn all() -> Vec<crate::harness::Scenario> {
     all.extend(bad_input::all());
     all.extend(cache::all());
     all.extend(collectives::all());
-    all.extend(connections::all());
+    all.extend(connections::all().into_iter().map(Scenario::beyond_rdm));
     all.extend(containers::all());
     all.extend(contexts::all());
     all.extend(costs::all());
     all.extend(counters::all());
-    all.extend(datagrams::all());
+    all.extend(cuts::all());
+    all.extend(datagrams::all().into_iter().map(Scenario::beyond_rdm));
     all.extend(death::all());
     all.extend(devices::all());
     all.extend(fences::all());
@@ -100,6 +105,7 @@ pub fn all() -> Vec<crate::harness::Scenario> {
     all.extend(soak::all());
     all.extend(stale::all());
     all.extend(strangers::all());
+    all.extend(tcp::all());
     all.extend(teardown::all());
     all.extend(threads::all());
     all.extend(triggers::all());

@@ -93,20 +93,20 @@ fn a_forked_child_leaves_its_parent_unharmed() {
             "closes what it inherited" => drop(node.take()),
             "execs" => _ = nix::unistd::execv(c"/bin/true", &[c"true"]),
             // The devices are the parent's.
-            "opens its own endpoint" if !SETTINGS.uses_shared_memory() => {
+            "opens its own endpoint" if SETTINGS.uses_verbs() => {
                 assert_eq!(Config::default().info().err(), Some(FI_ENODATA));
             }
             "opens its own endpoint" => {
                 let own = Node::open(Config::default());
-                own.finish(own.send(with(own.insert(name)), MIB, 7));
+                own.finish(own.send(with(own.insert(name)), LARGE, 7));
             }
             _ => {}
         });
         let parent = node.as_ref().unwrap();
         parent.expect_stream(peer.at, 30..60, 19);
         other.join();
-        if deed == "opens its own endpoint" && SETTINGS.uses_shared_memory() {
-            peer.run(|peer| peer.expect(with(ANYONE), MIB, 7));
+        if deed == "opens its own endpoint" && !SETTINGS.uses_verbs() {
+            peer.run(|peer| peer.expect(with(ANYONE), LARGE, 7));
         }
         assert_eq!((host::reap(child), parent.finish_all()), (WaitStatus::Exited(child, 0), 60));
         peer.run(move |peer| peer.finish(peer.read(with(home), window)).memory().assert_holds(9));
@@ -118,7 +118,7 @@ fn a_forked_child_leaves_its_parent_unharmed() {
 fn with_idle_child(end: fn(&Peer)) {
     let (node, peer) = connected_pair(Config::default());
     peer.run(|_| host::fork(|| std::thread::sleep(Duration::from_secs(60))));
-    let send = node.send(with(peer.at), MIB, 1);
+    let send = node.send(with(peer.at), LARGE, 1);
     end(&peer);
     within(Duration::from_secs(1), "the send to fail", || node.has_ended(send));
     assert_eq!(node.wait(send).error, Some(FI_ECONNRESET));
@@ -128,7 +128,7 @@ fn with_idle_child(end: fn(&Peer)) {
     set_parameter("connect_timeout", 50);
     let late = Node::open(Config::default());
     let at = late.insert(node.addresses.lookup(peer.at, 128).unwrap());
-    let absent = if SETTINGS.uses_shared_memory() { FI_EHOSTUNREACH } else { Errno(libc::ECONNREFUSED) };
+    let absent = if SETTINGS.uses_verbs() { Errno(libc::ECONNREFUSED) } else { FI_EHOSTUNREACH };
     assert_eq!(late.wait(late.send(with(at), 1, 1)).error, Some(absent));
 }
 

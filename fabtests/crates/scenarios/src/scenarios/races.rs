@@ -30,7 +30,7 @@ fn a_send_can_come_before_its_peer_is_enabled() {
 }
 
 fn a_peer_that_never_appears_gives_an_error() {
-    let absent = if SETTINGS.uses_shared_memory() { FI_EHOSTUNREACH } else { Errno(libc::ECONNREFUSED) };
+    let absent = if SETTINGS.uses_verbs() { Errno(libc::ECONNREFUSED) } else { FI_EHOSTUNREACH };
     set_parameter("connect_timeout", 200);
     let (node, config, started) = (Node::open(Config::default()), Config::named(), Instant::now());
     let at = node.insert(config.resolve());
@@ -96,6 +96,7 @@ fn a_directed_receive_matches_after_a_late_insert() {
 }
 
 fn a_completed_send_outlives_its_process() {
+    set_parameter("tcp_threshold", MIB);
     for (met, closes) in [(false, true), (false, false), (true, true), (true, false)] {
         let (node, peer) = if met { connected_pair(Config::default()) } else { pair(Config::default()) };
         // The receiver makes no call while sends can complete without it.

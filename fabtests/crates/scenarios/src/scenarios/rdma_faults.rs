@@ -14,9 +14,9 @@ pub fn all() -> Vec<Scenario> {
         a_killed_peer_ends_every_operation: verbs,
         both_sides_can_close_in_mid_transfer: verbs,
         a_stopped_peer_is_not_taken_for_dead: verbs local,
-        a_cut_link_ends_what_is_on_its_way: apart,
-        a_cut_link_ends_what_waits_for_an_answer: apart,
-        a_host_that_vanishes_during_a_connect_gives_an_error: apart,
+        a_cut_link_ends_what_is_on_its_way: verbs apart,
+        a_cut_link_ends_what_waits_for_an_answer: verbs apart,
+        a_host_that_vanishes_during_a_connect_gives_an_error: verbs apart,
     ]
 }
 

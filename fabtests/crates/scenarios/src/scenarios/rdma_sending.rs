@@ -9,8 +9,8 @@ pub fn all() -> Vec<Scenario> {
         a_local_flush_covers_injects_without_the_peer: verbs,
         a_local_flush_succeeds_if_the_peer_took_all_and_closed: verbs,
         sends_that_promise_more_go_at_the_next_poll: verbs,
-        an_idle_link_outlasts_an_outage: apart,
-        dead_peers_leave_send_buffers_for_the_living: apart,
+        an_idle_link_outlasts_an_outage: verbs apart,
+        dead_peers_leave_send_buffers_for_the_living: verbs apart,
     ]
 }
 

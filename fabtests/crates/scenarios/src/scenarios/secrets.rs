@@ -1,4 +1,4 @@
-//! Who gets a link to an RDM endpoint on a device: the secret in its address, and the key of a job.
+//! Who gets a link to an RDM endpoint on a network: the secret in its address, and the key of a job.
 
 use std::sync::Arc;
 
@@ -7,16 +7,16 @@ use crate::harness::*;
 
 pub fn all() -> Vec<Scenario> {
     crate::scenarios![
-        a_stranger_is_refused_and_harms_no_link: verbs,
-        an_entry_without_the_secret_does_not_spoil_one_with_it: verbs,
-        warnings_about_strangers_are_bounded: verbs,
-        an_unknown_sender_can_be_dialled_back: verbs,
-        a_string_name_has_the_secret_and_its_printed_form_does_not: verbs,
-        a_name_that_is_taken_over_keeps_its_secret: verbs,
-        only_the_jobs_key_opens_a_known_port: verbs,
-        the_parameter_gives_the_key: verbs,
+        a_stranger_is_refused_and_harms_no_link: network,
+        an_entry_without_the_secret_does_not_spoil_one_with_it: network,
+        warnings_about_strangers_are_bounded: network,
+        an_unknown_sender_can_be_dialled_back: network,
+        a_string_name_has_the_secret_and_its_printed_form_does_not: network,
+        a_name_that_is_taken_over_keeps_its_secret: network,
+        only_the_jobs_key_opens_a_known_port: network,
+        the_parameter_gives_the_key: network,
         a_key_is_offered_only_where_it_is_checked,
-        no_log_or_statistic_shows_a_secret: verbs,
+        no_log_or_statistic_shows_a_secret: network,
         no_socket_name_shows_a_secret: hybrid,
     ]
 }
@@ -159,10 +159,14 @@ fn only_the_jobs_key_opens_a_known_port() {
 }
 
 fn the_parameter_gives_the_key() {
+    set_parameter("auth_key", "none");
     let keyless = Node::open(Config::default());
     set_parameter("auth_key", "right");
     let server = Node::open(Config::named());
-    assert_refused(&keyless, server.name(), "auth_key");
+    // TCP does not even try, which tcp.rs checks.
+    if !SETTINGS.uses_tcp {
+        assert_refused(&keyless, server.name(), "auth_key");
+    }
     assert_refused(&server, keyless.name(), "auth_key");
     assert_refused(&open_keyed(Config::default(), ["", "wrong"]), server.name(), "auth_key");
     assert_admitted(&open_keyed(Config::default(), ["", "right"]), &server);
@@ -171,7 +175,7 @@ fn the_parameter_gives_the_key() {
 fn a_key_is_offered_only_where_it_is_checked() {
     let sizes = |info: Info| (info.domain().auth_key_size, info.endpoint().auth_key_size);
     let offered = |keys| keyed_info(Config::default(), keys).map(sizes);
-    let expected = if SETTINGS.provider.contains("verbs") { Ok((3, 4)) } else { Err(FI_ENODATA) };
+    let expected = if SETTINGS.provider.contains("verbs") || SETTINGS.uses_tcp { Ok((3, 4)) } else { Err(FI_ENODATA) };
     assert_eq!((offered(["", ""]), offered(["one", "four"])), (Ok((0, 0)), expected));
     assert_eq!(keyed_info(Config::default(), [&"k".repeat(257), ""]).err(), Some(FI_ENODATA));
     let mut hints = CONNECTED.hints();

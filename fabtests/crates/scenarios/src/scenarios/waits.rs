@@ -143,7 +143,7 @@ fn a_new_peer_wakes_a_waiter(way: Way) {
 
 fn a_death_wakes_a_waiter(way: Way) {
     let (node, peer) = connected_pair(way.config());
-    let send = node.send(with(peer.at), MIB, 1);
+    let send = node.send(with(peer.at), LARGE, 1);
     peer.start_bare(|| (nap(), host::die()));
     assert!(way.wait(&node, send, FI_SEND).error.is_some());
     peer.kill();

@@ -1,0 +1,50 @@
+//! Upstream's own benchmarks between two network namespaces on a veth pair: `weft` beside libfabric's `tcp`.
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::fabtests::{command_line, reported_time};
+use super::targets;
+use crate::measure::program::Running;
+use crate::measure::turns;
+use crate::measure::work::{Pattern, Work};
+use crate::options::Options;
+use crate::report::table::{Plan, Table};
+
+const PROVIDERS: [&str; 2] = ["weft", "tcp"];
+/// Where fabtests' servers listen.
+const PORT: u16 = 9228;
+
+pub fn run(options: &Options) -> Table {
+    let method = "Upstream's fi_rdm_tagged_pingpong and fi_rdm_tagged_bw between two network namespaces on a veth pair, \
+                  pinned, in alternating short runs.";
+    let mut table = Table::new("tcp", method, ["weft".to_owned(), "upstream tcp".to_owned()]);
+    for (work, ratio) in targets::over_tcp() {
+        table.add(options, Plan::timing(work, Some(ratio)).named(format!("{work}/tcp")), || {
+            once(options, PROVIDERS[0], work, &["-v", "-I", "4", "-w", "0", "-W", "4"])?;
+            // Some tens of milliseconds.
+            let each = if work.pattern == Pattern::Stream { 2 } else { 10 } + work.size / 4000;
+            let iterations = (60_000 / each).next_multiple_of(64);
+            let [timed, warm_up] = [iterations, (iterations / 8).next_multiple_of(64)].map(|count| count.to_string());
+            let time = |index: usize| once(options, PROVIDERS[index], work, &["-I", &timed, "-w", &warm_up]);
+            Ok(turns::between(2, options.budget(3000), time)?.into())
+        });
+    }
+    table
+}
+
+fn once(options: &Options, provider: &str, work: Work, arguments: &[&str]) -> Result<f64> {
+    let addresses = options.host_address.as_ref().zip(options.peer_address.as_ref());
+    let (here, there) = addresses.context("this section needs the two hosts that scripts/bench makes")?;
+    let [client_core, server_core] = options.cores();
+    let side = |outer: &str, address, core| {
+        let mut side = Command::new(outer);
+        side.args(command_line(options, work, (provider, address, core), arguments)?);
+        side.env("FI_WEFT_AUTH_KEY", "a-key-for-the-benchmark");
+        anyhow::Ok(side)
+    };
+    let mut server = Running::start(&mut side("on-peer", there, server_core)?)?;
+    server.await_listening(PORT);
+    reported_time(&Running::start(side("env", here, client_core)?.arg(there))?.output_against(server)?)
+}
