@@ -19,9 +19,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         .probe("libfabric")
         .map_err(|error| format!("libfabric's headers are missing (Debian: libfabric-dev): {error}"))?;
 
+    // rdma-core is loaded at run time, so only its headers are wanted.
+    let rdma = pkg_config::Config::new().cargo_metadata(false).probe("librdmacm").map(|found| found.include_paths);
+
     let builder = || {
         bindgen::Builder::default()
-            .clang_args(libfabric.include_paths.iter().map(|path| format!("-I{}", path.display())))
+            .clang_args(
+                libfabric.include_paths.iter().chain(rdma.iter().flatten()).map(|path| format!("-I{}", path.display())),
+            )
             .prepend_enum_name(false)
             .derive_default(true)
             .generate_comments(false)

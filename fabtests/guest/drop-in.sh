@@ -19,3 +19,4 @@ done
 runner=("$TOOLS/weft-runner" --expect weft_verbs --address "$VM_ADDR" --patience 30)
 "${runner[@]}" --provider verbs "fi_cq_data -e msg" "fi_cq_data -e rdm"
 "${runner[@]}" --provider 'verbs;ofi_rxm' fi_rdm_tagged_peek
+scenarios verbs clients::a_descriptor_under_ofi_rxm

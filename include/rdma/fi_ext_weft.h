@@ -21,6 +21,13 @@
 extern "C" {
 #endif
 
+/* ep_attr.protocol of RDM endpoints: FI_PROV_SPECIFIC | 'W'. The drop-in shm gives FI_PROTO_SHM. */
+#define FI_WEFT_PROTOCOL 0x80000057U
+
+/* addr_format of Weft's own addresses, which are opaque, and their length. */
+#define FI_WEFT_ADDR_FORMAT 0x80000057U
+#define FI_WEFT_ADDR_SIZE 48
+
 #define FI_WEFT_OPS_V1 "weft_ops_v1"
 
 enum fi_weft_flush {

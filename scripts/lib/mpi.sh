@@ -68,3 +68,43 @@ ranks_took() {
         job_took "$path"
     done
 }
+
+MPI4PY=mpi4py-4.1.2
+ONE_SIDED_MODULES=(-i test_rma -i test_win)
+ALL_MODULES=(-i test_p2p -i test_cco -i test_msgzero "${ONE_SIDED_MODULES[@]}")
+
+# mpi4py's wheel serves every MPI library here, and its source distribution has the tests.
+need_mpi4py() {
+    local prefix=$CACHE/$MPI4PY
+    if [ ! -e "$prefix/.complete" ]; then
+        need_packages python3-venv
+        say "installing $MPI4PY in $prefix"
+        logged pip python3 -m venv --clear "$prefix"
+        logged pip "$prefix/bin/pip" install --only-binary mpi4py "${MPI4PY/-/==}"
+        logged pip "$prefix/bin/pip" download --no-deps --no-binary mpi4py --dest "$prefix" "${MPI4PY/-/==}"
+        tar -xf "$prefix/$MPI4PY.tar.gz" -C "$prefix" --strip-components=1 "$MPI4PY/test"
+        touch "$prefix/.complete"
+    fi
+    MPI4PY_TESTS=("$prefix/bin/python" "$prefix/test/main.py" --quiet --no-numpy)
+}
+
+# mpi4py_passed TESTS [SKIPPED]
+mpi4py_passed() {
+    job_printed "^Ran $1 tests"
+    job_printed "^OK${2:+ \\(skipped=$2\\)}\$"
+    job_counted 'path=inline messages' "$1"
+}
+
+# run_parts SUITE PART...: runs each function SUITE_PART in a process of its own, so that all run whatever fails.
+run_parts() {
+    local suite=$1 part failed=()
+    if [ $# = 2 ]; then
+        declare -F "${suite}_${2//-/_}" >/dev/null || die "there is no part '$2'"
+        need_packages iproute2
+        need_provider weft
+        "${suite}_${2//-/_}"
+        return
+    fi
+    for part in "${@:2}"; do scripts/test "$suite" "$part" || failed+=("$part"); done
+    [ ${#failed[@]} = 0 ] || die "failed: ${failed[*]}"
+}

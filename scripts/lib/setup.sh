@@ -29,14 +29,51 @@ need_packages() {
         dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
     done
     [ ${#missing[@]} -gt 0 ] || return 0
+    has_command apt-get || die "the tests install Debian's packages, and there is no apt-get for ${missing[*]}"
     say "installing ${missing[*]}"
     logged apt as_root apt-get update
     logged apt as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
 }
 
+has_command() {
+    command -v "$1" >/dev/null
+}
+
+# bindgen looks in the system's folders by itself, and not in conda's.
+has_libclang() {
+    local folder
+    for folder in "${LIBCLANG_PATH:-}" "${CONDA_PREFIX:-}/lib" /usr/lib{64,,/*-linux-gnu,/llvm*/lib} /usr/local/lib; do
+        compgen -G "$folder/libclang*.so*" | grep -qv libclang-cpp || continue
+        [ "$folder" != "${CONDA_PREFIX:-none}/lib" ] || export LIBCLANG_PATH=$folder
+        return 0
+    done
+    return 1
+}
+
+# Sets MISSING to what a build lacks, and to those of the given programs that are not there.
+find_missing() {
+    local program
+    MISSING=()
+    has_command "${CC:-cc}" || MISSING+=("a C compiler")
+    has_libclang || MISSING+=(libclang)
+    for program in pkg-config "$@"; do has_command "$program" || MISSING+=("$program"); done
+    pkg-config --atleast-version 1.17 libfabric 2>/dev/null || MISSING+=("the headers of libfabric 1.17 or later")
+    pkg-config libibverbs librdmacm 2>/dev/null || MISSING+=("the headers of rdma-core")
+}
+
+# check_build_tools PROGRAM...: ends the script if anything is missing.
+check_build_tools() {
+    find_missing "$@"
+    has_command cargo || MISSING+=("cargo, of Rust 1.88 or later")
+    [ ${#MISSING[@]} = 0 ] || die "these are missing; docs/install.md names their packages:$(printf '\n  %s' "${MISSING[@]}")"
+}
+
 need_build_tools() {
-    command -v cargo >/dev/null || die "cargo is missing; install Rust from https://rustup.rs"
-    need_packages build-essential pkg-config libclang-dev libfabric-dev libfabric-bin libibverbs-dev librdmacm-dev
+    find_missing fi_info fi_pingpong
+    if [ ${#MISSING[@]} -gt 0 ] && has_command apt-get; then
+        need_packages build-essential pkg-config libclang-dev libfabric-dev libfabric-bin libibverbs-dev librdmacm-dev
+    fi
+    check_build_tools fi_info fi_pingpong
 }
 
 debian_mirror() {
@@ -80,7 +117,7 @@ need_conda() {
     local prefix=$CACHE/$1
     shift
     [ ! -e "$prefix/.complete" ] || return 0
-    command -v micromamba >/dev/null || die "micromamba is needed for $*; see https://mamba.readthedocs.io"
+    has_command micromamba || die "micromamba is needed for $*; see https://mamba.readthedocs.io"
     say "installing $* from conda-forge in $prefix"
     rm -rf "$prefix"
     logged conda micromamba create -y -p "$prefix" --override-channels -c conda-forge "$@"

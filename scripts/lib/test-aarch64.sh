@@ -1,15 +1,48 @@
 # shellcheck shell=bash
-# Type-checks the provider and the tool for aarch64, where C's char is unsigned and long double differs. Nothing is run.
+# Links the provider and the tool for aarch64, and runs the unit tests and fi_multi_recv under QEMU's user mode.
+
+# shellcheck source=scripts/lib/expect.sh
+. "$ROOT/scripts/lib/expect.sh"
+
+ARM=$CACHE/libfabric-aarch64
+EMULATOR=(qemu-aarch64 -L /usr/aarch64-linux-gnu -E "LD_LIBRARY_PATH=$ARM/lib")
+
+build_arm_fabtests() {
+    rm -rf "$ARM/fabtests"
+    tar -xf "$CACHE/libfabric-2.1.0.tar.xz" -C "$ARM" --strip-components=1 --wildcards '*/fabtests'
+    cd "$ARM/fabtests" && ./autogen.sh &&
+        ./configure --host=aarch64-linux-gnu --with-libfabric="$ARM" --disable-{efa,lpp,shared} LDFLAGS="-Wl,-rpath-link,$ARM/lib" &&
+        make -j"$(nproc)" functional/fi_multi_recv
+}
+
+# Both sides, in a network of their own. The client tries until the server listens.
+arm_multi_recv() {
+    # shellcheck disable=SC2016 # the inner shell expands them
+    fabtests/hosts/two-hosts timeout 300 bash -c '"$@" & until grep -q " 0A " /proc/net/tcp; do sleep 0.1; done; "$@" 127.0.0.1 && wait $!' - \
+        "${EMULATOR[@]}" "$ARM/fabtests/functional/fi_multi_recv" -p "$1" -e rdm -v -E -s 127.0.0.1
+}
 
 test_aarch64() {
-    local triple=aarch64-unknown-linux-gnu headers=$TARGET/aarch64-headers folder
+    local triple=aarch64-unknown-linux-gnu
     need_build_tools
-    need_packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+    need_upstream
+    need_packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user iproute2
     need_conda rust-aarch64 rust=1.94 "rust-std-$triple=1.94"
-    # These libraries have the same headers on every architecture. The C library's must be the target's.
-    mkdir -p "$headers"
-    for folder in rdma infiniband; do ln -sfn "/usr/include/$folder" "$headers/$folder"; done
-    env "PATH=$CACHE/rust-aarch64/bin:$PATH" "CARGO_TARGET_DIR=$TARGET/aarch64" PKG_CONFIG_ALLOW_CROSS=1 \
-        "BINDGEN_EXTRA_CLANG_ARGS=--sysroot=/usr/aarch64-linux-gnu -I$headers" RUSTFLAGS=-Dwarnings \
-        cargo check --workspace --target "$triple"
+    need_conda libfabric-aarch64 --platform linux-aarch64 libfabric-devel=2.6.0 rdma-core
+    [ -x "$ARM/fabtests/functional/fi_multi_recv" ] || (logged arm-fabtests build_arm_fabtests)
+
+    export PATH=$CACHE/rust-aarch64/bin:$PATH CARGO_TARGET_DIR=$TARGET/aarch64 PKG_CONFIG_ALLOW_CROSS=1 \
+        PKG_CONFIG_LIBDIR=$ARM/lib/pkgconfig BINDGEN_EXTRA_CLANG_ARGS=--sysroot=/usr/aarch64-linux-gnu \
+        CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
+        CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS="-Dwarnings -Clink-arg=-Wl,-rpath-link,$ARM/lib" \
+        CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="${EMULATOR[*]}"
+    cargo build --workspace --target $triple
+    export FI_PROVIDER_PATH=$CARGO_TARGET_DIR/providers FI_WEFT_STATS=1
+    install -D "$CARGO_TARGET_DIR/$triple/debug/libweft_fi.so" "$FI_PROVIDER_PATH/libweft-fi.so"
+    ends 0 arm_multi_recv weft
+    printed '^weft: path=(inline|inject) messages=[1-9]'
+    FI_WEFT_TRANSPORTS=tcp FI_WEFT_AUTH_KEY=a-key-for-the-test ends 0 arm_multi_recv weft
+    printed '^weft: path=tcp messages=[1-9]'
+    unset FI_WEFT_STATS
+    WEFT_SEEDS=0..20 cargo test --workspace --target $triple -- "$@"
 }

@@ -1,29 +1,8 @@
 # shellcheck shell=bash
-# MPICH 5, Open MPI 5 and Intel MPI over Weft. Arguments pick parts: mpich mpich-suite drop-in openmpi intel hosts guests.
+# MPICH 5, Open MPI 5 and Intel MPI over Weft. Arguments pick parts: mpich drop-in openmpi intel hosts guests.
 
 # shellcheck source=scripts/lib/mpi.sh
 . "$ROOT/scripts/lib/mpi.sh"
-
-MPICH_ARCHIVE=pool/main/m/mpich/mpich_4.3.0+really4.2.1.orig.tar.xz
-MPICH_SHA256=336c6609d6f9f5b6a668d9d8654f26eb381552de08ff853f41e6af27f5a99b9f
-MPI4PY=mpi4py-4.1.2
-ONE_SIDED_MODULES=(-i test_rma -i test_win)
-ALL_MODULES=(-i test_p2p -i test_cco -i test_msgzero "${ONE_SIDED_MODULES[@]}")
-
-# mpi4py's wheel serves every MPI library here, and its source distribution has the tests.
-need_mpi4py() {
-    local prefix=$CACHE/$MPI4PY
-    if [ ! -e "$prefix/.complete" ]; then
-        need_packages python3-venv
-        say "installing $MPI4PY in $prefix"
-        logged pip python3 -m venv --clear "$prefix"
-        logged pip "$prefix/bin/pip" install --only-binary mpi4py "${MPI4PY/-/==}"
-        logged pip "$prefix/bin/pip" download --no-deps --no-binary mpi4py --dest "$prefix" "${MPI4PY/-/==}"
-        tar -xf "$prefix/$MPI4PY.tar.gz" -C "$prefix" --strip-components=1 "$MPI4PY/test"
-        touch "$prefix/.complete"
-    fi
-    MPI4PY_TESTS=("$prefix/bin/python" "$prefix/test/main.py" --quiet --no-numpy)
-}
 
 need_intel_mpi() {
     INTEL=$CACHE/intel-mpi
@@ -40,13 +19,6 @@ need_mpich_programs() {
     need_mpich
     mkdir -p "$MPI_OUT"
     for program in traffic atomics backlog; do mpich_cc "fabtests/mpi/$program.c" "$MPI_OUT/mpich-$program"; done
-}
-
-# mpi4py_passed TESTS [SKIPPED]
-mpi4py_passed() {
-    job_printed "^Ran $1 tests"
-    job_printed "^OK${2:+ \\(skipped=$2\\)}\$"
-    job_counted 'path=inline messages' "$1"
 }
 
 mpi_mpich() {
@@ -69,42 +41,6 @@ mpi_mpich() {
 
     mpi_job mpich-mpi4py "${launch[@]}" "${MPI4PY_TESTS[@]}" "${ALL_MODULES[@]}"
     mpi4py_passed 861
-}
-
-build_mpich_suite() {
-    cd "$1" && export MPICH_CC=cc &&
-        ./configure --with-mpi="$MPICH" --disable-{fortran,cxx,dtpools} &&
-        make -C pt2pt sendrecv3 && make -C threads/pt2pt mt_issendirecv
-}
-
-# Sets MPICH_SUITE to the test folder of MPICH's source, with the programs that we run built.
-need_mpich_suite() {
-    MPICH_SUITE=$CACHE/mpich-suite
-    need_mpich
-    [ ! -e "$MPICH_SUITE/.complete" ] || return 0
-    say "building MPICH's tests in $MPICH_SUITE"
-    download_from_debian "$MPICH_ARCHIVE" "$MPICH_SHA256" "$CACHE/mpich.tar.xz"
-    rm -rf "$MPICH_SUITE" && mkdir -p "$MPICH_SUITE"
-    tar -xf "$CACHE/mpich.tar.xz" -C "$MPICH_SUITE" --strip-components=3 --wildcards '*/test/mpi'
-    (logged mpich-suite build_mpich_suite "$MPICH_SUITE")
-    touch "$MPICH_SUITE/.complete"
-}
-
-# The cases of MPICH's own suite that keep more operations waiting than a queue holds.
-mpi_mpich_suite() {
-    need_mpich_suite
-    local round launch=("${MPICH_SETTINGS[@]}" "LD_LIBRARY_PATH=$MPICH/lib" "$MPICH/bin/mpiexec" "${HYDRA_OPTIONS[@]}" -n 2)
-    suite_case sendrecv3 "${launch[@]}" "$MPICH_SUITE/pt2pt/sendrecv3"
-    suite_case isendrecv3 "${launch[@]}" "$MPICH_SUITE/pt2pt/sendrecv3" -isendrecv
-    for round in {1..20}; do
-        suite_case "mt_issendirecv-$round" "${launch[@]}" "$MPICH_SUITE/threads/pt2pt/mt_issendirecv" -iter=1024 -count=1
-    done
-}
-
-suite_case() {
-    mpi_job "$@"
-    job_printed '^ No Errors'
-    job_counted 'path=[a-z]+ messages' 100
 }
 
 # Upstream's shm would print no statistics.
@@ -198,15 +134,6 @@ mpi_guests() {
 }
 
 test_mpi() {
-    local part failed=()
-    if [ $# = 1 ]; then
-        declare -F "mpi_${1//-/_}" >/dev/null || die "there is no part '$1'"
-        need_packages iproute2
-        need_provider weft
-        "mpi_${1//-/_}"
-        return
-    fi
-    [ $# -gt 0 ] || set -- mpich mpich-suite drop-in openmpi intel hosts guests
-    for part in "$@"; do scripts/test mpi "$part" || failed+=("$part"); done
-    [ ${#failed[@]} = 0 ] || die "failed: ${failed[*]}"
+    [ $# -gt 0 ] || set -- mpich drop-in openmpi intel hosts guests
+    run_parts mpi "$@"
 }

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The threaded scenarios under ThreadSanitizer. Arguments: other filters than threads:: and races::.
+# The threaded scenarios under ThreadSanitizer. Arguments: other filters than threads::, races:: and contexts::threads.
 
 # ThreadSanitizer sees only the locks of code that it has instrumented, so the standard library is built too.
 need_rust_source() {
@@ -24,7 +24,7 @@ test_tsan() {
     cp --remove-destination "$folder/$host/debug/libweft_fi.so" "$folder/provider/libweft_shm-fi.so"
     # Reports go to files, since a scenario may not look at how a peer has ended.
     export TSAN_OPTIONS="log_path=$folder/reports/report suppressions=$ROOT/fabtests/cases/tsan.supp"
-    [ $# -gt 0 ] || set -- threads:: races::
+    [ $# -gt 0 ] || set -- threads:: races:: contexts::threads
     for filter in "$@"; do
         FI_PROVIDER_PATH=$folder/provider LD_LIBRARY_PATH=$UPSTREAM/lib WEFT_TEST_SLOWNESS=10 \
             "$folder/$host/debug/weft-scenarios" "$filter" || status=1

@@ -7,9 +7,7 @@ use std::{
 
 use super::{Result, Secret, refuse};
 
-/// `addr_format` of the native form: provider-specific, and then "W".
-pub const NATIVE_FORMAT: u32 = 1 << 31 | 0x57;
-pub const NATIVE_LEN: usize = 48;
+pub const NATIVE_LEN: usize = crate::sys::FI_WEFT_ADDR_SIZE as usize;
 const MAGIC: [u8; 2] = *b"Wf";
 const VERSION: u8 = 2;
 const HAS_IPV4: u8 = 1;

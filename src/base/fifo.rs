@@ -1,5 +1,7 @@
 //! A growing queue for the small-message path. Unlike `VecDeque`'s, its push and pop are a mask and are always inlined.
 
+use super::status::Ring;
+
 pub struct Fifo<T> {
     /// Empty, or a power of two long.
     slots: Vec<T>,
@@ -101,6 +103,19 @@ impl<T: Default> Fifo<T> {
     pub fn drop_last(&mut self) {
         debug_assert!(!self.is_empty());
         self.tail -= 1;
+    }
+
+    /// Since it last grew.
+    pub fn pops(&self) -> usize {
+        self.head
+    }
+
+    /// The fields that say where its counters and slots are.
+    #[inline]
+    pub fn ring(&self) -> Ring {
+        let [head_at, tail_at] = [&raw const self.head, &raw const self.tail].map(|at| at.expose_provenance() as u64);
+        let (slots, capacity) = (self.slots.as_ptr().expose_provenance() as u64, self.slots.len() as u64);
+        Ring { head_at, tail_at, slots, capacity, stride: size_of::<T>() as u64, ..Ring::default() }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {

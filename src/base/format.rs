@@ -1,6 +1,6 @@
 //! The forms in which an application may hold addresses.
 
-use super::{Settings, address::NATIVE_FORMAT};
+use super::Settings;
 use crate::sys;
 
 /// `addr_format`.
@@ -8,7 +8,7 @@ use crate::sys;
 #[repr(u32)]
 pub enum Format {
     #[default]
-    Native = NATIVE_FORMAT,
+    Native = sys::FI_WEFT_ADDR_FORMAT,
     Text = sys::FI_ADDR_STR,
     /// Either family. `fi_getinfo` answers with one of the next two.
     Socket = sys::FI_SOCKADDR,

@@ -13,6 +13,7 @@ pub mod quirks;
 mod rma_iov;
 mod secret;
 pub mod settings;
+pub mod status;
 
 pub use address::{Address, Identity, Place, TcpPort};
 pub use error::{Error, Result, is_scarcity};
@@ -76,8 +77,7 @@ pub enum Path {
 
 impl Path {
     /// The public name of each path, in the order of the variants.
-    pub const NAMES: [&str; 9] =
-        ["inline", "inject", "cma", "sar", "mmap", "verbs_send", "verbs_rdma", "mapped", "tcp"];
+    pub const NAMES: [&str; status::PATHS.len()] = status::PATHS;
 }
 
 /// Why a transfer could not take the fastest path.

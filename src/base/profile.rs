@@ -1,6 +1,6 @@
 //! Which provider this copy of the library is.
 
-use super::{Format, address::NATIVE_FORMAT};
+use super::Format;
 use crate::sys;
 
 /// All that differs between the providers that the library can register. It is chosen once, by the library's file name,
@@ -36,7 +36,7 @@ impl Profile {
         format: Format::Native,
         datagram_format: None,
         scheme: "fi_weft",
-        protocol: NATIVE_FORMAT,
+        protocol: sys::FI_WEFT_PROTOCOL,
         allows_layering: false,
         takes_any_node: false,
     };

@@ -1,7 +1,7 @@
 //! Where Weft accepts more than libfabric's manual asks of it, and for whom.
 //!
 //! Each leniency names the program that needs it. Where none is known, it says that upstream's providers accept the
-//! same. Five more are in the shape of the code, and have no item here:
+//! same. Eight more are in the shape of the code, and have no item here:
 //!
 //! - `fi_cq_readerr` does not branch on `err_data` and `err_data_size` when it has no data to give, since fabtests'
 //!   `fi_rdm_tagged_peek` leaves them uninitialised (`abi/completion_queue.rs`).
@@ -14,6 +14,11 @@
 //!   every field. No program is known to need this (`info/matching.rs`).
 //! - A capability that is newer than the API asked for is granted if the hints name it, since MPICH passes an answer of
 //!   the newest API back as hints for an older one (`info/matching.rs`).
+//! - Counters and a shared transmit context can be bound after `fi_enable`, as Sandia OpenSHMEM does (`endpoint/base.rs`).
+//! - A write that a counter counts has landed by then, with no `FI_DELIVERY_COMPLETE`, since Sandia OpenSHMEM's
+//!   `shmem_quiet` relies on that (`engine/post.rs`).
+//! - The contexts of a scalable endpoint take their own locks under `FI_THREAD_DOMAIN`, since Chapel asks for that level
+//!   and gives each thread a context (`endpoint/base.rs`).
 
 use std::sync::Once;
 

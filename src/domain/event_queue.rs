@@ -1,11 +1,6 @@
 //! Event queues: news of connections, and what the application writes itself.
 
-use std::{
-    collections::VecDeque,
-    os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
-    task::Poll,
-};
+use std::{collections::VecDeque, sync::Arc, task::Poll};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -14,7 +9,7 @@ use super::{Blocking, Pollable, ProgressSet, Side, WaitKind, Waitable, Waiter};
 use crate::{
     base::{Error, Result, refuse},
     mem::Threading,
-    os::poll::Poller,
+    os::poller::{Poller, Source},
     sys,
 };
 
@@ -85,7 +80,7 @@ impl Pollable for EventSources {
     }
 
     fn attach(&self, waiter: &Arc<Waiter>, _: Option<Side>) {
-        waiter.add(self.poller.as_fd());
+        waiter.add(self.poller.source());
     }
 }
 
@@ -125,21 +120,24 @@ impl EventQueue {
     }
 
     /// From now on, reads advance the source when the descriptor is readable.
-    pub fn add(&self, source: Arc<dyn EventSource>, descriptor: BorrowedFd) -> Result {
+    pub fn add(&self, source: Arc<dyn EventSource>, descriptor: &Source) -> Result {
         // Those of a forked child's parent do not count.
         let sources = self.sources.lock().clone().filter(|sources| !sources.poller.is_inherited());
         let (sources, token) = (sources.ok_or(Error::FI_ENOEQ)?, token(&*source));
         let mut by_token = sources.by_token.lock();
-        sources.poller.add(descriptor, token).map_err(unwatched)?;
+        sources
+            .poller
+            .include(descriptor, token)
+            .inspect_err(|_| sources.poller.exclude(descriptor))
+            .map_err(unwatched)?;
         by_token.insert(token, source);
         Ok(())
     }
 
-    pub fn remove(&self, source: &dyn EventSource, descriptor: BorrowedFd) {
+    pub fn remove(&self, source: &dyn EventSource, descriptor: &Source) {
         let sources = self.sources.lock().clone();
-        if let Some(sources) = sources {
-            sources.poller.remove(descriptor);
-            sources.by_token.lock().remove(&token(source));
+        if let Some(sources) = sources.filter(|sources| sources.by_token.lock().remove(&token(source)).is_some()) {
+            sources.poller.exclude(descriptor);
         }
     }
 

@@ -16,6 +16,7 @@ mod regions;
 mod sets;
 #[cfg(test)]
 mod tests;
+mod status_page;
 mod wait_fd;
 mod waiter;
 mod progress_set;
@@ -41,6 +42,7 @@ use progress::ProgressThread;
 pub use progress_set::{Pollable, ProgressSet, QueueHead, Side, WaitKind};
 pub use regions::{Region, RegionCache, Regions};
 pub use sets::{Membership, PollSet, PollSetMember, WaitSet, Waitable};
+pub use status_page::StatusPage;
 pub use wait_fd::WaitFd;
 pub use waiter::Waiter;
 
@@ -82,7 +84,7 @@ pub struct Domain {
     endpoints: Mutex<DomainEndpoints>,
     /// Drives every endpoint, for the progress thread and for counters that any endpoint may change.
     progress_set: Arc<ProgressSet>,
-    /// The [`ControlCall`]s in progress, and one more for good once data calls are concurrent.
+    /// The [`ControlCall`]s in progress, and more for good once data calls may be concurrent.
     unserialised: AtomicUsize,
     is_automatic: bool,
     /// What any of the RDM endpoints that it has had could reach.
@@ -206,6 +208,11 @@ impl Domain {
             self.progress_set.endpoints.make_concurrent();
             endpoints.all.iter().for_each(|endpoint| endpoint.make_concurrent());
         }
+    }
+
+    /// From now on, data calls of several threads may count on one counter at once.
+    pub fn expect_threads(&self) {
+        self.unserialised.fetch_add(1, SeqCst);
     }
 
     pub fn control_call(&self) -> ControlCall<'_> {

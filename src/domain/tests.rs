@@ -79,11 +79,11 @@ fn no_reader_holds_a_connection_after_its_close() {
     let ready = poll::EventFd::new().unwrap();
     ready.set();
     queue.expect_sources().unwrap();
-    queue.add(source.clone(), ready.as_fd()).unwrap();
+    queue.add(source.clone(), &ready.as_fd().into()).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| queue.read(0, false).is_ok());
         source.0.wait();
-        queue.remove(&*source, ready.as_fd());
+        queue.remove(&*source, &ready.as_fd().into());
         queue.wait_for_readers();
         assert_eq!(Arc::strong_count(&source), 1);
     });

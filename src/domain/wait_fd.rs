@@ -17,7 +17,8 @@ use crate::{
     base::{Error, Result},
     os::{
         fork::Owner,
-        poll::{EventFd, Poller, Timer},
+        poll::{EventFd, Timer},
+        poller::{Poller, Source},
     },
 };
 
@@ -133,12 +134,12 @@ impl WaitFd {
         });
     }
 
-    pub(super) fn add(&self, descriptor: RawFd) {
+    pub(super) fn add(&self, source: &Source) {
         self.if_open(|open| {
-            let count = open.added.entry(descriptor).or_default();
+            let count = open.added.entry(source.descriptor).or_default();
             *count += 1;
             if *count == 1
-                && let Err(error) = open.poller.add_raw(descriptor)
+                && let Err(error) = open.poller.include(source, 0)
             {
                 log::warn!("a wait object cannot watch an endpoint, and will wake every {POLL_INTERVAL:?}: {error}");
                 open.is_incomplete = true;
@@ -147,12 +148,12 @@ impl WaitFd {
         });
     }
 
-    pub(super) fn remove(&self, descriptor: RawFd) {
-        self.if_open(|open| match open.added.get_mut(&descriptor) {
+    pub(super) fn remove(&self, source: &Source) {
+        self.if_open(|open| match open.added.get_mut(&source.descriptor) {
             Some(count @ 2..) => *count -= 1,
             Some(_) => {
-                open.added.remove(&descriptor);
-                open.poller.remove_raw(descriptor);
+                open.added.remove(&source.descriptor);
+                open.poller.exclude(source);
             }
             None => {}
         });

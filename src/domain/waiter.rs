@@ -4,7 +4,7 @@
 //! a wake-up that another has yet to see. A waiter itself owns no descriptor, and so costs none until it is slept on.
 
 use std::{
-    os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
+    os::fd::{AsFd, AsRawFd, RawFd},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -15,7 +15,7 @@ use hashbrown::{HashMap, HashSet};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::wait_fd::{WaitFd, Wakeup};
-use crate::os::{fork::Owner, sleep::PollFds};
+use crate::os::{fork::Owner, poller::Source, sleep::PollFds};
 
 /// The kernel limits the epoll sets that lead to one descriptor, to 50 at the depth that ours can reach. This leaves
 /// some for an endpoint's own queues and counters.
@@ -23,7 +23,7 @@ const MOST_WAIT_FDS: usize = 32;
 
 #[derive(Default)]
 struct WaiterState {
-    descriptors: HashSet<RawFd>,
+    sources: HashMap<RawFd, Source>,
     /// The `Wakeup`s that the next wake-up signals, by their addresses.
     wakeups: HashMap<usize, Arc<Wakeup>>,
     /// The application's descriptors that contain ours, each with the progress sets that have asked for that.
@@ -48,18 +48,19 @@ impl Waiter {
         state
     }
 
-    /// The descriptor has to stay open until [`Self::remove`].
-    pub fn add(&self, descriptor: BorrowedFd) {
-        let (mut state, descriptor) = (self.state(), descriptor.as_raw_fd());
-        if state.descriptors.insert(descriptor) {
-            state.wait_fds.iter().for_each(|(wait_fd, _)| wait_fd.add(descriptor));
+    /// The source has to stay open until [`Self::remove`].
+    pub fn add(&self, source: Source) {
+        let mut state = self.state();
+        if !state.sources.contains_key(&source.descriptor) {
+            state.wait_fds.iter().for_each(|(wait_fd, _)| wait_fd.add(&source));
+            state.sources.insert(source.descriptor, source);
         }
     }
 
-    pub fn remove(&self, descriptor: BorrowedFd) {
-        let (mut state, descriptor) = (self.state(), descriptor.as_raw_fd());
-        if state.descriptors.remove(&descriptor) {
-            state.wait_fds.iter().for_each(|(wait_fd, _)| wait_fd.remove(descriptor));
+    pub fn remove(&self, source: Source) {
+        let mut state = self.state();
+        if state.sources.remove(&source.descriptor).is_some() {
+            state.wait_fds.iter().for_each(|(wait_fd, _)| wait_fd.remove(&source));
             drop(state);
             // A sleeper keeps the descriptors open that it sleeps on.
             self.wake();
@@ -94,7 +95,7 @@ impl Waiter {
         if let Some((_, users)) = state.wait_fds.iter_mut().find(|(other, _)| Arc::ptr_eq(other, wait_fd)) {
             users.insert(user);
         } else if state.wait_fds.len() < MOST_WAIT_FDS {
-            state.descriptors.iter().for_each(|&descriptor| wait_fd.add(descriptor));
+            state.sources.values().for_each(|source| wait_fd.add(source));
             state.wait_fds.push((wait_fd.clone(), HashSet::from_iter([user])));
         } else {
             return false;
@@ -103,12 +104,12 @@ impl Waiter {
     }
 
     pub(super) fn unshare(&self, wait_fd: &Arc<WaitFd>, user: usize) {
-        let WaiterState { descriptors, wait_fds, wakeups, .. } = &mut *self.state();
+        let WaiterState { sources, wait_fds, wakeups, .. } = &mut *self.state();
         let is_last = |(other, users): &mut (_, HashSet<_>)| {
             Arc::ptr_eq(other, wait_fd) && users.remove(&user) && users.is_empty()
         };
         if wait_fds.extract_if(.., is_last).count() > 0 {
-            descriptors.iter().for_each(|&descriptor| wait_fd.remove(descriptor));
+            sources.values().for_each(|source| wait_fd.remove(source));
         }
         // Other users of the descriptor may be listening, so the `Wakeup` is signalled and not just dropped.
         wait_fd.wakeup_address().and_then(|address| wakeups.remove(&address)).inspect(|wakeup| wakeup.signal());
@@ -145,7 +146,7 @@ impl Sleeper {
         let mut all = PollFds::default();
         all.push(self.wakeup.event.as_fd().as_raw_fd());
         for waiter in self.waiters.iter().flatten() {
-            waiter.state().descriptors.iter().for_each(|&descriptor| all.push(descriptor));
+            waiter.state().sources.keys().for_each(|&descriptor| all.push(descriptor));
         }
         all
     }

@@ -1,7 +1,7 @@
 //! What every active endpoint has, whatever carries its data: one lock, the bindings, the waiters, and a life that goes
 //! from open through bind and enable to close.
 
-use std::{os::fd::BorrowedFd, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 
@@ -10,8 +10,8 @@ use crate::{
     base::{Address, AuthKey, EndpointKind, Error, Flags, Result, Settings, refuse},
     domain::{Domain, Failure, Pollable, QueueHead, Side, Waiter},
     engine::{Config, Engine, Reporter, Stats},
-    mem::{Entries, Lock, Poisonable},
-    os::{cancel::Uncancellable, fork::Owner},
+    mem::{Entries, Lock, Poisonable, Threading},
+    os::{cancel::Uncancellable, fork::Owner, poller::Source},
     transport::{Copies, PeerCopy, Withdraw, background::BackgroundProgress, routes::Routes},
 };
 
@@ -70,7 +70,7 @@ pub trait Polled: Send + 'static {
     fn progress_ready(&mut self);
     fn arm(&mut self, side: Option<Side>) -> bool;
     /// What a waiter sleeps on.
-    fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>>;
+    fn sources(&self) -> impl Iterator<Item = Source>;
     fn change_waiters<R>(&mut self, change: impl FnOnce(&mut Waiters) -> R) -> R;
     /// Whether data calls have to end with [`Self::follow_up`].
     fn needs_follow_up(&self) -> bool {
@@ -136,8 +136,11 @@ pub fn pause_for_copy() {
 
 impl<S: Polled> ActiveEndpoint<S> {
     pub(super) fn new(domain: &Arc<Domain>, setup: Setup, state: Box<S>) -> Arc<Self> {
+        // Threads that each own a context call without a lock of their own, even under `FI_THREAD_DOMAIN`; see `base::quirks`.
+        let threading =
+            if setup.is_context && domain.threading.is_serial() { Threading::biased() } else { domain.threading };
         let (state, domain) =
-            (Lock::new(domain.threading, Poisonable { healthy: Some(state), poisoned: None }), domain.clone());
+            (Lock::new(threading, Poisonable { healthy: Some(state), poisoned: None }), domain.clone());
         let (closing, bindings, background) = Default::default();
         Arc::new(Self { state, closing, bindings, setup, domain, background, owner: Owner::current() })
     }
@@ -221,14 +224,30 @@ impl<S: Lifecycle> ActiveEndpoint<S> {
     /// Runs a control call that binds something, if that is still allowed.
     pub(super) fn binding(&self, work: impl FnOnce(&mut S) -> Result) -> Result {
         self.try_control(|state| match state.is_enabled() && !self.setup.is_context {
-            true => Err(refuse!(FI_EOPBADSTATE, "nothing can be bound to an endpoint that is enabled")),
+            true => {
+                Err(refuse!(FI_EOPBADSTATE, "only a counter or a shared transmit context can be bound after fi_enable"))
+            }
             false => work(state),
         })
     }
 
-    pub(super) fn bind(&self, binding: Binding, flags: Flags) -> Result {
+    pub(super) fn bind(self: &Arc<Self>, binding: Binding, flags: Flags) -> Result {
         let mut bindings = self.bindings.lock();
-        self.binding(|state| bindings.add(&self.domain, state.report(), binding, flags))
+        if !binding.may_follow_enable() {
+            return self.binding(|state| bindings.add(&self.domain, state.report(), binding, flags));
+        }
+        let counts_peers =
+            matches!(binding, Binding::Counter(_)) && flags.intersects(Flags::REMOTE_READ | Flags::REMOTE_WRITE);
+        let is_enabled = self.try_control(|state| {
+            if let Some(engine) = state.engine().filter(|engine| counts_peers && engine.is_enabled()) {
+                engine.count_accesses()?;
+            }
+            bindings.add(&self.domain, state.report(), binding, flags).map(|()| state.is_enabled())
+        })?;
+        if is_enabled {
+            bindings.join_progress_sets(&(self.clone() as _));
+        }
+        Ok(())
     }
 
     /// A second call serves the context that was bound after its twin was enabled.
@@ -291,7 +310,7 @@ impl<S: Lifecycle> ActiveEndpoint<S> {
 /// Those that are left at a close are of event queues, for joins that have not ended.
 fn remove_waiters(state: &mut impl Polled) {
     for (waiter, _) in state.change_waiters(std::mem::take) {
-        state.descriptors().for_each(|descriptor| waiter.remove(descriptor));
+        state.sources().for_each(|source| waiter.remove(source));
     }
 }
 
@@ -324,7 +343,7 @@ impl<S: Polled> Pollable for ActiveEndpoint<S> {
     /// Attaching again changes nothing.
     fn attach(&self, waiter: &Arc<Waiter>, side: Option<Side>) {
         self.control(|state| {
-            state.descriptors().for_each(|descriptor| waiter.add(descriptor));
+            state.sources().for_each(|source| waiter.add(source));
             state.change_waiters(|waiters| {
                 waiters.retain(|(other, its_side)| !Arc::ptr_eq(other, waiter) || *its_side != side);
                 waiters.push((waiter.clone(), side));
@@ -335,7 +354,7 @@ impl<S: Polled> Pollable for ActiveEndpoint<S> {
     fn detach(&self, waiter: &Arc<Waiter>) {
         self.control(|state| {
             state.change_waiters(|waiters| waiters.retain(|(other, _)| !Arc::ptr_eq(other, waiter)));
-            state.descriptors().for_each(|descriptor| waiter.remove(descriptor));
+            state.sources().for_each(|source| waiter.remove(source));
         });
     }
 

@@ -27,6 +27,13 @@ pub enum Binding {
     SharedReceives(Arc<SharedReceives>, Arc<Domain>),
 }
 
+impl Binding {
+    /// See `base::quirks`.
+    pub fn may_follow_enable(&self) -> bool {
+        matches!(self, Self::Counter(_) | Self::SharedTransmits(_))
+    }
+}
+
 const SIDES: [(Side, Flags); 2] = [(Side::Transmit, Flags::SEND), (Side::Receive, Flags::RECV)];
 
 /// All that one endpoint is bound to. Its lock comes before the endpoint's own.

@@ -117,8 +117,8 @@ impl MsgConnection {
             "an endpoint connects once, or accepts the request that it was opened for"
         );
         let events = self.enable_locked(state)?;
-        events.add(self.clone(), state.transport.connector().as_fd())?;
-        step(state).inspect_err(|_| events.remove(&**self, state.transport.connector().as_fd()))?;
+        events.add(self.clone(), &state.transport.connector().source())?;
+        step(state).inspect_err(|_| events.remove(&**self, &state.transport.connector().source()))?;
         self.phase.store(Phase::Connecting as u8, Relaxed);
         self.handle_events(state);
         Ok(())
@@ -163,7 +163,7 @@ impl MsgConnection {
 
     /// Follows the change to [`Phase::Ended`], so that other callers leave the connection alone while it pauses.
     fn end_data(&self, state: &mut MutexGuard<ConnectionState>) {
-        state.events.clone().inspect(|events| events.remove(self, state.transport.connector().as_fd()));
+        state.events.clone().inspect(|events| events.remove(self, &state.transport.connector().source()));
         while !state.transport.end() {
             MutexGuard::unlocked(state, pause_for_copy);
         }
@@ -260,7 +260,7 @@ impl MsgConnection {
         let mut state = self.state.lock();
         self.phase.store(Phase::Ended as u8, Relaxed);
         // The endpoint's close may wait for the peer, and readers of the event queue must not wait with it.
-        state.events.clone().inspect(|events| events.remove(self, state.transport.connector().as_fd()));
+        state.events.clone().inspect(|events| events.remove(self, &state.transport.connector().source()));
         MutexGuard::unlocked(&mut state, close_endpoint);
         state.transport.connector().hang_up();
         let events = state.events.take().inspect(|events| events.forget(state.subject));

@@ -2,7 +2,6 @@
 //! run above the engine, at the end of its calls.
 
 use std::{
-    os::fd::BorrowedFd,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -15,9 +14,10 @@ use super::{
 };
 use crate::{
     base::{Address, EndpointKind, Error, Flags, Order, Result, limits::INJECT_SIZE, refuse, refuse_if},
-    domain::{Action, Domain, Pollable, QueueHead, Side},
+    domain::{Action, Domain, Pollable, QueueHead, Side, StatusPage},
     engine::{Counted, Dispatcher, Ended, Engine, FlushKind, Reporter, SrxCall, SrxMember, Stats, Transmit, WindDown},
     mem::{Entries, SourceBuffer, TargetBuffer},
+    os::poller::Source,
     transport::{Enabling, Resources, Withdraw, routes::Routes},
 };
 
@@ -119,8 +119,8 @@ impl Polled for EngineState {
         !has_completions && !has_mail && self.engine.arm()
     }
 
-    fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.engine.transport.descriptors()
+    fn sources(&self) -> impl Iterator<Item = Source> {
+        self.engine.transport.sources()
     }
 
     fn change_waiters<R>(&mut self, change: impl FnOnce(&mut Waiters) -> R) -> R {
@@ -187,9 +187,15 @@ impl Lifecycle for EngineState {
         let (transmit_size, background) = (setup.config.transmit_size, endpoint.background.clone());
         let own = Arc::downgrade(endpoint);
         background.set_turn(move || own.upgrade().and_then(|own| own.progress_unattended()).unwrap_or(false));
-        let enabling = Enabling { counts_rma, has_rma: setup.has_rma, transmit_size, background };
+        let enabling = Enabling { has_rma: setup.has_rma, transmit_size, background };
         engine.transport.enable(&enabling).inspect_err(|_| engine.stop_sharing())?;
         engine.enable(addresses);
+        // No poll has told a peer otherwise yet.
+        counts_rma.then(|| engine.count_accesses()).transpose()?;
+        match StatusPage::new() {
+            Ok(page) => engine.show_status(page, &engine.transport.address()),
+            Err(error) => log::warn!("weft status will not show this endpoint: {}", Error::from(error)),
+        }
         wake_all(&self.waiters);
         Ok(())
     }

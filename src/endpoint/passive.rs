@@ -123,7 +123,7 @@ impl PassiveEndpoint {
         if !state.listening {
             let listener = self.listener(&mut state.listener)?;
             listener.listen(state.backlog)?;
-            events.add(self.clone(), listener.as_fd())?;
+            events.add(self.clone(), &listener.source())?;
             state.listening = true;
         }
         Ok(())
@@ -150,7 +150,7 @@ impl PassiveEndpoint {
         let mut state = self.state.lock();
         let listener = state.listener.take();
         if let Some(events) = state.events.take() {
-            listener.inspect(|listener| events.remove(self, listener.as_fd()));
+            listener.inspect(|listener| events.remove(self, &listener.source()));
             events.forget(state.subject);
             drop(state);
             events.wait_for_readers();

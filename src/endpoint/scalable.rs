@@ -38,6 +38,7 @@ impl ScalableEndpoint {
         if count > CONTEXTS {
             return Err(refuse!(FI_EINVAL, "a scalable endpoint has at most {CONTEXTS} contexts a side, none shared"));
         }
+        domain.expect_threads();
         let is_named = setup.source.local != 0 || setup.source.socket.is_some_and(|socket| socket.port() != 0);
         let mut attempts = (0..if is_named { 1 } else { ATTEMPTS }).map(|_| open_all(domain, setup, count));
         let endpoints = attempts.find(|opened| !matches!(opened, Err(Error::FI_EADDRINUSE)));

@@ -17,6 +17,11 @@ pub enum Ceiling {
 pub struct Ceilings(u8);
 
 impl Ceilings {
+    /// A bit for each, in the order of `status::LIMITS`.
+    pub fn reached(&self) -> u8 {
+        self.0
+    }
+
     /// Warns the first time, and gives the error for the call.
     #[cold]
     pub fn reach(&mut self, ceiling: Ceiling, limit: usize) -> Error {

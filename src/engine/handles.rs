@@ -90,6 +90,10 @@ impl<T: Keyed, const MARK: u64> Handles<T, MARK> {
         self.links.iter(list).map(|slot| self.entries[slot].0).collect()
     }
 
+    pub fn first_of(&self, list: List) -> Option<&T> {
+        list.first().map(|slot| &self.entries[slot].1)
+    }
+
     pub fn find(&mut self, key: &T::Key, wanted: impl Fn(&T) -> bool) -> Option<Handle> {
         let entries = &self.entries;
         let all = entries.iter().take(entries.len()).map(|(slot, (_, value))| (value.key(), slot));

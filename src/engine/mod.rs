@@ -21,6 +21,7 @@ mod rma;
 #[cfg(test)]
 pub mod simulation;
 mod stats;
+mod status;
 mod transfer;
 mod transmit;
 mod wire;
@@ -35,13 +36,14 @@ pub use receive::{SharedReceives, SrxCall, SrxMember};
 pub use report::{Counted, Ended, Reporter};
 pub use request::{Envelope, Operands, Receive, Rma, ShortAtomic, Transmit};
 pub use stats::Stats;
+use status::Status;
 pub use transmit::FlushKind;
 use transmit::Try;
 use wire::{NoRoom, Sent};
 
 use crate::{
-    base::{EndpointKind, Order, PeerId, Result, refuse},
-    domain::{AddressVector, Side},
+    base::{Address, EndpointKind, Order, PeerId, Result, refuse, refuse_if},
+    domain::{AddressVector, Side, StatusPage},
     transport::{Dial, Sink, Transport},
 };
 
@@ -55,8 +57,11 @@ pub struct Engine<T> {
     parts: Dispatcher,
     pub transport: T,
     enabled: bool,
+    /// Whether peers have been told that it has to hear of each access.
+    counts_accesses: bool,
     /// Reads that have found completions waiting.
     ready_reads: u8,
+    status: Status,
 }
 
 impl<T: Transport> Engine<T> {
@@ -64,12 +69,39 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     #[allow(clippy::boxed_local)]
     pub fn new(transport: T, parts: Box<Dispatcher>) -> Self {
-        Self { parts: *parts, transport, enabled: false, ready_reads: 0 }
+        Self {
+            parts: *parts,
+            transport,
+            enabled: false,
+            counts_accesses: false,
+            ready_reads: 0,
+            status: Status::default(),
+        }
     }
 
     pub fn enable(&mut self, addresses: Arc<AddressVector>) {
         self.parts.common.peers.enable(addresses);
         self.enabled = true;
+    }
+
+    /// From now on it shows its state there.
+    pub fn show_status(&mut self, page: StatusPage, own: &Address) {
+        self.status.begin(page, own);
+        self.status.write(&mut self.parts, &self.transport);
+    }
+
+    /// Makes sure that it hears of each access by a peer, for a counter of those.
+    pub fn count_accesses(&mut self) -> Result {
+        let Dispatcher { common, .. } = &self.parts;
+        let may_bypass = |peer| common.peers[peer].is_linked() && self.transport.capabilities(peer).one_sided;
+        refuse_if!(
+            !self.counts_accesses && common.peers.ids().any(may_bypass),
+            FI_EOPBADSTATE,
+            "peers can reach this endpoint's regions unseen by now; bind a counter of their accesses before the first transfer"
+        );
+        self.counts_accesses = true;
+        self.transport.count_accesses();
+        Ok(())
     }
 
     pub fn is_enabled(&self) -> bool {
@@ -184,8 +216,9 @@ impl<T: Transport> Engine<T> {
     /// Takes in what has arrived, and sends what has been waiting.
     #[inline(never)]
     pub fn progress(&mut self) {
-        self.transport.poll(&mut self.parts);
+        let has_found_work = self.transport.poll(&mut self.parts);
         self.serve_if_due();
+        self.status.on_progress(&mut self.parts, &self.transport, has_found_work);
     }
 
     /// As [`Self::progress`], but misses nothing that was sent before the call.
@@ -193,11 +226,16 @@ impl<T: Transport> Engine<T> {
     pub fn progress_thoroughly(&mut self) {
         self.transport.poll_thoroughly(&mut self.parts);
         self.serve_if_due();
+        self.status.on_progress(&mut self.parts, &self.transport, true);
     }
 
     /// Whether it is safe to sleep on the transport's descriptor.
     pub fn arm(&mut self) -> bool {
-        !self.parts.common.outbox.wants_turn && self.transport.arm()
+        let is_quiet = !self.parts.common.outbox.wants_turn && self.transport.arm();
+        if is_quiet {
+            self.status.on_sleep(&mut self.parts, &self.transport);
+        }
+        is_quiet
     }
 
     /// Whether a thread that sleeps on the descriptor has to look again.
@@ -225,6 +263,7 @@ impl<T: Transport> Engine<T> {
 
     /// Sends a peer what can go: replies first, then the backlog, then streams. Says whether nothing is left to do.
     fn serve_peer(&mut self, peer: PeerId, turn: Try) -> bool {
+        self.status.mark(peer);
         if !self.parts.common.peers[peer].is_linked() {
             // Only a retired link leaves operations behind.
             if self.parts.transmitter.outstanding(peer) == 0 {

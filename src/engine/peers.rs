@@ -130,7 +130,7 @@ impl Peers {
         self.addresses = addresses;
     }
 
-    pub fn ids(&self) -> impl Iterator<Item = PeerId> + use<> {
+    pub fn ids(&self) -> impl ExactSizeIterator<Item = PeerId> + use<> {
         (0..self.all.0.len() as u32).map(PeerId)
     }
 

@@ -96,7 +96,8 @@ impl<T: Transport> Engine<T> {
                 |bytes| atomic.apply_mapped(bytes, (values, compare), (family != Family::Base).then_some(results)),
             );
         }
-        transmitter.atomic_quickly(common, &mut self.transport, envelope, (peer, request, results))
+        !common.report.awaits_landing(envelope.flags)
+            && transmitter.atomic_quickly(common, &mut self.transport, envelope, (peer, request, results))
     }
 
     /// Posts any send, RMA or atomic.
@@ -113,6 +114,9 @@ impl<T: Transport> Engine<T> {
         let mut posted = if is_full { Err(Error::FI_EAGAIN) } else { self.enqueue(peer, request, Try::First) };
         if posted == Err(Error::FI_EAGAIN) {
             posted = self.retry(peer, request);
+        }
+        if !self.parts.transmitter.is_idle(peer) {
+            self.status.on_change(&mut self.parts, &self.transport);
         }
         match posted {
             Err(Error::FI_EHOSTUNREACH) if self.parts.common.config.kind == EndpointKind::Dgram => {
@@ -135,6 +139,12 @@ impl<T: Transport> Engine<T> {
     /// the ways. An operation that joins the backlog is checked again at its turn, since regions may close meanwhile.
     #[inline(never)]
     fn rma_unqueued(&mut self, request: &mut Transmit, turn: Try) -> bool {
+        // A third process may be told of such a write next; see `base::quirks`. The application has not asked to wait
+        // for the target, so the data is copied directly if it can be.
+        let must_land = self.report().awaits_landing(request.envelope.flags);
+        if must_land {
+            request.envelope.flags |= Flags::DELIVERY_COMPLETE;
+        }
         let (envelope, Dispatcher { common, transmitter, .. }) = (&request.envelope, &mut self.parts);
         let (flags, peer) = (envelope.flags, common.peers.cached(envelope.destination));
         let Some(rma) = request.rma.as_deref().filter(|_| !flags.contains(Flags::REMOTE_CQ_DATA)) else { return false };
@@ -156,7 +166,7 @@ impl<T: Transport> Engine<T> {
             return false;
         }
         let at_once = match verdict {
-            Verdict::Direct => transmitter.move_at_once(common, &mut self.transport, request, (peer, iov)),
+            Verdict::Direct => transmitter.move_at_once(common, &mut self.transport, request, (peer, iov, must_land)),
             _ => AtOnce::Declined,
         };
         match at_once {
@@ -301,6 +311,7 @@ impl<T: Transport> Engine<T> {
             self.progress();
         }
         self.serve_if_due();
+        self.status.on_receive(&mut self.parts, &self.transport);
         posted
     }
 

@@ -148,6 +148,13 @@ impl Reporter {
             || self.counters[Counted::transmit(flags) as usize].is_some()
     }
 
+    /// Whether an operation is a write that a counter is to count only once it has landed, though its flags do not say so.
+    #[inline(always)]
+    pub fn awaits_landing(&self, flags: Flags) -> bool {
+        self.counters[Counted::Write as usize].is_some()
+            && flags & (Flags::WRITE | Flags::READ | Flags::INJECT_COMPLETE | Flags::DELIVERY_COMPLETE) == Flags::WRITE
+    }
+
     /// Whether an operation whose records have all gone is complete only once the transport confirms them.
     #[inline(always)]
     pub fn waits_for_ticket(&self, flags: Flags) -> bool {

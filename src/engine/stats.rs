@@ -17,7 +17,7 @@ pub struct Stats {
 
 impl Stats {
     pub fn print(&self, profile: &Profile, address: Address, methods: &str) {
-        let mut text = format!("weft: provider={} endpoint={address}\n", profile.name);
+        let mut text = format!("weft: provider={} endpoint={address} pid={}\n", profile.name, std::process::id());
         for ((path, messages), bytes) in Path::NAMES.iter().zip(self.messages).zip(self.bytes) {
             text += &format!("weft: path={path} messages={messages} bytes={bytes}\n");
         }

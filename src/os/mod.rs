@@ -9,6 +9,7 @@ pub mod memfd;
 #[cfg(test)]
 pub mod pages;
 pub mod poll;
+pub mod poller;
 pub mod process;
 pub mod sleep;
 pub mod socket;

@@ -1,8 +1,11 @@
 //! What a connected endpoint needs of a transport to make and end its connection. Nothing here blocks for long.
 
-use std::{any::Any, os::fd::AsFd};
+use std::any::Any;
 
-use crate::base::{Address, Error, Result, refuse};
+use crate::{
+    base::{Address, Error, Result, refuse},
+    os::poller::Source,
+};
 
 /// News from the other end. Bytes are the application's private data.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -17,8 +20,10 @@ pub enum CmEvent {
     Check,
 }
 
-/// One end of a connection. Its descriptor is readable while [`Self::next`] has work.
-pub trait Connector: AsFd + Send + 'static {
+/// One end of a connection.
+pub trait Connector: Send + 'static {
+    /// Ready while [`Self::next`] has work.
+    fn source(&self) -> Source;
     fn name(&self) -> Address;
     /// Takes another name, before the endpoint is enabled.
     fn rename(&mut self, name: Address) -> Result;
@@ -56,8 +61,10 @@ pub struct Request {
     pub data: Vec<u8>,
 }
 
-/// A name at which requests arrive. Its descriptor is readable while [`Self::next`] has work.
-pub trait Listen: AsFd + Send {
+/// A name at which requests arrive.
+pub trait Listen: Send {
+    /// Ready while [`Self::next`] has work.
+    fn source(&self) -> Source;
     fn name(&self) -> Address;
     fn listen(&mut self, backlog: i32) -> Result;
     fn next(&mut self) -> Option<Request>;

@@ -15,7 +15,7 @@ pub mod shm;
 pub mod tcp;
 pub mod verbs;
 
-use std::{cell::Cell, os::fd::BorrowedFd, sync::Arc};
+use std::{cell::Cell, sync::Arc, time::Duration};
 
 pub use record::{EXTRA_WORDS, Header, Outgoing, PRIVATE_KINDS, Pace, Record, Urgency};
 
@@ -23,6 +23,7 @@ pub use crate::os::cma::Direction;
 use crate::{
     base::{Address, AuthKey, Error, Flags, Path, PeerId, Place, Result, RmaIov, RmaIovs, Settings},
     mem::{Buffer, Loan, View, ViewMut},
+    os::poller::Poller,
 };
 
 /// What a transport can do. The engine picks each operation's protocol from this.
@@ -39,6 +40,16 @@ pub struct Capabilities {
     pub keeps_injects: bool,
     /// Whether only the kernel's buffers bound what is on its way.
     pub is_stream: bool,
+}
+
+/// What a transport knows of one link.
+#[derive(Clone, Copy, Default)]
+pub struct LinkFacts {
+    /// Its name.
+    pub transport: &'static str,
+    pub is_up: bool,
+    /// The peer's process id on its own host, or 0.
+    pub process: u32,
 }
 
 /// What a dial does about a peer that is not there.
@@ -204,6 +215,12 @@ pub trait Links {
     fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result;
     /// Whether sends find no room only because the link is coming up, so that the caller should soon try again.
     fn is_connecting(&self, peer: PeerId) -> bool;
+    /// Peers that link from now on have to let the engine hear of each access.
+    fn count_accesses(&mut self) {}
+    /// For the status page.
+    fn facts(&self, _: PeerId) -> LinkFacts {
+        LinkFacts::default()
+    }
     /// Those of the transport that has the peer's link.
     fn capabilities(&self, peer: PeerId) -> Capabilities;
     /// Lets go of a link that we have no more use for, in later polls, if [`Sink::is_idle`] still holds and neither side
@@ -343,6 +360,10 @@ pub trait Progress {
     }
     /// Whether the clock has moved on since a poll last looked for new and dead peers. It makes no system call.
     fn is_poll_due(&self) -> bool;
+    /// The time on that clock when a poll last did.
+    fn last_tick(&self) -> Duration {
+        Duration::ZERO
+    }
     /// Asks that the descriptor become readable when a poll would find something new, such as room after a
     /// failed send. `false` if a poll would find something now. It follows a thorough poll, and lasts until a
     /// poll for which [`Self::take_needs_rearm`] is true.
@@ -385,8 +406,6 @@ pub struct Reach {
 /// What an endpoint is by the time that it is enabled.
 #[derive(Default)]
 pub struct Enabling {
-    /// Whether it counts peers' accesses, and so has to hear of each.
-    pub counts_rma: bool,
     /// Whether it makes or serves RMA.
     pub has_rma: bool,
     pub transmit_size: usize,
@@ -416,8 +435,8 @@ pub trait Routable: Transport + Sized {
     fn idle_polls(&self) -> u32 {
         0
     }
-    /// Readable when a poll would find something, once it is armed. It contains no other epoll set.
-    fn descriptor(&self) -> BorrowedFd<'_>;
+    /// Readable when a poll would find something, once it is armed.
+    fn poller(&self) -> &Poller;
     /// `false` for a forked child's copy whose drop would end its parent's links.
     fn may_drop(&self) -> bool {
         true

@@ -4,18 +4,17 @@
 //! A route changes only before its link has carried a record. When the two sides have chosen differently, the
 //! preferred transport wins.
 
-use std::os::fd::BorrowedFd;
-
 use hashbrown::HashMap;
 
 use super::{
-    Capabilities, Copies, CopyMethod, Dial, Direction, Enabling, Flow, Header, Links, Move, Moved, Outgoing, PeerCopy,
-    PollOutcome, Progress, Reach, Record, Records, Resources, Routable, Sink, Take, Verdict, Withdraw, proof,
+    Capabilities, Copies, CopyMethod, Dial, Direction, Enabling, Flow, Header, LinkFacts, Links, Move, Moved, Outgoing,
+    PeerCopy, PollOutcome, Progress, Reach, Record, Records, Resources, Routable, Sink, Take, Verdict, Withdraw, proof,
     schedule::PollSchedule,
 };
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Result, RmaIov, RmaIovs, Secret, refuse},
     mem::{Buffer, Loan, View, ViewMut},
+    os::poller::Source,
 };
 
 /// Defines [`AnyTransport`], and `on!(transport, |it| work)`, which matches on one.
@@ -216,9 +215,9 @@ impl Routes {
         &self.table.reach
     }
 
-    /// What a waiter sleeps on. They are not joined in a set, since Linux limits how deeply those can be nested.
-    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.transports.iter().flatten().map(|transport| on!(transport, |it| it.descriptor()))
+    /// What a waiter sleeps on.
+    pub fn sources(&self) -> impl Iterator<Item = Source> {
+        self.transports.iter().flatten().map(|transport| on!(transport, |it| it.poller().source()))
     }
 
     pub fn address(&self) -> Address {
@@ -314,6 +313,10 @@ impl Drop for Routes {
 }
 
 impl Links for Routes {
+    fn count_accesses(&mut self) {
+        self.all().for_each(|transport| on!(transport, |it| it.count_accesses()));
+    }
+
     fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
         self.table.dialled.remove(&peer);
         self.table.connect(&mut self.transports, 0, peer, address, dial).inspect(|()| _ = self.wake(peer))
@@ -326,6 +329,7 @@ impl Links for Routes {
 
     routed! {
         fn is_connecting(&) -> bool;
+        fn facts(&) -> LinkFacts;
         fn disconnect(&mut, error: Error);
     }
 
@@ -448,6 +452,11 @@ impl Progress for Routes {
     #[inline(always)]
     fn is_poll_due(&self) -> bool {
         on!(self.first(), |it| it.is_poll_due())
+    }
+
+    #[inline(always)]
+    fn last_tick(&self) -> std::time::Duration {
+        on!(self.first(), |it| it.last_tick())
     }
 
     fn arm(&mut self) -> bool {

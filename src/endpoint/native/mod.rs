@@ -8,7 +8,6 @@ mod work;
 
 use std::{
     collections::VecDeque,
-    os::fd::BorrowedFd,
     sync::{Arc, Once},
 };
 
@@ -27,6 +26,7 @@ use crate::{
     engine::{Reporter, Stats},
     info::Info,
     mem::Entries,
+    os::poller::Source,
     transport::verbs::{
         device::{
             CompletionChannel, DatagramQueuePair, Depths, DeviceCompletionQueue, ProtectionDomain, Queues, warned,
@@ -235,8 +235,8 @@ impl Polled for NativeState {
         armed && !self.progress() && side.is_none_or(|side| self.report.queue(side).is_empty())
     }
 
-    fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.work.iter().flat_map(WorkQueues::descriptors)
+    fn sources(&self) -> impl Iterator<Item = Source> {
+        self.work.iter().flat_map(WorkQueues::descriptors).map(Source::from)
     }
 
     fn change_waiters<R>(&mut self, change: impl FnOnce(&mut Waiters) -> R) -> R {

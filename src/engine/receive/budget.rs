@@ -62,6 +62,11 @@ impl Budget {
         self.accounts[peer].used > 0
     }
 
+    /// The memory that a peer's messages take, and whether it is held.
+    pub fn account(&self, peer: PeerId) -> (usize, bool) {
+        (self.accounts[peer].used, self.accounts[peer].held.is_some())
+    }
+
     #[cfg(test)]
     pub fn holds_any(&self) -> bool {
         !self.held.is_empty()

@@ -27,7 +27,7 @@ use super::{
     wire::Taken,
 };
 use crate::{
-    base::{EndpointKind, Error, Flags, PeerId, Result, RmaIovs, refuse},
+    base::{EndpointKind, Error, Flags, PeerId, Result, RmaIovs, refuse, status},
     domain::{Completion, NO_ADDRESS, Side},
     mem::{Buffer, Entries, TargetBuffer, View},
     transport::{EXTRA_WORDS, Header},
@@ -71,6 +71,31 @@ impl Receiver {
     /// The receives that have met no message.
     pub fn len(&self) -> usize {
         self.posted.iter().map(PostedQueue::len).sum()
+    }
+
+    /// For the status page.
+    pub fn describe(&self, class: usize) -> status::Class {
+        let (posted, (unexpected, kept)) = (&self.posted[class], self.unexpected.oldest(class));
+        let mut shown = status::Class {
+            posted: posted.len() as u64,
+            received: posted.departures(),
+            unexpected: unexpected as u64,
+            ring: posted.ring(),
+            ..Default::default()
+        };
+        for (slot, &Pattern { label, ignore }) in shown.oldest_posted.iter_mut().zip(posted.patterns()) {
+            *slot = status::Wanted { tag: label.tag, ignore, peer: label.source.0.into() };
+        }
+        for (slot, arrival) in shown.oldest_unexpected.iter_mut().zip(kept) {
+            *slot = status::Kept { tag: arrival.tag, len: arrival.len as u64, peer: arrival.peer.0.into() };
+        }
+        shown
+    }
+
+    /// Where the latest receives of each class are.
+    #[inline]
+    pub fn slots(&self) -> [u64; 2] {
+        self.posted.each_ref().map(|posted| posted.ring().slots)
     }
 
     /// The peers that posted receives name.

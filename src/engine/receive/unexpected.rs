@@ -68,6 +68,11 @@ impl UnexpectedMessages {
         (self.peers[peer].awaiting_count, self.peers[peer].growing.is_some())
     }
 
+    /// How many of a class wait for a receive, and those, oldest first.
+    pub fn oldest(&self, class: usize) -> (usize, impl Iterator<Item = &Arrival>) {
+        (self.queues[class].unclaimed(), self.queues[class].iter().map(|message| &message.arrival))
+    }
+
     /// Whether there is nothing to match.
     pub fn is_empty(&self) -> bool {
         self.queues.iter().all(UnexpectedQueue::is_empty)

@@ -57,14 +57,15 @@ pub enum AtOnce {
 }
 
 impl Transmitter {
-    /// For a write or a read of one region without remote data, whose verdict is `Direct`.
+    /// For a write or a read of one region without remote data, whose verdict is `Direct`. With `must_land` it is
+    /// copied whatever the link has measured.
     #[inline]
     pub fn move_at_once(
         &mut self,
         common: &mut Common,
         transport: &mut impl Transport,
         request: &mut Transmit,
-        (peer, iov): (PeerId, RmaIov),
+        (peer, iov, must_land): (PeerId, RmaIov, bool),
     ) -> AtOnce {
         let (flags, len) = (request.envelope.flags, iov.len as usize);
         let is_plain = request.buffer.iovs().is_contiguous() && !flags.intersects(SPECIAL);
@@ -76,10 +77,8 @@ impl Transmitter {
         if len > route.eager_limit {
             return AtOnce::Declined;
         }
-        let Some(method @ (CopyMethod::Cma | CopyMethod::SharedCma)) = transport.choose_method(peer, direction, len)
-        else {
-            return AtOnce::Declined;
-        };
+        let method = if must_land { Some(CopyMethod::Cma) } else { transport.choose_method(peer, direction, len) };
+        let Some(method @ (CopyMethod::Cma | CopyMethod::SharedCma)) = method else { return AtOnce::Declined };
         let (traffic, rules, buffer) = (&mut queue.traffic, self.rules, &*request.buffer);
         let may_pass = || {
             let Some(rma) = request.rma.as_ref().filter(|_| traffic.unlisted_reads() == 0) else { return false };
@@ -106,7 +105,9 @@ impl Transmitter {
                 return AtOnce::Posted(handle);
             }
         }
-        transport.give_up_method(peer, direction, len);
+        if !must_land {
+            transport.give_up_method(peer, direction, len);
+        }
         AtOnce::Declined
     }
 

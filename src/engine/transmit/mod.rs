@@ -39,7 +39,7 @@ use super::{
     request::{Envelope, Rma, Transmit, class_of},
 };
 use crate::{
-    base::{EndpointKind, Error, Flags, Order, PeerId, Result, RmaIovs, limits::WAITING_OPERATIONS},
+    base::{EndpointKind, Error, Flags, Order, PeerId, Result, RmaIovs, limits::WAITING_OPERATIONS, status},
     mem::{Buffer, SpareLeases},
     transport::Moved,
 };
@@ -91,6 +91,25 @@ impl Transmitter {
     /// The same with the messages that wait only for a ticket.
     pub fn in_progress(&self, peer: PeerId) -> usize {
         self.outstanding(peer) + self.queues[peer].traffic.unacked.len()
+    }
+
+    /// The transmit side's fields of the status page.
+    pub fn describe(&self, peer: PeerId) -> status::Peer {
+        let queue = &self.queues[peer];
+        let oldest = match self.operations.first_of(queue.operations) {
+            Some(operation) => operation.describe(),
+            None if queue.traffic.unlisted_reads() > 0 => status::Operation {
+                kind: OpKind::Read as u64,
+                waits_for: status::number(&status::WAITS, "an answer"),
+                tag: 0,
+                len: 0,
+            },
+            None => {
+                status::Operation { waits_for: status::number(&status::WAITS, "room"), ..status::Operation::default() }
+            }
+        };
+        let (open, unmatched) = (self.in_progress(peer) as u64, (queue.outstanding - queue.queued) as u64);
+        status::Peer { open, unmatched, oldest, ..status::Peer::default() }
     }
 
     pub fn is_idle(&self, peer: PeerId) -> bool {

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::ordering::{Standing, Unanswered};
 use crate::{
-    base::{Fallback, Flags, Path, PeerId, Result, RmaIov, RmaIovs},
+    base::{Fallback, Flags, Path, PeerId, Result, RmaIov, RmaIovs, status},
     engine::{
         handles::{Handle, Keyed},
         protocol::OpKind,
@@ -102,6 +102,23 @@ impl Operation {
 
     pub fn awaits_match(&self) -> bool {
         self.kind == OpKind::Send && self.stage == Stage::Awaiting && !self.is_queued
+    }
+
+    pub fn describe(&self) -> status::Operation {
+        let wait = match self.stage {
+            _ if self.awaits_match() => "a receive",
+            Stage::Queued | Stage::Succeeded => "its turn",
+            Stage::Sending | Stage::Unconfirmed | Stage::Streaming { .. } => "room",
+            Stage::Awaiting => "an answer",
+            Stage::Moving => "a copy",
+        };
+        let tag = if self.has(Flags::TAGGED) { self.envelope.tag } else { 0 };
+        status::Operation {
+            kind: self.kind as u64,
+            waits_for: status::number(&status::WAITS, wait),
+            tag,
+            len: self.len() as u64,
+        }
     }
 
     /// Whether it is an inject that we have accepted and not sent.

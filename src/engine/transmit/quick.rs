@@ -52,7 +52,8 @@ impl Transmitter {
         (peer, data, iov): (PeerId, View, RmaIov),
     ) -> bool {
         let Some(traffic) = self.quick_traffic(common, peer, envelope.flags) else { return false };
-        let sent = matches!(transport.check(peer, iov, Flags::REMOTE_WRITE), Verdict::Allowed | Verdict::Direct)
+        let sent = !common.report.awaits_landing(envelope.flags)
+            && matches!(transport.check(peer, iov, Flags::REMOTE_WRITE), Verdict::Allowed | Verdict::Direct)
             && transport.send_inline(peer, put(iov), data, false).is_some();
         if sent {
             traffic.in_flight.note_write(iov);

@@ -1,8 +1,10 @@
-//! The `weft` tool. It meets the provider only as any application does, through libfabric.
+//! The `weft` tool. The doctor meets the provider only as any application does, through libfabric; `status` reads the
+//! pages that endpoints publish.
 
 mod checks;
 mod report;
 mod peer;
+mod status;
 #[allow(unsafe_code)]
 mod sys;
 
@@ -23,6 +25,14 @@ Exit status:
   1  Weft cannot be used
   2  the arguments are wrong
   3  Weft works, with a warning";
+
+const STATUS_HELP: &str = "\
+It neither stops the processes nor needs a setting in them. They have to be your own.
+
+Exit status:
+  0  all were shown
+  1  one could not be, or has no endpoint of Weft's
+  2  the arguments are wrong";
 
 /// What the doctor examines.
 pub struct Subject {
@@ -55,12 +65,25 @@ fn command() -> Command {
         Arg::new("json").long("json").action(ArgAction::SetTrue).help("Print the findings as JSON"),
     ];
     let doctor = Command::new("doctor").about("Find out why Weft is not used, or is slow").after_help(AFTER_HELP);
+    let status =
+        Command::new("status").about("Show what running processes are waiting for").after_help(STATUS_HELP).args([
+            Arg::new("pids").value_name("PID").required(true).num_args(1..).value_parser(value_parser!(u32).range(1..)),
+            Arg::new("json")
+                .long("json")
+                .action(ArgAction::SetTrue)
+                .help("Print JSON; with --watch, one line each time"),
+            Arg::new("watch")
+                .long("watch")
+                .action(ArgAction::SetTrue)
+                .help("Look again each second, until they have all ended"),
+        ]);
     Command::new("weft")
         .about("Tools for the Weft libfabric provider; see fi_weft(7)")
         .version(env!("CARGO_PKG_VERSION"))
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommand(doctor.args(&options))
+        .subcommand(status)
         .subcommand(Command::new("peer").hide(true).args(&options))
 }
 
@@ -72,6 +95,10 @@ fn chosen_provider() -> String {
 
 fn main() -> ExitCode {
     let (name, arguments) = command().get_matches().remove_subcommand().unwrap_or_default();
+    if name == "status" {
+        let pids: Vec<u32> = arguments.get_many("pids").into_iter().flatten().copied().collect();
+        return status::run(&pids, arguments.get_flag("json"), arguments.get_flag("watch"));
+    }
     let subject = Subject {
         libfabric: arguments.get_one("libfabric").cloned().unwrap_or_default(),
         provider: arguments.get_one("provider").cloned().unwrap_or_else(chosen_provider),

@@ -5,7 +5,7 @@ use slab::Slab;
 
 use crate::os::{
     fork::Owner,
-    poll::Poller,
+    poller::Poller,
     socket::{Listener, Socket},
 };
 

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     base::{Error, PeerId, Result, is_scarcity},
     mem::{ReadOnly, Words},
-    os::{poll::Poller, process, socket::Socket},
+    os::{poller::Poller, process, socket::Socket},
     transport::Sink,
 };
 

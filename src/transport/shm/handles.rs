@@ -13,7 +13,8 @@ use super::hello;
 use crate::{
     base::PeerId,
     os::{
-        poll::{self, Poller, Timer},
+        poll::{self, Timer},
+        poller::Poller,
         socket::{self, Socket},
     },
 };

@@ -4,7 +4,7 @@
 //! and its end is the end of the connection.
 
 use std::{
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, OwnedFd},
     sync::Arc,
 };
 
@@ -18,7 +18,8 @@ use crate::{
     base::{Address, Error, Result, Settings, address::NATIVE_LEN, refuse},
     os::{
         fork::Owner,
-        poll::{Poller, wait_readable},
+        poll::wait_readable,
+        poller::{Poller, Source},
         socket::{Listener, Socket},
     },
     transport::connector::{CmEvent, ConnRequest, Connector, Listen, Request},
@@ -170,6 +171,10 @@ impl ShmListener {
 }
 
 impl Listen for ShmListener {
+    fn source(&self) -> Source {
+        self.poller.source()
+    }
+
     fn name(&self) -> Address {
         self.name
     }
@@ -184,12 +189,6 @@ impl Listen for ShmListener {
             let index = if token == LISTENER { self.accept()? } else { token as usize };
             self.read_request(index)
         })
-    }
-}
-
-impl AsFd for ShmListener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
     }
 }
 
@@ -257,6 +256,10 @@ impl ShmConnector {
 }
 
 impl Connector for ShmConnector {
+    fn source(&self) -> Source {
+        self.poller.source()
+    }
+
     fn name(&self) -> Address {
         self.name
     }
@@ -322,12 +325,6 @@ impl Connector for ShmConnector {
             Err(Error::FI_EAGAIN | Error::FI_ECONNRESET) => CmEvent::Closed,
             Err(error) => CmEvent::Failed(error),
         })
-    }
-}
-
-impl AsFd for ShmConnector {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
     }
 }
 

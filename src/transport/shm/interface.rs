@@ -1,18 +1,16 @@
 //! Shared memory as a transport: what the engine and the routes call.
 
-use std::{
-    os::fd::{AsFd, BorrowedFd},
-    time::Instant,
-};
+use std::time::Instant;
 
 use super::{Shm, bind, channel, handles::Watched, hello::Traits, link::ShmLink, tuner, unopened};
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Result, RmaIov, RmaIovs},
     mem::{Buffer, Loan, View, ViewMut},
+    os::poller::Poller,
     os::{host, process},
     transport::{
-        Capabilities, Copies, CopyMethod, Dial, Direction, Enabling, Header, Links, Move, Outgoing, PollOutcome,
-        Progress, Reach, Records, Resources, Routable, Sink, Take, Verdict,
+        Capabilities, Copies, CopyMethod, Dial, Direction, Enabling, Header, LinkFacts, Links, Move, Outgoing,
+        PollOutcome, Progress, Reach, Records, Resources, Routable, Sink, Take, Verdict,
     },
 };
 
@@ -34,7 +32,6 @@ impl Routable for Shm {
     fn enable(&mut self, address: Address, enabling: &Enabling) -> Result {
         self.address.secret = address.secret;
         self.transmit_size = enabling.transmit_size;
-        self.traits.set(Traits::COUNTS_RMA, enabling.counts_rma);
         let listening = self.acceptor.listen(&self.poller, Watched::Listener.token(0));
         listening.and_then(|()| self.poller.add(&self.timer, Watched::Timer.token(0))).map_err(unopened)
     }
@@ -68,12 +65,21 @@ impl Routable for Shm {
         self.idle_polls.min(u32::MAX.into()) as u32
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
+    fn poller(&self) -> &Poller {
+        &self.poller
     }
 }
 
 impl Links for Shm {
+    fn count_accesses(&mut self) {
+        self.traits |= Traits::COUNTS_RMA;
+    }
+
+    fn facts(&self, peer: PeerId) -> LinkFacts {
+        let process = self.links.get(peer).map_or(0, |link| link.handles.pid as u32);
+        LinkFacts { transport: Self::NAME, is_up: self.is_established(peer), process }
+    }
+
     fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
         self.start_link(peer, address, dial)
     }
@@ -191,7 +197,7 @@ impl Copies for Shm {
 
     fn move_at_once(&mut self, peer: PeerId, direction: Direction, local: &Buffer, region: RmaIov) -> bool {
         // The pid of a peer that has gone may name another process.
-        let link = self.links.get_mut(peer).filter(|link| link.is_alive());
+        let link = self.links.get_mut(peer).filter(|link| link.reaches_regions() && link.is_alive());
         let Some((link, region)) = link.zip(RmaIovs::collect([region])) else { return false };
         link.copy_range(local, (&region, true), direction, (0, local.len())).is_ok()
     }
@@ -240,6 +246,11 @@ impl Progress for Shm {
     #[inline(always)]
     fn is_poll_due(&self) -> bool {
         process::coarse_time() != self.last_tick
+    }
+
+    #[inline(always)]
+    fn last_tick(&self) -> std::time::Duration {
+        self.last_tick
     }
 
     fn arm(&mut self) -> bool {

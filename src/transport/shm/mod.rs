@@ -64,7 +64,8 @@ use crate::{
     base::{Address, Error, PeerId, Result, Settings, address, refuse},
     os::{
         host::refused,
-        poll::{Poller, Timer},
+        poll::Timer,
+        poller::Poller,
         process,
         socket::{Listener, Socket},
     },

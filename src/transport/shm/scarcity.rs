@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use super::{Shm, handles::Watched, hello};
 use crate::{
     base::{Error, PeerId},
+    os::poller::Interest,
     os::{process, socket::DESCRIPTORS},
     transport::Sink,
 };
@@ -61,7 +62,9 @@ impl Shm {
     pub(super) fn postpone(&mut self, source: Watched, index: usize) {
         // Muting it again would report a hang-up again.
         if !self.postponed.contains(&(source, index)) {
-            let _ = self.watched(source, index).map(|watched| self.poller.mute(watched, source.token(index)));
+            let _ = self
+                .watched(source, index)
+                .map(|watched| self.poller.watch(watched, source.token(index), Interest::NONE));
             self.postponed.push((source, index));
         }
         self.retry_later();
@@ -73,7 +76,9 @@ impl Shm {
         postponed.sort_by_key(|&(source, _)| (source != Watched::Accepted, source == Watched::Listener));
         for (source, index) in postponed {
             // This fails only for a descriptor that has left the set.
-            let _ = self.watched(source, index).map(|watched| self.poller.rename(watched, source.token(index)));
+            let _ = self
+                .watched(source, index)
+                .map(|watched| self.poller.watch(watched, source.token(index), Interest::READ));
             match self.links.get(PeerId(index as u32)).and_then(|link| link.ending) {
                 Some(error) if source == Watched::Socket => {
                     self.accept_first(PeerId(index as u32), sink);

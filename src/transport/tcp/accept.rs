@@ -15,10 +15,7 @@ use super::{
 };
 use crate::{
     base::{Error, PeerId, Result, is_scarcity},
-    os::{
-        poll::{Interest, is_hung_up},
-        process::random,
-    },
+    os::{poll::is_hung_up, poller::Interest, process::random},
     transport::{
         Sink,
         dialler::{Crossing, LinkStage},

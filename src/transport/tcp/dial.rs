@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     base::{Address, Error, PeerId, Result, Secret, is_scarcity, refuse},
-    os::{poll::Interest, process::random, tcp::Stream},
+    os::{poller::Interest, process::random, tcp::Stream},
     transport::{
         Dial, Sink,
         dialler::{Backoff, DialAction, DialEvent, Dialler, LinkStage},

@@ -20,7 +20,8 @@ use crate::{
     base::{Address, AuthKey, Error, PeerId, Result, Secret, Settings},
     mem::{Gather, Payload, Scatter},
     os::{
-        poll::{Interest, Poller, Timer},
+        poll::Timer,
+        poller::{Interest, Poller},
         process,
         tcp::{Listener, Stream},
     },
@@ -201,7 +202,7 @@ impl Tcp {
             listener,
             poller,
             timer,
-            attempt: Attempt { endpoint: process::random()?, serial: 0 },
+            attempt: Attempt::first(process::random()?),
             links,
             link_count: 0,
             pending,

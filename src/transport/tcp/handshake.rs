@@ -32,13 +32,24 @@ pub const REQUEST_LEN: usize = ANSWER_LEN + NATIVE_LEN;
 /// Tells a request that has crossed a link from one that comes after it.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct Attempt {
-    /// Random, for the endpoint's life. It ranks the two sides.
+    /// Random above the id of its process, for the endpoint's life. It ranks the two sides.
     pub endpoint: u64,
     /// The attempts that the endpoint has begun.
     pub serial: u64,
 }
 
 impl Attempt {
+    /// What Linux has for a process id.
+    const PROCESS_BITS: u32 = 22;
+
+    pub fn first(random: u64) -> Self {
+        Self { endpoint: random << Self::PROCESS_BITS | u64::from(std::process::id()), serial: 0 }
+    }
+
+    pub fn process(self) -> u32 {
+        self.endpoint as u32 % (1 << Self::PROCESS_BITS)
+    }
+
     /// Whether it had begun by the time of `other`.
     pub fn precedes(self, other: Self) -> bool {
         self.endpoint == other.endpoint && self.serial <= other.serial

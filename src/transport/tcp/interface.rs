@@ -1,9 +1,6 @@
 //! The TCP transport as the engine and the routes call it.
 
-use std::{
-    os::fd::{AsFd, BorrowedFd},
-    time::Duration,
-};
+use std::time::Duration;
 
 use super::{
     binding::{self, has_port_for},
@@ -15,9 +12,10 @@ use super::{
 use crate::{
     base::{Address, Error, Path, PeerId, Result, RmaIov, RmaIovs, TcpPort},
     mem::Loan,
+    os::poller::Poller,
     transport::{
-        Capabilities, Copies, Dial, Direction, Enabling, Links, Move, Outgoing, Pace, Reach, Records, Resources,
-        Routable, Withdraw,
+        Capabilities, Copies, Dial, Direction, Enabling, LinkFacts, Links, Move, Outgoing, Pace, Reach, Records,
+        Resources, Routable, Withdraw,
     },
 };
 
@@ -79,12 +77,17 @@ impl Routable for Tcp {
         self.has_connections()
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
+    fn poller(&self) -> &Poller {
+        &self.poller
     }
 }
 
 impl Links for Tcp {
+    fn facts(&self, peer: PeerId) -> LinkFacts {
+        let process = self.link(peer).map(|link| link.remote.process());
+        LinkFacts { transport: Self::NAME, is_up: process.is_some(), process: process.unwrap_or(0) }
+    }
+
     fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
         self.dial(peer, address, dial)
     }

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     base::{Error, Path, PeerId, Result},
     mem::{Loan, Payload, Scatter},
-    os::{poll::Interest, tcp::Stream},
+    os::{poller::Interest, tcp::Stream},
     transport::{Moved, Outgoing, Sink, Urgency},
 };
 
@@ -141,11 +141,11 @@ impl Link {
     }
 
     #[inline]
-    #[inline]
     pub fn must_read(&self) -> bool {
         self.output.end() - self.end_at_read > SENT_PER_READ
     }
 
+    #[inline]
     fn accepts(&self, record: &Outgoing) -> bool {
         (self.output.has_room() || record.urgency == Urgency::Final)
             && !(record.holdable && (self.is_held || self.must_read()))

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     base::{Error, PeerId},
-    os::{poll::Poller, process::coarse_time},
+    os::{poller::Poller, process::coarse_time},
     transport::{Progress, Sink},
 };
 
@@ -152,7 +152,8 @@ impl Tcp {
                 Watched::Listener => self.accept(sink),
                 Watched::Timer => {
                     self.timer.stop();
-                    (self.needs_rearm, self.last_tick) = (true, Duration::ZERO);
+                    // Off the clock's grid, so that the next poll is due.
+                    (self.needs_rearm, self.last_tick) = (true, self.last_tick.saturating_sub(Duration::from_nanos(1)));
                 }
             }
         }
@@ -240,6 +241,11 @@ impl Progress for Tcp {
     #[inline(always)]
     fn is_poll_due(&self) -> bool {
         coarse_time() != self.last_tick
+    }
+
+    #[inline(always)]
+    fn last_tick(&self) -> Duration {
+        self.last_tick
     }
 
     fn arm(&mut self) -> bool {

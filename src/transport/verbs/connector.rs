@@ -4,7 +4,7 @@
 
 use std::{
     net::SocketAddr,
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::AsFd,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -15,7 +15,10 @@ use super::device::{
 };
 use crate::{
     base::{Address, Error, Result, Settings, refuse},
-    os::poll::{Poller, Timer, wait_readable},
+    os::{
+        poll::{Timer, wait_readable},
+        poller::{Poller, Source},
+    },
     transport::connector::{CmEvent, ConnRequest, Connector, Listen, Request},
 };
 
@@ -64,6 +67,10 @@ impl VerbsListener {
 }
 
 impl Listen for VerbsListener {
+    fn source(&self) -> Source {
+        self.id.channel().as_fd().into()
+    }
+
     fn name(&self) -> Address {
         address_of(self.id.local_address())
     }
@@ -92,12 +99,6 @@ impl Listen for VerbsListener {
 
     fn take_failure(&mut self) -> Option<Error> {
         self.failure.take()
-    }
-}
-
-impl AsFd for VerbsListener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.id.channel().as_fd()
     }
 }
 
@@ -215,6 +216,10 @@ impl VerbsConnector {
 }
 
 impl Connector for VerbsConnector {
+    fn source(&self) -> Source {
+        self.poller.source()
+    }
+
     fn name(&self) -> Address {
         // An endpoint takes a port of its own only if it is asked for its name before it connects.
         if self.id.local_address().is_some_and(|socket| socket.port() == 0) {
@@ -292,12 +297,6 @@ impl Connector for VerbsConnector {
                 Some(CmEvent::Failed(refuse!(FI_ETIMEDOUT, "a peer has not answered within {limit:?} ({variable})")))
             }
         })
-    }
-}
-
-impl AsFd for VerbsConnector {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
     }
 }
 

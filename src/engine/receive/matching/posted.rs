@@ -1,5 +1,7 @@
 //! Receives that wait for a message. They are indexed only once a message has had to search among them.
 
+use std::mem::offset_of;
+
 use slab::Slab;
 
 use super::{
@@ -7,7 +9,7 @@ use super::{
     index::{Shape, TagIndex},
 };
 use crate::{
-    base::{Fifo, LazyIndex, ListNodes, PeerId},
+    base::{Fifo, LazyIndex, List, ListNodes, PeerId, status},
     engine::handles::Keyed,
 };
 
@@ -28,6 +30,8 @@ pub struct PostedQueue<T> {
     fresh: Fifo<(Pattern, T)>,
     /// With their posting numbers.
     indexed: Slab<(Pattern, T, u64)>,
+    /// Those in the order of their posting.
+    order: (List, ListNodes),
     indices: Vec<TagIndex>,
     links: ListNodes,
     by_context: LazyIndex<u64>,
@@ -106,6 +110,7 @@ impl<T: Default + Keyed<Key = u64>> PostedQueue<T> {
                 self.indices.len() - 1
             });
             self.indices[at].push(&mut self.links, pattern.label, slot);
+            self.order.1.push(&mut self.order.0, slot);
             self.by_context.add(context, slot);
         }
     }
@@ -129,8 +134,28 @@ impl<T: Default + Keyed<Key = u64>> PostedQueue<T> {
         older.into_iter().map(|entry| entry.1).chain((0..fresh.len()).map(|_| fresh.remove(0).1)).collect()
     }
 
+    /// A number that changes whenever a receive leaves.
+    pub fn departures(&self) -> u64 {
+        (self.fresh.pops() as u64).wrapping_sub(self.indexed.len() as u64)
+    }
+
+    /// Oldest first.
     pub fn patterns(&self) -> impl Iterator<Item = &Pattern> {
-        self.fresh.iter().map(|entry| &entry.0).chain(self.indexed.iter().map(|(_, entry)| &entry.0))
+        let older = self.order.1.iter(self.order.0).map(|slot| &self.indexed[slot].0);
+        older.chain(self.fresh.iter().map(|entry| &entry.0))
+    }
+
+    /// Where another process can read the fresh ones, for as long as the queue does not move.
+    #[inline]
+    pub fn ring(&self) -> status::Ring {
+        let fields = [offset_of!(Pattern, label.tag), offset_of!(Pattern, ignore), offset_of!(Pattern, label.source)];
+        status::Ring {
+            indexed_at: (&raw const self.numbered).expose_provenance() as u64,
+            indexed: self.numbered,
+            older: self.indexed.len() as u64,
+            offsets: fields.map(|field| (offset_of!((Pattern, T), 0) + field) as u64),
+            ..self.fresh.ring()
+        }
     }
 
     #[inline]
@@ -148,6 +173,7 @@ impl<T: Default + Keyed<Key = u64>> PostedQueue<T> {
             Position::Indexed(slot) => slot,
         };
         let (pattern, receive, _) = self.indexed.remove(slot);
+        self.order.1.remove(&mut self.order.0, slot);
         self.by_context.remove(receive.key(), slot);
         if let Some(at) = self.indices.iter().position(|index| index.shape == Shape::of(&pattern)) {
             self.indices[at].remove(&mut self.links, pattern.label, slot);

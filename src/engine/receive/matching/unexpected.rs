@@ -15,13 +15,21 @@ pub struct UnexpectedQueue<T> {
     /// A withdrawn message has no label.
     messages: Slab<(Option<Label>, T)>,
     order: List,
+    /// How many are in that list.
+    unclaimed: usize,
     links: ListNodes,
     indices: Vec<(TagIndex, ListNodes)>,
 }
 
 impl<T> Default for UnexpectedQueue<T> {
     fn default() -> Self {
-        Self { messages: Slab::new(), order: List::default(), links: ListNodes::default(), indices: Vec::new() }
+        Self {
+            messages: Slab::new(),
+            order: List::default(),
+            unclaimed: 0,
+            links: ListNodes::default(),
+            indices: Vec::new(),
+        }
     }
 }
 
@@ -37,8 +45,18 @@ impl<T> UnexpectedQueue<T> {
     pub fn push(&mut self, label: Label, message: T) -> usize {
         let slot = self.messages.insert((Some(label), message));
         self.links.push(&mut self.order, slot);
+        self.unclaimed += 1;
         self.indices.iter_mut().for_each(|(index, links)| index.push(links, label, slot));
         slot
+    }
+
+    pub fn unclaimed(&self) -> usize {
+        self.unclaimed
+    }
+
+    /// Oldest first, without those that are withdrawn.
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.links.iter(self.order).map(|slot| self.get(slot))
     }
 
     fn labels(&self) -> impl Iterator<Item = (usize, Label)> {
@@ -96,6 +114,7 @@ impl<T> UnexpectedQueue<T> {
     pub fn withdraw(&mut self, slot: usize) {
         let Some(label) = self.messages[slot].0.take() else { return };
         self.links.remove(&mut self.order, slot);
+        self.unclaimed -= 1;
         if self.order.is_empty() {
             self.indices.clear();
         }

@@ -15,10 +15,7 @@ use super::{
 use crate::{
     base::{Address, Error, PeerId, Result, Secret, Settings, refuse},
     mem::View,
-    os::{
-        poll::{Poller, Timer},
-        process::random,
-    },
+    os::{poll::Timer, poller::Poller, process::random},
     transport::dialler::Dialler,
     transport::proof::Refusals,
     transport::verbs::device::{

@@ -1,9 +1,6 @@
 //! An RDM endpoint on a device as a transport: what the engine and the routes call.
 
-use std::{
-    os::fd::{AsFd, BorrowedFd},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use super::{
     endpoint::Verbs,
@@ -15,10 +12,11 @@ use super::{
 use crate::{
     base::{Address, Error, Flags, Path, PeerId, Result, RmaIov, RmaIovs, Settings},
     mem::Loan,
+    os::poller::Poller,
     os::process::coarse_time,
     transport::{
-        Capabilities, Copies, Dial, Direction, Enabling, Links, Move, Outgoing, Pace, PeerCopy, Progress, Reach,
-        Records, Resources, Routable, Sink, Verdict, Withdraw,
+        Capabilities, Copies, Dial, Direction, Enabling, LinkFacts, Links, Move, Outgoing, Pace, PeerCopy, Progress,
+        Reach, Records, Resources, Routable, Sink, Verdict, Withdraw,
         dialler::LinkStage,
         verbs::device::{CmOutcome, RdmaEventKind, cannot},
     },
@@ -72,8 +70,8 @@ impl Routable for Verbs {
         !self.links.is_empty() || !self.dials.is_empty()
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
+    fn poller(&self) -> &Poller {
+        &self.poller
     }
 
     /// The device would take a forked child's word for its parent's.
@@ -83,6 +81,14 @@ impl Routable for Verbs {
 }
 
 impl Links for Verbs {
+    fn count_accesses(&mut self) {
+        self.rdma.count_accesses();
+    }
+
+    fn facts(&self, peer: PeerId) -> LinkFacts {
+        LinkFacts { transport: Self::NAME, is_up: self.is_established(peer), process: 0 }
+    }
+
     fn connect(&mut self, peer: PeerId, address: &Address, dial: Dial) -> Result {
         self.dial(peer, address, dial)
     }
@@ -311,6 +317,11 @@ impl Progress for Verbs {
     #[inline(always)]
     fn is_poll_due(&self) -> bool {
         self.chained.is_some() || coarse_time() != self.events_polled_at
+    }
+
+    #[inline(always)]
+    fn last_tick(&self) -> Duration {
+        self.events_polled_at
     }
 
     fn arm(&mut self) -> bool {

@@ -59,8 +59,12 @@ impl Rdma {
     pub fn enable(&mut self, enabling: &Enabling) {
         // On iWARP a write completes before the target has checked it, and the soft device takes no shift.
         let can_be_one_sided = self.common.rails[0].queues.domain.port().link != LinkLayer::Iwarp;
-        self.common.traits.set(RdmaTraits::ONE_SIDED, can_be_one_sided && !enabling.counts_rma);
+        self.common.traits.set(RdmaTraits::ONE_SIDED, can_be_one_sided);
         self.common.is_eager = can_be_one_sided && enabling.has_rma;
+    }
+
+    pub fn count_accesses(&mut self) {
+        self.common.traits -= RdmaTraits::ONE_SIDED;
     }
 
     pub fn regions(&self) -> &DeviceRegions {

@@ -75,7 +75,7 @@ pub fn shared_mappings() -> Vec<Mapping> {
         Mapping { start, len: end - start, writable: line.contains(" rw-s ") }
     };
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    maps.lines().filter(|line| line.contains("memfd:weft")).map(parse).collect()
+    maps.lines().filter(|line| line.contains("memfd:weft") && !line.contains("weft-status")).map(parse).collect()
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -100,7 +100,8 @@ impl Party {
         let queue = Queue::open(&domain, sys::fi_cq_format_FI_CQ_FORMAT_DATA, sys::fi_wait_obj_FI_WAIT_FD, 0).unwrap();
         let (events, endpoint) = (Events::open(&domain), Endpoint::open(&domain, &domain.info).unwrap());
         let is_datagram = domain.info.endpoint().type_ == DATAGRAM.endpoint;
-        let addresses = is_datagram.then(|| AddressVector::open(&domain, sys::fi_av_type_FI_AV_MAP).unwrap());
+        let is_connected = domain.info.endpoint().type_ == CONNECTED.endpoint;
+        let addresses = (!is_connected).then(|| AddressVector::open(&domain, sys::fi_av_type_FI_AV_MAP).unwrap());
         addresses.as_ref().map_or_else(|| endpoint.bind(&events.object, 0), |it| endpoint.bind(&it.object, 0)).unwrap();
         endpoint.bind(&queue.object, FI_SEND | FI_RECV).unwrap();
         let access = if is_datagram { FI_SEND | FI_RECV } else { ACCESS };
@@ -208,6 +209,11 @@ impl Party {
 
     pub fn post(&self, transfer: Transfer) -> u64 {
         self.offer(self.to(ANYONE), transfer).unwrap()
+    }
+
+    pub fn has_ended(&self, context: u64) -> bool {
+        self.poll();
+        !self.open.borrow().contains(&context)
     }
 
     pub fn wait(&self, context: u64) -> Entry {

@@ -19,6 +19,7 @@ pub fn all() -> Vec<Scenario> {
         contexts_fit_a_small_stack,
         threads_post_to_a_shared_context_while_messages_arrive,
         each_context_has_a_thread_and_its_own_messages: each_path,
+        threads_may_own_contexts_under_thread_domain,
         a_context_closes_alone_and_opens_again,
         a_closing_context_holds_up_no_other_call: shm,
         a_dead_peer_fails_the_sends_of_every_context,
@@ -206,7 +207,11 @@ fn context_of(address: Address, index: usize) -> Address {
 
 impl Scalable {
     fn open() -> Self {
-        let mut info = Config::thread_safe().and_caps(FI_NAMED_RX_CTX).info().unwrap();
+        Self::open_as(Config::thread_safe())
+    }
+
+    fn open_as(config: Config) -> Self {
+        let mut info = config.and_caps(FI_NAMED_RX_CTX).info().unwrap();
         (info.endpoint_mut().tx_ctx_cnt, info.endpoint_mut().rx_ctx_cnt) = (CONTEXTS, CONTEXTS);
         let domain = Domain::open(info).unwrap();
         // SAFETY: the domain is open.
@@ -298,6 +303,33 @@ fn a_closing_context_holds_up_no_other_call() {
     teardown::catch_receiving(&peer, || unsafe { scalable.post(0, with(at), Transfer::Send(&data)) });
     let (context, (_, twin)) = (scalable.lanes[0][0].take(), scalable.lanes[0][1].as_ref().unwrap());
     teardown::assert_only_the_close_waits(&peer, context, || (twin.read(), teardown::cycle_region(&scalable.domain)).1);
+}
+
+/// As Chapel does. The threads also share the address vector and the regions, and talk to each other.
+fn threads_may_own_contexts_under_thread_domain() {
+    const ROUNDS: u64 = 500;
+    let scalable = Scalable::open_as(Config::default());
+    let own = scalable.addresses.insert(scalable.endpoint.name()).unwrap();
+    let work = |index: usize| {
+        let (next, previous) = (context_of(own, (index + 1) % CONTEXTS), (index + CONTEXTS - 1) % CONTEXTS);
+        let [transmits, receives] = scalable.lanes[index].each_ref().map(|lane| &lane.as_ref().unwrap().1);
+        for round in 0..ROUNDS {
+            let (len, seed) = (mixed_size(round, 15), |index: usize| round << 8 | index as u64);
+            let (data, room) = ([Buffer::payload(len, seed(index))], [Buffer::blank(len)]);
+            let region = Region::register(&scalable.domain, Buffer::blank(8), FI_REMOTE_WRITE, seed(index), 0).unwrap();
+            // SAFETY: both operations end within the round.
+            unsafe {
+                scalable.post(index, with(ANYONE).tag(round), Transfer::Receive(&room));
+                scalable.post(index, with(next).tag(round), Transfer::Send(&data));
+            }
+            for queue in [receives, transmits] {
+                assert_eq!(queue.read_blocking(60_000).unwrap().len(), 1);
+            }
+            room[0].assert_holds(seed(previous));
+            drop(region);
+        }
+    };
+    std::thread::scope(|scope| (0..CONTEXTS).for_each(|index| _ = scope.spawn(move || work(index))));
 }
 
 fn a_context_closes_alone_and_opens_again() {

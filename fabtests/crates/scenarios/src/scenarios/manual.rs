@@ -135,7 +135,7 @@ fn a_transmit_context_keeps_the_order_that_it_asks_for() {
     assert_eq!((attr.msg_order & orders, attr.inject_size), (orders, scalable.domain.info.tx().inject_size));
 }
 
-fn shared_transmits(domain: &Domain, mut attr: sys::fi_tx_attr) -> Result<Fid<sys::fid_stx>> {
+pub fn shared_transmits(domain: &Domain, mut attr: sys::fi_tx_attr) -> Result<Fid<sys::fid_stx>> {
     // SAFETY: the domain is open.
     Fid::open(|out| unsafe { sys::fi_stx_context(domain.object.raw(), &mut attr, out, null_mut()) })
 }

@@ -6,6 +6,7 @@ mod atomics;
 mod backlog;
 mod bad_input;
 mod cache;
+mod clients;
 mod collectives;
 mod connections;
 mod containers;
@@ -63,6 +64,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(backlog::all());
     all.extend(bad_input::all());
     all.extend(cache::all());
+    all.extend(clients::all());
     all.extend(collectives::all());
     all.extend(connections::all().into_iter().map(Scenario::beyond_rdm));
     all.extend(containers::all());

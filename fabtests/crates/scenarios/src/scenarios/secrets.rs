@@ -18,6 +18,7 @@ pub fn all() -> Vec<Scenario> {
         a_key_is_offered_only_where_it_is_checked,
         no_log_or_statistic_shows_a_secret: network,
         no_socket_name_shows_a_secret: hybrid,
+        the_status_page_shows_no_secret_and_no_payload: network,
     ]
 }
 
@@ -216,4 +217,18 @@ fn no_socket_name_shows_a_secret() {
     let sockets = std::fs::read("/proc/net/unix").unwrap();
     assert!(String::from_utf8_lossy(&sockets).contains("weft-"));
     [node.name(), peer.name()].into_iter().for_each(|name| assert_hidden(&sockets, secret(name)));
+}
+
+fn the_status_page_shows_no_secret_and_no_payload() {
+    let (node, peer) = connected_pair(Config::default());
+    peer.run(move |node| drop(node.finish(node.send(with(peer.home).tag(0x5151_5151), 64, 1))));
+    node.await_arrival(with(ANYONE).tag(0x5151_5151));
+    linger(50);
+    let paths = host::entries("/proc/self/fd").into_iter().map(|number| format!("/proc/self/fd/{number}"));
+    let is_page =
+        |path: &String| std::fs::read_link(path).is_ok_and(|file| file.to_string_lossy().contains("weft-status"));
+    let page = std::fs::read(paths.into_iter().find(is_page).expect("a status page")).unwrap();
+    let has = |bytes: &[u8]| page.windows(bytes.len()).any(|window| window == bytes);
+    assert!(has(&0x5151_5151_u64.to_ne_bytes()) && !has(&Buffer::payload(64, 1).to_vec()[..8]));
+    [node.name(), peer.name()].into_iter().for_each(|name| assert_hidden(&page[..8192], secret(name)));
 }
