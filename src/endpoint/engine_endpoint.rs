@@ -13,7 +13,9 @@ use super::{
     triggered::{PendingCompletion, Post, Poster, Released, Trigger},
 };
 use crate::{
-    base::{Address, EndpointKind, Error, Flags, Order, Result, limits::INJECT_SIZE, refuse, refuse_if},
+    base::{
+        Address, EndpointKind, Error, Flags, Order, Result, Secret, TcpPort, limits::INJECT_SIZE, refuse, refuse_if,
+    },
     domain::{Action, Domain, Pollable, QueueHead, Side, StatusPage},
     engine::{Counted, Dispatcher, Ended, Engine, FlushKind, Reporter, SrxCall, SrxMember, Stats, Transmit, WindDown},
     mem::{Entries, SourceBuffer, TargetBuffer},
@@ -167,7 +169,10 @@ impl Lifecycle for EngineState {
             let mut renamed = open_transport(&endpoint.domain, &endpoint.setup, Address { place: own.place, ..name })?;
             std::mem::swap(&mut self.engine.transport, &mut renamed);
         } else if own.has_listener() && name.socket.zip(own.socket).is_some_and(|(new, own)| new.port() == own.port()) {
-            self.engine.transport.set_secret(name.secret);
+            // A TCP port that is open must not be left with nothing to prove.
+            if name.secret != Secret::NONE || own.tcp == TcpPort::None {
+                self.engine.transport.set_secret(name.secret);
+            }
         }
         Ok(())
     }

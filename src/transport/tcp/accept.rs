@@ -9,7 +9,7 @@ use nix::errno::Errno;
 
 use super::{
     binding::listener_of,
-    endpoint::{Caller, Greeting, Tcp, Watched},
+    endpoint::{CALLER_TIME_LIMIT, Caller, Greeting, Tcp, Watched},
     handshake::{Flaw, Handshake, REQUEST_LEN, Request, Status, VERSION, check_beginning, refusal},
     link::{Ending, Link},
 };
@@ -25,8 +25,6 @@ use crate::{
 /// The callers whose request has not passed, and all callers.
 const MOST_STRANGERS: usize = 32;
 const MOST_CALLERS: usize = 1024;
-/// For the request, and again for the response.
-const TIME_LIMIT: Duration = Duration::from_secs(5);
 const ACCEPTS_PER_POLL: usize = 64;
 /// The pause after the process has run out of descriptors.
 const PAUSE: Duration = Duration::from_millis(20);
@@ -58,7 +56,7 @@ impl Tcp {
                 self.poller.add(&socket, Watched::Caller(number).token()).map(|()| (socket, from))
             }) {
                 Ok((socket, from)) => {
-                    let (greeting, deadline) = (Greeting::new(socket), self.now() + TIME_LIMIT);
+                    let (greeting, deadline) = (Greeting::new(socket), self.now() + CALLER_TIME_LIMIT);
                     self.callers.insert(number, Caller { greeting, from, deadline, challenged: None });
                     (self.last_caller, self.needs_rearm) = (number, true);
                     self.on_caller_ready(number, sink);
@@ -167,7 +165,7 @@ impl Tcp {
         let (handshake, challenge) =
             (Handshake::from_request(key, self.socket, &request)?, random().map_err(Error::from)?);
         caller.greeting.send(&handshake.answer(Status::Challenge, challenge, self.attempt))?;
-        (caller.challenged, caller.deadline) = (Some((handshake, challenge)), now + TIME_LIMIT);
+        (caller.challenged, caller.deadline) = (Some((handshake, challenge)), now + CALLER_TIME_LIMIT);
         Ok(false)
     }
 

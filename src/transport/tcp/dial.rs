@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{
     binding::listener_of,
-    endpoint::{DialAttempt, DialStep, Greeting, PendingDial, Tcp, Watched},
+    endpoint::{CALLER_TIME_LIMIT, DialAttempt, DialStep, Greeting, PendingDial, Tcp, Watched},
     handshake::{ANSWER_LEN, Attempt, Flaw, Handshake, Request, Status, VERSION, check_beginning},
     link::Link,
     liveness::Liveness,
@@ -99,8 +99,10 @@ impl Tcp {
         let handshake = Handshake::new(self.key(address.secret), listener, request);
         self.poller.add(&socket, Watched::Dial(peer).token())?;
         let (greeting, step, liveness) = (Greeting::new(socket), DialStep::Connecting, Liveness::default());
+        let began_at = self.now();
         let Some(dial) = self.dials.get_mut(&peer) else { return Ok(()) };
-        let attempt = dial.attempt.insert(DialAttempt { greeting, handshake, step, connected_at: None, liveness });
+        let attempt =
+            dial.attempt.insert(DialAttempt { greeting, handshake, step, began_at, connected_at: None, liveness });
         Ok(self.poller.watch(&attempt.greeting.socket, Watched::Dial(peer).token(), Interest::WRITE)?)
     }
 
@@ -193,6 +195,7 @@ impl Tcp {
     fn on_failure(&mut self, peer: PeerId, failure: Failure) -> DialAction {
         let now = self.now();
         let Some(dial) = self.dials.get_mut(&peer) else { return DialAction::Wait };
+        let is_old = dial.attempt.as_ref().is_some_and(|attempt| now - attempt.began_at >= CALLER_TIME_LIMIT);
         dial.attempt.take().inspect(|attempt| self.poller.remove(&attempt.greeting.socket));
         self.needs_rearm = true;
         let event = match failure {
@@ -203,6 +206,9 @@ impl Tcp {
                 libc::ECONNRESET | libc::EPIPE => {
                     // The listener may have tired of an application that seldom calls, as it would again.
                     self.background.request();
+                    if is_old {
+                        dial.dialler.handle(DialEvent::HostAnswered, now);
+                    }
                     DialEvent::Failed(Error::FI_ECONNRESET)
                 }
                 libc::ETIMEDOUT => DialEvent::Failed(error),
@@ -247,6 +253,9 @@ impl Tcp {
         let now = self.now();
         let due = self.dials.iter().filter(|(_, dial)| dial.dialler.next_timeout() <= now).map(|(&peer, _)| peer);
         for peer in due.collect::<Vec<_>>() {
+            // A poll takes only one batch of the sockets that have news.
+            self.on_dial_ready(peer, sink);
+            let now = self.now();
             let Some(dial) = self.dials.get_mut(&peer) else { continue };
             let is_connected = dial.attempt.as_ref().is_some_and(|attempt| attempt.connected_at.is_some());
             let stage = if is_connected { LinkStage::Requested } else { dial.stage() };

@@ -33,6 +33,8 @@ use crate::{
     },
 };
 
+/// What a listener gives a caller for its request, and again for its response.
+pub const CALLER_TIME_LIMIT: Duration = Duration::from_secs(5);
 /// The peers that get a warning each, and those that the statistics name, for having TCP where verbs was possible.
 const WARNED_PEERS: usize = 8;
 const NAMED_PEERS: usize = 1024;
@@ -112,6 +114,7 @@ pub struct DialAttempt {
     pub greeting: Greeting,
     pub handshake: Handshake,
     pub step: DialStep,
+    pub began_at: Duration,
     /// When the peer's kernel took the connection.
     pub connected_at: Option<Duration>,
     pub liveness: Liveness,

@@ -134,7 +134,9 @@ impl Link {
     pub fn check(&mut self, outcome: Result) -> bool {
         if let Err(error) = outcome {
             self.failure.get_or_insert(error);
-            (self.moves, self.is_full) = (Moves::default(), false);
+            // What has arrived is still read, into the buffers that it is for.
+            self.moves.stop_sending();
+            self.is_full = false;
             self.output.clear();
         }
         outcome.is_ok()
@@ -372,7 +374,8 @@ impl Link {
             (frame::LEAVE, Retirement::Asked(_)) => return Err(Ending::Retired { owes_agreement: true }),
             (frame::LEAVE, _) => {
                 self.confirm(peer, sink);
-                if sink.is_idle(peer) && self.moves.is_idle() {
+                // A closing link has only so much patience, and the peer may compute for longer.
+                if sink.is_idle(peer) && self.moves.is_idle() && self.acknowledged() >= self.output.promised() {
                     return Err(Ending::Retired { owes_agreement: true });
                 }
                 self.say(frame::STAY, 0);

@@ -56,6 +56,10 @@ impl Moves {
         !self.is_sending() && self.pulls.is_empty()
     }
 
+    pub fn stop_sending(&mut self) {
+        (self.outflows, self.ending_push) = Default::default();
+    }
+
     pub fn grant(&mut self, key: u64, buffer: Loan, direction: Direction) {
         self.grants.insert(key, (buffer, direction));
     }

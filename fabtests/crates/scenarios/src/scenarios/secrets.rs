@@ -29,7 +29,7 @@ fn secret(name: Name) -> u64 {
     u64::from_le_bytes(name.bytes[SECRET].try_into().unwrap())
 }
 
-fn with_secret(mut name: Name, secret: u64) -> Name {
+pub fn with_secret(mut name: Name, secret: u64) -> Name {
     name.bytes[SECRET].copy_from_slice(&secret.to_le_bytes());
     name
 }

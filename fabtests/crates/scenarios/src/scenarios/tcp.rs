@@ -20,6 +20,9 @@ pub fn all() -> Vec<Scenario> {
         a_recorded_handshake_cannot_be_repeated: tcp local,
         strangers_are_bounded_and_keep_no_peer_out: tcp local,
         a_reset_ends_the_open_operations_and_the_next_dials_again: tcp local,
+        first_sends_outlast_a_sender_that_computes: tcp local,
+        a_read_has_its_data_though_its_target_has_gone: tcp local,
+        a_name_without_the_secret_does_not_open_the_port: tcp local,
         a_burst_arrives_with_no_further_call: tcp local,
         injects_to_a_peer_that_computes_before_the_first_contact_need_no_further_call: tcp local,
         completed_sends_outlast_a_close_with_unread_data: tcp local,
@@ -210,4 +213,45 @@ fn completed_sends_outlast_a_close_with_unread_data() {
     linger(100);
     (0..count).for_each(|seed| _ = node.expect(with(ANYONE), 100_000, seed));
     closing.join();
+}
+
+/// More dials than one poll looks at, left alone for longer than the listeners and the timeout wait.
+fn first_sends_outlast_a_sender_that_computes() {
+    set_parameter("connect_timeout", 3000);
+    let (node, domain) = (Node::open(Config::default()), Config::default().domain().unwrap());
+    let others = Vec::from_iter((0..80).map(|_| Node::open_in(&domain, Config::default())));
+    node.hold();
+    let send = |other: &std::sync::Arc<Node>| {
+        node.try_post(with(node.insert(other.name())), Transfer::Send(&[Buffer::payload(8, 1)])).unwrap()
+    };
+    let sends = Vec::from_iter(others.iter().map(send));
+    linger(10_000 / u64::from(SETTINGS.slowness));
+    node.release();
+    sends.into_iter().for_each(|send| drop(node.finish(send)));
+    others.iter().for_each(|other| _ = other.expect(with(ANYONE), 8, 1));
+}
+
+fn a_read_has_its_data_though_its_target_has_gone() {
+    let (node, peer) = connected_pair(Config::default());
+    let window = peer.run(|peer| peer.expose(Buffer::payload(20_000, 1)));
+    node.hold();
+    let read = node.read(with(peer.at), window);
+    linger(200);
+    peer.close();
+    // The first draws a reset, and the second fails.
+    for _ in 0..3 {
+        _ = node.try_post(with(peer.at), Transfer::Send(&[Buffer::payload(8, 1)]));
+        linger(20);
+    }
+    node.release();
+    node.finish(read).memory().assert_holds(1);
+    node.settle();
+}
+
+fn a_name_without_the_secret_does_not_open_the_port() {
+    set_parameter("auth_key", "none");
+    let node = Node::prepare(&Config::default().domain().unwrap(), Config::default()).unwrap();
+    let name = node.name();
+    node.endpoint.set_name(super::secrets::with_secret(name, 0)).unwrap();
+    assert_eq!(node.name(), name);
 }
