@@ -16,7 +16,7 @@
 //!   the newest API back as hints for an older one (`info/matching.rs`).
 //! - Counters and a shared transmit context can be bound after `fi_enable`, as Sandia OpenSHMEM does (`endpoint/base.rs`).
 //! - A write that a counter counts has landed by then, with no `FI_DELIVERY_COMPLETE`, since Sandia OpenSHMEM's
-//!   `shmem_quiet` relies on that (`engine/post.rs`).
+//!   `shmem_quiet` relies on that. `FI_INJECT_COMPLETE` and a device's MSG endpoints are exempt (`engine/post.rs`).
 //! - The contexts of a scalable endpoint take their own locks under `FI_THREAD_DOMAIN`, since Chapel asks for that level
 //!   and gives each thread a context (`endpoint/base.rs`).
 

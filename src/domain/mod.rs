@@ -67,6 +67,8 @@ struct DomainEndpoints {
     are_driven: bool,
     /// Whether the domain has stopped relying on the application to serialise their data calls.
     are_concurrent: bool,
+    /// Whether a scalable endpoint has been opened.
+    has_contexts: bool,
     progress: Option<ProgressThread>,
     owner: Owner,
 }
@@ -197,6 +199,10 @@ impl Domain {
         if progress_set.followed.set(self.progress_set.clone()).is_ok() {
             progress_set.wake();
         }
+        if endpoints.has_contexts {
+            drop(endpoints);
+            self.make_concurrent();
+        }
     }
 
     /// Stops relying on the application to serialise the endpoints' data calls. A wait set and the deferred work queue
@@ -210,9 +216,15 @@ impl Domain {
         }
     }
 
-    /// From now on, data calls of several threads may count on one counter at once.
+    /// For a scalable endpoint, whose threads may count on one counter at once, or each drive all endpoints.
     pub fn expect_threads(&self) {
         self.unserialised.fetch_add(1, SeqCst);
+        let mut endpoints = self.endpoints();
+        endpoints.has_contexts = true;
+        if endpoints.are_driven {
+            drop(endpoints);
+            self.make_concurrent();
+        }
     }
 
     pub fn control_call(&self) -> ControlCall<'_> {

@@ -79,6 +79,10 @@ pub trait Pollable: Send + Sync {
     fn forget_region(&self, _key: u64) -> Vec<PeerCopy> {
         Vec::new()
     }
+    /// Whether it is a context of a scalable endpoint, which may have a thread of its own at any threading level.
+    fn is_context(&self) -> bool {
+        false
+    }
     /// From now on its data calls may come from several threads at once.
     fn make_concurrent(&self) {}
     /// Drops what is remembered of entries of the address vector.
@@ -184,6 +188,13 @@ impl ProgressSet {
             self.waiter.iter().for_each(|waiter| endpoint.attach(waiter, side));
             endpoints.all.push((Resolved::new(endpoint.clone()), side));
             self.wake();
+        }
+        // The threads of several contexts may each read a queue or a counter that they share.
+        if endpoints.all.len() > 1 && endpoint.is_context()
+            || endpoints.all.len() == 2 && endpoints.all[0].0.is_context()
+        {
+            drop(endpoints);
+            self.endpoints.make_concurrent();
         }
     }
 

@@ -6,7 +6,10 @@
 
 use std::{
     os::fd::{AsFd, AsRawFd, RawFd},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
@@ -61,7 +64,7 @@ struct OpenWaitFd {
     /// How often each descriptor has been added.
     added: HashMap<RawFd, usize>,
     /// Whether the kernel has refused one of them.
-    is_incomplete: bool,
+    is_incomplete: Arc<AtomicBool>,
     timer: Option<Timer>,
 }
 
@@ -79,7 +82,18 @@ impl WaitFd {
             let mut poller = Poller::new()?;
             poller.add(&wakeup.event, 0)?;
             slot.as_mut().map_or(Ok(()), |inherited| poller.take_number_of(&mut inherited.poller))?;
-            Ok(OpenWaitFd { poller, wakeup, added: HashMap::new(), is_incomplete: false, timer: None })
+            let is_incomplete = Arc::new(AtomicBool::new(false));
+            let (flag, sleeper) = (is_incomplete.clone(), wakeup.clone());
+            poller.on_refusal(move |error| {
+                // Pairs with the load in `try_wait`, which follows the clearing of this signal.
+                if !flag.swap(true, SeqCst) {
+                    log::warn!(
+                        "a wait object cannot watch an endpoint, and will wake every {POLL_INTERVAL:?}: {error}"
+                    );
+                }
+                sleeper.signal();
+            });
+            Ok(OpenWaitFd { poller, wakeup, added: HashMap::new(), is_incomplete, timer: None })
         });
         let open = made.map_err(Error::from).inspect_err(|error| log::warn!("cannot make a wait object: {error}"))?;
         Ok(work(slot.insert(open)))
@@ -103,10 +117,10 @@ impl WaitFd {
     pub(super) fn try_wait(&self, arm: impl FnOnce(&Arc<Wakeup>) -> bool) -> Result<bool> {
         let (wakeup, is_incomplete) = self.with_open(|open| {
             open.timer.iter().for_each(Timer::stop);
-            (open.wakeup.clone(), open.is_incomplete)
+            (open.wakeup.clone(), open.is_incomplete.clone())
         })?;
         wakeup.clear();
-        if is_incomplete {
+        if is_incomplete.load(SeqCst) {
             self.end_sleep_soon();
         }
         let is_quiet = arm(&wakeup);
@@ -138,12 +152,9 @@ impl WaitFd {
         self.if_open(|open| {
             let count = open.added.entry(source.descriptor).or_default();
             *count += 1;
-            if *count == 1
-                && let Err(error) = open.poller.include(source, 0)
-            {
-                log::warn!("a wait object cannot watch an endpoint, and will wake every {POLL_INTERVAL:?}: {error}");
-                open.is_incomplete = true;
-                open.wakeup.signal();
+            if *count == 1 {
+                // The only failure is a refusal.
+                _ = open.poller.include(source, 0);
             }
         });
     }

@@ -78,6 +78,8 @@ pub trait Polled: Send + 'static {
     }
     /// Does the work and wakes the waiters that a call has left due.
     fn follow_up(&mut self) {}
+    /// Refuses a counter of these operations after `fi_enable`, if it could miscount them.
+    fn check_late_counter(&self, counted: Flags) -> Result;
     /// What executes peers' accesses to regions, unless a device does that by itself.
     fn engine(&mut self) -> Option<&mut Engine<Routes>> {
         None
@@ -236,13 +238,14 @@ impl<S: Lifecycle> ActiveEndpoint<S> {
         if !binding.may_follow_enable() {
             return self.binding(|state| bindings.add(&self.domain, state.report(), binding, flags));
         }
-        let counts_peers =
-            matches!(binding, Binding::Counter(_)) && flags.intersects(Flags::REMOTE_READ | Flags::REMOTE_WRITE);
+        let counted = if matches!(binding, Binding::Counter(_)) { flags } else { Flags::empty() };
         let is_enabled = self.try_control(|state| {
-            if let Some(engine) = state.engine().filter(|engine| counts_peers && engine.is_enabled()) {
-                engine.count_accesses()?;
-            }
-            bindings.add(&self.domain, state.report(), binding, flags).map(|()| state.is_enabled())
+            let is_enabled = state.is_enabled();
+            is_enabled.then(|| state.check_late_counter(counted)).transpose()?;
+            bindings.add(&self.domain, state.report(), binding, flags)?;
+            let counts_peers = is_enabled && counted.intersects(Flags::REMOTE_READ | Flags::REMOTE_WRITE);
+            state.engine().filter(|_| counts_peers).into_iter().for_each(Engine::count_accesses);
+            Ok(is_enabled)
         })?;
         if is_enabled {
             bindings.join_progress_sets(&(self.clone() as _));
@@ -378,6 +381,10 @@ impl<S: Polled> Pollable for ActiveEndpoint<S> {
         // Peers may still be copying after a panic.
         let poisoned = || self.state.control().poisoned.as_deref_mut().map(copies);
         open.or_else(|| self.while_closing(forget)).or_else(poisoned).unwrap_or_default()
+    }
+
+    fn is_context(&self) -> bool {
+        self.setup.is_context
     }
 
     fn make_concurrent(&self) {

@@ -147,6 +147,11 @@ impl Polled for EngineState {
         }
     }
 
+    fn check_late_counter(&self, counted: Flags) -> Result {
+        let counts_peers = counted.intersects(Flags::REMOTE_READ | Flags::REMOTE_WRITE);
+        if counts_peers { self.engine.check_counting_accesses() } else { Ok(()) }
+    }
+
     fn engine(&mut self) -> Option<&mut Engine<Routes>> {
         Some(&mut self.engine)
     }
@@ -196,7 +201,7 @@ impl Lifecycle for EngineState {
         engine.transport.enable(&enabling).inspect_err(|_| engine.stop_sharing())?;
         engine.enable(addresses);
         // No poll has told a peer otherwise yet.
-        counts_rma.then(|| engine.count_accesses()).transpose()?;
+        counts_rma.then(|| engine.count_accesses());
         match StatusPage::new() {
             Ok(page) => engine.show_status(page, &engine.transport.address()),
             Err(error) => log::warn!("weft status will not show this endpoint: {}", Error::from(error)),

@@ -90,8 +90,7 @@ impl<T: Transport> Engine<T> {
         self.status.write(&mut self.parts, &self.transport);
     }
 
-    /// Makes sure that it hears of each access by a peer, for a counter of those.
-    pub fn count_accesses(&mut self) -> Result {
+    pub fn check_counting_accesses(&self) -> Result {
         let Dispatcher { common, .. } = &self.parts;
         let may_bypass = |peer| common.peers[peer].is_linked() && self.transport.capabilities(peer).one_sided;
         refuse_if!(
@@ -99,9 +98,13 @@ impl<T: Transport> Engine<T> {
             FI_EOPBADSTATE,
             "peers can reach this endpoint's regions unseen by now; bind a counter of their accesses before the first transfer"
         );
+        Ok(())
+    }
+
+    /// From now on it hears of each access by a peer, for a counter of those.
+    pub fn count_accesses(&mut self) {
         self.counts_accesses = true;
         self.transport.count_accesses();
-        Ok(())
     }
 
     pub fn is_enabled(&self) -> bool {

@@ -152,7 +152,8 @@ impl Reporter {
     #[inline(always)]
     pub fn awaits_landing(&self, flags: Flags) -> bool {
         self.counters[Counted::Write as usize].is_some()
-            && flags & (Flags::WRITE | Flags::READ | Flags::INJECT_COMPLETE | Flags::DELIVERY_COMPLETE) == Flags::WRITE
+            && flags & (Flags::WRITE | Flags::READ | Flags::DELIVERY_COMPLETE) == Flags::WRITE
+            && flags & Flags::COMPLETION_LEVELS != Flags::INJECT_COMPLETE
     }
 
     /// Whether an operation whose records have all gone is complete only once the transport confirms them.

@@ -47,6 +47,8 @@ struct Members {
     /// Those that are watched for something, each with the number of sources that it has come from.
     watched: HashMap<RawFd, (Interest, u32)>,
     outers: Vec<(Arc<Mutex<Members>>, u64)>,
+    /// Takes the kernel's refusals of what the set includes, which the source then does not hear of.
+    on_refusal: Option<Box<dyn Fn(Errno) + Send>>,
 }
 
 impl Members {
@@ -79,6 +81,7 @@ impl Members {
                 added => (new, added),
             },
         };
+        let told = told.or_else(|error| self.on_refusal.as_ref().map(|take| take(error)).ok_or(error));
         told.and(self.note(descriptor, interest, sources))
     }
 }
@@ -109,7 +112,8 @@ impl Poller {
 
     pub fn new() -> nix::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        let members = Members { epoll: Some(epoll.0.as_raw_fd()), watched: HashMap::new(), outers: Vec::new() };
+        let members =
+            Members { epoll: Some(epoll.0.as_raw_fd()), watched: HashMap::new(), outers: Vec::new(), on_refusal: None };
         Ok(Self { epoll, members: Arc::new(Mutex::new(members)), owner: Owner::current() })
     }
 
@@ -118,6 +122,10 @@ impl Poller {
         let (poller, timer) = (Self::new()?, Timer::new()?);
         descriptors.iter().chain([&timer.as_fd()]).try_for_each(|descriptor| poller.add(descriptor, 0))?;
         Ok((poller, timer))
+    }
+
+    pub fn on_refusal(&self, take: impl Fn(Errno) + Send + 'static) {
+        self.members.lock().on_refusal = Some(Box::new(take));
     }
 
     pub fn source(&self) -> Source {

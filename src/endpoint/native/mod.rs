@@ -21,7 +21,7 @@ use super::{
     bindings::Bindings,
 };
 use crate::{
-    base::{Address, EndpointKind, Error, Flags, Result, refuse},
+    base::{Address, EndpointKind, Error, Flags, Result, refuse, refuse_if},
     domain::{AddressVector, Domain, QueueHead, Side},
     engine::{Reporter, Stats},
     info::Info,
@@ -241,6 +241,15 @@ impl Polled for NativeState {
 
     fn change_waiters<R>(&mut self, change: impl FnOnce(&mut Waiters) -> R) -> R {
         change(&mut self.waiters)
+    }
+
+    fn check_late_counter(&self, counted: Flags) -> Result {
+        refuse_if!(
+            counted.intersects(Side::Transmit.operations()) && self.work.as_ref().is_some_and(WorkQueues::has_sends),
+            FI_EOPBADSTATE,
+            "the device will not report the transmits that are posted; bind their counter before the first"
+        );
+        Ok(())
     }
 
     fn forget_addresses(&mut self, indices: &[u64]) {

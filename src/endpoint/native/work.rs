@@ -214,6 +214,10 @@ impl WorkQueues {
         }
     }
 
+    pub fn has_sends(&self) -> bool {
+        !self.sends.is_empty()
+    }
+
     /// Says whether the queue pair works. If no transmit would show its failure, sends an empty write, which the
     /// peer's device acknowledges without a word to its process.
     pub fn probe(&mut self, report: &Reporter) -> bool {

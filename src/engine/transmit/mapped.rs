@@ -82,7 +82,8 @@ impl Transmitter {
         let queue =
             self.queues.get_mut(peer).filter(|queue| queue.clear && !flags.intersects(SPECIAL | Flags::REMOTE_CQ_DATA));
         let Some(queue) = queue else { return false };
-        let is_done = enter((&queue.traffic, self.rules), transport, (peer, flags), access, work);
+        let level = if common.report.awaits_landing(flags) { Flags::DELIVERY_COMPLETE } else { flags };
+        let is_done = enter((&queue.traffic, self.rules), transport, (peer, level), access, work);
         if queue.traffic.is_mapping != is_done {
             queue.traffic.is_mapping = is_done;
         }

@@ -206,7 +206,7 @@ impl Atomic {
 
     /// Combines `from` into `to`, which is as long and which nothing else changes.
     pub fn reduce(self, from: &SourceBuffer, to: &TargetBuffer) {
-        const CHUNK: usize = 64 * LARGEST;
+        const CHUNK: usize = 32 * LARGEST;
         let (mut operands, mut targets) = ([0; CHUNK], [0; CHUNK]);
         for offset in (0..to.len()).step_by(CHUNK) {
             let part = to.part(offset, CHUNK);

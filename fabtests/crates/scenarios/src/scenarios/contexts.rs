@@ -305,11 +305,16 @@ fn a_closing_context_holds_up_no_other_call() {
     teardown::assert_only_the_close_waits(&peer, context, || (twin.read(), teardown::cycle_region(&scalable.domain)).1);
 }
 
-/// As Chapel does. The threads also share the address vector and the regions, and talk to each other.
+/// As Chapel does. The threads also share the address vector, the regions and a counter, and talk to each other.
 fn threads_may_own_contexts_under_thread_domain() {
     const ROUNDS: u64 = 500;
-    let scalable = Scalable::open_as(Config::default());
+    let (sends, scalable);
+    scalable = Scalable::open_as(Config::default());
+    sends = Counter::open(&scalable.domain, sys::fi_wait_obj_FI_WAIT_UNSPEC).unwrap();
     let own = scalable.addresses.insert(scalable.endpoint.name()).unwrap();
+    for (context, _) in scalable.lanes.iter().map(|lane| lane[0].as_ref().unwrap()) {
+        context.bind(&sends.object, FI_SEND).unwrap();
+    }
     let work = |index: usize| {
         let (next, previous) = (context_of(own, (index + 1) % CONTEXTS), (index + CONTEXTS - 1) % CONTEXTS);
         let [transmits, receives] = scalable.lanes[index].each_ref().map(|lane| &lane.as_ref().unwrap().1);
@@ -326,10 +331,12 @@ fn threads_may_own_contexts_under_thread_domain() {
                 assert_eq!(queue.read_blocking(60_000).unwrap().len(), 1);
             }
             room[0].assert_holds(seed(previous));
+            assert!(sends.value() > round);
             drop(region);
         }
     };
     std::thread::scope(|scope| (0..CONTEXTS).for_each(|index| _ = scope.spawn(move || work(index))));
+    assert_eq!(sends.value(), ROUNDS * CONTEXTS as u64);
 }
 
 fn a_context_closes_alone_and_opens_again() {
