@@ -138,6 +138,11 @@ impl Stream {
         set(self.as_fd(), libc::IPPROTO_TCP, libc::TCP_QUICKACK, 2);
     }
 
+    /// The most that one packet carries, or 0 if the kernel does not say.
+    pub fn segment_size(&self) -> usize {
+        socket::getsockopt(self, socket::sockopt::TcpMaxSeg).map_or(0, |size| size as usize)
+    }
+
     pub fn set_keepalive(&self, is_on: bool) {
         set(self.as_fd(), libc::SOL_SOCKET, libc::SO_KEEPALIVE, libc::c_int::from(is_on));
     }

@@ -105,7 +105,8 @@ pub struct Link {
 
 impl Link {
     pub fn new(socket: Stream, listener: Option<SocketAddr>, remote: Attempt) -> Box<Self> {
-        let (output, input, moves, pacing, liveness, unread, tickets) = Default::default();
+        let (output, input, moves, liveness, unread, tickets) = Default::default();
+        let pacing = Pacing::new(&socket);
         Box::new(Self {
             socket,
             listener,
@@ -171,7 +172,7 @@ impl Link {
             if payload.len() <= JOINED_PAYLOAD {
                 std::mem::replace(&mut payload, Payload::bytes(&[])).append_to(scratch);
             }
-            self.pacing.before_write(&self.socket);
+            self.pacing.before_write(&self.socket, scratch.len() + payload.len());
             self.output
                 .write_through(self.socket.as_fd(), scratch, payload)
                 .map(|()| self.is_full = !self.output.is_empty())
@@ -188,7 +189,7 @@ impl Link {
     #[inline]
     pub fn write_records(&mut self) {
         if !self.output.is_empty() && !self.is_full {
-            self.pacing.before_write(&self.socket);
+            self.pacing.before_write(&self.socket, (self.output.end() - self.output.written()) as usize);
             self.write();
         }
     }
@@ -218,6 +219,9 @@ impl Link {
     pub fn write_now(&mut self) {
         self.pacing.end_run(&self.socket);
         if !self.is_full {
+            if !self.output.is_empty() {
+                self.pacing.before_write(&self.socket, usize::MAX);
+            }
             self.write();
         }
     }
@@ -317,7 +321,10 @@ impl Link {
             self.take(&staging[..kept + staged], peer, sink)?;
             if count > 0 {
                 has_read = true;
-                self.pacing.on_read(&self.socket, self.input.latest);
+                // Within a long payload the kernel acknowledges by itself.
+                if !self.input.is_within_payload() {
+                    self.pacing.on_read(&self.socket, self.input.latest);
+                }
             }
             budget = budget.saturating_sub(count);
             if is_drained || self.is_deferred || budget == 0 || self.input.has_enough && !is_greedy {

@@ -4,6 +4,8 @@
 //! in a row, Nagle's algorithm is on: the kernel collects writes until the peer has acknowledged the earlier ones. That
 //! needs no further call of ours. The peer's kernel would delay its acknowledgement for 40 ms, so a peer that polls sends
 //! it: at its next poll if the frames are marked, and otherwise a few polls later, unless a reply has carried it.
+//!
+//! The kernel holds back only a part of one segment. So a longer write gains nothing, and its end would go as a packet apart.
 
 use super::frame::Marks;
 use crate::os::tcp::Stream;
@@ -15,8 +17,9 @@ const POLLS_PER_PAUSE: u8 = 2;
 /// How long an unmarked frame's acknowledgement waits for a reply.
 const POLLS_FOR_REPLY: u8 = 8;
 
-#[derive(Default)]
 pub struct Pacing {
+    /// The longest write of which two fit a segment.
+    joinable: usize,
     /// The writes in a row, up to one more than `UNJOINED_WRITES`, and the polls since the last.
     run: u8,
     polls: u8,
@@ -25,6 +28,10 @@ pub struct Pacing {
 }
 
 impl Pacing {
+    pub fn new(socket: &Stream) -> Self {
+        Self { joinable: socket.segment_size() / 2, run: 0, polls: 0, acknowledge_in: 0 }
+    }
+
     fn is_joining(&self) -> bool {
         self.run > UNJOINED_WRITES
     }
@@ -46,9 +53,12 @@ impl Pacing {
     }
 
     #[inline]
-    pub fn before_write(&mut self, socket: &Stream) {
+    pub fn before_write(&mut self, socket: &Stream, len: usize) {
         self.polls = 0;
-        if self.run < UNJOINED_WRITES {
+        if len > self.joinable {
+            self.end_run(socket);
+            self.acknowledge_in = 0;
+        } else if self.run < UNJOINED_WRITES {
             (self.run, self.acknowledge_in) = (self.run + 1, 0);
         } else if self.run == UNJOINED_WRITES {
             self.run += 1;
