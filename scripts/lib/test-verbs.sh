@@ -49,7 +49,7 @@ test_verbs() {
     fi
     local runs boot boots checks packages status=0
     runs=$(select_checks "${@:-quick}") || return 1
-    runs=$(sort -u <<<"$runs")
+    runs=$(sort -u -k2,2r -k1,1 -k3 <<<"$runs")
     read -ra packages < <(cut -d' ' -f3 <<<"$runs" | while read -r check; do
         sed -n 's/^# Needs: //p' "$ROOT/fabtests/guest/$check.sh"
     done | xargs)

@@ -151,9 +151,13 @@ impl Reporter {
     /// Whether an operation is a write that a counter is to count only once it has landed, though its flags do not say so.
     #[inline(always)]
     pub fn awaits_landing(&self, flags: Flags) -> bool {
-        self.counters[Counted::Write as usize].is_some()
-            && flags & (Flags::WRITE | Flags::READ | Flags::DELIVERY_COMPLETE) == Flags::WRITE
-            && flags & Flags::COMPLETION_LEVELS != Flags::INJECT_COMPLETE
+        #[cold]
+        #[inline(never)]
+        fn is_plain_write(flags: Flags) -> bool {
+            flags & (Flags::WRITE | Flags::READ | Flags::DELIVERY_COMPLETE) == Flags::WRITE
+                && flags & Flags::COMPLETION_LEVELS != Flags::INJECT_COMPLETE
+        }
+        self.counters[Counted::Write as usize].is_some() && is_plain_write(flags)
     }
 
     /// Whether an operation whose records have all gone is complete only once the transport confirms them.

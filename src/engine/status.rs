@@ -29,6 +29,8 @@ pub struct Status {
     tick: Duration,
     credit: u8,
     is_armed: bool,
+    /// Whether the page has unexpected messages on it. Without any, a message that meets its receive waits for the tick.
+    shows_waiting: bool,
     /// The peers that have had work since they were last written, and by number whether each is among them.
     marked: VecDeque<PeerId>,
     is_marked: Vec<bool>,
@@ -101,7 +103,7 @@ impl Status {
     pub fn on_progress(&mut self, parts: &mut Dispatcher, transport: &impl Transport, has_found_work: bool) {
         if transport.last_tick() != self.tick || self.is_armed {
             self.on_tick(parts, transport);
-        } else if has_found_work {
+        } else if has_found_work && (self.shows_waiting || !self.marked.is_empty() || parts.receiver.has_unexpected()) {
             self.on_change(parts, transport);
         }
     }
@@ -165,7 +167,7 @@ impl Status {
             bytes: std::array::from_fn(|path| common.stats.path(path).1),
             classes: [0, 1].map(|class| receiver.describe(class)),
         };
-        self.slots = receiver.slots();
+        (self.slots, self.shows_waiting) = (receiver.slots(), receiver.has_unexpected());
         let count = self.marked.len().min(MARKED_PER_WRITE);
         let peers = (0..count).filter_map(|_| {
             let peer = self.marked.pop_front()?;

@@ -92,6 +92,10 @@ impl Receiver {
         shown
     }
 
+    pub fn has_unexpected(&self) -> bool {
+        (0..self.posted.len()).any(|class| self.unexpected.oldest(class).0 > 0)
+    }
+
     /// Where the latest receives of each class are.
     #[inline]
     pub fn slots(&self) -> [u64; 2] {
