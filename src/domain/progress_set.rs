@@ -11,14 +11,22 @@ use super::{Failure, WaitFd, Waiter, blocking::Pause, wait_fd::Wakeup, waiter::S
 use crate::{
     base::{Flags, Result},
     mem::{Entries, Lock, Poison, Resolved, Threading},
-    os::fork::Owner,
+    os::{fork::Owner, process::coarse_time},
     transport::PeerCopy,
 };
 
 /// Empty reads after which the core is offered to others, in case the peer is waiting for it.
 const READS_PER_YIELD: u32 = 256;
-const SLOW_YIELD: Duration = Duration::from_micros(500);
-const MOST_SKIPPED_YIELDS: u32 = 128;
+/// The same once an offer has been taken, which is when it has lasted longer than `IDLE_YIELD`.
+const READS_PER_WANTED_YIELD: u32 = 16;
+const IDLE_YIELD: Duration = Duration::from_micros(5);
+/// Less than a time slice.
+const SLOW_YIELD: Duration = Duration::from_millis(1);
+/// How long no offer is made after a slow one: at first, and at most.
+const FIRST_RESPITE: Duration = Duration::from_micros(50);
+const LONGEST_RESPITE: Duration = Duration::from_micros(3200);
+/// In the first so many milliseconds of each period of the clock, every process makes its offers.
+const COMMON_OFFERS: (u128, u128) = (8, 128);
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Side {
@@ -102,7 +110,9 @@ pub(super) struct EndpointList {
     pub all: Vec<(Resolved<dyn Pollable>, Option<Side>)>,
     /// The endpoint that the next read starts at.
     pub turn: usize,
+    /// The count of empty reads starts at `head_start`.
     empty_reads: u32,
+    head_start: u32,
     owner: Owner,
 }
 
@@ -122,27 +132,49 @@ impl EndpointList {
     /// Counts a read, and says whether so many have found nothing that it is time to yield.
     #[inline]
     pub fn note(&mut self, found: bool) -> bool {
-        self.empty_reads = if found { 0 } else { self.empty_reads.wrapping_add(1) };
-        !found && self.empty_reads.is_multiple_of(READS_PER_YIELD)
+        self.empty_reads = if found { self.head_start } else { self.empty_reads + 1 };
+        !found && self.empty_reads >= READS_PER_YIELD && self.start_count()
     }
+
+    #[cold]
+    #[inline(never)]
+    fn start_count(&mut self) -> bool {
+        self.head_start = if IS_CORE_WANTED.get() { READS_PER_YIELD - READS_PER_WANTED_YIELD } else { 0 };
+        self.empty_reads = self.head_start;
+        true
+    }
+}
+
+thread_local! {
+    /// Whether this thread's last offer was taken, and the core soon given back.
+    static IS_CORE_WANTED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Offers the core to a peer that may be waiting for it. If it goes to a task that keeps it for a whole time slice
 /// instead, the next offers are left out, or each short wait would cost that slice.
+///
+/// Ranks that share a core and leave their offers out look like such tasks to each other, and would never stop. So they
+/// all try again at the same times.
 #[inline(never)]
 pub(super) fn yield_core() {
     thread_local! {
-        /// The offers still to leave out, and how many that were last time.
-        static SKIPPED_YIELDS: Cell<(u32, u32)> = const { Cell::new((0, 0)) };
+        /// Until when offers are left out, and how long that was.
+        static RESPITE: Cell<(Option<Instant>, Duration)> = const { Cell::new((None, Duration::ZERO)) };
     }
-    let (skip, last) = SKIPPED_YIELDS.get();
-    if skip > 0 {
-        return SKIPPED_YIELDS.set((skip - 1, last));
+    let ((end, last), started) = (RESPITE.get(), Instant::now());
+    if end.is_some_and(|end| started < end) && coarse_time().as_millis() % COMMON_OFFERS.1 >= COMMON_OFFERS.0 {
+        return;
     }
-    let started = Instant::now();
     std::thread::yield_now();
-    let next = if started.elapsed() > SLOW_YIELD { MOST_SKIPPED_YIELDS.min(2 * last + 8) } else { last / 2 };
-    SKIPPED_YIELDS.set((next, next));
+    let now = Instant::now();
+    IS_CORE_WANTED.set((IDLE_YIELD..SLOW_YIELD).contains(&(now - started)));
+    RESPITE.set(match now - started > SLOW_YIELD {
+        true => {
+            let respite = (2 * last).clamp(FIRST_RESPITE, LONGEST_RESPITE);
+            (Some(now + respite), respite)
+        }
+        false => (None, last / 2),
+    });
 }
 
 /// The endpoints that a completion queue, a counter or an event queue drives whenever it is read or waited on.

@@ -93,7 +93,7 @@ impl Receiver {
     }
 
     pub fn has_unexpected(&self) -> bool {
-        (0..self.posted.len()).any(|class| self.unexpected.oldest(class).0 > 0)
+        !self.unexpected.is_empty()
     }
 
     /// Where the latest receives of each class are.
