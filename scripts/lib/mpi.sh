@@ -71,6 +71,7 @@ ranks_took() {
 
 MPI4PY=mpi4py-4.1.2
 ONE_SIDED_MODULES=(-i test_rma -i test_win)
+# shellcheck disable=SC2034 # for the scripts that source this file
 ALL_MODULES=(-i test_p2p -i test_cco -i test_msgzero "${ONE_SIDED_MODULES[@]}")
 
 # mpi4py's wheel serves every MPI library here, and its source distribution has the tests.
@@ -85,6 +86,7 @@ need_mpi4py() {
         tar -xf "$prefix/$MPI4PY.tar.gz" -C "$prefix" --strip-components=1 "$MPI4PY/test"
         touch "$prefix/.complete"
     fi
+    # shellcheck disable=SC2034 # for the scripts that source this file
     MPI4PY_TESTS=("$prefix/bin/python" "$prefix/test/main.py" --quiet --no-numpy)
 }
 

@@ -10,6 +10,8 @@ MPICH_ARCHIVE=pool/main/m/mpich/mpich_4.3.0+really4.2.1.orig.tar.xz
 MPICH_SHA256=336c6609d6f9f5b6a668d9d8654f26eb381552de08ff853f41e6af27f5a99b9f
 SUITE_FOLDERS=(pt2pt rma coll comm spawn part threads/{pt2pt,comm,coll,rma,spawn,part})
 LEAST_CASES=300
+# These take minutes when ranks share cores, on upstream's tcp too.
+LONG_CASES='contention_putget|large_acc_flush_local|atomic_rmw_gacc|rma_contig .*=10000'
 
 # The lines of the suite's lists, each behind its folder, that have at most four ranks. Left out are those that the
 # suite expects to fail, judges in another way, or marks as needing gigabytes or minutes.
@@ -51,7 +53,7 @@ suite_on() {
     need_mpich_suite
     local least=$LEAST_CASES
     [ -z "${WEFT_CASES:-}" ] || least=1
-    grep -E -- "${WEFT_CASES:-}" "$MPICH_SUITE/cases" >"$MPI_OUT/suite-$1.cases"
+    grep -E -- "${WEFT_CASES:-}" "$MPICH_SUITE/cases" | grep -Ev "$LONG_CASES" >"$MPI_OUT/suite-$1.cases"
     fabtests/hosts/two-hosts env "${MPICH_SETTINGS[@]}" "FI_WEFT_TRANSPORTS=$1" fabtests/mpi/run-suite "$MPICH_SUITE" \
         "$MPI_OUT/suite-$1.cases" "$2" "$least" "$MPICH/bin/mpiexec" "${@:3}"
 }
@@ -67,7 +69,7 @@ clients_suite_tcp() {
 # Every tenth case of two ranks, since each takes many seconds under emulation.
 clients_suite_verbs() {
     need_mpich_suite
-    grep -E -- "${WEFT_CASES:-}" "$MPICH_SUITE/cases" | awk '$3 == 2 && count++ % 10 == 0' >"$MPI_OUT/suite-verbs.cases"
+    grep -E -- "${WEFT_CASES:-}" "$MPICH_SUITE/cases" | grep -Ev "$LONG_CASES" | awk '$3 == 2 && count++ % 10 == 0' >"$MPI_OUT/suite-verbs.cases"
     scripts/vm -c 2 -m 4096 -t 3600 env "${MPICH_SETTINGS[@]}" FI_WEFT_TRANSPORTS=verbs WEFT_TEST_SLOWNESS=4 fabtests/mpi/run-suite \
         "$MPICH_SUITE" "$MPI_OUT/suite-verbs.cases" 'verbs_send|verbs_rdma' 1 "$MPICH/bin/mpiexec" "${HYDRA_OPTIONS[@]}"
 }

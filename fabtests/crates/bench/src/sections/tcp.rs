@@ -20,8 +20,7 @@ pub fn run(options: &Options) -> Table {
     let method = "Upstream's fi_rdm_tagged_pingpong and fi_rdm_tagged_bw between two network namespaces on a veth pair with \
                   packets of 1,500 bytes, pinned, in alternating short runs. The last rows are on loopback, with 64 KiB.";
     let mut table = Table::new("tcp", method, ["weft".to_owned(), "upstream tcp".to_owned()]);
-    let short_streams =
-        targets::over_tcp().into_iter().filter(|(work, _)| work.pattern == Pattern::Stream && work.size <= 4096);
+    let short_streams = targets::over_tcp().filter(|(work, _)| work.pattern == Pattern::Stream && work.size <= 4096);
     let rows = targets::over_tcp()
         .into_iter()
         .map(|row| (row, Wire::Veth))
