@@ -7,19 +7,22 @@
 ARM=$CACHE/libfabric-aarch64
 EMULATOR=(qemu-aarch64 -L /usr/aarch64-linux-gnu -E "LD_LIBRARY_PATH=$ARM/lib")
 
+# libfabric with no provider of its own, and one program of its fabtests.
 build_arm_fabtests() {
-    rm -rf "$ARM/fabtests"
-    tar -xf "$CACHE/libfabric-2.1.0.tar.xz" -C "$ARM" --strip-components=1 --wildcards '*/fabtests'
-    cd "$ARM/fabtests" && ./autogen.sh &&
-        ./configure --host=aarch64-linux-gnu --with-libfabric="$ARM" --disable-{efa,lpp,shared} LDFLAGS="-Wl,-rpath-link,$ARM/lib" &&
-        make -j"$(nproc)" functional/fi_multi_recv
+    local options=(--host=aarch64-linux-gnu --disable-dependency-tracking CFLAGS=-O0)
+    rm -rf "$ARM" && mkdir -p "$ARM/source"
+    tar -xf "$CACHE/libfabric-2.1.0.tar.xz" -C "$ARM/source" --strip-components=1
+    cd "$ARM/source" && ./autogen.sh && ./configure "${options[@]}" --prefix="$ARM" --disable-static --enable-only &&
+        make -j"$(nproc)" install && cd fabtests && ./autogen.sh &&
+        ./configure "${options[@]}" --with-libfabric="$ARM" --disable-{efa,lpp,shared} &&
+        make -j"$(nproc)" functional/fi_multi_recv && cp functional/fi_multi_recv "$ARM"
 }
 
 # Both sides, in a network of their own. The client tries until the server listens.
 arm_multi_recv() {
     # shellcheck disable=SC2016 # the inner shell expands them
     fabtests/hosts/two-hosts timeout 300 bash -c '"$@" & until grep -q " 0A " /proc/net/tcp; do sleep 0.1; done; "$@" 127.0.0.1 && wait $!' - \
-        "${EMULATOR[@]}" "$ARM/fabtests/functional/fi_multi_recv" -p "$1" -e rdm -v -E -s 127.0.0.1
+        "${EMULATOR[@]}" "$ARM/fi_multi_recv" -p "$1" -e rdm -v -E -s 127.0.0.1
 }
 
 test_aarch64() {
@@ -28,11 +31,11 @@ test_aarch64() {
     need_upstream
     need_packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user iproute2
     need_conda rust-aarch64 rust=1.94 "rust-std-$triple=1.94"
-    need_conda libfabric-aarch64 --platform linux-aarch64 libfabric-devel=2.6.0 rdma-core
-    [ -x "$ARM/fabtests/functional/fi_multi_recv" ] || (logged arm-fabtests build_arm_fabtests)
+    [ -x "$ARM/fi_multi_recv" ] || (logged arm-fabtests build_arm_fabtests)
 
+    # rdma-core's headers are the same on every architecture, so the host's serve.
     export PATH=$CACHE/rust-aarch64/bin:$PATH CARGO_TARGET_DIR=$TARGET/aarch64 PKG_CONFIG_ALLOW_CROSS=1 \
-        PKG_CONFIG_LIBDIR=$ARM/lib/pkgconfig BINDGEN_EXTRA_CLANG_ARGS=--sysroot=/usr/aarch64-linux-gnu \
+        PKG_CONFIG_LIBDIR=$ARM/lib/pkgconfig BINDGEN_EXTRA_CLANG_ARGS="--sysroot=/usr/aarch64-linux-gnu -idirafter /usr/include" \
         CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
         CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS="-Dwarnings -Clink-arg=-Wl,-rpath-link,$ARM/lib" \
         CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="${EMULATOR[*]}"

@@ -19,7 +19,7 @@ activated() {
 
 test_conda() {
     local program
-    need_conda conda-build rust c-compiler pkg-config clang libclang libfabric-devel rdma-core libnl
+    need_conda conda-build rust c-compiler pkg-config clang libclang libfabric=1.22 rdma-core libnl
     need_scratch
     cargo fetch --locked
     mkdir "$SCRATCH/bin"
