@@ -60,11 +60,17 @@ job_took() {
     for path in "$@"; do job_counted "path=$path messages" 1; done
 }
 
+# A rank may have several endpoints. In guests each line starts with its guest's number.
+count_ranks() {
+    awk -v path="$1" '/weft: provider=/ { pid[$1] = $NF }
+        $0 ~ "weft: path=" path " messages=[1-9]" && !seen[$1, pid[$1]]++ { count++ } END { print count + 0 }' "$JOB_LOG"
+}
+
 # ranks_took COUNT PATH...: that many ranks sent on each of these paths.
 ranks_took() {
     local path
     for path in "${@:2}"; do
-        [ "$(grep -Ec "weft: path=$path messages=[1-9]" "$JOB_LOG")" = "$1" ] || job_failed "not $1 ranks took $path"
+        [ "$(count_ranks "$path")" = "$1" ] || job_failed "not $1 ranks took $path"
         job_took "$path"
     done
 }

@@ -7,12 +7,12 @@
 ARM=$CACHE/libfabric-aarch64
 EMULATOR=(qemu-aarch64 -L /usr/aarch64-linux-gnu -E "LD_LIBRARY_PATH=$ARM/lib")
 
-# libfabric with no provider of its own, and one program of its fabtests.
+# libfabric with the one provider that it insists on, and one program of its fabtests.
 build_arm_fabtests() {
     local options=(--host=aarch64-linux-gnu --disable-dependency-tracking CFLAGS=-O0)
     rm -rf "$ARM" && mkdir -p "$ARM/source"
     tar -xf "$CACHE/libfabric-2.1.0.tar.xz" -C "$ARM/source" --strip-components=1
-    cd "$ARM/source" && ./autogen.sh && ./configure "${options[@]}" --prefix="$ARM" --disable-static --enable-only &&
+    cd "$ARM/source" && ./autogen.sh && ./configure "${options[@]}" --prefix="$ARM" --disable-static --enable-only --enable-udp &&
         make -j"$(nproc)" install && cd fabtests && ./autogen.sh &&
         ./configure "${options[@]}" --with-libfabric="$ARM" --disable-{efa,lpp,shared} &&
         make -j"$(nproc)" functional/fi_multi_recv && cp functional/fi_multi_recv "$ARM"

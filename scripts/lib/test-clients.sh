@@ -96,9 +96,12 @@ clients_mvapich() {
     local prefix=$CACHE/mvapich
     need_conda mvapich mvapich=4.1
     need_mpi4py
+    # It has MPICH's binary interface, under another name than mpi4py's wheel asks for.
+    ln -sf libmpi.so.0 "$prefix/lib/libmpi.so.12"
     mpi_job mvapich-mpi4py "${MPICH_SETTINGS[@]}" "LD_LIBRARY_PATH=$prefix/lib" MPI4PY_MPIABI=mpich \
         "$prefix/bin/mpiexec" "${HYDRA_OPTIONS[@]}" -n 2 "${MPI4PY_TESTS[@]}" "${ALL_MODULES[@]}"
-    mpi4py_passed 861
+    # mpi4py skips one test on MVAPICH.
+    mpi4py_passed 861 1
 }
 
 test_clients() {

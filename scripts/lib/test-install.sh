@@ -15,7 +15,7 @@ install_into_prefix() {
     same "the list of installed files" "$shown $(echo ./lib/libfabric/libweft{,_shm,_verbs}-fi.so) \
 ./share/man/man7/fi_weft.7 ./share/weft-installed.txt" "$(files_under "$prefix")"
     same "the list of exports" fi_prov_ini "$(nm -D --defined-only -j "$prefix/lib/libfabric/libweft-fi.so")"
-    same "the list of symbols" "" "$(nm "$prefix"/lib/libfabric/*.so "$prefix/bin/weft" 2>/dev/null | grep ' ')"
+    same "the list of symbols" "" "$(nm "$prefix"/lib/libfabric/*.so "$prefix/bin/weft" 2>/dev/null | grep -E '^[0-9a-f ]{16} ')"
     same "groff's list of warnings" "" "$(groff -man -ww -z "$prefix/share/man/man7/fi_weft.7" 2>&1)"
 }
 

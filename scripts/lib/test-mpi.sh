@@ -91,11 +91,15 @@ mpi_hosts() {
         job_took inline tcp
     done
 
-    # As installed, with nothing named. MPICH then has its own shared memory inside each host.
+    # As installed, with nothing named. MPICH then prefers upstream's sockets, which cannot cope with a container's bridge.
     need_provider weft weft_shm weft_verbs
-    mpi_job hosts-mpich-unnamed -u FI_PROVIDER MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_ENABLE_HEAVY_YIELD=1 "${mpich[@]}" "$MPI_OUT/mpich-traffic"
+    mpi_job hosts-mpich-unnamed -u FI_PROVIDER "${MPICH_SETTINGS[@]}" \
+        sh -c 'ip link delete docker0 && on-peer ip link delete docker0 && exec "$@"' - "${mpich[@]}" "$MPI_OUT/mpich-traffic"
     job_printed '^4 ranks passed'
-    ranks_took 4 tcp
+    # Its next choice has to be weft, and not weft_shm.
+    mpi_job hosts-mpich-no-sockets FI_PROVIDER=^sockets "${MPICH_SETTINGS[@]}" "${mpich[@]}" "$MPI_OUT/mpich-traffic"
+    job_printed '^4 ranks passed'
+    ranks_took 4 inline tcp
 
     cc -O2 -Wall -Wextra -Werror -o "$MPI_OUT/openmpi-traffic" fabtests/mpi/traffic.c -I"$prefix/include" -L"$prefix/lib" \
         -Wl,-rpath,"$prefix/lib" -lmpi
