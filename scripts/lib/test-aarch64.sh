@@ -47,5 +47,7 @@ test_aarch64() {
     FI_WEFT_TRANSPORTS=tcp FI_WEFT_AUTH_KEY=a-key-for-the-test ends 0 arm_multi_recv weft
     printed '^weft: path=tcp messages=[1-9]'
     unset FI_WEFT_STATS
-    WEFT_SEEDS=0..20 cargo test --workspace --target $triple -- "$@"
+    say "NOT RUN: the tests of the registration cache and of pages that go back, since QEMU has no userfaultfd or MADV_REMOVE"
+    say "NOT RUN: the loom models and the collectives' plans, which are the same on every processor and take minutes here"
+    WEFT_SEEDS=0..20 cargo test --workspace --target $triple -- --skip={verbs::cache::,no_pages,pages_go_back,::models::,every_kind_gives}
 }
