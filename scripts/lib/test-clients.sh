@@ -66,10 +66,11 @@ clients_suite_tcp() {
     suite_on tcp tcp -launcher rsh -launcher-exec "$ROOT/fabtests/hosts/remote-shell" -hosts host0,host1
 }
 
-# Every tenth case of two ranks, since each takes many seconds under emulation.
+# Every tenth case of two ranks, since each takes many seconds under emulation. Two that would take minutes are left out.
 clients_suite_verbs() {
     need_mpich_suite
-    grep -E -- "${WEFT_CASES:-}" "$MPICH_SUITE/cases" | grep -Ev "$LONG_CASES" | awk '$3 == 2 && count++ % 10 == 0' >"$MPI_OUT/suite-verbs.cases"
+    grep -E -- "${WEFT_CASES:-}" "$MPICH_SUITE/cases" | grep -Ev "$LONG_CASES" |
+        awk '$3 == 2 && count++ % 10 == 0 && !/iter=64 arg=-count=4194304|dup_leak_test/' >"$MPI_OUT/suite-verbs.cases"
     scripts/vm -c 2 -m 4096 -t 3600 env "${MPICH_SETTINGS[@]}" FI_WEFT_TRANSPORTS=verbs WEFT_TEST_SLOWNESS=4 fabtests/mpi/run-suite \
         "$MPICH_SUITE" "$MPI_OUT/suite-verbs.cases" 'verbs_send|verbs_rdma' 1 "$MPICH/bin/mpiexec" "${HYDRA_OPTIONS[@]}"
 }

@@ -21,10 +21,7 @@ pub fn run(options: &Options) -> Table {
                   packets of 1,500 bytes, pinned, in alternating short runs. The last rows are on loopback, with 64 KiB.";
     let mut table = Table::new("tcp", method, ["weft".to_owned(), "upstream tcp".to_owned()]);
     let short_streams = targets::over_tcp().filter(|(work, _)| work.pattern == Pattern::Stream && work.size <= 4096);
-    let rows = targets::over_tcp()
-        .into_iter()
-        .map(|row| (row, Wire::Veth))
-        .chain(short_streams.map(|row| (row, Wire::Loopback)));
+    let rows = targets::over_tcp().map(|row| (row, Wire::Veth)).chain(short_streams.map(|row| (row, Wire::Loopback)));
     for ((work, ratio), wire) in rows {
         let name = format!("{work}/{}", if wire == Wire::Veth { "tcp" } else { "loopback" });
         table.add(options, Plan::timing(work, Some(ratio)).named(name), || {
