@@ -10,7 +10,7 @@ MPICH_ARCHIVE=pool/main/m/mpich/mpich_4.3.0+really4.2.1.orig.tar.xz
 MPICH_SHA256=336c6609d6f9f5b6a668d9d8654f26eb381552de08ff853f41e6af27f5a99b9f
 SUITE_FOLDERS=(pt2pt rma coll comm spawn part threads/{pt2pt,comm,coll,rma,spawn,part})
 LEAST_CASES=300
-# These take minutes when ranks share cores, on upstream's tcp too.
+# These take a minute or more when ranks share a core.
 LONG_CASES='contention_putget|large_acc_flush_local|atomic_rmw_gacc|rma_contig .*=10000'
 
 # The lines of the suite's lists, each behind its folder, that have at most four ranks. Left out are those that the
