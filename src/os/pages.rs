@@ -41,6 +41,18 @@ impl TestPages {
         self.call(libc::SYS_munmap, [0; 3]);
     }
 
+    /// Puts a System V segment in their place, which the kernel reports to no userfaultfd.
+    pub fn attach_segment(&self) {
+        // SAFETY: only these addresses are affected, and the segment goes with its last mapping.
+        let attached = unsafe {
+            let segment = libc::shmget(libc::IPC_PRIVATE, self.0.len(), 0o600);
+            let attached = libc::shmat(segment, self.0.start as *const _, libc::SHM_REMAP);
+            libc::shmctl(segment, libc::IPC_RMID, std::ptr::null_mut());
+            attached
+        };
+        assert_eq!(attached.addr(), self.0.start, "{}", std::io::Error::last_os_error());
+    }
+
     pub fn advise(&self, advice: i32) {
         self.call(libc::SYS_madvise, [advice as usize, 0, 0]);
     }

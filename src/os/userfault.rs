@@ -29,6 +29,7 @@ const API: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xAA, 0x3F);
 const REGISTER: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xAA, 0);
 const UNREGISTER: libc::Ioctl = libc::_IOR::<[u64; 2]>(0xAA, 1);
 const WRITE_PROTECT: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xAA, 6);
+const CONTINUE: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xAA, 7);
 
 const EVENT_REMAP: u8 = 0x14;
 const EVENT_REMOVE: u8 = 0x15;
@@ -82,6 +83,13 @@ impl Userfault {
     /// Succeeds if the page is watched, and gives `EAGAIN` while [`Self::is_changing`].
     pub fn confirm(&self, page: &Range<usize>) -> nix::Result<()> {
         self.control(WRITE_PROTECT, [page.start as u64, page.len() as u64, 0, 0]).map(drop)
+    }
+
+    /// Whether anonymous pages are all in one watched mapping, or `None` while [`Self::is_changing`]. Its cost does not
+    /// grow with their number: the request is one for files, which the kernel refuses once it has found the mapping.
+    pub fn is_watching(&self, pages: &Range<usize>) -> Option<bool> {
+        let refusal = self.control(CONTINUE, [pages.start as u64, pages.len() as u64, 0, 0]).err();
+        (refusal != Some(Errno::EAGAIN)).then_some(refusal == Some(Errno::EINVAL))
     }
 
     /// Whether a change has begun whose event may not have been read. It is so before any page goes.

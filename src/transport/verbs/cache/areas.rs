@@ -26,6 +26,8 @@ pub struct Areas {
     loose: Vec<Range<usize>>,
     /// Memory that is not to be cached until then.
     refused: Vec<(Range<usize>, Duration)>,
+    /// Memory that may have been replaced with no event, and whose registrations have to go.
+    pub lost: Vec<Range<usize>>,
 }
 
 impl Areas {
@@ -34,7 +36,21 @@ impl Areas {
         self.refused.iter().any(|(range, until)| now < *until && overlap(range, bytes))
     }
 
-    /// Says whether each later change of these bytes will give an event.
+    /// Finds the areas around these bytes whose watch has ended with no event, as `shmat` with `SHM_REMAP` ends it.
+    /// Gives `None` if another thread's change keeps the kernel from telling.
+    pub fn recheck(&mut self, userfault: &Userfault, bytes: &Range<usize>) -> Option<()> {
+        let pages = bytes.start / page_size() * page_size()..bytes.end.next_multiple_of(page_size());
+        for index in (0..self.watched.len()).rev() {
+            let shared = self.watched[index].start.max(pages.start)..self.watched[index].end.min(pages.end);
+            if !shared.is_empty() && !userfault.is_watching(&shared)? {
+                self.loose.push(self.watched[index].clone());
+                self.lost.push(self.watched.swap_remove(index));
+            }
+        }
+        Some(())
+    }
+
+    /// Says whether each later change of these bytes will give an event, or show in [`Self::recheck`].
     pub fn watch(&mut self, userfault: &Userfault, bytes: &Range<usize>) -> bool {
         if self.covers(bytes) {
             return true;
@@ -56,6 +72,8 @@ impl Areas {
     /// A failure gives the memory to blame, unless it is a passing one.
     fn add(&mut self, userfault: &Userfault, bytes: &Range<usize>) -> Result<(), Option<Range<usize>>> {
         for pages in anonymous_mappings(bytes)? {
+            // The new watch would hide that an earlier one has ended.
+            self.recheck(userfault, &pages).ok_or(None)?;
             userfault.watch(&pages).map_err(|_| pages.clone())?;
             self.loose.push(pages);
         }

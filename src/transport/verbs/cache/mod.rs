@@ -60,7 +60,15 @@ impl RegistrationCache {
         if bytes.is_empty() || !loan.live().is_contiguous() {
             return None;
         }
-        Some((self.monitor.get_or_init(Monitor::shared).as_ref()?, bytes))
+        Some((self.monitor()?, bytes))
+    }
+
+    /// Starting the threads is the deepest that a call goes in its stack, so `get_or_init` must not add its frames.
+    fn monitor(&self) -> Option<&Arc<Monitor>> {
+        if self.monitor.get().is_none() {
+            _ = self.monitor.set(Monitor::shared());
+        }
+        self.monitor.get()?.as_ref()
     }
 
     fn id(&self) -> usize {

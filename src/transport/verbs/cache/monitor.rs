@@ -66,6 +66,20 @@ struct Watch {
 }
 
 impl Watch {
+    /// Out of line, so that its frame is gone before the threads are started.
+    #[inline(never)]
+    fn new() -> nix::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            userfault: Userfault::new()?,
+            changes: Changes::new(),
+            exposures: Exposures::default(),
+            table: Mutex::default(),
+            is_cleaning: false.into(),
+            is_stopping: false.into(),
+            is_broken: false.into(),
+        }))
+    }
+
     fn read(&self, cleaner: &Thread) {
         self.changes.is_reading.store(false, SeqCst);
         while self.userfault.wait() {
@@ -187,15 +201,7 @@ impl Monitor {
     }
 
     pub fn start() -> std::io::Result<Self> {
-        let watch = Arc::new(Watch {
-            userfault: Userfault::new()?,
-            changes: Changes::new(),
-            exposures: Exposures::default(),
-            table: Mutex::default(),
-            is_cleaning: false.into(),
-            is_stopping: false.into(),
-            is_broken: false.into(),
-        });
+        let watch = Watch::new()?;
         let (cleaned, read) = (watch.clone(), watch.clone());
         let thread = spawn_quietly("weft-unpin", move || cleaned.clean())?;
         let cleaner = thread.thread().clone();
@@ -207,6 +213,29 @@ impl Monitor {
         Ok(monitor)
     }
 
+    fn drop_lost(&self, CacheTable { entries, areas, .. }: &mut CacheTable) {
+        for pages in areas.lost.drain(..) {
+            entries.remove_overlapping(&pages);
+            self.watch.exposures.revoke();
+            self.cleaner.unpark();
+        }
+    }
+
+    /// The table, with no stale entry for these bytes.
+    fn table_for(&self, bytes: &Range<usize>) -> Option<MutexGuard<'_, CacheTable>> {
+        let mut table = self.watch.current_table()?;
+        let rechecked = table.areas.recheck(&self.watch.userfault, bytes);
+        self.drop_lost(&mut table);
+        rechecked.map(|()| table)
+    }
+
+    /// Says whether the bytes are watched now.
+    fn cover(&self, table: &mut CacheTable, bytes: &Range<usize>) -> bool {
+        let is_watched = table.areas.watch(&self.watch.userfault, bytes);
+        self.drop_lost(table);
+        is_watched
+    }
+
     /// Keeps all entries within `size`, and within half of the locked memory, since endpoints need some too.
     pub fn pin(
         &self,
@@ -214,7 +243,7 @@ impl Monitor {
         size: usize,
         register: impl Fn(AccessFlags) -> Result<Pinned>,
     ) -> Option<Pinned> {
-        let mut table = self.watch.current_table()?;
+        let mut table = self.table_for(&wanted.bytes)?;
         table.entries.widen(&mut wanted);
         if let Some(pinned) = table.entries.find(&wanted) {
             return Some(pinned);
@@ -227,7 +256,7 @@ impl Monitor {
             return None;
         }
         // The memory is watched before it is pinned, and the lock is held, so a change in between finds the entry.
-        let fits = table.areas.watch(&self.watch.userfault, &wanted.bytes) && table.entries.make_room(&wanted, budget);
+        let fits = self.cover(&mut table, &wanted.bytes) && table.entries.make_room(&wanted, budget);
         let pinned = fits.then(|| register_or_evict(&mut table, || register(wanted.access))).flatten();
         if let Some(pinned) = &pinned {
             table.entries.insert(wanted, pinned.clone());
@@ -237,15 +266,15 @@ impl Monitor {
     }
 
     pub fn expose(self: &Arc<Self>, bytes: Range<usize>, register: impl Fn() -> Result<Pinned>) -> Option<Pinned> {
-        let Watch { exposures, userfault, .. } = &*self.watch;
+        let exposures = &self.watch.exposures;
         // Any event spoils an attempt, even one that the attempt causes by freeing memory.
         for _ in 0..3 {
             let epoch = exposures.epoch();
-            let mut table = self.watch.current_table()?;
+            let mut table = self.table_for(&bytes)?;
             if table.areas.refuses(&bytes) {
                 return None;
             }
-            let pinned = table.areas.watch(userfault, &bytes).then(|| register_or_evict(&mut table, &register));
+            let pinned = self.cover(&mut table, &bytes).then(|| register_or_evict(&mut table, &register));
             let added = pinned.flatten().map(|pinned| (pinned.keys, exposures.add(bytes.clone(), epoch, pinned)));
             self.sweep_soon(table);
             let (keys, exposure) = added?;

@@ -97,6 +97,26 @@ fn each_change_ends_the_entry_and_the_memory_is_cached_again() {
 }
 
 #[test]
+fn a_change_that_gives_no_event_ends_the_entry_too() {
+    let monitor = start();
+    for (part, is_mapped_again) in [(0..LEN, false), (LEN / 2..LEN / 4 * 3, false), (0..LEN, true)] {
+        let whole = TestPages::new(2 * LEN);
+        let (pages, neighbour) = (whole.part(0, LEN), whole.part(LEN, LEN));
+        neighbour.unmap();
+        eventually(|| serial(&monitor, &pages).is_some());
+        let before = serial(&monitor, &pages);
+        assert_eq!(serial(&monitor, &pages), before);
+        pages.part(part.start, part.len()).attach_segment();
+        if is_mapped_again {
+            // The neighbour's entry has the new mapping watched, the old buffer's addresses included.
+            whole.map(PRIVATE, -1);
+            eventually(|| serial(&monitor, &neighbour).is_some());
+        }
+        assert_ne!(serial(&monitor, &pages), before);
+    }
+}
+
+#[test]
 fn each_change_waits_until_exposed_memory_is_deregistered() {
     let monitor = start();
     for change in CHANGES {

@@ -117,7 +117,13 @@ impl Transfers {
             pins.push(pinned);
             offset += len;
         }
-        let pieces = RmaIovs::collect(pieces)?;
+        self.keep(peer, &pieces, pins, buffer)
+    }
+
+    /// Out of line, since pinning needs the stack.
+    #[inline(never)]
+    fn keep(&mut self, peer: PeerId, pieces: &[RmaIov], pins: SmallVec<[Pinned; 2]>, buffer: Loan) -> Option<RmaIovs> {
+        let pieces = RmaIovs::collect(pieces.iter().copied())?;
         self.granted.entry(peer).or_default().push_back(Grant { pieces, _pins: pins, _buffer: buffer });
         Some(pieces)
     }

@@ -57,12 +57,23 @@ fn remap(from: &Buffer, to: &Buffer, flags: i32) {
     call(libc::SYS_mremap, from, [to.len(), flags as usize, to.pointer() as usize]);
 }
 
+/// The kernel reports this to no userfaultfd.
+fn attach_segment(buffer: &Buffer) {
+    // SAFETY: as in `call`. The segment goes with its last mapping.
+    unsafe {
+        let segment = libc::shmget(libc::IPC_PRIVATE, buffer.len(), 0o600);
+        assert_eq!(libc::shmat(segment, buffer.pointer().cast(), libc::SHM_REMAP), buffer.pointer().cast());
+        libc::shmctl(segment, libc::IPC_RMID, std::ptr::null_mut());
+    }
+}
+
 type Change = (&'static str, fn(&Buffer));
 
-const CHANGES: [Change; 9] = [
+const CHANGES: [Change; 10] = [
     ("munmap", |buffer| (call(libc::SYS_munmap, buffer, [0; 3]), map(buffer, PRIVATE, -1)).1),
     ("mmap", |buffer| map(buffer, PRIVATE, -1)),
     ("mmap of a part", |buffer| map(&buffer.part(LEN / 2, LEN / 4), PRIVATE, -1)),
+    ("shmat", attach_segment),
     ("mremap away", |buffer| (remap(buffer, &mapped(), 0), map(buffer, PRIVATE, -1)).1),
     ("mremap onto it", |buffer| remap(&mapped(), buffer, 0)),
     ("MREMAP_DONTUNMAP", |buffer| remap(buffer, &mapped(), libc::MREMAP_DONTUNMAP)),
