@@ -2,22 +2,15 @@
 # What one transfer asks of the device, beside ofi_rxm: the table of docs/verbs.md, which has the method.
 # Runs in: full rxe 1
 
-# The cells in which Weft may need more, as lines "TRANSFER, COLUMN: REASON".
-missed='
-send of 64 KiB, work requests: it is copied through buffers of 8 KiB, where rxm has 16 KiB
-'
-
 costs() {
     LD_LIBRARY_PATH=$UPSTREAM/lib timeout 900 "$TOOLS/adapter" "$1" costs
 }
 
 ours=$(costs weft_verbs)
 theirs=$(costs 'verbs;ofi_rxm')
-paste <(echo "$ours") <(echo "$theirs") | missed=$missed awk -F'\t' '
+paste <(echo "$ours") <(echo "$theirs") | awk -F'\t' '
     BEGIN {
         columns = split("registrations,system calls,work requests,round trips,copied bytes", names, ",")
-        for (line = split(ENVIRON["missed"], lines, "\n"); line; line--)
-            if (at = index(lines[line], ": ")) reasons[substr(lines[line], 1, at - 1)] = substr(lines[line], at + 2)
         printf "| Weft / rxm |"
         for (column = 1; column <= columns; column++) printf " %s |", names[column]
         print "\n|---|---:|---:|---:|---:|---:|"
@@ -28,9 +21,7 @@ paste <(echo "$ours") <(echo "$theirs") | missed=$missed awk -F'\t' '
         for (column = 1; column <= columns; column++) {
             ours = $(1 + column) + 0; theirs = $(columns + 2 + column) + 0; cell = $1 ", " names[column]
             printf (ours > theirs ? " **%.10g** / %.10g |" : " %.10g / %.10g |"), ours, theirs
-            if (ours <= theirs) continue
-            if (cell in reasons) notes = notes "MISSED " cell ": " reasons[cell] "\n"
-            else { notes = notes "FAILED " cell ": Weft needs more than rxm\n"; failed = 1 }
+            if (ours > theirs) { notes = notes "FAILED " cell ": Weft needs more than rxm\n"; failed = 1 }
         }
         print ""
     }

@@ -174,11 +174,15 @@ parameters! {
     VERBS rails: u8 = "2",
         "The ports, 1 or 2, over which an RDM endpoint stripes a large transfer, if the host has equal ones.";
     VERBS receive_buffers: usize = "128",
-        "Receive buffers of 8 KiB that an RDM endpoint lends to busy peers, beyond three for each peer.";
+        "Receive buffers that an RDM endpoint lends to busy peers, beyond three for each peer.";
+    VERBS small_buffers: bool = "no",
+        "Give an RDM endpoint buffers of 8 KiB and not 22 KiB, as an RLIMIT_MEMLOCK under 1 GiB does.";
     VERBS max_peers: usize = "2048",
         "The peers that an RDM endpoint's device queues are sized for.";
     TCP tcp_threshold: usize = "1M",
         "Larger messages over TCP wait for their receive; smaller ones are sent at once.";
+    TCP keep_bbr: bool = "no",
+        "Keep the congestion control BBR where it is the host's default, as for a long path; otherwise CUBIC or Reno is used.";
     NETWORK auth_key: Option<AuthKey> = "none",
         "A long random text that RDM peers on a network have to share; an auth_key in the fi_info takes its place.";
     ALL socket_addresses: bool = "no",

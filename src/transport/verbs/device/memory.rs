@@ -236,15 +236,19 @@ impl<const LEN: usize> RegisteredBuffer<LEN> {
     }
 }
 
-/// Numbered buffers of `LEN` bytes, registered `BLOCK` bytes at a time.
-#[derive(Default)]
-pub struct Slots<const LEN: usize, const BLOCK: usize> {
+/// Numbered buffers of one size, registered `BLOCK` bytes at a time.
+pub struct Slots<const BLOCK: usize> {
+    size: usize,
     /// Each buffer's address and local key, worked out once.
     places: Vec<(usize, u32)>,
     blocks: Vec<RegisteredBuffer<BLOCK>>,
 }
 
-impl<const LEN: usize, const BLOCK: usize> Slots<LEN, BLOCK> {
+impl<const BLOCK: usize> Slots<BLOCK> {
+    pub fn new(size: usize) -> Self {
+        Self { size, places: Vec::new(), blocks: Vec::new() }
+    }
+
     pub fn len(&self) -> usize {
         self.places.len()
     }
@@ -253,36 +257,36 @@ impl<const LEN: usize, const BLOCK: usize> Slots<LEN, BLOCK> {
     pub fn grow(&mut self, domain: &Arc<ProtectionDomain>, access: AccessFlags) -> Result<Range<usize>> {
         let (block, first) = (RegisteredBuffer::<BLOCK>::new(domain, access)?, self.len());
         let (start, key) = (block.memory.address(), block.registration.keys.local);
-        self.places.extend((0..BLOCK / LEN).map(|index| (start + index * LEN, key)));
+        self.places.extend((0..BLOCK / self.size).map(|index| (start + index * self.size, key)));
         self.blocks.push(block);
         Ok(first..self.len())
     }
 
     #[inline(always)]
     pub fn view(&self, slot: usize) -> View<'_> {
-        // SAFETY: a place is `LEN` bytes within one of our blocks.
-        unsafe { View::new(self.places[slot].0 as *const u8, LEN) }
+        // SAFETY: a place is `size` bytes within one of our blocks.
+        unsafe { View::new(self.places[slot].0 as *const u8, self.size) }
     }
 
     #[inline(always)]
     pub fn element(&self, slot: usize) -> Sge<'_> {
         let (address, key) = self.places[slot];
-        Sge::new(address, LEN, key)
+        Sge::new(address, self.size, key)
     }
 
     /// The element for a buffer's first `len` bytes.
     #[inline(always)]
     pub fn start(&self, slot: usize, len: usize) -> Sge<'_> {
         let (address, key) = self.places[slot];
-        Sge::new(address, len.min(LEN), key)
+        Sge::new(address, len.min(self.size), key)
     }
 
     /// Has `write` fill a buffer, and gives the length that it reports and the element for that much.
     #[inline(always)]
     pub fn fill(&mut self, slot: usize, write: impl FnOnce(ViewMut) -> usize) -> (usize, Sge<'_>) {
         let (address, key) = self.places[slot];
-        // SAFETY: a place is `LEN` bytes within one of our blocks, to which no reference exists.
-        let len = write(unsafe { ViewMut::new(address as *mut u8, LEN) }).min(LEN);
+        // SAFETY: a place is `size` bytes within one of our blocks, to which no reference exists.
+        let len = write(unsafe { ViewMut::new(address as *mut u8, self.size) }).min(self.size);
         (len, Sge::new(address, len, key))
     }
 }

@@ -3,16 +3,24 @@
 
 use std::sync::Arc;
 
+use nix::sys::resource::{Resource, getrlimit};
+
 use super::{
     credits::{Credits, MAX_WINDOW, MIN_WINDOW},
-    wire::FRAME,
+    wire::{LEAST_FRAGMENT, frame_size},
     work_id::WorkId,
 };
+use crate::base::Settings;
 use crate::transport::verbs::device::{
     AccessFlags, CHAIN, ProtectionDomain, QueuePair, RegisteredBuffer, Result, Sge, SharedReceiveQueue, Slots,
 };
 
+/// The most buffers in a block. It has six large ones, of which three take a message of 64 KiB.
 const BLOCK_FRAMES: usize = 16;
+const LARGE_FRAGMENT: u16 = 22_272;
+const _: () = assert!(6 * frame_size(LARGE_FRAGMENT) <= BLOCK_FRAMES * frame_size(LEAST_FRAGMENT));
+/// Under this `RLIMIT_MEMLOCK` the buffers are small, since the limit would run out before the peers.
+const AMPLE_MEMLOCK: u64 = 1 << 30;
 const SEND_FRAMES: usize = 5 * BLOCK_FRAMES;
 /// Receive buffers that no credit stands for, since a goodbye is sent without one.
 const GOODBYE_FRAMES: usize = 4;
@@ -26,9 +34,14 @@ pub type ProbePage = RegisteredBuffer<4096>;
 pub const GOODBYE_AT: usize = 64;
 pub const PROBE_AT: usize = 128;
 
-type Frames = Slots<FRAME, { BLOCK_FRAMES * FRAME }>;
+type Frames = Slots<{ BLOCK_FRAMES * frame_size(LEAST_FRAGMENT) }>;
 
-#[derive(Default)]
+/// The payload that an endpoint's buffers take.
+pub fn fragment(settings: &Settings) -> u16 {
+    let is_ample = getrlimit(Resource::RLIMIT_MEMLOCK).is_ok_and(|(limit, _)| limit >= AMPLE_MEMLOCK);
+    if is_ample && !settings.small_buffers { LARGE_FRAGMENT } else { LEAST_FRAGMENT }
+}
+
 pub struct SendPool {
     pub frames: Frames,
     pub free: Vec<u16>,
@@ -37,6 +50,10 @@ pub struct SendPool {
 }
 
 impl SendPool {
+    pub fn new(fragment: u16) -> Self {
+        Self { frames: Frames::new(frame_size(fragment)), free: Vec::new(), in_flight: 0 }
+    }
+
     /// Registers one more block, unless the pool is complete.
     pub fn grow(&mut self, domain: &Arc<ProtectionDomain>) -> Result<bool> {
         let wanted = self.frames.len() < SEND_FRAMES;
@@ -86,10 +103,15 @@ impl ReceivePool {
         GOODBYE_FRAMES + shared + BLOCK_FRAMES
     }
 
-    pub fn new(domain: &Arc<ProtectionDomain>, shared: usize, links: usize, has_queue: bool) -> Result<Self> {
+    pub fn new(
+        domain: &Arc<ProtectionDomain>,
+        (shared, fragment): (usize, u16),
+        links: usize,
+        has_queue: bool,
+    ) -> Result<Self> {
         let depth = Self::fixed(shared) + Self::for_each_link(has_queue) * links;
         let queue = has_queue.then(|| SharedReceiveQueue::new(domain, depth as u32, 1)).transpose()?;
-        let (frames, unposted) = (Frames::default(), Vec::new());
+        let (frames, unposted) = (Frames::new(frame_size(fragment)), Vec::new());
         Ok(Self { queue, unposted, frames, spare: 0, shared, busy_links: 0, is_short: false })
     }
 

@@ -217,6 +217,7 @@ impl Verbs {
             return Err(refuse!(FI_EIO, "what accepted our connection grants more credits than there are"));
         }
         (link.remote, link.probe_page) = (acceptance.attempt, Some(acceptance.probe_page));
+        link.fragment = acceptance.fragment;
         refuse_if!(!self.rdma.take_note(index, acceptance.note), FI_EIO, "the peer's acceptance makes no sense");
         self.come_up(index);
         Ok(())
@@ -311,6 +312,7 @@ impl Verbs {
         let acceptance = LinkAcceptance {
             attempt: self.attempt,
             credits: link.credits.take_grant(),
+            fragment: self.fragment,
             probe_page: self.probe_page.remote(),
             note: self.rdma.accept_link(index),
         };

@@ -6,7 +6,7 @@ use hashbrown::HashMap;
 use slab::Slab;
 
 use super::{
-    buffers::{GOODBYE_AT, ProbePage, ReceivePool, SendPool},
+    buffers::{self, GOODBYE_AT, ProbePage, ReceivePool, SendPool},
     link::VerbsLink,
     sending::ALL_FRAMES_IN_FLIGHT,
     wire::{Attempt, GOODBYE_FRAME},
@@ -73,6 +73,8 @@ pub struct Verbs {
     pub(super) async_events: AsyncEvents,
     /// What was wrong with the device when its events were last read.
     pub(super) fault: Option<Fault>,
+    /// The payload that its buffers take.
+    pub(super) fragment: u16,
     pub(super) sends: SendPool,
     pub(super) receives: ReceivePool,
     pub(super) probe_page: Arc<ProbePage>,
@@ -143,7 +145,8 @@ impl Verbs {
         let each = ReceivePool::for_each_link(has_shared_queue(port)) + OTHER_WORK;
         let depth = ReceivePool::fixed(shared) + ALL_FRAMES_IN_FLIGHT + each * links;
         let completions = DeviceCompletionQueue::new(port, depth, Some(&notifications)).map_err(&failed)?;
-        let receives = ReceivePool::new(&domain, shared, links, has_shared_queue(port)).map_err(&failed)?;
+        let fragment = buffers::fragment(settings);
+        let receives = ReceivePool::new(&domain, (shared, fragment), links, has_shared_queue(port)).map_err(&failed)?;
         let mut probe_page =
             ProbePage::new(&domain, AccessFlags::REMOTE_READ | AccessFlags::read_sink(port)).map_err(&failed)?;
         View::from(&GOODBYE_FRAME[..]).copy_to(probe_page.view_mut(GOODBYE_AT, size_of_val(&GOODBYE_FRAME)));
@@ -172,7 +175,8 @@ impl Verbs {
             is_gathering: false,
             async_events: AsyncEvents::new(&queues),
             fault: None,
-            sends: SendPool::default(),
+            fragment,
+            sends: SendPool::new(fragment),
             queues,
             receives,
             probe_page,

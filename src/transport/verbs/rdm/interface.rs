@@ -200,8 +200,9 @@ impl Records for Verbs {
         Some(Path::VerbsSend)
     }
 
-    fn fragment(&mut self, _: PeerId, _: usize) -> usize {
-        wire::FRAGMENT
+    fn fragment(&mut self, peer: PeerId, _: usize) -> usize {
+        let theirs = self.link(peer).map_or(0, |link| link.fragment);
+        theirs.clamp(wire::LEAST_FRAGMENT, self.fragment).into()
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use super::{
     buffers::{OwnReceives, SendPool},
     credits::Credits,
     sending::Sending,
-    wire::{Attempt, Stamp},
+    wire::{Attempt, LEAST_FRAGMENT, Stamp},
     work_id::{WorkId, WorkKind},
 };
 use crate::{
@@ -93,6 +93,8 @@ pub struct VerbsLink {
     pub remote: Attempt,
     pub probe_page: Option<RemoteMemory>,
     pub credits: Credits,
+    /// The payload that the peer's buffers take.
+    pub fragment: u16,
     /// We tell the peer to hold new messages back.
     pub holding: bool,
     /// The peer tells us to.
@@ -133,6 +135,7 @@ impl VerbsLink {
             remote: Attempt::default(),
             probe_page: None,
             credits: Credits::new(window),
+            fragment: LEAST_FRAGMENT,
             holding: false,
             held: false,
             retirement: RetirementState::None,

@@ -262,6 +262,7 @@ impl Verbs {
     fn take_control(&mut self, index: usize, control: ControlFrame) -> bool {
         let link = &mut self.links[index];
         link.owed.surrender |= control.recall;
+        link.fragment = control.fragment;
         if control.stay && link.retirement == RetirementState::Asked {
             link.retirement = RetirementState::Declined;
         }
@@ -292,7 +293,8 @@ impl Verbs {
             self.receives.lend(&mut link.credits, links);
         }
         let surrendered = if surrender { link.credits.surrender() } else { 0 };
-        let header = ControlFrame { probe_page: self.probe_page.remote(), recall, surrendered, leave, stay }.header();
+        let (probe_page, fragment) = (self.probe_page.remote(), self.fragment);
+        let header = ControlFrame { probe_page, fragment, recall, surrendered, leave, stay }.header();
         // A link that has sent nothing else is then closed with no probe.
         let frame = Outgoing { pace: Pace::Awaited, ..Outgoing::new(header, Payload::bytes(&[])) };
         link.post(&mut self.sends, &frame).map_err(|failure| self.fail_to_post(index, failure)).is_ok()

@@ -14,11 +14,15 @@ use crate::{
 };
 
 /// Frames are in the sender's byte order, so that is part of the version.
-pub const VERSION: u8 = 4 | (cfg!(target_endian = "big") as u8) << 7;
-pub const FRAGMENT: usize = 8192;
+pub const VERSION: u8 = 5 | (cfg!(target_endian = "big") as u8) << 7;
+/// The payload that every endpoint's buffers take. A peer says if its own take more.
+pub const LEAST_FRAGMENT: u16 = 8192;
 const HEADER: usize = 24;
-/// The largest frame, in whole cache lines.
-pub const FRAME: usize = (HEADER + 8 * EXTRA_WORDS + FRAGMENT).next_multiple_of(64);
+
+/// The largest frame with such a payload, in whole cache lines.
+pub const fn frame_size(fragment: u16) -> usize {
+    (HEADER + 8 * EXTRA_WORDS + fragment as usize).next_multiple_of(64)
+}
 
 const CONTROL: u8 = PRIVATE_KINDS;
 const GOODBYE: u8 = PRIVATE_KINDS + 1;
@@ -108,6 +112,8 @@ const MAGIC: &[u8; 4] = b"Weft";
 pub struct LinkAcceptance {
     pub attempt: Attempt,
     pub credits: u16,
+    /// The payload that the sender's buffers take.
+    pub fragment: u16,
     pub probe_page: RemoteMemory,
     pub note: NoteWords,
 }
@@ -120,6 +126,7 @@ impl LinkAcceptance {
             MAGIC,
             &self.attempt.encode()[..],
             &self.credits.to_le_bytes(),
+            &self.fragment.to_le_bytes(),
             &address.to_le_bytes(),
             &key.to_le_bytes(),
             note.as_flattened(),
@@ -130,10 +137,12 @@ impl LinkAcceptance {
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (attempt, rest) = Attempt::decode(bytes.strip_prefix(MAGIC)?)?;
         let (credits, rest) = rest.split_first_chunk()?;
+        let (fragment, rest) = rest.split_first_chunk()?;
         let (address, rest) = rest.split_first_chunk()?;
         let probe_page =
             RemoteMemory { address: u64::from_le_bytes(*address), key: u32::from_le_bytes(*rest.first_chunk()?) };
-        Some(Self { attempt, credits: u16::from_le_bytes(*credits), probe_page, note: View::from(rest).words_at(4)? })
+        let [credits, fragment] = [*credits, *fragment].map(u16::from_le_bytes);
+        Some(Self { attempt, credits, fragment, probe_page, note: View::from(rest).words_at(4)? })
     }
 }
 
@@ -172,6 +181,8 @@ pub struct Stamp {
 pub struct ControlFrame {
     /// Where a probe may read.
     pub probe_page: RemoteMemory,
+    /// The payload that the sender's buffers take.
+    pub fragment: u16,
     /// Asks for unused credits back.
     pub recall: bool,
     pub surrendered: u16,
@@ -182,7 +193,8 @@ pub struct ControlFrame {
 
 impl ControlFrame {
     pub fn header(self) -> Header {
-        let words = [self.probe_page.address, u64::from(self.probe_page.key) | u64::from(self.surrendered) << 32];
+        let counts = u64::from(self.surrendered) | u64::from(self.fragment) << 16;
+        let words = [self.probe_page.address, u64::from(self.probe_page.key) | counts << 32];
         Header {
             kind: CONTROL,
             flags: u8::from(self.recall) | u8::from(self.leave) << 1 | u8::from(self.stay) << 2,
@@ -240,6 +252,7 @@ pub fn read(from: View<'_>) -> Option<(Stamp, Frame<'_>)> {
             leave: header.flags & 2 != 0,
             stay: header.flags & 4 != 0,
             surrendered: (third >> 32) as u16,
+            fragment: (third >> 48) as u16,
         }),
         NOTE => Frame::Note(from.words_at(HEADER)?),
         GOODBYE => Frame::Goodbye,
@@ -313,6 +326,7 @@ mod tests {
         let acceptance = LinkAcceptance {
             attempt: request().attempt,
             credits: 9,
+            fragment: 20_000,
             probe_page: RemoteMemory { address: 1 << 46, key: 5 },
             note: [7; 8],
         };
@@ -369,12 +383,12 @@ mod tests {
         fn a_record_comes_back_as_it_was_sent(
             (kind, flags, words, grant, hold) in (0..PRIVATE_KINDS, any::<u8>(), any::<[u64; 2]>(), any::<u16>(), any::<bool>()),
             extra in vec(any::<u64>(), 0..=EXTRA_WORDS),
-            len in prop_oneof![0..100_usize, Just(FRAGMENT)],
+            len in prop_oneof![0..100_usize, Just(LEAST_FRAGMENT.into())],
         ) {
             let (header, stamp) = (Header { kind, flags, words }, Stamp { grant, hold });
             let payload: Vec<u8> = (0..len).map(|index| index as u8).collect();
             let sent = Outgoing { extra: &extra, ..Outgoing::new(header, Payload::bytes(&payload)) };
-            let mut frame = vec![0_u8; FRAME];
+            let mut frame = vec![0_u8; frame_size(LEAST_FRAGMENT)];
             let len = write(frame.as_mut_slice().into(), stamp, &sent);
             let Some((read_stamp, Frame::Record(record))) = read(frame[..len].into()) else { panic!("no record") };
             let (mut read_extra, mut read_payload) = ([0; EXTRA_WORDS], Vec::new());

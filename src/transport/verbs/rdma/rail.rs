@@ -38,7 +38,7 @@ pub struct Rail {
     /// `None` if its queue pairs are siblings of the links'.
     pub listener: Option<RailListener>,
     pub page: Arc<RailPage>,
-    pub bounces: Slots<BOUNCE, { 16 * BOUNCE }>,
+    pub bounces: Slots<{ 16 * BOUNCE }>,
     pub free_bounces: Vec<usize>,
     /// The requests whose completions may yet be in the queue, and those of them whose queue pair has gone.
     in_flight: usize,
@@ -63,7 +63,7 @@ impl Rail {
             queues: Queues { domain, send_completions: queue.clone(), receive_completions: queue, shared_receives },
             notifications,
             listener: events.map(|events| RailListener { events, id: None }),
-            bounces: Slots::default(),
+            bounces: Slots::new(BOUNCE),
             free_bounces: Vec::new(),
             in_flight: 0,
             orphans: 0,

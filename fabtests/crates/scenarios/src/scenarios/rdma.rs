@@ -19,6 +19,8 @@ pub fn all() -> Vec<Scenario> {
         queues_larger_than_the_devices_work: verbs,
         peers_that_have_gone_leave_room_for_as_many: verbs,
         an_idle_peer_pins_three_buffers: verbs,
+        an_idle_peer_pins_three_small_buffers: verbs,
+        small_buffers_talk_to_large_ones: verbs,
         the_defaults_fit_8_mib_of_locked_memory: verbs root,
         a_transfer_that_cannot_be_pinned_is_copied: verbs root,
         too_little_locked_memory_is_named_and_can_be_mended: verbs root,
@@ -127,7 +129,28 @@ fn queues_larger_than_the_devices_work() {
     converse(&node, &peer, 100);
 }
 
+fn small_buffers_talk_to_large_ones() {
+    let peers = [(); 2].map(|()| Peer::spawn());
+    set_parameter("small_buffers", 1);
+    let node = Node::open(Config::default());
+    let [called, calling] = peers.map(|peer| peer.join(&node, Config::default()));
+    deliver_back(&node, &calling, 64 * KIB);
+    for size in [64 * KIB, 8 * KIB + 1, 20 * KIB] {
+        [&called, &calling].into_iter().for_each(|peer| converse(&node, peer, size));
+    }
+}
+
 fn an_idle_peer_pins_three_buffers() {
+    assert_idle_peer_pins([66, 182]);
+}
+
+fn an_idle_peer_pins_three_small_buffers() {
+    set_parameter("small_buffers", 1);
+    assert_idle_peer_pins([25, 66]);
+}
+
+/// The KiB with a shared receive queue, and without.
+fn assert_idle_peer_pins([usual, without]: [usize; 2]) {
     const PEERS: usize = 16;
     let (node, peer) = connected_pair(Config::default());
     let (name, before) = (node.name(), (host::memory("VmPin"), host::Usage::now()));
@@ -144,7 +167,7 @@ fn an_idle_peer_pins_three_buffers() {
     println!("each idle peer: {pinned} bytes pinned, {heap} of heap");
     // The heap has the library's part of two queue pairs, and the link's record of its frames.
     let has_shared_queue = !std::env::var("WEFT_SHIM_PROFILE").is_ok_and(|profile| profile == "irdma");
-    assert!((1..=if has_shared_queue { 25 } else { 66 } * KIB).contains(&pinned) && heap <= 8 * KIB);
+    assert!((1..=if has_shared_queue { usual } else { without } * KIB).contains(&pinned) && heap <= 8 * KIB);
     assert_eq!(after.descriptors, before.1.descriptors);
     peer.run_bare(|| drop(CROWD.take()));
 }
