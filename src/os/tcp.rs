@@ -8,7 +8,7 @@ use std::{
 
 use nix::{
     errno::Errno,
-    sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage},
+    sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, sockopt::TcpCongestion},
 };
 
 use super::fork::Withheld;
@@ -30,8 +30,24 @@ fn set<T>(socket: BorrowedFd, level: libc::c_int, name: libc::c_int, value: T) {
     unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), size_of::<T>() as _) };
 }
 
+/// What the user has chosen for an endpoint's sockets.
+#[derive(Clone, Copy, Default)]
+pub struct Tuning {
+    pub traffic_class: Option<u8>,
+    pub keeps_bbr: bool,
+}
+
+/// BBR spreads each message over time at the rate that it has measured, which the pauses between messages keep low, and
+/// all but stops every ten seconds to measure again. Any other choice of the host's stays.
+fn replace_bbr(socket: &OwnedFd) {
+    if socket::getsockopt(socket, TcpCongestion).is_ok_and(|name| name.as_encoded_bytes().starts_with(b"bbr")) {
+        // Only Reno is always open to an ordinary user.
+        _ = ["cubic", "reno"].into_iter().any(|name| socket::setsockopt(socket, TcpCongestion, &name.into()).is_ok());
+    }
+}
+
 /// An accepted socket inherits these options from its listener.
-fn open(family_of: SocketAddr, traffic_class: Option<u8>) -> nix::Result<OwnedFd> {
+fn open(family_of: SocketAddr, Tuning { traffic_class, keeps_bbr }: Tuning) -> nix::Result<OwnedFd> {
     let (family, level, class) = match family_of {
         SocketAddr::V4(_) => (AddressFamily::Inet, libc::IPPROTO_IP, libc::IP_TOS),
         SocketAddr::V6(_) => (AddressFamily::Inet6, libc::IPPROTO_IPV6, libc::IPV6_TCLASS),
@@ -42,6 +58,9 @@ fn open(family_of: SocketAddr, traffic_class: Option<u8>) -> nix::Result<OwnedFd
     set(socket.as_fd(), libc::IPPROTO_TCP, libc::TCP_NODELAY, 1);
     KEEPALIVE.into_iter().for_each(|(name, value)| set(socket.as_fd(), libc::IPPROTO_TCP, name, value));
     traffic_class.into_iter().for_each(|byte| set(socket.as_fd(), level, class, libc::c_int::from(byte)));
+    if !keeps_bbr {
+        replace_bbr(&socket);
+    }
     Ok(socket)
 }
 
@@ -52,8 +71,8 @@ pub struct Listener {
 
 impl Listener {
     /// Port 0 is any free one.
-    pub fn open(at: SocketAddr, traffic_class: Option<u8>) -> nix::Result<Self> {
-        let socket = open(at, traffic_class)?;
+    pub fn open(at: SocketAddr, tuning: Tuning) -> nix::Result<Self> {
+        let socket = open(at, tuning)?;
         set(socket.as_fd(), libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, DEFERRAL);
         socket::bind(socket.as_raw_fd(), &SockaddrStorage::from(at))?;
         socket::listen(&socket, Backlog::MAXALLOWABLE)?;
@@ -104,13 +123,13 @@ impl Stream {
     }
 
     /// Begins to connect. [`Self::is_connected`] tells the outcome.
-    pub fn connect(to: SocketAddr, traffic_class: Option<u8>) -> nix::Result<Self> {
-        Self::begin(open(to, traffic_class)?, to)
+    pub fn connect(to: SocketAddr, tuning: Tuning) -> nix::Result<Self> {
+        Self::begin(open(to, tuning)?, to)
     }
 
     /// A stream that reads what it writes: TCP lets a socket connect to its own address.
     pub fn connect_to_itself(mut at: SocketAddr) -> nix::Result<Self> {
-        let socket = open(at, None)?;
+        let socket = open(at, Tuning::default())?;
         at.set_port(0);
         socket::bind(socket.as_raw_fd(), &SockaddrStorage::from(at))?;
         let socket = TcpStream::from(socket);
@@ -138,6 +157,11 @@ impl Stream {
         set(self.as_fd(), libc::IPPROTO_TCP, libc::TCP_QUICKACK, 2);
     }
 
+    /// Whether the socket counts as full, to writes and to pollers, for as long as it has anything [`Self::unsent`].
+    pub fn set_full_until_sent(&self, is_on: bool) {
+        set(self.as_fd(), libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, libc::c_int::from(is_on));
+    }
+
     /// The most that one packet carries, or 0 if the kernel does not say.
     pub fn segment_size(&self) -> usize {
         socket::getsockopt(self, socket::sockopt::TcpMaxSeg).map_or(0, |size| size as usize)
@@ -152,12 +176,21 @@ impl Stream {
         set(self.as_fd(), libc::SOL_SOCKET, libc::SO_LINGER, libc::linger { l_onoff: 1, l_linger: 0 });
     }
 
+    fn queued(&self, request: libc::Ioctl) -> u64 {
+        let mut count: libc::c_int = 0;
+        // SAFETY: both requests write one `int`.
+        unsafe { libc::ioctl(self.socket.as_raw_fd(), request, &raw mut count) };
+        count as u64
+    }
+
     /// The bytes that have been written, and that the peer's host has not acknowledged.
     pub fn unacknowledged(&self) -> u64 {
-        let mut count: libc::c_int = 0;
-        // SAFETY: the call writes one `int`.
-        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut count) };
-        count as u64
+        self.queued(libc::TIOCOUTQ)
+    }
+
+    /// Those of them that the kernel has not sent even once.
+    pub fn unsent(&self) -> u64 {
+        self.queued(libc::SIOCOUTQNSD as _)
     }
 
     pub fn silence(&self) -> Silence {

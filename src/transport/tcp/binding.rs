@@ -9,7 +9,7 @@ use crate::{
     os::{
         interfaces::{self, Interface, Wish},
         process,
-        tcp::Listener,
+        tcp::{Listener, Tuning},
     },
     transport::Resources,
 };
@@ -101,7 +101,7 @@ pub fn bind(resources: &Resources, address: &mut Address) -> Result<Result<Liste
         Err(error) if is_scarcity(error) => return Err(error),
         Err(error) => return Ok(Err(format!("the host's interfaces cannot be listed: {error}"))),
     };
-    let (first, listen) = (socket.port(), |socket| Listener::open(socket, settings.traffic_class));
+    let (first, listen) = (socket.port(), |socket| Listener::open(socket, tuning(settings)));
     let port = first.checked_add(address.context.into());
     socket.set_port(port.ok_or_else(|| refuse!(FI_EADDRINUSE, "port {first} leaves no room for the contexts"))?);
     // The contexts of a scalable endpoint need ports in a row, which are rare among those that connections use. Every
@@ -132,4 +132,8 @@ pub fn bind(resources: &Resources, address: &mut Address) -> Result<Result<Liste
         _ => (address.socket, address.tcp) = (Some(socket), TcpPort::AtSocket),
     }
     Ok(Ok(listener))
+}
+
+pub fn tuning(settings: &Settings) -> Tuning {
+    Tuning { traffic_class: settings.traffic_class, keeps_bbr: settings.keep_bbr }
 }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::{
-    binding::listener_of,
+    binding::{listener_of, tuning},
     endpoint::{CALLER_TIME_LIMIT, DialAttempt, DialStep, Greeting, PendingDial, Tcp, Watched},
     handshake::{ANSWER_LEN, Attempt, Flaw, Handshake, Request, Status, VERSION, check_beginning},
     link::Link,
@@ -93,7 +93,7 @@ impl Tcp {
                 return Err(Failure::Crossed);
             }
         }
-        let socket = Stream::connect(listener, self.settings.traffic_class)?;
+        let socket = Stream::connect(listener, tuning(&self.settings))?;
         self.attempt.serial += 1;
         let request = Request { nonce: random()?, attempt: self.attempt, address: self.address };
         let handshake = Handshake::new(self.key(address.secret), listener, request);

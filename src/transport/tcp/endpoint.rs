@@ -183,6 +183,8 @@ pub struct Tcp {
     pub(super) is_gathering: bool,
     pub(super) promised_before: u64,
     pub(super) needs_rearm: bool,
+    /// Since when a sleeper has waited for the kernel to send, with no ticket confirmed.
+    pub(super) stalled_since: Option<Duration>,
     pub(super) background: Arc<BackgroundProgress>,
     /// Whether the domain has an RDMA device, and the peers that have one and still got TCP.
     has_device: bool,
@@ -227,6 +229,7 @@ impl Tcp {
             is_gathering: false,
             promised_before: 0,
             needs_rearm: false,
+            stalled_since: None,
             background,
             has_device: resources.device.is_some(),
             without_verbs,
@@ -268,16 +271,19 @@ impl Tcp {
     #[inline]
     pub(super) fn follow_up(&mut self, peer: PeerId) {
         let Some(link) = self.links.get_mut(peer.index()).and_then(Option::as_deref_mut) else { return };
-        let interest = Interest { read: !link.is_deferred, write: link.is_full };
+        let interest = Interest { read: !link.is_deferred, write: link.is_full || link.is_draining };
         if interest != link.interest {
             self.full_links = self.full_links + usize::from(interest.write) - usize::from(link.interest.write);
+            self.stalled_since = self.stalled_since.filter(|_| interest.write);
             link.interest = interest;
             let watched = self.poller.watch(&link.socket, Watched::Link(peer).token(), interest);
             link.check(watched.map_err(Error::from));
         }
-        let is_due = link.has_work() || link.is_deferred || link.awaits_acknowledgement();
-        self.needs_rearm |= is_due || link.pacing.owes_acknowledgement();
-        if (is_due || link.pacing.is_active()) && !std::mem::replace(&mut link.is_pending, true) {
+        let (is_due, awaits_kernel) = (link.has_work() || link.is_deferred, link.awaits_kernel());
+        // A sleeper that has a timer for the tickets must not be woken by its own last poll.
+        self.needs_rearm |=
+            is_due || link.pacing.owes_acknowledgement() || awaits_kernel && self.stalled_since.is_none();
+        if (is_due || awaits_kernel || link.pacing.is_active()) && !std::mem::replace(&mut link.is_pending, true) {
             self.pending.push(peer);
         }
     }

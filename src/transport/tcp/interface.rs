@@ -134,6 +134,7 @@ impl Links for Tcp {
 impl Tcp {
     fn ticket(&mut self, peer: PeerId, is_remote: bool) -> Option<u64> {
         let ticket = self.link_mut(peer)?.ticket(is_remote)?;
+        self.stalled_since = None;
         self.follow_up(peer);
         Some(ticket)
     }
@@ -230,7 +231,9 @@ impl Copies for Tcp {
     }
 
     fn lend(&mut self, peer: PeerId, record: Outgoing, payload: Loan) -> Option<(u64, Path)> {
-        self.with_link(peer, |link| link.lend(&record, payload))?.map(|ticket| (ticket, Path::Tcp))
+        let ticket = self.with_link(peer, |link| link.lend(&record, payload))??;
+        self.stalled_since = None;
+        Some((ticket, Path::Tcp))
     }
 
     fn describe(&self) -> String {
@@ -268,7 +271,7 @@ impl Withdraw for Tcp {
 }
 
 impl Drop for Tcp {
-    /// Sends that have completed may still be in our kernel.
+    /// Injects may still be in our kernel, and any packet may have to be repeated.
     fn drop(&mut self) {
         if self.poller.is_inherited() {
             return;

@@ -62,13 +62,16 @@ impl From<Error> for Ending {
 }
 
 /// The places in the stream that the engine waits for.
+///
+/// That our kernel has a record is not enough. If the process is killed with unread input, or gets some afterwards, the
+/// kernel resets the connection and drops what it has not sent.
 #[derive(Default)]
 struct Tickets {
     /// The end of the latest record, the latest ticket, and the latest confirmation.
     record_end: u64,
     given: u64,
     confirmed: u64,
-    /// Those that wait for the peer's host, and not only for our kernel.
+    /// Those that wait for the peer's host, and not only for our kernel to send them.
     remote: VecDeque<u64>,
 }
 
@@ -92,6 +95,8 @@ pub struct Link {
     pub interest: Interest,
     /// Whether the socket has refused some of the last write.
     pub is_full: bool,
+    /// Whether the socket is to show when the kernel has sent all that it has.
+    pub is_draining: bool,
     /// Whether the engine has left a record for later.
     pub is_deferred: bool,
     /// Why nothing more can be written. The link ends once all has been read.
@@ -122,6 +127,7 @@ impl Link {
             is_pending: false,
             interest: Interest::READ,
             is_full: false,
+            is_draining: false,
             is_deferred: false,
             failure: None,
             unread,
@@ -172,6 +178,7 @@ impl Link {
             if payload.len() <= JOINED_PAYLOAD {
                 std::mem::replace(&mut payload, Payload::bytes(&[])).append_to(scratch);
             }
+            self.set_draining(false);
             self.pacing.before_write(&self.socket, scratch.len() + payload.len());
             self.output
                 .write_through(self.socket.as_fd(), scratch, payload)
@@ -217,17 +224,18 @@ impl Link {
 
     /// Writes what has been added, with no joining.
     pub fn write_now(&mut self) {
-        self.pacing.end_run(&self.socket);
+        match self.is_full || self.output.is_empty() {
+            true => self.pacing.end_run(&self.socket),
+            false => self.pacing.before_write(&self.socket, usize::MAX),
+        }
         if !self.is_full {
-            if !self.output.is_empty() {
-                self.pacing.before_write(&self.socket, usize::MAX);
-            }
             self.write();
         }
     }
 
     /// Writes what waits and the next chunks of moves, until the socket is full.
     pub fn write(&mut self) {
+        self.set_draining(false);
         let mut turn = || {
             for _ in 0..CHUNKS_PER_TURN {
                 let has_chunk = self.moves.is_sending() && self.moves.feed(&mut self.output)?;
@@ -243,19 +251,39 @@ impl Link {
         self.check(written);
     }
 
-    /// A ticket for the latest record, unless it is in our kernel, or with `is_remote` in the peer's.
+    #[inline]
+    fn set_draining(&mut self, is_on: bool) {
+        if std::mem::replace(&mut self.is_draining, is_on) != is_on {
+            self.socket.set_full_until_sent(is_on);
+        }
+    }
+
+    /// Before a sleep: has the socket show when the kernel has sent what tickets wait for, and says whether that is new.
+    pub fn start_draining(&mut self) -> bool {
+        let is_due = self.awaits_kernel() && !self.is_full && !self.is_draining && self.socket.unsent() > 0;
+        self.set_draining(self.is_draining || is_due);
+        is_due
+    }
+
+    /// A ticket for the latest record, unless our kernel has sent it, or with `is_remote` the peer's has it.
     pub fn ticket(&mut self, is_remote: bool) -> Option<u64> {
-        let ticket = self.tickets.record_end;
-        let is_remote = is_remote && self.acknowledged() < ticket;
-        if is_remote {
-            let tickets = &mut self.tickets;
-            tickets.remote.extend(Some(ticket).filter(|ticket| tickets.remote.back() != Some(ticket)));
-            tickets.confirmed = tickets.confirmed.min(ticket - 1);
-        } else if self.output.written() >= ticket {
+        let ticket = Some(self.tickets.record_end).filter(|&end| end > 0)?;
+        // Each look is a system call. One at the next poll serves a whole run of sends.
+        let may_have_gone = self.output.written() >= ticket && !self.pacing.is_joining() && !self.awaits_kernel();
+        if may_have_gone && ticket <= if is_remote { self.acknowledged() } else { self.sent() } {
             return None;
         }
-        self.tickets.given = ticket;
+        let tickets = &mut self.tickets;
+        if is_remote {
+            tickets.remote.extend(Some(ticket).filter(|ticket| tickets.remote.back() != Some(ticket)));
+        }
+        (tickets.given, tickets.confirmed) = (ticket, tickets.confirmed.min(ticket - 1));
         Some(ticket)
+    }
+
+    /// How much of the stream has left our kernel.
+    fn sent(&self) -> u64 {
+        self.output.written().saturating_sub(self.socket.unsent())
     }
 
     /// How much of the stream the peer's host has.
@@ -263,9 +291,10 @@ impl Link {
         self.output.written().saturating_sub(self.socket.unacknowledged())
     }
 
-    /// Whether a ticket waits for the peer's host. No descriptor shows its end.
-    pub fn awaits_acknowledgement(&self) -> bool {
-        !self.tickets.remote.is_empty()
+    /// Whether a ticket may wait for nothing but our kernel or the peer's.
+    #[inline]
+    pub fn awaits_kernel(&self) -> bool {
+        self.tickets.confirmed < self.tickets.given.min(self.output.written())
     }
 
     /// Tells the engine of what has gone, and says whether there was any.
@@ -273,15 +302,16 @@ impl Link {
     pub fn confirm(&mut self, peer: PeerId, sink: &mut impl Sink) -> bool {
         let pushed = self.moves.take_written(&self.output);
         pushed.into_iter().for_each(|token| sink.moved(peer, token, Moved::Done(Path::Tcp)));
-        if self.tickets.confirmed >= self.tickets.given {
+        if !self.awaits_kernel() {
             return pushed.is_some();
-        } else if self.awaits_acknowledgement() {
+        } else if !self.tickets.remote.is_empty() {
             let acknowledged = self.acknowledged();
             self.tickets.remote.drain(..self.tickets.remote.partition_point(|&ticket| ticket <= acknowledged));
         }
-        let ticket = self.output.written().min(self.tickets.remote.front().map_or(u64::MAX, |ticket| ticket - 1));
-        let is_news = std::mem::replace(&mut self.tickets.confirmed, ticket) < ticket;
+        let ticket = self.sent().min(self.tickets.remote.front().map_or(u64::MAX, |ticket| ticket - 1));
+        let is_news = self.tickets.confirmed < ticket;
         if is_news {
+            self.tickets.confirmed = ticket;
             sink.confirmed(peer, ticket);
         }
         is_news || pushed.is_some()
@@ -290,9 +320,7 @@ impl Link {
     /// Whether a poll has something to do that no descriptor and no timer would show.
     #[inline]
     pub fn has_work(&self) -> bool {
-        let may_confirm = self.tickets.confirmed < self.tickets.given.min(self.output.written());
-        may_confirm && !self.awaits_acknowledgement()
-            || !self.is_full && (!self.output.is_empty() || self.moves.is_sending())
+        !self.is_full && (!self.output.is_empty() || self.moves.is_sending())
             || self.failure.is_some() && !self.is_deferred
             || self.must_read()
     }

@@ -7,7 +7,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use nix::errno::Errno;
 
-use crate::os::tcp::Stream;
+use crate::os::tcp::{Stream, Tuning};
 
 pub const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Keepalives are answered more often than this. So it is a cut, or the peer's buffer is full, when the kernel sends
@@ -46,7 +46,7 @@ impl Liveness {
         let kernel = socket.silence();
         let silence = kernel.length.min(now - *heard);
         if silence >= UNUSUAL_SILENCE.min(limit / 2) {
-            let probe = listener.map(|listener| Stream::connect(listener, None));
+            let probe = listener.map(|listener| Stream::connect(listener, Tuning::default()));
             is_probe_lost |= self.can_probe && matches!(probe, Some(Err(Errno::ENETUNREACH | Errno::EHOSTUNREACH)));
             self.probe = probe.and_then(Result::ok).inspect(Stream::reset_at_close);
         }

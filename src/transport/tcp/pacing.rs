@@ -32,7 +32,8 @@ impl Pacing {
         Self { joinable: socket.segment_size() / 2, run: 0, polls: 0, acknowledge_in: 0 }
     }
 
-    fn is_joining(&self) -> bool {
+    #[inline]
+    pub fn is_joining(&self) -> bool {
         self.run > UNJOINED_WRITES
     }
 

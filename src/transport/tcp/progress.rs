@@ -22,6 +22,9 @@ const THOROUGH_BUDGET: (usize, bool) = (64 << 20, true);
 const HOT_STREAK: u32 = 8;
 /// How often a sleeper looks for what no descriptor shows.
 const NAP: Duration = Duration::from_millis(1);
+/// The same for a ticket, at first. A socket shows only when all has been sent, and never when it has been acknowledged.
+/// Each further nap is as long as the wait so far, since a peer that computes can hold a ticket up for any time.
+const FIRST_TICKET_NAP: Duration = Duration::from_micros(50);
 
 impl Tcp {
     #[inline]
@@ -99,9 +102,11 @@ impl Tcp {
             let Some(link) = self.link_mut(peer).filter(|link| link.is_pending) else { continue };
             link.is_pending = false;
             link.pacing.on_poll(&link.socket);
-            if link.has_work() || link.is_deferred || link.awaits_acknowledgement() {
+            if link.has_work() || link.is_deferred {
                 is_busy = true;
                 self.serve_link(peer, sink);
+            } else if link.confirm(peer, sink) {
+                (is_busy, self.stalled_since) = (true, None);
             }
             self.follow_up(peer);
         }
@@ -127,7 +132,7 @@ impl Tcp {
     }
 
     fn on_link_ready(&mut self, peer: PeerId, is_thorough: bool, sink: &mut impl Sink) {
-        if let Some(link) = self.link_mut(peer).filter(|link| link.is_full) {
+        if let Some(link) = self.link_mut(peer).filter(|link| link.is_full || link.is_draining) {
             let before = link.output.written();
             link.write();
             link.confirm(peer, sink);
@@ -249,19 +254,26 @@ impl Progress for Tcp {
     }
 
     fn arm(&mut self) -> bool {
-        let (mut is_quiet, mut naps) = (true, !self.closing.is_empty());
+        let (mut is_quiet, mut naps, mut awaits_kernel) = (true, !self.closing.is_empty(), false);
         for turn in 0..self.pending.len() {
             let Some(link) = self.link_mut(self.pending[turn]) else { continue };
             link.pacing.settle(&link.socket);
             is_quiet &= !link.has_work();
-            naps |= link.is_deferred || link.awaits_acknowledgement();
+            naps |= link.is_deferred;
+            awaits_kernel |= link.awaits_kernel();
+            if link.start_draining() {
+                self.follow_up(self.pending[turn]);
+            }
         }
-        if naps {
-            self.timer.start(NAP);
-        } else if self.has_connections() || self.accept_at.is_some() {
+        if naps || self.has_connections() || self.accept_at.is_some() {
+            let now = self.now();
+            self.stalled_since = awaits_kernel.then(|| self.stalled_since.unwrap_or(now));
+            let ticket = self.stalled_since.map(|since| now + FIRST_TICKET_NAP.max(now - since));
             let dials = self.dials.values().map(|dial| dial.dialler.next_timeout());
             let times = dials.chain(self.callers.values().map(|caller| caller.deadline)).chain(self.accept_at);
-            self.timer.start(times.fold(self.next_check, Duration::min).saturating_sub(self.now()));
+            let check = self.has_connections().then_some(self.next_check);
+            let next = times.chain(check).chain(ticket).chain(naps.then_some(now + NAP)).min();
+            self.timer.start(next.unwrap_or(now).saturating_sub(now));
         }
         is_quiet
     }

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nix::sys::socket::{SockaddrIn, getpeername, getsockname};
+use nix::sys::socket::{SockaddrIn, getpeername, getsockname, getsockopt, sockopt};
 
 use crate::fabric::*;
 use crate::harness::*;
@@ -24,8 +24,10 @@ pub fn all() -> Vec<Scenario> {
         a_read_has_its_data_though_its_target_has_gone: tcp local,
         a_name_without_the_secret_does_not_open_the_port: tcp local,
         a_burst_arrives_with_no_further_call: tcp local,
+        only_bbr_is_replaced_and_it_can_be_kept: tcp local,
         injects_to_a_peer_that_computes_before_the_first_contact_need_no_further_call: tcp local,
         completed_sends_outlast_a_close_with_unread_data: tcp local,
+        completed_sends_outlast_a_kill_with_unread_data: tcp local,
     ]
 }
 
@@ -167,6 +169,30 @@ fn a_reset_ends_the_open_operations_and_the_next_dials_again() {
     converse(&node, &peer, 8);
 }
 
+/// Which half is put to the test depends on the host's default.
+fn only_bbr_is_replaced_and_it_can_be_kept() {
+    let in_use = || {
+        // SAFETY: the endpoint has the descriptor open throughout.
+        let socket = unsafe { std::os::fd::BorrowedFd::borrow_raw(sockets(true)[0]) };
+        let name = getsockopt(&socket, sockopt::TcpCongestion).unwrap();
+        ["bbr", "cubic", "reno"].map(|known| name.as_encoded_bytes().starts_with(known.as_bytes()))
+    };
+    let default = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_congestion_control").unwrap();
+    let default = ["bbr", "cubic", "reno"].map(|known| default.starts_with(known));
+    for is_kept in [false, true] {
+        set_parameter("keep_bbr", u8::from(is_kept));
+        let sides = [(); 2].map(|()| Peer::spawn());
+        sides.iter().for_each(|side| side.open(Config::default()));
+        let name = sides[1].name();
+        let sending = sides[0].start(move |node| _ = node.finish(node.send(with(node.insert(name)), 8, 1)));
+        sides[1].run(|node| _ = node.expect(with(ANYONE), 8, 1));
+        sending.join();
+        for used in sides.iter().map(|side| side.run_bare(in_use)) {
+            assert!(if default[0] && !is_kept { used[1] || used[2] } else { used == default }, "{used:?}");
+        }
+    }
+}
+
 /// The kernel holds the end of a burst back until the receiver acknowledges, which it would by itself after 40 ms.
 fn a_burst_arrives_with_no_further_call() {
     let (node, peer) = connected_pair(Config::default());
@@ -202,7 +228,7 @@ fn completed_sends_outlast_a_close_with_unread_data() {
     let home = peer.home;
     node.hold();
     let count = peer.run(move |peer| {
-        let sends = Vec::from_iter((0..100).map(|seed| peer.send(with(home), 100_000, seed)));
+        let sends = Vec::from_iter((0..100).map(|seed| peer.send(with(home), 20_000, seed)));
         linger(100);
         peer.hold();
         sends.into_iter().take_while(|&op| peer.has_ended(op)).count() as u64
@@ -211,8 +237,29 @@ fn completed_sends_outlast_a_close_with_unread_data() {
     node.send(with(peer.at).call(Call::Inject), 8, 1);
     let closing = peer.start_closing();
     linger(100);
-    (0..count).for_each(|seed| _ = node.expect(with(ANYONE), 100_000, seed));
+    (0..count).for_each(|seed| _ = node.expect(with(ANYONE), 20_000, seed));
     closing.join();
+}
+
+/// The kernel of a process that dies with unread input drops what it has not sent.
+fn completed_sends_outlast_a_kill_with_unread_data() {
+    for size in [100, 5000, 20_000] {
+        let (node, peer) = connected_pair(Config::default());
+        let (home, posted) = (peer.home, 1000.min(4 * MIB / size) as u64);
+        node.hold();
+        let count = peer.run(move |peer| {
+            let sends = Vec::from_iter((0..posted).map(|seed| peer.send(with(home), size, seed)));
+            linger(100);
+            peer.hold();
+            sends.into_iter().take_while(|&op| peer.has_ended(op)).count() as u64
+        });
+        assert_ne!(count, 0);
+        node.send(with(peer.at).call(Call::Inject), 8, 1);
+        linger(20);
+        peer.kill();
+        node.release();
+        (0..count).for_each(|seed| _ = node.expect(with(ANYONE), size, seed));
+    }
 }
 
 /// More dials than one poll looks at, left alone for longer than the listeners and the timeout wait.

@@ -24,8 +24,9 @@ pub fn all() -> Vec<Scenario> {
         automatic_progress_needs_no_call: each_path,
         the_progress_thread_sleeps,
     ];
-    let bodies: [(&str, Body, bool); 5] = [
+    let bodies: [(&str, Body, bool); 6] = [
         ("an_idle_waiter_uses_under_a_hundredth_of_a_core", an_idle_waiter_uses_under_a_hundredth_of_a_core, false),
+        ("a_waiter_whose_peer_computes_sleeps_too", a_waiter_whose_peer_computes_sleeps_too, false),
         ("a_new_peer_wakes_a_waiter", a_new_peer_wakes_a_waiter, false),
         ("a_death_wakes_a_waiter", a_death_wakes_a_waiter, true),
         ("no_wake_up_is_missed", no_wake_up_is_missed, false),
@@ -124,6 +125,27 @@ fn an_idle_waiter_uses_under_a_hundredth_of_a_core(way: Way) {
     let (receive, _) = (node.receive(with(ANYONE), 8), node.send(with(peer.at), MIB, 1));
     assert_idle(|| way.block(&node, (receive, FI_RECV), 500));
     assert!(!node.has_ended(receive));
+}
+
+/// The sends fill whatever lies between the two, and the last cannot complete.
+fn a_waiter_whose_peer_computes_sleeps_too(way: Way) {
+    const COUNT: u64 = 300;
+    let node = Node::open(way.config());
+    let peer = Peer::of(&node, Config::default());
+    converse(&node, &peer, 8);
+    peer.run(|peer| peer.hold());
+    let receive = node.receive(with(ANYONE), 8);
+    let sends = Vec::from_iter((0..COUNT).map(|seed| node.send(with(peer.at), 16 * KIB, seed)));
+    // Early on it looks more often whether the kernel has sent them.
+    let settled = Instant::now() + Duration::from_millis(500) * SETTINGS.slowness;
+    while Instant::now() < settled {
+        way.block(&node, (receive, FI_RECV), 100);
+    }
+    assert_idle(|| way.block(&node, (receive, FI_RECV), 500));
+    assert!(!node.has_ended(sends[COUNT as usize - 1]));
+    let receiving = peer.start(|peer| (0..COUNT).for_each(|seed| _ = peer.expect(with(ANYONE), 16 * KIB, seed)));
+    sends.into_iter().for_each(|send| assert_eq!(way.wait(&node, send, FI_SEND).error, None));
+    receiving.join();
 }
 
 /// Gives the other side time to fall asleep.
