@@ -9,6 +9,8 @@ mod cache;
 mod clients;
 mod collectives;
 mod connections;
+mod busy_connections;
+mod cut_connections;
 mod containers;
 mod contexts;
 mod costs;
@@ -66,7 +68,8 @@ pub fn all() -> Vec<Scenario> {
     all.extend(cache::all());
     all.extend(clients::all());
     all.extend(collectives::all());
-    all.extend(connections::all().into_iter().map(Scenario::beyond_rdm));
+    let connections = [connections::all(), busy_connections::all(), cut_connections::all()];
+    all.extend(connections.into_iter().flatten().map(Scenario::beyond_rdm));
     all.extend(containers::all());
     all.extend(contexts::all());
     all.extend(costs::all());

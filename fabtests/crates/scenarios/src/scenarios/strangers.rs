@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use weft_process::Guard;
 
-use super::connections::{stay_idle, transfer_everything};
+use super::busy_connections::transfer_everything;
+use super::cut_connections::stay_idle;
 use super::datagrams::insert;
 use crate::fabric::*;
 use crate::harness::*;
