@@ -86,6 +86,7 @@ bitflags::bitflags! {
 
 impl Flags {
     /// The capabilities with which some receives look at their source address.
+    pub const REMOTE_ACCESS: Self = Self::REMOTE_READ.union(Self::REMOTE_WRITE);
     pub const DIRECTED: Self = Self::DIRECTED_RECV.union(Self::TAGGED_DIRECTED_RECV).union(Self::EXACT_DIRECTED_RECV);
     pub const COMPLETION_LEVELS: Self =
         Self::INJECT_COMPLETE.union(Self::TRANSMIT_COMPLETE).union(Self::DELIVERY_COMPLETE).union(Self::MATCH_COMPLETE);

@@ -53,7 +53,7 @@ impl DeviceMemory {
     pub(super) fn pin(&self, buffer: &Loan, access: Flags) -> Result<PinnedRegion> {
         let port = self.protection.port();
         // An atomic both reads and writes, so it needs both rights.
-        let atomics = port.limits.atomics && access.contains(Flags::REMOTE_READ | Flags::REMOTE_WRITE);
+        let atomics = port.limits.atomics && access.contains(Flags::REMOTE_ACCESS);
         let rights = [
             (access.contains(Flags::RECV), AccessFlags::LOCAL_WRITE),
             (access.contains(Flags::READ), AccessFlags::read_sink(port)),

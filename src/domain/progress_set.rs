@@ -48,7 +48,7 @@ impl Side {
 
     /// The flags that bind a queue or a counter to the side.
     pub fn operations(self) -> Flags {
-        self.of(Flags::SEND | Flags::READ | Flags::WRITE, Flags::RECV | Flags::REMOTE_READ | Flags::REMOTE_WRITE)
+        self.of(Flags::SEND | Flags::READ | Flags::WRITE, Flags::RECV | Flags::REMOTE_ACCESS)
     }
 }
 

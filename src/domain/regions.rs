@@ -184,7 +184,7 @@ impl Regions {
             shared.map(|(all, number)| all.describe(number, buffer.clone(), base, access)).unzip();
         let descriptor = pinned.as_ref().map_or(buffer.descriptor(), |it| Descriptor::of_device_key(it.local_key()));
         let key = pinned.as_ref().map(|pinned| pinned.remote().key.into()).or(key).or(device_key.flatten());
-        let access = access & (Flags::REMOTE_READ | Flags::REMOTE_WRITE);
+        let access = access & Flags::REMOTE_ACCESS;
         let allocations = self.allocations.overlapping(address, len);
         let mut registry = self.registry.lock();
         let key = key.unwrap_or_else(|| Self::choose_key(&mut registry));

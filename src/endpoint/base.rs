@@ -243,7 +243,7 @@ impl<S: Lifecycle> ActiveEndpoint<S> {
             let is_enabled = state.is_enabled();
             is_enabled.then(|| state.check_late_counter(counted)).transpose()?;
             bindings.add(&self.domain, state.report(), binding, flags)?;
-            let counts_peers = is_enabled && counted.intersects(Flags::REMOTE_READ | Flags::REMOTE_WRITE);
+            let counts_peers = is_enabled && counted.intersects(Flags::REMOTE_ACCESS);
             state.engine().filter(|_| counts_peers).into_iter().for_each(Engine::count_accesses);
             Ok(is_enabled)
         })?;

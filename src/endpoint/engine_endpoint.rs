@@ -148,7 +148,7 @@ impl Polled for EngineState {
     }
 
     fn check_late_counter(&self, counted: Flags) -> Result {
-        let counts_peers = counted.intersects(Flags::REMOTE_READ | Flags::REMOTE_WRITE);
+        let counts_peers = counted.intersects(Flags::REMOTE_ACCESS);
         if counts_peers { self.engine.check_counting_accesses() } else { Ok(()) }
     }
 

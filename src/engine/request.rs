@@ -32,7 +32,7 @@ pub fn atomic_access(op: Op, family: Family) -> Flags {
     match family {
         Family::Base => Flags::REMOTE_WRITE,
         _ if op == Op::Read => Flags::REMOTE_READ,
-        _ => Flags::REMOTE_READ | Flags::REMOTE_WRITE,
+        _ => Flags::REMOTE_ACCESS,
     }
 }
 

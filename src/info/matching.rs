@@ -11,7 +11,7 @@ use crate::{
 const MESSAGES: Flags = Flags::MSG.union(Flags::TAGGED).union(Flags::COLLECTIVE);
 const MESSAGE_MODIFIERS: Flags = Flags::SEND.union(Flags::RECV);
 const ONE_SIDED: Flags = Flags::RMA.union(Flags::ATOMIC);
-const ONE_SIDED_MODIFIERS: Flags = Flags::READ.union(Flags::WRITE).union(Flags::REMOTE_READ).union(Flags::REMOTE_WRITE);
+const ONE_SIDED_MODIFIERS: Flags = Flags::READ.union(Flags::WRITE).union(Flags::REMOTE_ACCESS);
 /// The secondary capabilities that cost nothing, and so come unasked.
 const FREE: Flags = Flags::MULTI_RECV.union(Flags::LOCAL_COMM).union(Flags::REMOTE_COMM);
 /// The capabilities that change what a call means, so that a program which takes all there is must not get them.

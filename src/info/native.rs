@@ -53,7 +53,7 @@ pub(super) fn offer(kind: EndpointKind, port: &Arc<Port>, domain: DomainAttr) ->
         ..both
     };
     let receive = ContextAttr {
-        caps: Flags::MSG | Flags::RECV | one_sided(Flags::REMOTE_READ | Flags::REMOTE_WRITE),
+        caps: Flags::MSG | Flags::RECV | one_sided(Flags::REMOTE_ACCESS),
         op_flags: Flags::RECEIVE_DEFAULTS - Flags::MULTI_RECV,
         ..both
     };

@@ -18,7 +18,7 @@ use crate::{
 const OBJECTS: usize = 1 << 16;
 /// 64 fields of one bit.
 const ANY_TAG: u64 = 0xaaaa_aaaa_aaaa_aaaa;
-const TARGET_CAPS: Flags = Flags::REMOTE_READ.union(Flags::REMOTE_WRITE).union(Flags::RMA_EVENT);
+const TARGET_CAPS: Flags = Flags::REMOTE_ACCESS.union(Flags::RMA_EVENT);
 
 /// One kind of endpoint at its limits.
 pub fn offer(kind: EndpointKind, settings: &Settings, port: Option<&Arc<Port>>) -> Result<Box<Info>> {

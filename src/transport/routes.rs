@@ -50,16 +50,16 @@ const PORT_ATTEMPTS: usize = 64;
 
 impl Reach {
     /// For each transport, what stands in the way of an address.
-    fn obstacles(&self, address: &Address) -> [Option<String>; COUNT] {
-        std::array::from_fn(|kind| {
-            let absence = self.absences.iter().find(|(name, _)| *name == NAMES[kind]);
-            absence.map(|(_, reason)| reason.clone()).or_else(|| OBSTACLES[kind](self, address))
+    fn obstacles(&self, address: &Address) -> impl Iterator<Item = Option<String>> {
+        NAMES.into_iter().zip(OBSTACLES).map(move |(transport, obstacle)| {
+            let absence = self.absences.iter().find(|(name, _)| *name == transport);
+            absence.map(|(_, reason)| reason.clone()).or_else(|| obstacle(self, address))
         })
     }
 
     /// Refuses an address that no transport could connect to.
     pub fn check(&self, address: &Address) -> Result {
-        if self.obstacles(address).iter().any(Option::is_none) {
+        if self.obstacles(address).any(|obstacle| obstacle.is_none()) {
             return Ok(());
         }
         self.explain(address, "");
@@ -68,9 +68,9 @@ impl Reach {
 
     /// Warns that no transport reaches an address. `failure` is that of the last one that has tried.
     fn explain(&self, address: &Address, failure: &str) {
-        let mut reasons = self.obstacles(address);
+        let mut reasons = Vec::from_iter(self.obstacles(address));
         reasons.iter_mut().rfind(|reason| reason.is_none()).into_iter().for_each(|last| *last = Some(failure.into()));
-        let reasons = reasons.map(|reason| reason.unwrap_or_else(|| "its attempt has failed".into()));
+        let reasons = reasons.into_iter().map(|reason| reason.unwrap_or_else(|| "its attempt has failed".into()));
         let reasons = Vec::from_iter(NAMES.iter().zip(reasons).map(|(name, reason)| format!("By {name}: {reason}.")));
         let socket = address.socket.filter(|socket| !socket.ip().is_loopback());
         let peer = socket.map_or_else(|| address.to_string(), |socket| socket.to_string());

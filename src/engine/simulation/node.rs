@@ -105,12 +105,7 @@ impl Node {
         let region = self
             .domain
             .regions
-            .add(
-                Buffer::Target(memory.clone().into_target().unwrap()),
-                base,
-                Flags::REMOTE_READ | Flags::REMOTE_WRITE,
-                Some(key),
-            )
+            .add(Buffer::Target(memory.clone().into_target().unwrap()), base, Flags::REMOTE_ACCESS, Some(key))
             .unwrap();
         self.network.borrow_mut().regions[self.number].insert(key, region.clone());
         region

@@ -164,7 +164,7 @@ fn lead(endpoint: &mut Endpoint, echo: &str) -> Result<Value> {
     endpoint.send(endpoint.name()?.as_bytes())?;
     let (small, large) = (seconds_one_way(endpoint, 8)?, seconds_one_way(endpoint, LARGE)?);
     endpoint.send(&[])?;
-    let paths = endpoint.paths()?.into_iter().filter(|(_, messages)| *messages > 0);
+    let paths = endpoint.paths(&crate::status::PATHS)?.into_iter().filter(|(_, messages)| *messages > 0);
     Ok(json!({
         "small_microseconds": small * 1e6,
         "large_gigabytes_per_second": LARGE as f64 / large / 1e9,

@@ -25,7 +25,7 @@ const ALLOCATIONS_USED: usize = 8;
 /// In a slot's access word: the slot is in use, and the region lies in a published allocation.
 const LISTED: u64 = 1;
 const MAPPABLE: u64 = 2;
-const _: () = assert!(Flags::REMOTE_READ.union(Flags::REMOTE_WRITE).bits() & (LISTED | MAPPABLE) == 0);
+const _: () = assert!(Flags::REMOTE_ACCESS.bits() & (LISTED | MAPPABLE) == 0);
 
 /// A file that the domain has mapped at `address`, and that peers may map too.
 #[derive(Clone, Copy)]

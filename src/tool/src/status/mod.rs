@@ -13,6 +13,7 @@ use std::{
     time::Duration,
 };
 
+pub use layout::PATHS;
 use process::Process;
 
 /// Two looks this far apart tell a process that is stuck from one whose messages flow.

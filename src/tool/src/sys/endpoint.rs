@@ -1,7 +1,7 @@
 //! A reliable endpoint with one peer, whose calls wait until they are done.
 
 use std::{
-    ffi::{CStr, CString},
+    ffi::CString,
     ptr::{null, null_mut},
     thread,
     time::Duration,
@@ -9,7 +9,6 @@ use std::{
 
 use super::{Result, c, library::Library};
 
-const PATHS: [&CStr; 8] = [c"inline", c"inject", c"cma", c"sar", c"mmap", c"verbs_send", c"verbs_rdma", c"tcp"];
 const AGAIN: isize = -(c::FI_EAGAIN as isize);
 /// Empty polls after which a peer that shares our core gets its turn.
 const POLLS_PER_YIELD: u32 = 256;
@@ -119,7 +118,7 @@ impl Endpoint {
     }
 
     /// The messages sent on each path. Only Weft has these counts.
-    pub fn paths(&self) -> Result<Vec<(String, u64)>> {
+    pub fn paths(&self, names: &[&str]) -> Result<Vec<(String, u64)>> {
         let (ep, mut table) = (self.endpoint, null::<c::fi_weft_ops_v1>());
         // SAFETY: the name stands for this table, which is used only if it was given.
         unsafe {
@@ -127,12 +126,13 @@ impl Endpoint {
             if call!((*ep).fid.ops, ops_open(ep.cast(), name, 0, out, null_mut())) != 0 {
                 return Err("the provider that answered is not Weft".into());
             }
-            let count = |path: &CStr| {
-                let mut stats = c::fi_weft_path_stats::default();
-                self.library.check("path_stats", call!(table, path_stats(ep, path.as_ptr(), &mut stats)))?;
-                Ok((path.to_string_lossy().into(), stats.messages))
+            let count = |&path: &&str| {
+                let (name, mut stats) =
+                    (CString::new(path).map_err(|error| error.to_string())?, c::fi_weft_path_stats::default());
+                self.library.check("path_stats", call!(table, path_stats(ep, name.as_ptr(), &mut stats)))?;
+                Ok((path.into(), stats.messages))
             };
-            PATHS.into_iter().map(count).collect()
+            names.iter().map(count).collect()
         }
     }
 }

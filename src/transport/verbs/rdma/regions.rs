@@ -190,7 +190,7 @@ impl DeviceRegions {
     pub fn list(&self, region: &Arc<DeviceRegion>, key: u64) {
         let index = &mut *self.index.lock();
         index.by_number.insert(region.number, region.clone());
-        if region.access.intersects(Flags::REMOTE_READ | Flags::REMOTE_WRITE) {
+        if region.access.intersects(Flags::REMOTE_ACCESS) {
             index.by_key.insert(key, region.clone());
         }
     }
