@@ -84,10 +84,7 @@ ALL_MODULES=(-i test_p2p -i test_cco -i test_msgzero "${ONE_SIDED_MODULES[@]}")
 need_mpi4py() {
     local prefix=$CACHE/$MPI4PY
     if [ ! -e "$prefix/.complete" ]; then
-        need_packages python3-venv
-        say "installing $MPI4PY in $prefix"
-        logged pip python3 -m venv --clear "$prefix"
-        logged pip "$prefix/bin/pip" install --only-binary mpi4py "${MPI4PY/-/==}"
+        install_venv "$prefix" "${MPI4PY/-/==}" --only-binary mpi4py
         logged pip "$prefix/bin/pip" download --no-deps --no-binary mpi4py --dest "$prefix" "${MPI4PY/-/==}"
         tar -xf "$prefix/$MPI4PY.tar.gz" -C "$prefix" --strip-components=1 "$MPI4PY/test"
         touch "$prefix/.complete"

@@ -98,17 +98,22 @@ build_upstream() {
         make -j"$(nproc)" install
 }
 
+# unpack_libfabric FOLDER: the source of 2.1.0, in place of what is there.
+unpack_libfabric() {
+    local archive=$CACHE/libfabric-2.1.0.tar.xz
+    download_from_debian "$LIBFABRIC_ARCHIVE" "$LIBFABRIC_SHA256" "$archive"
+    rm -rf "$1" && mkdir -p "$1"
+    tar -xf "$archive" -C "$1" --strip-components=1
+}
+
 # Upstream's libfabric 2.1.0 and its fabtests, unmodified. No binary package has fabtests.
 need_upstream() {
     UPSTREAM=$CACHE/libfabric-2.1
     [ ! -e "$UPSTREAM/.complete" ] || return 0
     need_packages autoconf automake libtool xz-utils
     say "building libfabric 2.1.0 and fabtests in $UPSTREAM (about three minutes, once)"
-    local archive=$CACHE/libfabric-2.1.0.tar.xz source=$CACHE/libfabric-2.1-source
-    download_from_debian "$LIBFABRIC_ARCHIVE" "$LIBFABRIC_SHA256" "$archive"
-    rm -rf "$source" && mkdir -p "$source"
-    tar -xf "$archive" -C "$source" --strip-components=1
-    (logged upstream build_upstream "$source" "$UPSTREAM")
+    unpack_libfabric "$CACHE/libfabric-2.1-source"
+    (logged upstream build_upstream "$CACHE/libfabric-2.1-source" "$UPSTREAM")
     touch "$UPSTREAM/.complete"
 }
 
@@ -122,4 +127,12 @@ need_conda() {
     rm -rf "$prefix"
     logged conda micromamba create -y -p "$prefix" --override-channels -c conda-forge "$@"
     touch "$prefix/.complete"
+}
+
+# install_venv PREFIX ARGUMENT...: a new Python environment, with what `pip install` takes those arguments for.
+install_venv() {
+    need_packages python3-venv
+    say "installing ${*:2} in $1"
+    logged pip python3 -m venv --clear "$1"
+    logged pip "$1/bin/pip" install "${@:2}"
 }

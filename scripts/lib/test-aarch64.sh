@@ -10,15 +10,15 @@ EMULATOR=(qemu-aarch64 -L /usr/aarch64-linux-gnu -E "LD_LIBRARY_PATH=$ARM/lib")
 # libfabric with the one provider that it insists on, and one program of its fabtests.
 build_arm_fabtests() {
     local options=(--host=aarch64-linux-gnu --disable-dependency-tracking CFLAGS=-O0)
-    rm -rf "$ARM" && mkdir -p "$ARM/source"
-    tar -xf "$CACHE/libfabric-2.1.0.tar.xz" -C "$ARM/source" --strip-components=1
+    rm -rf "$ARM"
+    unpack_libfabric "$ARM/source"
     cd "$ARM/source" && ./autogen.sh && ./configure "${options[@]}" --prefix="$ARM" --disable-static --enable-only --enable-udp &&
         make -j"$(nproc)" install && cd fabtests && ./autogen.sh &&
         ./configure "${options[@]}" --with-libfabric="$ARM" --disable-{efa,lpp,shared} &&
         make -j"$(nproc)" functional/fi_multi_recv && cp functional/fi_multi_recv "$ARM"
 }
 
-# Both sides, in a network of their own. The client tries until the server listens.
+# Both sides, in a network of their own. The client starts once the server listens.
 arm_multi_recv() {
     # shellcheck disable=SC2016 # the inner shell expands them
     fabtests/hosts/two-hosts timeout 300 bash -c '"$@" & until grep -q " 0A " /proc/net/tcp; do sleep 0.1; done; "$@" 127.0.0.1 && wait $!' - \

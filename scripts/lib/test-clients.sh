@@ -48,17 +48,31 @@ need_mpich_suite() {
     touch "$MPICH_SUITE/.complete"
 }
 
+chosen_cases() {
+    grep -E -- "${WEFT_CASES:-}" "$MPICH_SUITE/cases" | grep -Ev "$LONG_CASES"
+}
+
 # suite_on TRANSPORT PATHS LAUNCHER'S OPTION...
 suite_on() {
     need_mpich_suite
     local least=$LEAST_CASES
     [ -z "${WEFT_CASES:-}" ] || least=1
-    grep -E -- "${WEFT_CASES:-}" "$MPICH_SUITE/cases" | grep -Ev "$LONG_CASES" >"$MPI_OUT/suite-$1.cases"
+    chosen_cases >"$MPI_OUT/suite-$1.cases"
     fabtests/hosts/two-hosts env "${MPICH_SETTINGS[@]}" "FI_WEFT_TRANSPORTS=$1" fabtests/mpi/run-suite "$MPICH_SUITE" \
         "$MPI_OUT/suite-$1.cases" "$2" "$least" "$MPICH/bin/mpiexec" "${@:3}"
 }
 
+# Its threads keep more operations waiting than a queue holds, in an order that differs from run to run.
+repeated_case() {
+    local -r line='threads/pt2pt mt_issendirecv 2 arg=-iter=1024 arg=-count=1'
+    for _ in {1..20}; do echo "$line"; done >"$MPI_OUT/repeated.cases"
+    fabtests/hosts/two-hosts env "${MPICH_SETTINGS[@]}" fabtests/mpi/run-suite "$MPICH_SUITE" "$MPI_OUT/repeated.cases" inline 20 \
+        "$MPICH/bin/mpiexec" "${HYDRA_OPTIONS[@]}"
+}
+
 clients_suite_shm() {
+    need_mpich_suite
+    [ -n "${WEFT_CASES:-}" ] || repeated_case
     suite_on shm 'inline|inject|cma|sar|mmap' "${HYDRA_OPTIONS[@]}"
 }
 
@@ -69,19 +83,16 @@ clients_suite_tcp() {
 # Every tenth case of two ranks, since each takes many seconds under emulation. Two that would take minutes are left out.
 clients_suite_verbs() {
     need_mpich_suite
-    grep -E -- "${WEFT_CASES:-}" "$MPICH_SUITE/cases" | grep -Ev "$LONG_CASES" |
-        awk '$3 == 2 && count++ % 10 == 0 && !/iter=64 arg=-count=4194304|dup_leak_test/' >"$MPI_OUT/suite-verbs.cases"
+    chosen_cases | awk '$3 == 2 && count++ % 10 == 0 && !/iter=64 arg=-count=4194304|dup_leak_test/' >"$MPI_OUT/suite-verbs.cases"
     scripts/vm -c 2 -m 4096 -t 3600 env "${MPICH_SETTINGS[@]}" FI_WEFT_TRANSPORTS=verbs WEFT_TEST_SLOWNESS=4 fabtests/mpi/run-suite \
         "$MPICH_SUITE" "$MPI_OUT/suite-verbs.cases" 'verbs_send|verbs_rdma' 1 "$MPICH/bin/mpiexec" "${HYDRA_OPTIONS[@]}"
 }
 
 clients_oneccl() {
     local prefix=$CACHE/oneccl
-    need_packages python3-venv libhwloc-dev
+    need_packages libhwloc-dev
     if [ ! -e "$prefix/.complete" ]; then
-        say "installing oneCCL in $prefix"
-        logged pip python3 -m venv --clear "$prefix"
-        logged pip "$prefix/bin/pip" install --no-deps oneccl-cpu-devel==2022.2.0 intel-cmplr-lib-rt==2026.2.1
+        install_venv "$prefix" oneccl-cpu-devel==2022.2.0 intel-cmplr-lib-rt==2026.2.1 --no-deps
         touch "$prefix/.complete"
     fi
     need_newest_libfabric

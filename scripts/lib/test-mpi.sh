@@ -7,10 +7,7 @@
 need_intel_mpi() {
     INTEL=$CACHE/intel-mpi
     [ ! -e "$INTEL/.complete" ] || return 0
-    need_packages python3-venv
-    say "installing Intel MPI in $INTEL"
-    logged pip python3 -m venv --clear "$INTEL"
-    logged pip "$INTEL/bin/pip" install 'impi-rt==2021.19.*'
+    install_venv "$INTEL" 'impi-rt==2021.19.*'
     touch "$INTEL/.complete"
 }
 
