@@ -275,15 +275,17 @@ impl Tcp {
         if interest != link.interest {
             self.full_links = self.full_links + usize::from(interest.write) - usize::from(link.interest.write);
             self.stalled_since = self.stalled_since.filter(|_| interest.write);
+            self.needs_rearm |= link.is_deferred;
             link.interest = interest;
             let watched = self.poller.watch(&link.socket, Watched::Link(peer).token(), interest);
             link.check(watched.map_err(Error::from));
         }
-        let (is_due, awaits_kernel) = (link.has_work() || link.is_deferred, link.awaits_kernel());
-        // A sleeper that has a timer for the tickets must not be woken by its own last poll.
+        let (has_work, awaits_kernel) = (link.has_work(), link.awaits_kernel());
+        // A sleeper that has its timer for a ticket or a deferred link must not be woken by its own last poll.
         self.needs_rearm |=
-            is_due || link.pacing.owes_acknowledgement() || awaits_kernel && self.stalled_since.is_none();
-        if (is_due || awaits_kernel || link.pacing.is_active()) && !std::mem::replace(&mut link.is_pending, true) {
+            has_work || link.pacing.owes_acknowledgement() || awaits_kernel && self.stalled_since.is_none();
+        let is_due = has_work || link.is_deferred || awaits_kernel || link.pacing.is_active();
+        if is_due && !std::mem::replace(&mut link.is_pending, true) {
             self.pending.push(peer);
         }
     }

@@ -260,7 +260,9 @@ impl Link {
 
     /// Before a sleep: has the socket show when the kernel has sent what tickets wait for, and says whether that is new.
     pub fn start_draining(&mut self) -> bool {
-        let is_due = self.awaits_kernel() && !self.is_full && !self.is_draining && self.socket.unsent() > 0;
+        // A deferred link cannot end, so after a reset its socket would be ready for ever.
+        let is_watched = self.is_full || self.is_draining || self.is_deferred;
+        let is_due = self.awaits_kernel() && !is_watched && self.socket.unsent() > 0;
         self.set_draining(self.is_draining || is_due);
         is_due
     }
@@ -289,6 +291,10 @@ impl Link {
     /// How much of the stream the peer's host has.
     pub fn acknowledged(&self) -> u64 {
         self.output.written().saturating_sub(self.socket.unacknowledged())
+    }
+
+    fn has_delivered(&self) -> bool {
+        self.acknowledged() >= self.output.promised()
     }
 
     /// Whether a ticket may wait for nothing but our kernel or the peer's.
@@ -405,12 +411,12 @@ impl Link {
             (frame::HOLD, _) => self.is_held = word != 0,
             (frame::RESET, _) => return Err(Ending::Failed(Error::FI_ECANCELED)),
             (frame::AGREE, Retirement::Asked(_)) => return Err(Ending::Retired { owes_agreement: false }),
-            // Our own request serves as the agreement, once it has arrived.
+            // A closing link has only so much patience, and the peer may compute for longer. So we wait for its answer.
+            (frame::LEAVE, Retirement::Asked(_)) if !self.has_delivered() => self.say(frame::AGREE, 0),
             (frame::LEAVE, Retirement::Asked(_)) => return Err(Ending::Retired { owes_agreement: true }),
             (frame::LEAVE, _) => {
                 self.confirm(peer, sink);
-                // A closing link has only so much patience, and the peer may compute for longer.
-                if sink.is_idle(peer) && self.moves.is_idle() && self.acknowledged() >= self.output.promised() {
+                if sink.is_idle(peer) && self.moves.is_idle() && self.has_delivered() {
                     return Err(Ending::Retired { owes_agreement: true });
                 }
                 self.say(frame::STAY, 0);

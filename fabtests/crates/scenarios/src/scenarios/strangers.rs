@@ -192,7 +192,7 @@ fn proved_request(version: u8, listener: Name) -> Vec<u8> {
 }
 
 fn a_caller_that_talks_nonsense_is_cut_off() {
-    const VERSION: u8 = 4;
+    const VERSION: u8 = 5;
     let (node, other) = connected_pair(Config::default());
     let hello = |version| proved_request(version, node.name());
     for data in [b"%s%n".to_vec(), hello(VERSION + 1), vec![0xFF; 56]] {

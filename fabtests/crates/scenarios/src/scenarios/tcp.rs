@@ -28,6 +28,7 @@ pub fn all() -> Vec<Scenario> {
         injects_to_a_peer_that_computes_before_the_first_contact_need_no_further_call: tcp local,
         completed_sends_outlast_a_close_with_unread_data: tcp local,
         completed_sends_outlast_a_kill_with_unread_data: tcp local,
+        a_link_that_both_sides_leave_waits_for_a_peer_that_computes: tcp local,
     ]
 }
 
@@ -260,6 +261,23 @@ fn completed_sends_outlast_a_kill_with_unread_data() {
         node.release();
         (0..count).for_each(|seed| _ = node.expect(with(ANYONE), size, seed));
     }
+}
+
+fn a_link_that_both_sides_leave_waits_for_a_peer_that_computes() {
+    set_parameter("connect_timeout", 500);
+    let (node, peer) = connected_pair(Config::default());
+    let home = peer.home;
+    node.hold();
+    peer.run(move |peer| (peer.remove(home), linger(20), peer.hold()).2);
+    (0..100).for_each(|seed| {
+        _ = node.try_post(with(peer.at).call(Call::Inject), Transfer::Send(&[Buffer::payload(4096, seed)])).unwrap()
+    });
+    node.remove(peer.at);
+    node.release();
+    let ((), warnings) = host::warnings(|| linger(1000));
+    assert!(warnings.is_empty(), "{warnings:?}");
+    peer.run(|peer| (peer.release(), (0..100).for_each(|seed| _ = peer.expect(with(ANYONE), 4096, seed))).1);
+    until("the link to go", || sockets(true).is_empty().then_some(()));
 }
 
 /// More dials than one poll looks at, left alone for longer than the listeners and the timeout wait.
