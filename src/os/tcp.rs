@@ -115,26 +115,21 @@ impl Stream {
         Self { _withheld: Withheld::new(socket.as_raw_fd()), socket }
     }
 
-    fn begin(socket: OwnedFd, to: SocketAddr) -> nix::Result<Self> {
+    /// Begins to connect. [`Self::is_connected`] tells the outcome.
+    pub fn connect(to: SocketAddr, tuning: Tuning) -> nix::Result<Self> {
+        let socket = open(to, tuning)?;
         match socket::connect(socket.as_raw_fd(), &SockaddrStorage::from(to)) {
             Ok(()) | Err(Errno::EINPROGRESS) => Ok(Self::new(socket.into())),
             Err(error) => Err(error),
         }
     }
 
-    /// Begins to connect. [`Self::is_connected`] tells the outcome.
-    pub fn connect(to: SocketAddr, tuning: Tuning) -> nix::Result<Self> {
-        Self::begin(open(to, tuning)?, to)
-    }
-
-    /// A stream that reads what it writes: TCP lets a socket connect to its own address.
-    pub fn connect_to_itself(mut at: SocketAddr) -> nix::Result<Self> {
-        let socket = open(at, Tuning::default())?;
-        at.set_port(0);
-        socket::bind(socket.as_raw_fd(), &SockaddrStorage::from(at))?;
-        let socket = TcpStream::from(socket);
-        let at = socket.local_addr().map_err(errno)?;
-        Self::begin(socket.into(), at)
+    /// Two ends within this process, on which the options of TCP have no effect. A TCP socket that is connected to its own
+    /// address would need only one, but can stall for good after a lost packet.
+    pub fn pair() -> nix::Result<[Self; 2]> {
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        let (first, second) = socket::socketpair(AddressFamily::Unix, SockType::Stream, None, flags)?;
+        Ok([first, second].map(|end| Self::new(end.into())))
     }
 
     /// `false` while that is still open.

@@ -78,9 +78,14 @@ impl Tcp {
     }
 
     fn link_to_self(&mut self, peer: PeerId, address: &Address) -> Result {
-        let socket = Stream::connect_to_itself(self.socket)?;
-        self.poller.add(&socket, Watched::Link(peer).token())?;
-        self.add_link(peer, address, Link::new(socket, None, self.attempt));
+        let [socket, far_end] = Stream::pair()?;
+        let mut link = Link::new(socket, None, self.attempt);
+        [&link.socket, &far_end]
+            .into_iter()
+            .try_for_each(|end| self.poller.add(end, Watched::Link(peer).token()))
+            .inspect_err(|_| self.poller.remove(&link.socket))?;
+        link.far_end = Some(far_end);
+        self.add_link(peer, address, link);
         Ok(())
     }
 

@@ -277,7 +277,9 @@ impl Tcp {
             self.stalled_since = self.stalled_since.filter(|_| interest.write);
             self.needs_rearm |= link.is_deferred;
             link.interest = interest;
-            let watched = self.poller.watch(&link.socket, Watched::Link(peer).token(), interest);
+            let watch = |socket, interest| self.poller.watch(socket, Watched::Link(peer).token(), interest);
+            let far_end = link.far_end.iter().try_for_each(|end| watch(end, Interest { write: false, ..interest }));
+            let watched = watch(&link.socket, interest).and(far_end);
             link.check(watched.map_err(Error::from));
         }
         let (has_work, awaits_kernel) = (link.has_work(), link.awaits_kernel());
@@ -314,7 +316,7 @@ impl Tcp {
 
     pub(super) fn remove_link(&mut self, peer: PeerId) -> Option<Box<Link>> {
         let link = self.links.get_mut(peer.index())?.take()?;
-        self.poller.remove(&link.socket);
+        link.far_end.iter().chain([&link.socket]).for_each(|socket| self.poller.remove(socket));
         (self.link_count, self.full_links) = (self.link_count - 1, self.full_links - usize::from(link.interest.write));
         Some(link)
     }

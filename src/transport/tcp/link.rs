@@ -77,6 +77,8 @@ struct Tickets {
 
 pub struct Link {
     pub socket: Stream,
+    /// What our link to ourselves reads.
+    pub far_end: Option<Stream>,
     /// Where the peer listens. `None` for our link to ourselves.
     pub listener: Option<SocketAddr>,
     /// The peer's latest attempt when the link was made.
@@ -114,6 +116,7 @@ impl Link {
         let pacing = Pacing::new(&socket);
         Box::new(Self {
             socket,
+            far_end: None,
             listener,
             remote,
             output,
@@ -370,10 +373,11 @@ impl Link {
     /// One read. Gives the bytes that it got, those of them that are in `room`, and whether more is unlikely.
     #[inline]
     fn read(&mut self, (peer, sink): (PeerId, &mut impl Sink), room: &mut [u8]) -> Result<(usize, usize, bool)> {
+        let source = self.far_end.as_ref().unwrap_or(&self.socket).as_fd();
         if !self.input.is_within_payload() {
             let expects_stream = self.input.latest.contains(Marks::STREAMED);
             let room = &mut room[..if expects_stream { SHORT_READ_SIZE } else { READ_SIZE }];
-            let (size, count) = (room.len(), Scatter::default().with(room).read(self.socket.as_fd())?);
+            let (size, count) = (room.len(), Scatter::default().with(room).read(source)?);
             return Ok((count, count, count < size));
         }
         self.input.find_place(peer, sink)?;
@@ -381,7 +385,7 @@ impl Link {
             Some((buffer, offset, len)) => (Scatter::of(buffer, offset, len), len, SHORT_READ_SIZE),
             None => (Scatter::default(), 0, READ_SIZE),
         };
-        let count = scatter.with(&mut room[..size]).read(self.socket.as_fd())?;
+        let count = scatter.with(&mut room[..size]).read(source)?;
         self.input.advance(count.min(placed), peer, sink);
         Ok((count, count.saturating_sub(placed), count < placed + size))
     }
