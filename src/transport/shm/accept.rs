@@ -68,7 +68,9 @@ impl ShmLink {
         {
             return Relation::Rival;
         } else if remote.was_retired_unread() {
-            return if self.handles.is_gone() && reply.is_none() { Relation::Rival } else { Relation::Earlier };
+            // If the peer has read our channel, the link's other half is a later greeting, which must still find it.
+            let is_over = self.handles.is_gone() && reply.is_none() && !self.is_read_by(hello.token);
+            return if is_over { Relation::Rival } else { Relation::Earlier };
         }
         // A peer that has read our channel may have closed either socket, and its records may answer ours.
         let has_ended = self.handles.is_gone() || has_left || self.handles.pid != pid;

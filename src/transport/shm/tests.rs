@@ -1,5 +1,7 @@
 //! The life of links between endpoints in one process, in orders that real processes meet only by chance.
 
+mod reconnects;
+
 use std::{os::fd::AsFd, sync::Arc, time::Duration};
 
 use nix::errno::Errno;
