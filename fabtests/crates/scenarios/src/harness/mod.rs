@@ -5,6 +5,7 @@ mod catalog;
 mod config;
 mod exchange;
 pub mod host;
+pub mod instructions;
 mod ledger;
 mod link;
 mod node;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::fabric::*;
+use crate::harness::instructions::{assert_level, steady};
 use crate::harness::*;
 
 pub fn all() -> Vec<Scenario> {
@@ -15,36 +16,17 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-/// The processor time of some calls, at the best of several rounds.
-fn cost(mut round: impl FnMut()) -> Duration {
-    let time = |_| {
-        let started = host::processor_time();
-        round();
-        host::processor_time() - started
-    };
-    (0..15).map(time).min().unwrap()
-}
-
-/// `measure` gives the cost at a size. Thirty times the size may cost four times as much, for the sake of
-/// caches that other tests share. A search would cost thirty times.
-fn assert_level(size: u64, measure: impl Fn(u64) -> Duration) {
-    let [small, large] = [size, 30 * size].map(measure);
-    assert!(large < 4 * small, "{small:?} at {size}, and {large:?} at thirty times that");
-}
-
 fn cancelling_a_receive() {
     for oldest in [true, false] {
         assert_level(1000, |size| {
             let node = Node::open(Config::default());
             let post = |tag| node.receive(with(ANYONE).tag(tag), 0);
             let mut receives: std::collections::VecDeque<Op> = (0..size).map(post).collect();
-            cost(|| {
-                for tag in 0..200 {
-                    receives.push_back(post(tag));
-                    let receive = if oldest { receives.pop_front() } else { receives.pop_back() }.unwrap();
-                    node.cancel(receive);
-                    assert_eq!(node.wait(receive).error, Some(FI_ECANCELED));
-                }
+            steady(|| {
+                receives.push_back(post(0));
+                let receive = if oldest { receives.pop_front() } else { receives.pop_back() }.unwrap();
+                node.cancel(receive);
+                assert_eq!(node.wait(receive).error, Some(FI_ECANCELED));
             })
         });
     }
@@ -62,11 +44,10 @@ fn with_unmatched_sends(count: u64) -> (std::sync::Arc<Node>, Request) {
 fn cancelling_a_send() {
     assert_level(1000, |size| {
         let (node, request) = with_unmatched_sends(size);
-        cost(|| {
-            for send in [(); 100].map(|()| node.send(request, 0, 0)) {
-                node.cancel(send);
-                assert_eq!(node.wait(send).error, Some(FI_ECANCELED));
-            }
+        steady(|| {
+            let send = node.send(request, 0, 0);
+            node.cancel(send);
+            assert_eq!(node.wait(send).error, Some(FI_ECANCELED));
         })
     });
 }
@@ -84,19 +65,14 @@ fn removing_an_address() {
     assert_level(1000, |size| {
         let node = with_known_peers(size);
         let name = node.name();
-        cost(|| (0..200).for_each(|_| node.remove(node.insert(name))))
+        steady(|| node.remove(node.insert(name)))
     });
 }
 
 fn flushing_all_peers() {
     assert_level(1000, |size| {
         let node = with_known_peers(size);
-        cost(|| {
-            [Flush::Local, Flush::Remote]
-                .repeat(100)
-                .into_iter()
-                .for_each(|kind| _ = node.finish(node.flush(ANYONE, kind)))
-        })
+        steady(|| [Flush::Local, Flush::Remote].into_iter().for_each(|kind| _ = node.finish(node.flush(ANYONE, kind))))
     });
 }
 
@@ -112,12 +88,10 @@ fn the_end_of_a_peer() {
             let send = node.send(with(node.insert(name)).flags(FI_MATCH_COMPLETE), 0, 0);
             drop(peer);
             std::thread::sleep(Duration::from_millis(10));
-            let started = host::processor_time();
-            assert_eq!(node.wait(send).error, Some(FI_ECONNRESET));
-            let spent = host::processor_time() - started;
+            let spent = instructions::count(|| assert_eq!(node.wait(send).error, Some(FI_ECONNRESET)));
             node.wait(node.receive(with(ANYONE).tag(2), 0));
             spent
         };
-        (0..15).map(end).min().unwrap()
+        (0..3).map(end).min().unwrap()
     });
 }

@@ -325,15 +325,9 @@ fn a_cancel_costs_the_same_however_much_work_waits() {
     let node = Node::open(config());
     let (work, [gate, total]) = (Work::new(&node, ANYONE), [(); 2].map(|()| counter(&node)));
     let add = || work.queue(count(sys::fi_op_type_FI_OP_CNTR_ADD, &total, 1), (&gate, 1), None).unwrap();
-    let [few, many] = [1000, 30_000].map(|waiting| {
+    instructions::assert_level(1000, |waiting| {
         (0..waiting).for_each(|_| _ = add());
-        let time = |_| {
-            let started = host::processor_time();
-            (0..200).for_each(|_| work.control(sys::FI_CANCEL_WORK, add()).unwrap());
-            host::processor_time() - started
-        };
-        (0..5).map(time).min().unwrap()
+        instructions::steady(|| work.control(sys::FI_CANCEL_WORK, add()).unwrap())
     });
     work.control(sys::FI_FLUSH_WORK, std::ptr::null_mut()).unwrap();
-    assert!(many < 3 * few, "{few:?} grew to {many:?}");
 }
