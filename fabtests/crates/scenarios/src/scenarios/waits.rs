@@ -110,13 +110,17 @@ impl Way {
     }
 }
 
-fn assert_idle(mut pass_time: impl FnMut()) {
+fn assert_idle(pass_time: impl FnMut()) {
+    assert_uses_under(SETTINGS.slowness, pass_time);
+}
+
+fn assert_uses_under(percent: u32, mut pass_time: impl FnMut()) {
     let (started, used) = (Instant::now(), host::processor_time());
     while started.elapsed() < Duration::from_millis(500) * SETTINGS.slowness {
         pass_time();
     }
     let (used, elapsed) = (host::processor_time() - used, started.elapsed());
-    assert!(used * 100 < elapsed * SETTINGS.slowness, "{used:?} of a core in {elapsed:?}");
+    assert!(used * 100 < elapsed * percent, "{used:?} of a core in {elapsed:?}");
 }
 
 fn an_idle_waiter_uses_under_a_hundredth_of_a_core(way: Way) {
@@ -141,7 +145,9 @@ fn a_waiter_whose_peer_computes_sleeps_too(way: Way) {
     while Instant::now() < settled {
         way.block(&node, (receive, FI_RECV), 100);
     }
-    assert_idle(|| way.block(&node, (receive, FI_RECV), 500));
+    // `weft-send` tries a full socket 60 times a second, and under emulation each wake-up takes a millisecond.
+    let percent = if SETTINGS.uses_tcp && SETTINGS.slowness > 1 { 12 } else { SETTINGS.slowness };
+    assert_uses_under(percent, || way.block(&node, (receive, FI_RECV), 500));
     assert!(!node.has_ended(sends[COUNT as usize - 1]));
     let receiving = peer.start(|peer| (0..COUNT).for_each(|seed| _ = peer.expect(with(ANYONE), 16 * KIB, seed)));
     sends.into_iter().for_each(|send| assert_eq!(way.wait(&node, send, FI_SEND).error, None));
