@@ -93,10 +93,12 @@ need_mpi4py() {
     MPI4PY_TESTS=("$prefix/bin/python" "$prefix/test/main.py" --quiet --no-numpy)
 }
 
-# mpi4py_passed TESTS [SKIPPED]
+# mpi4py_passed TESTS [SKIPPED]: the ranks write their lines in pieces, which mix. A failure shows in the job's status.
 mpi4py_passed() {
-    job_printed "^Ran $1 tests"
-    job_printed "^OK${2:+ \\(skipped=$2\\)}\$"
+    local skipped
+    job_printed "Ran $1 tests"
+    skipped=$({ grep -Eo 'skipped=[0-9]+' "$JOB_LOG" || true; } | sort -u)
+    [ "$skipped" = "${2:+skipped=$2}" ] || job_failed "the job was to skip ${2:-no} tests, and says '$skipped'"
     job_counted 'path=inline messages' "$1"
 }
 
