@@ -52,22 +52,26 @@ chosen_cases() {
     grep -E -- "${WEFT_CASES:-}" "$MPICH_SUITE/cases" | grep -Ev "$LONG_CASES"
 }
 
+# run_cases TRANSPORT FILE PATHS LEAST LAUNCHER'S OPTION...
+run_cases() {
+    fabtests/hosts/two-hosts env "${MPICH_SETTINGS[@]}" "FI_WEFT_TRANSPORTS=$1" fabtests/mpi/run-suite "$MPICH_SUITE" \
+        "${@:2:3}" "$MPICH/bin/mpiexec" "${@:5}"
+}
+
 # suite_on TRANSPORT PATHS LAUNCHER'S OPTION...
 suite_on() {
     need_mpich_suite
     local least=$LEAST_CASES
     [ -z "${WEFT_CASES:-}" ] || least=1
     chosen_cases >"$MPI_OUT/suite-$1.cases"
-    fabtests/hosts/two-hosts env "${MPICH_SETTINGS[@]}" "FI_WEFT_TRANSPORTS=$1" fabtests/mpi/run-suite "$MPICH_SUITE" \
-        "$MPI_OUT/suite-$1.cases" "$2" "$least" "$MPICH/bin/mpiexec" "${@:3}"
+    run_cases "$1" "$MPI_OUT/suite-$1.cases" "$2" "$least" "${@:3}"
 }
 
 # Its threads keep more operations waiting than a queue holds, in an order that differs from run to run.
 repeated_case() {
     local -r line='threads/pt2pt mt_issendirecv 2 arg=-iter=1024 arg=-count=1'
     for _ in {1..20}; do echo "$line"; done >"$MPI_OUT/repeated.cases"
-    fabtests/hosts/two-hosts env "${MPICH_SETTINGS[@]}" fabtests/mpi/run-suite "$MPICH_SUITE" "$MPI_OUT/repeated.cases" inline 20 \
-        "$MPICH/bin/mpiexec" "${HYDRA_OPTIONS[@]}"
+    run_cases shm "$MPI_OUT/repeated.cases" inline 20 "${HYDRA_OPTIONS[@]}"
 }
 
 clients_suite_shm() {
