@@ -31,7 +31,7 @@ fn set<T>(socket: BorrowedFd, level: libc::c_int, name: libc::c_int, value: T) {
 }
 
 /// What the user has chosen for an endpoint's sockets.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Tuning {
     pub traffic_class: Option<u8>,
     pub keeps_bbr: bool,

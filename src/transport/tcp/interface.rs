@@ -7,7 +7,7 @@ use super::{
     closing::ClosingLink,
     endpoint::{Tcp, Watched},
     frame,
-    link::Retirement,
+    link::{Link, Retirement},
 };
 use crate::{
     base::{Address, Error, Path, PeerId, Result, RmaIov, RmaIovs, TcpPort},
@@ -133,10 +133,15 @@ impl Links for Tcp {
 
 impl Tcp {
     fn ticket(&mut self, peer: PeerId, is_remote: bool) -> Option<u64> {
-        let ticket = self.link_mut(peer)?.ticket(is_remote)?;
-        self.stalled_since = None;
+        self.issue_ticket(peer, |link| link.ticket(is_remote))
+    }
+
+    /// A new ticket starts a sleeper's naps anew, however long the older ones have been held up.
+    fn issue_ticket(&mut self, peer: PeerId, issue: impl FnOnce(&mut Link) -> Option<u64>) -> Option<u64> {
+        let ticket = issue(self.link_mut(peer)?);
+        self.stalled_since.take_if(|_| ticket.is_some());
         self.follow_up(peer);
-        Some(ticket)
+        ticket
     }
 
     /// Follows records that nobody may wait for.
@@ -231,9 +236,7 @@ impl Copies for Tcp {
     }
 
     fn lend(&mut self, peer: PeerId, record: Outgoing, payload: Loan) -> Option<(u64, Path)> {
-        let ticket = self.with_link(peer, |link| link.lend(&record, payload))??;
-        self.stalled_since = None;
-        Some((ticket, Path::Tcp))
+        Some((self.issue_ticket(peer, |link| link.lend(&record, payload))?, Path::Tcp))
     }
 
     fn describe(&self) -> String {

@@ -46,7 +46,8 @@ impl Liveness {
         let kernel = socket.silence();
         let silence = kernel.length.min(now - *heard);
         if silence >= UNUSUAL_SILENCE.min(limit / 2) {
-            let probe = listener.map(|listener| Stream::connect(listener, Tuning::default()));
+            let untuned = Tuning { traffic_class: None, keeps_bbr: true };
+            let probe = listener.map(|listener| Stream::connect(listener, untuned));
             is_probe_lost |= self.can_probe && matches!(probe, Some(Err(Errno::ENETUNREACH | Errno::EHOSTUNREACH)));
             self.probe = probe.and_then(Result::ok).inspect(Stream::reset_at_close);
         }
