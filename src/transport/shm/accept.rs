@@ -134,6 +134,9 @@ impl Shm {
             }
             Err(error) => return self.reject_accepted(index, error),
         };
+        if self.follows_unread(&remote.hello, index) {
+            return self.postpone(Watched::Accepted, index);
+        }
 
         let peer = sink.identify(&remote.hello.address);
         let is_stuck = |link: &ShmLink| link.ending.is_some() || link.earlier.is_some();
@@ -143,7 +146,7 @@ impl Shm {
         }
         let is_earlier = matches!(relation, Some((Relation::Earlier, _)));
         let is_in_the_way = |link: &ShmLink| if is_earlier { link.earlier.is_some() } else { is_stuck(link) };
-        if self.links.get(peer).is_some_and(is_in_the_way) || self.follows_postponed(&remote.hello) {
+        if self.links.get(peer).is_some_and(is_in_the_way) {
             return self.postpone(Watched::Accepted, index);
         }
         let socket = self.acceptor.take(&self.poller, index);
@@ -186,10 +189,9 @@ impl Shm {
         self.left_parts.refuse_greetings(self.inbox.as_fd(), &socket, pid);
     }
 
-    /// Whether an older greeting of the same endpoint still waits.
-    fn follows_postponed(&self, hello: &Hello) -> bool {
-        let waiting = self.postponed.iter().filter(|(source, _)| *source == Watched::Accepted);
-        waiting.filter_map(|&(_, index)| self.acceptor.sockets.get(index)).any(|socket| {
+    /// Whether an older greeting of the same endpoint still waits: postponed, or on a connection that we accepted empty.
+    fn follows_unread(&self, hello: &Hello, own: usize) -> bool {
+        self.acceptor.sockets.iter().filter(|&(index, _)| index != own).any(|(_, socket)| {
             matches!(peek_packet(socket), Peeked::Packet(LinkPacket::Hello(other), _)
                 if other.token == hello.token && other.serial < hello.serial)
         })

@@ -122,6 +122,10 @@ impl Shm {
     /// Until the peer's greeting is here, it or older records may wait on a connection of the peer's own.
     pub(super) fn accept_first(&mut self, peer: PeerId, sink: &mut impl Sink) {
         if self.links.get(peer).is_some_and(|link| link.remote.is_none()) {
+            let accepted = self.acceptor.sockets.iter().map(|(index, _)| index);
+            let unread =
+                Vec::from_iter(accepted.filter(|&index| !self.postponed.contains(&(Watched::Accepted, index))));
+            unread.into_iter().for_each(|index| self.read_accepted(index, sink));
             self.accept(sink);
         }
     }

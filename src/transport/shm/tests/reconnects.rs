@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use super::{End, Event, OTHER, numbered};
-use crate::transport::{Dial, Links, Urgency};
+use super::{End, Event, OTHER, numbered, records};
+use crate::transport::{
+    Dial, Links, Urgency,
+    shm::{acceptor::Incoming, handles::Watched},
+};
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
@@ -95,5 +98,33 @@ fn no_order_of_dials_and_retirements_loses_a_record_or_fails_a_link() {
             (0..random.usize(4..20)).map(|_| (usize::from(random.u8(..8) < share), random.choice(choices).unwrap())),
         );
         play(&steps, if random.bool() { [5, 9] } else { [9, 5] });
+    }
+}
+
+/// A connection may be accepted before its greeting is there, and the poller may then show a later one first.
+#[test]
+fn a_connection_that_was_accepted_empty_is_not_passed() {
+    for is_reply in [false, true] {
+        let (mut leaver, mut other) = (End::open(), End::open());
+        leaver.connect(&other);
+        assert!(matches!(
+            other.shm.acceptor.accept(&other.shm.poller, Watched::Accepted.token(0)),
+            Ok(Incoming::Accepted(_))
+        ));
+        leaver.send_numbered(Urgency::Normal, OTHER, 0..1);
+        leaver.shm.retire(OTHER);
+        assert_eq!(leaver.hear_later(), [Event::Retired]);
+        let first_shown = if is_reply {
+            other.connect(&leaver);
+            leaver.hear();
+            Watched::Socket
+        } else {
+            leaver.connect(&other);
+            Watched::Listener
+        };
+        leaver.send_numbered(Urgency::Normal, OTHER, 1..2);
+        other.shm.handle(first_shown, OTHER.index(), &mut other.log);
+        let heard = (0..2).flat_map(|_| other.hear_later()).filter(|event| *event != Event::Retired);
+        assert_eq!(Vec::from_iter(heard), records(0..2));
     }
 }
