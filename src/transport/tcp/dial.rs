@@ -200,18 +200,24 @@ impl Tcp {
     fn on_failure(&mut self, peer: PeerId, failure: Failure) -> DialAction {
         let now = self.now();
         let Some(dial) = self.dials.get_mut(&peer) else { return DialAction::Wait };
-        let is_old = dial.attempt.as_ref().is_some_and(|attempt| now - attempt.began_at >= CALLER_TIME_LIMIT);
+        let age = dial.attempt.as_ref().map(|attempt| now - attempt.began_at);
         dial.attempt.take().inspect(|attempt| self.poller.remove(&attempt.greeting.socket));
         self.needs_rearm = true;
         let event = match failure {
             Failure::Final(error) => return DialAction::GiveUp(error),
-            Failure::Crossed => DialEvent::Failed(Error::FI_ECONNREFUSED),
+            Failure::Crossed => {
+                // One side was away meanwhile, which must not use up the time in which the peer's own request comes.
+                if age >= Some(self.settings.connect_timeout / 4) {
+                    dial.dialler.handle(DialEvent::HostAnswered, now);
+                }
+                DialEvent::Failed(Error::FI_ECONNREFUSED)
+            }
             Failure::Socket(error) => match error.0 {
                 libc::ECONNREFUSED => DialEvent::NobodyListens,
                 libc::ECONNRESET | libc::EPIPE => {
                     // The listener may have tired of an application that seldom calls, as it would again.
                     self.background.request();
-                    if is_old {
+                    if age >= Some(CALLER_TIME_LIMIT) {
                         dial.dialler.handle(DialEvent::HostAnswered, now);
                     }
                     DialEvent::Failed(Error::FI_ECONNRESET)

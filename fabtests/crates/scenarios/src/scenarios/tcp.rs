@@ -21,6 +21,7 @@ pub fn all() -> Vec<Scenario> {
         strangers_are_bounded_and_keep_no_peer_out: tcp local,
         a_reset_ends_the_open_operations_and_the_next_dials_again: tcp local,
         first_sends_outlast_a_sender_that_computes: tcp local,
+        a_side_that_computes_while_its_call_is_crossed_loses_no_send: tcp local,
         a_read_has_its_data_though_its_target_has_gone: tcp local,
         a_name_without_the_secret_does_not_open_the_port: tcp local,
         a_burst_arrives_with_no_further_call: tcp local,
@@ -294,6 +295,31 @@ fn first_sends_outlast_a_sender_that_computes() {
     node.release();
     sends.into_iter().for_each(|send| drop(node.finish(send)));
     others.iter().for_each(|other| _ = other.expect(with(ANYONE), 8, 1));
+}
+
+/// Which side of a pair gives way is drawn at random, so there are many pairs.
+fn a_side_that_computes_while_its_call_is_crossed_loses_no_send() {
+    set_parameter("connect_timeout", 300 * SETTINGS.slowness);
+    let domain = Config::default().domain().unwrap();
+    let pairs = Vec::from_iter((0..12).map(|_| [(); 2].map(|()| Node::open_in(&domain, Config::default()))));
+    pairs.iter().flatten().for_each(|node| node.hold());
+    let call = |from: &Node, to: &Node| {
+        from.try_post(with(from.insert(to.name())), Transfer::Send(&[Buffer::payload(8, 1)])).unwrap()
+    };
+    let sends = Vec::from_iter(pairs.iter().map(|[slow, quick]| {
+        let sends = [call(slow, quick), call(quick, slow)];
+        // The slow side gets as far as its response and its challenge.
+        quick.poll();
+        slow.poll();
+        quick.release();
+        sends
+    }));
+    linger(400);
+    for (pair, sends) in pairs.iter().zip(sends) {
+        pair[0].release();
+        pair.iter().zip(sends).for_each(|(node, send)| drop(node.finish(send)));
+        pair.iter().for_each(|node| _ = node.expect(with(ANYONE), 8, 1));
+    }
 }
 
 fn a_read_has_its_data_though_its_target_has_gone() {
