@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use super::{
     binding::listener_of,
     endpoint::{CALLER_TIME_LIMIT, Caller, Greeting, Tcp, Watched},
-    handshake::{Flaw, Handshake, REQUEST_LEN, Request, Status, VERSION, check_beginning, refusal},
+    handshake::{Attempt, Flaw, Handshake, REQUEST_LEN, Request, Status, VERSION, check_beginning, refusal},
     link::{Ending, Link},
 };
 use crate::{
@@ -106,6 +106,17 @@ impl Tcp {
         self.callers.remove(&number).inspect(|caller| self.poller.remove(&caller.greeting.socket));
     }
 
+    /// Drops the requests that a peer gave up for the link that it now has with us. Their ends may be slow to show.
+    pub(super) fn dismiss_until(&mut self, latest: Attempt) {
+        self.callers.retain(|_, Caller { greeting, challenged, .. }| {
+            let is_given_up = challenged.as_ref().is_some_and(|(theirs, _)| theirs.request.attempt.precedes(latest));
+            if is_given_up {
+                self.poller.remove(&greeting.socket);
+            }
+            !is_given_up
+        });
+    }
+
     fn pause_accepting(&mut self, error: Error) {
         self.refusals.warn("a peer, for now", error);
         (self.accept_at, self.needs_rearm) = (Some(self.now() + PAUSE), true);
@@ -173,9 +184,8 @@ impl Tcp {
     fn admit(&mut self, Caller { greeting, challenged, .. }: Caller, sink: &mut impl Sink) {
         let Some((handshake, challenge)) = challenged else { return };
         let Request { attempt, address, .. } = handshake.request;
-        // One that has given up must not take the place of a link.
-        let is_wanted = !is_hung_up(greeting.socket.as_fd()) && self.reserve().is_ok();
-        let peer = is_wanted.then(|| self.settle_crossing(&handshake.request, sink)).flatten();
+        let has_room = self.reserve().is_ok();
+        let peer = has_room.then(|| self.settle_crossing(&handshake.request, &greeting, sink)).flatten();
         let status = if peer.is_some() { Status::Accepted } else { Status::Crossed };
         let answered = greeting.send(&handshake.answer(status, challenge, self.attempt));
         let (Some(peer), Ok(())) = (peer, answered) else { return self.poller.remove(&greeting.socket) };
@@ -184,7 +194,7 @@ impl Tcp {
     }
 
     /// Decides between a request and the link that we may have to its sender already. Gives the peer if the request wins.
-    fn settle_crossing(&mut self, request: &Request, sink: &mut impl Sink) -> Option<PeerId> {
+    fn settle_crossing(&mut self, request: &Request, greeting: &Greeting, sink: &mut impl Sink) -> Option<PeerId> {
         let peer = sink.identify(&request.address);
         // The peer may have taken our attempt, or ended our link, before it called.
         self.on_dial_ready(peer, sink);
@@ -195,7 +205,8 @@ impl Tcp {
             None => (self.dials.get(&peer).map_or(LinkStage::None, |dial| dial.stage()), false),
         };
         match Crossing::decide(stage, self.attempt.endpoint.cmp(&request.attempt.endpoint), is_stale) {
-            _ if !sink.admits(peer) => return None,
+            // One that has given up must not take the place of a link, not even of one that has come and gone just now.
+            _ if is_hung_up(greeting.socket.as_fd()) || !sink.admits(peer) => return None,
             Crossing::KeepOurs => return None,
             Crossing::TakeTheirs => {}
             Crossing::Restart => {

@@ -305,6 +305,7 @@ impl Tcp {
             link.retirement = Retirement::Declined;
         }
         self.remove_dial(peer);
+        self.dismiss_until(link.remote);
         let watched = self.poller.watch(&link.socket, Watched::Link(peer).token(), Interest::READ);
         link.check(watched.map_err(Error::from));
         link.listener.into_iter().for_each(|listener| self.note_without_verbs(address, listener));
