@@ -9,7 +9,7 @@ use super::{Blocking, Pollable, ProgressSet, Side, WaitKind, Waitable, Waiter};
 use crate::{
     base::{Error, Result, refuse},
     mem::Threading,
-    os::poller::{Poller, Source},
+    os::poller::{Events, Poller, Source},
     sys,
 };
 
@@ -62,7 +62,7 @@ impl EventSources {
         if self.poller.is_inherited() {
             return;
         }
-        for token in self.poller.ready() {
+        for token in self.poller.ready(&mut Events::default()) {
             // The lock is let go first, since a source may leave.
             let source = self.by_token.lock().get(&token).cloned();
             source.filter(|source| is_wanted(&**source)).inspect(|source| source.advance());

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{
     ceilings::Ceiling,
     common::{Common, Config},
+    handles::Handle,
     outbox::Reply,
     receive::{Arrival, Receiver},
     rma::{self, RmaTarget},
@@ -88,6 +89,7 @@ impl Dispatcher {
     }
 
     /// Ends what a peer has begun. With no `error` the peer has cancelled it, and the link goes on.
+    #[inline(never)]
     fn abandon_incoming(&mut self, peer: PeerId, error: Option<Error>) {
         for handle in self.transfers.of_peer(peer) {
             let finished = match error {
@@ -143,11 +145,29 @@ impl Dispatcher {
         Ok(())
     }
 
+    /// This and the next two are out of line, since a `Finished` would add to the stack of every other record.
+    #[inline(never)]
     fn on_more(&mut self, peer: PeerId, data: View) -> Taken {
         match self.transfers.awaits_fragment(peer) {
             true => self.transfers.on_more(peer, data).map(|finished| self.finish(finished)),
             false => self.receiver.unexpected.on_more(&mut self.common, peer, data),
         }
+    }
+
+    #[inline(never)]
+    fn on_data(&mut self, peer: PeerId, record: &Record) -> Taken {
+        self.transfers.on_data(peer, record).map(|finished| self.finish(finished))
+    }
+
+    /// The offered inject is unexpected still, or has met a receive.
+    #[inline(never)]
+    fn on_fill(&mut self, peer: PeerId, handle: Handle, data: View) -> Taken {
+        if let Some(id) = self.receiver.unexpected.find_awaiting(peer, handle) {
+            return self.receiver.unexpected.fill(&mut self.common, id, data);
+        }
+        let finished = self.transfers.on_fill(peer, handle, data);
+        self.finish(finished);
+        Ok(())
     }
 
     #[inline(always)]
@@ -162,7 +182,7 @@ impl Dispatcher {
 
     #[inline(never)]
     fn on_other(&mut self, peer: PeerId, record: &Record) -> Taken {
-        let (Self { common, transmitter, receiver, transfers, .. }, data) = (&mut *self, record.payload);
+        let (Self { common, transmitter, receiver, .. }, data) = (&mut *self, record.payload);
         let [handle, _] = record.header.words;
         match record.header.kind {
             wire::SEND | wire::WRITE | wire::READ | wire::ATOMIC | wire::PING => self.on_opening(peer, record)?,
@@ -181,15 +201,8 @@ impl Dispatcher {
             }
             wire::READ_REPLIES => transmitter.on_read_replies(common, peer, record)?,
             wire::MORE => self.on_more(peer, data)?,
-            wire::DATA => transfers.on_data(peer, record).map(|finished| self.finish(finished))?,
-            // The offered inject is unexpected still, or has met a receive.
-            wire::FILL => match receiver.unexpected.find_awaiting(peer, handle) {
-                Some(id) => receiver.unexpected.fill(common, id, data)?,
-                None => {
-                    let finished = transfers.on_fill(peer, handle, data);
-                    self.finish(finished);
-                }
-            },
+            wire::DATA => self.on_data(peer, record)?,
+            wire::FILL => self.on_fill(peer, handle, data)?,
             wire::CANCEL => receiver.unexpected.on_cancel(common, peer, handle),
             wire::REFUSED => Transmitter::on_refused(common, peer),
             wire::ABORT => self.abandon_incoming(peer, None),

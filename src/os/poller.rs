@@ -99,6 +99,15 @@ impl From<BorrowedFd<'_>> for Source {
     }
 }
 
+/// Room for one call of [`Poller::ready`]. The caller has it, since each move would take as much stack again.
+pub struct Events([EpollEvent; Poller::BATCH]);
+
+impl Default for Events {
+    fn default() -> Self {
+        Self([EpollEvent::empty(); Poller::BATCH])
+    }
+}
+
 /// A level-triggered set of descriptors, itself a descriptor that is readable while any of them is ready.
 pub struct Poller {
     epoll: Epoll,
@@ -191,10 +200,9 @@ impl Poller {
     }
 
     /// The tokens of some descriptors that are ready now.
-    pub fn ready(&self) -> impl ExactSizeIterator<Item = u64> + use<> {
-        let mut events = [EpollEvent::empty(); Self::BATCH];
-        let count = self.epoll.wait(&mut events, PollTimeout::ZERO).unwrap_or(0);
-        events.into_iter().take(count).map(|event| event.data())
+    pub fn ready<'a>(&self, Events(room): &'a mut Events) -> impl ExactSizeIterator<Item = u64> + use<'a> {
+        let count = self.epoll.wait(room, PollTimeout::ZERO).unwrap_or(0);
+        room[..count].iter().map(EpollEvent::data)
     }
 }
 
@@ -221,7 +229,7 @@ mod tests {
     fn an_outer_set_follows_the_members_of_inner_ones_at_any_depth() {
         let ([first, second, middle, outer], event) =
             ([(); 4].map(|()| Poller::new().unwrap()), EventFd::new().unwrap());
-        let tokens = || Vec::from_iter(outer.ready());
+        let tokens = || Vec::from_iter(outer.ready(&mut Events::default()));
         event.set();
         first.add(&event, 1).unwrap();
         outer.include(&middle.source(), 7).unwrap();

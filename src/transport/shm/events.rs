@@ -17,7 +17,11 @@ use super::{
 use crate::{
     base::{Error, PeerId, Result, is_scarcity},
     mem::{ReadOnly, Words},
-    os::{poller::Poller, process, socket::Socket},
+    os::{
+        poller::{Events, Poller},
+        process,
+        socket::Socket,
+    },
     transport::Sink,
 };
 
@@ -53,7 +57,8 @@ impl Shm {
         self.must_poll_descriptors = false;
         // Enough rounds to see each descriptor once, since ready ones take turns.
         for _ in 0..=(self.links.slots() * 3 + self.acceptor.sockets.len()) / Poller::BATCH {
-            let ready = self.poller.ready();
+            let mut events = Events::default();
+            let ready = self.poller.ready(&mut events);
             let more = ready.len() == Poller::BATCH;
             for token in ready {
                 self.needs_rearm = true;

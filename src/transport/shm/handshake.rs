@@ -19,7 +19,7 @@ use crate::{
     os::{
         fork::Owner,
         poll::wait_readable,
-        poller::{Poller, Source},
+        poller::{Events, Poller, Source},
         socket::{Listener, Socket},
     },
     transport::connector::{CmEvent, ConnRequest, Connector, Listen, Request},
@@ -185,7 +185,7 @@ impl Listen for ShmListener {
     }
 
     fn next(&mut self) -> Option<Request> {
-        self.poller.ready().find_map(|token| {
+        self.poller.ready(&mut Events::default()).find_map(|token| {
             let index = if token == LISTENER { self.accept()? } else { token as usize };
             self.read_request(index)
         })

@@ -10,7 +10,10 @@ use super::{
 };
 use crate::{
     base::{Error, PeerId},
-    os::{poller::Poller, process::coarse_time},
+    os::{
+        poller::{Events, Poller},
+        process::coarse_time,
+    },
     transport::{Progress, Sink},
 };
 
@@ -147,7 +150,8 @@ impl Tcp {
     /// Gives the number of events.
     #[inline(never)]
     fn poll_events(&mut self, is_thorough: bool, sink: &mut impl Sink) -> usize {
-        let events = self.poller.ready();
+        let mut events = Events::default();
+        let events = self.poller.ready(&mut events);
         let count = events.len();
         for token in events {
             match Watched::from_token(token) {
